@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := backstop_proto/health.proto backstop_proto/podresources.proto
+protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+
+.PHONY: setup demo test lint proto proto-check lock
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml requirements/dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements/dev.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+.venv-proto/.ready: requirements/proto.txt
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/pip install --quiet -r requirements/proto.txt
+	touch $@
+
+demo: setup
+	$(BIN)/gpu-backstop demo
+
+test: lint proto-check
+	$(BIN)/pytest -q
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+proto: .venv-proto/.ready
+	$(call protoc,proto)
+
+proto-check: .venv-proto/.ready
+	@out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && $(call protoc,"$$out") && \
+	for file in "$$out"/backstop_proto/*; do \
+		cmp "$$file" "proto/backstop_proto/$${file##*/}" || { echo "run 'make proto'"; exit 1; }; \
+	done && echo "generated gRPC code is current"
+
+# Needs uv.
+COMPILE := uv pip compile --quiet --no-header --no-annotate --python-version 3.11
+lock:
+	$(COMPILE) pyproject.toml requirements/dev.in --extra sandbox -o requirements/dev.txt
+	$(COMPILE) pyproject.toml -c requirements/dev.txt -o requirements/runtime.txt
+	$(COMPILE) requirements/proto.in -o requirements/proto.txt

@@ -1,0 +1,1 @@
+"""What the agent, the reconciler and the tools share: faults, settings and the way to Kubernetes."""

@@ -1,0 +1,75 @@
+"""Kubernetes Events, each written once however often it is asked for and whoever restarts."""
+
+import asyncio
+import hashlib
+import time
+from dataclasses import dataclass
+
+import structlog
+
+from backstop_core.kube import ApiError, Kube
+from backstop_core.notices import Notice
+from backstop_core.text import printable, timestamp
+
+BACKLOG = 1000
+REMEMBERED = 50_000
+REPEAT_SECONDS = 3600
+"""The API server drops an Event after an hour, so one that still holds is written again."""
+
+log = structlog.get_logger()
+
+
+@dataclass
+class EventWriter:
+    kube: Kube
+    component: str
+
+    def __post_init__(self) -> None:
+        self._queue: asyncio.Queue[tuple[str, Notice]] = asyncio.Queue(BACKLOG)
+        self._sent: dict[str, float] = {}
+
+    def post(self, notice: Notice) -> None:
+        identity = f"{notice.about.uid} {notice.reason} {notice.key}"
+        name = f"{notice.about.name[:200].rstrip('.-')}.{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        now = time.monotonic()
+        if self._queue.full() or now < self._sent.get(name, -REPEAT_SECONDS) + REPEAT_SECONDS:
+            return
+        if len(self._sent) >= REMEMBERED:
+            del self._sent[next(iter(self._sent))]
+        self._sent[name] = now
+        self._queue.put_nowait((name, notice))
+        log.info(notice.reason, kind=notice.about.kind, object=str(notice.about), message=notice.message)
+
+    async def run(self) -> None:
+        while True:
+            name, notice = await self._queue.get()
+            while not await self._write(name, notice):
+                await asyncio.sleep(2)
+
+    async def _write(self, name: str, notice: Notice) -> bool:
+        """Returns False if trying again may help."""
+        about, now = notice.about, timestamp(time.time())
+        body = {
+            "metadata": {"name": name},
+            "involvedObject": {
+                "apiVersion": about.api_version,
+                "kind": about.kind,
+                "namespace": about.namespace,
+                "name": about.name,
+                "uid": about.uid,
+            },
+            "type": "Warning" if notice.warning else "Normal",
+            "reason": notice.reason,
+            "message": printable(notice.message, 1000),
+            "source": {"component": self.component},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        try:
+            await self.kube.request("POST", f"/api/v1/namespaces/{about.namespace or 'default'}/events", body)
+        except ApiError as error:
+            if error.status != 409:
+                log.warning("cannot write an Event", cause=str(error))
+            return 400 <= error.status < 500 and error.status != 429
+        return True

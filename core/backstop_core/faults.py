@@ -1,0 +1,125 @@
+"""Faults, and the record of them that an agent keeps in its Node's annotation."""
+
+from typing import Literal
+
+import msgspec
+
+VERSION = 1
+WHOLE_NODE = "node"
+"""The device of a fault that no one PCI device explains."""
+WITHDRAWN = "Withdrawn"
+"""The reason of the fault on a GPU that the device plugin no longer offers."""
+
+Severity = Literal["info", "degraded", "failed"]
+Kind = Literal["gpu", "nic", "switch"]
+RANK: dict[Severity, int] = {"info": 0, "degraded": 1, "failed": 2}
+
+
+class Stored(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """The base of everything that we keep as JSON on the API server."""
+
+
+class Fault(Stored, frozen=True):
+    device: str
+    kind: Kind
+    severity: Severity
+    reason: str
+    message: str
+    since: float = 0
+    xid: int | None = None
+    drain: bool = False
+    """Degraded, yet the node must take no new work."""
+    fabric: bool = False
+    """It breaks only jobs that span several GPUs."""
+    needs_grant: bool = False
+    clears: Literal["repair", "passing", "quiet"] = "repair"
+    """What ends it: a reboot or reset, its check passing again, or not recurring."""
+    repair: Literal["none", "awaited", "seen"] = "none"
+    """`awaited`: NVML has shown the damage, so NVML can also show the repair."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.device}/{self.reason}@{self.since:.3f}"
+
+    @property
+    def wants_fence(self) -> bool:
+        return self.severity == "failed" or self.drain
+
+    @property
+    def fences(self) -> bool:
+        return self.wants_fence and not self.needs_grant
+
+    @property
+    def moves_jobs(self) -> bool:
+        return self.severity == "failed" and not self.needs_grant and self.repair != "seen"
+
+
+class Holder(Stored, frozen=True):
+    """A pod that held a failed device. The kubelet gives no UID, so `at` tells namesakes apart."""
+
+    pod: str
+    at: float
+    certain: bool = True
+
+
+class Gpu(Stored, frozen=True):
+    device: str
+    uuid: str
+    minor: int | None = None
+    mig: tuple[str, ...] = ()
+    nvlinks: int = 0
+    pcie_width: int = 0
+
+
+class Port(Stored, frozen=True):
+    device: str
+    port: str
+    """The PCI function and port number, such as 0/1: names change, these do not."""
+    name: str
+
+
+class Inventory(Stored, frozen=True):
+    """What was last seen healthy."""
+
+    gpus: tuple[Gpu, ...] = ()
+    ports: tuple[Port, ...] = ()
+    resources: dict[str, int] = {}
+
+
+class Offence(Stored, frozen=True):
+    count: int
+    cleared_at: float
+
+
+class HealthRecord(Stored, frozen=True):
+    version: int
+    boot_id: str = ""
+    cursor: int = -1
+    """The last kernel log record of this boot that the faults account for."""
+    faults: tuple[Fault, ...] = ()
+    holders: dict[str, tuple[Holder, ...]] = {}
+    """By failed device. A device is absent until the kubelet has answered."""
+    inventory: Inventory = Inventory()
+    offences: dict[str, Offence] = {}
+    contained: tuple[str, ...] = ()
+    """GPUs whose uncorrectable errors of this boot were confined to one application."""
+    withheld: bool = False
+    """The taint is lifted because the device plugin withholds every bad GPU."""
+    cleared_at: float = 0
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self, order="deterministic").decode()
+
+
+def decode_record(text: str | None) -> HealthRecord | None:
+    """None for what is absent, damaged or of a later format: unknown, which is not healthy."""
+    try:
+        record = msgspec.json.decode(text or "", type=HealthRecord)
+    except msgspec.DecodeError:
+        return None
+    return record if record.version == VERSION else None
+
+
+def cleared(record: HealthRecord, now: float) -> HealthRecord:
+    """The record of a node declared repaired. What it has now becomes its inventory."""
+    return HealthRecord(VERSION, record.boot_id, record.cursor, contained=record.contained, cleared_at=round(now, 3))

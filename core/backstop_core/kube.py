@@ -1,0 +1,140 @@
+"""Raw requests to the API server. The client library supplies credentials and transport, not models."""
+
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlencode
+
+import aiohttp
+from kubernetes.aio.client.configuration import Configuration
+from kubernetes.aio.client.rest import RESTClientObject
+from kubernetes.aio.config.incluster_config import load_incluster_config
+from kubernetes.aio.config.kube_config import load_kube_config
+
+from backstop_core import names
+from backstop_core.errors import BackstopError
+from backstop_core.text import printable
+
+Json = dict[str, Any]
+MERGE = "application/merge-patch+json"
+STRATEGIC = "application/strategic-merge-patch+json"
+APPLY = "application/apply-patch+yaml"
+JSON = "application/json"
+REQUEST_SECONDS = 30
+
+
+class ApiError(BackstopError):
+    """A refused request, or with status 0 one that got no answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(printable(message, 500))
+        self.status = status
+
+
+class Kube:
+    def __init__(self, configuration: Configuration, manager: str) -> None:
+        self._configuration = configuration
+        self._manager = manager
+        self._rest = RESTClientObject(configuration)
+
+    @classmethod
+    async def connect(
+        cls, kubeconfig: Path | None = None, context: str | None = None, manager: str = names.FIELD_MANAGER
+    ) -> Self:
+        """Looks where kubectl does: the given file, KUBECONFIG, the home folder, then the pod's account."""
+        configuration = Configuration()
+        configuration.connection_pool_maxsize = 100
+        home = Path.home() / ".kube" / "config"
+        source = str(kubeconfig or os.environ.get("KUBECONFIG") or "")
+        try:
+            if not source and not home.exists() and "KUBERNETES_SERVICE_HOST" in os.environ:
+                load_incluster_config(configuration)
+            else:
+                source = source or str(home)
+                if not any(map(os.path.exists, source.split(os.pathsep))):
+                    raise FileNotFoundError("no such file")
+                await load_kube_config(source, context, configuration, persist_config=False)
+            return cls(configuration, manager)
+        except Exception as error:  # the loaders raise whatever their parsers and plugins do
+            raise BackstopError(f"{source or 'service account'}: {printable(str(error))}") from error
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._rest.close()
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        *,
+        content_type: str = JSON,
+        accept: str = JSON,
+        query: Mapping[str, str] | None = None,
+    ) -> bytes:
+        if method in ("POST", "PUT", "PATCH"):
+            query = {"fieldManager": self._manager, **(query or {})}
+        headers = {"Content-Type": content_type, "Accept": accept}
+        timeout = aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=5)
+        async with self._open(method, path, query, headers, body, timeout) as response:
+            return await response.read()
+
+    async def get(self, path: str, **query: str) -> Json:
+        found: Json = json.loads(await self.request("GET", path, query=query))
+        return found
+
+    async def patch(self, path: str, body: Json, content_type: str = MERGE) -> bytes:
+        return await self.request("PATCH", path, body, content_type=content_type)
+
+    @contextlib.asynccontextmanager
+    async def lines(
+        self, path: str, query: Mapping[str, str], accept: str, silence: float
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """A streamed response, line by line. It fails after `silence` seconds without a byte."""
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=5, sock_read=silence)
+        async with self._open("GET", path, query, {"Accept": accept}, None, timeout) as response:
+            yield _split(response.content.iter_any())
+
+    @contextlib.asynccontextmanager
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None,
+        headers: dict[str, str],
+        body: Json | None,
+        timeout: aiohttp.ClientTimeout,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        host = self._configuration.host
+        headers["User-Agent"] = self._manager
+        if token := await self._configuration.get_api_key_with_prefix("BearerToken", alias="authorization"):
+            headers["Authorization"] = token
+        url = f"{host}{path}?{urlencode(query)}" if query else f"{host}{path}"
+        try:
+            reply = await self._rest.request(method, url, headers, body, _request_timeout=timeout)
+            async with reply.response as response:
+                if response.status >= 300:
+                    raise ApiError(response.status, f"{method} {path}: {_cause(await response.read())}")
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ApiError(0, f"no answer from {host}: {str(error) or type(error).__name__}") from error
+
+
+async def _split(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    rest = b""
+    async for chunk in chunks:
+        *complete, rest = (rest + chunk).split(b"\n")
+        for line in complete:
+            yield line
+
+
+def _cause(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, KeyError, TypeError):
+        return body.decode(errors="replace")

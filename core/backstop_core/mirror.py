@@ -1,0 +1,154 @@
+"""A local copy of one kind of object, kept current by list and watch."""
+
+import asyncio
+import random
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+import msgspec
+import structlog
+
+from backstop_core.kube import JSON, ApiError, Kube
+
+V = TypeVar("V")
+PAGE = 500
+WATCH_SECONDS = 300
+UNSERVED_RETRY_SECONDS = 10
+
+log = structlog.get_logger()
+
+
+class _Meta(msgspec.Struct, rename="camel", gc=False):
+    uid: str = ""
+    resource_version: str = "0"
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class _Object(msgspec.Struct, gc=False):
+    metadata: _Meta
+    code: int = 0
+    message: str = ""
+
+
+class _Page(msgspec.Struct, gc=False):
+    metadata: _Meta
+    items: list[msgspec.Raw] | None = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str
+    object: msgspec.Raw
+
+
+class Mirror(Generic[V]):
+    """`items` holds what `convert` makes of each object, by UID. `changed` gets the old and new value."""
+
+    def __init__(
+        self,
+        kube: Kube,
+        path: str,
+        convert: Callable[[bytes], V],
+        changed: Callable[[V | None, V | None], None],
+        *,
+        query: Mapping[str, str] | None = None,
+        metadata_only: bool = False,
+    ) -> None:
+        self.items: dict[str, V] = {}
+        self.synced = False
+        self.error: ApiError | None = None
+        self._kube, self._path, self._convert, self._changed = kube, path, convert, changed
+        self._query = dict(query or {})
+        partial = "application/json;g=meta.k8s.io;v=v1;as=PartialObjectMetadata"
+        self._accept_one, self._accept_list = (partial, partial + "List") if metadata_only else (JSON, JSON)
+        self._position = 0
+        self._ahead: dict[str, float] = {}
+        """Versions of our own writes that the watch has yet to deliver."""
+
+    def wrote(self, reply: bytes) -> None:
+        """Takes in the reply to a write, so that the next decision does not repeat it."""
+        meta = msgspec.json.decode(reply, type=_Object).metadata
+        version = int(meta.resource_version)
+        if version > max(self._position, self._ahead.get(meta.uid, 0)):
+            self._ahead[meta.uid] = version
+            self._put(meta.uid, reply)
+
+    def deleted(self, uid: str) -> None:
+        if uid in self.items:
+            self._ahead[uid] = float("inf")
+            self._put(uid, None)
+
+    async def run(self) -> None:
+        delay = 0.1
+        while True:
+            try:
+                # After a break, a watch would catch up event by event with no sign of when it is done.
+                if not self.synced:
+                    await self._list()
+                await self._watch()
+                delay = 0.1
+            except ApiError as error:
+                if error.status != 410 and str(error) != str(self.error):
+                    log.warning("cannot watch", path=self._path, cause=str(error))
+                self.error, self.synced = error, False
+                self._changed(None, None)
+                delay = min(delay * 2, UNSERVED_RETRY_SECONDS if error.status else 3)
+            await asyncio.sleep(delay * random.uniform(0.5, 1))
+
+    async def _list(self) -> None:
+        query = {**self._query, "limit": str(PAGE)}
+        gone = set(self.items)
+        while True:
+            reply = await self._kube.request("GET", self._path, accept=self._accept_list, query=query)
+            page = msgspec.json.decode(reply, type=_Page)
+            for raw in page.items or ():
+                uid = msgspec.json.decode(raw, type=_Object).metadata.uid
+                gone.discard(uid)
+                self._put(uid, bytes(raw))
+            if not page.metadata.next_page:
+                break
+            query["continue"] = page.metadata.next_page
+        for uid in gone:
+            self._put(uid, None)
+        self._ahead.clear()
+        self._position = int(page.metadata.resource_version)
+
+    async def _watch(self) -> None:
+        seconds = round(WATCH_SECONDS * random.uniform(1, 1.5))
+        query = {
+            **self._query,
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": str(self._position),
+            "timeoutSeconds": str(seconds),
+        }
+        async with self._kube.lines(self._path, query, self._accept_one, seconds + 30) as lines:
+            if not self.synced:
+                self.error, self.synced = None, True
+                self._changed(None, None)
+            async for line in lines:
+                self._take(msgspec.json.decode(line, type=_Event))
+
+    def _take(self, event: _Event) -> None:
+        head = msgspec.json.decode(event.object, type=_Object)
+        if event.type == "ERROR":
+            raise ApiError(head.code, f"watch {self._path}: {head.message}")
+        uid, self._position = head.metadata.uid, int(head.metadata.resource_version)
+        if event.type == "DELETED":
+            self._ahead.pop(uid, None)
+            self._put(uid, None)
+        elif event.type != "BOOKMARK" and self._position >= self._ahead.get(uid, 0):
+            self._ahead.pop(uid, None)
+            self._put(uid, bytes(event.object))
+
+    def _put(self, uid: str, raw: bytes | None) -> None:
+        old, new = self.items.get(uid), None
+        if raw is None:
+            self.items.pop(uid, None)
+        else:
+            try:
+                new = self.items[uid] = self._convert(raw)
+            except ValueError as error:
+                log.error("cannot read an object; keeping its last state", uid=uid, cause=str(error))
+                return
+        if old != new:
+            self._changed(old, new)

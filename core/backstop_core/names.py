@@ -1,0 +1,14 @@
+"""The names that we write on other people's objects. They are public and never change."""
+
+NAMESPACE = "gpu-backstop"
+FIELD_MANAGER = "gpu-backstop"
+
+TAINT = "gpu-backstop/unhealthy"
+HEALTH_ANNOTATION = "gpu-backstop/health"
+RECOVERY_ANNOTATION = "gpu-backstop/recovery"
+HOLD_LABEL = "gpu-backstop/hold"
+IGNORE_LABEL = "gpu-backstop/ignore"
+EXPECTED_GPUS_LABEL = "gpu-backstop/expected-gpus"
+
+GPU_CONDITION = "GPUUnhealthy"
+NIC_CONDITION = "NICUnhealthy"

@@ -1,0 +1,25 @@
+"""Things to tell people, as values. events.py writes them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    api_version: str
+    kind: str
+    namespace: str
+    name: str
+    uid: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    about: Ref
+    reason: str
+    message: str
+    key: str = ""
+    """Notices with the same object, reason and key are one notice."""
+    warning: bool = True

@@ -1,0 +1,145 @@
+"""The settings that both services read, with their defaults and limits."""
+
+import fnmatch
+import functools
+import re
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, StrictBool, StrictInt
+from pydantic.alias_generators import to_camel
+
+from backstop_core import text
+from backstop_core.faults import Severity
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_PART = r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)"
+
+
+def _seconds(value: object) -> float:
+    if str(value) == "0":
+        return 0
+    if not isinstance(value, str) or not re.fullmatch(f"(?:{_PART})+", value):
+        raise ValueError("should be a duration with a unit, such as 500ms, 30s or 1h30m")
+    return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_PART, value))
+
+
+def _interval(value: object) -> float:
+    if (seconds := _seconds(value)) < 0.05:
+        raise ValueError("should be at least 50ms")
+    return seconds
+
+
+Duration = Annotated[float, BeforeValidator(_seconds), PlainSerializer(text.duration)]
+Interval = Annotated[float, BeforeValidator(_interval), PlainSerializer(text.duration)]
+Count = Annotated[StrictInt, Field(ge=0)]
+Positive = Annotated[StrictInt, Field(ge=1)]
+Name = Annotated[str, Field(min_length=1, max_length=320)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, alias_generator=to_camel, defer_build=True)
+
+
+class Detection(Section):
+    poll_interval: Interval = Field(default=5, description="How often NVML, sysfs and the kubelet are read.")
+    confirm_polls: Positive = Field(default=3, description="Polls in a row that a soft sign must last.")
+    clear_after: Duration = Field(
+        default=120, description="Healthy time after evidence of repair. Doubles for a repeat offender."
+    )
+    xids: dict[Annotated[int, Field(ge=0)], Severity] = Field(
+        default={}, description="Severity by Xid, over the built-in table, such as `{109: failed}`."
+    )
+    unknown_xid: Severity = Field(default="degraded", description="Severity of an Xid that the table lacks.")
+    forget_after: Interval = Field(
+        default=3600, description="Quiet time that ends a logged fault which does not fence."
+    )
+    offender_window: Duration = Field(
+        default=86400, description="A device that fails again this soon after clearing is a repeat offender."
+    )
+    boot_grace: Duration = Field(default=300, description="Time after boot in which links may be down.")
+    probe_timeout: Interval = Field(default=30, description="Deadline of one NVML probe.")
+    expected_gpus: Count = Field(
+        default=0,
+        description="GPUs that every node must have; 0 trusts the remembered inventory. "
+        "The Node label `gpu-backstop/expected-gpus` overrides it.",
+    )
+    expected_ports: tuple[Name, ...] = Field(
+        default=(), description="Ports that must be up even if never seen active: names, PCI addresses or globs."
+    )
+    ignored_ports: tuple[Name, ...] = Field(default=(), description="Ports never to judge, in the same forms.")
+    slowdown_for: Duration = Field(default=300, description="How long a thermal or power-brake slowdown must last.")
+    flaps: Positive = Field(default=3, description="Link drops within `flapWindow` that fail a port.")
+    flap_window: Interval = Field(default=600, description="The time over which link drops are counted.")
+    port_errors_per_hour: dict[Name, Count] = Field(
+        default={},
+        description="Allowed rise by error counter, over the built-in limits, such as `{symbol_error: 500}`.",
+    )
+
+
+class Recovery(Section):
+    withdrawn_for: Duration = Field(
+        default=60, description="Allocatable below capacity this long, unexplained, counts as lost."
+    )
+    trust_allocatable: StrictBool = Field(
+        default=False, description="That alone requeues jobs which must be holding a withdrawn GPU."
+    )
+    max_requeues_per_hour: Count = Field(default=3, description="For one Workload.")
+    park_borrowers: StrictBool = Field(default=True, description="Park borrowers where Kueue's reclaim falls short.")
+    holds: StrictBool = Field(default=True, description="Hold the quota of lost GPUs. Without it nothing is reclaimed.")
+    spare_queues: tuple[Name, ...] = Field(default=(), description="ClusterQueues whose unused quota is held first.")
+    autoscaled_flavors: tuple[Name, ...] = Field(
+        default=(), description="ResourceFlavors whose nodes an autoscaler replaces. They get no hold."
+    )
+    lost_nodes: tuple[Literal["NotReady", "Cordoned", "Deleted"], ...] = Field(
+        default=(), description="Other states in which a GPU node counts as lost, after `withdrawnFor`."
+    )
+    forget_deleted_after: Duration = Field(default=3600, description="How long a deleted node counts as lost.")
+    stranded_for: Duration = Field(
+        default=5, description="How long an admitted job's pod must be unschedulable before the job is moved."
+    )
+    eviction_timeout: Interval = Field(
+        default=120, description="Deadline for Kueue to evict a deactivated Workload and release its quota."
+    )
+    max_park: Interval = Field(default=600, description="Deadline for a gang to be placed while borrowers are parked.")
+    max_wait: Interval = Field(default=1800, description="Deadline of a whole recovery. Then the job is left to Kueue.")
+    when_unsure: Literal["wait", "requeue"] = Field(
+        default="wait",
+        description="For a gang with placement rules that we cannot judge, where Kueue would preempt: "
+        "keep it inactive until there is free room, or let Kueue preempt.",
+    )
+    restartable_kinds: tuple[Name, ...] = Field(
+        default=(), description="More kinds of job, or of pod owner, that survive a requeue."
+    )
+    allow_destructive: StrictBool = Field(
+        default=False, description="Also requeue and park work that does not survive it, such as bare pods."
+    )
+
+
+class Breaker(Section):
+    nodes: Count = Field(default=3, description="Opens when newly faulty GPU nodes exceed this and `percent`.")
+    percent: Annotated[float, Field(ge=0, le=100, strict=True)] = Field(default=15, description="Of all GPU nodes.")
+    window: Interval = Field(default=300, description="How long a fault counts as new.")
+
+
+class Settings(Section):
+    mode: Literal["enforce", "observe"] = Field(
+        default="enforce", description="`observe` reports what would be done and changes nothing in scheduling."
+    )
+    accelerators: Annotated[tuple[Name, ...], Field(min_length=1)] = Field(
+        default=("nvidia.com/gpu", "nvidia.com/gpu.shared", "nvidia.com/mig-*"),
+        description="The resources that count as GPUs. Globs work.",
+    )
+    fence: Literal["node", "device"] = Field(
+        default="node", description="`device` lifts the taint while the device plugin withholds the bad GPU."
+    )
+    detection: Detection = Field(default_factory=Detection)
+    recovery: Recovery = Field(default_factory=Recovery)
+    breaker: Breaker = Field(default_factory=Breaker)
+
+    def is_accelerator(self, resource: str) -> bool:
+        return matches(resource, self.accelerators)
+
+
+@functools.lru_cache(maxsize=4096)
+def matches(name: str, globs: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)

@@ -1,0 +1,1 @@
+"""gRPC messages: our health stream and the part of the kubelet API that we read."""
