@@ -1,0 +1,109 @@
+"""From the kubelet's device ids to physical devices, and so from a failed device to its pods."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from backstop_agent.readings import Allocation, Finding, Poll
+from backstop_core.faults import WHOLE_NODE, WITHDRAWN, Fault, Gpu, Holder, Kind
+from backstop_core.settings import Settings
+
+NVIDIA_DRA = "gpu.nvidia.com"
+UNRESOLVED = "?"
+_BY_MINOR = re.compile(r"(?:nvidia|gpu-)([0-9]{1,4})(?:[/-].*)?")
+
+
+@dataclass(frozen=True, slots=True)
+class Sighting:
+    devices: frozenset[tuple[str, str]]
+    first: float
+    last: float
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """Pods seen lately. The kubelet forgets a pod as soon as it ends, and a fault may be what ended it."""
+
+    pods: Mapping[str, Sighting] = field(default_factory=dict)
+    cards: Mapping[str, str] = field(default_factory=dict)
+    at: float | None = None
+
+    def fresh(self, now: float, settings: Settings) -> bool:
+        return self.at is not None and now - self.at <= _span(settings)
+
+    @property
+    def lent(self) -> frozenset[str]:
+        return frozenset(self.cards.values())
+
+
+def _span(settings: Settings) -> float:
+    """Long enough for a soft sign to be confirmed."""
+    return max(10, (settings.detection.confirm_polls + 2) * settings.detection.poll_interval)
+
+
+def remember(history: History, allocation: Allocation, now: float, settings: Settings) -> History:
+    pods = {pod: seen for pod, seen in history.pods.items() if now - seen.last <= _span(settings)}
+    for pod, devices in allocation.pods.items():
+        before = history.pods.get(pod)
+        stayed = before and before.devices == devices and before.last == history.at
+        pods[pod] = Sighting(devices, before.first if before and stayed else now, now)
+    held = {id_ for seen in pods.values() for _, id_ in seen.devices}
+    cards = {id_: card for id_, card in {**history.cards, **allocation.cards}.items() if id_ in held}
+    return History(pods, cards, now)
+
+
+def gpu_of(resource: str, id_: str, gpus: tuple[Gpu, ...], settings: Settings) -> str | None:
+    """The GPU behind an id: its device, UNRESOLVED, or None if the id is not a GPU's."""
+    id_ = id_.partition("::")[0]
+    if not (id_.startswith(("GPU-", "MIG-")) or resource == NVIDIA_DRA or settings.is_accelerator(resource)):
+        return None
+    minor = _BY_MINOR.fullmatch(id_)
+    for gpu in gpus:
+        by_uuid = id_ == gpu.uuid or id_ in gpu.mig or id_.startswith((f"MIG-{gpu.uuid}/", f"{gpu.uuid}-"))
+        if by_uuid or (minor and int(minor[1]) == gpu.minor):
+            return gpu.device
+    return UNRESOLVED
+
+
+def holders(device: str, kind: Kind, history: History, gpus: tuple[Gpu, ...], settings: Settings) -> list[Holder]:
+    found = []
+    for pod, seen in sorted(history.pods.items()):
+        on = {gpu_of(resource, id_, gpus, settings) for resource, id_ in seen.devices} - {None}
+        possible = False
+        if kind == "nic":
+            # A shared RDMA slot names no card: its holder can use them all.
+            shared = any(r.startswith("rdma/") and id_ not in history.cards for r, id_ in seen.devices)
+            own = any(history.cards.get(id_) == device for _, id_ in seen.devices)
+            certain, possible = own or (shared and device != WHOLE_NODE), shared
+        elif kind == "switch":
+            certain = bool(on)
+        else:
+            certain = device in on
+            possible = bool(on) and (device == WHOLE_NODE or UNRESOLVED in on)
+        if certain or possible:
+            found.append(Holder(pod, round(seen.first, 3), certain))
+    return found
+
+
+def _offered(allocation: Allocation, gpus: tuple[Gpu, ...], settings: Settings) -> set[str | None]:
+    return {gpu_of(resource, id_, gpus, settings) for resource, id_ in allocation.offered or ()} - {None}
+
+
+def withheld(devices: set[str], allocation: Allocation, gpus: tuple[Gpu, ...], settings: Settings) -> bool:
+    """Whether a live device plugin offers no part of these GPUs."""
+    offered = _offered(allocation, gpus, settings)
+    return bool(offered) and devices <= {gpu.device for gpu in gpus} and not offered & {UNRESOLVED, *devices}
+
+
+def withdrawals(allocation: Allocation, gpus: tuple[Gpu, ...], suspects: set[str], settings: Settings) -> Poll:
+    """GPUs that the plugin dropped after they logged something. A plugin that offers none may be restarting."""
+    offered = _offered(allocation, gpus, settings)
+    if not offered or UNRESOLVED in offered:
+        return Poll("plugin")
+    message = f"The device plugin withdrew this GPU and offers {len(offered)} of {len(gpus)}"
+    findings = tuple(
+        Finding(Fault(gpu.device, "gpu", "degraded", WITHDRAWN, message, clears="passing"), confirm=True)
+        for gpu in gpus
+        if gpu.device not in offered and gpu.device in suspects
+    )
+    return Poll("plugin", findings, frozenset(gpu.device for gpu in gpus))

@@ -1,0 +1,136 @@
+"""Kernel messages to faults. Patterns are anchored, since workloads choose parts of what the kernel logs."""
+
+import re
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from backstop_agent.checks import xids
+from backstop_agent.readings import Identified, Logged, Recovered, pci_device
+from backstop_core.faults import Fault, Kind, Severity
+from backstop_core.settings import Detection
+from backstop_core.text import printable
+
+_ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.[0-7])?"
+_XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}(?: GPU-I:\d+)?(?: GPU-CI:\d+)?\): ([0-9]{{1,9}})\b,? ?(.*)")
+_SXID = re.compile(rf"(?:nvidia-nvswitch\d*: )?SXid \(PCI:{_ADDRESS}\): ([0-9]{{1,9}}), ?(.*)")
+_UUID = re.compile(rf"NVRM: GPU at PCI:{_ADDRESS}: (GPU-[0-9a-f-]{{36}})")
+_OFF_BUS = re.compile(rf"NVRM: GPU (?:at )?{_ADDRESS}:? (?:GPU )?has fallen off the bus")
+_INIT_FAILED = re.compile(rf"NVRM: GPU {_ADDRESS}: RmInitAdapter failed")
+_PROBE_START = re.compile(rf"NVRM: The NVIDIA GPU {_ADDRESS}")
+_PROBE_END = "fallen off the bus and is not responding"
+_MLX5 = re.compile(rf"mlx5_core {_ADDRESS}(?: \S+)?: (.*)")
+_SEVERITY_WORD = re.compile(r"\b(Nonfatal|Fatal)\b")
+_ACTION = re.compile(r"GPU recovery action changed from 0x[0-9a-f]+ \([^)]*\) to 0x([0-9a-f]{1,8})\b")
+_RESET_FLAGS = re.compile(r"\bRST: (Yes|No), D-RST: (Yes|No)\W*$")
+
+MLX5: tuple[tuple[str, Severity, str], ...] = (
+    ("device's health compromised", "failed", "NicFirmware"),
+    ("unrecoverable hardware error", "failed", "NicFirmware"),
+    ("timeout. Will cause a leak of a command resource", "failed", "NicFirmware"),
+    ("Fatal error [0-9]+ detected", "degraded", "NicFatalSensor"),
+    ("Port module event.*High Temperature", "degraded", "NicModuleHot"),
+    ("Port module event.*Cable unplugged", "info", "NicCableUnplugged"),
+    ("NETDEV WATCHDOG|TX timeout detected|RX timeout on channel", "degraded", "NicTimeout"),
+    ("Detected insufficient power on the PCIe slot", "info", "NicPower"),
+)
+_MLX5_RULES = [(re.compile(pattern), severity, reason) for pattern, severity, reason in MLX5]
+
+
+@dataclass(frozen=True, slots=True)
+class Unfinished:
+    """The start of the three-line message about a GPU that is off the bus at driver probe."""
+
+    device: str
+    lines_left: int = 2
+
+
+def read(message: str, before: Unfinished | None, settings: Detection) -> tuple[Logged | None, Unfinished | None]:
+    """What one kernel message says, and what to pass as `before` with the next."""
+    if match := _PROBE_START.match(message):
+        before = Unfinished(_device(match), lines_left=3)
+    elif found := _single(message, settings):
+        return found, before
+    if not before or not message.startswith("NVRM: "):
+        return None, before
+    if _PROBE_END in message:
+        return _off_the_bus(before.device), None
+    return None, Unfinished(before.device, before.lines_left - 1) if before.lines_left > 1 else None
+
+
+def _single(message: str, settings: Detection) -> Logged | None:
+    if match := _XID.match(message):
+        return from_xid(_device(match), int(match[2]), match[3], settings)
+    if match := _SXID.match(message):
+        return _from_sxid(_device(match), int(match[2]), match[3])
+    if match := _UUID.match(message):
+        return Identified(_device(match), match[2])
+    if match := _OFF_BUS.match(message):
+        # It accompanies Xid 79, so it follows that number's override.
+        return _off_the_bus(_device(match), settings.xids.get(79, "failed"))
+    if match := _INIT_FAILED.match(message):
+        # The driver tries again at the next open, so a GPU that then answers is well.
+        fault = _fault(_device(match), "gpu", "failed", "GpuInitFailed", "The driver could not start the GPU")
+        return replace(fault, clears="passing")
+    if match := _MLX5.match(message):
+        for pattern, severity, reason in _MLX5_RULES:
+            if pattern.search(match[2]):
+                return _fault(_device(match), "nic", severity, reason, match[2])
+    return None
+
+
+def from_xid(device: str, xid: int, text: str, settings: Detection) -> Fault | Recovered | None:
+    """`text` is the rest of the line, and empty for an NVML event."""
+    override = settings.xids.get(xid)
+    if xid == xids.RECOVERY_XID:
+        if not (change := _ACTION.search(text)):
+            return None
+        if not (value := int(change[1], 16)):
+            return Recovered(device)
+        if not override:
+            return xids.action_fault(device, value, xid)
+    known = xids.XIDS.get(xid, xids.Xid(settings.unknown_xid, "not in the table of known Xids"))
+    severity, drain = override or known.severity, False
+    if severity == "by line":
+        severity, drain = _by_line(xid, text)
+    message = f"Xid {xid}: {known.meaning}" + (f" ({text})" if text else "")
+    return _fault(device, "gpu", severity, xids.GPU_LOST if xid == 79 else f"Xid{xid}", message, xid, drain)
+
+
+def _by_line(xid: int, text: str) -> tuple[Severity, bool]:
+    if xid == xids.CONTAINED_XID:
+        flags = _RESET_FLAGS.search(text)
+        if flags and flags[1] == "Yes":
+            return "failed", False
+        return ("degraded", True) if flags and flags[2] == "Yes" else ("info", False)
+    # The last word counts: the process name comes first, and the workload chooses it.
+    words = _SEVERITY_WORD.findall(text)
+    fatal = words[-1] == "Fatal" if words else xid == 150
+    return "failed" if fatal else xids.UNLESS_FATAL.get(xid, "degraded"), False
+
+
+def _from_sxid(device: str, code: int, text: str) -> Fault | None:
+    severity: Severity
+    if text.startswith("Fatal") or code in xids.ALWAYS_FATAL_SXIDS:
+        severity = "failed"
+    elif text.startswith("Non-fatal"):
+        severity = "info" if code in xids.CORRECTED_SXIDS else "degraded"
+    else:
+        return None  # A follow-up line, which repeats the code.
+    fault = _fault(device, "switch", severity, f"SXid{code}", f"NVSwitch SXid {code}: {text}", code)
+    return replace(fault, fabric=True)
+
+
+def _off_the_bus(device: str, severity: Severity = "failed") -> Fault:
+    return _fault(device, "gpu", severity, xids.GPU_LOST, "The GPU has fallen off the bus")
+
+
+def _fault(
+    device: str, kind: Kind, severity: Severity, reason: str, message: str, xid: int | None = None, drain: bool = False
+) -> Fault:
+    fault = Fault(device, kind, severity, reason, printable(message, 200), xid=xid, drain=drain)
+    return fault if fault.wants_fence else replace(fault, clears="quiet")
+
+
+def _device(match: re.Match[str]) -> str:
+    return pci_device(match[1]) or match[1]

@@ -1,0 +1,131 @@
+"""Judges network ports. Only those that were seen up, or are configured as expected, can fail."""
+
+import statistics
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from backstop_agent.checks import counters
+from backstop_agent.readings import Finding, Poll, PortReading, pci_device
+from backstop_core.faults import WHOLE_NODE, Fault, Port, Severity
+from backstop_core.settings import Detection, matches
+from backstop_core.text import duration
+
+ERRORS_PER_HOUR = {
+    "symbol_error": 120,
+    "link_error_recovery": 12,
+    "local_link_integrity_errors": 0,
+    "excessive_buffer_overrun_errors": 2,
+    "port_rcv_errors": 120,
+    "rx_crc_errors": 120,
+}
+DROP_COUNTERS = ("link_downed", "carrier_down_count")
+_SEEN_DROPS = "drops seen by polling"
+
+
+@dataclass(frozen=True, slots=True)
+class PortMemory:
+    up: bool = False
+    counts: Mapping[str, counters.Counter] = field(default_factory=dict)
+
+
+Memory = Mapping[tuple[str, str], PortMemory]
+
+
+@dataclass(frozen=True, slots=True)
+class Known:
+    inventory: tuple[Port, ...] = ()
+    booted_at: float = float("-inf")
+    on_bus: Collection[str] = ()
+    """Remembered cards whose PCI entry is still there."""
+    lent: Collection[str] = ()
+    """Cards of which a pod holds a function, and so may have moved into its namespace."""
+
+
+def judge(
+    readings: Sequence[PortReading] | None, known: Known, memory: Memory, now: float, settings: Detection
+) -> tuple[Poll, tuple[Port, ...], Memory]:
+    if readings is None:
+        return Poll("sysfs", blind="sysfs lists no network devices"), known.inventory, memory
+    booting = now < known.booted_at + settings.boot_grace
+    ports = {(p.device, p.port): p for p in readings if not _named(p, settings.ignored_ports)}
+    inventory = {(p.device, p.port): p for p in known.inventory if not _named(p, settings.ignored_ports)}
+    inventory |= {key: Port(p.device, p.port, p.name) for key, p in ports.items() if p.state == "up"}
+    judged = {key: p for key, p in ports.items() if key in inventory or _named(p, settings.expected_ports)}
+    memory = {} if booting else {key: _remember(p, memory.get(key), now, settings) for key, p in judged.items()}
+
+    faults = [fault for port in judged.values() for fault in _state(port, settings)]
+    faults += _slower([port for port in judged.values() if port.state == "up"])
+    faults += [fault for key, past in memory.items() for fault in _history(judged[key], past, settings)]
+    faults += _absent([port for key, port in inventory.items() if key not in ports], readings, known, settings)
+    # A card that is no longer judged must be able to clear, or ignoring it would fence for ever.
+    unread = {port.device for port in judged.values() if port.state == "unreadable"}
+    answered = frozenset({WHOLE_NODE, *(port.device for port in readings)} - unread)
+    findings = tuple(Finding(fault, confirm=True, muted=booting) for fault in faults)
+    return Poll("sysfs", findings, answered), tuple(inventory[key] for key in sorted(inventory)), memory
+
+
+def _named(port: Port | PortReading, globs: tuple[str, ...]) -> bool:
+    function, _, number = port.port.partition("/")
+    forms = (port.name, f"{port.name}/{number}", f"{port.name}:{number}", port.device, f"{port.device}.{function}")
+    return any(matches(form, globs) for form in forms)
+
+
+def _fault(device: str, severity: Severity, reason: str, message: str) -> Fault:
+    return Fault(device, "nic", severity, reason, message, needs_grant=severity == "failed", clears="passing")
+
+
+def _state(port: PortReading, settings: Detection) -> Iterator[Fault]:
+    message = f"Port {port.name} is {port.detail}"
+    if port.state == "down" or (port.state == "switched-off" and _named(port, settings.expected_ports)):
+        yield _fault(port.device, "degraded" if port.bonded else "failed", "PortDown", message)
+    elif port.state == "waiting":
+        yield _fault(port.device, "degraded", "PortWaiting", f"{message}: it waits for the subnet manager")
+
+
+def _slower(ports: Sequence[PortReading]) -> Iterator[Fault]:
+    for port in ports:
+        others = [p for p in ports if (p.layer, p.model) == (port.layer, port.model) and p.device != port.device]
+        rates = [p.megabits for p in others if p.megabits]
+        # Several cards at one lower rate are another network, such as storage.
+        if port.megabits and rates and port.megabits not in rates:
+            usual = max(statistics.multimode(rates))
+            if port.megabits < usual:
+                message = f"Port {port.name} runs at {port.megabits / 1000:g} Gb/s, its siblings at {usual / 1000:g}"
+                yield _fault(port.device, "degraded", "PortSlow", message)
+
+
+def _remember(port: PortReading, before: PortMemory | None, now: float, settings: Detection) -> PortMemory:
+    before = before or PortMemory()
+    drops = before.counts.get(_SEEN_DROPS, counters.Counter(0)).value + (before.up and port.state == "down")
+    counts = {}
+    for name, value in {**port.counters, _SEEN_DROPS: drops}.items():
+        window = settings.flap_window if name in (*DROP_COUNTERS, _SEEN_DROPS) else 3600
+        counts[name] = counters.advance(before.counts.get(name), value, now, window)
+    return PortMemory(port.state == "up", counts)
+
+
+def _history(port: PortReading, past: PortMemory, settings: Detection) -> Iterator[Fault]:
+    drops = max(past.counts[name].rise for name in (*DROP_COUNTERS, _SEEN_DROPS) if name in past.counts)
+    if drops >= settings.flaps:
+        message = f"Port {port.name} dropped {drops} times in {duration(settings.flap_window)}"
+        yield _fault(port.device, "degraded" if port.bonded else "failed", "PortFlapping", message)
+    for name, limit in {**ERRORS_PER_HOUR, **settings.port_errors_per_hour}.items():
+        if name in past.counts and past.counts[name].rise > limit:
+            message = f"Port {port.name}: {name} rose by {past.counts[name].rise} in an hour; the limit is {limit}"
+            yield _fault(port.device, "degraded", "PortErrors", message)
+
+
+def _absent(
+    gone: Sequence[Port], readings: Sequence[PortReading], known: Known, settings: Detection
+) -> Iterator[Fault]:
+    for port in gone:
+        if port.device not in known.on_bus:
+            yield _fault(port.device, "failed", "PortVanished", f"Port {port.name} and its card are gone")
+        elif port.device not in known.lent:
+            # A network plugin may have moved it into a pod without the kubelet knowing.
+            severity: Severity = "failed" if _named(port, settings.expected_ports) else "degraded"
+            yield _fault(port.device, severity, "PortVanished", f"Port {port.name} is gone from its card")
+    present: list[Port | PortReading] = [*readings, *gone]
+    for glob in settings.expected_ports:
+        if not any(_named(port, (glob,)) for port in present) and pci_device(glob) not in known.lent:
+            yield _fault(pci_device(glob) or WHOLE_NODE, "failed", "PortMissing", f"No port matches {glob}")

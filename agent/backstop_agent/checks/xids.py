@@ -1,0 +1,101 @@
+"""What each Xid and recovery action means. docs/detection.md is generated from these tables."""
+
+from typing import Literal, NamedTuple
+
+from backstop_core.faults import Fault, Severity
+
+GPU_LOST = "GpuLost"
+CONTAINED_XID = 94
+RECOVERY_XID = 154
+
+
+class Xid(NamedTuple):
+    severity: Severity | Literal["by line"]
+    meaning: str
+
+
+XIDS = {
+    13: Xid("info", "graphics or compute engine exception, usually the application's"),
+    31: Xid("info", "page fault in the application"),
+    32: Xid("info", "corrupt command stream"),
+    43: Xid("info", "a channel stopped after a software fault"),
+    45: Xid("info", "a channel was torn down"),
+    46: Xid("failed", "the GPU stopped processing"),
+    48: Xid("failed", "uncorrectable ECC error"),
+    54: Xid("failed", "auxiliary power is missing"),
+    61: Xid("degraded", "internal microcontroller breakpoint"),
+    62: Xid("failed", "internal microcontroller halted"),
+    63: Xid("degraded", "a row remap or page retirement was recorded"),
+    64: Xid("failed", "a row remap or page retirement failed"),
+    68: Xid("info", "video decoder exception"),
+    69: Xid("info", "engine class error"),
+    74: Xid("failed", "NVLink error"),
+    79: Xid("failed", "the GPU has fallen off the bus"),
+    81: Xid("failed", "VGA subsystem error"),
+    92: Xid("info", "many corrected ECC errors"),
+    93: Xid("info", "InfoROM write limit passed"),
+    94: Xid("by line", "memory error confined to one application"),
+    95: Xid("failed", "memory error that was not confined"),
+    109: Xid("degraded", "context switch timed out"),
+    110: Xid("failed", "security fault"),
+    119: Xid("failed", "GSP firmware call timed out"),
+    120: Xid("failed", "GSP firmware error"),
+    121: Xid("info", "corrected error on the link to the CPU"),
+    136: Xid("failed", "NVLink training failed"),
+    137: Xid("info", "NVLink privilege fault in the application"),
+    140: Xid("failed", "ECC error that the driver could not recover from"),
+    143: Xid("failed", "the GPU failed to initialise"),
+    144: Xid("by line", "NVLink error (SAW)"),
+    145: Xid("by line", "NVLink error (RLW)"),
+    146: Xid("by line", "NVLink error (TLW)"),
+    147: Xid("by line", "NVLink error (TREX)"),
+    148: Xid("by line", "NVLink error (NVLPW)"),
+    149: Xid("by line", "NVLink error (NETIR)"),
+    150: Xid("by line", "NVLink error (MSE)"),
+    154: Xid("by line", "the GPU's recovery action changed"),
+    155: Xid("failed", "software-defined NVLink error"),
+    156: Xid("degraded", "an on-chip resource was retired"),
+    157: Xid("info", "an on-chip resource could not be retired"),
+    158: Xid("failed", "fatal GPU timeout"),
+    160: Xid("info", "a channel was retired"),
+    161: Xid("info", "a channel could not be retired"),
+    171: Xid("info", "detail of an uncorrectable DRAM error"),
+    172: Xid("info", "detail of an uncorrectable SRAM error"),
+}
+
+UNLESS_FATAL: dict[int, Severity] = {147: "info", 148: "info"}
+"""For Xids 144 to 150 without the word Fatal; the others are degraded."""
+
+
+class Action(NamedTuple):
+    reason: str
+    severity: Severity
+    drain: bool
+    meaning: str
+
+
+REBOOT_REQUIRED = "RebootRequired"
+ACTIONS = {
+    1: Action("ResetRequired", "failed", False, "the GPU must be reset"),
+    2: Action(REBOOT_REQUIRED, "failed", False, "the node must be rebooted"),
+    3: Action("DrainPeerToPeer", "degraded", True, "peer-to-peer work must drain"),
+    4: Action("DrainAndReset", "degraded", True, "running work may finish, then the GPU must be reset"),
+    5: Action("RecoverImexDomain", "degraded", False, "the IMEX domain needs recovery"),
+    6: Action("BusResetRequired", "failed", False, "the GPU's bus must be reset"),
+    7: Action(REBOOT_REQUIRED, "failed", False, "the system must be rebooted"),
+}
+UNKNOWN_ACTION = Action("RecoveryAction", "degraded", False, "the driver asks for an unknown recovery action")
+ACTION_REASONS = frozenset(action.reason for action in (*ACTIONS.values(), UNKNOWN_ACTION))
+
+ALWAYS_FATAL_SXIDS = frozenset({12020, 22003, 22011, *range(23001, 23018)})
+CORRECTED_SXIDS = frozenset(
+    {11012, 11021, 11022, 11023, 12021, 12023, 15008, 15011, 24001, 24002, 24003}
+    | {19049, 19055, 19057, 19059, 19062, 19065, 19068, 19071}
+)
+
+
+def action_fault(device: str, value: int, xid: int | None = None) -> Fault:
+    action = ACTIONS.get(value, UNKNOWN_ACTION)
+    message = f"Recovery action {value}: {action.meaning}"
+    clears: Literal["repair", "quiet"] = "repair" if action.severity == "failed" or action.drain else "quiet"
+    return Fault(device, "gpu", action.severity, action.reason, message, xid=xid, drain=action.drain, clears=clears)

@@ -1,0 +1,208 @@
+"""Feeds the state machine from the sources. Each runs on its own, so a hung one stops no other."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+from msgspec.structs import replace
+
+from backstop_agent import health
+from backstop_agent.checks import gpus, holders, kernel_log, log_formats, nics
+from backstop_agent.health import Health
+from backstop_agent.node_patch import Node
+from backstop_agent.readings import Logged
+from backstop_agent.sources import kmsg, sysfs
+from backstop_agent.sources.kubelet import Kubelet, KubeletError
+from backstop_agent.sources.nvml import Prober
+from backstop_core import names, quantity
+from backstop_core.errors import BackstopError
+from backstop_core.faults import Fault
+from backstop_core.service import wait_for_event
+from backstop_core.settings import Detection, Settings
+from backstop_core.settings_file import LiveSettings
+
+URGENT_KUBELET_SECONDS = 0.25
+"""The most that a fence waits for the names of the pods."""
+KUBELET_SECONDS = 5
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Paths:
+    kmsg: Path
+    sysfs: Path
+    proc: Path
+    pod_resources: Path
+    driver_roots: tuple[Path, ...]
+
+
+def port_counters(settings: Detection) -> list[str]:
+    return [*nics.DROP_COUNTERS, *nics.ERRORS_PER_HOUR, *settings.port_errors_per_hour]
+
+
+class Monitor:
+    def __init__(
+        self, paths: Paths, settings: LiveSettings, node: Node, standalone: bool, changed: Callable[[], None]
+    ) -> None:
+        self._paths, self._settings, self._standalone, self._changed = paths, settings, standalone, changed
+        try:
+            boot_id, uptime = sysfs.boot(paths.proc)
+        except (OSError, ValueError, IndexError) as error:
+            raise BackstopError(f"{paths.proc}: cannot read the boot id and uptime: {error}") from error
+        self._booted_at = time.time() - uptime
+        self.health = health.start(node.record, node.fence is not None, boot_id, time.time())
+        self._node = node
+        self._gpu_memory = gpus.Memory(self._booted_at)
+        self._port_memory: nics.Memory = {}
+        self._kubelet = Kubelet(paths.pod_resources, paths.sysfs)
+        self._prober = Prober(paths.driver_roots, self._on_nvml_xid)
+        self._name_pods, self._poll_pods = asyncio.Event(), asyncio.Event()
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings.current
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for loop in (self._log_loop, self._nvml_loop, self._port_loop, self._pod_loop, self._naming_loop):
+                    tasks.create_task(loop())
+        finally:
+            await self._prober.stop()
+            await self._kubelet.close()
+
+    def on_node(self, node: Node) -> None:
+        before, self._node = self._node, node
+        if (theirs := node.record) and theirs.cleared_at > self.health.record.cleared_at:
+            self._gpu_memory, self._port_memory = gpus.Memory(self._gpu_memory.driver_since), {}
+            self._update(health.on_clear(self.health, theirs))
+        if node.status.allocatable != before.status.allocatable:
+            self._poll_pods.set()
+
+    def on_grants(self, granted: Collection[str]) -> None:
+        self._update(health.on_grants(self.health, granted))
+
+    def _update(self, new: Health) -> None:
+        old = self.health
+        self.health = new = health.on_grants(new, None) if self._standalone else new
+        known = {fault.id for fault in old.faults}
+        fresh = [fault for fault in new.faults if fault.id not in known]
+        for fault in fresh:
+            log.info("fault", device=fault.device, severity=fault.severity, message=fault.message)
+        for source, cause in new.blind.items():
+            if cause and cause != old.blind.get(source):
+                log.warning("blind", source=source, cause=cause)
+        if any(fault.severity == "failed" for fault in fresh):
+            self._name_pods.set()
+        elif replace(old.record, cursor=new.record.cursor) != new.record or old.blind != new.blind:
+            self._changed()
+
+    async def _naming_loop(self) -> None:
+        """Asks the kubelet afresh after a failure, so that one write carries the fence and the pods."""
+        while True:
+            await wait_for_event(self._name_pods, None)
+            await self._read_pods(URGENT_KUBELET_SECONDS, polled=False)
+            self._changed()
+
+    async def _pod_loop(self) -> None:
+        while True:
+            await self._read_pods(KUBELET_SECONDS, polled=True)
+            await wait_for_event(self._poll_pods, self.settings.detection.poll_interval)
+
+    async def _read_pods(self, deadline: float, polled: bool) -> None:
+        try:
+            allocation, blind = await self._kubelet.read(deadline), ""
+        except KubeletError as error:
+            allocation, blind = None, str(error)
+        now, settings = time.time(), self.settings
+        new = health.on_pods(self.health, allocation, now, settings).with_blindness("kubelet", blind)
+        if allocation and polled:
+            poll = holders.withdrawals(allocation, new.record.inventory.gpus, _suspects(new.faults), settings)
+            new = health.on_poll(new, poll, now, settings.detection)
+        self._update(new)
+
+    async def _log_loop(self) -> None:
+        while True:
+            try:
+                descriptor = kmsg.open_log(self._paths.kmsg)
+                try:
+                    self._update(self.health.with_blindness("kmsg", ""))
+                    await self._follow(descriptor)
+                finally:
+                    os.close(descriptor)
+            except OSError as error:
+                cause = f"{self._paths.kmsg}: {error.strerror}; using NVML's Xid events instead"
+                self._update(self.health.with_blindness("kmsg", cause))
+            await asyncio.sleep(self.settings.detection.poll_interval)
+
+    async def _follow(self, descriptor: int) -> None:
+        unfinished, last = None, None
+        async for records in kmsg.follow(descriptor):
+            new, now, detection = self.health, time.time(), self.settings.detection
+            previous: Logged | None = None
+            cursor = new.record.cursor
+            for record in records:
+                if last is not None and record.sequence > last + 1:
+                    log.warning("the kernel log overran", records_lost=record.sequence - last - 1)
+                last = record.sequence
+                if record.from_kernel and record.sequence > cursor and log_formats.may_matter(record.message):
+                    item, unfinished = kernel_log.read(record.message, unfinished, detection)
+                    if item and item != previous:
+                        age = now - self._booted_at - record.seconds
+                        new, previous = health.on_log(new, item, now, detection, age), item
+                cursor = max(cursor, record.sequence)
+            self._update(new.with_record(cursor=cursor))
+
+    def _on_nvml_xid(self, device: str, xid: int) -> None:
+        if item := kernel_log.from_xid(device, xid, "", self.settings.detection):
+            self._update(health.on_log(self.health, item, time.time(), self.settings.detection))
+
+    async def _nvml_loop(self) -> None:
+        drivers = await asyncio.to_thread(sysfs.gpu_drivers, self._paths.sysfs)
+        while True:
+            detection = self.settings.detection
+            probe = await self._prober.probe(detection.probe_timeout, listen=bool(self.health.blind.get("kmsg")))
+            if sum(not gpu.error for gpu in probe.gpus) != len(drivers):
+                drivers = await asyncio.to_thread(sysfs.gpu_drivers, self._paths.sysfs)
+            record, now = self.health.record, time.time()
+            label = self._node.metadata.labels.get(names.EXPECTED_GPUS_LABEL, "")
+            expected = int(label) if label.isdecimal() else detection.expected_gpus
+            known = gpus.Known(record.inventory.gpus, expected, record.contained, drivers)
+            poll, found, self._gpu_memory = gpus.judge(probe, known, self._gpu_memory, now, detection)
+            inventory = replace(record.inventory, gpus=found)
+            well = not any(fault.wants_fence for fault in (*record.faults, *(f.fault for f in poll.findings)))
+            if well and poll.answered:
+                inventory = replace(inventory, resources=self._capacity() or inventory.resources)
+            self._update(health.on_poll(self.health.with_record(inventory=inventory), poll, now, detection))
+            await asyncio.sleep(detection.poll_interval)
+
+    def _capacity(self) -> Mapping[str, int]:
+        capacity = quantity.parse_all(self._node.status.capacity)
+        return {name: count for name, count in capacity.items() if count and self.settings.is_accelerator(name)}
+
+    async def _port_loop(self) -> None:
+        while True:
+            await self._read_ports()
+            await asyncio.sleep(self.settings.detection.poll_interval)
+
+    async def _read_ports(self) -> None:
+        detection, root = self.settings.detection, self._paths.sysfs
+        # In a thread, since a counter read waits for the card's firmware.
+        readings, on_bus = await asyncio.to_thread(
+            lambda: (sysfs.ports(root, port_counters(detection)), sysfs.on_bus(root))
+        )
+        inventory, now = self.health.record.inventory, time.time()
+        known = nics.Known(inventory.ports, self._booted_at, on_bus, self.health.history.lent)
+        poll, found, self._port_memory = nics.judge(readings, known, self._port_memory, now, detection)
+        new = self.health.with_record(inventory=replace(inventory, ports=found))
+        self._update(health.on_poll(new, poll, now, detection))
+
+
+def _suspects(faults: Collection[Fault]) -> set[str]:
+    """GPUs with a fault that does not itself explain their loss."""
+    return {fault.device for fault in faults} - {fault.device for fault in faults if fault.wants_fence}

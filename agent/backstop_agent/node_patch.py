@@ -1,0 +1,122 @@
+"""The writes that bring a Node in line with its health, touching nothing that is not ours."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from backstop_agent.health import Health
+from backstop_core import names
+from backstop_core.faults import RANK, Fault, HealthRecord, decode_record
+from backstop_core.notices import Notice, Ref
+from backstop_core.settings import Settings
+from backstop_core.text import printable, timestamp
+
+Json = dict[str, Any]
+
+
+class Meta(msgspec.Struct, frozen=True, rename="camel"):
+    name: str
+    uid: str = ""
+    resource_version: str = ""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class Spec(msgspec.Struct, frozen=True):
+    taints: list[Json] = []
+
+
+class Status(msgspec.Struct, frozen=True):
+    conditions: list[Json] = []
+    capacity: dict[str, str] = {}
+    allocatable: dict[str, str] = {}
+
+
+class Node(msgspec.Struct, frozen=True):
+    metadata: Meta
+    spec: Spec = Spec()
+    status: Status = Status()
+
+    @property
+    def record(self) -> HealthRecord | None:
+        return decode_record(self.metadata.annotations.get(names.HEALTH_ANNOTATION))
+
+    @property
+    def fence(self) -> str | None:
+        return next((taint.get("value", "") for taint in self.spec.taints if taint["key"] == names.TAINT), None)
+
+
+def wanted_fence(node: Node, record: HealthRecord, settings: Settings) -> str | None:
+    kinds = {fault.kind for fault in record.faults if fault.fences}
+    if not kinds or record.withheld or node.metadata.labels.get(names.IGNORE_LABEL) == "true":
+        return None
+    if settings.mode == "observe":
+        return node.fence
+    return "nic" if kinds == {"nic"} else "gpu"
+
+
+def main_patch(node: Node, record: HealthRecord, settings: Settings) -> Json | None:
+    """One merge patch for the taint and the annotation. The version guards other people's taints."""
+    stored, fence = node.record, wanted_fence(node, record, settings)
+    # The cursor moves with every kernel message, so it is saved only along with something else.
+    if stored and replace(stored, cursor=record.cursor) == record and fence == node.fence:
+        return None
+    annotations = {names.HEALTH_ANNOTATION: record.encode()}
+    patch: Json = {"metadata": {"resourceVersion": node.metadata.resource_version, "annotations": annotations}}
+    if fence != node.fence:
+        ours = [{"key": names.TAINT, "value": fence, "effect": "NoSchedule"}] if fence else []
+        patch["spec"] = {"taints": [taint for taint in node.spec.taints if taint["key"] != names.TAINT] + ours}
+    return patch
+
+
+def status_patch(node: Node, health: Health, now: float) -> Json | None:
+    """A strategic merge patch for the conditions that differ."""
+    changed = []
+    for kind, source, nic in ((names.GPU_CONDITION, "nvml", False), (names.NIC_CONDITION, "sysfs", True)):
+        found = [fault for fault in health.stored().faults if (fault.kind == "nic") == nic]
+        wanted = _condition(found, health.blind.get(source))
+        old = next((condition for condition in node.status.conditions if condition["type"] == kind), {})
+        if wanted and any(old.get(name) != value for name, value in wanted.items()):
+            since = old.get("lastTransitionTime") if old.get("status") == wanted["status"] else None
+            times = {"lastHeartbeatTime": timestamp(now), "lastTransitionTime": since or timestamp(now)}
+            changed.append({"type": kind, **wanted, **times})
+    return {"status": {"conditions": changed}} if changed else None
+
+
+def _condition(found: Sequence[Fault], blind: str | None) -> dict[str, str] | None:
+    worst = sorted(found, key=lambda fault: (-RANK[fault.severity], not fault.drain, fault.since))
+    listed = printable("; ".join(f"{fault.device}: {fault.message}" for fault in worst), 600)
+    if worst and worst[0].wants_fence:
+        return {"status": "True", "reason": worst[0].reason, "message": listed}
+    if blind is None:
+        return None
+    if blind:
+        return {"status": "Unknown", "reason": "CannotSee", "message": blind}
+    if worst:
+        return {"status": "False", "reason": "Degraded", "message": listed}
+    return {"status": "False", "reason": "Healthy", "message": "No fault found"}
+
+
+def notices(before: Node, after: Node, settings: Settings) -> Iterator[Notice]:
+    """What one write of ours changed."""
+    about = ref(after)
+    old, new = ({fault.id: fault for fault in r.faults} if r else {} for r in (before.record, after.record))
+    for fault in new.values():
+        if fault.id not in old:
+            reason = ("NIC" if fault.kind == "nic" else "GPU") + fault.severity.capitalize()
+            unfenced = " (observe mode: not fenced)" if settings.mode == "observe" and fault.wants_fence else ""
+            yield Notice(about, reason, f"{fault.device}: {fault.message}{unfenced}", fault.id)
+    for fault in old.values():
+        if all((other.device, other.reason) != (fault.device, fault.reason) for other in new.values()):
+            yield Notice(about, "FaultCleared", f"{fault.device}: {fault.reason} is over", fault.id, False)
+    version = after.metadata.resource_version
+    if after.fence and not before.fence:
+        yield Notice(about, "Fenced", f"Tainted {names.TAINT}={after.fence}:NoSchedule", version)
+    elif before.fence and not after.fence:
+        yield Notice(about, "Unfenced", f"Removed the taint {names.TAINT}", version, warning=False)
+
+
+def ref(node: Node) -> Ref:
+    return Ref("v1", "Node", "", node.metadata.name, node.metadata.uid)

@@ -1,0 +1,119 @@
+"""What the sources saw, and what the checks make of it, as plain values."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from backstop_core.faults import Fault
+
+_PCI = re.compile(r"([0-9a-f]{4,8}):([0-9a-f]{2}):([0-9a-f]{2})(?:\.[0-7])?", re.IGNORECASE)
+
+
+def pci_device(address: str) -> str | None:
+    """The one spelling of a PCI device, 0000:3b:00, from the log's, sysfs's or NVML's."""
+    match = _PCI.fullmatch(address)
+    return "{:04x}:{:02x}:{:02x}".format(*(int(part, 16) for part in match.groups())) if match else None
+
+
+class GpuReading(msgspec.Struct, frozen=True):
+    """None stands for a value that the GPU or driver does not support."""
+
+    device: str | None = None
+    uuid: str | None = None
+    error: int = 0
+    """The NVML error that kept this GPU from answering in full."""
+    minor: int | None = None
+    mig_enabled: bool = False
+    mig: tuple[str, ...] = ()
+    recovery_action: int | None = None
+    ecc_uncorrected: int | None = None
+    sram_exceeded: int | None = None
+    remap: tuple[int, int, int, int] | None = None
+    """Corrected rows, uncorrected rows, pending, failed."""
+    retire_pending: int | None = None
+    retired_pages: int | None = None
+    nvlinks: int | None = None
+    fabric: tuple[int, int, int] | None = None
+    """State, status, health mask."""
+    clock_reasons: int | None = None
+    utilization: int | None = None
+    pcie_width: int | None = None
+    pcie_generation: int | None = None
+    pcie_replays: int | None = None
+
+
+class Probe(msgspec.Struct, frozen=True):
+    gpus: tuple[GpuReading, ...] = ()
+    error: int = 0
+    """The NVML error that kept the probe from starting."""
+    hung_on: str | None = None
+    """The device that was being asked at the deadline."""
+
+
+@dataclass(frozen=True, slots=True)
+class PortReading:
+    device: str
+    port: str
+    name: str
+    state: Literal["up", "down", "waiting", "switched-off", "unreadable"]
+    detail: str = ""
+    layer: str = ""
+    model: str = ""
+    megabits: int | None = None
+    bonded: bool = False
+    """A member of a bond that is still up."""
+    counters: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    """The kubelet's devices, each as (resource or DRA driver, id)."""
+
+    pods: Mapping[str, frozenset[tuple[str, str]]]
+    offered: frozenset[tuple[str, str]] | None
+    cards: Mapping[str, str] = field(default_factory=dict)
+    """The physical card behind each id that names a PCI function or subfunction."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    fault: Fault
+    confirm: bool = False
+    """It must show in `confirmPolls` polls in a row."""
+    lasts: float = 0
+    """And for this many seconds."""
+    muted: bool = False
+    """It raises no fault, but it is no sign of health either."""
+
+
+@dataclass(frozen=True, slots=True)
+class Poll:
+    """One round of one source. With nothing in `answered` the source is blind."""
+
+    source: Literal["nvml", "sysfs", "plugin"]
+    findings: tuple[Finding, ...] = ()
+    answered: frozenset[str] = frozenset()
+    no_reset_due: frozenset[str] = frozenset()
+    """GPUs whose driver says that no recovery action is needed."""
+    blind: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Recovered:
+    """Xid 154 said that a GPU's recovery action went back to none."""
+
+    device: str
+
+
+@dataclass(frozen=True, slots=True)
+class Identified:
+    """The driver named a GPU's UUID, as it does before that GPU's first Xid."""
+
+    device: str
+    uuid: str
+
+
+Logged = Fault | Recovered | Identified

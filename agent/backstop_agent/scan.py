@@ -1,0 +1,100 @@
+"""One look at a machine or a saved log, with the agent's own checks and no cluster."""
+
+import dataclasses
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
+
+from backstop_agent import health
+from backstop_agent.checks import gpus, kernel_log, log_formats, nics, xids
+from backstop_agent.health import Health
+from backstop_agent.readings import Poll
+from backstop_agent.sources import kmsg, sysfs
+from backstop_agent.sources.nvml import Prober
+from backstop_core.errors import BackstopError
+from backstop_core.faults import RANK, Fault
+from backstop_core.settings import Detection
+from backstop_core.text import counted
+
+LONG_AGO = float("-inf")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    read: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Scan:
+    status: Literal["healthy", "degraded", "failed", "unknown"]
+    faults: list[Fault]
+    sources: list[Source]
+
+
+async def scan(log: Path | None, sysfs_root: Path | None, settings: Detection) -> Scan:
+    """Looks at the named inputs only, or with none at this machine."""
+    # One look cannot confirm anything, so every sign counts at once.
+    settings = settings.model_copy(update={"confirm_polls": 1})
+    state, sources = health.start(None, False, "", time.time()), []
+    live = not (log or sysfs_root)
+    if sysfs_root and not sysfs_root.is_dir():
+        raise BackstopError(f"{sysfs_root}: not a folder; it stands for /sys")
+    booted_at = time.time() - sysfs.boot(Path("/proc"))[1] if live and Path("/proc/uptime").exists() else LONG_AGO
+    if log or live:
+        path = log or Path("/dev/kmsg")
+        try:
+            state = _read_log(state, path, settings)
+            sources.append(Source("kernel log", True, str(path)))
+        except OSError as error:
+            if log:
+                raise BackstopError(f"{log}: {error.strerror}") from error
+            sources.append(Source("kernel log", False, f"{path}: {error.strerror}"))
+    root = sysfs_root or Path("/sys")
+    if live:
+        prober = Prober(())
+        probe = await prober.probe(settings.probe_timeout)
+        await prober.stop()
+        known = gpus.Known((), settings.expected_gpus, state.record.contained, sysfs.gpu_drivers(root))
+        poll, _, _ = gpus.judge(probe, known, gpus.Memory(booted_at), time.time(), settings)
+        state = _polled(state, poll, settings)
+        sources.append(Source("NVML", not poll.blind, poll.blind or counted(len(probe.gpus), "GPU")))
+    if sysfs_root or live:
+        ports = sysfs.ports(root, ())
+        poll, up, _ = nics.judge(ports, nics.Known(booted_at=booted_at), {}, time.time(), settings)
+        state = _polled(state, poll, settings)
+        seen = f"{len(up)} of {counted(len(ports or ()), 'port')} up"
+        sources.append(Source("network ports", not poll.blind, f"{root}: {poll.blind or seen}"))
+    # The driver withdrew these requests itself.
+    faults = [f for f in state.faults if not (f.reason in xids.ACTION_REASONS and f.repair == "seen")]
+    faults.sort(key=lambda fault: (-RANK[fault.severity], fault.device))
+    if faults and faults[0].severity != "info":
+        return Scan(faults[0].severity, faults, sources)
+    sees = not state.blind["nvml"] if live else any(source.read for source in sources)
+    return Scan("healthy" if sees else "unknown", faults, sources)
+
+
+def _polled(state: Health, poll: Poll, settings: Detection) -> Health:
+    """Nothing heals in one look, and a slowdown seen once may be a blip."""
+    findings = tuple(
+        dataclasses.replace(finding, fault=replace(finding.fault, severity="info"), lasts=0)
+        if finding.lasts
+        else finding
+        for finding in poll.findings
+    )
+    return health.on_poll(state, Poll(poll.source, findings, blind=poll.blind), 0, settings)
+
+
+def _read_log(state: Health, path: Path, settings: Detection) -> Health:
+    unfinished, previous = None, ""
+    for line in kmsg.saved_lines(path):
+        message = log_formats.message(line)
+        if message != previous:
+            item, unfinished = kernel_log.read(message, unfinished, settings)
+            state = health.on_log(state, item, 0, settings) if item else state
+        previous = message
+    return state

@@ -1,0 +1,1 @@
+"""Thin adapters that read the machine. They judge nothing."""

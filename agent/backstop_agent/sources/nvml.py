@@ -1,0 +1,85 @@
+"""Runs NVML probes in one long-lived child process, under a deadline."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from backstop_agent.readings import Probe
+from backstop_core.faults import WHOLE_NODE
+
+CHILD = Path(__file__).with_name("nvml_child.py")
+LIBRARY_CHANGES = {9, 12, 18}
+"""No driver, no library, or the wrong one: only a new process loads what is installed next."""
+CRASHED = 999
+EXIT_SECONDS = 1
+
+
+class _Line(msgspec.Struct):
+    asking: str | None = None
+    probe: Probe | None = None
+    xid: int | None = None
+    device: str = WHOLE_NODE
+
+
+class Prober:
+    def __init__(self, driver_roots: Sequence[Path], on_xid: Callable[[str, int], None] | None = None) -> None:
+        self._roots, self._on_xid = driver_roots, on_xid
+        self._child: Process | None = None
+        self._killed = False
+        self._asking = WHOLE_NODE
+        self._reader: asyncio.Task[None] | None = None
+        self._answers: asyncio.Queue[Probe] = asyncio.Queue()
+
+    async def probe(self, deadline: float, listen: bool = False) -> Probe:
+        if self._child is None or self._child.returncode is not None:
+            await self._start()
+        elif self._killed:
+            # It is stuck in the driver, where no signal reaches. Another would only join it.
+            return Probe(hung_on=self._asking)
+        assert self._child
+        assert self._child.stdin
+        self._asking = WHOLE_NODE
+        self._child.stdin.write(json.dumps({"listen": listen}).encode() + b"\n")
+        try:
+            probe = await asyncio.wait_for(self._answers.get(), deadline)
+        except TimeoutError:
+            probe = Probe(hung_on=self._asking)
+        if probe.hung_on or probe.error in LIBRARY_CHANGES:
+            await self.stop()
+        return probe
+
+    async def stop(self) -> None:
+        if self._child:
+            self._killed = True
+            with contextlib.suppress(ProcessLookupError):
+                self._child.kill()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._child.wait(), EXIT_SECONDS)
+
+    async def _start(self) -> None:
+        # -P keeps this folder off the child's import path.
+        self._child = await asyncio.create_subprocess_exec(
+            sys.executable, "-P", CHILD, *self._roots, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, limit=1 << 20
+        )
+        self._killed, self._answers = False, asyncio.Queue()
+        self._reader = asyncio.create_task(self._read(self._child, self._answers))
+
+    async def _read(self, child: Process, answers: asyncio.Queue[Probe]) -> None:
+        assert child.stdout
+        async for text in child.stdout:
+            try:
+                line = msgspec.json.decode(text, type=_Line)
+            except msgspec.DecodeError:
+                continue  # The library prints warnings of its own.
+            self._asking = line.asking or self._asking
+            if line.probe:
+                answers.put_nowait(line.probe)
+            elif line.xid is not None and self._on_xid:
+                self._on_xid(line.device, line.xid)
+        answers.put_nowait(Probe(error=CRASHED))

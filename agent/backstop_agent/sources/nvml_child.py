@@ -1,0 +1,201 @@
+"""The child process that calls NVML, which can hang for ever. It speaks lines of JSON.
+
+In: {"listen": bool} asks for a probe, and says whether to report Xid events afterwards.
+Out: {"asking": device} before each GPU, {"probe": ...} at the end, {"xid": n, "device": ...} for an event.
+It imports little, to stay small.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pynvml as nv
+
+LIBRARY = "libnvidia-ml.so.1"
+LIBRARY_FOLDERS = ("", "usr/lib64", "usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "lib64", "usr/lib")
+# Invalid argument, not supported, no permission, not found, no such function, wrong version, deprecated.
+UNAVAILABLE = {2, 3, 4, 6, 13, 25, 26}
+TIMEOUT = 10
+RECOVERY_ACTION_FIELD, NVLINK_STATE_FIELD = 230, 165
+FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+XID_EVENT = 0x8
+
+
+def say(**message: object) -> None:
+    print(json.dumps(message), flush=True)
+
+
+def optional(call: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return call(*arguments)
+    except nv.NVMLError as error:
+        if error.value not in UNAVAILABLE:
+            raise
+        return None
+
+
+def field(handle: Any, which: int | tuple[int, int]) -> int | None:
+    # A field that fails does not raise, and its value reads as 0.
+    values = optional(nv.nvmlDeviceGetFieldValues, handle, [which])
+    if values is None or values[0].nvmlReturn or values[0].valueType >= len(FIELD_MEMBERS):
+        return None
+    return int(getattr(values[0].value, FIELD_MEMBERS[values[0].valueType]))
+
+
+def filled(call: Callable[..., Any], handle: Any, structure: Any) -> Any:
+    """Makes a call that fills a structure."""
+
+    def fill() -> Any:
+        call(handle, ctypes.byref(structure))
+        return structure
+
+    return optional(fill)
+
+
+def address(handle: Any) -> str:
+    pci = nv.nvmlDeviceGetPciInfo(handle)
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}"
+
+
+def links_up(handle: Any) -> int | None:
+    states = []
+    for link in range(nv.NVML_NVLINK_MAX_LINKS):
+        state = optional(nv.nvmlDeviceGetNvLinkState, handle, link)
+        if state is not None:
+            # A link that sleeps to save power is up.
+            states.append(bool(state or field(handle, (NVLINK_STATE_FIELD, link))))
+    return sum(states) if states else None
+
+
+def mig_devices(handle: Any) -> list[str]:
+    slots = range(optional(nv.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+    parts = [optional(nv.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots]
+    return [uuid for part in parts if part and (uuid := optional(nv.nvmlDeviceGetUUID, part))]
+
+
+def measure(handle: Any) -> dict[str, Any]:
+    mig = bool((optional(nv.nvmlDeviceGetMigMode, handle) or [0])[0])
+    sram = filled(nv.nvmlDeviceGetSramEccErrorStatus, handle, nv.c_nvmlEccSramErrorStatus_v1_t())
+    fabric = filled(nv.nvmlDeviceGetGpuFabricInfoV, handle, nv.c_nvmlGpuFabricInfoV_t())
+    pages = [optional(nv.nvmlDeviceGetRetiredPages, handle, cause) for cause in (0, 1)]
+    clocks = optional(nv.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    if clocks is None:
+        clocks = optional(nv.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
+    load = optional(nv.nvmlDeviceGetUtilizationRates, handle)
+    return {
+        "minor": optional(nv.nvmlDeviceGetMinorNumber, handle),
+        "mig_enabled": mig,
+        "mig": mig_devices(handle) if mig else [],
+        "recovery_action": field(handle, RECOVERY_ACTION_FIELD),
+        "ecc_uncorrected": optional(nv.nvmlDeviceGetTotalEccErrors, handle, 1, 0),
+        "sram_exceeded": sram and sram.bThresholdExceeded,
+        "remap": optional(nv.nvmlDeviceGetRemappedRows, handle),
+        "retire_pending": optional(nv.nvmlDeviceGetRetiredPagesPendingStatus, handle),
+        "retired_pages": sum(len(found or ()) for found in pages),
+        "nvlinks": links_up(handle),
+        # The state is one byte in C; the three after it are padding.
+        "fabric": fabric and (fabric.state & 0xFF, fabric.status, fabric.healthMask),
+        "clock_reasons": clocks,
+        "utilization": load and load.gpu,
+        "pcie_width": optional(nv.nvmlDeviceGetCurrPcieLinkWidth, handle),
+        "pcie_generation": optional(nv.nvmlDeviceGetCurrPcieLinkGeneration, handle),
+        "pcie_replays": optional(nv.nvmlDeviceGetPcieReplayCounter, handle),
+    }
+
+
+def read_gpu(index: int) -> dict[str, Any]:
+    reading: dict[str, Any] = {}
+    say(asking="node")
+    try:
+        handle = nv.nvmlDeviceGetHandleByIndex(index)
+        reading["device"] = address(handle)
+        say(asking=reading["device"])
+        reading["uuid"] = nv.nvmlDeviceGetUUID(handle)
+        reading |= measure(handle)
+    except nv.NVMLError as error:
+        reading["error"] = error.value
+    return reading
+
+
+def probe() -> dict[str, Any]:
+    """NVML is shut down afterwards: an open session blocks GPU resets and driver upgrades."""
+    try:
+        nv.nvmlInit()
+        try:
+            return {"gpus": [read_gpu(index) for index in range(nv.nvmlDeviceGetCount())]}
+        finally:
+            say(asking="node")
+            nv.nvmlShutdown()
+    except nv.NVMLError as error:
+        return {"error": error.value}
+
+
+class Listener:
+    """Xid events, for when the kernel log cannot be read. This does keep NVML open."""
+
+    def __init__(self) -> None:
+        self._events: Any = None
+        self._devices: dict[int | None, str] = {}
+
+    def open(self) -> None:
+        if self._events is not None:
+            return
+        with contextlib.suppress(nv.NVMLError), contextlib.ExitStack() as undo:
+            nv.nvmlInit()
+            undo.callback(nv.nvmlShutdown)
+            count, self._events = nv.nvmlDeviceGetCount(), nv.nvmlEventSetCreate()
+            undo.pop_all()
+            for index in range(count):
+                with contextlib.suppress(nv.NVMLError):
+                    handle = nv.nvmlDeviceGetHandleByIndex(index)
+                    # Noted now, since a GPU that has fallen off the bus cannot say where it was.
+                    self._devices[ctypes.cast(handle, ctypes.c_void_p).value] = address(handle)
+                    nv.nvmlDeviceRegisterEvents(handle, XID_EVENT, self._events)
+
+    def close(self) -> None:
+        events, self._events = self._events, None
+        if events is not None:
+            with contextlib.suppress(nv.NVMLError):
+                nv.nvmlEventSetFree(events)
+            with contextlib.suppress(nv.NVMLError):
+                nv.nvmlShutdown()
+
+    def report_until_asked(self) -> None:
+        while self._events is not None and not select.select([sys.stdin], [], [], 0)[0]:
+            try:
+                event = nv.nvmlEventSetWait(self._events, 100)
+            except nv.NVMLError as error:
+                if error.value != TIMEOUT:
+                    self.close()
+                continue
+            device = self._devices.get(ctypes.cast(event.device, ctypes.c_void_p).value, "node")
+            say(xid=event.eventData, device=device)
+
+
+def preload(roots: list[str]) -> None:
+    """pynvml asks for the library by name, and gets the one already loaded under that name."""
+    for path in (os.path.join(root, folder, LIBRARY) for root in roots for folder in LIBRARY_FOLDERS):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(path)
+            return
+
+
+def main() -> None:
+    preload(sys.argv[1:])
+    listener = Listener()
+    for line in sys.stdin:
+        if json.loads(line)["listen"]:
+            listener.open()
+        else:
+            listener.close()
+        say(probe=probe())
+        listener.report_until_asked()
+
+
+if __name__ == "__main__":
+    main()
