@@ -1,0 +1,1 @@
+"""Watches, and the reading of Kubernetes objects into the model."""

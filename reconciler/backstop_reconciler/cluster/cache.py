@@ -1,0 +1,128 @@
+"""Every watch that the planner needs, and snapshots of them."""
+
+import asyncio
+import functools
+import time
+from collections import ChainMap
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import structlog
+
+from backstop_core import names
+from backstop_core.kube import ApiError, Kube
+from backstop_core.mirror import UNSERVED_RETRY_SECONDS, Mirror
+from backstop_core.notices import Ref
+from backstop_reconciler import model, stored
+from backstop_reconciler.cluster import decode
+from backstop_reconciler.kueue import decode as kueue
+
+KUEUE_PATH = f"/apis/{model.KUEUE}"
+CONFIGMAPS = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps"
+DELETED_NODE_SECONDS = 600
+MAX_OWNER_KINDS = 64
+
+log = structlog.get_logger()
+
+
+class Cache:
+    """`changed` is told whether a change is urgent: a node's health, or one of our own Workloads."""
+
+    def __init__(self, kube: Kube, changed: Callable[[bool], None]) -> None:
+        self._kube, self._changed = kube, changed
+        self.nodes = Mirror(kube, "/api/v1/nodes", decode.node, self._node_changed)
+        self.pods = Mirror(kube, "/api/v1/pods", decode.pod, self._pod_changed)
+        self.workloads = Mirror(kube, f"{KUEUE_PATH}/workloads", kueue.workload, self._workload_changed)
+        self.queues = Mirror(kube, f"{KUEUE_PATH}/clusterqueues", kueue.queue, self._other_changed)
+        self.cohorts = Mirror(kube, f"{KUEUE_PATH}/cohorts", kueue.queue, self._other_changed)
+        self.local_queues = Mirror(kube, f"{KUEUE_PATH}/localqueues", kueue.local_queue, self._other_changed)
+        self.flavors = Mirror(kube, f"{KUEUE_PATH}/resourceflavors", kueue.flavor, self._other_changed)
+        only_state = {"fieldSelector": f"metadata.name={stored.STATE_CONFIGMAP}"}
+        self.state = Mirror(kube, CONFIGMAPS, decode.state, self._other_changed, query=only_state)
+        kueue_kinds = (self.workloads, self.queues, self.cohorts, self.local_queues, self.flavors)
+        self._mirrors: list[Mirror[Any]] = [self.nodes, self.pods, self.state, *kueue_kinds]
+        self._owners: dict[tuple[str, str], Mirror[model.Owner] | None] = {}
+        self._undiscovered: set[tuple[str, str]] = set()
+        self._deleted: dict[str, tuple[model.Node, float]] = {}
+        self._tasks = asyncio.TaskGroup()
+
+    async def run(self) -> None:
+        async with self._tasks:
+            for mirror in self._mirrors:
+                self._tasks.create_task(mirror.run())
+
+    @property
+    def synced(self) -> bool:
+        """An owner's kind that we may not read does not stop the rest; its jobs are left alone."""
+        owners = (m.synced or (m.error and m.error.status in (403, 404)) for m in self._owners.values() if m)
+        return all(mirror.synced for mirror in self._mirrors) and all(owners) and not self._undiscovered
+
+    def snapshot(self) -> model.Snapshot:
+        now = time.time()
+        self._deleted = {name: gone for name, gone in self._deleted.items() if now - gone[1] < DELETED_NODE_SECONDS}
+        return model.Snapshot(
+            list(self.nodes.items.values()),
+            list(self.pods.items.values()),
+            list(self.workloads.items.values()),
+            list(self.queues.items.values()),
+            list(self.cohorts.items.values()),
+            list(self.local_queues.items.values()),
+            list(self.flavors.items.values()),
+            ChainMap(*(mirror.items for mirror in self._owners.values() if mirror)),
+            list(self._deleted.values()),
+            next(iter(self.state.items.values()), stored.State(stored.VERSION)),
+        )
+
+    def _node_changed(self, old: model.Node | None, new: model.Node | None) -> None:
+        if new:
+            self._deleted.pop(new.name, None)
+        elif old:
+            self._deleted[old.name] = old, time.time()
+        self._changed(bool(old and new and (old.record, old.fenced) != (new.record, new.fenced)))
+
+    def _pod_changed(self, old: model.Pod | None, new: model.Pod | None) -> None:
+        if new and new.owner and (new.workload or any("/" in resource for resource in new.requests)):
+            self._follow([new.owner])
+        self._changed(False)
+
+    def _workload_changed(self, old: model.Workload | None, new: model.Workload | None) -> None:
+        if new:
+            self._follow(new.owners)
+        self._changed(bool(new and (new.hold or new.phase != "done")))
+
+    def _owner_changed(self, old: model.Owner | None, new: model.Owner | None) -> None:
+        if new and new.parent:
+            self._follow([new.parent])
+        self._changed(False)
+
+    def _other_changed(self, old: object, new: object) -> None:
+        self._changed(False)
+
+    def _follow(self, owners: Iterable[Ref]) -> None:
+        """Watches a kind of owner from the first time that one is named, so absent kinds cost nothing."""
+        for owner in owners:
+            kind = owner.api_version, owner.kind
+            if kind not in self._owners and "/" in owner.api_version and len(self._owners) < MAX_OWNER_KINDS:
+                self._owners[kind] = None
+                self._undiscovered.add(kind)
+                self._tasks.create_task(self._watch_owners(*kind))
+
+    async def _watch_owners(self, api_version: str, kind: str) -> None:
+        while True:
+            try:
+                served = (await self._kube.get(f"/apis/{api_version}")).get("resources", [])
+            except (ApiError, ValueError):
+                served = []
+            plural = next((r["name"] for r in served if r["kind"] == kind and "/" not in r["name"]), None)
+            self._undiscovered.discard((api_version, kind))
+            self._changed(False)
+            if plural:
+                break
+            await asyncio.sleep(UNSERVED_RETRY_SECONDS)
+        convert = functools.partial(decode.owner, api_version, kind)
+        whole = (api_version, kind) == ("batch/v1", "Job")
+        mirror = Mirror(
+            self._kube, f"/apis/{api_version}/{plural}", convert, self._owner_changed, metadata_only=not whole
+        )
+        self._owners[api_version, kind] = mirror
+        await mirror.run()

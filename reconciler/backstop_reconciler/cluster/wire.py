@@ -1,0 +1,219 @@
+"""The parts of Kubernetes' JSON that several kinds share. Decoding only these fields keeps memory small."""
+
+import functools
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+
+import msgspec
+
+from backstop_core import names, quantity
+from backstop_core.notices import Ref
+from backstop_reconciler.model import HOST_PORT, Placement, Requirement, Taint, Toleration
+
+Quantity = str | int | float
+
+
+class Wire(msgspec.Struct, rename="camel", frozen=True, gc=False):
+    pass
+
+
+class OwnerReference(Wire, frozen=True):
+    api_version: str = ""
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    controller: bool = False
+
+
+class Meta(Wire, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: tuple[OwnerReference, ...] = ()
+
+    def ref(self, api_version: str, kind: str) -> Ref:
+        return Ref(api_version, kind, sys.intern(self.namespace), self.name, self.uid)
+
+    @property
+    def owners(self) -> tuple[Ref, ...]:
+        """The controller first."""
+        found = sorted(self.owner_references, key=lambda owner: not owner.controller)
+        return tuple(Ref(sys.intern(o.api_version), sys.intern(o.kind), self.namespace, o.name, o.uid) for o in found)
+
+    @property
+    def controller(self) -> Ref | None:
+        return self.owners[0] if any(owner.controller for owner in self.owner_references) else None
+
+    @property
+    def ignored(self) -> bool:
+        return self.labels.get(names.IGNORE_LABEL) == "true"
+
+
+class Condition(Wire, frozen=True):
+    type: str
+    status: str = ""
+    reason: str = ""
+    last_transition_time: datetime | None = None
+
+    @property
+    def since(self) -> float:
+        return seconds(self.last_transition_time)
+
+
+def seconds(moment: datetime | None) -> float:
+    return moment.timestamp() if moment else 0
+
+
+def condition(conditions: Iterable[Condition], kind: str, status: str = "True") -> Condition | None:
+    return next((found for found in conditions if found.type == kind and found.status == status), None)
+
+
+class Rule(Wire, frozen=True):
+    """A taint or a toleration."""
+
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+
+def taints(rules: Iterable[Rule]) -> tuple[Taint, ...]:
+    return tuple(Taint(rule.key, rule.value, rule.effect) for rule in rules)
+
+
+def tolerations(rules: Iterable[Rule]) -> tuple[Toleration, ...]:
+    return tuple(Toleration(rule.key, rule.operator or "Equal", rule.value, rule.effect) for rule in rules)
+
+
+class Resources(Wire, frozen=True):
+    requests: dict[str, Quantity] = {}
+    limits: dict[str, Quantity] = {}
+
+    def amounts(self) -> Counter[str]:
+        # A limit with no request is the request.
+        return Counter(quantity.parse_all(self.limits | self.requests))
+
+
+class ContainerPort(Wire, frozen=True):
+    container_port: int = 0
+    host_port: int = 0
+    protocol: str = "TCP"
+
+
+class SecurityContext(Wire, frozen=True):
+    privileged: bool = False
+
+
+class Container(Wire, frozen=True):
+    name: str = ""
+    resources: Resources = Resources()
+    restart_policy: str = ""
+    ports: tuple[ContainerPort, ...] = ()
+    security_context: SecurityContext = SecurityContext()
+
+
+class Expression(Wire, frozen=True):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+
+class Term(Wire, frozen=True):
+    match_expressions: tuple[Expression, ...] = ()
+    match_fields: tuple[Expression, ...] = ()
+
+
+class NodeSelector(Wire, frozen=True):
+    node_selector_terms: tuple[Term, ...] = ()
+
+
+class NodeAffinity(Wire, frozen=True):
+    required_during_scheduling_ignored_during_execution: NodeSelector = NodeSelector()
+
+
+class Opaque(Wire, frozen=True):
+    pass
+
+
+class PodAffinity(Wire, frozen=True):
+    required_during_scheduling_ignored_during_execution: tuple[Opaque, ...] = ()
+
+
+class Affinity(Wire, frozen=True):
+    node_affinity: NodeAffinity = NodeAffinity()
+    pod_affinity: PodAffinity = PodAffinity()
+    pod_anti_affinity: PodAffinity = PodAffinity()
+
+
+class Spread(Wire, frozen=True):
+    when_unsatisfiable: str = ""
+
+
+class PodSpec(Wire, frozen=True):
+    node_name: str = ""
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    resources: Resources = Resources()
+    overhead: dict[str, Quantity] = {}
+    host_network: bool = False
+    node_selector: dict[str, str] = {}
+    affinity: Affinity = Affinity()
+    tolerations: tuple[Rule, ...] = ()
+    topology_spread_constraints: tuple[Spread, ...] = ()
+    resource_claims: tuple[Opaque, ...] = ()
+    scheduling_gates: tuple[Opaque, ...] = ()
+
+    def charge(self) -> dict[str, int]:
+        """The pod's effective requests: init containers run one by one, sidecars beside the rest."""
+        sidecars: Counter[str] = Counter()
+        peak: Counter[str] = Counter()
+        for container in self.init_containers:
+            peak |= sidecars + container.resources.amounts()
+            if container.restart_policy == "Always":
+                sidecars += container.resources.amounts()
+        total = sum((container.resources.amounts() for container in self.containers), sidecars) | peak
+        for resource, amount in quantity.parse_all(self.resources.requests).items():
+            total[resource] = amount
+        return dict(total + Counter(quantity.parse_all(self.overhead)))
+
+    def requests(self) -> Mapping[str, int]:
+        ports = {
+            f"{HOST_PORT}{number}/{port.protocol}": 1
+            for container in self.containers
+            for port in container.ports
+            if (number := port.host_port or (self.host_network and port.container_port))
+        }
+        return shared(tuple({**self.charge(), **ports, "pods": 1}.items()))
+
+    def placement(self, unknown: str = "") -> Placement:
+        required = [Requirement(key, "In", (value,)) for key, value in self.node_selector.items()]
+        if self.node_name:
+            required.append(Requirement("metadata.name", "In", (self.node_name,), on_name=True))
+        terms = self.affinity.node_affinity.required_during_scheduling_ignored_during_execution.node_selector_terms
+        any_of = tuple(
+            tuple(Requirement(e.key, e.operator, e.values) for e in term.match_expressions)
+            + tuple(Requirement(e.key, e.operator, e.values, on_name=True) for e in term.match_fields)
+            for term in terms
+        )
+        return Placement(tuple(required), any_of, tolerations(self.tolerations), unknown or self._unknown_rule())
+
+    def _unknown_rule(self) -> str:
+        for affinity in (self.affinity.pod_affinity, self.affinity.pod_anti_affinity):
+            if affinity.required_during_scheduling_ignored_during_execution:
+                return "a required pod affinity or anti-affinity"
+        if any(spread.when_unsatisfiable == "DoNotSchedule" for spread in self.topology_spread_constraints):
+            return "a topology spread constraint"
+        return "a resource claim" if self.resource_claims else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def shared(amounts: tuple[tuple[str, int], ...]) -> Mapping[str, int]:
+    """One mapping for the many pods and nodes that are alike."""
+    return dict(amounts)

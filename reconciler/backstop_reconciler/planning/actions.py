@@ -1,0 +1,84 @@
+"""What a plan is made of. Each action is one write, apart from the few that it takes to make a hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from backstop_core.notices import Notice, Ref
+from backstop_reconciler.model import Hold, Pod, Queue, Workload
+from backstop_reconciler.stored import Recovery, State
+
+
+@dataclass(frozen=True, slots=True)
+class SaveState:
+    state: State
+
+
+@dataclass(frozen=True, slots=True)
+class AddHold:
+    name: str
+    hold: Hold
+    queue: Queue
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class AdmitHold:
+    """For a hold that was made but is not admitted: we died in between, or Kueue's verdict overwrote ours."""
+
+    workload: Workload
+    queue: Queue
+
+
+@dataclass(frozen=True, slots=True)
+class ShrinkHold:
+    workload: Workload
+    to: int
+
+
+@dataclass(frozen=True, slots=True)
+class Delete:
+    """One of our holds or queues."""
+
+    ref: Ref
+
+
+@dataclass(frozen=True, slots=True)
+class MarkPod:
+    pod: Pod
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class Advance:
+    """Writes a Workload's recovery annotation and, in the same patch, `spec.active` unless that is None."""
+
+    workload: Workload
+    recovery: Recovery
+    active: bool | None = None
+    notices: tuple[Notice, ...] = ()
+    """Posted once the write has succeeded."""
+
+
+Action = SaveState | AddHold | AdmitHold | ShrinkHold | Delete | MarkPod | Advance
+Steps = tuple[Action, ...]
+"""Done in order. If one fails, the rest wait for the next plan."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    steps: tuple[Steps, ...] = ()
+    """Independent of each other."""
+    notices: tuple[Notice, ...] = ()
+    grants: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """Fault ids by node."""
+    watchful: bool = False
+    """Time alone may change the plan."""
+
+    @property
+    def actions(self) -> list[Action]:
+        return [action for steps in self.steps for action in steps]
+
+
+def tell(workload: Workload, reason: str, message: str, key: object = "", warning: bool = True) -> tuple[Notice, ...]:
+    """A notice on the Workload and on its job, where its owner is likelier to look."""
+    return tuple(Notice(about, reason, message, str(key), warning) for about in (workload.ref, *workload.owners[:1]))

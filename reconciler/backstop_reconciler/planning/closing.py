@@ -1,0 +1,78 @@
+"""How recoveries end, by success, deadline or someone else's hand. We reactivate only what we deactivated."""
+
+from msgspec.structs import replace
+
+from backstop_core.text import duration
+from backstop_reconciler.model import Workload
+from backstop_reconciler.planning import survival
+from backstop_reconciler.planning.actions import Advance, tell
+from backstop_reconciler.planning.view import View
+
+OPEN = ("requeuing", "parked")
+
+
+def has_stopped(workload: Workload) -> bool:
+    """Kueue has acted on our deactivation, so undoing it no longer undoes the eviction."""
+    return workload.evicted_at is not None or not workload.queue
+
+
+def finish(view: View, workload: Workload, outcome: str, message: str, warning: bool = True) -> Advance:
+    assert workload.recovery
+    recovery = replace(workload.recovery, phase="done", phase_since=round(view.now, 3), outcome=outcome, parked_for="")
+    ours = workload.phase in OPEN and not workload.active and not workload.deactivated_by_others
+    notices = tell(workload, outcome, message, workload.recovery.since, warning) if message else ()
+    return Advance(workload, recovery, True if ours else None, notices)
+
+
+def close(view: View, workload: Workload, halted: bool) -> Advance | None:
+    """The end of this Workload's recovery or parking, if it has come. `halted`: we may start nothing."""
+    recovery, limits = workload.recovery, view.settings.recovery
+    assert recovery
+    waited = view.now - recovery.since
+    if not workload.active and (workload.deactivated_by_others or recovery.phase not in OPEN):
+        return finish(view, workload, "RecoveryAbandoned", "Someone else deactivated it, so it is left inactive")
+    if recovery.disposable:
+        expired = waited > limits.max_wait
+        return finish(view, workload, "RecoveryTimedOut", "Its pod was never deleted") if expired else None
+    if workload.finished:
+        return finish(view, workload, "Finished", "")
+    if recovery.phase in OPEN and workload.active:
+        if recovery.phase == "parked":
+            return finish(view, workload, "Unparked", "Someone else reactivated it", warning=False)
+        return finish(view, workload, "RecoveryAbandoned", "Someone else reactivated it, so it is left to Kueue")
+    if recovery.phase in OPEN and not has_stopped(workload):
+        if view.now - recovery.phase_since <= limits.eviction_timeout:
+            return None
+        message = f"Kueue did not evict it within {duration(limits.eviction_timeout)}. Is Kueue running?"
+        step = finish(view, workload, "EvictionTimedOut", message)
+        # Its pods are still on the failed device, so it may be tried again.
+        return Advance(workload, replace(step.recovery, pods=()), step.active, step.notices)
+    if recovery.phase == "parked":
+        return None
+    if view.is_stuck(workload):
+        message = f"It was evicted, but Kueue has not released its quota in {duration(limits.eviction_timeout)}"
+        return finish(view, workload, "QuotaNotReleased", message)
+    if recovery.phase == "queued" and workload.running and workload.admitted and view.is_whole(workload):
+        return finish(view, workload, "Recovered", f"All its pods are placed again after {waited:.1f} s", False)
+    if waited > limits.max_wait:
+        message = f"It found no room within {duration(limits.max_wait)}, and is now left to Kueue"
+        return finish(view, workload, "RecoveryTimedOut", message)
+    if recovery.phase == "requeuing" and (halted or survival.assess(view, workload).code == "OptedOut"):
+        return requeued(view, workload)
+    return None
+
+
+def requeued(view: View, workload: Workload) -> Advance:
+    assert workload.recovery
+    return Advance(workload, replace(workload.recovery, phase="queued", phase_since=round(view.now, 3)), True)
+
+
+def unpark(view: View, workload: Workload, still_needed: bool) -> Advance | None:
+    assert workload.recovery
+    limit = view.settings.recovery.max_park
+    if not has_stopped(workload) or workload.recovery.disposable:
+        return None
+    if view.now - workload.recovery.since > limit:
+        message = f"The job that it made room for was not placed within {duration(limit)}; it is back in the queue"
+        return finish(view, workload, "ParkingTimedOut", message)
+    return None if still_needed else finish(view, workload, "Unparked", "It is back in the queue", warning=False)

@@ -1,0 +1,83 @@
+"""What the reconciler keeps on the API server: a Workload's recovery, and its own state."""
+
+from typing import Literal, TypeVar
+
+import msgspec
+
+from backstop_core.faults import Stored
+
+VERSION = 1
+STATE_CONFIGMAP = "gpu-backstop-state"
+STATE_KEY = "state.json"
+
+
+class Recovery(Stored, frozen=True):
+    version: int
+    phase: Literal["requeuing", "parked", "queued", "done"]
+    """In the first two we have deactivated the Workload. `queued` lasts until its gang is placed."""
+    since: float = 0
+    """When this recovery, or this parking, began."""
+    phase_since: float = 0
+    cause: str = ""
+    outcome: str = ""
+    nodes: tuple[str, ...] = ()
+    """The nodes whose loss it suffered."""
+    pods: tuple[str, ...] = ()
+    """UIDs of the pods that it was requeued for."""
+    requeues: tuple[float, ...] = ()
+    """When it was requeued in the last hour."""
+    usage: tuple[tuple[str, str, int], ...] = ()
+    """Flavor, resource and amount of its last admission."""
+    charges: dict[str, dict[str, int]] = {}
+    """By pod set, what Kueue charged for one pod, which its configuration may have changed."""
+    disposable: bool = False
+    """Deactivation deletes this Workload, and its owner makes another."""
+    parked_for: str = ""
+    """The UID of the Workload that this one makes room for."""
+    parking_since: float = 0
+    parking_rounds: int = 0
+
+
+class Gap(Stored, frozen=True):
+    """Capacity that a node lost with no agent's word for it."""
+
+    node: str
+    cause: Literal["Withdrawn", "NotReady", "Cordoned", "Deleted"]
+    since: float
+    inventory: dict[str, int]
+    labels: dict[str, str] = {}
+    """Of a deleted node: those that flavors select on."""
+
+
+class Backoff(Stored, frozen=True):
+    count: int
+    until: float
+
+
+class State(Stored, frozen=True):
+    version: int
+    gaps: tuple[Gap, ...] = ()
+    breaker_from: float | None = None
+    """While the breaker is open: the start of the window that opened it."""
+    requeues: dict[str, tuple[float, ...]] = {}
+    """By owner's UID, for Workloads that a requeue deletes."""
+    evicted_holds: dict[str, Backoff] = {}
+    """By ClusterQueue."""
+    unheld_since: float | None = None
+    """Since when our queues have had no hold in them."""
+
+
+T = TypeVar("T", Recovery, State)
+
+
+def decode(text: str | None, kind: type[T]) -> T | None:
+    """None for what is absent, damaged or of a later format."""
+    try:
+        value = msgspec.json.decode(text or "", type=kind)
+    except msgspec.DecodeError:
+        return None
+    return value if value.version == VERSION else None
+
+
+def encode(value: Recovery | State) -> str:
+    return msgspec.json.encode(value, order="deterministic").decode()
