@@ -1,0 +1,3 @@
+from backstop_cli.main import main
+
+main()

@@ -1,0 +1,36 @@
+"""The entry point. Exit 0: fine; 1: it found a problem; 2: bad input or no access."""
+
+import os
+import sys
+
+import typer
+
+from backstop_cli import agent, clear, config, demo, reconciler, sandbox, scan
+from backstop_core.errors import BackstopError
+from backstop_core.text import printable
+
+app = typer.Typer(
+    help="Puts guaranteed Kueue jobs back on healthy hardware when a GPU or NIC fails.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (demo.demo, scan.scan, clear.clear, agent.agent, reconciler.reconciler):
+    app.command()(command)
+app.add_typer(config.app, name="config")
+app.add_typer(sandbox.app, name="sandbox")
+
+
+def main() -> None:
+    # gRPC's own log would interleave with ours.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        app()
+    except* BackstopError as errors:
+        error: BaseException = errors
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        lines = "\n".join(printable(line, 2000) for line in str(error).split("\n"))
+        print(f"gpu-backstop: {lines}", file=sys.stderr)
+        sys.exit(2)

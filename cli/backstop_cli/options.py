@@ -1,0 +1,20 @@
+"""Options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+Output = Annotated[Format, typer.Option("--output", "-o", help="Output format.")]
+Config = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings, bare or in a ConfigMap manifest.")]
+Kubeconfig = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Default: as kubectl, then the pod's service account.")
+]
+Context = Annotated[str | None, typer.Option(metavar="NAME", help="The kubeconfig context.")]

@@ -1,0 +1,78 @@
+"""`sandbox up`, `sandbox fail` and `sandbox repair`."""
+
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from backstop_cli import options
+from backstop_core.errors import BackstopError
+
+MAX_NODES = 64
+
+app = typer.Typer(help="Real Kubernetes and Kueue on this machine, with simulated GPUs.", no_args_is_help=True)
+Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The sandbox's folder: kubeconfig and logs.")]
+NodeName = Annotated[str, typer.Argument(metavar="NODE")]
+
+
+def require_extra() -> None:
+    if not all(map(importlib.util.find_spec, ("rattler", "cryptography"))):
+        raise BackstopError("this needs the sandbox extra: in a clone, run pip install '.[sandbox]'")
+
+
+@app.command()
+def up(
+    folder: Folder,
+    nodes: Annotated[int, typer.Option(min=1, max=MAX_NODES, help="Nodes of 8 GPUs.")] = 4,
+    config: options.Config = None,
+    kueue: Annotated[Path | None, typer.Option(metavar="FILE", help="Another Kueue binary.")] = None,
+    kueue_crds: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="That Kueue's config/components folder.")
+    ] = None,
+    kueue_config: Annotated[Path | None, typer.Option(metavar="FILE", help="A Kueue Configuration.")] = None,
+) -> None:
+    """Start a sandbox, and run it until SIGINT or SIGTERM. DIR/kubeconfig appears when all is ready."""
+    require_extra()
+    from backstop_core import documents, settings_file
+    from backstop_core.service import run_until_signal
+    from backstop_sandbox import control, tools
+
+    settings_file.load(config)
+    overrides = documents.parse(documents.read_text(kueue_config), str(kueue_config)) if kueue_config else [{}]
+    if len(overrides) != 1 or not isinstance(overrides[0], dict):
+        raise BackstopError(f"{kueue_config}: expected one Kueue Configuration")
+
+    def ready(installed: tools.Tools) -> None:
+        print(f"The sandbox is ready; Ctrl-C stops it. Logs are in {folder / 'logs'}. In another terminal:")
+        print(f"  export KUBECONFIG={folder.absolute() / 'kubeconfig'} PATH={installed.bin}:$PATH", flush=True)
+
+    run_until_signal(control.serve(folder, nodes, config, kueue, kueue_crds, overrides[0], ready))
+
+
+@app.command()
+def fail(
+    folder: Folder,
+    node: NodeName,
+    gpu: Annotated[int, typer.Option(min=0, help="The GPU's index.")] = 0,
+    xid: Annotated[int, typer.Option(min=0, max=999_999, help="The Xid that it logs.")] = 79,
+    nic: Annotated[int | None, typer.Option(min=0, help="Take this NIC's port down instead.")] = None,
+) -> None:
+    """Break simulated hardware. The node stays Ready and its pods hang."""
+    from backstop_sandbox import remote
+
+    if nic is None:
+        remote.send(folder, do="fail", node=node, gpu=gpu, xid=xid)
+        print(f"{node}: GPU {gpu} logged Xid {xid}")
+    else:
+        remote.send(folder, do="fail-nic", node=node, nic=nic)
+        print(f"{node}: the port of NIC {nic} is down")
+
+
+@app.command()
+def repair(folder: Folder, node: NodeName) -> None:
+    """Mend a node's hardware and reboot it. The fence lifts after detection.clearAfter."""
+    from backstop_sandbox import remote
+
+    remote.send(folder, do="repair", node=node)
+    print(f"{node}: mended and rebooted")

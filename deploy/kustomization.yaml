@@ -1,0 +1,7 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [reconciler, daemonset]
+# Point newName at the registry that you pushed to.
+images:
+  - {name: gpu-backstop-agent, newName: gpu-backstop-agent}
+  - {name: gpu-backstop-reconciler, newName: gpu-backstop-reconciler}

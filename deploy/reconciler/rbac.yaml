@@ -1,0 +1,96 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpu-backstop-reconciler
+  namespace: gpu-backstop
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpu-backstop-reconciler
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+  # To mark a pod DisruptionTarget, so that its Job spends no retry.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads, clusterqueues, localqueues, cohorts, resourceflavors]
+    verbs: [list, watch]
+  # To requeue and park.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [patch]
+  # For the zero-quota queues through which a Cohort's own quota is held. There is no update or patch.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [clusterqueues]
+    verbs: [create, delete]
+  # The owners of pods and Workloads, for their opt-out label and failure policy.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [list, watch]
+  - apiGroups: [apps]
+    resources: [deployments, replicasets, statefulsets]
+    verbs: [list, watch]
+  - apiGroups: [jobset.x-k8s.io]
+    resources: [jobsets]
+    verbs: [list, watch]
+  - apiGroups: [kubeflow.org]
+    resources: [jaxjobs, mpijobs, paddlejobs, pytorchjobs, tfjobs, xgboostjobs]
+    verbs: [list, watch]
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainjobs]
+    verbs: [list, watch]
+  - apiGroups: [ray.io]
+    resources: [rayclusters, rayjobs, rayservices]
+    verbs: [list, watch]
+  - apiGroups: [leaderworkerset.x-k8s.io]
+    resources: [leaderworkersets]
+    verbs: [list, watch]
+  - apiGroups: [workload.codeflare.dev]
+    resources: [appwrappers]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpu-backstop-reconciler
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpu-backstop-reconciler}
+subjects:
+  - {kind: ServiceAccount, name: gpu-backstop-reconciler, namespace: gpu-backstop}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpu-backstop-reconciler
+  namespace: gpu-backstop
+rules:
+  # Holds and their LocalQueues.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads, localqueues]
+    verbs: [create, delete]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads/status]
+    verbs: [patch]
+  # The ConfigMap gpu-backstop-state: what must survive a restart and fits on no other object.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create, list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [gpu-backstop-state]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpu-backstop-reconciler
+  namespace: gpu-backstop
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpu-backstop-reconciler}
+subjects:
+  - {kind: ServiceAccount, name: gpu-backstop-reconciler, namespace: gpu-backstop}

@@ -1,0 +1,134 @@
+"""Real etcd, kube-apiserver, kube-controller-manager and kube-scheduler, on loopback."""
+
+import base64
+import json
+import os
+import secrets
+import socket
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from backstop_core import names
+from backstop_core.errors import BackstopError
+from backstop_core.kube import Kube
+from backstop_sandbox import pki, waiting
+from backstop_sandbox.processes import ProcessGroup
+from backstop_sandbox.tools import Tools
+
+_handed_out: set[int] = set()
+
+
+def free_port() -> int:
+    """A port below the ephemeral range, so that no outgoing connection takes it before its server starts."""
+    while True:
+        port = 10240 + secrets.randbelow(22000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        if port not in _handed_out:
+            _handed_out.add(port)
+            return port
+
+
+def child_env(**extra: str) -> dict[str, str]:
+    """Nothing ambient that could lead a child to another cluster or through a proxy."""
+    kept = {key: os.environ[key] for key in ("PATH", "LANG", "LD_LIBRARY_PATH") if key in os.environ}
+    return {**kept, **extra}
+
+
+class ControlPlane:
+    def __init__(self, tools: Tools, processes: ProcessGroup, folder: Path) -> None:
+        self.tools, self.processes, self.folder = tools, processes, folder
+        self.keys = folder / "keys"
+        pki.write_keys(self.keys)
+        self.ca_bundle = base64.b64encode((self.keys / "ca.crt").read_bytes()).decode()
+        self._port, self._etcd = free_port(), f"https://127.0.0.1:{free_port()}"
+        self.server = f"https://127.0.0.1:{self._port}"
+        token = secrets.token_hex(16)
+        (self.keys / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+        self.kubeconfig = self.write_kubeconfig("admin", token)
+
+    def write_kubeconfig(self, user: str, token: str) -> Path:
+        cluster = {"server": self.server, "certificate-authority-data": self.ca_bundle}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "sandbox", "cluster": cluster}],
+            "users": [{"name": user, "user": {"token": token}}],
+            "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": user}}],
+            "current-context": "sandbox",
+        }
+        file = self.folder / f"{user}.kubeconfig"
+        file.write_text(json.dumps(config, indent=2))
+        return file
+
+    async def account_kubeconfig(self, kube: Kube, account: str) -> Path:
+        path = f"/api/v1/namespaces/{names.NAMESPACE}/serviceaccounts/{account}/token"
+        reply = await kube.request("POST", path, {"spec": {"expirationSeconds": 365 * 86400}})
+        return self.write_kubeconfig(account, json.loads(reply)["status"]["token"])
+
+    async def start(self, kube: Kube) -> None:
+        # Client certificates keep the machine's other users out of etcd.
+        peer = f"https://127.0.0.1:{free_port()}"
+        tls = {"cert-file": "tls.crt", "key-file": "tls.key", "trusted-ca-file": "ca.crt"}
+        await self._run(
+            "etcd",
+            f"--data-dir={self.folder / 'etcd'}",
+            f"--listen-client-urls={self._etcd}",
+            f"--advertise-client-urls={self._etcd}",
+            f"--listen-peer-urls={peer}",
+            f"--initial-advertise-peer-urls={peer}",
+            f"--initial-cluster=default={peer}",
+            "--heartbeat-interval=20",
+            "--election-timeout=100",
+            *(f"--{side}{flag}={self.keys / file}" for side in ("", "peer-") for flag, file in tls.items()),
+            "--client-cert-auth",
+            "--peer-client-cert-auth",
+        )
+        await self.start_api_server(kube)
+        common = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
+        fast = ("--kube-api-qps=500", "--kube-api-burst=1000")
+        await self._run("kube-controller-manager", *common, *fast, "--controllers=*,-serviceaccount-token")
+        await self._run("kube-scheduler", *common, *fast)
+
+    async def start_api_server(self, kube: Kube) -> None:
+        certificate, key = self.keys / "tls.crt", self.keys / "tls.key"
+        await self._run(
+            "kube-apiserver",
+            f"--etcd-servers={self._etcd}",
+            f"--etcd-cafile={self.keys / 'ca.crt'}",
+            f"--etcd-certfile={certificate}",
+            f"--etcd-keyfile={key}",
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            f"--secure-port={self._port}",
+            f"--tls-cert-file={certificate}",
+            f"--tls-private-key-file={key}",
+            f"--token-auth-file={self.keys / 'tokens.csv'}",
+            "--authorization-mode=RBAC",
+            "--allow-privileged",
+            f"--service-account-key-file={key}",
+            f"--service-account-signing-key-file={key}",
+            f"--service-account-issuer={self.server}",
+            "--service-cluster-ip-range=10.96.0.0/24",
+        )
+        await self.until("the API server", lambda: kube.request("GET", "/readyz"))
+
+    async def until(self, what: str, condition: Callable[[], Awaitable[object] | object]) -> None:
+        """Waits for a condition, but not for one that a dead process will never meet."""
+
+        def checked() -> object:
+            self.check_processes()
+            return condition()
+
+        await waiting.until(what, checked, seconds=180, every=0.1)
+
+    def check_processes(self) -> None:
+        for name in self.processes.crashed():
+            raise BackstopError(f"{name} stopped. The end of its log:\n{self.processes.tail(name)}")
+
+    async def _run(self, program: str, *flags: str) -> None:
+        await self.processes.start(program, [self.tools.bin / program, *flags], child_env())

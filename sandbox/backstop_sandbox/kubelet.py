@@ -1,0 +1,164 @@
+"""A stand-in for the kubelet and device plugin of one node. Its pods hold devices and run nothing."""
+
+import asyncio
+import collections
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from backstop_core import quantity
+from backstop_core.kube import STRATEGIC, ApiError, Json, Kube
+from backstop_core.text import timestamp
+from backstop_proto import podresources_pb2 as pb
+from backstop_sandbox import manifests, pod_resources
+from backstop_sandbox.hardware import Hardware
+
+GPU = "nvidia.com/gpu"
+RDMA = "rdma/ib"
+MACHINE = {"cpu": "64", "memory": "512Gi", "pods": "110", "ephemeral-storage": "1Ti"}
+KILLED = 137
+
+
+def pod_path(pod: Json) -> str:
+    return manifests.path("v1", "Pod", pod["metadata"]["namespace"], pod["metadata"]["name"])
+
+
+class Kubelet:
+    def __init__(self, kube: Kube, name: str, hardware: Hardware) -> None:
+        self._kube, self.name, self.hardware = kube, name, hardware
+        self.devices = {GPU: hardware.uuids, RDMA: [str(slot) for slot in range(64)]}
+        self.extra_resources: dict[str, str] = {}
+        self.ready = True
+        self.running: dict[str, tuple[Json, dict[str, list[str]]]] = {}
+        """Each running pod and its devices, by UID."""
+        self._started: set[str] = set()
+        self._stopping: set[str] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def offered(self) -> dict[str, list[str]]:
+        withdrawn = self.hardware.withdrawn
+        return {name: [id_ for id_ in ids if id_ not in withdrawn] for name, ids in self.devices.items()}
+
+    def pod_resources(self) -> list[pb.PodResources]:
+        return [
+            pb.PodResources(
+                name=pod["metadata"]["name"],
+                namespace=pod["metadata"]["namespace"],
+                containers=[pb.ContainerResources(devices=pod_resources.devices(held))],
+            )
+            for pod, held in self.running.values()
+        ]
+
+    async def register(self) -> None:
+        labels = {"pool": "gpu", "kubernetes.io/hostname": self.name, "kubernetes.io/os": "linux"}
+        node = {"metadata": {"name": self.name, "labels": labels}, "status": self._status()}
+        await self._kube.request("POST", "/api/v1/nodes", node)
+        await self.renew_lease()
+
+    async def publish(self) -> None:
+        await self._kube.patch(f"/api/v1/nodes/{self.name}/status", {"status": self._status()}, STRATEGIC)
+
+    def _status(self) -> Json:
+        def counts(devices: dict[str, list[str]]) -> dict[str, str]:
+            return {**MACHINE, **self.extra_resources, **{name: str(len(ids)) for name, ids in devices.items()}}
+
+        ready = {"type": "Ready", "status": str(self.ready), "lastHeartbeatTime": timestamp(time.time())}
+        return {"capacity": counts(self.devices), "allocatable": counts(self.offered()), "conditions": [ready]}
+
+    async def renew_lease(self) -> None:
+        now = timestamp(time.time()).replace("Z", ".000000Z")
+        lease = {
+            "apiVersion": "coordination.k8s.io/v1",
+            "kind": "Lease",
+            "metadata": {"name": self.name, "namespace": "kube-node-lease"},
+            "spec": {"holderIdentity": self.name, "leaseDurationSeconds": 40, "renewTime": now},
+        }
+        await manifests.apply(self._kube, lease)
+
+    def sync(self, pod: Json) -> None:
+        uid = pod["metadata"]["uid"]
+        ended = pod["status"]["phase"] in ("Succeeded", "Failed")
+        if ended:
+            self.running.pop(uid, None)
+        if "deletionTimestamp" in pod["metadata"]:
+            if uid not in self._stopping:
+                self._stopping.add(uid)
+                self._spawn(self._stop(pod))
+        elif not ended and uid not in self._started:
+            self._started.add(uid)
+            self._spawn(self._set_status(pod, self._admit(pod)))
+
+    def forget(self, pod: Json) -> None:
+        uid = pod["metadata"]["uid"]
+        self.running.pop(uid, None)
+        self._started.discard(uid)
+        self._stopping.discard(uid)
+
+    async def end(self, uid: str, exit_code: int) -> None:
+        """The pod's process exits."""
+        pod, _ = self.running.pop(uid)
+        state = {"terminated": {"exitCode": exit_code, "finishedAt": timestamp(time.time())}}
+        await self._set_status(pod, _status(pod, "Failed" if exit_code else "Succeeded", state))
+
+    def _admit(self, pod: Json) -> Json:
+        wanted: collections.Counter[str] = collections.Counter()
+        for container in pod["spec"]["containers"]:
+            wanted.update(quantity.parse_all(container.get("resources", {}).get("limits", {})))
+        held = {}
+        for resource, offered in self.offered().items():
+            taken = {id_ for _, devices in self.running.values() for id_ in devices.get(resource, ())}
+            held[resource] = [id_ for id_ in offered if id_ not in taken][: wanted[resource]]
+            if len(held[resource]) < wanted[resource]:
+                return {"phase": "Failed", "reason": "UnexpectedAdmissionError"}
+        self.running[pod["metadata"]["uid"]] = pod, {name: ids for name, ids in held.items() if ids}
+        return _status(pod, "Running", {"running": {"startedAt": timestamp(time.time())}})
+
+    async def _stop(self, pod: Json) -> None:
+        """A pod uses its whole grace period and is then killed."""
+        uid = pod["metadata"]["uid"]
+        if uid in self.running:
+            await asyncio.sleep(pod["metadata"].get("deletionGracePeriodSeconds", 0))
+        if uid in self.running:
+            await self.end(uid, KILLED)
+        elif uid not in self._started and pod["status"]["phase"] == "Pending":
+            await self._set_status(pod, {"phase": "Failed"})
+        await self._persist("DELETE", pod_path(pod), {"gracePeriodSeconds": 0, "preconditions": {"uid": uid}})
+
+    async def _set_status(self, pod: Json, status: Json) -> None:
+        body = {"metadata": {"uid": pod["metadata"]["uid"]}, "status": status}
+        await self._persist("PATCH", f"{pod_path(pod)}/status", body)
+
+    async def _persist(self, method: str, path: str, body: Json) -> None:
+        """Outlasts an absent API server. A refusal means that the pod is gone or replaced."""
+        while True:
+            try:
+                content_type = STRATEGIC if method == "PATCH" else "application/json"
+                await self._kube.request(method, path, body, content_type=content_type)
+                return
+            except ApiError as error:
+                if error.status in (404, 409, 422):
+                    return
+            await asyncio.sleep(0.2)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+
+def _status(pod: Json, phase: str, state: Json) -> Json:
+    ready, now = phase == "Running", timestamp(time.time())
+    return {
+        "phase": phase,
+        "conditions": [
+            {"type": kind, "status": str(ready), "lastTransitionTime": now} for kind in ("ContainersReady", "Ready")
+        ],
+        "containerStatuses": [
+            {"name": c["name"], "image": c["image"], "imageID": "", "ready": ready, "restartCount": 0, "state": state}
+            for c in pod["spec"]["containers"]
+        ],
+    }

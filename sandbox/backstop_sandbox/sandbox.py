@@ -1,0 +1,181 @@
+"""The whole sandbox: control plane, Kueue, simulated machines, and our two services as processes."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import structlog
+
+from backstop_core import names
+from backstop_core.errors import BackstopError
+from backstop_core.kube import ApiError, Json, Kube
+from backstop_core.mirror import Mirror
+from backstop_sandbox import manifests
+from backstop_sandbox.control_plane import ControlPlane, child_env, free_port
+from backstop_sandbox.hardware import Hardware
+from backstop_sandbox.kubelet import Kubelet
+from backstop_sandbox.kueue_manager import KueueManager
+from backstop_sandbox.pod_resources import PodResourcesServer
+from backstop_sandbox.processes import ProcessGroup
+from backstop_sandbox.tools import Tools
+
+SHIPPED = ("reconciler/namespace.yaml", "reconciler/rbac.yaml", "daemonset/rbac.yaml")
+LEASE_SECONDS = 8
+PROGRAM = (sys.executable, "-m", "backstop_cli")
+
+
+@dataclass
+class Machine:
+    hardware: Hardware
+    kubelet: Kubelet
+    server: grpc.aio.Server
+
+
+class Sandbox:
+    def __init__(self, plane: ControlPlane, kube: Kube, settings: Path | None) -> None:
+        self.plane, self.kube, self.processes = plane, kube, plane.processes
+        self.kueue = KueueManager(plane, kube)
+        self.machines: dict[str, Machine] = {}
+        self.pods: Mirror[Json] = Mirror(kube, "/api/v1/pods", json.loads, self._pod_changed)
+        self.accounts: dict[str, Path] = {}
+        self._config = [f"--config={settings.absolute()}"] if settings else []
+        self._address = f"127.0.0.1:{free_port()}"
+
+    async def start(self, kueue_config: Json) -> None:
+        await self.plane.start(self.kube)
+        await manifests.apply(self.kube, *(item for file in SHIPPED for item in manifests.shipped(file)))
+        for service in ("agent", "reconciler"):
+            self.accounts[service] = await self.plane.account_kubeconfig(self.kube, f"gpu-backstop-{service}")
+        await self.kueue.install()
+        await self.kueue.start(kueue_config)
+        await self.start_reconciler()
+        default = "/api/v1/namespaces/default/serviceaccounts/default"
+        await self.plane.until("the default service account", lambda: self.kube.get(default))
+
+    async def start_reconciler(self, kubeconfig: Path | None = None) -> None:
+        flags = [f"--kubeconfig={kubeconfig or self.accounts['reconciler']}", f"--listen={self._address}"]
+        log = self.processes.log("reconciler")
+        start = log.stat().st_size if log.exists() else 0
+        await self.processes.start("reconciler", [*PROGRAM, "reconciler", *flags, *self._config], child_env())
+        await self.plane.until("the reconciler", lambda: b'"event": "ready"' in log.read_bytes()[start:])
+
+    async def add_machines(self, gpus: dict[str, int], agents: bool = True) -> None:
+        """Adds a node for each name, and returns when all can take pods and their agents have looked."""
+        for name, count in gpus.items():
+            hardware = Hardware(self.plane.folder / name, name, count)
+            kubelet = Kubelet(self.kube, name, hardware)
+            server = PodResourcesServer(kubelet.pod_resources, kubelet.offered)
+            self.machines[name] = Machine(hardware, kubelet, await server.start(hardware.folder / "kubelet.sock"))
+            await kubelet.register()
+            if agents:
+                await self.start_agent(name)
+
+        async def ready() -> bool:
+            nodes = [n for n in (await self.kube.get("/api/v1/nodes"))["items"] if n["metadata"]["name"] in gpus]
+            return not any(node["spec"].get("taints") or (agents and not _inventoried(node)) for node in nodes)
+
+        await self.plane.until("the nodes and their agents", ready)
+
+    async def remove_machine(self, name: str) -> None:
+        await self.processes.stop(f"agent-{name}")
+        await self._close(self.machines.pop(name))
+        shutil.rmtree(self.plane.folder / name)
+        await self.kube.request("DELETE", f"/api/v1/nodes/{name}")
+
+    async def start_agent(self, name: str, *flags: str) -> None:
+        hardware = self.machine(name).hardware
+        await self.processes.stop(f"agent-{name}")
+        hardware.open_log()
+        command = [
+            *PROGRAM,
+            "agent",
+            *self._config,
+            f"--node={name}",
+            f"--kubeconfig={self.accounts['agent']}",
+            f"--reconciler={self._address}",
+            f"--kmsg={hardware.kmsg}",
+            f"--sysfs={hardware.sysfs}",
+            f"--proc={hardware.proc}",
+            f"--pod-resources={hardware.folder / 'kubelet.sock'}",
+            f"--driver-root={self.plane.tools.nvml}",
+            *flags,
+        ]
+        await self.processes.start(f"agent-{name}", command, child_env(SIMULATED_NVML=str(hardware.nvml)))
+
+    def machine(self, name: str) -> Machine:
+        if name not in self.machines:
+            raise BackstopError(f"no node {name!r} in the sandbox; it has {', '.join(self.machines)}")
+        return self.machines[name]
+
+    async def fail(self, name: str, gpu: int, xid: int) -> None:
+        machine = self.machine(name)
+        if not 0 <= gpu < len(machine.hardware.uuids):
+            raise BackstopError(f"{name} has GPUs 0 to {len(machine.hardware.uuids) - 1}, not {gpu}")
+        machine.hardware.fail_gpu(gpu, xid)
+        await machine.kubelet.publish()
+
+    async def repair(self, name: str, uptime: float = 0) -> None:
+        """Mends the machine and reboots it. Unlike a real reboot, this leaves its pods running."""
+        machine = self.machine(name)
+        await self.processes.stop(f"agent-{name}")
+        machine.hardware.boot(uptime)
+        await machine.kubelet.publish()
+        await self.start_agent(name)
+
+    def _pod_changed(self, old: Json | None, new: Json | None) -> None:
+        pod = new or old
+        if pod and (machine := self.machines.get(pod["spec"].get("nodeName", ""))):
+            (machine.kubelet.sync if new else machine.kubelet.forget)(pod)
+
+    async def renew_leases(self) -> None:
+        while True:
+            await asyncio.sleep(LEASE_SECONDS)
+            for machine in list(self.machines.values()):
+                with contextlib.suppress(ApiError):
+                    await machine.kubelet.renew_lease()
+
+    async def close(self) -> None:
+        for machine in self.machines.values():
+            await self._close(machine)
+
+    @staticmethod
+    async def _close(machine: Machine) -> None:
+        machine.kubelet.close()
+        machine.hardware.close()
+        await machine.server.stop(None)
+
+
+def _inventoried(node: Json) -> bool:
+    reported = any(condition["type"] == names.GPU_CONDITION for condition in node["status"]["conditions"])
+    return reported and '"uuid"' in node["metadata"].get("annotations", {}).get(names.HEALTH_ANNOTATION, "")
+
+
+@contextlib.asynccontextmanager
+async def running(
+    tools: Tools, logs: Path, settings: Path | None = None, kueue_config: Json | None = None
+) -> AsyncIterator[Sandbox]:
+    """A sandbox with no nodes yet. Leaving it stops every process and removes its data."""
+    # Memory is fastest for etcd, and a short path keeps Unix sockets within their limit.
+    roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 1 << 30
+    async with contextlib.AsyncExitStack() as stack:
+        scratch = tempfile.TemporaryDirectory(prefix="gpu-backstop-", dir="/dev/shm" if roomy else "/tmp")
+        folder = Path(stack.enter_context(scratch))
+        plane = ControlPlane(tools, await stack.enter_async_context(ProcessGroup(logs)), folder)
+        own_log = stack.enter_context((logs / "sandbox.log").open("a"))
+        stack.callback(structlog.configure, **structlog.get_config())
+        structlog.configure(logger_factory=structlog.WriteLoggerFactory(own_log))
+        kube = await stack.enter_async_context(await Kube.connect(plane.kubeconfig, manager="sandbox"))
+        sandbox = Sandbox(plane, kube, settings)
+        stack.push_async_callback(sandbox.close)
+        await sandbox.start(kueue_config or {})
+        for work in (sandbox.pods.run(), sandbox.renew_leases()):
+            stack.callback(asyncio.create_task(work).cancel)
+        yield sandbox
