@@ -74,22 +74,28 @@ class Hardware:
         """Makes every part healthy and starts a new boot."""
         shutil.rmtree(self.nvml, ignore_errors=True)
         shutil.rmtree(self.sysfs, ignore_errors=True)
-        self.withdrawn.clear()
         self._ring: collections.deque[bytes] = collections.deque(maxlen=RING_BYTES // 512)
         self._sequence, self._booted = 0, time.time() - uptime
         write(self.proc / "sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
-        write(self.nvml / "init", 0)
         write(self.nvml / "events", "")
-        self.enumerate(list(range(len(self.uuids))))
         for index in range(self.nics):
             self.add_port(f"mlx5_{index}", f"{self.nic_address(index)}.0")
+        self.mend()
         self.open_log()
+
+    def mend(self) -> None:
+        """Makes every part answer well again, with no reboot."""
+        self.withdrawn.clear()
+        write(self.nvml / "init", 0)
+        self.enumerate(list(range(len(self.uuids))))
+        for index in range(self.nics):
+            self.set_port(f"mlx5_{index}", ACTIVE_PORT)
 
     def enumerate(self, present: list[int]) -> None:
         """Shows only these GPUs. As in the driver, later indexes shift down."""
         for index, gpu in enumerate(present):
             identity = {"uuid": self.uuids[gpu], "pci": self.gpu_address(gpu), "minor": gpu}
-            self.set_gpu(index, {**HEALTHY_GPU, **identity})
+            self.set_gpu(index, {**HEALTHY_GPU, **identity, "error": None})
         write(self.nvml / "count", len(present))
 
     def set_gpu(self, index: int, values: dict[str, object]) -> None:

@@ -1,0 +1,241 @@
+"""The shared sandbox, with the steps and checks that scenarios are written in."""
+
+import asyncio
+import contextlib
+import json
+
+from backstop_agent import clearing
+from backstop_core import names
+from backstop_core.faults import decode_record
+from backstop_core.kube import ApiError
+from backstop_sandbox import manifests, objects, waiting
+from backstop_sandbox.hardware import write
+from backstop_sandbox.manifests import KUEUE
+from backstop_sandbox.observer import condition, job_name
+
+QUICK = {
+    "detection": {"pollInterval": "300ms", "confirmPolls": 2, "clearAfter": "300ms", "bootGrace": "0s"},
+    "recovery": {"withdrawnFor": "1s", "strandedFor": "1s"},
+}
+JOB_KINDS = [("batch/v1", "Job"), ("apps/v1", "Deployment"), ("apps/v1", "ReplicaSet"), ("apps/v1", "StatefulSet")]
+
+
+def on(node, **pod):
+    """Pod arguments that pin a job to a node."""
+    return {"nodeSelector": {"kubernetes.io/hostname": node}, **pod}
+
+
+def prioritised(item, priority):
+    item["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] = f"p{priority}"
+    return item
+
+
+class World:
+    def __init__(self, box, seen, settings):
+        self.box, self.seen, self.kube, self.until = box, seen, box.kube, seen.until
+        self._settings, self._kueue = settings, {}
+        self._generations, self._agentless = {}, set()
+        self.tampered = set()
+        """Nodes that a test changed in ways that only a new machine undoes."""
+
+    @staticmethod
+    def settings_text(settings):
+        merged = {**settings, **{name: values | settings.get(name, {}) for name, values in QUICK.items()}}
+        return json.dumps(merged, sort_keys=True)
+
+    async def start(self, *items, nodes=4, settings=None, kueue=None, agents=True):
+        """Brings the sandbox to this shape, then applies a flavor named gpu and the items."""
+        wanted = {f"gpu-{i}": n for i, n in enumerate([8] * nodes if isinstance(nodes, int) else nodes)}
+        for name, machine in list(self.box.machines.items()):
+            if wanted.get(name) != len(machine.hardware.uuids) or (name in self._agentless) == agents:
+                await self.box.remove_machine(name)
+        await self.configure(settings or {})
+        if (kueue or {}) != self._kueue:
+            self._kueue = kueue or {}
+            await self.box.kueue.start(self._kueue)
+        await self.box.add_machines({name: n for name, n in wanted.items() if name not in self.box.machines}, agents)
+        self._agentless = set() if agents else set(wanted)
+        await self.apply(objects.flavor(), *items)
+
+    async def configure(self, settings):
+        """Edits the settings, and waits until every service has taken the edit."""
+        text = self.settings_text(settings)
+        if text != self._settings.read_text():
+            services = ["reconciler", *(f"agent-{name}" for name in self.box.machines.keys() - self._agentless)]
+            before = {name: self.log(name).count("settings reloaded") for name in services}
+            write(self._settings, text)
+            await self.until(
+                "the new settings", lambda: all(self.log(n).count("settings reloaded") > before[n] for n in services)
+            )
+
+    def log(self, process):
+        return self.box.processes.log(process).read_text()
+
+    async def apply(self, *items):
+        for item in items:
+            if priority := item["metadata"].get("labels", {}).get("kueue.x-k8s.io/priority-class"):
+                kind = {"apiVersion": KUEUE, "kind": "WorkloadPriorityClass", "metadata": {"name": priority}}
+                await manifests.apply(self.kube, {**kind, "value": int(priority[1:])})
+            await manifests.apply(self.kube, item)
+            if item["kind"] in ("ClusterQueue", "Cohort"):
+                path = manifests.path_of(item)
+                self._generations[path] = (await self.kube.get(path))["metadata"]["generation"]
+
+    async def run(self, *jobs):
+        """Submits Jobs, and waits until all their pods run."""
+        await self.apply(*jobs)
+        for job in jobs:
+            await self.runs(job["metadata"]["name"], job["spec"]["parallelism"])
+
+    async def runs(self, job, pods):
+        """Waits until this many of the job's pods run, and none on a GPU that has failed."""
+
+        def healthy():
+            found = self.seen.pods(job)
+            return len(found) == pods and not any(map(self._on_broken_device, found))
+
+        await self.until(f"{pods} pods of {job} on healthy GPUs", healthy, 40)
+
+    def _on_broken_device(self, pod):
+        machine = self.box.machines.get(pod["spec"]["nodeName"])
+        _, held = machine.kubelet.running.get(pod["metadata"]["uid"], (None, None)) if machine else (None, None)
+        return held is None or any(id_ in machine.hardware.withdrawn for ids in held.values() for id_ in ids)
+
+    async def waits(self, *jobs):
+        """Waits until Kueue has considered these active jobs, and given them no quota."""
+
+        def refused(job):
+            workload = self.seen.workload(job)
+            found = {c["type"]: c for c in (workload or {}).get("status", {}).get("conditions", ())}
+            verdict = found.get("QuotaReserved", {})
+            considered = verdict.get("status") == "False" and "deactivated" not in verdict["message"]
+            return considered and workload["spec"]["active"]
+
+        await self.until(f"{jobs} to wait in the queue", lambda: all(map(refused, jobs)), 40)
+
+    async def fail_under(self, job, xid=79, index=0):
+        """Fails a GPU that one of the job's pods holds. Returns the node."""
+        pod = sorted(self.seen.pods(job), key=lambda pod: pod["spec"]["nodeName"])[index]
+        machine = self.box.machines[pod["spec"]["nodeName"]]
+        uuid = machine.kubelet.running[pod["metadata"]["uid"]][1]["nvidia.com/gpu"][0]
+        await self.box.fail(machine.kubelet.name, machine.hardware.uuids.index(uuid), xid)
+        return machine.kubelet.name
+
+    async def events(self, reason, about=None):
+        found = await self.kube.get("/api/v1/events", fieldSelector=f"reason={reason}")
+        ours = [e for e in found["items"] if e["source"].get("component", "").startswith("gpu-backstop")]
+        return [event["message"] for event in ours if about in (None, event["involvedObject"]["name"])]
+
+    async def told(self, about, reason):
+        """Waits for our Event on the named object, and returns its message."""
+        await self.until(f"the Event {reason} on {about}", lambda: self.events(reason, about), 40)
+        return (await self.events(reason, about))[-1]
+
+    def evicted(self, reason=None):
+        return sorted(job for job, why in self.seen.evictions if reason in (None, why))
+
+    def record(self, node):
+        return decode_record(self.seen.node(node)["metadata"].get("annotations", {}).get(names.HEALTH_ANNOTATION))
+
+    def recovery(self, job):
+        annotations = (self.seen.workload(job) or {"metadata": {}})["metadata"].get("annotations", {})
+        return json.loads(annotations.get(names.RECOVERY_ANNOTATION, "{}"))
+
+    def inactive(self):
+        return sorted(job_name(w) for w in self.seen.workloads.items.values() if not w["spec"]["active"])
+
+    async def mend(self, *nodes):
+        """The quick way back: the hardware is put right and the operator says so."""
+        for name in nodes:
+            machine = self.box.machines[name]
+            machine.hardware.mend()
+            await machine.kubelet.publish()
+
+            async def cleared(name=name):
+                # A probe that began before the mending may still bring the fault back.
+                await clearing.clear(self.kube, name)
+                await self.until("the fence to lift", lambda: name not in self.seen.fenced())
+                at = (await self.kube.get(f"/api/v1/nodes/{name}"))["metadata"]["resourceVersion"]
+                await self.until("the watch", lambda: int(self.seen.node(name)["metadata"]["resourceVersion"]) >= int(at))
+                await self.until("a new inventory", lambda: self.record(name).inventory.gpus)
+                return not self.record(name).faults
+
+            if name not in self._agentless:
+                await self.until(f"{name} to be cleared", cleared)
+
+    def _faulty(self):
+        return [
+            name
+            for name, machine in self.box.machines.items()
+            if machine.hardware.withdrawn or ((record := self.record(name)) and (record.faults or record.offences))
+        ]
+
+    async def finish(self, reboot=False):
+        """Repairs every node, then checks what must hold after any scenario."""
+        if reboot:
+            for name in self._faulty():
+                await self.box.repair(name)
+        else:
+            await self.mend(*self._faulty())
+        await self.until(
+            "no fence, hold or inactive Workload", lambda: not (self.seen.fenced() or self.seen.holds() or self.inactive())
+        )
+        for path, generation in self._generations.items():
+            assert (await self.kube.get(path))["metadata"]["generation"] == generation, f"{path} was edited"
+        for job in (await self.kube.get("/apis/batch/v1/jobs"))["items"]:
+            assert not condition(job, "Failed"), job["metadata"]["name"]
+            assert job["status"].get("failed", 0) == self.crashes.get(job["metadata"]["name"], 0)
+
+    async def crash(self, job, node):
+        pod = next(pod for pod in self.seen.pods(job) if pod["spec"]["nodeName"] == node)
+        await self.box.machines[node].kubelet.end(pod["metadata"]["uid"], 1)
+        self.crashes[job] = self.crashes.get(job, 0) + 1
+
+    async def _purge(self, api_version, kind, namespace=""):
+        """Returns whether none was left to delete."""
+        path = manifests.path(api_version, kind, namespace)
+        found = (await self.kube.get(path))["items"]
+        if found:
+            options = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}
+            with contextlib.suppress(ApiError):
+                await self.kube.request("DELETE", path, options)
+        for item in found:
+            if item["metadata"].get("finalizers"):
+                with contextlib.suppress(ApiError):
+                    await self.kube.patch(f"{path}/{item['metadata']['name']}", {"metadata": {"finalizers": None}})
+        return not found
+
+    async def _purge_all(self, kinds):
+        async def done():
+            return all(await asyncio.gather(*(self._purge(*kind) for kind in kinds)))
+
+        await waiting.until(f"{kinds} to go", done, every=0.01)
+
+    async def reset(self):
+        await self._purge_all([(*kind, "default") for kind in JOB_KINDS])
+        await self._purge_all([("v1", "Pod", "default"), (KUEUE, "Workload", "default")])
+        for name in self.tampered & self.box.machines.keys():
+            await self.box.remove_machine(name)
+        self.tampered.clear()
+        await self.mend(*self._faulty())
+        await self.until("the holds to go", lambda: not self.seen.workloads.items and not self.box.pods.items)
+        local = [(KUEUE, "LocalQueue", namespace) for namespace in ("default", names.NAMESPACE)]
+        await self._purge_all([*local, (KUEUE, "ClusterQueue"), (KUEUE, "Cohort")])
+        await self._purge_all([(KUEUE, "ResourceFlavor"), (KUEUE, "Topology")])
+        with contextlib.suppress(ApiError):
+            await self.kube.request("DELETE", f"/api/v1/namespaces/{names.NAMESPACE}/configmaps/gpu-backstop-state")
+        for namespace in ("default", names.NAMESPACE):
+            for service in ("agent", "reconciler"):
+                ours = {"fieldSelector": f"source=gpu-backstop-{service}"}
+                await self.kube.request("DELETE", manifests.path("v1", "Event", namespace), query=ours)
+        self.seen.evictions.clear()
+        self._generations, self.crashes = {}, {}
+
+    async def describe(self):
+        """Shown when a test fails."""
+        lines = [f"logs: {self.box.processes.logs}", f"held: {self.seen.held()}", f"evictions: {self.seen.evictions}"]
+        for workload in self.seen.workloads.items.values():
+            name, status = job_name(workload), workload.get("status", {})
+            verdict = [c["message"] for c in status.get("conditions", ()) if c["type"] == "QuotaReserved"]
+            lines.append(f"{name}: active={workload['spec']['active']} {self.seen.nodes_of(name)} {verdict}")
+        return "\n".join([*lines, *self.log("reconciler").splitlines()[-25:]])
