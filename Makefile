@@ -4,7 +4,7 @@ PROTOS := backstop_proto/health.proto backstop_proto/podresources.proto
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: setup demo test lint proto proto-check lock
+.PHONY: setup demo test lint docs proto proto-check lock
 
 setup: .venv/.ready
 
@@ -30,6 +30,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/python docs/generate.py
 
 proto: .venv-proto/.ready
 	$(call protoc,proto)

@@ -56,21 +56,26 @@ class Applier:
     async def apply(self, plan: Plan) -> None:
         targets = {_target(action) for action in plan.actions}
         self._failures = {ref: entry for ref, entry in self._failures.items() if ref in targets}
-        await asyncio.gather(*map(self._run, plan.steps))
+        await asyncio.gather(self._hold_then(plan), *map(self._run, plan.steps))
         for notice in plan.notices:
             self._events.post(notice)
 
-    async def _run(self, steps: Steps) -> None:
+    async def _hold_then(self, plan: Plan) -> None:
+        if all(await asyncio.gather(*map(self._run, plan.holds))):
+            await asyncio.gather(*map(self._run, plan.after_holds))
+
+    async def _run(self, steps: Steps) -> bool:
         # Steps that are bound to stop half-way are not begun.
         if any(time.monotonic() < self._failures.get(_target(action), (0, 0))[1] for action in steps):
-            return
+            return False
         async with self._turns:
             for action in steps:
                 try:
                     await self._do(action)
                 except ApiError as error:
                     self._failed(action, error)
-                    return
+                    return False
+        return True
 
     def _failed(self, action: Action, error: ApiError) -> None:
         target = _target(action)
@@ -144,8 +149,9 @@ class Applier:
                     await asyncio.sleep(0.005)
         await self._admit(made, queue)
         if not action.hold.earmark_for:
-            held = ", ".join(f"{amount} {what.resource}" for what, amount in action.hold.usage.items())
-            self._events.post(Notice(made.ref, "Held", f"Holds {held} in {queue.name}: {action.why}", warning=False))
+            self._events.post(
+                Notice(made.ref, "Held", f"Holds {action.hold} in {queue.name}: {action.why}", warning=False)
+            )
 
     async def _admit(self, workload: Workload, queue: Queue) -> None:
         assert workload.hold

@@ -151,6 +151,9 @@ class Hold:
     units: int = 1
     """Its pod count. With more than one, it can shrink in place."""
 
+    def __str__(self) -> str:
+        return ", ".join(f"{amount} {what.resource}" for what, amount in self.usage.items())
+
 
 @dataclass(frozen=True, slots=True)
 class Workload:

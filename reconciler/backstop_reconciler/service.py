@@ -57,7 +57,7 @@ class Reconciler:
         await self._applier.apply(plan)
         for notice in self.server.unrecorded({node.name: node for node in snapshot.nodes}):
             self.events.post(notice)
-        return cost, plan.watchful or bool(plan.steps)
+        return cost, plan.watchful or bool(plan.actions)
 
 
 async def run(config: Path | None, kubeconfig: Path | None, listen: str) -> None:

@@ -59,8 +59,8 @@ class State(Stored, frozen=True):
     gaps: tuple[Gap, ...] = ()
     breaker_from: float | None = None
     """While the breaker is open: the start of the window that opened it."""
-    requeues: dict[str, tuple[float, ...]] = {}
-    """By owner's UID, for Workloads that a requeue deletes."""
+    requeues: dict[str, dict[str, float]] = {}
+    """For Workloads that a requeue deletes: when, by their owner's UID and their own."""
     evicted_holds: dict[str, Backoff] = {}
     """By ClusterQueue."""
     unheld_since: float | None = None

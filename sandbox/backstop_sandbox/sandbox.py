@@ -60,12 +60,13 @@ class Sandbox:
         default = "/api/v1/namespaces/default/serviceaccounts/default"
         await self.plane.until("the default service account", lambda: self.kube.get(default))
 
-    async def start_reconciler(self, kubeconfig: Path | None = None) -> None:
+    async def start_reconciler(self, kubeconfig: Path | None = None, wait: bool = True) -> None:
         flags = [f"--kubeconfig={kubeconfig or self.accounts['reconciler']}", f"--listen={self._address}"]
         log = self.processes.log("reconciler")
         start = log.stat().st_size if log.exists() else 0
         await self.processes.start("reconciler", [*PROGRAM, "reconciler", *flags, *self._config], child_env())
-        await self.plane.until("the reconciler", lambda: b'"event": "ready"' in log.read_bytes()[start:])
+        if wait:
+            await self.plane.until("the reconciler", lambda: b'"event": "ready"' in log.read_bytes()[start:])
 
     async def add_machines(self, gpus: dict[str, int], agents: bool = True) -> None:
         """Adds a node for each name, and returns when all can take pods and their agents have looked."""

@@ -41,8 +41,9 @@ async def install(kueue: Path | None = None, kueue_components: Path | None = Non
         raise BackstopError("the sandbox runs on Linux only")
     if kueue and not os.access(kueue, os.X_OK):
         raise BackstopError(f"{kueue}: not an executable file")
-    if kueue_components and not (kueue_components / "crd" / "bases").is_dir():
-        raise BackstopError(f"{kueue_components}: no crd/bases in it; give Kueue's config/components folder")
+    for part in ("crd/bases", "webhook/manifests.yaml"):
+        if kueue_components and not (kueue_components / part).exists():
+            raise BackstopError(f"{kueue_components}: no {part} in it; give Kueue's config/components folder")
     nvml = await build_nvml()
     async with _entry("kubernetes", " ".join(CONTROL_PLANE).encode()) as (prefix, missing):
         if missing:

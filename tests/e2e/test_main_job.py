@@ -44,9 +44,7 @@ async def test_control_without_holds_the_pod_stays_pending(world):
     await gang_and_two_borrowers(world)
     await world.fail_under("gang")
 
-    # This Event comes only once a pod has been unschedulable for strandedFor.
-    await world.until("the stranded pod", lambda: world.seen.pods("gang", "Pending"))
-    await world.until("our verdict on it", lambda: "not requeued" in world.log("reconciler").splitlines()[-1])
+    await world.told("gang", "Stranded")
     assert condition(world.seen.workload("gang"), "Admitted")
     assert len(world.seen.pods("gang")) == len(world.seen.pods("gang", "Pending")) == 1
     assert world.seen.evictions == [("gang", "Deactivated")]

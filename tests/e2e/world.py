@@ -101,17 +101,16 @@ class World:
         _, held = machine.kubelet.running.get(pod["metadata"]["uid"], (None, None)) if machine else (None, None)
         return held is None or any(id_ in machine.hardware.withdrawn for ids in held.values() for id_ in ids)
 
+    def refused(self, job):
+        """Whether Kueue has considered this active job, and given it no quota."""
+        workload = self.seen.workload(job)
+        found = {c["type"]: c for c in (workload or {}).get("status", {}).get("conditions", ())}
+        verdict = found.get("QuotaReserved", {})
+        considered = verdict.get("status") == "False" and "deactivated" not in verdict["message"]
+        return considered and workload["spec"]["active"]
+
     async def waits(self, *jobs):
-        """Waits until Kueue has considered these active jobs, and given them no quota."""
-
-        def refused(job):
-            workload = self.seen.workload(job)
-            found = {c["type"]: c for c in (workload or {}).get("status", {}).get("conditions", ())}
-            verdict = found.get("QuotaReserved", {})
-            considered = verdict.get("status") == "False" and "deactivated" not in verdict["message"]
-            return considered and workload["spec"]["active"]
-
-        await self.until(f"{jobs} to wait in the queue", lambda: all(map(refused, jobs)), 40)
+        await self.until(f"{jobs} to wait in the queue", lambda: all(map(self.refused, jobs)), 40)
 
     async def fail_under(self, job, xid=79, index=0):
         """Fails a GPU that one of the job's pods holds. Returns the node."""
@@ -156,7 +155,9 @@ class World:
                 await clearing.clear(self.kube, name)
                 await self.until("the fence to lift", lambda: name not in self.seen.fenced())
                 at = (await self.kube.get(f"/api/v1/nodes/{name}"))["metadata"]["resourceVersion"]
-                await self.until("the watch", lambda: int(self.seen.node(name)["metadata"]["resourceVersion"]) >= int(at))
+                await self.until(
+                    "the watch", lambda: int(self.seen.node(name)["metadata"]["resourceVersion"]) >= int(at)
+                )
                 await self.until("a new inventory", lambda: self.record(name).inventory.gpus)
                 return not self.record(name).faults
 
@@ -178,7 +179,8 @@ class World:
         else:
             await self.mend(*self._faulty())
         await self.until(
-            "no fence, hold or inactive Workload", lambda: not (self.seen.fenced() or self.seen.holds() or self.inactive())
+            "no fence, hold or inactive Workload",
+            lambda: not (self.seen.fenced() or self.seen.holds() or self.inactive()),
         )
         for path, generation in self._generations.items():
             assert (await self.kube.get(path))["metadata"]["generation"] == generation, f"{path} was edited"
@@ -221,7 +223,7 @@ class World:
         await self.until("the holds to go", lambda: not self.seen.workloads.items and not self.box.pods.items)
         local = [(KUEUE, "LocalQueue", namespace) for namespace in ("default", names.NAMESPACE)]
         await self._purge_all([*local, (KUEUE, "ClusterQueue"), (KUEUE, "Cohort")])
-        await self._purge_all([(KUEUE, "ResourceFlavor"), (KUEUE, "Topology")])
+        await self._purge_all([(KUEUE, "ResourceFlavor"), (KUEUE, "Topology"), (KUEUE, "AdmissionCheck")])
         with contextlib.suppress(ApiError):
             await self.kube.request("DELETE", f"/api/v1/namespaces/{names.NAMESPACE}/configmaps/gpu-backstop-state")
         for namespace in ("default", names.NAMESPACE):

@@ -20,6 +20,7 @@ _INIT_FAILED = re.compile(rf"NVRM: GPU {_ADDRESS}: RmInitAdapter failed")
 _PROBE_START = re.compile(rf"NVRM: The NVIDIA GPU {_ADDRESS}")
 _PROBE_END = "fallen off the bus and is not responding"
 _MLX5 = re.compile(rf"mlx5_core {_ADDRESS}(?: \S+)?: (.*)")
+_CALLER = re.compile(r"^pid=[^,]*, (?:name=[^,]*, )?")
 _SEVERITY_WORD = re.compile(r"\b(Nonfatal|Fatal)\b")
 _ACTION = re.compile(r"GPU recovery action changed from 0x[0-9a-f]+ \([^)]*\) to 0x([0-9a-f]{1,8})\b")
 _RESET_FLAGS = re.compile(r"\bRST: (Yes|No), D-RST: (Yes|No)\W*$")
@@ -93,7 +94,10 @@ def from_xid(device: str, xid: int, text: str, settings: Detection) -> Fault | R
     severity, drain = override or known.severity, False
     if severity == "by line":
         severity, drain = _by_line(xid, text)
-    message = f"Xid {xid}: {known.meaning}" + (f" ({text})" if text else "")
+    # The process named is only the caller, and would be taken for the culprit.
+    detail = _CALLER.sub("", text)
+    repeats = detail.rstrip(".").lower() in known.meaning.lower()
+    message = f"Xid {xid}: {known.meaning}" + ("" if repeats else f" ({detail})")
     return _fault(device, "gpu", severity, xids.GPU_LOST if xid == 79 else f"Xid{xid}", message, xid, drain)
 
 

@@ -66,8 +66,12 @@ Steps = tuple[Action, ...]
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """Within each group, the Steps are independent of each other."""
+
+    holds: tuple[Steps, ...] = ()
+    after_holds: tuple[Steps, ...] = ()
+    """Only if all of `holds` succeeded."""
     steps: tuple[Steps, ...] = ()
-    """Independent of each other."""
     notices: tuple[Notice, ...] = ()
     grants: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """Fault ids by node."""
@@ -76,7 +80,7 @@ class Plan:
 
     @property
     def actions(self) -> list[Action]:
-        return [action for steps in self.steps for action in steps]
+        return [action for steps in (*self.holds, *self.after_holds, *self.steps) for action in steps]
 
 
 def tell(workload: Workload, reason: str, message: str, key: object = "", warning: bool = True) -> tuple[Notice, ...]:

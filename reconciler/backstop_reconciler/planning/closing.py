@@ -1,5 +1,7 @@
 """How recoveries end, by success, deadline or someone else's hand. We reactivate only what we deactivated."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from backstop_core.text import duration
@@ -24,8 +26,14 @@ def finish(view: View, workload: Workload, outcome: str, message: str, warning: 
     return Advance(workload, recovery, True if ours else None, notices)
 
 
-def close(view: View, workload: Workload, halted: bool) -> Advance | None:
-    """The end of this Workload's recovery or parking, if it has come. `halted`: we may start nothing."""
+def endings(view: View, hit: Collection[str], halted: bool) -> dict[str, Advance]:
+    """By UID. `halted`: we may start nothing."""
+    found = (_close(view, w, halted) for w in view.workloads.values() if w.phase != "done" and not w.deleting)
+    # A job that is hit again as it lands has not recovered.
+    return {s.workload.uid: s for s in found if s and not (s.workload.uid in hit and s.recovery.outcome == "Recovered")}
+
+
+def _close(view: View, workload: Workload, halted: bool) -> Advance | None:
     recovery, limits = workload.recovery, view.settings.recovery
     assert recovery
     waited = view.now - recovery.since

@@ -27,6 +27,8 @@ class Changes:
     steps: tuple[Steps, ...]
     unsettled: frozenset[str]
     """The flavors whose holds are not yet as they should be."""
+    delayed: frozenset[str]
+    """Those that these steps will not settle either, since an evicted hold is not remade at once."""
     backoffs: dict[str, Backoff]
 
 
@@ -58,7 +60,7 @@ def changes(view: View, wanted: Mapping[Place, int], pools: Sequence[Pool]) -> C
     backoffs = {q: b for q, b in view.snapshot.state.evicted_holds.items() if view.now < b.until + FORGIVEN_AFTER}
     steps: list[Steps] = []
     existing: dict[tuple[str, FlavorResource], list[Workload]] = defaultdict(list)
-    unsettled = set()
+    unsettled, delayed = set(), set()
     for workload in view.holds:
         assert workload.hold
         hold = workload.hold
@@ -82,11 +84,13 @@ def changes(view: View, wanted: Mapping[Place, int], pools: Sequence[Pool]) -> C
         waits = name in backoffs and view.now < backoffs[name].until
         for action in _adjust(view, existing[name, what], queue, what, amount, why):
             unsettled.add(what.flavor)
-            if not (waits and isinstance(action, AddHold)):
+            if waits and isinstance(action, AddHold):
+                delayed.add(what.flavor)
+            else:
                 (first if isinstance(action, AddHold | AdmitHold) else then)[what].append(action)
     # A hold that moves is made before the old one goes, so that no borrower slips in between.
-    steps += [(*first[what], *then[what]) for what in sorted({*first, *then})]
-    return Changes(tuple(steps), frozenset(unsettled), backoffs)
+    steps += [(*first[what], *then[what]) for what in sorted({*first, *then}) if what.flavor not in delayed]
+    return Changes(tuple(steps), frozenset(unsettled), frozenset(delayed), backoffs)
 
 
 def _adjust(

@@ -92,17 +92,19 @@ class _Placer:
         self.view, self.victims = view, victims
         self.placed: Counter[Place] = Counter()
         self.book = ledger.fork()
+        booked = {member.uid for queue in view.tree.queues.values() for member in ledger.members(queue)}
         for victim in victims:
-            if victim.guarantor and not _is_member(victim, ledger):
+            if victim.guarantor and victim.workload.uid not in booked:
+                booked.add(victim.workload.uid)
                 self.book.charge(victim.queue, victim.usage)
         self.existing = Counter[tuple[str, FlavorResource]]()
         for workload in view.holds:
             if workload.hold and not workload.hold.earmark_for:
                 self.existing.update({(workload.hold.queue, what): n for what, n in workload.hold.usage.items()})
         self.wanted = Counter[tuple[Account, str]]()
-        moved = {victim.workload.uid for victim in victims if victim.guarantor}
         for workload in view.workloads.values():
-            if workload.pending and workload.uid not in moved and (queue := view.queue_of(workload)):
+            returns = (workload.active or workload.phase != "done") and not workload.over
+            if returns and workload.uid not in booked and (queue := view.queue_of(workload)):
                 for pod_set in workload.pod_sets:
                     self.wanted.update({(queue, name): n * pod_set.count for name, n in pod_set.charge.items()})
 
@@ -137,7 +139,7 @@ class _Placer:
         )
 
     def _homes(self, what: FlavorResource, first: Victim | None) -> Iterator[Account]:
-        peers = [v for v in self.victims if first and v.queue.root is first.queue.root and what in v.usage]
+        peers = [v for v in self.victims if (not first or v.queue.root is first.queue.root) and what in v.usage]
         for victim in sorted(peers, key=lambda v: (v is not first, -v.workload.rank[0])):
             if victim.guarantor and not victim.guarantor.spec.drains:
                 yield victim.guarantor
@@ -167,7 +169,3 @@ def _owned(book: Ledger, account: Account, what: FlavorResource) -> int:
     draining = [child for child in account.children if child.spec.drains]
     lent = sum(max(0, book.unused(child, what) - book.unused_reserve(child, what)) for child in draining)
     return account.quota(what).nominal + lent
-
-
-def _is_member(victim: Victim, ledger: Ledger) -> bool:
-    return any(member.uid == victim.workload.uid for member in ledger.members(victim.queue))

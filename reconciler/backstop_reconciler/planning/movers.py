@@ -41,7 +41,7 @@ def choose(
         # They stay after all, which changes the room and the holds for the rest.
         for hit in futile:
             why = f"a requeue would not help: {survey.routes[hit.workload.uid].why}"
-            notices.extend(_left_alone(hit, "WaitingForCapacity", why))
+            notices.extend(_left_alone(hit, "Stranded" if hit.stranded else "WaitingForCapacity", why))
             del movers[hit.workload.uid]
 
 

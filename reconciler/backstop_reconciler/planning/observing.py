@@ -1,33 +1,33 @@
 """Observe mode: the same plan, with everything that would affect scheduling turned into words."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from backstop_core.notices import Notice
-from backstop_reconciler.planning.actions import AddHold, AdmitHold, Advance, MarkPod, Steps
+from backstop_reconciler.planning.actions import Action, AddHold, AdmitHold, Advance, MarkPod, Plan, Steps
 
 
-def only_undoing(planned: Iterable[Steps]) -> tuple[list[Steps], list[Notice]]:
+def only_undoing(plan: Plan) -> Plan:
     """Keeps the steps that release what enforce mode left behind."""
-    kept, notices = [], []
-    for steps in planned:
-        adds = False
-        for step in steps:
-            if isinstance(step, AddHold) and not step.hold.earmark_for:
-                held = ", ".join(f"{amount} {what.resource}" for what, amount in step.hold.usage.items())
-                notices.append(
-                    Notice(step.queue.ref, "WouldHold", f"Observe mode: would hold {held}: {step.why}", held)
-                )
-            elif isinstance(step, Advance) and step.active is False:
-                reason = "WouldPark" if step.recovery.phase == "parked" else "WouldRequeue"
-                key = f"{step.workload.reserved_at} {step.recovery.cause}"
-                notices += [
-                    dataclasses.replace(n, reason=reason, key=key, message=f"Observe mode, so not done: {n.message}")
-                    for n in step.notices
-                ]
-            adds |= isinstance(step, AddHold | AdmitHold | MarkPod) or (
-                isinstance(step, Advance) and step.active is False
-            )
-        if not adds:
-            kept.append(steps)
-    return kept, notices
+    would = tuple(notice for action in plan.actions for notice in _in_words(action))
+    return Plan(_undoing(plan.holds), (), _undoing(plan.steps), plan.notices + would)
+
+
+def _undoing(planned: Iterable[Steps]) -> tuple[Steps, ...]:
+    return tuple(steps for steps in planned if not any(map(_takes_away, steps)))
+
+
+def _takes_away(action: Action) -> bool:
+    return isinstance(action, AddHold | AdmitHold | MarkPod) or (isinstance(action, Advance) and action.active is False)
+
+
+def _in_words(action: Action) -> Iterator[Notice]:
+    if isinstance(action, AddHold) and not action.hold.earmark_for:
+        message = f"Observe mode, so not done: hold {action.hold} in {action.queue.name}, since {action.why}"
+        yield Notice(action.queue.ref, "WouldHold", message, str(action.hold))
+    elif isinstance(action, Advance) and action.active is False:
+        reason = "WouldPark" if action.recovery.phase == "parked" else "WouldRequeue"
+        key = f"{action.workload.reserved_at} {action.recovery.cause}"
+        for notice in action.notices:
+            message = f"Observe mode, so not done: {notice.message}"
+            yield dataclasses.replace(notice, reason=reason, key=key, message=message)

@@ -1,7 +1,7 @@
 """Given who moves: the capacity that is left, the holds that it calls for, and each mover's route."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.planning import capacity, fit, guarantee, hold_changes, hold_places
@@ -9,7 +9,7 @@ from backstop_reconciler.planning.affected import Hit
 from backstop_reconciler.planning.hold_places import Place, Victim
 from backstop_reconciler.planning.losses import Loss
 from backstop_reconciler.planning.quota import Account, Ledger, Tree
-from backstop_reconciler.planning.routes import Route, Router
+from backstop_reconciler.planning.routes import Route, Router, Way
 from backstop_reconciler.planning.view import View
 
 
@@ -30,17 +30,26 @@ class Outlook:
     guarantors: Mapping[str, Account]
     staying: Ledger
 
+    @property
+    def parked(self) -> frozenset[str]:
+        """The UIDs of the borrowers that are to be parked."""
+        return _parked(self.routes.values())
 
-def _staying(view: View, movers: Mapping[str, Mover]) -> dict[str, Workload]:
+
+def _parked(routes: Iterable[Route]) -> frozenset[str]:
+    return frozenset(w.uid for route in routes if route.way == Way.PARK for w in route.verdict.victims)
+
+
+def _staying(view: View, leaving: Collection[str]) -> dict[str, Workload]:
     return {
         uid: workload
         for uid, workload in view.workloads.items()
-        if uid not in movers and (workload.running or (view.is_stuck(workload) and not workload.over))
+        if uid not in leaving and (workload.running or (view.is_stuck(workload) and not workload.over))
     }
 
 
-def room(view: View, losses: Mapping[str, Loss], movers: Mapping[str, Mover]) -> fit.Room:
-    staying = _staying(view, movers)
+def room(view: View, losses: Mapping[str, Loss], leaving: Collection[str]) -> fit.Room:
+    staying = _staying(view, leaving)
 
     def tenant_of(pod: Pod) -> str | None:
         workload = view.workload_of.get(pod.uid)
@@ -56,7 +65,27 @@ def room(view: View, losses: Mapping[str, Loss], movers: Mapping[str, Mover]) ->
 
 
 def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, Mover]) -> Outlook:
-    staying = _staying(view, movers)
+    """Looks again after each round of parking: a borrower may leave GPUs on a lost node, which grows the hold."""
+    parking: dict[str, Route] = {}
+    while True:
+        found = _survey(view, losses, movers, parking)
+        if vain := next((uid for uid in parking if found.routes[uid].way not in (Way.KUEUE, Way.PARK)), None):
+            movers, parking = {**movers, vain: replace(movers[vain], may_park=False)}, {}
+        elif not found.parked:
+            return replace(found, routes={**found.routes, **parking})
+        else:
+            for uid, route in found.routes.items():
+                if route.way == Way.PARK:
+                    earlier = parking[uid].verdict.victims if uid in parking else ()
+                    verdict = replace(route.verdict, victims=earlier + route.verdict.victims)
+                    parking[uid] = replace(parking.get(uid, route), verdict=verdict)
+
+
+def _survey(
+    view: View, losses: Mapping[str, Loss], movers: Mapping[str, Mover], parking: Mapping[str, Route]
+) -> Outlook:
+    leaving = {*movers, *_parked(parking.values())}
+    staying = _staying(view, leaving)
     guarantors = guarantee.guarantors(view, [*staying.values(), *(mover.workload for mover in movers.values())])
     ledger = Ledger(view.tree, staying.values())
     pools = capacity.pools(
@@ -80,7 +109,10 @@ def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, Mover]) 
         queues = {queue.name: queue for queue in [*(place.queue() for place in holds), *view.snapshot.queues]}
         tree = Tree(queues.values(), view.snapshot.cohorts)
         book = Ledger(tree, [*staying.values(), *hold_changes.as_workloads(holds, view.now)])
-        router = Router(view, book, room(view, losses, movers), guarantors, movers.keys())
-        for mover in sorted(movers.values(), key=lambda m: (m.workload.uid not in guarantors, m.workload.rank)):
-            routes[mover.workload.uid] = router.route(mover.workload, mover.may_park)
+        router = Router(view, book, room(view, losses, leaving), guarantors, movers.keys())
+        # Room that borrowers have already given up for one job is not handed to another.
+        promised = {w.hold.earmark_for for w in view.holds if w.hold} | parking.keys()
+        promised |= {w.recovery.parked_for for w in view.workloads.values() if w.recovery}
+        for uid in sorted(movers, key=lambda u: (u not in promised, u not in guarantors, movers[u].workload.rank)):
+            routes[uid] = router.route(movers[uid].workload, movers[uid].may_park)
     return Outlook(pools, holds, routes, guarantors, ledger)

@@ -29,17 +29,15 @@ class Progress:
 
 def recent_requeues(view: View, workload: Workload, replaced_by: str) -> tuple[float, ...]:
     own = workload.recovery.requeues if workload.recovery else ()
-    times = view.snapshot.state.requeues.get(replaced_by, own)
+    forerunners = view.snapshot.state.requeues.get(replaced_by, {})
+    times = (*own, *(at for uid, at in forerunners.items() if uid != workload.uid))
     return tuple(at for at in times if view.now - at < HOUR)
 
 
 def advance(
-    view: View, mover: Mover, outlook: Outlook, parked: Sequence[Workload], earmark: Workload | None, settled: bool
+    view: View, mover: Mover, outlook: Outlook, parked: Sequence[Workload], earmark: Workload | None
 ) -> Progress:
-    """`settled`: the holds in its flavors are as they should be, so Kueue will do what was forecast."""
     workload, route = mover.workload, outlook.routes[mover.workload.uid]
-    if not settled:
-        return Progress(keeps_earmark=True)
     waiting = _waiting(view, workload, outlook, route) if route.way in (Way.QUEUE, Way.WAIT) else ()
     if route.way == Way.PARK:
         steps = (*_earmark(view, workload, route, earmark), *_park(view, mover, route, outlook))
@@ -83,16 +81,18 @@ def _earmark(view: View, workload: Workload, route: Route, existing: Workload | 
         yield AdmitHold(existing, queue.spec)
 
 
-def _opened(view: View, hit: Hit) -> Recovery:
+def _opened(view: View, hit: Hit, outlook: Outlook) -> Recovery:
     workload, now = hit.workload, round(view.now, 3)
     replaced_by = survival.assess(view, workload).replaced_by
     before = workload.recovery or Recovery(VERSION, "done")
     # A second try, or a second failure, goes on within the deadlines of the first.
     base = before if before.phase == "queued" else Recovery(VERSION, "done", since=now)
+    # Holds stay beside the job for as long as an earlier node of its own is lost.
+    still_lost = (node for node in before.nodes if any(node in pool.lost for pool in outlook.pools))
     return replace(
         base,
         cause=hit.cause,
-        nodes=tuple(dict.fromkeys((*hit.nodes, *base.nodes)))[:MAX_REMEMBERED_PODS],
+        nodes=tuple(dict.fromkeys((*hit.nodes, *base.nodes, *still_lost)))[:MAX_REMEMBERED_PODS],
         pods=tuple(pod.uid for pod in hit.pods[:MAX_REMEMBERED_PODS]),
         requeues=(*recent_requeues(view, workload, replaced_by), now),
         usage=tuple((*what, amount) for what, amount in sorted(workload.usage.items())),
@@ -103,7 +103,7 @@ def _opened(view: View, hit: Hit) -> Recovery:
 
 def _deactivate(view: View, mover: Mover, route: Route, outlook: Outlook) -> Iterator[Action]:
     workload, hit, now = mover.workload, mover.hit, round(view.now, 3)
-    recovery = _opened(view, hit) if hit else workload.recovery
+    recovery = _opened(view, hit, outlook) if hit else workload.recovery
     assert recovery
     if workload.active:
         recovery = replace(recovery, phase="requeuing", phase_since=now)

@@ -1,12 +1,14 @@
 """A snapshot with its cross-references worked out: pod to Workload, Workload to queue."""
 
+import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
 from backstop_reconciler.model import FlavorResource, Pod, Snapshot, Usage, Workload
+from backstop_reconciler.planning.actions import Advance
 from backstop_reconciler.planning.quota import Account, Tree
 
 MAX_OWNER_DEPTH = 8
@@ -35,6 +37,21 @@ class View:
             if found := self._find_workload(pod):
                 self.workload_of[pod.uid] = found
                 self.pods_of[found.uid].append(pod)
+
+    def after(self, steps: Iterable[Advance]) -> "View":
+        """The view once these writes have been made."""
+        changed = {
+            step.workload.uid: dataclasses.replace(
+                step.workload,
+                recovery=step.recovery,
+                active=step.workload.active if step.active is None else step.active,
+            )
+            for step in steps
+        }
+        if not changed:
+            return self
+        workloads = [changed.get(workload.uid, workload) for workload in self.snapshot.workloads]
+        return View(dataclasses.replace(self.snapshot, workloads=workloads), self.settings, self.now)
 
     def _find_workload(self, pod: Pod) -> Workload | None:
         if named := self._by_name.get((pod.namespace, pod.workload)):

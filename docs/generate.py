@@ -1,0 +1,58 @@
+"""Rewrites the tables in docs/ that come from the code. `make docs` runs it, and a test catches drift."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from backstop_agent.checks import kernel_log, nics, xids
+from backstop_core.settings import Settings
+
+BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [heads, ["---"] * len(heads), *rows]
+    return "".join("| " + " | ".join(str(cell).replace("|", r"\|") for cell in line) + " |\n" for line in lines)
+
+
+def keys(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, str, str]]:
+    values = section.model_dump(mode="json", by_alias=True)
+    for name, field in type(section).model_fields.items():
+        if isinstance(inner := getattr(section, name), BaseModel):
+            yield from keys(inner, f"{prefix}{field.alias}.")
+        else:
+            default = values[str(field.alias)]
+            choices = re.findall(r"(?<!class )'(\w+)'", str(field.annotation))
+            words = f" Values: {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
+            shown = default if isinstance(default, str) else json.dumps(default)
+            yield f"`{prefix}{field.alias}`", f"`{shown}`", f"{field.description}{words}"
+
+
+def tables() -> dict[str, str]:
+    actions = ((value, a.severity + ", fences" * a.drain, a.meaning) for value, a in xids.ACTIONS.items())
+    return {
+        "xids": table(("Xid", "Severity", "Meaning"), ((number, *xid) for number, xid in xids.XIDS.items())),
+        "actions": table(("Action", "Severity", "Meaning"), actions),
+        "mlx5": table(("Message", "Severity", "Reason"), ((f"`{p}`", s, r) for p, s, r in kernel_log.MLX5)),
+        "counters": table(
+            ("Counter", "Allowed rise an hour"), ((f"`{c}`", n) for c, n in nics.ERRORS_PER_HOUR.items())
+        ),
+        "settings": table(("Key", "Default", "Meaning"), keys(Settings())),
+    }
+
+
+def pages() -> dict[Path, str]:
+    """Each page as it should be."""
+    made = tables()
+    return {
+        page: BLOCK.sub(lambda match: match[1] + made[match[2]] + match[3], page.read_text())
+        for page in sorted(Path(__file__).parent.glob("*.md"))
+    }
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)

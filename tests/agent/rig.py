@@ -1,0 +1,74 @@
+"""The checks and the state machine on a fake clock, fed by the real sources."""
+
+from msgspec.structs import replace
+
+from backstop_agent import health, monitor, node_patch
+from backstop_agent.checks import gpus, kernel_log, nics
+from backstop_agent.sources import sysfs
+from backstop_core.faults import decode_record
+from backstop_core.settings import Settings
+
+NODE = node_patch.Node(node_patch.Meta("test"))
+
+
+class Rig:
+    def __init__(self, hardware=None, prober=None, uptime=86400, **detection):
+        self.hardware, self.prober = hardware, prober
+        self.settings = Settings.model_validate({"detection": detection})
+        self.now, self.boots, self.lent = 1e9, 0, ()
+        self.booted_at = self.now - uptime
+        self.health = health.start(None, False, "boot-0", self.now)
+        self._forget()
+
+    def _forget(self):
+        self._gpus, self._ports, self._unfinished = gpus.Memory(self.booted_at), {}, None
+
+    def restart(self, reboot=False):
+        """A new agent, which knows only what the annotation says."""
+        self.boots += reboot
+        self.booted_at = self.now if reboot else self.booted_at
+        record = decode_record(self.health.stored().encode())
+        self.health = health.start(record, bool(self.fence), f"boot-{self.boots}", self.now)
+        self._forget()
+
+    def log(self, *messages, age=0):
+        for message in messages:
+            item, self._unfinished = kernel_log.read(message, self._unfinished, self.settings.detection)
+            if item:
+                self.health = health.on_log(self.health, item, self.now, self.settings.detection, age)
+
+    async def probe(self, times=1, deadline=20):
+        for _ in range(times):
+            self.judge(await self.prober.probe(deadline))
+
+    def judge(self, probe, times=1):
+        for _ in range(times):
+            record, detection = self.health.record, self.settings.detection
+            drivers = sysfs.gpu_drivers(self.hardware.sysfs) if self.hardware else {}
+            known = gpus.Known(record.inventory.gpus, detection.expected_gpus, record.contained, drivers)
+            poll, found, self._gpus = gpus.judge(probe, known, self._gpus, self.now, detection)
+            self._polled(poll, gpus=found)
+
+    def read_ports(self, times=1):
+        for _ in range(times):
+            detection, root = self.settings.detection, self.hardware.sysfs
+            known = nics.Known(self.health.record.inventory.ports, self.booted_at, sysfs.on_bus(root), self.lent)
+            readings = sysfs.ports(root, monitor.port_counters(detection))
+            poll, found, self._ports = nics.judge(readings, known, self._ports, self.now, detection)
+            self._polled(poll, ports=found)
+
+    def _polled(self, poll, **inventory):
+        state = self.health.with_record(inventory=replace(self.health.record.inventory, **inventory))
+        self.health = health.on_poll(state, poll, self.now, self.settings.detection)
+        self.now += self.settings.detection.poll_interval
+
+    def grant(self):
+        self.health = health.on_grants(self.health, None)
+
+    @property
+    def faults(self):
+        return sorted((fault.device, fault.severity, fault.reason) for fault in self.health.stored().faults)
+
+    @property
+    def fence(self):
+        return node_patch.wanted_fence(NODE, self.health.record, self.settings)

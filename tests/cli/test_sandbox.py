@@ -1,0 +1,80 @@
+"""The sandbox's commands and the demo, as a user runs them."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from backstop_sandbox import tools, waiting
+from backstop_sandbox.control_plane import free_port
+
+PROGRAM = [sys.executable, "-m", "backstop_cli"]
+
+
+def descendants(pid):
+    with contextlib.suppress(OSError):
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            for child in task.joinpath("children").read_text().split():
+                yield int(child)
+                yield from descendants(child)
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+async def test_up_fail_repair_and_ctrl_c(cli, tmp_path):
+    installed, folder, settings = await tools.install(), tmp_path / "box", tmp_path / "settings.yaml"
+    settings.write_text("detection: {pollInterval: 200ms, clearAfter: 200ms}")
+    kubeconfig = folder / "kubeconfig"
+
+    def taints():
+        command = [installed.bin / "kubectl", f"--kubeconfig={kubeconfig}", "get", "node", "gpu-1", "-o", "json"]
+        node = json.loads(subprocess.run(command, capture_output=True, check=True, env={"HOME": str(tmp_path)}).stdout)
+        return [taint["key"] for taint in node["spec"].get("taints", ())]
+
+    flags = [f"--dir={folder}", "--nodes=2", f"--config={settings}"]
+    with subprocess.Popen([*PROGRAM, "sandbox", "up", *flags], stdout=subprocess.DEVNULL) as up:
+        try:
+            await waiting.until("the kubeconfig", lambda: kubeconfig.exists() or up.poll() is not None, 180)
+            assert "already running" in cli("sandbox", "up", *flags, env=dict(os.environ)).stderr
+            wrong = cli("sandbox", "fail", flags[0], "gpu-9")
+            assert (wrong.returncode, wrong.stderr.count("\n")) == (2, 1)
+
+            assert cli("sandbox", "fail", flags[0], "gpu-1", "--gpu", 3, "--xid", 79).returncode == 0
+            await waiting.until("the fence", lambda: taints() == ["gpu-backstop/unhealthy"])
+            assert cli("sandbox", "repair", flags[0], "gpu-1").returncode == 0
+            await waiting.until("the fence to lift", lambda: not taints())
+            children = list(descendants(up.pid))
+        finally:
+            up.send_signal(signal.SIGINT)
+
+    assert len(children) >= 8
+    await waiting.until("every process to end", lambda: not any(map(alive, children)), 10)
+    assert (up.returncode, kubeconfig.exists()) == (0, False)
+    assert "no sandbox is running" in cli("sandbox", "repair", flags[0], "gpu-1").stderr
+
+
+def test_the_demo_recovers(cli):
+    result = cli("demo", env=dict(os.environ))
+
+    assert result.returncode == 0, result.stderr
+    assert "Kueue preempts borrower-" in result.stdout
+    assert "with no Job retry spent" in result.stdout
+
+
+def test_offline_is_one_clear_error(cli, tmp_path):
+    dead_end = f"http://127.0.0.1:{free_port()}"
+    env = {"PATH": os.environ["PATH"], "XDG_CACHE_HOME": str(tmp_path), "HTTPS_PROXY": dead_end, "HTTP_PROXY": dead_end}
+
+    result = cli("demo", env=env)
+
+    assert result.returncode == 2
+    assert "the first run needs the network" in result.stderr
+    assert "Traceback" not in result.stderr

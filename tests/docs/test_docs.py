@@ -1,0 +1,19 @@
+import re
+from pathlib import Path
+
+from docs import generate
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_generated_tables_are_current():
+    assert [page.name for page, text in generate.pages().items() if page.read_text() != text] == [], "run 'make docs'"
+    used = {match[2] for text in generate.pages().values() for match in generate.BLOCK.finditer(text)}
+    assert used == generate.tables().keys()
+
+
+def test_links_lead_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
+    assert links
+    assert [link for page, link in links if not (page.parent / link).exists()] == []

@@ -1,0 +1,159 @@
+"""Observe mode, the breaker, the cap, and other people's decisions."""
+
+import pytest
+
+from backstop_sandbox import manifests
+from backstop_sandbox.manifests import KUEUE
+from backstop_sandbox.objects import job, kueue_object, queue
+from tests.e2e.world import on
+
+QUEUES = [*queue("standard", 32), *queue("besteffort", 0, reclaim="Never")]
+
+
+async def full(world, *queues, **start):
+    await world.start(*(queues or QUEUES), **start)
+    await world.run(job("gang", "standard", pods=2))
+    await world.run(job("b1", "besteffort"), job("b2", "besteffort"))
+
+
+async def test_observe_mode_only_tells_until_it_is_turned_off(world):
+    await full(world, settings={"mode": "observe"})
+
+    node = await world.fail_under("gang")
+
+    assert "Kueue will preempt" in await world.told("gang", "WouldRequeue")
+    assert "hold 8 nvidia.com/gpu" in await world.told("standard", "WouldHold")
+    assert "not fenced" in await world.told(node, "GPUFailed")
+    assert not any((world.seen.fenced(), world.seen.holds(), world.evicted(), world.recovery("gang")))
+    await world.configure({})
+    await world.runs("gang", 2)
+    await world.finish()
+
+
+async def test_an_open_breaker_survives_a_restart_and_closes_after_repairs(world):
+    settings = {"breaker": {"nodes": 1, "percent": 30, "window": "1h"}}
+    await world.start(*QUEUES, settings=settings)
+    await world.run(job("gang", "standard", pod={"cpu": 64}))
+    spare = sorted(world.box.machines.keys() - set(world.seen.nodes_of("gang")))
+    for node in spare[:2]:
+        await world.box.fail(node, 0, 79)
+    assert "2 of 4 GPU nodes" in await world.told("gpu-backstop-state", "BreakerOpened")
+    # Only what was saved can keep it open now, since those faults are no longer new.
+    await world.configure({"breaker": {**settings["breaker"], "window": "50ms"}})
+    await world.box.start_reconciler()
+
+    await world.fail_under("gang")
+
+    await world.told("gang", "BreakerOpen")
+    await world.until("holds for what stands idle", lambda: world.seen.held() == {"standard": 16})
+    assert not world.evicted()
+    await world.mend(*spare[:2])
+    await world.runs("gang", 1)
+    await world.finish()
+
+
+async def test_a_job_that_tolerates_our_taint_is_requeued_only_so_often(world):
+    settings = {"recovery": {"maxRequeuesPerHour": 2}}
+    await world.start(*queue("standard", 32), nodes=4, settings=settings)
+    await world.run(job("gang", "standard", gpus=1, pod=on("gpu-0", tolerations=[{"operator": "Exists"}])))
+
+    # The device plugin goes on offering a GPU after this Xid, so the job lands on it again.
+    await world.configure({**settings, "detection": {"xids": {109: "failed"}}})
+    await world.fail_under("gang", 109)
+
+    await world.until("the cap", lambda: world.events("RequeueLimit", "gang"))
+    assert world.evicted() == ["gang", "gang"]
+    await world.finish()
+
+
+async def test_a_recovered_job_is_not_requeued_again_for_the_old_fault(world):
+    await full(world)
+    await world.fail_under("gang")
+    await world.told("gang", "Recovered")
+    pods = {pod["metadata"]["uid"] for pod in world.seen.pods("gang")}
+
+    await world.box.start_reconciler()
+    [survivor] = {"b1", "b2"} - set(world.evicted())
+    await world.fail_under(survivor)
+
+    await world.waits(survivor)
+    assert world.evicted().count("gang") == 1
+    assert {pod["metadata"]["uid"] for pod in world.seen.pods("gang")} >= pods
+    await world.finish()
+
+
+async def test_a_workload_that_its_user_deactivated_stays_inactive(world):
+    await world.start(*queue("standard", 32, reclaim="Never"), *queue("besteffort", 0))
+    await world.run(job("before", "standard"), job("during", "standard"))
+    await world.run(job("b1", "besteffort"), job("b2", "besteffort"))
+
+    async def deactivate(name):
+        await world.kube.patch(manifests.path_of(world.seen.workload(name)), {"spec": {"active": False}})
+
+    await world.box.processes.stop("reconciler")
+    try:
+        await world.fail_under("before")
+        await deactivate("before")
+    finally:
+        await world.box.start_reconciler()
+    await world.fail_under("during")
+    await world.told("during", "WaitingForCapacity")
+    await deactivate("during")
+
+    await world.told("during", "RecoveryAbandoned")
+    await world.mend(*world.seen.fenced())
+    await world.until("the holds to go", lambda: not world.seen.holds())
+    assert world.inactive() == ["before", "during"]
+
+
+@pytest.mark.parametrize("state", ["NotReady", "Cordoned", "Deleted"])
+async def test_other_lost_nodes_by_opt_in(world, state):
+    await full(world, settings={"recovery": {"lostNodes": [state]}})
+    node = world.seen.nodes_of("gang")[0]
+    world.tampered.add(node)
+
+    if state == "Deleted":
+        await world.box.remove_machine(node)
+    elif state == "NotReady":
+        world.box.machines[node].kubelet.ready = False
+        await world.box.machines[node].kubelet.publish()
+    else:
+        # A cordon alone breaks no job. The drain that follows it does.
+        await world.kube.patch(f"/api/v1/nodes/{node}", {"spec": {"unschedulable": True}})
+        await world.kube.patch(manifests.path("batch/v1", "Job", "default", "gang"), {"spec": {"backoffLimit": 6}})
+        pod = next(pod for pod in world.seen.pods("gang") if pod["spec"]["nodeName"] == node)
+        await world.kube.request("DELETE", manifests.path_of({**pod, "apiVersion": "v1", "kind": "Pod"}))
+
+    await world.until("the gang to move", lambda: len(set(world.seen.nodes_of("gang")) - {node}) == 2)
+    assert world.seen.held() == {"standard": 8}
+    assert len(world.evicted("Preempted")) == 1
+
+
+async def test_a_hold_shrinks_in_place_and_passes_admission_checks(world):
+    check = kueue_object("AdmissionCheck", "theirs", {"controllerName": "example.com/theirs"})
+    await world.apply(check)
+    active = {
+        "type": "Active",
+        "status": "True",
+        "reason": "A",
+        "message": "",
+        "lastTransitionTime": "2025-01-01T00:00:00Z",
+    }
+    await world.kube.patch(f"{manifests.path_of(check)}/status", {"status": {"conditions": [active]}})
+    checked = queue("standard", 32, admissionChecksStrategy={"admissionChecks": [{"name": "theirs"}]})
+    await world.start(*checked, agents=False)
+    machine = world.box.machines["gpu-0"]
+
+    async def counted(gpus):
+        status = (await world.kube.get(manifests.path(KUEUE, "ClusterQueue", name="standard")))["status"]
+        return {"name": "nvidia.com/gpu", "total": str(gpus), "borrowed": "0"} in status["flavorsUsage"][0]["resources"]
+
+    holds = []
+    for lost in (5, 2):
+        machine.hardware.withdrawn = set(machine.hardware.uuids[:lost])
+        await machine.kubelet.publish()
+        await world.until(f"Kueue to count {lost}", lambda lost=lost: counted(lost))
+        holds += [hold["metadata"]["uid"] for hold in world.seen.holds()]
+
+    assert holds[0] == holds[1]
+    await world.finish()

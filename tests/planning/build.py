@@ -1,0 +1,223 @@
+"""One-line builders for snapshots. Objects go through the real decoders."""
+
+import dataclasses
+import json
+from collections import Counter
+
+from backstop_core import faults, names
+from backstop_core.faults import Fault, HealthRecord, Holder
+from backstop_core.notices import Ref
+from backstop_core.settings import Settings
+from backstop_reconciler import model, stored
+from backstop_reconciler.cluster import decode
+from backstop_reconciler.kueue import decode as kueue
+from backstop_reconciler.model import FlavorResource, Snapshot
+from backstop_reconciler.planning import actions, forecast, planner
+from backstop_reconciler.planning.quota import Ledger
+from backstop_reconciler.planning.view import View
+from backstop_sandbox import objects
+
+GPU = "nvidia.com/gpu"
+NOW = 1_000_000.0
+DEVICE = "0000:3b:00"
+
+
+def raw(item, **metadata):
+    meta = {"uid": item["metadata"]["name"], **item["metadata"], **metadata}
+    return json.dumps({**item, "metadata": meta}).encode()
+
+
+def snapshot_of(items):
+    """From Kueue's objects as JSON."""
+
+    def of(kind, convert):
+        return [convert(raw(item)) for item in items if item["kind"] == kind]
+
+    return Snapshot(
+        workloads=of("Workload", kueue.workload),
+        queues=of("ClusterQueue", kueue.queue),
+        cohorts=of("Cohort", kueue.queue),
+        local_queues=of("LocalQueue", kueue.local_queue),
+        flavors=of("ResourceFlavor", kueue.flavor),
+    )
+
+
+def verdict(snapshot, name):
+    view = View(snapshot, Settings(), NOW)
+    claimant = next(w for w in snapshot.workloads if w.ref.name == name)
+    ledger = Ledger(view.tree, [w for w in snapshot.workloads if w.running])
+    return forecast.forecast(ledger, claimant, view.queue_of(claimant), view.flavors)
+
+
+class Cluster:
+    """A snapshot that can be edited, and that takes the planner's writes as an API server would."""
+
+    def __init__(self, *items, nodes=4, **settings):
+        self.snapshot = snapshot_of([objects.flavor(), *items])
+        self.settings, self.now = Settings.model_validate(settings), NOW
+        self.nodes, self.pods, self.workloads, self.owners = {}, {}, {}, {}
+        self.deleted, self.state, self.notices = [], self.snapshot.state, []
+        for index in range(nodes):
+            self.node(f"n{index}")
+
+    def node(self, name, gpus=8, **changes):
+        size = {GPU: gpus, "cpu": 64_000, "pods": 110}
+        new = model.Node(name, name, {"pool": "gpu", "kubernetes.io/hostname": name}, size, size)
+        self.nodes[name] = dataclasses.replace(self.nodes.get(name, new), **changes)
+
+    def job(self, name, queue, on, gpus=8, priority=0, age=100, kind="Job", flavor="gpu", pod=None, **changes):
+        """A Workload with a pod on each node of `on`; "" is an unbound pod, and a number means pending."""
+        spec = objects.pod_spec(gpus, **(pod or {}))
+        count = on if isinstance(on, int) else len(on)
+        item = {"metadata": {"name": name, "namespace": "default"}, "spec": {"queueName": queue, "priority": priority}}
+        item["spec"]["podSets"] = [{"name": "main", "count": count, "template": {"spec": spec}}]
+        owner = self.owner(kind, name) if kind else None
+        owners = (owner,) if owner else ()
+        made = dataclasses.replace(kueue.workload(raw(item)), created=self.now - age, owners=owners, considered=True)
+        self.workloads[name] = made
+        if not isinstance(on, int):
+            self.admit(name, on, flavor, self.now - age)
+        self.edit(name, **changes)
+
+    def owner(self, kind, name, parent=None, **changes):
+        ref = Ref("example/v1", kind, "default", name, f"{kind} {name}")
+        self.owners[ref.uid] = model.Owner(ref, parent, **changes)
+        return ref
+
+    def admit(self, name, on, flavor="gpu", at=None):
+        workload, at = self.workloads[name], at or self.now
+        [pod_set] = workload.pod_sets
+        pod_set = dataclasses.replace(pod_set, flavors=dict.fromkeys(pod_set.charge, flavor), admitted_count=len(on))
+        usage = {FlavorResource(flavor, resource): n * len(on) for resource, n in pod_set.charge.items()}
+        changes = {"pod_sets": (pod_set,), "usage": usage, "reserved_at": at, "admitted": True, "evicted_at": None}
+        self.edit(name, queue=workload.local_queue, **changes)
+        for index, node in enumerate(on):
+            pod = model.Pod("default", f"{name}-{index}", f"{name}-{index}@{at}", pod_set.requests, node, at, at)
+            self.pods[pod.name] = dataclasses.replace(
+                pod,
+                owner=next(iter(workload.owners), None),
+                workload=name,
+                placement=pod_set.placement,
+                unschedulable_since=None if node else at,
+            )
+
+    def edit(self, name, **changes):
+        before = self.workloads[name]
+        self.workloads[name] = dataclasses.replace(before, version=f"{before.version}+", **changes)
+
+    def edit_pod(self, name, **changes):
+        self.pods[name] = dataclasses.replace(self.pods[name], **changes)
+
+    def fail(self, node, *pods, fenced=True, certain=True, named=True, **fault):
+        found = Fault(
+            **{
+                "device": DEVICE,
+                "kind": "gpu",
+                "severity": "failed",
+                "reason": "GpuLost",
+                "message": "lost",
+                "since": self.now,
+                **fault,
+            }
+        )
+        holders = {found.device: tuple(Holder(f"default/{pod}", self.now, certain) for pod in pods)} if named else {}
+        record = HealthRecord(faults.VERSION, faults=(found,), holders=holders)
+        self.node(node, record=record, taints=(model.Taint(names.TAINT, "gpu"),) if fenced else ())
+
+    def repair(self, node):
+        self.node(node, record=None, taints=())
+
+    def take(self):
+        return dataclasses.replace(
+            self.snapshot,
+            nodes=list(self.nodes.values()),
+            pods=list(self.pods.values()),
+            workloads=list(self.workloads.values()),
+            owners=dict(self.owners),
+            deleted_nodes=self.deleted,
+            state=self.state,
+        )
+
+    def plan(self):
+        return planner.plan(self.take(), self.settings, self.now)
+
+    def step(self, after=0):
+        self.now += after
+        plan = self.plan()
+        self.notices += plan.notices
+        for action in plan.actions:
+            self.apply(action)
+        return plan
+
+    def apply(self, action):
+        match action:
+            case actions.SaveState(state):
+                self.state = stored.decode(stored.encode(state), stored.State)
+            case actions.AddHold(name, hold, queue):
+                assert name not in self.workloads
+                if all(known.name != queue.name for known in self.snapshot.queues):
+                    self.snapshot = dataclasses.replace(self.snapshot, queues=[*self.snapshot.queues, queue])
+                ref = Ref(model.KUEUE, "Workload", names.NAMESPACE, name, name)
+                self.workloads[name] = model.Workload(
+                    ref, priority=model.HOLD_PRIORITY, created=self.now, queue=hold.queue, usage=hold.usage, hold=hold
+                )
+            case actions.AdmitHold(workload):
+                self.edit(workload.uid, queue=workload.hold.queue)
+            case actions.ShrinkHold(workload, to):
+                usage = dict.fromkeys(workload.hold.usage, to)
+                self.edit(workload.uid, hold=dataclasses.replace(workload.hold, usage=usage), usage=usage)
+            case actions.Delete(ref) if ref.kind == "Workload":
+                del self.workloads[ref.uid]
+            case actions.Delete(ref):
+                queues = [queue for queue in self.snapshot.queues if queue.name != ref.name]
+                self.snapshot = dataclasses.replace(self.snapshot, queues=queues)
+            case actions.MarkPod(pod):
+                self.edit_pod(pod.name, marked=True)
+            case actions.Advance(workload, recovery, active, notices):
+                assert self.workloads[workload.uid].version == workload.version, "the resourceVersion would conflict"
+                recovery = stored.decode(stored.encode(recovery), stored.Recovery)
+                self.edit(
+                    workload.uid,
+                    recovery=recovery,
+                    active=self.workloads[workload.uid].active if active is None else active,
+                )
+                self.notices += notices
+
+    def evict(self, name, release=True):
+        """Kueue's part."""
+        self.edit(name, evicted_at=self.now)
+        if release:
+            pod_sets = tuple(
+                dataclasses.replace(p, flavors={}, admitted_count=None) for p in self.workloads[name].pod_sets
+            )
+            self.edit(name, queue="", usage={}, admitted=False, pod_sets=pod_sets)
+            self.pods = {key: pod for key, pod in self.pods.items() if pod.workload != name}
+
+    def evict_inactive(self):
+        for name in self.inactive:
+            if self.workloads[name].queue:
+                self.evict(name)
+
+    @property
+    def inactive(self):
+        return sorted(name for name, workload in self.workloads.items() if not workload.active)
+
+    @property
+    def held(self):
+        found = Counter()
+        for workload in self.workloads.values():
+            if workload.hold and not workload.hold.earmark_for:
+                found[workload.hold.queue] += sum(workload.hold.usage.values())
+        return dict(found)
+
+    @property
+    def earmarks(self):
+        return [w.hold.earmark_for for w in self.workloads.values() if w.hold and w.hold.earmark_for]
+
+    def told(self, name):
+        return {n.reason: n.message for n in self.notices if n.about.name == name}
+
+
+def job_owner(*rules):
+    item = {"metadata": {"name": "gang", "namespace": "default"}, "spec": {"podFailurePolicy": {"rules": rules}}}
+    return decode.owner("batch/v1", "Job", raw(item, uid="Job gang"))

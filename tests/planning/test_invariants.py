@@ -1,0 +1,185 @@
+"""The design's invariants on seeded random clusters, judged with arithmetic of the test's own."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from backstop_reconciler.planning import actions
+from backstop_sandbox.objects import queue
+from tests.planning.build import GPU, Cluster, verdict
+
+SEEDS = range(400)
+
+
+def gpus(workload):
+    return workload.pod_sets[0].requests[GPU] * workload.pod_sets[0].count
+
+
+class Trial:
+    """Random queues, full nodes, a backlog, and failures that come while recoveries run."""
+
+    def __init__(self, seed):
+        self.chance = chance = random.Random(seed)
+        nodes = chance.randint(3, 7)
+        first = 4 * chance.randint(1, 2 * nodes)
+        self.nominal = {"a": first, "b": max(0, 8 * nodes - first + chance.choice([0, 0, 0, -8, 8])), "c": 0}
+        self.policy = {name: chance.choice(["Any", "Any", "Any", "LowerPriority", "Never"]) for name in self.nominal}
+        cpu = {"a": chance.choice([0, 256, 256]), "b": 256, "c": 256}
+        items = [
+            item for name, n in self.nominal.items() for item in queue(name, n, cpu[name], reclaim=self.policy[name])
+        ]
+        self.cluster = Cluster(*items, nodes=nodes, breaker={"nodes": 99})
+        self.protected, self.broken, self.seen = set(), set(), Counter()
+        for index in range(60):
+            self._submit(f"w{index}", backlog=index >= 57)
+
+    def _submit(self, name, backlog):
+        chance, cluster = self.chance, self.cluster
+        size, count = chance.choice([(8, 1), (8, 2), (4, 1), (4, 2), (2, 1), (2, 1)])
+        on, flaw = self.seats(size, count), chance.choice(["bare", "ignored", *[""] * 10])
+        used = sum(gpus(w) for w in cluster.workloads.values() if w.queue)
+        if backlog or (on and used + size * count <= sum(self.nominal.values())):
+            options = {"priority": chance.randint(0, 2), "age": chance.randint(10, 999), "ignored": flaw == "ignored"}
+            cluster.job(
+                name,
+                chance.choice("aabcc"),
+                count if backlog else on,
+                size,
+                kind=None if flaw == "bare" else "Job",
+                **options,
+            )
+            if backlog and chance.random() < 0.3:
+                cluster.edit(name, active=False, deactivated_by_others=True)
+                flaw = "inactive"
+            self.protected |= {name} if flaw else set()
+
+    def free(self, without=()):
+        room = {name: 8 for name, node in self.cluster.nodes.items() if not node.fenced}
+        for pod in self.cluster.pods.values():
+            if pod.node in room and pod.workload not in without:
+                room[pod.node] -= pod.requests[GPU]
+        return room
+
+    def seats(self, size, count, without=()):
+        found = [name for name, left in self.free(without).items() for _ in range(left // size)]
+        return self.chance.sample(found, count) if len(found) >= count else None
+
+    def fail(self):
+        pods = [pod for pod in self.cluster.pods.values() if pod.node in self.free()]
+        if pods:
+            pod = self.chance.choice(pods)
+            self.cluster.fail(pod.node, pod.name)
+            self.broken.add(pod.workload)
+
+    def guaranteed(self, name):
+        mine, room = self.cluster.workloads[name], self.nominal[self.cluster.workloads[name].local_queue]
+        peers = [w for w in self.cluster.workloads.values() if w.local_queue == mine.local_queue and not w.hold]
+        for peer in sorted((w for w in peers if w.running or w.phase in ("requeuing", "queued")), key=lambda w: w.rank):
+            if peer is mine:
+                return gpus(peer) <= room
+            room -= gpus(peer) if gpus(peer) <= room else 0
+        raise AssertionError(name)
+
+    def step(self):
+        cluster = self.cluster
+        cluster.now += 1
+        plan = cluster.plan()
+        for action in plan.actions:
+            self.check(action)
+        for action in plan.actions:
+            cluster.apply(action)
+        for action in plan.actions:
+            self.check_outcome(action)
+        assert cluster.plan().actions == [], "planning again adds something"
+
+    def check(self, action):
+        cluster = self.cluster
+        if isinstance(action, actions.Delete):
+            assert cluster.workloads[action.ref.uid].hold, "7: only our own objects go"
+        if not isinstance(action, actions.Advance):
+            return
+        workload = action.workload
+        assert workload.uid not in self.protected, "4: it would not survive, or is not ours to touch"
+        if action.active:
+            assert workload.phase in ("requeuing", "parked"), "7: we did not deactivate it"
+        elif action.active is False and action.recovery.phase == "parked":
+            claimant = cluster.workloads[action.recovery.parked_for]
+            policy = self.policy[claimant.local_queue]
+            assert policy == "Any" or (policy == "LowerPriority" and workload.priority < claimant.priority), "2"
+            assert claimant.local_queue != workload.local_queue, "2"
+            assert not self.guaranteed(workload.uid), "2: not a true borrower"
+            assert self.guaranteed(claimant.uid), "2: parked for a borrower"
+            self.seen["parked"] += 1
+        elif action.active is False:
+            stranded = any(not pod.node for pod in cluster.pods.values() if pod.workload == workload.uid)
+            assert workload.uid in self.broken or stranded, "2: a healthy job"
+
+    def check_outcome(self, action):
+        if not isinstance(action, actions.Advance) or action.active is not False:
+            return
+        cluster = self.cluster
+        leaving = {name for name, w in cluster.workloads.items() if not w.running}
+        if action.recovery.phase == "parked":
+            gang = cluster.workloads[action.recovery.parked_for].pod_sets[0]
+            # Recoveries ahead of it may have Kueue preempt others, which only adds room.
+            alone = sum(w.phase in ("requeuing", "queued") for w in cluster.workloads.values()) == 1
+            assert not alone or self.seats(gang.requests[GPU], gang.count, leaving), "3: parked in vain"
+        elif self.guaranteed(action.workload.uid):
+            fenced = [name for name, node in cluster.nodes.items() if node.fenced]
+            staying = sum(
+                p.requests[GPU] for p in cluster.pods.values() if p.node in fenced and p.workload not in leaving
+            )
+            lost = 8 * len(fenced) - staying
+            needed = min(lost, max(0, sum(self.nominal.values()) - (8 * len(cluster.nodes) - lost)))
+            assert fenced, "1: requeued before the fence"
+            assert sum(cluster.held.values()) >= needed, "1: requeued before the hold"
+            self.seen["requeued"] += 1
+
+    def kueue(self):
+        """Evicts the inactive, then gives each recovering job its turn, by the model that real Kueue checks."""
+        cluster = self.cluster
+        cluster.evict_inactive()
+        queued = [w for w in cluster.workloads.values() if w.pending and w.phase == "queued"]
+        for workload in sorted(queued, key=lambda w: (not self.guaranteed(w.uid), w.rank)):
+            found = verdict(cluster.take(), workload.uid)
+            if found.outcome == "blocked":
+                continue
+            for victim in found.victims:
+                assert not victim.hold, "3: a hold was preempted"
+                cluster.evict(victim.uid)
+            gang = workload.pod_sets[0]
+            on = self.seats(gang.requests[GPU], gang.count)
+            assert on or not found.victims or len(queued) > 1, "3: Kueue preempted in vain"
+            self.seen["preempted"] += len(found.victims)
+            cluster.admit(workload.uid, on or [""] * gang.count)
+
+
+def run(seed):
+    trial = Trial(seed)
+    for turn in range(12):
+        if turn == 0 or (turn < 4 and trial.chance.random() < 0.3):
+            trial.fail()
+        trial.step()
+        trial.kueue()
+    for name in trial.cluster.nodes:
+        trial.cluster.repair(name)
+    trial.cluster.now += 1800
+    for _ in range(2):
+        trial.cluster.step()
+        trial.cluster.evict_inactive()
+    assert not any(workload.hold for workload in trial.cluster.workloads.values())
+    assert all(trial.cluster.workloads[name].deactivated_by_others for name in trial.cluster.inactive)
+    return trial.seen
+
+
+@pytest.mark.parametrize("first", SEEDS[::100])
+def test_invariants(first):
+    seen = Counter()
+    for seed in range(first, first + 100):
+        try:
+            seen += run(seed)
+        except AssertionError as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert min(seen[what] for what in ("parked", "requeued", "preempted")) >= 10
