@@ -21,7 +21,10 @@ class KueueManager:
     async def install(self) -> None:
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}
         secret = {"name": "kueue-webhook-server-cert", "namespace": NAMESPACE}
-        await manifests.apply(self._kube, namespace, {"apiVersion": "v1", "kind": "Secret", "metadata": secret})
+        keys = {name: (self._plane.keys / name).read_text() for name in ("ca.crt", "ca.key", "tls.crt", "tls.key")}
+        await manifests.apply(
+            self._kube, namespace, {"apiVersion": "v1", "kind": "Secret", "metadata": secret, "stringData": keys}
+        )
         for file in sorted(self._plane.tools.kueue_components.glob("crd/bases/*.yaml")):
             for crd in manifests.read(file):
                 # Kueue hangs at start-up unless these have a conversion webhook.

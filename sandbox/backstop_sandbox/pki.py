@@ -6,15 +6,20 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+
+Key = rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey
 
 
 def write_keys(folder: Path) -> None:
-    """Writes ca.crt, and tls.crt and tls.key for 127.0.0.1."""
-    authority, server = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
+    """Writes ca.crt and ca.key, and tls.crt and tls.key for 127.0.0.1.
+
+    Kueue replaces an authority that is not RSA or lacks its names, which would break its conversion webhook.
+    """
+    authority, server = rsa.generate_private_key(65537, 2048), ec.generate_private_key(ec.SECP256R1())
     now = datetime.now(UTC)
 
-    def certificate(name: str, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
+    def certificate(name: str, key: Key, *hosts: x509.GeneralName) -> x509.CertificateBuilder:
         return (
             x509.CertificateBuilder()
             .subject_name(x509.Name.from_rfc4514_string(f"CN={name}"))
@@ -26,17 +31,19 @@ def write_keys(folder: Path) -> None:
             .add_extension(x509.BasicConstraints(key is authority, None), critical=True)
             .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key()), False)
+            .add_extension(x509.SubjectAlternativeName(hosts), critical=False)
         )
 
     signing = x509.KeyUsage(True, False, False, False, False, True, False, False, False)
-    loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    pem = serialization.Encoding.PEM
+    hosts = x509.IPAddress(ipaddress.ip_address("127.0.0.1")), x509.DNSName("kueue-webhook-service.kueue-system.svc")
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
     folder.mkdir(parents=True, exist_ok=True)
-    for file, builder in (
-        ("ca.crt", certificate("sandbox-ca", authority).add_extension(signing, critical=True)),
-        ("tls.crt", certificate("sandbox", server).add_extension(loopback, critical=False)),
-    ):
-        (folder / file).write_bytes(builder.sign(authority, hashes.SHA256()).public_bytes(pem))
-    (folder / "tls.key").write_bytes(
-        server.private_bytes(pem, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption())
-    )
+    pairs: list[tuple[str, Key, x509.CertificateBuilder]] = [
+        ("ca", authority, certificate("sandbox-ca", authority, x509.DNSName("kueue-ca")).add_extension(signing, True)),
+        ("tls", server, certificate("sandbox", server, *hosts)),
+    ]
+    for name, key, builder in pairs:
+        (folder / f"{name}.crt").write_bytes(builder.sign(authority, hashes.SHA256()).public_bytes(pem))
+        (folder / f"{name}.key").write_bytes(
+            key.private_bytes(pem, serialization.PrivateFormat.TraditionalOpenSSL, plain)
+        )

@@ -8,6 +8,9 @@ from collections.abc import Awaitable, Callable
 from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError
 
+REQUEST_PAUSE = 0.05
+"""The least time between checks that ask a server."""
+
 
 class WaitError(BackstopError):
     pass
@@ -19,11 +22,14 @@ async def until(
     """Polls until the condition is true. An API error counts as not yet."""
     deadline, cause = time.monotonic() + seconds, ""
     while time.monotonic() < deadline:
+        pause = every
         try:
             result = condition()
-            if await result if inspect.isawaitable(result) else result:
+            if inspect.isawaitable(result):
+                pause, result = max(every, REQUEST_PAUSE), await result
+            if result:
                 return
         except ApiError as error:
             cause = f": {error}"
-        await asyncio.sleep(every)
+        await asyncio.sleep(pause)
     raise WaitError(f"gave up after {seconds:g} s waiting for {what}{cause}")

@@ -127,6 +127,8 @@ async def test_other_lost_nodes_by_opt_in(world, state):
     await world.until("the gang to move", lambda: len(set(world.seen.nodes_of("gang")) - {node}) == 2)
     assert world.seen.held() == {"standard": 8}
     assert len(world.evicted("Preempted")) == 1
+    await world.configure({})
+    await world.until("the hold to go with the setting", lambda: not world.seen.holds())
 
 
 async def test_a_hold_shrinks_in_place_and_passes_admission_checks(world):
