@@ -20,7 +20,7 @@ rules:
     resources: [events]
     verbs: [create]
   - apiGroups: [kueue.x-k8s.io]
-    resources: [workloads, clusterqueues, localqueues, cohorts, resourceflavors]
+    resources: [workloads, clusterqueues, localqueues, cohorts, resourceflavors, admissionchecks]
     verbs: [list, watch]
   # To requeue and park.
   - apiGroups: [kueue.x-k8s.io]

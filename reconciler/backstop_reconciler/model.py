@@ -1,6 +1,6 @@
 """The cluster as the planner sees it: small frozen values, in Kueue's words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -8,7 +8,7 @@ from backstop_core import names
 from backstop_core.faults import HealthRecord
 from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
-from backstop_reconciler.stored import VERSION, Recovery, State
+from backstop_reconciler.stored import Recovery, Unfit
 
 KUEUE = "kueue.x-k8s.io/v1beta2"
 HOST_PORT = "host port "
@@ -155,6 +155,13 @@ class Hold:
         return ", ".join(f"{amount} {what.resource}" for what, amount in self.usage.items())
 
 
+class CheckState(NamedTuple):
+    name: str
+    state: str
+    message: str = ""
+    since: float = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Workload:
     ref: Ref
@@ -179,6 +186,8 @@ class Workload:
     ignored: bool = False
     recovery: Recovery | None = None
     hold: Hold | None = None
+    checks: tuple[CheckState, ...] = ()
+    unfit: Unfit | None = None
 
     @property
     def uid(self) -> str:
@@ -196,6 +205,33 @@ class Workload:
     @property
     def pending(self) -> bool:
         return not self.queue and self.active and not self.over
+
+    @property
+    def has_quota(self) -> bool:
+        return bool(self.queue) and not self.over
+
+    @property
+    def returns(self) -> bool:
+        """It is active, or we mean to make it so."""
+        return self.active or self.phase != "done"
+
+    @property
+    def is_unusual(self) -> bool:
+        settled = self.running and self.admitted and all(check.state == "Ready" for check in self.checks)
+        return bool(self.recovery or (self.unfit and self.unfit.waiting) or (self.has_quota and not settled))
+
+    @property
+    def demand(self) -> Amounts:
+        found: dict[str, int] = {}
+        for pod_set in self.pod_sets:
+            for name, amount in pod_set.charge.items():
+                found[name] = found.get(name, 0) + amount * pod_set.count
+        return found
+
+    @property
+    def expendability(self) -> tuple[int, float, str]:
+        """Kueue preempts the lowest first."""
+        return self.priority, -self.reserved_at, self.ref.uid
 
     @property
     def phase(self) -> str:
@@ -274,16 +310,7 @@ class Flavor:
 
 
 @dataclass(frozen=True, slots=True)
-class Snapshot:
-    nodes: Sequence[Node] = ()
-    pods: Sequence[Pod] = ()
-    workloads: Sequence[Workload] = ()
-    queues: Sequence[Queue] = ()
-    cohorts: Sequence[Queue] = ()
-    local_queues: Sequence[LocalQueue] = ()
-    flavors: Sequence[Flavor] = ()
-    owners: Mapping[str, Owner] = field(default_factory=dict)
-    """By UID."""
-    deleted_nodes: Sequence[tuple[Node, float]] = ()
-    """Those that this process saw go, and when."""
-    state: State = field(default_factory=lambda: State(VERSION))
+class AdmissionCheck:
+    ref: Ref
+    ours: bool
+    active: bool

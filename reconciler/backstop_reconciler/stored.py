@@ -38,6 +38,17 @@ class Recovery(Stored, frozen=True):
     parking_rounds: int = 0
 
 
+class Unfit(Stored, frozen=True):
+    """A Workload that the node-fit check has turned back."""
+
+    version: int
+    waiting: bool
+    """We have deactivated it until there is room."""
+    since: float = 0
+    count: int = 1
+    why: str = ""
+
+
 class Gap(Stored, frozen=True):
     """Capacity that a node lost with no agent's word for it."""
 
@@ -67,7 +78,7 @@ class State(Stored, frozen=True):
     """Since when our queues have had no hold in them."""
 
 
-T = TypeVar("T", Recovery, State)
+T = TypeVar("T", Recovery, Unfit, State)
 
 
 def decode(text: str | None, kind: type[T]) -> T | None:
@@ -79,5 +90,5 @@ def decode(text: str | None, kind: type[T]) -> T | None:
     return value if value.version == VERSION else None
 
 
-def encode(value: Recovery | State) -> str:
+def encode(value: Recovery | Unfit | State) -> str:
     return msgspec.json.encode(value, order="deterministic").decode()

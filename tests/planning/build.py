@@ -10,11 +10,12 @@ from backstop_core.notices import Ref
 from backstop_core.settings import Settings
 from backstop_reconciler import model, stored
 from backstop_reconciler.cluster import decode
+from backstop_reconciler.index import Index
 from backstop_reconciler.kueue import decode as kueue
-from backstop_reconciler.model import FlavorResource, Snapshot
-from backstop_reconciler.planning import actions, forecast, planner
-from backstop_reconciler.planning.quota import Ledger
+from backstop_reconciler.model import FlavorResource
+from backstop_reconciler.planning import actions, forecast, outlook, planner
 from backstop_reconciler.planning.view import View
+from backstop_reconciler.snapshot import Snapshot
 from backstop_sandbox import objects
 
 GPU = "nvidia.com/gpu"
@@ -34,7 +35,7 @@ def snapshot_of(items):
         return [convert(raw(item)) for item in items if item["kind"] == kind]
 
     return Snapshot(
-        workloads=of("Workload", kueue.workload),
+        index=Index(workloads=of("Workload", kueue.workload)),
         queues=of("ClusterQueue", kueue.queue),
         cohorts=of("Cohort", kueue.queue),
         local_queues=of("LocalQueue", kueue.local_queue),
@@ -44,8 +45,8 @@ def snapshot_of(items):
 
 def verdict(snapshot, name):
     view = View(snapshot, Settings(), NOW)
-    claimant = next(w for w in snapshot.workloads if w.ref.name == name)
-    ledger = Ledger(view.tree, [w for w in snapshot.workloads if w.running])
+    claimant = next(w for w in view.workloads.values() if w.ref.name == name)
+    ledger = outlook.ledger(view, outlook.leavers(view), holds=[hold for hold in view.holds if hold.running])
     return forecast.forecast(ledger, claimant, view.queue_of(claimant), view.flavors)
 
 
@@ -131,9 +132,7 @@ class Cluster:
         return dataclasses.replace(
             self.snapshot,
             nodes=list(self.nodes.values()),
-            pods=list(self.pods.values()),
-            workloads=list(self.workloads.values()),
-            owners=dict(self.owners),
+            index=Index(self.pods.values(), self.workloads.values(), self.owners.values()),
             deleted_nodes=self.deleted,
             state=self.state,
         )

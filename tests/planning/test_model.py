@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from backstop_reconciler.cluster import decode
+from backstop_reconciler.index import Index
 from backstop_reconciler.model import Node, Taint
 from backstop_reconciler.planning import fit
 from backstop_sandbox.objects import cohort, flavor, group, pod_spec, queue
@@ -104,7 +105,7 @@ def decoded(**spec):
 @pytest.mark.parametrize(("spec", "count"), FITS.values(), ids=FITS)
 def test_how_many_pods_fit(spec, count):
     size, taints = {GPU: 8, "cpu": 8000, "pods": 110}, (Taint("dedicated", "ml"), Taint("soft", "", "PreferNoSchedule"))
-    room = fit.Room([Node("n", "n", {"zone": "a", "rack": "7"}, size, size, taints)])
+    room = fit.Room([Node("n", "n", {"zone": "a", "rack": "7"}, size, size, taints)], Index())
     pod = decoded(**TOLERATED | spec)
     assert 100 - room.seat("job", fit.Shape(100, pod.requests, pod.placement)) == count
 
@@ -113,7 +114,7 @@ def test_more_allocated_than_allocatable_is_no_debt_on_other_nodes():
     cluster = Cluster(nodes=2)
     cluster.node("n0", allocatable={GPU: 2, "cpu": 64_000, "pods": 110})
     cluster.job("old", "q", ["n0"], gpus=6)
-    room = fit.Room.of(cluster.nodes.values(), cluster.pods.values(), lambda pod: pod.workload)
+    room = fit.Room(cluster.nodes.values(), cluster.take().index)
     assert room.seat("new", fit.Shape(1, {GPU: 8}, decoded().placement)) == 0
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import time
-from collections import ChainMap
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,7 +14,9 @@ from backstop_core.mirror import UNSERVED_RETRY_SECONDS, Mirror
 from backstop_core.notices import Ref
 from backstop_reconciler import model, stored
 from backstop_reconciler.cluster import decode
+from backstop_reconciler.index import Index
 from backstop_reconciler.kueue import decode as kueue
+from backstop_reconciler.snapshot import Snapshot
 
 KUEUE_PATH = f"/apis/{model.KUEUE}"
 CONFIGMAPS = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps"
@@ -37,9 +38,11 @@ class Cache:
         self.cohorts = Mirror(kube, f"{KUEUE_PATH}/cohorts", kueue.queue, self._other_changed)
         self.local_queues = Mirror(kube, f"{KUEUE_PATH}/localqueues", kueue.local_queue, self._other_changed)
         self.flavors = Mirror(kube, f"{KUEUE_PATH}/resourceflavors", kueue.flavor, self._other_changed)
+        self.checks = Mirror(kube, f"{KUEUE_PATH}/admissionchecks", kueue.admission_check, self._other_changed)
+        self._index = Index()
         only_state = {"fieldSelector": f"metadata.name={stored.STATE_CONFIGMAP}"}
         self.state = Mirror(kube, CONFIGMAPS, decode.state, self._other_changed, query=only_state)
-        kueue_kinds = (self.workloads, self.queues, self.cohorts, self.local_queues, self.flavors)
+        kueue_kinds = (self.workloads, self.queues, self.cohorts, self.local_queues, self.flavors, self.checks)
         self._mirrors: list[Mirror[Any]] = [self.nodes, self.pods, self.state, *kueue_kinds]
         self._owners: dict[tuple[str, str], Mirror[model.Owner] | None] = {}
         self._undiscovered: set[tuple[str, str]] = set()
@@ -57,18 +60,19 @@ class Cache:
         owners = (m.synced or (m.error and m.error.status in (403, 404)) for m in self._owners.values() if m)
         return all(mirror.synced for mirror in self._mirrors) and all(owners) and not self._undiscovered
 
-    def snapshot(self) -> model.Snapshot:
+    def snapshot(self) -> Snapshot:
+        """Good until the next await: its index is the live one."""
         now = time.time()
         self._deleted = {name: gone for name, gone in self._deleted.items() if now - gone[1] < DELETED_NODE_SECONDS}
-        return model.Snapshot(
+        self._index.settle()
+        return Snapshot(
             list(self.nodes.items.values()),
-            list(self.pods.items.values()),
-            list(self.workloads.items.values()),
+            self._index,
             list(self.queues.items.values()),
             list(self.cohorts.items.values()),
             list(self.local_queues.items.values()),
             list(self.flavors.items.values()),
-            ChainMap(*(mirror.items for mirror in self._owners.values() if mirror)),
+            list(self.checks.items.values()),
             list(self._deleted.values()),
             next(iter(self.state.items.values()), stored.State(stored.VERSION)),
         )
@@ -81,16 +85,19 @@ class Cache:
         self._changed(bool(old and new and (old.record, old.fenced) != (new.record, new.fenced)))
 
     def _pod_changed(self, old: model.Pod | None, new: model.Pod | None) -> None:
+        self._index.put_pod(old, new)
         if new and new.owner and (new.workload or any("/" in resource for resource in new.requests)):
             self._follow([new.owner])
         self._changed(False)
 
     def _workload_changed(self, old: model.Workload | None, new: model.Workload | None) -> None:
+        self._index.put_workload(old, new)
         if new:
             self._follow(new.owners)
         self._changed(bool(new and (new.hold or new.phase != "done")))
 
     def _owner_changed(self, old: model.Owner | None, new: model.Owner | None) -> None:
+        self._index.put_owner(old, new)
         if new and new.parent:
             self._follow([new.parent])
         self._changed(False)

@@ -1,6 +1,7 @@
 """Kueue's v1beta2 objects, from JSON into the model."""
 
 from collections import Counter
+from datetime import datetime
 from typing import Literal
 
 import msgspec
@@ -75,7 +76,15 @@ class _Requested(Wire, frozen=True):
     resources: dict[str, Quantity] = {}
 
 
+class _CheckState(Wire, frozen=True):
+    name: str
+    state: str = "Pending"
+    message: str = ""
+    last_transition_time: datetime | None = None
+
+
 class _WorkloadStatus(Wire, frozen=True):
+    admission_checks: tuple[_CheckState, ...] = ()
     admission: _Admission | None = None
     conditions: tuple[Condition, ...] = ()
     reclaimable_pods: tuple[_Reclaimable, ...] = ()
@@ -171,6 +180,11 @@ def workload(raw: bytes) -> model.Workload:
         ignored=meta.ignored,
         recovery=recovery,
         hold=_hold(item),
+        checks=tuple(
+            model.CheckState(check.name, check.state, check.message, wire.seconds(check.last_transition_time))
+            for check in status.admission_checks
+        ),
+        unfit=stored.decode(meta.annotations.get(names.UNFIT_ANNOTATION), stored.Unfit),
     )
 
 
@@ -236,6 +250,7 @@ class _QueueSpec(Wire, frozen=True):
     stop_policy: str = "None"
     admission_checks_strategy: _Checks = _Checks()
     cluster_queue: str = ""
+    controller_name: str = ""
 
 
 class _QueueStatus(Wire, frozen=True):
@@ -298,6 +313,12 @@ def local_queue(raw: bytes) -> model.LocalQueue:
     return model.LocalQueue(
         meta.ref(KUEUE, "LocalQueue"), item.spec.cluster_queue, item.spec.stop_policy != "None", ours
     )
+
+
+def admission_check(raw: bytes) -> model.AdmissionCheck:
+    item = msgspec.json.decode(raw, type=_Queue)
+    ours, active = item.spec.controller_name == names.NODE_FIT, wire.condition(item.status.conditions, "Active")
+    return model.AdmissionCheck(item.metadata.ref(KUEUE, "AdmissionCheck"), ours, active is not None)
 
 
 class _FlavorSpec(Wire, frozen=True):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from backstop_core.faults import Fault
+from backstop_reconciler.index import total
 from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.planning import fit, matching
 from backstop_reconciler.planning.losses import Loss
@@ -31,7 +32,7 @@ def hits(view: View, losses: Mapping[str, Loss]) -> dict[str, Hit]:
     found: dict[str, list[tuple[bool, Pod, str]]] = {}
     for _, loss in sorted(losses.items()):
         for certain, pod, cause in _suspects(view, loss):
-            workload = view.workload_of.get(pod.uid)
+            workload = view.workload_of(pod)
             if workload and _is_current(view, workload, pod):
                 found.setdefault(workload.uid, []).append((certain, pod, cause))
     result = {}
@@ -79,8 +80,8 @@ def _suspects(view: View, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
                 if pod.troubled_at is not None and pod.troubled_at >= gap.since - STATUS_LAG:
                     yield True, pod, f"{cause}, and pod {pod.name} there failed, restarted or turned unready"
                 elif view.settings.recovery.trust_allocatable and not loss.explained:
-                    mine = view.workload_of.get(pod.uid)
-                    held = sum(p.requests[resource] for p in users if p.placed and view.workload_of.get(p.uid) is mine)
+                    mine = view.workload_of(pod)
+                    held = sum(p.requests[resource] for p in users if p.placed and view.workload_of(p) is mine)
                     if held > offered:
                         yield True, pod, f"{cause}, and this job holds {held}"
 
@@ -90,7 +91,7 @@ def _on_device(view: View, loss: Loss, fault: Fault, pods: list[Pod]) -> Iterato
     named = loss.node.record.holders.get(fault.device)
     holders = {holder.pod: holder for holder in named or ()}
     for pod in pods:
-        workload, gpus = view.workload_of.get(pod.uid), view.gpus(pod.requests)
+        workload, gpus = view.workload_of(pod), view.gpus(pod.requests)
         if not workload or (fault.fabric and sum(view.gpu_usage(workload.usage).values()) == 1):
             continue
         holder = holders.get(f"{pod.namespace}/{pod.name}")
@@ -135,7 +136,7 @@ def stranded(view: View, losses: Mapping[str, Loss], room: fit.Room) -> dict[str
 def _would_take(view: View, losses: Iterable[Loss], shape: fit.Shape) -> Iterator[str]:
     for loss in sorted(losses, key=lambda loss: loss.node.name):
         node = loss.node
-        tenants = (pod.requests for pod in view.pods_on[node.name] if pod.placed)
+        tenants = total(pod.requests for pod in view.pods_on[node.name] if pod.placed)
         # Of a deleted node only the accelerators are remembered.
         needs = shape.requests if node.uid else view.gpus(shape.requests)
         suits = matching.selects(shape.placement, node)

@@ -1,9 +1,10 @@
 """Lost and usable GPUs, for each set of flavors that share nodes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from backstop_reconciler.model import FlavorResource, Node, Pod
+from backstop_reconciler.index import NOBODY, VACANT
+from backstop_reconciler.model import FlavorResource, Node
 from backstop_reconciler.planning.losses import Loss
 from backstop_reconciler.planning.view import View
 
@@ -27,15 +28,20 @@ def is_open(node: Node, loss: Loss | None) -> bool:
     return node.ready and not node.cordoned and not (loss and loss.closed)
 
 
-def pools(view: View, losses: Mapping[str, Loss], stays: Callable[[Pod], bool]) -> list[Pool]:
-    """The pools that have lost something. `stays` tells the pods of admitted Workloads that are staying."""
+def pools(
+    view: View, losses: Mapping[str, Loss], leaving: Collection[str], resources: Collection[str] | None = None
+) -> list[Pool]:
+    """The pools that have lost something, or all pools of the given resources.
+
+    `leaving` has the UIDs of admitted Workloads that will not stay.
+    """
     quotas: dict[FlavorResource, int] = {}
     for account in view.tree.accounts():
         for what, quota in account.spec.quotas.items():
             quotas[what] = quotas.get(what, 0) + quota.nominal
     nodes = {**view.nodes, **{name: loss.node for name, loss in losses.items()}}
     found = []
-    for resource in sorted({name for loss in losses.values() for name in loss.inventory}):
+    for resource in sorted(resources or {name for loss in losses.values() for name in loss.inventory}):
         flavors = [f for f in view.flavors.values() if quotas.get(FlavorResource(f.name, resource))]
         having = [
             node
@@ -50,22 +56,25 @@ def pools(view: View, losses: Mapping[str, Loss], stays: Callable[[Pod], bool]) 
                 names, members = names | other[0], members | other[1]
             groups.append((names, members))
         for names, members in groups:
-            counts = {name: _count(view, nodes[name], losses.get(name), resource, stays) for name in sorted(members)}
-            if lost := {name: count for name, (_, count) in counts.items() if count}:
+            if resources is None and members.isdisjoint(losses):
+                continue
+            counts = {name: _count(view, nodes[name], losses.get(name), resource, leaving) for name in members}
+            lost = {name: counts[name][1] for name in sorted(members & losses.keys()) if counts[name][1]}
+            if lost or resources is not None:
                 total = sum(quotas[FlavorResource(name, resource)] for name in names)
                 found.append(Pool(resource, tuple(sorted(names)), total, sum(n for n, _ in counts.values()), lost))
     return found
 
 
-def _count(view: View, node: Node, loss: Loss | None, resource: str, stays: Callable[[Pod], bool]) -> tuple[int, int]:
+def _count(view: View, node: Node, loss: Loss | None, resource: str, leaving: Collection[str]) -> tuple[int, int]:
     """Usable and lost. What pods outside Kueue hold is neither."""
-    staying = foreign = 0
-    for pod in view.pods_on[node.name]:
-        if pod.placed and (count := pod.requests.get(resource, 0)):
-            staying += count * stays(pod)
-            foreign += count * (pod.uid not in view.workload_of)
+    tenants = view.index.tenancies.get(node.name, VACANT).tenants
+    foreign = tenants[NOBODY].get(resource, 0) if NOBODY in tenants else 0
     # An unexplained dip that has not lasted may be a device plugin restart.
     offered = (node.allocatable if loss else node.capacity).get(resource, 0)
+    if not loss and is_open(node, None):
+        return max(0, offered - foreign), 0
+    staying = sum(held.get(resource, 0) for uid, held in tenants.items() if uid not in leaving) - foreign
     usable = max(staying, offered - foreign if is_open(node, loss) else 0)
     if not loss:
         return usable, 0

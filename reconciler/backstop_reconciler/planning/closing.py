@@ -28,7 +28,7 @@ def finish(view: View, workload: Workload, outcome: str, message: str, warning: 
 
 def endings(view: View, hit: Collection[str], halted: bool) -> dict[str, Advance]:
     """By UID. `halted`: we may start nothing."""
-    found = (_close(view, w, halted) for w in view.workloads.values() if w.phase != "done" and not w.deleting)
+    found = (_close(view, w, halted) for w in view.unusual if w.phase != "done" and not w.deleting)
     # A job that is hit again as it lands has not recovered.
     return {s.workload.uid: s for s in found if s and not (s.workload.uid in hit and s.recovery.outcome == "Recovered")}
 

@@ -1,16 +1,16 @@
 """Whether pods fit on nodes, as the scheduler would see it once those on their way out have gone."""
 
+import copy
 import dataclasses
+import heapq
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from backstop_core.quantity import Amounts
+from backstop_reconciler.index import NOBODY, VACANT, Index, Tenancy, total
 from backstop_reconciler.model import HOST_PORT, Flavor, Node, Placement, Pod, Requirement, Workload
 from backstop_reconciler.planning import matching
-
-NOBODY = ""
-"""The tenant of pods that belong to no Workload."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,93 +42,118 @@ def _difficulty(shape: Shape) -> tuple[int, int, int]:
     return devices, len(shape.placement.required) + len(shape.placement.any_of), shape.requests.get("cpu", 0)
 
 
-def slots(requests: Amounts, allocatable: Amounts, tenants: Iterable[Amounts]) -> int:
-    """How many such pods a node has room for beside its tenants."""
-    tenants = list(tenants)
-    room = (
-        (allocatable.get(name, name.startswith(HOST_PORT)) - sum(held.get(name, 0) for held in tenants)) // amount
-        for name, amount in requests.items()
-        if amount
-    )
-    return max(0, min(room, default=0))
+def slots(requests: Amounts, allocatable: Amounts, used: Amounts) -> int:
+    """How many such pods a node has room for."""
+    room = None
+    for name, amount in requests.items():
+        if amount:
+            free = (allocatable.get(name) or name.startswith(HOST_PORT)) - used.get(name, 0)
+            if free < amount:
+                return 0
+            room = free // amount if room is None else min(room, free // amount)
+    return room or 0
 
 
 class Room:
-    """The open nodes and who is on them. Scratch space, like the Ledger: `fork` to try something."""
+    """The open nodes and who is on them. Scratch space, like the Ledger: `fork` to try something.
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        self.nodes = {node.name: node for node in sorted(nodes, key=lambda node: node.name)}
-        self.tenants: dict[str, Mapping[str, Amounts]] = dict.fromkeys(self.nodes, {})  # noqa: RUF024
-        """By node, then by Workload's UID. The inner mappings are replaced, never changed."""
-        self.homes: dict[str, frozenset[str]] = {}
+    With `as_now`, pods that are on their way out still take their room.
+    """
+
+    def __init__(self, nodes: Iterable[Node], index: Index, as_now: bool = False) -> None:
+        self.nodes, self._index, self._as_now = {node.name: node for node in nodes}, index, as_now
         self.waiting: list[tuple[str, Shape]] = []
         """Unbound pods that fit nowhere yet. They are first in line when room appears."""
-        self._suitable: dict[Placement, dict[str, None]] = {}
-
-    @classmethod
-    def of(cls, nodes: Iterable[Node], pods: Iterable[Pod], tenant_of: Callable[[Pod], str | None]) -> "Room":
-        """`tenant_of` gives None for a pod that is on its way out."""
-        room, unbound = cls(nodes), Counter[tuple[str, tuple[tuple[str, int], ...], Placement]]()
-        for pod in pods:
-            if pod.state == "live" and (tenant := tenant_of(pod)) is not None:
-                if pod.node in room.nodes:
-                    room._add(tenant, pod.node, pod.requests, 1)
-                elif not pod.node:
-                    unbound[tenant, tuple(pod.requests.items()), pod.placement] += 1
-        shapes = [(tenant, Shape(n, dict(requests), placement)) for (tenant, requests, placement), n in unbound.items()]
-        room.waiting = sorted(shapes, key=lambda entry: entry[0])
-        room._seat_waiting(None)
-        return room
+        self._changed: dict[str, Tenancy] = {}
+        self._homes: dict[str, frozenset[str]] = {}
+        self._suits: dict[Placement, dict[str, bool]] = {}
+        self._roomy: dict[tuple[tuple[str, int], ...], list[str]] = {}
 
     def fork(self) -> "Room":
-        copy = Room(())
-        copy.nodes, copy._suitable = self.nodes, self._suitable
-        copy.tenants, copy.homes, copy.waiting = dict(self.tenants), dict(self.homes), self.waiting
-        return copy
+        other = copy.copy(self)
+        other._changed, other._homes = dict(self._changed), dict(self._homes)
+        return other
 
-    def suitable(self, placement: Placement) -> Collection[str]:
-        if placement not in self._suitable:
-            found = (name for name, node in self.nodes.items() if matching.suits_node(placement, node))
-            self._suitable[placement] = dict.fromkeys(found)
-        return self._suitable[placement]
+    def tenancy(self, node: str) -> Tenancy:
+        return self._changed.get(node) or self._index.tenancies.get(node, VACANT)
+
+    def homes(self, tenant: str) -> frozenset[str]:
+        if tenant not in self._homes:
+            return frozenset(pod.node for pod in self._index.pods_of[tenant] if pod.placed and pod.node in self.nodes)
+        return self._homes[tenant]
+
+    def suitable(self, placement: Placement) -> Callable[[str], bool]:
+        known = self._suits.setdefault(placement, {})
+
+        def suits(node: str) -> bool:
+            if node not in known:
+                known[node] = node in self.nodes and matching.suits_node(placement, self.nodes[node])
+            return known[node]
+
+        return suits
 
     def slots(self, node: str, shape: Shape, without: Collection[str] = ()) -> int:
-        staying = (held for tenant, held in self.tenants[node].items() if tenant not in without)
-        return slots(shape.requests, self.nodes[node].allocatable, staying)
+        tenancy = self.tenancy(node)
+        used = total(held for name, held in tenancy.tenants.items() if name not in without) if without else tenancy.used
+        if self._as_now and tenancy.departing:
+            used = total((used, tenancy.departing))
+        return slots(shape.requests, self.nodes[node].allocatable, used)
 
     def seat(self, tenant: str, shape: Shape, among: Collection[str] | None = None) -> int:
         """Places as many of the pods as fit, and returns how many are left."""
-        left, suitable = shape.count, self.suitable(shape.placement)
-        for node in suitable if among is None else sorted(name for name in among if name in suitable):
+        left, suits = shape.count, self.suitable(shape.placement)
+        nodes = heapq.merge(self._with_room(shape), sorted(self._changed)) if among is None else sorted(among)
+        for node in nodes:
             if not left:
                 break
-            if count := min(left, self.slots(node, shape)):
-                self._add(tenant, node, shape.requests, count)
+            if node in self.nodes and (count := min(left, self.slots(node, shape))) and suits(node):
+                self._add(tenant, node, {name: amount * count for name, amount in shape.requests.items()})
                 left -= count
         return left
 
     def seat_all(self, tenant: str, shapes: Iterable[Shape]) -> bool:
         return all(self.seat(tenant, shape) == 0 for shape in shapes)
 
+    def line_up(self, pods: Iterable[tuple[str, Pod]]) -> None:
+        """Seats unbound pods, each given with its tenant. Those left over wait."""
+        alike = Counter((tenant, tuple(pod.requests.items()), pod.placement) for tenant, pod in pods)
+        shapes = [(tenant, Shape(n, dict(requests), placement)) for (tenant, requests, placement), n in alike.items()]
+        self.waiting = sorted(shapes, key=lambda entry: entry[0])
+        self._seat_waiting(None)
+
     def evict(self, tenants: Collection[str]) -> frozenset[str]:
         """Returns the nodes that they left."""
-        freed = frozenset(node for tenant in tenants for node in self.homes.pop(tenant, ()))
+        freed = frozenset(node for tenant in tenants for node in self.homes(tenant))
+        self._homes |= dict.fromkeys(tenants, frozenset[str]())
         for node in freed:
-            self.tenants[node] = {name: held for name, held in self.tenants[node].items() if name not in tenants}
+            before = self.tenancy(node)
+            staying = {name: held for name, held in before.tenants.items() if name not in tenants}
+            going = (held for name, held in before.tenants.items() if name in tenants)
+            self._changed[node] = Tenancy(staying, total(staying.values()), total((before.departing, *going)))
         self.waiting = [entry for entry in self.waiting if entry[0] not in tenants]
         self._seat_waiting(freed)
         return freed
+
+    def _with_room(self, shape: Shape) -> list[str]:
+        """The nodes that had room for such a pod before anything was tried."""
+        # Devices run out first, so asking for them first rules out most nodes at once.
+        key = tuple(sorted(shape.requests.items(), key=lambda item: ("/" not in item[0], item)))
+        if key not in self._roomy:
+            requests, tenancies = dict(key), self._index.tenancies
+            self._roomy[key] = sorted(
+                name
+                for name, node in self.nodes.items()
+                if slots(requests, node.allocatable, tenancies.get(name, VACANT).used)
+            )
+        return self._roomy[key]
 
     def _seat_waiting(self, among: Collection[str] | None) -> None:
         left = ((tenant, shape, self.seat(tenant, shape, among)) for tenant, shape in self.waiting)
         self.waiting = [(tenant, dataclasses.replace(shape, count=count)) for tenant, shape, count in left if count]
 
-    def _add(self, tenant: str, node: str, requests: Amounts, count: int) -> None:
-        held = self.tenants[node].get(tenant)
-        if held or count > 1:
-            total = Counter(held or {})
-            total.update({name: amount * count for name, amount in requests.items()})
-            requests = total
-        self.tenants[node] = {**self.tenants[node], tenant: requests}
-        if tenant != NOBODY and not held:
-            self.homes[tenant] = self.homes.get(tenant, frozenset()) | {node}
+    def _add(self, tenant: str, node: str, amounts: Amounts) -> None:
+        before = self.tenancy(node)
+        tenants = {**before.tenants, tenant: total((before.tenants.get(tenant, {}), amounts))}
+        self._changed[node] = Tenancy(tenants, total((before.used, amounts)), before.departing)
+        if tenant != NOBODY:
+            self._homes[tenant] = self.homes(tenant) | {node}

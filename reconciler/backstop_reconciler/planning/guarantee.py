@@ -2,23 +2,50 @@
 
 from collections.abc import Iterable
 
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model import Usage, Workload
 from backstop_reconciler.planning.quota import Account, Ledger
 from backstop_reconciler.planning.view import View
 
 
-def guarantors(view: View, workloads: Iterable[Workload]) -> dict[str, Account]:
-    """By UID: its own queue, or a Cohort below the root. Ranked by priority, then age."""
-    book, found = Ledger(view.tree), {}
-    left = [(w, queue) for w in sorted(workloads, key=lambda w: w.rank) if (queue := view.queue_of(w))]
-    for height in range(max((queue.root.height for _, queue in left), default=0) + 1):
-        for workload, queue in left:
-            usage = view.claim(workload)
-            usage = view.gpu_usage(usage) or usage
-            owner = book.owner_of(queue, usage)
-            # The root lends to everyone, so its quota is a guarantee against no one.
-            if owner and owner.height <= height and (owner is queue or owner.parent):
-                found[workload.uid] = owner
-                book.charge(queue, usage)
-        left = [entry for entry in left if entry[0].uid not in found]
-    return found
+class Guarantors:
+    """Ranks by priority, then age, the members of a ledger and those who are on their way back to it."""
+
+    def __init__(self, view: View, ledger: Ledger, returning: Iterable[Workload] = ()) -> None:
+        self._view, self._ledger = view, ledger
+        self._returning = [(workload, view.queue_of(workload)) for workload in returning]
+        self._branches: dict[Account, dict[str, Account]] = {}
+
+    def of(self, workload: Workload) -> Account | None:
+        """Its own queue, or a Cohort below the root: the root lends to all, so it guarantees against no one."""
+        if not (queue := self._view.queue_of(workload)):
+            return None
+        branch = queue
+        while branch.parent and branch.parent.parent:
+            branch = branch.parent
+        if branch not in self._branches:
+            self._branches[branch] = self._rank(branch)
+        return self._branches[branch].get(workload.uid)
+
+    def _rank(self, branch: Account) -> dict[str, Account]:
+        book, found = Ledger(self._view.tree), {}
+        left: list[tuple[Workload, Account, Usage]] = []
+        for queue in branch.queues():
+            returning = (workload for workload, home in self._returning if home is queue)
+            room = dict(queue.total)
+            for workload in sorted((*self._ledger.members(queue), *returning), key=lambda w: w.rank):
+                usage = self._view.claim(workload)
+                usage = self._view.gpu_usage(usage) or usage
+                if all(amount <= room.get(what, 0) for what, amount in usage.items()):
+                    found[workload.uid] = queue
+                    room |= {what: room.get(what, 0) - amount for what, amount in usage.items()}
+                elif branch.is_cohort:
+                    left.append((workload, queue, usage))
+            book.charge(queue, {what: queue.total[what] - rest for what, rest in room.items()})
+        left.sort(key=lambda entry: entry[0].rank)
+        for height in range(1, branch.height + 1):
+            for workload, queue, usage in left:
+                owner = None if workload.uid in found else book.owner_of(queue, usage)
+                if owner and owner.parent and owner.height <= height:
+                    found[workload.uid] = owner
+                    book.charge(queue, usage)
+        return found

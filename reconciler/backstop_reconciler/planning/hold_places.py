@@ -2,11 +2,12 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from backstop_core.quantity import Amounts
 from backstop_reconciler.model import FlavorResource, Queue, Quota, ResourceGroup, Usage, Workload
 from backstop_reconciler.planning.capacity import Pool
 from backstop_reconciler.planning.losses import Loss
@@ -50,10 +51,15 @@ class Tier(IntEnum):
 
 
 def place(
-    view: View, pools: Sequence[Pool], losses: Mapping[str, Loss], ledger: Ledger, victims: Sequence[Victim]
+    view: View,
+    pools: Sequence[Pool],
+    losses: Mapping[str, Loss],
+    ledger: Ledger,
+    victims: Sequence[Victim],
+    leaving: Iterable[Workload],
 ) -> Counter[Place]:
     """The holds that should exist. The ledger has the Workloads that stay, and no holds."""
-    placer = _Placer(view, ledger, victims)
+    placer = _Placer(view, ledger, victims, leaving)
     for pool in pools:
         for what, amount, victim in _shares(view, pool, losses, victims):
             placer.put(what, amount, victim)
@@ -88,25 +94,28 @@ def _shares(
 
 
 class _Placer:
-    def __init__(self, view: View, ledger: Ledger, victims: Sequence[Victim]) -> None:
+    def __init__(self, view: View, ledger: Ledger, victims: Sequence[Victim], leaving: Iterable[Workload]) -> None:
         self.view, self.victims = view, victims
         self.placed: Counter[Place] = Counter()
         self.book = ledger.fork()
-        booked = {member.uid for queue in view.tree.queues.values() for member in ledger.members(queue)}
+        self.wanted = Counter[tuple[Account, str]]()
+        for key, demand in view.index.demands.items():
+            local = view.local_queues.get(key)
+            self._want(view.tree.queues.get(local.queue if local else ""), demand, 1)
+        for workload in leaving:
+            self._want(view.queue_of(workload), workload.demand, workload.returns)
         for victim in victims:
-            if victim.guarantor and victim.workload.uid not in booked:
-                booked.add(victim.workload.uid)
+            if victim.guarantor and (ledger.lacks(victim.workload) or not victim.workload.has_quota):
                 self.book.charge(victim.queue, victim.usage)
+                self._want(victim.queue, victim.workload.demand, -1)
         self.existing = Counter[tuple[str, FlavorResource]]()
         for workload in view.holds:
             if workload.hold and not workload.hold.earmark_for:
                 self.existing.update({(workload.hold.queue, what): n for what, n in workload.hold.usage.items()})
-        self.wanted = Counter[tuple[Account, str]]()
-        for workload in view.workloads.values():
-            returns = (workload.active or workload.phase != "done") and not workload.over
-            if returns and workload.uid not in booked and (queue := view.queue_of(workload)):
-                for pod_set in workload.pod_sets:
-                    self.wanted.update({(queue, name): n * pod_set.count for name, n in pod_set.charge.items()})
+
+    def _want(self, queue: Account | None, demand: Amounts, times: int) -> None:
+        if queue:
+            self.wanted.update({(queue, name): amount * times for name, amount in demand.items()})
 
     def put(self, what: FlavorResource, amount: int, victim: Victim | None) -> None:
         for tier in Tier:

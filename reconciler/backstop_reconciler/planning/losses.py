@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from backstop_core.faults import WITHDRAWN, Fault
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
-from backstop_reconciler.model import Node, Snapshot
+from backstop_reconciler.model import Node
+from backstop_reconciler.snapshot import Snapshot
 from backstop_reconciler.stored import Gap
 
 
@@ -33,7 +34,17 @@ def _accelerators(amounts: Amounts, settings: Settings) -> dict[str, int]:
 def gaps(snapshot: Snapshot, settings: Settings, now: float) -> tuple[Gap, ...]:
     """The gaps to remember, young ones included."""
     before: dict[tuple[str, str], Gap] = {(gap.node, gap.cause): gap for gap in snapshot.state.gaps}
-    found = [gap for node in snapshot.nodes if not node.ignored for gap in _node_gaps(node, before, settings, now)]
+    known, others = {gap.node for gap in before.values()}, bool(settings.recovery.lost_nodes)
+    found: list[Gap] = []
+    # Nodes share their amounts, so nearly all are cleared by a look-up.
+    whole: dict[tuple[int, int], bool] = {}
+    for node in snapshot.nodes:
+        amounts = id(node.capacity), id(node.allocatable)
+        if amounts not in whole:
+            whole[amounts] = not _is_short(node, settings)
+        odd = not whole[amounts] or node.name in known or (others and (node.cordoned or not node.ready))
+        if odd and not node.ignored:
+            found += _node_gaps(node, before, settings, now)
     if "Deleted" in settings.recovery.lost_nodes:
         keys = {key for flavor in snapshot.flavors for key in flavor.labels}
         deleted = {gap.node: gap for gap in before.values() if gap.cause == "Deleted"}
@@ -46,10 +57,14 @@ def gaps(snapshot: Snapshot, settings: Settings, now: float) -> tuple[Gap, ...]:
     return tuple(sorted(found, key=lambda gap: (gap.node, gap.cause)))
 
 
+def _is_short(node: Node, settings: Settings) -> bool:
+    return any(node.allocatable.get(name, 0) < n for name, n in _accelerators(node.capacity, settings).items())
+
+
 def _node_gaps(node: Node, before: Mapping[tuple[str, str], Gap], settings: Settings, now: float) -> Iterator[Gap]:
     old = before.get((node.name, "Withdrawn"))
     capacity = _accelerators(node.capacity, settings)
-    short = any(node.allocatable.get(name, 0) < count for name, count in capacity.items())
+    short = _is_short(node, settings)
     # A kubelet lowers capacity too once a plugin has been away for minutes, or comes back without a GPU.
     shrunk = old and (not capacity or any(0 < capacity.get(name, 0) < n for name, n in old.inventory.items()))
     if old and (short or shrunk or not node.ready):
@@ -75,9 +90,10 @@ def find(snapshot: Snapshot, known: tuple[Gap, ...], settings: Settings, now: fl
     deleted = [Node(g.node, "", g.labels, g.inventory, {}, ready=False) for g in known if g.cause == "Deleted"]
     losses = {}
     for node in (*snapshot.nodes, *deleted):
-        record, young = node.record, by_node.get(node.name, {})
-        if node.ignored or not (young or (record and record.faults) or node.fenced):
+        record = node.record
+        if not (node.name in by_node or (record and record.faults) or (node.taints and node.fenced)) or node.ignored:
             continue
+        young = by_node.get(node.name, {})
         faults = record.faults if record else ()
         ripe = {cause: gap for cause, gap in young.items() if now - gap.since >= settings.recovery.withdrawn_for}
         withheld = bool(record and record.withheld)
@@ -111,7 +127,7 @@ def breaker(snapshot: Snapshot, losses: Mapping[str, Loss], settings: Settings, 
     faulty = {
         node.name
         for node in snapshot.nodes
-        if node.record and not node.ignored
+        if node.record and node.record.faults and not node.ignored
         if any(f.wants_fence and f.repair != "seen" and f.since >= start for f in node.record.faults)
     }
     for name, loss in losses.items():
@@ -129,7 +145,9 @@ def grants(snapshot: Snapshot, settings: Settings, now: float) -> dict[str, froz
     """Soft faults that may be fenced. They wait one poll, in which a fleet-wide sign opens the breaker."""
     found = {}
     for node in snapshot.nodes:
-        waiting = [f for f in node.record.faults if f.needs_grant and f.repair != "seen"] if node.record else []
+        if not (node.record and node.record.faults):
+            continue
+        waiting = [f for f in node.record.faults if f.needs_grant and f.repair != "seen"]
         if ripe := frozenset(f.id for f in waiting if now - f.since >= settings.detection.poll_interval):
             found[node.name] = ripe
     return found

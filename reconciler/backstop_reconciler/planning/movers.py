@@ -31,7 +31,7 @@ def choose(
 
     consider(hits.values())
     if any(pod.unschedulable_since is not None for pod in view.pods_on[""]):
-        stranded = affected.stranded(view, losses, outlook.room(view, losses, movers))
+        stranded = affected.stranded(view, losses, outlook.room(view, losses, outlook.leavers(view, movers)))
         consider(hit for uid, hit in stranded.items() if uid not in hits)
     while True:
         survey = outlook.survey(view, losses, movers)

@@ -3,12 +3,14 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from backstop_reconciler.model import Pod, Workload
-from backstop_reconciler.planning import capacity, fit, guarantee, hold_changes, hold_places
+from backstop_reconciler.index import NOBODY
+from backstop_reconciler.model import Workload
+from backstop_reconciler.planning import capacity, fit, hold_changes, hold_places
 from backstop_reconciler.planning.affected import Hit
+from backstop_reconciler.planning.guarantee import Guarantors
 from backstop_reconciler.planning.hold_places import Place, Victim
 from backstop_reconciler.planning.losses import Loss
-from backstop_reconciler.planning.quota import Account, Ledger, Tree
+from backstop_reconciler.planning.quota import Ledger, Tree
 from backstop_reconciler.planning.routes import Route, Router, Way
 from backstop_reconciler.planning.view import View
 
@@ -27,7 +29,7 @@ class Outlook:
     pools: list[capacity.Pool]
     holds: Mapping[Place, int]
     routes: Mapping[str, Route]
-    guarantors: Mapping[str, Account]
+    guarantors: Guarantors
     staying: Ledger
 
     @property
@@ -40,26 +42,34 @@ def _parked(routes: Iterable[Route]) -> frozenset[str]:
     return frozenset(w.uid for route in routes if route.way == Way.PARK for w in route.verdict.victims)
 
 
-def _staying(view: View, leaving: Collection[str]) -> dict[str, Workload]:
-    return {
-        uid: workload
-        for uid, workload in view.workloads.items()
-        if uid not in leaving and (workload.running or (view.is_stuck(workload) and not workload.over))
-    }
+def leavers(view: View, moving: Iterable[str] = ()) -> dict[str, Workload]:
+    """Those with quota who are about to give it up."""
+    evicted = (w for w in view.unusual if not (w.running or view.is_stuck(w)))
+    return {w.uid: w for w in (*evicted, *(view.workloads[uid] for uid in moving)) if w.has_quota}
 
 
-def room(view: View, losses: Mapping[str, Loss], leaving: Collection[str]) -> fit.Room:
-    staying = _staying(view, leaving)
+def ledger(
+    view: View, leaving: Mapping[str, Workload], tree: Tree | None = None, holds: Iterable[Workload] = ()
+) -> Ledger:
+    found = Ledger(tree or view.tree, view.index.rosters, holds)
+    for workload in leaving.values():
+        if workload.queue in found.tree.queues:
+            found.remove(workload)
+    return found
 
-    def tenant_of(pod: Pod) -> str | None:
-        workload = view.workload_of.get(pod.uid)
-        return fit.NOBODY if not workload else workload.uid if workload.uid in staying else None
 
+def room(view: View, losses: Mapping[str, Loss], leaving: Collection[str], as_now: bool = False) -> fit.Room:
     nodes = (node for node in view.snapshot.nodes if capacity.is_open(node, losses.get(node.name)))
-    found = fit.Room.of(nodes, view.snapshot.pods, tenant_of)
-    for workload in sorted((w for w in staying.values() if w.phase == "queued"), key=lambda w: w.rank):
+    found = fit.Room(nodes, view.index, as_now)
+    found.evict(leaving)
+    unbound = ((view.workload_of(pod), pod) for pod in view.pods_on[""] if pod.state == "live")
+    found.line_up(
+        (w.uid if w else NOBODY, pod) for w, pod in unbound if not w or (w.has_quota and w.uid not in leaving)
+    )
+    for workload in view.unusual:
         # Readmitted a moment ago: its pods are on their way.
-        if not any(pod.state == "live" for pod in view.pods_of[workload.uid]):
+        landing = workload.phase == "queued" and workload.has_quota and workload.uid not in leaving
+        if landing and not any(pod.state == "live" for pod in view.pods_of[workload.uid]):
             found.seat_all(workload.uid, fit.gang(workload, [p.flavors for p in workload.pod_sets], view.flavors))
     return found
 
@@ -84,35 +94,33 @@ def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, Mover]) 
 def _survey(
     view: View, losses: Mapping[str, Loss], movers: Mapping[str, Mover], parking: Mapping[str, Route]
 ) -> Outlook:
-    leaving = {*movers, *_parked(parking.values())}
-    staying = _staying(view, leaving)
-    guarantors = guarantee.guarantors(view, [*staying.values(), *(mover.workload for mover in movers.values())])
-    ledger = Ledger(view.tree, staying.values())
-    pools = capacity.pools(
-        view, losses, lambda pod: (w := view.workload_of.get(pod.uid)) is not None and w.uid in staying
-    )
-
+    leaving = leavers(view, (*movers, *_parked(parking.values())))
+    staying = ledger(view, leaving)
+    guarantors = Guarantors(view, staying, [mover.workload for mover in movers.values()])
+    pools = capacity.pools(view, losses, leaving.keys())
     victims = []
-    for workload in [*(w for w in staying.values() if w.recovery), *(mover.workload for mover in movers.values())]:
+    recovered = (w for w in view.unusual if w.recovery and w.has_quota and w.uid not in leaving)
+    for workload in sorted([*recovered, *(mover.workload for mover in movers.values())], key=lambda w: w.rank):
         hit = movers[workload.uid].hit if workload.uid in movers else None
         nodes = (*(hit.nodes if hit else ()), *(workload.recovery.nodes if workload.recovery else ()))
         if (queue := view.queue_of(workload)) and not losses.keys().isdisjoint(nodes):
             recovering = workload.uid in movers or workload.phase == "queued"
-            victims.append(
-                Victim(workload, queue, guarantors.get(workload.uid), view.claim(workload), nodes, recovering)
-            )
-    victims.sort(key=lambda victim: victim.workload.rank)
-    holds = hold_places.place(view, pools, losses, ledger, victims) if view.settings.recovery.holds else {}
-
+            victims.append(Victim(workload, queue, guarantors.of(workload), view.claim(workload), nodes, recovering))
+    holds: Mapping[Place, int] = {}
+    if view.settings.recovery.holds and pools:
+        holds = hold_places.place(view, pools, losses, staying, victims, leaving.values())
     routes = {}
     if movers:
         queues = {queue.name: queue for queue in [*(place.queue() for place in holds), *view.snapshot.queues]}
         tree = Tree(queues.values(), view.snapshot.cohorts)
-        book = Ledger(tree, [*staying.values(), *hold_changes.as_workloads(holds, view.now)])
+        book = ledger(view, leaving, tree, hold_changes.as_workloads(holds, view.now))
         router = Router(view, book, room(view, losses, leaving), guarantors, movers.keys())
         # Room that borrowers have already given up for one job is not handed to another.
         promised = {w.hold.earmark_for for w in view.holds if w.hold} | parking.keys()
-        promised |= {w.recovery.parked_for for w in view.workloads.values() if w.recovery}
-        for uid in sorted(movers, key=lambda u: (u not in promised, u not in guarantors, movers[u].workload.rank)):
-            routes[uid] = router.route(movers[uid].workload, movers[uid].may_park)
-    return Outlook(pools, holds, routes, guarantors, ledger)
+        promised |= {w.recovery.parked_for for w in view.unusual if w.recovery}
+
+        def turn(mover: Mover) -> tuple[object, ...]:
+            return mover.workload.uid not in promised, not guarantors.of(mover.workload), mover.workload.rank
+
+        routes = {m.workload.uid: router.route(m.workload, m.may_park) for m in sorted(movers.values(), key=turn)}
+    return Outlook(pools, holds, routes, guarantors, staying)

@@ -2,18 +2,20 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from backstop_reconciler.model import Usage, Workload
-from backstop_reconciler.planning import fit, forecast, preemption
+from backstop_reconciler.planning import fit, forecast
+from backstop_reconciler.planning.borrowers import Borrowers
 from backstop_reconciler.planning.quota import Account, Ledger
 from backstop_reconciler.planning.view import View
 
 EXHAUSTIVE_UP_TO = 8
 """Borrowers on one node. With more, the cheapest are taken until a pod fits."""
 
-Cost = tuple[float, float, float]
+NODES_COMPARED = 16
+"""In a large cluster only the nodes that look cheapest are compared, this many more than the pods."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,39 +25,19 @@ class Parking:
     """Kueue's, once they have gone."""
 
 
-def borrowers(
-    ledger: Ledger,
-    claimant: Workload,
-    queue: Account,
-    guarantors: Mapping[str, Account],
-    may_stop: Callable[[Workload], bool],
-) -> dict[str, Workload]:
-    """Those whom the claimant's queue may reclaim from: outside its guarantor, with no guarantee against it."""
-    shared = set(queue.path())
-    return {
-        other.uid: other
-        for peer in queue.root.queues()
-        if guarantors[claimant.uid] not in peer.path()
-        for other in ledger.members(peer)
-        if other.running and not other.hold and guarantors.get(other.uid, queue) in shared
-        if preemption.allowed(queue.spec.policy.reclaim, claimant, other) and may_stop(other)
-    }
-
-
 def search(
-    view: View, ledger: Ledger, room: fit.Room, claimant: Workload, queue: Account, eligible: Mapping[str, Workload]
+    view: View, ledger: Ledger, room: fit.Room, claimant: Workload, queue: Account, borrowers: Borrowers
 ) -> Parking | None:
     # The flavors that Kueue would pick with no borrower in the way, or else those that it had.
-    emptied = ledger.fork()
-    for borrower in eligible.values():
-        emptied.remove(borrower)
+    eligible, emptied = borrowers.open_to(claimant, queue, ledger), Ledger(ledger.tree)
+    if any(len(group.flavors) > 1 for group in queue.spec.groups):
+        emptied = ledger.fork()
+        for uid in filter(eligible, borrowers.ranked):
+            emptied.remove(borrowers.ranked[uid])
     options = [forecast.forecast(book, claimant, queue, view.flavors) for book in (ledger, emptied)]
-    found = []
-    for verdict in {repr(v.flavors): v for v in options if v.flavors}.values():
-        job = _Search(view, ledger, room, claimant, queue, eligible, verdict)
-        if parking := job.run():
-            found.append((job.cost(parking.borrowers), parking))
-    return min(found, key=lambda entry: entry[0])[1] if found else None
+    aims = {repr(verdict.flavors): verdict for verdict in options if verdict.flavors}.values()
+    found = (_Search(view, ledger, room, claimant, queue, borrowers, eligible, aim).run() for aim in aims)
+    return min(filter(None, found), key=lambda parking: borrowers.cost(parking.borrowers), default=None)
 
 
 class _Search:
@@ -66,24 +48,17 @@ class _Search:
         room: fit.Room,
         claimant: Workload,
         queue: Account,
-        eligible: Mapping[str, Workload],
+        borrowers: Borrowers,
+        eligible: Callable[[str], bool],
         aim: forecast.Verdict,
     ) -> None:
         self.view, self.claimant, self.queue, self.eligible = view, claimant, queue, eligible
+        self.borrowers, self.cost = borrowers, borrowers.cost
         self.start = ledger, room
         self.ledger, self.room = ledger.fork(), room.fork()
         self.usage: Usage = aim.usage
         self.shapes = fit.gang(claimant, aim.flavors, view.flavors)
         self.chosen: list[Workload] = []
-
-    def cost(self, group: Iterable[Workload]) -> Cost:
-        """GPUs lost, then priority, then running time."""
-        group = list(group)
-        return (
-            sum(sum(self.view.gpu_usage(w.usage).values()) for w in group),
-            max((w.priority for w in group), default=0),
-            sum(self.view.now - w.reserved_at for w in group),
-        )
 
     def run(self) -> Parking | None:
         if not (all(map(self._clear_nodes, self.shapes)) and self._free_quota()):
@@ -128,13 +103,18 @@ class _Search:
         return self.room.evict({borrower.uid for borrower in group})
 
     def _clear_nodes(self, shape: fit.Shape) -> bool:
-        suitable = self.room.suitable(shape.placement)
+        suits = self.room.suitable(shape.placement)
         options: dict[str, list[tuple[list[Workload], int]]] = {}
-        changed: Collection[str] = suitable
+        unseen = filter(suits, self.borrowers.nodes(shape))
+        changed: Collection[str] | None = None
         while left := self.room.seat(self.claimant.uid, shape, changed):
             shape = dataclasses.replace(shape, count=left)
             stale = {node for node, found in options.items() if any(self._is_stale(g) for g, _ in found)}
-            options |= {node: self._options(node, shape) for node in (*changed, *stale) if node in suitable}
+            options |= {node: self._options(node, shape) for node in (*(changed or ()), *stale) if suits(node)}
+            options = {node: found for node, found in options.items() if found}
+            while len(options) < NODES_COMPARED + left and (node := next(unseen, None)):
+                if found := self._options(node, shape):
+                    options[node] = found
             ranked = [
                 ((cost[0] / min(gain, left), *cost[1:]), node, group)
                 for node, found in options.items()
@@ -147,11 +127,12 @@ class _Search:
         return True
 
     def _is_stale(self, group: Sequence[Workload]) -> bool:
-        return any(w.uid not in self.room.homes for w in group) or not self._still_borrow(group)
+        return any(map(self.ledger.lacks, group)) or not self._still_borrow(group)
 
     def _options(self, node: str, shape: fit.Shape) -> list[tuple[list[Workload], int]]:
         """For each number of pods that a set of this node's borrowers makes room for, the cheapest set."""
-        here = sorted((self.eligible[uid] for uid in self.room.tenants[node] if uid in self.eligible), key=self._order)
+        tenants = filter(self.eligible, self.room.tenancy(node).tenants)
+        here = sorted((self.borrowers.ranked[uid] for uid in tenants), key=self.borrowers.order)
         if not self.room.slots(node, shape, {w.uid for w in here}):
             return []
         sizes = range(1, len(here) + 1)
@@ -161,26 +142,23 @@ class _Search:
             else (here[:size] for size in sizes)
         )
         best: dict[int, list[Workload]] = {}
+        suits = self.room.suitable(shape.placement)
         for group in groups:
             uids = {w.uid for w in group}
             if self.room.slots(node, shape, uids):
-                touched = {name for uid in uids for name in self.room.homes[uid]}
-                suitable = self.room.suitable(shape.placement)
-                gain = sum(self.room.slots(name, shape, uids) for name in touched if name in suitable)
+                touched = {name for uid in uids for name in self.room.homes(uid)}
+                gain = sum(self.room.slots(name, shape, uids) for name in filter(suits, touched))
                 if (gain not in best or self.cost(group) < self.cost(best[gain])) and self._still_borrow(group):
                     best[gain] = group
         return [(group, gain) for gain, group in best.items()]
 
-    def _order(self, workload: Workload) -> tuple[Cost, str]:
-        return self.cost([workload]), workload.uid
-
     def _free_quota(self) -> bool:
-        taken = {borrower.uid for borrower in self.chosen}
-        for borrower in sorted(self.eligible.values(), key=self._order):
+        for uid in filter(self.eligible, self.borrowers.ranked):
+            borrower = self.borrowers.ranked[uid]
             short = [what for what, n in self.usage.items() if not self.ledger.fits(self.queue, {what: n})]
             if not short:
                 break
-            helps = borrower.uid not in taken and any(what in borrower.usage for what in short)
+            helps = not self.ledger.lacks(borrower) and any(what in borrower.usage for what in short)
             if helps and self._still_borrow([borrower]):
                 self._take([borrower])
         return self.ledger.fits(self.queue, self.usage)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from backstop_core.settings import Settings
-from backstop_reconciler.model import Snapshot, Workload
+from backstop_reconciler.model import Workload
 from backstop_reconciler.planning import (
     affected,
     closing,
@@ -22,6 +22,7 @@ from backstop_reconciler.planning.actions import Advance, Delete, Plan, SaveStat
 from backstop_reconciler.planning.outlook import Mover, Outlook
 from backstop_reconciler.planning.routes import Way
 from backstop_reconciler.planning.view import View
+from backstop_reconciler.snapshot import Snapshot
 from backstop_reconciler.stored import State
 
 
@@ -39,7 +40,8 @@ def plan(snapshot: Snapshot, settings: Settings, now: float) -> Plan:
 
     busy = (
         bool(lost)
-        or any(workload.hold or workload.phase != "done" for workload in snapshot.workloads)
+        or bool(snapshot.index.holds)
+        or any(workload.phase != "done" for workload in snapshot.index.unusual.values())
         or any(local.ours for local in snapshot.local_queues)
         or any(queue.ours for queue in snapshot.queues)
     )
@@ -60,7 +62,7 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     hits = affected.hits(view, lost)
     endings = closing.endings(view, hits.keys(), halted)
     view = view.after(endings.values())
-    going = [w for w in view.workloads.values() if w.recovery and w.phase != "done" and not w.deleting]
+    going = [w for w in view.unusual if w.recovery and w.phase != "done" and not w.deleting]
     going = [w for w in going if w.recovery and not w.recovery.disposable]
     parked = [w for w in going if w.phase == "parked"]
     underway = [w for w in going if w.phase != "parked" and not w.running]

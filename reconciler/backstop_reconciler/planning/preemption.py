@@ -1,7 +1,9 @@
 """Whom Kueue preempts to make room for a request, with classical preemption or fair sharing."""
 
+import heapq
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 
 from backstop_reconciler.model import FlavorResource, Usage, Workload
@@ -32,17 +34,20 @@ def victims(ledger: Ledger, request: Request) -> list[Workload]:
 
 
 def _order(workload: Workload) -> tuple[int, float, str]:
-    return workload.priority, -workload.reserved_at, workload.uid
+    return workload.expendability
 
 
-def _candidates(ledger: Ledger, request: Request, queue: Account) -> list[Workload]:
-    policy = request.queue.spec.policy
-    own = queue is request.queue
-    if not own and (queue.spec.stopped or not ledger.borrows(queue, request.short)):
-        return []
+def _candidates(ledger: Ledger, request: Request, queue: Account) -> Iterator[Workload]:
+    """Lazily, since a queue may have thousands and a few are enough."""
+    policy, own = request.queue.spec.policy, queue is request.queue
     rule = policy.within_queue if own else policy.reclaim
-    found = (w for w in ledger.members(queue) if not request.short.isdisjoint(w.usage))
-    return sorted((w for w in found if allowed(rule, request.claimant, w)), key=_order)
+    if rule == "Never" or (not own and (queue.spec.stopped or not ledger.borrows(queue, request.short))):
+        return
+    for workload in ledger.members(queue):
+        if rule != "Any" and workload.priority > request.claimant.priority:
+            return
+        if not request.short.isdisjoint(workload.usage) and allowed(rule, request.claimant, workload):
+            yield workload
 
 
 def _spare(ledger: Ledger, chosen: list[Workload], enough: Callable[[], bool]) -> list[Workload]:
@@ -64,32 +69,40 @@ def _classical(ledger: Ledger, request: Request) -> list[Workload]:
         return all(book.borrows(account, request.short) for account in queue.below_fork(home))
 
     # Those outside the account that owns the quota can be reclaimed from outright.
-    outside: list[Workload] = []
-    inside: list[Workload] = []
-    for queue in home.root.queues():
-        if queue is not home and over_quota(ledger, queue):
-            (outside if owner and owner not in queue.path() else inside).extend(_candidates(ledger, request, queue))
-    threshold = policy.borrowing_threshold
-    only_without_borrowing = {
-        w.uid
-        for w in inside
-        if not policy.while_borrowing
-        or w.priority >= request.claimant.priority
-        or (threshold is not None and w.priority > threshold)
-    }
-    ranked = sorted(outside, key=_order) + sorted(inside, key=_order) + _candidates(ledger, request, home)
+    peers = [q for q in home.root.queues() if q is not home and over_quota(ledger, q)]
+    peers = [queue for queue in peers if any(_candidates(ledger, request, queue))]
+    outside = [queue for queue in peers if owner and owner not in queue.path()]
+    inside = [queue for queue in peers if not owner or owner in queue.path()]
+    limit = request.claimant.priority - 1
+    limit = limit if policy.borrowing_threshold is None else min(limit, policy.borrowing_threshold)
+
+    def ranked(book: Ledger, may_borrow: bool) -> Iterator[Workload]:
+        def line(queue: Account, low_only: bool) -> Iterator[Workload]:
+            for workload in _candidates(ledger, request, queue):
+                if (low_only and workload.priority > limit) or not over_quota(book, queue):
+                    return
+                yield workload
+
+        yield from heapq.merge(*(line(queue, False) for queue in outside), key=_order)
+        if policy.while_borrowing or not may_borrow:
+            yield from heapq.merge(*(line(queue, may_borrow) for queue in inside), key=_order)
+        yield from _candidates(ledger, request, home)
+
+    def could_be_within(what: FlavorResource, amount: int) -> bool:
+        own = (workload.usage.get(what, 0) for workload in _candidates(ledger, request, home))
+        return any(amount <= room for room in itertools.accumulate(own, initial=ledger.unused(home, what)))
 
     def attempt(may_borrow: bool) -> list[Workload]:
+        if not (may_borrow or all(could_be_within(what, amount) for what, amount in request.usage.items())):
+            return []
         book, chosen = ledger.fork(), []
 
         def enough() -> bool:
             within = may_borrow or all(n <= book.unused(home, what) for what, n in request.usage.items())
             return within and book.fits(home, request.usage)
 
-        for workload in ranked:
-            if not (may_borrow and workload.uid in only_without_borrowing) and over_quota(
-                book, ledger.tree.queues[workload.queue]
-            ):
+        for workload in ranked(book, may_borrow):
+            if over_quota(book, ledger.tree.queues[workload.queue]):
                 book.remove(workload)
                 chosen.append(workload)
                 if enough():
@@ -135,7 +148,8 @@ def _greediest(ledger: Ledger, top: Account, home: Account, left: dict[Account, 
 def _fair(ledger: Ledger, request: Request) -> list[Workload]:
     """Kueue's default strategies: first where the victim keeps a share no lower than ours, then the rest."""
     home, book = request.queue, ledger.fork()
-    left = {queue: _candidates(ledger, request, queue) for queue in home.root.queues()}
+    lines = {queue: _candidates(ledger, request, queue) for queue in home.root.queues()}
+    left = {queue: list(itertools.islice(line, 1)) for queue, line in lines.items()}
     book.charge(home, request.usage)
     within_nominal = not book.borrows(home, request.short)
     chosen: list[Workload] = []
@@ -152,7 +166,8 @@ def _fair(ledger: Ledger, request: Request) -> list[Workload]:
 
     while queue := _greediest(book, home.root, home, left):
         while left[queue]:
-            workload = left[queue].pop(0)
+            workload = left[queue].pop()
+            left[queue] += itertools.islice(lines[queue], 1)
             book.remove(workload)
             ours, theirs = shares(queue)
             if queue is home or within_nominal or ours <= theirs:

@@ -1,9 +1,10 @@
 """Kueue's quota arithmetic over a tree of Cohorts and ClusterQueues."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from backstop_reconciler.index import Roster
 from backstop_reconciler.model import FlavorResource, Queue, Quota, Usage, Workload
 
 NO_QUOTA = Quota(0)
@@ -31,7 +32,7 @@ class Account:
 
     def reserved(self, what: FlavorResource) -> int:
         """The part of its total that it does not lend."""
-        limit = self.quota(what).lending_limit
+        limit = self.spec.quotas.get(what, NO_QUOTA).lending_limit
         return 0 if limit is None else max(0, self.total[what] - limit)
 
     def path(self) -> Iterator["Account"]:
@@ -95,25 +96,27 @@ def _add_up(account: Account) -> None:
 class Ledger:
     """Who uses what. It is scratch space: a caller that wants to try something takes a `fork`."""
 
-    def __init__(self, tree: Tree, workloads: Iterable[Workload] = ()) -> None:
+    def __init__(self, tree: Tree, rosters: Mapping[str, Roster] | None = None, more: Iterable[Workload] = ()) -> None:
         self.tree = tree
         self._used: Counter[tuple[Account, FlavorResource]] = Counter()
         self._members: dict[str, tuple[Workload, ...]] = {}
         self._removed: set[str] = set()
-        members: dict[str, list[Workload]] = {}
-        for workload in workloads:
-            if queue := tree.queues.get(workload.queue):
-                members.setdefault(workload.queue, []).append(workload)
-                self.charge(queue, workload.usage)
-        self._members = {name: tuple(found) for name, found in members.items()}
+        for name, (members, usage) in (*(rosters or {}).items(), *((w.queue, Roster((w,), w.usage)) for w in more)):
+            if queue := tree.queues.get(name):
+                self._members[name] = self._members.get(name, ()) + members
+                self.charge(queue, usage)
 
     def fork(self) -> "Ledger":
         copy = Ledger(self.tree)
         copy._used, copy._members, copy._removed = self._used.copy(), self._members, set(self._removed)
         return copy
 
-    def members(self, queue: Account) -> list[Workload]:
-        return [w for w in self._members.get(queue.name, ()) if w.uid not in self._removed]
+    def members(self, queue: Account) -> Iterator[Workload]:
+        """In the order in which Kueue preempts."""
+        return (w for w in self._members.get(queue.name, ()) if w.ref.uid not in self._removed)
+
+    def lacks(self, workload: Workload) -> bool:
+        return workload.uid in self._removed
 
     def remove(self, workload: Workload) -> None:
         self._removed.add(workload.uid)

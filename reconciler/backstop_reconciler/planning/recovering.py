@@ -113,7 +113,7 @@ def _deactivate(view: View, mover: Mover, route: Route, outlook: Outlook) -> Ite
     notices: tuple[Notice, ...] = ()
     if hit:
         yield from _marks(view, workload, hit.cause)
-        role = "guaranteed" if workload.uid in outlook.guarantors else "borrowing"
+        role = "guaranteed" if outlook.guarantors.of(workload) else "borrowing"
         notices = tell(workload, "Requeued", f"{hit.cause}. This {role} job is requeued: {_intent(route)}", now)
     yield Advance(workload, recovery, False if workload.active else None, notices)
 

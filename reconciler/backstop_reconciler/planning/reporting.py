@@ -15,16 +15,11 @@ STATE_REF = Ref("v1", "ConfigMap", names.NAMESPACE, STATE_CONFIGMAP, "")
 
 def kept_waiting(view: View, survey: Outlook, moving: Collection[str]) -> Iterator[Notice]:
     """Tells pending Workloads that their queue's own quota would admit, were some of it not held."""
-    for workload in view.workloads.values() if survey.holds else ():
-        if not (workload.pending and workload.considered) or workload.uid in moving:
-            continue
-        queue = view.queue_of(workload)
-        for (account, what), amount in survey.holds.items():
-            if account is not queue:
-                continue
-            needs = sum(pod_set.charge.get(what.resource, 0) * pod_set.count for pod_set in workload.pod_sets)
-            unused = survey.staying.unused(account, what)
-            if unused - amount < needs <= unused:
+    for (account, what), amount in survey.holds.items():
+        unused = survey.staying.unused(account, what)
+        for workload in () if account.is_cohort else view.pending_in(account.name):
+            needs = workload.demand.get(what.resource, 0)
+            if workload.considered and workload.uid not in moving and unused - amount < needs <= unused:
                 pool = next(p for p in survey.pools if p.resource == what.resource and what.flavor in p.flavors)
                 message = f"It needs {needs} {what.resource}; {pool}. It waits in the queue"
                 yield from tell(workload, "WaitingForCapacity", message, pool.usable)

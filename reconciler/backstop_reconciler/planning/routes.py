@@ -1,13 +1,15 @@
 """The way back for each recovering Workload, in order of priority, with no room counted twice."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 
 from backstop_reconciler.model import Workload
 from backstop_reconciler.planning import fit, forecast, parking, survival
+from backstop_reconciler.planning.borrowers import Borrowers
 from backstop_reconciler.planning.forecast import Verdict
+from backstop_reconciler.planning.guarantee import Guarantors
 from backstop_reconciler.planning.quota import Account, Ledger
 from backstop_reconciler.planning.view import View
 
@@ -31,16 +33,18 @@ class Route:
 
 class Router:
     def __init__(
-        self, view: View, ledger: Ledger, room: fit.Room, guarantors: Mapping[str, Account], moving: Collection[str]
+        self, view: View, ledger: Ledger, room: fit.Room, guarantors: Guarantors, moving: Collection[str]
     ) -> None:
         self._view, self._ledger, self._room, self._moving = view, ledger, room, moving
-        # The ledger's tree also has the queues that our holds are about to get.
-        tree = ledger.tree
-        self._guarantors = {
-            uid: (tree.cohorts if a.is_cohort else tree.queues)[a.name] for uid, a in guarantors.items()
-        }
+        self._guarantors = guarantors
+        self._borrowers = Borrowers(view, ledger, room, self._guarantor)
         self._served: set[Account] = set()
         self._heads: dict[Account, Workload] = {}
+
+    def _guarantor(self, workload: Workload) -> Account | None:
+        """In the ledger's tree, which also has the queues that our holds are about to get."""
+        found, tree = self._guarantors.of(workload), self._ledger.tree
+        return found and (tree.cohorts if found.is_cohort else tree.queues)[found.name]
 
     def route(self, workload: Workload, may_park: bool) -> Route:
         """Decides for one Workload, and books what it will take."""
@@ -68,12 +72,8 @@ class Router:
     def _head_of_line(self, workload: Workload, queue: Account) -> Workload | None:
         if not queue.spec.policy.strict_fifo:
             return None
-        ahead = (
-            other
-            for other in self._view.workloads.values()
-            if other.pending and other.uid not in self._moving and other.rank[:2] < workload.rank[:2]
-            if (found := self._view.queue_of(other)) and found.name == queue.name
-        )
+        pending = self._view.pending_in(queue.name)
+        ahead = (other for other in pending if other.uid not in self._moving and other.rank[:2] < workload.rank[:2])
         return self._heads.get(queue) or min(ahead, key=lambda other: other.rank, default=None)
 
     def _choose(self, workload: Workload, queue: Account, may_park: bool) -> Route:
@@ -92,13 +92,10 @@ class Router:
         gentle = not any(survival.assess(view, victim).code for victim in verdict.victims if not victim.hold)
         if seated and gentle:
             return Route(Way.KUEUE, verdict)
-        if may_park and not unsure and workload.uid in self._guarantors:
-            eligible = parking.borrowers(
-                self._ledger, workload, queue, self._guarantors, lambda other: not survival.assess(view, other).code
-            )
-            if found := parking.search(view, self._ledger, self._room, workload, queue, eligible):
-                why = _why_not_kueue(verdict, seated)
-                return Route(Way.PARK, dataclasses.replace(found.verdict, victims=found.borrowers), why)
+        may_park = may_park and not unsure and bool(self._guarantor(workload))
+        if may_park and (found := parking.search(view, self._ledger, self._room, workload, queue, self._borrowers)):
+            why = _why_not_kueue(verdict, seated)
+            return Route(Way.PARK, dataclasses.replace(found.verdict, victims=found.borrowers), why)
         if seated:
             # No gentler choice exists, and the queue's own policy allows this one.
             return Route(Way.KUEUE, verdict)

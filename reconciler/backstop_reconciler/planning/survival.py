@@ -26,9 +26,9 @@ class Survival:
 
 
 def assess(view: View, workload: Workload) -> Survival:
-    pods, seen = view.pods_of[workload.uid], view.snapshot.owners
+    pods, seen = list(view.pods_of[workload.uid]), view.index.owners
     starts = {*(owner for owner in workload.owners if owner.kind != "Pod"), *(pod.owner for pod in pods)}
-    chain = sorted({ref for start in starts for ref in view.chain(start)}, key=lambda ref: ref.uid)
+    chain = sorted({ref for start in starts for ref in view.index.chain(start)}, key=lambda ref: ref.uid)
     owners = [seen[ref.uid] for ref in chain if ref.uid in seen]
     if workload.ignored or any(item.ignored for item in pods) or any(owner.ignored for owner in owners):
         return Survival("OptedOut", f"it has the label {names.IGNORE_LABEL}")

@@ -1,42 +1,29 @@
-"""A snapshot with its cross-references worked out: pod to Workload, Workload to queue."""
+"""A snapshot with the settings and the time, and the look-ups that every part of the planner needs."""
 
+import copy
 import dataclasses
-from collections import defaultdict
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 
-from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
-from backstop_reconciler.model import FlavorResource, Pod, Snapshot, Usage, Workload
+from backstop_reconciler.model import FlavorResource, Pod, Usage, Workload
 from backstop_reconciler.planning.actions import Advance
 from backstop_reconciler.planning.quota import Account, Tree
-
-MAX_OWNER_DEPTH = 8
+from backstop_reconciler.snapshot import Snapshot
 
 
 class View:
     def __init__(self, snapshot: Snapshot, settings: Settings, now: float) -> None:
-        self.snapshot, self.settings, self.now = snapshot, settings, now
+        self.snapshot, self.settings, self.now, self.index = snapshot, settings, now, snapshot.index
         self.nodes = {node.name: node for node in snapshot.nodes}
         self.flavors = {flavor.name: flavor for flavor in snapshot.flavors}
         self.tree = Tree(snapshot.queues, snapshot.cohorts)
-        self.holds = sorted((w for w in snapshot.workloads if w.hold), key=lambda w: (w.created, w.ref.name))
-        self.workloads = {w.uid: w for w in snapshot.workloads if not w.hold}
+        self.holds = sorted(self.index.holds.values(), key=lambda w: (w.created, w.ref.name))
+        self.workloads: Mapping[str, Workload] = self.index.workloads
+        self.unusual = sorted(self.index.unusual.values(), key=lambda w: w.rank)
         self.local_queues = {(queue.ref.namespace, queue.ref.name): queue for queue in snapshot.local_queues}
-        self._by_name = {(w.ref.namespace, w.ref.name): w for w in self.workloads.values()}
-        self._by_owner: dict[str, list[Workload]] = defaultdict(list)
-        for workload in self.workloads.values():
-            for owner in workload.owners:
-                self._by_owner[owner.uid].append(workload)
-        self.workload_of: dict[str, Workload] = {}
-        """By pod's UID."""
-        self.pods_of: Mapping[str, list[Pod]] = defaultdict(list)
-        self.pods_on: Mapping[str, list[Pod]] = defaultdict(list)
-        for pod in snapshot.pods:
-            self.pods_on[pod.node].append(pod)
-            if found := self._find_workload(pod):
-                self.workload_of[pod.uid] = found
-                self.pods_of[found.uid].append(pod)
+        self.pods_of, self.pods_on = self.index.pods_of, self.index.pods_on
 
     def after(self, steps: Iterable[Advance]) -> "View":
         """The view once these writes have been made."""
@@ -50,30 +37,23 @@ class View:
         }
         if not changed:
             return self
-        workloads = [changed.get(workload.uid, workload) for workload in self.snapshot.workloads]
-        return View(dataclasses.replace(self.snapshot, workloads=workloads), self.settings, self.now)
+        later = copy.copy(self)
+        later.workloads = ChainMap(changed, self.index.workloads)
+        later.unusual = [changed.get(workload.uid, workload) for workload in self.unusual]
+        return later
 
-    def _find_workload(self, pod: Pod) -> Workload | None:
-        if named := self._by_name.get((pod.namespace, pod.workload)):
-            return named
-        for uid in (pod.uid, *(owner.uid for owner in self.chain(pod.owner))):
-            if found := self._by_owner.get(uid):
-                current = [workload for workload in found if not workload.over] or found
-                return current[0] if len(current) == 1 else None
-        return None
-
-    def chain(self, start: Ref | None) -> Iterator[Ref]:
-        """An owner and those above it, as far as we can see."""
-        for _ in range(MAX_OWNER_DEPTH):
-            if not start:
-                return
-            yield start
-            owner = self.snapshot.owners.get(start.uid)
-            start = owner.parent if owner else None
+    def workload_of(self, pod: Pod) -> Workload | None:
+        uid = self.index.workload_of.get(pod.uid)
+        return self.workloads[uid] if uid else None
 
     def queue_of(self, workload: Workload) -> Account | None:
         local = self.local_queues.get((workload.ref.namespace, workload.local_queue))
         return self.tree.queues.get(workload.queue or (local.queue if local else ""))
+
+    def pending_in(self, queue: str) -> Iterator[Workload]:
+        for key, local in self.local_queues.items():
+            if local.queue == queue:
+                yield from (now for w in self.index.waiting[key] if (now := self.workloads[w.uid]).pending)
 
     def gpus(self, amounts: Amounts) -> dict[str, int]:
         return {name: count for name, count in amounts.items() if count and self.settings.is_accelerator(name)}

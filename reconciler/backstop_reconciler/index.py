@@ -1,0 +1,220 @@
+"""Pods and Workloads with their cross-references and sums, kept current one change at a time.
+
+There are tens of thousands of them, so a plan must cost what has changed and not what there is. Whoever owns
+an Index calls `settle` before handing it to the planner, which only reads it.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from typing import Generic, NamedTuple, TypeVar
+
+from backstop_core.notices import Ref
+from backstop_core.quantity import Amounts
+from backstop_reconciler.model import FlavorResource, Owner, Pod, Usage, Workload
+
+MAX_OWNER_DEPTH = 8
+NOBODY = ""
+"""The tenant of pods that belong to no Workload."""
+
+V = TypeVar("V")
+
+
+class Groups(Generic[V]):
+    def __init__(self) -> None:
+        self._groups: dict[Hashable, dict[str, V]] = {}
+
+    def __getitem__(self, key: Hashable) -> Collection[V]:
+        group = self._groups.get(key)
+        return group.values() if group else ()
+
+    def set(self, key: Hashable, uid: str, value: V | None) -> None:
+        if value is not None:
+            self._groups.setdefault(key, {})[uid] = value
+        elif (group := self._groups.get(key)) and group.pop(uid, None) and not group:
+            del self._groups[key]
+
+
+class Tenancy(NamedTuple):
+    """What is taken of one node."""
+
+    tenants: Mapping[str, Amounts]
+    """By the UID of a Workload with quota, or NOBODY."""
+    used: Amounts
+    """Their sum."""
+    departing: Amounts
+    """What pods on their way out still take."""
+
+
+VACANT = Tenancy({}, {}, {})
+
+
+class Roster(NamedTuple):
+    """The Workloads with quota in one ClusterQueue."""
+
+    members: tuple[Workload, ...]
+    """In the order in which Kueue preempts."""
+    usage: Usage
+
+
+def total(parts: Iterable[Amounts]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for part in parts:
+        for name, amount in part.items():
+            found[name] = found.get(name, 0) + amount
+    return found
+
+
+def roster(workloads: Iterable[Workload]) -> Roster:
+    members = tuple(sorted(workloads, key=lambda workload: workload.expendability))
+    usage: Counter[FlavorResource] = Counter()
+    for member in members:
+        for what, amount in member.usage.items():
+            usage[what] += amount
+    return Roster(members, usage)
+
+
+class Index:
+    def __init__(
+        self, pods: Iterable[Pod] = (), workloads: Iterable[Workload] = (), owners: Iterable[Owner] = ()
+    ) -> None:
+        self.pods: dict[str, Pod] = {}
+        self.owners: dict[str, Owner] = {}
+        self.workloads: dict[str, Workload] = {}
+        """By UID, without our holds."""
+        self.holds: dict[str, Workload] = {}
+        self.unusual: dict[str, Workload] = {}
+        """Those that are neither simply running nor simply waiting."""
+        self.waiting: Groups[Workload] = Groups()
+        """Those without quota, by namespace and LocalQueue."""
+        self.pods_on: Groups[Pod] = Groups()
+        self.pods_of: Groups[Pod] = Groups()
+        self.workload_of: dict[str, str] = {}
+        """From a pod's UID to its Workload's."""
+        self.tenancies: dict[str, Tenancy] = {}
+        self.rosters: dict[str, Roster] = {}
+        self.demands: dict[tuple[str, str], Amounts] = {}
+        """What those who wait ask for, by namespace and LocalQueue."""
+        self._by_name: dict[tuple[str, str], str] = {}
+        self._by_owner: Groups[Workload] = Groups()
+        self._members: Groups[Workload] = Groups()
+        self._below: Groups[str] = Groups()
+        """The UIDs of the pods and owners under an owner's UID, and of the pods that name a Workload."""
+        self._stale_pods: set[str] = set()
+        self._stale_nodes: set[str] = set()
+        self._stale_queues: set[str] = set()
+        self._stale_locals: set[tuple[str, str]] = set()
+        for owner in owners:
+            self.put_owner(None, owner)
+        for workload in workloads:
+            self.put_workload(None, workload)
+        for pod in pods:
+            self.put_pod(None, pod)
+        self.settle()
+
+    def chain(self, start: Ref | None) -> Iterator[Ref]:
+        """An owner and those above it, as far as we can see."""
+        for _ in range(MAX_OWNER_DEPTH):
+            if not start:
+                return
+            yield start
+            owner = self.owners.get(start.uid)
+            start = owner.parent if owner else None
+
+    def put_pod(self, old: Pod | None, new: Pod | None) -> None:
+        for pod, value in ((old, None), (new, new)):
+            if pod:
+                _set(self.pods, pod.uid, value)
+                self.pods_on.set(pod.node, pod.uid, value)
+                for key in (pod.owner and pod.owner.uid, pod.workload and (pod.namespace, pod.workload)):
+                    if key:
+                        self._below.set(key, pod.uid, pod.uid if value else None)
+                self._stale_pods.add(pod.uid)
+                self._stale_nodes.add(pod.node)
+
+    def put_owner(self, old: Owner | None, new: Owner | None) -> None:
+        for owner, value in ((old, None), (new, new)):
+            if owner:
+                _set(self.owners, owner.ref.uid, value)
+                if owner.parent:
+                    self._below.set(owner.parent.uid, owner.ref.uid, owner.ref.uid if value else None)
+                    self._touch_below(owner.ref.uid)
+
+    def put_workload(self, old: Workload | None, new: Workload | None) -> None:
+        for workload, value in ((old, None), (new, new)):
+            if workload and workload.hold:
+                _set(self.holds, workload.uid, value)
+            elif workload:
+                self._file(workload, value)
+
+    def _file(self, workload: Workload, value: Workload | None) -> None:
+        uid, name = workload.uid, (workload.ref.namespace, workload.ref.name)
+        _set(self.workloads, uid, value)
+        _set(self.unusual, uid, value if workload.is_unusual else None)
+        # A namesake may have arrived before this one's deletion.
+        if value or self._by_name.get(name) == uid:
+            _set(self._by_name, name, uid if value else None)
+        self._touch_below(name)
+        for owner in workload.owners:
+            self._by_owner.set(owner.uid, uid, value)
+            self._stale_pods.add(owner.uid)
+            self._touch_below(owner.uid)
+        if workload.has_quota:
+            self._members.set(workload.queue, uid, value)
+            self._stale_queues.add(workload.queue)
+        elif not workload.over:
+            local = workload.ref.namespace, workload.local_queue
+            self.waiting.set(local, uid, value)
+            self._stale_locals.add(local)
+
+    def _touch_below(self, key: Hashable, depth: int = MAX_OWNER_DEPTH) -> None:
+        for uid in self._below[key] if depth else ():
+            self._stale_pods.add(uid)
+            self._touch_below(uid, depth - 1)
+
+    def settle(self) -> None:
+        for uid in self._stale_pods:
+            self.pods_of.set(self.workload_of.pop(uid, None), uid, None)
+            if pod := self.pods.get(uid):
+                self._stale_nodes.add(pod.node)
+                if found := self._find_workload(pod):
+                    self.workload_of[uid] = found
+                    self.pods_of.set(found, uid, pod)
+        for node in self._stale_nodes - {""}:
+            _set(self.tenancies, node, self._tenancy(node) if self.pods_on[node] else None)
+        for queue in self._stale_queues:
+            _set(self.rosters, queue, roster(self._members[queue]) if self._members[queue] else None)
+        for local in self._stale_locals:
+            _set(self.demands, local, total(w.demand for w in self.waiting[local] if w.returns) or None)
+        for stale in (self._stale_pods, self._stale_nodes, self._stale_queues, self._stale_locals):
+            stale.clear()
+
+    def _find_workload(self, pod: Pod) -> str | None:
+        if named := self._by_name.get((pod.namespace, pod.workload)):
+            return named
+        for uid in (pod.uid, *(owner.uid for owner in self.chain(pod.owner))):
+            if found := self._by_owner[uid]:
+                current = [workload for workload in found if not workload.over] or list(found)
+                return current[0].uid if len(current) == 1 else None
+        return None
+
+    def _tenancy(self, node: str) -> Tenancy:
+        parts: dict[str, list[Amounts]] = {}
+        departing = []
+        for pod in self.pods_on[node]:
+            tenant = self.workload_of.get(pod.uid, NOBODY)
+            if pod.placed and (tenant == NOBODY or self.workloads[tenant].has_quota):
+                parts.setdefault(tenant, []).append(pod.requests)
+            elif pod.occupies:
+                departing.append(pod.requests)
+        tenants = {tenant: found[0] if len(found) == 1 else total(found) for tenant, found in parts.items()}
+        return Tenancy(tenants, total(tenants.values()), total(departing) or VACANT.departing)
+
+
+K = TypeVar("K")
+
+
+def _set(mapping: dict[K, V], key: K, value: V | None) -> None:
+    if value is None:
+        mapping.pop(key, None)
+    else:
+        mapping[key] = value
