@@ -1,7 +1,6 @@
 """An operator's word that a node is repaired. It works whether or not the agent is running."""
 
 import time
-from urllib.parse import quote
 
 import msgspec
 
@@ -15,14 +14,15 @@ ATTEMPTS = 5
 
 async def clear(kube: Kube, name: str) -> tuple[faults.Fault, ...]:
     """Returns the faults that were forgotten."""
-    path = f"/api/v1/nodes/{quote(name, safe='') or '-'}"
+    path = node_patch.path(name)
     for attempt in range(1, ATTEMPTS + 1):
         node = msgspec.json.decode(await kube.request("GET", path), type=node_patch.Node)
         before = node.record or faults.HealthRecord(faults.VERSION)
         # The agent takes a later time as the order, whatever our clock says.
         record = faults.cleared(before, max(time.time(), before.cleared_at + 1))
         try:
-            await kube.patch(path, node_patch.main_patch(node, record, Settings()) or {})
+            # At the end of time, a drill is over too.
+            await kube.patch(path, node_patch.main_patch(node, record, Settings(), float("inf")) or {})
             break
         except ApiError as error:
             if error.status != 409 or attempt == ATTEMPTS:

@@ -68,6 +68,17 @@ def on_clear(health: Health, theirs: HealthRecord) -> Health:
     return Health(record, blind=health.blind, history=health.history)
 
 
+def on_drill(health: Health, running: bool, now: float) -> Health:
+    others = [fault for fault in health.faults if fault.reason != faults.DRILL]
+    if running == (len(others) < len(health.faults)):
+        return health
+    if running:
+        return _raise(health, faults.drill(now), now)
+    failed = {fault.device for fault in others if fault.severity == "failed"}
+    holders = {device: named for device, named in health.record.holders.items() if device in failed}
+    return health.with_record(faults=tuple(others), holders=holders)
+
+
 def on_log(health: Health, item: Logged, now: float, settings: Detection, age: float = 0) -> Health:
     inventory = health.record.inventory
     if isinstance(item, Identified):
@@ -194,7 +205,9 @@ def _weight(fault: Fault) -> tuple[int, bool]:
 def _without_bystanders(found: Iterable[Fault]) -> list[Fault]:
     """One broken GPU makes all ask for a reboot. The jobs on the others may run on until then."""
     found = list(found)
-    culprits = {f.device for f in found if f.severity == "failed" and f.reason != xids.REBOOT_REQUIRED}
+    culprits = {
+        f.device for f in found if f.severity == "failed" and f.reason not in (xids.REBOOT_REQUIRED, faults.DRILL)
+    }
     return [
         replace(fault, severity="degraded", drain=True)
         if fault.reason == xids.REBOOT_REQUIRED and culprits and fault.device not in culprits
@@ -228,7 +241,7 @@ def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health
         if fault.clears == "quiet":
             if now - health.last_seen.get(name, now) >= settings.forget_after:
                 continue
-        elif _source(fault) == poll.source:
+        elif _source(fault) == poll.source and fault.reason != faults.DRILL:
             if fault.kind == "switch" or (fault.device == WHOLE_NODE and fault.clears == "repair"):
                 well = WHOLE_NODE in poll.answered and not sick
             else:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from backstop_agent import health
 from backstop_agent.checks import gpus, holders, kernel_log, log_formats, nics
 from backstop_agent.health import Health
-from backstop_agent.node_patch import Node
+from backstop_agent.node_patch import Node, is_drilling
 from backstop_agent.readings import Logged
 from backstop_agent.sources import kmsg, sysfs
 from backstop_agent.sources.kubelet import Kubelet, KubeletError
@@ -83,6 +83,11 @@ class Monitor:
             self._update(health.on_clear(self.health, theirs))
         if node.status.allocatable != before.status.allocatable:
             self._poll_pods.set()
+        self._follow_drill()
+
+    def _follow_drill(self) -> None:
+        now = time.time()
+        self._update(health.on_drill(self.health, is_drilling(self._node, now), now))
 
     def on_grants(self, granted: Collection[str]) -> None:
         self._update(health.on_grants(self.health, granted))
@@ -111,6 +116,7 @@ class Monitor:
 
     async def _pod_loop(self) -> None:
         while True:
+            self._follow_drill()
             await self._read_pods(KUBELET_SECONDS, polled=True)
             await wait_for_event(self._poll_pods, self.settings.detection.poll_interval)
 

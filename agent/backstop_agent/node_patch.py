@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 from msgspec.structs import replace
 
 from backstop_agent.health import Health
 from backstop_core import names
-from backstop_core.faults import RANK, Fault, HealthRecord, decode_record
+from backstop_core.faults import MAX_DRILL_SECONDS, RANK, VERSION, Drill, Fault, HealthRecord, decode_record
 from backstop_core.notices import Notice, Ref
 from backstop_core.settings import Settings
 from backstop_core.text import printable, timestamp
@@ -48,6 +49,19 @@ class Node(msgspec.Struct, frozen=True):
         return next((taint.get("value", "") for taint in self.spec.taints if taint["key"] == names.TAINT), None)
 
 
+def path(name: str) -> str:
+    return f"/api/v1/nodes/{quote(name, safe='') or '-'}"
+
+
+def is_drilling(node: Node, now: float) -> bool:
+    try:
+        drill = msgspec.json.decode(node.metadata.annotations.get(names.DRILL_ANNOTATION, ""), type=Drill)
+    except msgspec.DecodeError:
+        return False
+    # The minute allows for the clock of whoever asked.
+    return drill.version == VERSION and 0 < drill.until - now <= MAX_DRILL_SECONDS + 60
+
+
 def wanted_fence(node: Node, record: HealthRecord, settings: Settings) -> str | None:
     kinds = {fault.kind for fault in record.faults if fault.fences}
     if not kinds or record.withheld or node.metadata.labels.get(names.IGNORE_LABEL) == "true":
@@ -57,13 +71,14 @@ def wanted_fence(node: Node, record: HealthRecord, settings: Settings) -> str | 
     return "nic" if kinds == {"nic"} else "gpu"
 
 
-def main_patch(node: Node, record: HealthRecord, settings: Settings) -> Json | None:
+def main_patch(node: Node, record: HealthRecord, settings: Settings, now: float) -> Json | None:
     """One merge patch for the taint and the annotation. The version guards other people's taints."""
     stored, fence = node.record, wanted_fence(node, record, settings)
+    spent = names.DRILL_ANNOTATION in node.metadata.annotations and not is_drilling(node, now)
     # The cursor moves with every kernel message, so it is saved only along with something else.
-    if stored and replace(stored, cursor=record.cursor) == record and fence == node.fence:
+    if stored and replace(stored, cursor=record.cursor) == record and fence == node.fence and not spent:
         return None
-    annotations = {names.HEALTH_ANNOTATION: record.encode()}
+    annotations = {names.HEALTH_ANNOTATION: record.encode(), **({names.DRILL_ANNOTATION: None} if spent else {})}
     patch: Json = {"metadata": {"resourceVersion": node.metadata.resource_version, "annotations": annotations}}
     if fence != node.fence:
         ours = [{"key": names.TAINT, "value": fence, "effect": "NoSchedule"}] if fence else []

@@ -31,7 +31,7 @@ def _decode(raw: bytes) -> Node:
 class NodeWriter:
     def __init__(self, kube: Kube, name: str, settings: LiveSettings, events: EventWriter) -> None:
         self._kube, self._settings, self._events = kube, settings, events
-        self._path = f"/api/v1/nodes/{name}"
+        self._path = node_patch.path(name)
         self._wake = asyncio.Event()
         self.on_node: Callable[[Node], None] = lambda node: None
         query = {"fieldSelector": f"metadata.name={name}"}
@@ -85,7 +85,7 @@ class NodeWriter:
     async def _write(self, node: Node, health: Callable[[], Health]) -> bool:
         """Returns whether the annotation or taint was written."""
         settings = self._settings.current
-        if patch := node_patch.main_patch(node, health().stored(), settings):
+        if patch := node_patch.main_patch(node, health().stored(), settings, time.time()):
             try:
                 reply = await self._kube.patch(self._path, patch)
             except ApiError as error:

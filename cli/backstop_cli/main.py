@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from backstop_cli import agent, clear, config, demo, reconciler, sandbox, scan
+from backstop_cli import agent, clear, config, demo, doctor, drill, explain, reconciler, sandbox, scan, status
 from backstop_core.errors import BackstopError
 from backstop_core.text import printable
 
@@ -16,7 +16,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo.demo, scan.scan, clear.clear, agent.agent, reconciler.reconciler):
+for command in (
+    demo.demo,
+    scan.scan,
+    doctor.doctor,
+    status.status,
+    explain.explain,
+    drill.drill,
+    clear.clear,
+    agent.agent,
+    reconciler.reconciler,
+):
     app.command()(command)
 app.add_typer(config.app, name="config")
 app.add_typer(sandbox.app, name="sandbox")

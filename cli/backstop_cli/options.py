@@ -18,3 +18,7 @@ Kubeconfig = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Default: as kubectl, then the pod's service account.")
 ]
 Context = Annotated[str | None, typer.Option(metavar="NAME", help="The kubeconfig context.")]
+ClusterConfig = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="Settings to judge by. Default: our ConfigMap's.")
+]
+Filter = Annotated[str | None, typer.Option("--namespace", "-n", help="Only this namespace's Workloads. Default: all.")]

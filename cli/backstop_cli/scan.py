@@ -1,17 +1,14 @@
 """`scan`."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from backstop_cli import options
+from backstop_cli import options, printing
 
 if TYPE_CHECKING:
     from backstop_agent.scan import Scan
-
-COLOURS = {"healthy": "green", "info": "dim", "degraded": "yellow", "unknown": "yellow", "failed": "bold red"}
 
 
 def scan(
@@ -34,23 +31,16 @@ def scan(
         fields = ("device", "kind", "severity", "reason", "xid", "message")
         faults = [{name: getattr(fault, name) for name in fields} for fault in result.faults]
         sources = [vars(source) for source in result.sources]
-        print(json.dumps({"status": result.status, "faults": faults, "sources": sources}, indent=2))
+        printing.as_json({"status": result.status, "faults": faults, "sources": sources})
     else:
         _show(result)
     raise typer.Exit(result.status == "failed")
 
 
 def _show(result: "Scan") -> None:
-    from rich.console import Console
-    from rich.text import Text
-
-    from backstop_core.text import printable
-
-    console = Console(soft_wrap=True)
-    console.print(Text.assemble("Status: ", (result.status, COLOURS[result.status])))
+    page = printing.Page()
+    page.line("Status: ", (result.status, result.status))
     for fault in result.faults:
-        severity = (f"{fault.severity:9}", COLOURS[fault.severity])
-        console.print(Text.assemble("  ", severity, f"{fault.kind:7}{fault.device:12}  {fault.message}"))
+        page.line("  ", (f"{fault.severity:9}", fault.severity), f"{fault.kind:7}{fault.device:12}  {fault.message}")
     for source in result.sources:
-        verb = "Read" if source.read else "Could not read"
-        console.print(Text(f"{verb} {source.name}: {printable(source.detail)}", "dim"))
+        page.line((f"{'Read' if source.read else 'Could not read'} {source.name}: {source.detail}", "info"))

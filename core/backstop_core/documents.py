@@ -1,16 +1,21 @@
 """Reads the YAML or JSON that people write, with errors that name the place."""
 
 import codecs
+import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from backstop_core import yaml_values
 from backstop_core.errors import BackstopError
 from backstop_core.text import printable
 
 MAX_BYTES = 1 << 20
-MAX_EXPANDED_NODES = 100_000
+_SPACE = re.compile(r"\s*")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def sniff_encoding(start: bytes) -> str:
@@ -24,60 +29,78 @@ def sniff_encoding(start: bytes) -> str:
     return "utf-8-sig"
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = b"" if (large := path.stat().st_size > limit) else file.read(limit + 1)
     except OSError as error:
         raise BackstopError(f"{path}: {error.strerror}") from error
-    if len(data) > MAX_BYTES:
-        raise BackstopError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    if large or len(data) > limit:
+        raise BackstopError(f"{path}: larger than the limit of {limit >> 20} MiB")
     return data.decode(sniff_encoding(data), errors="replace")
 
 
 def parse(text: str, place: str) -> list[Any]:
     """Every object in the text, with the items of `kubectl get` lists taken out of them."""
-    documents = []
+    return [item for _, item in _from_yaml(text, place)]
+
+
+def located(text: str, place: str) -> list[tuple[str, Any]]:
+    """As `parse`, with each object's place, and far quicker for JSON."""
+    if _JSON_START.match(text):
+        try:
+            return [(place, item) for document in _json_documents(text) for item in _items(document)]
+        except (ValueError, RecursionError) as error:
+            # It may be YAML in flow style, or JSON documents with '---' between them.
+            if len(text) > MAX_BYTES and "\n---" not in text:
+                raise BackstopError(f"{place}: not JSON: {printable(str(error))}") from error
+    return _from_yaml(text, place)
+
+
+def _json_documents(text: str) -> Iterator[Any]:
+    decoder, at = json.JSONDecoder(), 0
+    while (space := _SPACE.match(text, at)) and space.end() < len(text):
+        document, at = decoder.raw_decode(text, space.end())
+        yield document
+
+
+def _from_yaml(text: str, place: str) -> list[tuple[str, Any]]:
+    lines: dict[int, int] = {}
     try:
-        loader = yaml.SafeLoader(text)
-        while loader.check_node():
-            node = loader.get_node()
-            assert node is not None
-            _inspect(node, {})
-            documents.append(loader.construct_document(node))
+        documents = list(yaml_values.documents(text, lines))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         where = f"{place}:{mark.line + 1}:{mark.column + 1}" if mark else place
         opened = error.context_mark
         context = f" ({error.context}, from line {opened.line + 1})" if opened and error.context else ""
-        raise BackstopError(f"{where}: {printable(str(error.problem))}{context}") from error
-    except RecursionError as error:
-        raise BackstopError(f"{place}: nested too deeply, or an alias refers to itself") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise BackstopError(f"{place}: {printable(str(error).splitlines()[0])}") from error
-    return [item for document in documents if document is not None for item in _items(document)]
+        raise BackstopError(f"{where}: {printable(str(error.problem))}{context}{_hint(text, error)}") from error
+    except yaml.reader.ReaderError as error:
+        line = text.encode()[: error.position].count(b"\n") + 1
+        raise BackstopError(f"{place}:{line}: a control character; is this a text file?") from error
+    items = (item for document in documents if document is not None for item in _items(document))
+    return [(f"{place}:{lines[id(item)]}" if id(item) in lines else place, item) for item in items]
+
+
+def _hint(text: str, error: yaml.MarkedYAMLError) -> str:
+    """An unclosed quote swallows lines up to the next quote, and the parser stumbles only there."""
+    last = error.problem_mark.line if error.problem_mark else 0
+    recent = list(enumerate(text.split("\n", last + 1)[: last + 1], 1))[-200:]
+    for number, line in recent:
+        if re.search(r"""(: |- )("[^"]*|'[^']*)$""", line) and not line.lstrip().startswith("#"):
+            return f"; is the quote on line {number} closed?"
+    return "; check the indentation" if re.search("block|not allowed", f"{error.context} {error.problem}") else ""
 
 
 def _items(document: Any) -> list[Any]:
-    is_list = isinstance(document, dict) and str(document.get("kind")).endswith("List")
-    return document["items"] if is_list and isinstance(document.get("items"), list) else [document]
-
-
-def _inspect(node: yaml.Node, sizes: dict[int, int]) -> int:
-    """Refuses repeated keys and alias bombs. Returns the node's size with aliases expanded."""
-    if id(node) not in sizes:
-        children: list[yaml.Node] = []
-        if isinstance(node, yaml.SequenceNode):
-            children = node.value
-        elif isinstance(node, yaml.MappingNode):
-            children = [value for _, value in node.value]
-            seen = set()
-            for key, _ in node.value:
-                if str(key.value) in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"duplicate key {key.value!r}", key.start_mark)
-                seen.add(str(key.value))
-        sizes[id(node)] = 1 + sum(_inspect(child, sizes) for child in children)
-        if sizes[id(node)] > MAX_EXPANDED_NODES:
-            problem = f"expands to more than {MAX_EXPANDED_NODES:,} values"
-            raise yaml.MarkedYAMLError(None, None, problem, node.start_mark)
-    return sizes[id(node)]
+    if isinstance(document, list) and document and all(isinstance(i, dict) and "kind" in i for i in document):
+        return document
+    kind = document.get("kind") if isinstance(document, dict) else None
+    if not (isinstance(kind, str) and kind.endswith("List") and isinstance(document.get("items") or [], list)):
+        return [document]
+    items: list[Any] = document.get("items") or []
+    for item in items if kind != "List" else ():
+        # The API server leaves these out of a typed list's items.
+        if isinstance(item, dict):
+            item.setdefault("kind", kind.removesuffix("List"))
+            item.setdefault("apiVersion", document.get("apiVersion"))
+    return items

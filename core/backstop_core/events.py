@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import structlog
 
 from backstop_core.kube import ApiError, Kube
-from backstop_core.notices import Notice
+from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable, timestamp
 
 BACKLOG = 1000
@@ -73,3 +73,22 @@ class EventWriter:
                 log.warning("cannot write an Event", cause=str(error))
             return 400 <= error.status < 500 and error.status != 429
         return True
+
+
+async def about(kube: Kube, ref: Ref) -> list[dict[str, str]]:
+    """Anyone's Events on an object, the oldest first; none if we may not read them."""
+    try:
+        found = await kube.get(
+            f"/api/v1/namespaces/{ref.namespace}/events", fieldSelector=f"involvedObject.uid={ref.uid}"
+        )
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return []
+    events = sorted(
+        found["items"], key=lambda e: (e["metadata"]["creationTimestamp"], int(e["metadata"]["resourceVersion"]))
+    )
+    return [
+        {"time": e["metadata"]["creationTimestamp"], "reason": e.get("reason", ""), "message": e.get("message", "")}
+        for e in events
+    ]

@@ -10,6 +10,9 @@ WHOLE_NODE = "node"
 WITHDRAWN = "Withdrawn"
 """The reason of the fault on a GPU that the device plugin no longer offers."""
 
+DRILL = "Drill"
+MAX_DRILL_SECONDS = 3600
+
 Severity = Literal["info", "degraded", "failed"]
 Kind = Literal["gpu", "nic", "switch"]
 RANK: dict[Severity, int] = {"info": 0, "degraded": 1, "failed": 2}
@@ -52,6 +55,17 @@ class Fault(Stored, frozen=True):
     @property
     def moves_jobs(self) -> bool:
         return self.severity == "failed" and not self.needs_grant and self.repair != "seen"
+
+
+class Drill(Stored, frozen=True):
+    """An operator's request, in an annotation of its own, that the agent report a failure until then."""
+
+    version: int
+    until: float
+
+
+def drill(now: float) -> Fault:
+    return Fault(WHOLE_NODE, "gpu", "failed", DRILL, "A drill: nothing is broken", round(now, 3))
 
 
 class Holder(Stored, frozen=True):

@@ -35,7 +35,9 @@ class ApiError(BackstopError):
 
 
 class Kube:
-    def __init__(self, configuration: Configuration, manager: str) -> None:
+    def __init__(self, configuration: Configuration, manager: str, namespace: str = "default") -> None:
+        self.namespace = namespace
+        """The context's."""
         self._configuration = configuration
         self._manager = manager
         self._rest = RESTClientObject(configuration)
@@ -56,7 +58,8 @@ class Kube:
                 source = source or str(home)
                 if not any(map(os.path.exists, source.split(os.pathsep))):
                     raise FileNotFoundError("no such file")
-                await load_kube_config(source, context, configuration, persist_config=False)
+                loader = await load_kube_config(source, context, configuration, persist_config=False)
+                return cls(configuration, manager, loader.current_context["context"].get("namespace") or "default")
             return cls(configuration, manager)
         except Exception as error:  # the loaders raise whatever their parsers and plugins do
             raise BackstopError(f"{source or 'service account'}: {printable(str(error))}") from error

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Generic, TypeVar
 
 import msgspec
@@ -30,14 +30,27 @@ class _Object(msgspec.Struct, gc=False):
     message: str = ""
 
 
-class _Page(msgspec.Struct, gc=False):
+class Page(msgspec.Struct, rename="camel", gc=False):
     metadata: _Meta
+    api_version: str = ""
+    kind: str = ""
     items: list[msgspec.Raw] | None = None
 
 
 class _Event(msgspec.Struct, gc=False):
     type: str
     object: msgspec.Raw
+
+
+async def pages(
+    kube: Kube, path: str, query: Mapping[str, str] | None = None, accept: str = JSON
+) -> AsyncIterator[Page]:
+    query = {**(query or {}), "limit": str(PAGE)}
+    while True:
+        yield (page := msgspec.json.decode(await kube.request("GET", path, accept=accept, query=query), type=Page))
+        if not page.metadata.next_page:
+            return
+        query["continue"] = page.metadata.next_page
 
 
 class Mirror(Generic[V]):
@@ -95,18 +108,12 @@ class Mirror(Generic[V]):
             await asyncio.sleep(delay * random.uniform(0.5, 1))
 
     async def _list(self) -> None:
-        query = {**self._query, "limit": str(PAGE)}
         gone = set(self.items)
-        while True:
-            reply = await self._kube.request("GET", self._path, accept=self._accept_list, query=query)
-            page = msgspec.json.decode(reply, type=_Page)
+        async for page in pages(self._kube, self._path, self._query, self._accept_list):
             for raw in page.items or ():
                 uid = msgspec.json.decode(raw, type=_Object).metadata.uid
                 gone.discard(uid)
                 self._put(uid, bytes(raw))
-            if not page.metadata.next_page:
-                break
-            query["continue"] = page.metadata.next_page
         for uid in gone:
             self._put(uid, None)
         self._ahead.clear()

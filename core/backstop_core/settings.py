@@ -15,7 +15,7 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _PART = r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)"
 
 
-def _seconds(value: object) -> float:
+def seconds(value: object) -> float:
     if str(value) == "0":
         return 0
     if not isinstance(value, str) or not re.fullmatch(f"(?:{_PART})+", value):
@@ -24,12 +24,12 @@ def _seconds(value: object) -> float:
 
 
 def _interval(value: object) -> float:
-    if (seconds := _seconds(value)) < 0.05:
+    if (found := seconds(value)) < 0.05:
         raise ValueError("should be at least 50ms")
-    return seconds
+    return found
 
 
-Duration = Annotated[float, BeforeValidator(_seconds), PlainSerializer(text.duration)]
+Duration = Annotated[float, BeforeValidator(seconds), PlainSerializer(text.duration)]
 Interval = Annotated[float, BeforeValidator(_interval), PlainSerializer(text.duration)]
 Count = Annotated[StrictInt, Field(ge=0)]
 Positive = Annotated[StrictInt, Field(ge=1)]

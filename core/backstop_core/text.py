@@ -1,5 +1,6 @@
 """Text for people: what came from a log or a user stays text, and times read as Kubernetes writes them."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 
@@ -24,3 +25,8 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listed(names: Iterable[str], most: int = 5) -> str:
+    found = list(names)
+    return ", ".join(found[:most]) + (f" and {len(found) - most} more" if len(found) > most else "")

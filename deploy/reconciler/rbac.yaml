@@ -26,6 +26,10 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]
     verbs: [patch]
+  # For the node-fit admission check.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads/status, admissionchecks/status]
+    verbs: [patch]
   # For the zero-quota queues through which a Cohort's own quota is held. There is no update or patch.
   - apiGroups: [kueue.x-k8s.io]
     resources: [clusterqueues]

@@ -9,13 +9,13 @@ import structlog
 
 from backstop_core import names
 from backstop_core.events import EventWriter
-from backstop_core.kube import STRATEGIC, ApiError, Json, Kube
+from backstop_core.kube import APPLY, STRATEGIC, ApiError, Json, Kube
 from backstop_core.mirror import Mirror
 from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable, timestamp
 from backstop_reconciler import stored
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH, Cache
-from backstop_reconciler.kueue import decode, holds
+from backstop_reconciler.kueue import checks, decode, holds
 from backstop_reconciler.model import Queue, Workload
 from backstop_reconciler.planning import actions
 from backstop_reconciler.planning.actions import Action, Plan, Steps
@@ -39,7 +39,7 @@ def _target(action: Action) -> Ref:
             return Ref("v1", "ConfigMap", names.NAMESPACE, stored.STATE_CONFIGMAP, "")
         case actions.AddHold():
             return action.queue.ref
-        case actions.Delete():
+        case actions.Delete() | actions.ActivateCheck():
             return action.ref
         case actions.MarkPod(pod):
             return Ref("v1", "Pod", pod.namespace, pod.name, pod.uid)
@@ -106,15 +106,33 @@ class Applier:
                 await self._delete(ref)
             case actions.MarkPod():
                 await self._mark(action)
-            case actions.Advance(workload, recovery, active, notices):
-                spec = {} if active is None else {"spec": {"active": active}}
-                annotations = {names.RECOVERY_ANNOTATION: stored.encode(recovery)}
-                await self._patch(workload, "", {"metadata": {"annotations": annotations}, **spec})
-                for notice in notices:
-                    self._events.post(notice)
+            case actions.Advance(workload, recovery, active):
+                await self._annotate(workload, names.RECOVERY_ANNOTATION, recovery, active)
+            case actions.SetUnfit(workload, unfit, active):
+                await self._annotate(workload, names.UNFIT_ANNOTATION, unfit, active)
+            case actions.Answer():
+                await self._answer(action)
+            case actions.ActivateCheck(ref):
+                body = {"status": {"conditions": [checks.active(time.time())]}}
+                self._cache.checks.wrote(await self._kube.patch(f"{_path(ref)}/status", body))
             case _:
                 assert_never(action)
         log.info("wrote", action=type(action).__name__, object=str(_target(action)))
+        for notice in getattr(action, "notices", ()):
+            self._events.post(notice)
+
+    async def _annotate(
+        self, workload: Workload, key: str, value: stored.Recovery | stored.Unfit, active: bool | None
+    ) -> None:
+        spec = {} if active is None else {"spec": {"active": active}}
+        await self._patch(workload, "", {"metadata": {"annotations": {key: stored.encode(value)}}, **spec})
+
+    async def _answer(self, action: actions.Answer) -> None:
+        # A merge patch would replace the list, and with it other controllers' answers.
+        path, body = f"{_path(action.workload.ref)}/status", checks.answer(action, time.time())
+        self._cache.workloads.wrote(
+            await self._kube.request("PATCH", path, body, content_type=APPLY, query={"force": "true"})
+        )
 
     async def _patch(self, workload: Workload, part: str, body: Json) -> None:
         """Only if the Workload is still as the planner saw it."""

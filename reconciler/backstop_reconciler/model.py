@@ -1,7 +1,7 @@
 """The cluster as the planner sees it: small frozen values, in Kueue's words."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from backstop_core import names
@@ -111,6 +111,10 @@ class Pod:
         return bool(self.node) and self.state in ("live", "terminating")
 
     @property
+    def may_be_a_job(self) -> bool:
+        return bool(self.workload) or any("/" in resource for resource in self.requests)
+
+    @property
     def placed(self) -> bool:
         return bool(self.node) and self.state == "live"
 
@@ -218,7 +222,7 @@ class Workload:
     @property
     def is_unusual(self) -> bool:
         settled = self.running and self.admitted and all(check.state == "Ready" for check in self.checks)
-        return bool(self.recovery or (self.unfit and self.unfit.waiting) or (self.has_quota and not settled))
+        return bool(self.recovery or self.unfit or (self.has_quota and not settled))
 
     @property
     def demand(self) -> Amounts:
@@ -227,6 +231,11 @@ class Workload:
             for name, amount in pod_set.charge.items():
                 found[name] = found.get(name, 0) + amount * pod_set.count
         return found
+
+    def at_fewest(self) -> "Workload":
+        """With the fewest pods that partial admission would accept."""
+        fewest = (replace(p, count=min(p.count, p.min_count or p.count)) for p in self.pod_sets)
+        return replace(self, pod_sets=tuple(fewest))
 
     @property
     def expendability(self) -> tuple[int, float, str]:
@@ -283,6 +292,8 @@ class Queue:
     checks: tuple[str, ...] = ()
     ours: bool = False
     uid: str = ""
+    namespaces: tuple[Requirement, ...] | None = ()
+    """Which it admits from. None matches no namespace."""
 
     @property
     def ref(self) -> Ref:

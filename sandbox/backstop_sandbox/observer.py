@@ -29,12 +29,16 @@ class Observer:
         self.box = box
         self.evictions: list[tuple[str, str]] = []
         """Each time that a Workload with quota was evicted: its job's name, and Kueue's reason."""
+        self.reservations: list[str] = []
+        """The job's name, each time that a Workload was given quota."""
         self.nodes: Mirror[Json] = Mirror(box.kube, "/api/v1/nodes", json.loads, lambda old, new: None)
         self.workloads: Mirror[Json] = Mirror(
             box.kube, manifests.path(manifests.KUEUE, "Workload"), json.loads, self._workload_changed
         )
 
     def _workload_changed(self, old: Json | None, new: Json | None) -> None:
+        if new and condition(new, "QuotaReserved") and not (old and condition(old, "QuotaReserved")):
+            self.reservations.append(job_name(new))
         evicted = condition(new, "Evicted") if new else None
         if old and evicted and condition(old, "QuotaReserved") and not condition(old, "Evicted"):
             self.evictions.append((job_name(old), evicted["reason"]))

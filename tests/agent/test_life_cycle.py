@@ -132,9 +132,9 @@ def node_with(record=None, taints=(), labels=None, conditions=()):
 def test_the_patch_keeps_other_taints_and_carries_the_version(rig):
     well = rig.health.stored()
     rig.log(xid(79))
-    patch = node_patch.main_patch(node_with(well, [THEIRS]), rig.health.stored(), rig.settings)
+    patch = node_patch.main_patch(node_with(well, [THEIRS]), rig.health.stored(), rig.settings, 0)
     assert (patch["spec"], patch["metadata"]["resourceVersion"]) == ({"taints": [THEIRS, OURS]}, "41")
-    patch = node_patch.main_patch(node_with(rig.health.stored(), [OURS, THEIRS]), well, rig.settings)
+    patch = node_patch.main_patch(node_with(rig.health.stored(), [OURS, THEIRS]), well, rig.settings, 0)
     assert patch["spec"] == {"taints": [THEIRS]}
 
 
@@ -152,7 +152,7 @@ def test_observe_mode_and_the_opt_out_label_add_no_taint(rig):
 def test_application_xids_and_the_cursor_cause_no_write(rig):
     node = node_with(rig.health.stored())
     rig.log(xid(13), xid(45))
-    assert node_patch.main_patch(node, rig.health.with_record(cursor=99).stored(), rig.settings) is None
+    assert node_patch.main_patch(node, rig.health.with_record(cursor=99).stored(), rig.settings, 0) is None
 
 
 def test_a_second_fault_keeps_the_transition_time(rig):

@@ -47,8 +47,8 @@ BAD = {
     "mode: observe\n---\nfence: node": "2 documents",
     "- mode": "settings are keys and values",
     "kind: ConfigMap\nmetadata: {name: gpu-backstop}": "no text under data.config.yaml",
-    "a: &a [*a]": "an alias refers to itself",
-    BOMB: "expands to more than 100,000 values",
+    "a: &a [*a]": "the alias *a refers to itself",
+    BOMB: "an alias expands to more than",
     "#" * (2 << 20): "larger than the limit of 1 MiB",
 }
 

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import sys
 from pathlib import Path
 
 from backstop_sandbox.hardware import Hardware, write
@@ -122,9 +121,7 @@ async def test_restarts_lose_no_fault_and_clear_is_for_good(world):
     assert world.seen.fenced()
 
     hardware.mend()
-    command = [sys.executable, "-m", "backstop_cli", "clear", "gpu-0", f"--kubeconfig={world.box.plane.kubeconfig}"]
-    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
-    assert b"Forgot 0000:2a:00: Xid 48" in (await process.communicate())[0]
+    assert "Forgot 0000:2a:00: Xid 48" in await world.cli("clear", "gpu-0")
     await world.box.start_agent("gpu-0")
     await world.box.fail("gpu-0", 3, 109)
     await world.until("the third agent", lambda: world.record("gpu-0").faults)

@@ -239,9 +239,7 @@ async def test_healthy_neighbours_on_the_fenced_node_keep_running(scene, world):
     assert world.seen.held() == {"standard": 4}
     assert scene.evicted() == ["b1", "gang"]
 
-    await world.kube.request(
-        "DELETE", manifests.path("batch/v1", "Job", "default", "neighbour"), {"propagationPolicy": "Background"}
-    )
+    await world.delete("neighbour")
     await world.until("its GPUs to count as lost", lambda: world.seen.held() == {"standard": 8})
     await world.finish()
 

@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import json
+from asyncio.subprocess import PIPE, STDOUT
 
 from backstop_agent import clearing
 from backstop_core import names
 from backstop_core.faults import decode_record
 from backstop_core.kube import ApiError
 from backstop_sandbox import manifests, objects, waiting
+from backstop_sandbox.control_plane import child_env
 from backstop_sandbox.hardware import write
 from backstop_sandbox.manifests import KUEUE
 from backstop_sandbox.observer import condition, job_name
+from backstop_sandbox.sandbox import PROGRAM
 
 QUICK = {
     "detection": {"pollInterval": "300ms", "confirmPolls": 2, "clearAfter": "300ms", "bootGrace": "0s"},
@@ -33,7 +36,8 @@ def prioritised(item, priority):
 class World:
     def __init__(self, box, seen, settings):
         self.box, self.seen, self.kube, self.until = box, seen, box.kube, seen.until
-        self._settings, self._kueue = settings, {}
+        self._settings, self._kueue, self.folder = settings, {}, settings.parent
+        self._cordoned = set()
         self._generations, self._agentless = {}, set()
         self.tampered = set()
         """Nodes that a test changed in ways that only a new machine undoes."""
@@ -80,6 +84,31 @@ class World:
             if item["kind"] in ("ClusterQueue", "Cohort"):
                 path = manifests.path_of(item)
                 self._generations[path] = (await self.kube.get(path))["metadata"]["generation"]
+
+    async def _call(self, *command, status=0):
+        env = child_env(KUBECONFIG=str(self.box.plane.kubeconfig), HOME=str(self.folder))
+        process = await asyncio.create_subprocess_exec(*command, env=env, stdout=PIPE, stderr=STDOUT)
+        output = (await process.communicate())[0].decode()
+        assert process.returncode == status, output
+        return output
+
+    async def cli(self, *arguments, status=0):
+        return await self._call(*PROGRAM, *arguments, status=status)
+
+    async def json(self, *arguments, status=0):
+        return json.loads(await self.cli(*arguments, "-o", "json", status=status))
+
+    async def kubectl(self, *arguments):
+        return await self._call(self.box.plane.tools.bin / "kubectl", *arguments)
+
+    async def cordon(self, node):
+        self._cordoned.add(node)
+        await self.kube.patch(f"/api/v1/nodes/{node}", {"spec": {"unschedulable": True}})
+
+    async def delete(self, job):
+        path = manifests.path("batch/v1", "Job", "default", job)
+        await self.kube.request("DELETE", path, {"propagationPolicy": "Background"})
+        await self.until(f"{job} to go", lambda: not self.seen.workload(job))
 
     async def run(self, *jobs):
         """Submits Jobs, and waits until all their pods run."""
@@ -218,6 +247,9 @@ class World:
         await self._purge_all([("v1", "Pod", "default"), (KUEUE, "Workload", "default")])
         for name in self.tampered & self.box.machines.keys():
             await self.box.remove_machine(name)
+        for name in self._cordoned - self.tampered:
+            await self.kube.patch(f"/api/v1/nodes/{name}", {"spec": {"unschedulable": None}})
+        self._cordoned.clear()
         self.tampered.clear()
         await self.mend(*self._faulty())
         await self.until("the holds to go", lambda: not self.seen.workloads.items and not self.box.pods.items)
@@ -231,6 +263,7 @@ class World:
                 ours = {"fieldSelector": f"source=gpu-backstop-{service}"}
                 await self.kube.request("DELETE", manifests.path("v1", "Event", namespace), query=ours)
         self.seen.evictions.clear()
+        self.seen.reservations.clear()
         self._generations, self.crashes = {}, {}
 
     async def describe(self):

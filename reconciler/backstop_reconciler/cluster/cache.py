@@ -9,11 +9,11 @@ from typing import Any
 import structlog
 
 from backstop_core import names
-from backstop_core.kube import ApiError, Kube
+from backstop_core.kube import Kube
 from backstop_core.mirror import UNSERVED_RETRY_SECONDS, Mirror
 from backstop_core.notices import Ref
 from backstop_reconciler import model, stored
-from backstop_reconciler.cluster import decode
+from backstop_reconciler.cluster import decode, discovery
 from backstop_reconciler.index import Index
 from backstop_reconciler.kueue import decode as kueue
 from backstop_reconciler.snapshot import Snapshot
@@ -86,7 +86,7 @@ class Cache:
 
     def _pod_changed(self, old: model.Pod | None, new: model.Pod | None) -> None:
         self._index.put_pod(old, new)
-        if new and new.owner and (new.workload or any("/" in resource for resource in new.requests)):
+        if new and new.owner and new.may_be_a_job:
             self._follow([new.owner])
         self._changed(False)
 
@@ -94,7 +94,7 @@ class Cache:
         self._index.put_workload(old, new)
         if new:
             self._follow(new.owners)
-        self._changed(bool(new and (new.hold or new.phase != "done")))
+        self._changed(bool(new and (new.hold or new.phase != "done" or (new.checks and new.is_unusual))))
 
     def _owner_changed(self, old: model.Owner | None, new: model.Owner | None) -> None:
         self._index.put_owner(old, new)
@@ -116,11 +116,7 @@ class Cache:
 
     async def _watch_owners(self, api_version: str, kind: str) -> None:
         while True:
-            try:
-                served = (await self._kube.get(f"/apis/{api_version}")).get("resources", [])
-            except (ApiError, ValueError):
-                served = []
-            plural = next((r["name"] for r in served if r["kind"] == kind and "/" not in r["name"]), None)
+            plural = await discovery.plural(self._kube, api_version, kind)
             self._undiscovered.discard((api_version, kind))
             self._changed(False)
             if plural:

@@ -239,7 +239,17 @@ class _Checks(Wire, frozen=True):
     admission_checks: tuple[_Named, ...] = ()
 
 
+class _Selector(Wire, frozen=True):
+    match_labels: dict[str, str] = {}
+    match_expressions: tuple[wire.Expression, ...] = ()
+
+    def requirements(self) -> tuple[model.Requirement, ...]:
+        exact = (model.Requirement(key, "In", (value,)) for key, value in self.match_labels.items())
+        return (*exact, *(model.Requirement(e.key, e.operator, e.values) for e in self.match_expressions))
+
+
 class _QueueSpec(Wire, frozen=True):
+    namespace_selector: _Selector | None = None
     cohort_name: str = ""
     parent_name: str = ""
     resource_groups: tuple[_Group, ...] = ()
@@ -303,6 +313,7 @@ def queue(raw: bytes) -> model.Queue:
         checks=tuple(check.name for check in spec.admission_checks_strategy.admission_checks),
         ours=names.HOLD_LABEL in meta.labels,
         uid=meta.uid,
+        namespaces=spec.namespace_selector.requirements() if spec.namespace_selector else None,
     )
 
 

@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from backstop_core.notices import Notice, Ref
 from backstop_reconciler.model import Hold, Pod, Queue, Workload
-from backstop_reconciler.stored import Recovery, State
+from backstop_reconciler.stored import Recovery, State, Unfit
+
+if TYPE_CHECKING:
+    from backstop_reconciler.planning.capacity import Pool
+    from backstop_reconciler.planning.routes import Route
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +64,33 @@ class Advance:
     """Posted once the write has succeeded."""
 
 
-Action = SaveState | AddHold | AdmitHold | ShrinkHold | Delete | MarkPod | Advance
+@dataclass(frozen=True, slots=True)
+class ActivateCheck:
+    ref: Ref
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """Sets our admission checks on a Workload."""
+
+    workload: Workload
+    checks: tuple[str, ...]
+    state: str
+    message: str
+    notices: tuple[Notice, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class SetUnfit:
+    """As Advance, for the node-fit check's annotation."""
+
+    workload: Workload
+    unfit: Unfit
+    active: bool | None
+    notices: tuple[Notice, ...] = ()
+
+
+Action = SaveState | AddHold | AdmitHold | ShrinkHold | Delete | MarkPod | Advance | ActivateCheck | Answer | SetUnfit
 Steps = tuple[Action, ...]
 """Done in order. If one fails, the rest wait for the next plan."""
 
@@ -77,6 +108,9 @@ class Plan:
     """Fault ids by node."""
     watchful: bool = False
     """Time alone may change the plan."""
+    routes: Mapping[str, "Route"] = field(default_factory=dict)
+    """For those who explain: the way back of each Workload that moves, by UID."""
+    pools: tuple["Pool", ...] = ()
 
     @property
     def actions(self) -> list[Action]:

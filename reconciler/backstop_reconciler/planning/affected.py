@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from backstop_core.faults import Fault
+from backstop_core.faults import DRILL, Fault
 from backstop_reconciler.index import total
 from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.planning import fit, matching
@@ -66,7 +66,8 @@ def _suspects(view: View, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
     for fault in loss.faults:
         cause = f"{fault.kind.replace('gpu', 'GPU').replace('nic', 'NIC')} {fault.device} on node {node.name} failed"
         for certain, pod in _on_device(view, loss, fault, pods):
-            yield certain, pod, f"{cause} ({fault.message})"
+            drill = fault.reason == DRILL
+            yield certain or drill, pod, f"Node {node.name} is in a drill" if drill else f"{cause} ({fault.message})"
     if loss.gone:
         state = "was deleted" if loss.gone.cause == "Deleted" else "is not ready"
         yield from ((True, pod, f"Node {node.name} {state}") for pod in pods)
@@ -105,7 +106,7 @@ def _on_device(view: View, loss: Loss, fault: Fault, pods: list[Pod]) -> Iterato
             if not (pod.host_devices and len({other.node for other in view.pods_of[workload.uid]} - {""}) > 1):
                 continue
             certain = ":" in fault.device
-        elif named is None:
+        elif named is None or fault.reason == DRILL:
             certain = fault.kind == "switch"
         else:
             continue

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from backstop_core.text import listed
 from backstop_reconciler.index import NOBODY, VACANT
 from backstop_reconciler.model import FlavorResource, Node
 from backstop_reconciler.planning.losses import Loss
@@ -19,8 +20,7 @@ class Pool:
     """By node."""
 
     def __str__(self) -> str:
-        nodes = ", ".join(list(self.lost)[:5]) + (", ..." if len(self.lost) > 5 else "")
-        lost = sum(self.lost.values())
+        nodes, lost = listed(self.lost), sum(self.lost.values())
         return f"{self.usable} {self.resource} are usable for a quota of {self.quota}, with {lost} lost on {nodes}"
 
 

@@ -7,7 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from backstop_core import quantity
 from backstop_core.quantity import Amounts
+from backstop_core.text import counted
 from backstop_reconciler.index import NOBODY, VACANT, Index, Tenancy, total
 from backstop_reconciler.model import HOST_PORT, Flavor, Node, Placement, Pod, Requirement, Workload
 from backstop_reconciler.planning import matching
@@ -20,6 +22,10 @@ class Shape:
     count: int
     requests: Amounts
     placement: Placement
+
+    def __str__(self) -> str:
+        shown = sorted(self.requests.keys() - {"pods"}, key=lambda name: ("/" not in name, name))
+        return ", ".join(f"{quantity.show(name, self.requests[name])} {name}" for name in shown) or "no resources"
 
 
 def gang(workload: Workload, assigned: Sequence[Mapping[str, str]], flavors: Mapping[str, Flavor]) -> list[Shape]:
@@ -35,6 +41,12 @@ def gang(workload: Workload, assigned: Sequence[Mapping[str, str]], flavors: Map
         )
         shapes.append(Shape(pod_set.count, pod_set.requests, placement))
     return sorted(shapes, key=_difficulty, reverse=True)
+
+
+def admitted_gang(workload: Workload, flavors: Mapping[str, Flavor]) -> list[Shape]:
+    """The pods that it has quota for."""
+    pod_sets = tuple(dataclasses.replace(pod_set, count=pod_set.admitted_count or 0) for pod_set in workload.pod_sets)
+    return gang(dataclasses.replace(workload, pod_sets=pod_sets), [p.flavors for p in pod_sets], flavors)
 
 
 def _difficulty(shape: Shape) -> tuple[int, int, int]:
@@ -157,3 +169,11 @@ class Room:
         self._changed[node] = Tenancy(tenants, total((before.used, amounts)), before.departing)
         if tenant != NOBODY:
             self._homes[tenant] = self.homes(tenant) | {node}
+
+
+def why_not(room: Room, shapes: Iterable[Shape]) -> str:
+    room = room.fork()
+    for shape in shapes:
+        if left := room.seat(NOBODY, shape):
+            return f"healthy nodes have room for {shape.count - left} of its {counted(shape.count, 'pod')} of {shape}"
+    return "its pods are not placed yet"

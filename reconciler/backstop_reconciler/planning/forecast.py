@@ -1,7 +1,7 @@
 """What Kueue would do with a pending Workload: the flavors that it picks, and whom it preempts."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal, NamedTuple
@@ -40,7 +40,8 @@ def forecast(ledger: Ledger, claimant: Workload, queue: Account, flavors: Mappin
     if stopped := queue.spec.stopped or (queue.root.in_cycle and "its Cohorts form a cycle"):
         return Verdict("blocked", reasons=(f"ClusterQueue {queue.name} admits nothing ({stopped})",))
     usage: Counter[FlavorResource] = Counter()
-    chosen, reasons, short = [], [], set()
+    chosen, short = [], set()
+    reasons: list[str] = []
     for pod_set in claimant.pod_sets:
         asks = {name: amount * pod_set.count for name, amount in {**pod_set.charge, "pods": 1}.items() if amount}
         assigned: dict[str, str] = {}
@@ -60,9 +61,32 @@ def forecast(ledger: Ledger, claimant: Workload, queue: Account, flavors: Mappin
         return Verdict("fits", (), tuple(chosen), dict(usage))
     found = preemption.victims(ledger, preemption.Request(claimant, queue, usage, short))
     if not found:
-        reasons.append(f"the policies of ClusterQueue {queue.name} let it preempt too little")
+        reasons = _why_no_victims(ledger, queue, usage, short)
     outcome: Literal["reclaims", "blocked"] = "reclaims" if found else "blocked"
     return Verdict(outcome, tuple(found), tuple(chosen), dict(usage), tuple(dict.fromkeys(reasons)))
+
+
+def _why_no_victims(ledger: Ledger, queue: Account, usage: Usage, short: Set[FlavorResource]) -> list[str]:
+    """Kueue's own message names what is short, which is often not what stops it from reclaiming."""
+    policy = queue.spec.policy
+    borrowed = [what for what, amount in usage.items() if amount > ledger.unused(queue, what)]
+    if borrowed and policy.reclaim != "Never" and not (policy.fair_sharing and borrowed == [*short]):
+        rule = "only lower priorities" if policy.while_borrowing else "no one"
+        return [
+            *(_overdraft(ledger, queue, what, usage[what]) for what in borrowed),
+            f"ClusterQueue {queue.name} preempts {rule} in other queues while it borrows",
+        ]
+    return [
+        *(_shortfall(ledger, queue, what, usage[what]) for what in sorted(short)),
+        f"ClusterQueue {queue.name}, with reclaimWithinCohort: {policy.reclaim}, may preempt too little",
+    ]
+
+
+def _overdraft(ledger: Ledger, queue: Account, what: FlavorResource, amount: int) -> str:
+    needs, used, owned = (
+        quantity.show(what.resource, n) for n in (amount, ledger.used(queue, what), queue.total[what])
+    )
+    return f"it needs {needs} {what.resource} in flavor {what.flavor}, where its queue owns {owned} and uses {used}"
 
 
 def _pick(
@@ -75,7 +99,7 @@ def _pick(
     earlier: Counter[FlavorResource],
     flavors: Mapping[str, Flavor],
 ) -> tuple[str | None, dict[str, Mode], list[str]]:
-    """The flavor for one resource group, each resource's mode in it, and what is short in those tried."""
+    """The flavor for one resource group, each resource's mode in it, and what rules out others."""
     policy = queue.spec.policy
     keys = {key for name in group.flavors if name in flavors for key in flavors[name].labels}
     best: tuple[Prospect, str | None, dict[str, Mode]] = Prospect(Mode.IMPOSSIBLE), None, {}
@@ -88,7 +112,7 @@ def _pick(
         for resource, amount in asks.items():
             what = FlavorResource(name, resource)
             prospects[resource] = _prospect(ledger, claimant, queue, what, earlier[what] + amount)
-            if prospects[resource].mode != Mode.FITS:
+            if prospects[resource].mode == Mode.IMPOSSIBLE:
                 reasons.append(_shortfall(ledger, queue, what, earlier[what] + amount))
         worst = min(prospects.values(), key=lambda prospect: _merit(prospect, policy))
         modes = {resource: prospect.mode for resource, prospect in prospects.items()}

@@ -70,7 +70,7 @@ def room(view: View, losses: Mapping[str, Loss], leaving: Collection[str], as_no
         # Readmitted a moment ago: its pods are on their way.
         landing = workload.phase == "queued" and workload.has_quota and workload.uid not in leaving
         if landing and not any(pod.state == "live" for pod in view.pods_of[workload.uid]):
-            found.seat_all(workload.uid, fit.gang(workload, [p.flavors for p in workload.pod_sets], view.flavors))
+            found.seat_all(workload.uid, fit.admitted_gang(workload, view.flavors))
     return found
 
 

@@ -13,6 +13,7 @@ from backstop_reconciler.planning import (
     hold_changes,
     losses,
     movers,
+    node_fit,
     observing,
     recovering,
     reporting,
@@ -45,14 +46,17 @@ def plan(snapshot: Snapshot, settings: Settings, now: float) -> Plan:
         or any(local.ours for local in snapshot.local_queues)
         or any(queue.ours for queue in snapshot.queues)
     )
-    result, state = _recover(View(snapshot, settings, now), lost, is_open, state) if busy else (Plan(), state)
+    view = View(snapshot, settings, now)
+    result, state = _recover(view, lost, is_open, state) if busy else (Plan(), state)
+    taken = {action.workload.uid for action in result.actions if isinstance(action, Advance)}
+    gating = tuple((action,) for action in node_fit.actions(view, lost, taken))
     ungranted = any(fault.needs_grant for node in snapshot.nodes if node.record for fault in node.record.faults)
     return dataclasses.replace(
         result,
-        steps=result.steps + (((SaveState(state),),) if state != snapshot.state else ()),
+        steps=result.steps + gating + (((SaveState(state),),) if state != snapshot.state else ()),
         notices=(*reporting.fleet(snapshot.state, breaker, lost), *result.notices),
         grants={} if is_open else losses.grants(snapshot, settings, now),
-        watchful=busy or ungranted or bool(gaps),
+        watchful=busy or ungranted or bool(gaps) or any(node_fit.concerns(view, w) for w in view.unusual),
     )
 
 
@@ -96,6 +100,7 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     result = Plan(holds.steps, tuple(filter(None, after_holds)), (*filter(None, steps), *removals), tuple(notices))
     if observes:
         result = observing.only_undoing(result)
+    result = dataclasses.replace(result, routes=survey.routes, pools=tuple(survey.pools))
     requeues = _note_disposals(view, result, state)
     return result, replace(state, requeues=requeues, evicted_holds=holds.backoffs, unheld_since=unheld_since)
 

@@ -27,6 +27,10 @@ class Account:
     def name(self) -> str:
         return self.spec.name
 
+    @property
+    def kind(self) -> str:
+        return "Cohort" if self.is_cohort else "ClusterQueue"
+
     def quota(self, what: FlavorResource) -> Quota:
         return self.spec.quotas.get(what, NO_QUOTA)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from backstop_core.notices import Notice
-from backstop_core.text import counted
+from backstop_core.text import counted, listed
 from backstop_reconciler.model import Hold, Workload
 from backstop_reconciler.planning import closing, hold_changes, survival
 from backstop_reconciler.planning.actions import Action, AddHold, AdmitHold, Advance, Delete, MarkPod, Steps, tell
@@ -114,17 +114,17 @@ def _deactivate(view: View, mover: Mover, route: Route, outlook: Outlook) -> Ite
     if hit:
         yield from _marks(view, workload, hit.cause)
         role = "guaranteed" if outlook.guarantors.of(workload) else "borrowing"
-        notices = tell(workload, "Requeued", f"{hit.cause}. This {role} job is requeued: {_intent(route)}", now)
+        notices = tell(workload, "Requeued", f"{hit.cause}. This {role} job is requeued: {intent(route)}", now)
     yield Advance(workload, recovery, False if workload.active else None, notices)
 
 
-def _intent(route: Route) -> str:
+def intent(route: Route) -> str:
     victims = route.verdict.victims
-    listed = ", ".join(str(victim.ref) for victim in victims[:5]) + (", ..." if len(victims) > 5 else "")
+    named = listed(str(victim.ref) for victim in victims)
     if route.way == Way.PARK:
-        return f"{route.why}, so room is made by parking {counted(len(victims), 'borrower')} ({listed})"
+        return f"{route.why}, so room is made by parking {counted(len(victims), 'borrower')} ({named})"
     if route.way == Way.KUEUE:
-        return f"Kueue will preempt {listed} for it" if victims else "Kueue will place it on healthy nodes"
+        return f"Kueue will preempt {named} for it" if victims else "Kueue will place it on healthy nodes"
     return f"it must wait, since {route.why}"
 
 

@@ -102,14 +102,15 @@ class Router:
         if not admits:
             return self._blocked(workload, queue, verdict)
         why = "no set of healthy nodes has room for all its pods"
-        return Route(Way.WAIT if verdict.victims and not sees_nodes else Way.QUEUE, verdict, why)
+        # In a queue with our admission check it would be turned back, again and again.
+        harms = verdict.victims or not view.our_checks.isdisjoint(queue.spec.checks)
+        return Route(Way.WAIT if harms and not sees_nodes else Way.QUEUE, verdict, why)
 
     def _blocked(self, workload: Workload, queue: Account, verdict: Verdict) -> Route:
         why = "; ".join(verdict.reasons)
         if any(pod_set.min_count for pod_set in workload.pod_sets):
             # Kueue would go on to try fewer pods.
-            fewest = [dataclasses.replace(p, count=min(p.count, p.min_count or p.count)) for p in workload.pod_sets]
-            smaller = dataclasses.replace(workload, pod_sets=tuple(fewest))
+            smaller = workload.at_fewest()
             partial = forecast.forecast(self._ledger, smaller, queue, self._view.flavors)
             if partial.victims and not self._seats(smaller, partial):
                 return Route(Way.WAIT, partial, why)

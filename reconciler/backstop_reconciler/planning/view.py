@@ -23,6 +23,7 @@ class View:
         self.workloads: Mapping[str, Workload] = self.index.workloads
         self.unusual = sorted(self.index.unusual.values(), key=lambda w: w.rank)
         self.local_queues = {(queue.ref.namespace, queue.ref.name): queue for queue in snapshot.local_queues}
+        self.our_checks = frozenset(check.ref.name for check in snapshot.checks if check.ours)
         self.pods_of, self.pods_on = self.index.pods_of, self.index.pods_on
 
     def after(self, steps: Iterable[Advance]) -> "View":

@@ -1,0 +1,22 @@
+"""One look at the live cluster, for the commands that read it."""
+
+import time
+from pathlib import Path
+
+from backstop_core import settings_file
+from backstop_core.kube import Kube
+from backstop_core.settings import Settings
+from backstop_reconciler.doctor.findings import Subject
+from backstop_reconciler.inputs.collector import Collector
+from backstop_reconciler.inputs.live import Reader
+from backstop_reconciler.planning.view import View
+
+
+def settings_of(collector: Collector, config: Path | None) -> Settings:
+    return settings_file.load(config) if config else collector.settings or Settings()
+
+
+async def look(kube: Kube, config: Path | None, pods: bool = True) -> tuple[Subject, View]:
+    collector = await Reader(kube).read(pods)
+    subject = collector.subject(live=True)
+    return subject, View(subject.snapshot, settings_of(collector, config), time.time())

@@ -1,0 +1,106 @@
+"""`doctor`."""
+
+import dataclasses
+import itertools
+import json
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from backstop_cli import options, printing
+from backstop_core.errors import BackstopError
+from backstop_core.text import counted, listed
+
+if TYPE_CHECKING:
+    from backstop_reconciler.doctor.findings import Report
+    from backstop_reconciler.inputs.collector import Collector
+
+
+def doctor(
+    files: Annotated[
+        list[Path] | None,
+        typer.Option("--filename", "-f", metavar="PATH", help="A manifest, dump or folder; - is stdin. Repeatable."),
+    ] = None,
+    config: options.ClusterConfig = None,
+    namespace: options.Filter = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    output: options.Output = options.Format.TEXT,
+) -> None:
+    """Will reclaim work, and if not, why? Reads the cluster, or files. Exit 1 on a warning or an error."""
+    import asyncio
+    import gc
+    import time
+
+    from backstop_cli import cluster
+    from backstop_reconciler.doctor import examination
+    from backstop_reconciler.inputs import files as from_files
+
+    # A large dump is millions of objects with no cycle among them.
+    gc.disable()
+    collector = from_files.collect(files) if files else asyncio.run(_live(kubeconfig, context))
+    subject = collector.subject(live=not files)
+    if files and not subject.snapshot.queues:
+        raise BackstopError(f"{listed(map(str, files))}: no ClusterQueue found, so there is nothing to judge")
+    report = examination.examine(subject, cluster.settings_of(collector, config), time.time())
+    if namespace:
+        report = _within(report, namespace)
+    if output == options.Format.JSON:
+        findings = [{"code": f.code, "severity": f.severity, **dataclasses.asdict(f)} for f in report.findings]
+        printing.as_json({**dataclasses.asdict(report), "findings": findings})
+    else:
+        _show(report)
+    raise typer.Exit(any(finding.severity != "info" for finding in report.findings))
+
+
+async def _live(kubeconfig: Path | None, context: str | None) -> "Collector":
+    from backstop_core.kube import Kube
+    from backstop_reconciler.inputs.live import Reader
+
+    async with await Kube.connect(kubeconfig, context) as kube:
+        reader = Reader(kube)
+        await reader.read()
+        reader.require_scheduler()
+        await reader.check_rights()
+    return reader.collector
+
+
+def _within(report: "Report", namespace: str) -> "Report":
+    findings = (f for f in report.findings if f.object.count("/") != 2 or f.object.split("/")[1] == namespace)
+    pending = (entry for entry in report.pending if entry.workload.startswith(f"{namespace}/"))
+    return dataclasses.replace(report, findings=tuple(findings), pending=tuple(pending))
+
+
+def _show(report: "Report") -> None:
+    page = printing.Page()
+    tally = Counter(finding.severity for finding in report.findings)
+    summary = [counted(tally[kind], kind) for kind in ("error", "warning") if tally[kind]]
+    page.title(f"Found {' and '.join(summary)}" if summary else "No problem found")
+    for _, group in itertools.groupby(report.findings, key=lambda finding: finding.code):
+        findings = list(group)
+        for finding in findings[: printing.SHOWN]:
+            page.line("  ", (finding.severity, finding.severity), f"  {finding.code}  {finding.object}")
+            page.line(f"    {finding.message}")
+            page.line(f"    Fix: {finding.fix}")
+            for patch in finding.patches:
+                command = ["kubectl", "patch", patch.kind.lower(), patch.name, "--type=json", "-p"]
+                page.line("      ", shlex.join([*command, json.dumps(patch.patch, separators=(",", ":"))]))
+        page.more(len(findings))
+    pending = sorted(report.pending, key=lambda entry: entry.outcome != "blocked")
+    page.table(
+        "Pending Workloads, and what Kueue alone would do",
+        (
+            (p.outcome, p.workload, f"preempts {listed(p.victims)}" if p.victims else "; ".join(p.reasons))
+            for p in pending
+        ),
+    )
+    page.table(
+        "If a GPU failed now under each queue's largest guaranteed job",
+        (
+            (g.outcome, g.queue, g.workload + (f" on {g.node}" if g.node else ""), g.message)
+            for g in sorted(report.guarantees, key=lambda g: (g.outcome == "idle", g.outcome == "recovers"))
+        ),
+    )

@@ -1,0 +1,65 @@
+"""`drill`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from backstop_cli import options, printing
+from backstop_core.errors import BackstopError
+from backstop_core.text import duration, timestamp
+
+
+def drill(
+    node: Annotated[str, typer.Argument(metavar="NODE")],
+    confirm: Annotated[bool, typer.Option("--confirm", help="Do it: jobs are really requeued and preempted.")] = False,
+    length: Annotated[
+        str, typer.Option("--for", metavar="DURATION", help="It then ends by itself. At most 1h.")
+    ] = "2m",
+    config: options.ClusterConfig = None,
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+    output: options.Output = options.Format.TEXT,
+) -> None:
+    """Rehearse the failure of all of a node's GPUs. Without --confirm it only shows the plan."""
+    import asyncio
+
+    from backstop_core import faults, settings
+
+    try:
+        if not 1 <= (seconds := settings.seconds(length)) <= faults.MAX_DRILL_SECONDS:
+            raise ValueError(f"should be from 1s to {duration(faults.MAX_DRILL_SECONDS)}")
+    except ValueError as error:
+        raise BackstopError(f"--for {length}: {error}") from error
+    plan = asyncio.run(_run(node, seconds if confirm else 0, config, kubeconfig, context))
+    (printing.as_json if output == options.Format.JSON else _show)(plan)
+
+
+async def _run(node: str, seconds: float, config: Path | None, kubeconfig: Path | None, context: str | None) -> Any:
+    from backstop_agent import drilling
+    from backstop_cli import cluster
+    from backstop_core.kube import Kube
+    from backstop_reconciler.reports import drill as report
+
+    async with await Kube.connect(kubeconfig, context) as kube:
+        _, view = await cluster.look(kube, config)
+        plan = report.preview(view, node)
+        return plan | {"until": timestamp(await drilling.start(kube, node, seconds)) if seconds else None}
+
+
+def _show(plan: dict[str, Any]) -> None:
+    page, node = printing.Page(), plan["node"]
+    steps = [("fence", node, "")]
+    steps += [("hold", hold["queue"], hold["holds"]) for hold in plan["holds"]]
+    steps += [("requeue", entry["workload"], entry["plan"]) for entry in plan["requeues"]]
+    steps += [("leave", entry["workload"], entry["why"]) for entry in plan["leftAlone"]]
+    page.table(f"If every GPU of {node} failed now", steps)
+    page.line()
+    if plan["mode"] == "observe":
+        page.line("The mode is observe, so these steps are only reported as Events.")
+    if plan["until"]:
+        page.line(
+            f"The drill has begun, and ends by itself at {plan['until']}. To end it now: gpu-backstop clear {node}"
+        )
+    else:
+        page.line("Nothing was changed. To do it for real, add --confirm.")

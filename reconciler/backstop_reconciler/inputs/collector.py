@@ -1,0 +1,225 @@
+"""Sorts objects of any kind into a snapshot. Unrelated ones are passed over."""
+
+import dataclasses
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+
+from backstop_core import documents, names, settings_file
+from backstop_core.errors import BackstopError
+from backstop_core.kube import Json
+from backstop_core.notices import Ref
+from backstop_core.settings import Settings
+from backstop_reconciler import model, stored
+from backstop_reconciler.cluster import decode
+from backstop_reconciler.doctor.findings import Finding, Subject
+from backstop_reconciler.index import Index
+from backstop_reconciler.inputs import normal
+from backstop_reconciler.inputs.normal import at
+from backstop_reconciler.kueue import decode as kueue
+from backstop_reconciler.snapshot import Snapshot
+
+KUEUE_GROUP = model.KUEUE.partition("/")[0]
+DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
+    ("", "Node"): decode.node,
+    ("", "Pod"): decode.pod,
+    (KUEUE_GROUP, "ClusterQueue"): kueue.queue,
+    (KUEUE_GROUP, "Cohort"): kueue.queue,
+    (KUEUE_GROUP, "LocalQueue"): kueue.local_queue,
+    (KUEUE_GROUP, "ResourceFlavor"): kueue.flavor,
+    (KUEUE_GROUP, "AdmissionCheck"): kueue.admission_check,
+    (KUEUE_GROUP, "Workload"): kueue.workload,
+}
+NEEDS_SPEC = {"ClusterQueue", "LocalQueue", "Workload", "Pod"}
+TOP_LEVEL = {"apiVersion", "kind", "metadata", "spec", "status"}
+KUEUE_CONFIG_KEY = "controller_manager_config.yaml"
+
+T = TypeVar("T")
+
+
+class Collector:
+    def __init__(self) -> None:
+        self.found: dict[str, dict[tuple[str, str], Any]] = defaultdict(dict)
+        """By kind, then namespace and name. As with kubectl apply, the last of two wins."""
+        self.places: dict[tuple[str, str], str] = {}
+        self.settings: Settings | None = None
+        self.notes: list[Finding] = []
+        self._owners: dict[str, model.Owner] = {}
+        self._later: list[tuple[str, Json]] = []
+        """Workloads and Jobs that need objects which may come after them."""
+        self._priorities: dict[str, int] = {}
+        self._namespaces: dict[str, dict[str, str]] = {}
+        self._kueue_config: Any = None
+        self._state = stored.State(stored.VERSION)
+
+    def add(self, item: Any, place: str) -> None:
+        if not isinstance(item, dict) or not isinstance(kind := item.get("kind"), str):
+            return
+        api_version = str(item.get("apiVersion") or "")
+        group = api_version.rpartition("/")[0]
+        if (group, kind) == (f"config.{KUEUE_GROUP}", "Configuration"):
+            self._kueue_config = item
+        if not api_version and (KUEUE_GROUP, kind) in DECODERS:
+            raise BackstopError(f"{place}: this {kind} has no apiVersion")
+        name = at(item, "metadata", "name") or at(item, "metadata", "generateName")
+        if not isinstance(name, str):
+            if (group, kind) in DECODERS:
+                raise BackstopError(f"{place}: this {kind} has no metadata.name; has the file lost its indentation?")
+            return
+        if not at(item, "metadata", "name"):
+            item = {**item, "metadata": {**item["metadata"], "name": f"{name}{len(self._later)}"}}
+        item = normal.with_identity(item)
+        if (group, kind) in DECODERS:
+            self._add_known(group, item, place)
+        elif kind.endswith("PriorityClass") and isinstance(item.get("value"), int):
+            self._priorities[name] = item["value"]
+        elif (group, kind) == ("", "Namespace") and isinstance(labels := at(item, "metadata", "labels") or {}, dict):
+            self._namespaces[name] = {"kubernetes.io/metadata.name": name, **labels}
+        elif (group, kind) == ("", "ConfigMap"):
+            self._add_configmap(item, place)
+        elif group:
+            self._add_owner(api_version, item, place)
+
+    def _add_known(self, group: str, item: Json, place: str) -> None:
+        kind, name = item["kind"], item["metadata"]["name"]
+        spec = item.get("spec", {})
+        if not isinstance(spec, dict) and (spec is not None or kind in NEEDS_SPEC):
+            raise BackstopError(f"{place}: {kind} {name} has nothing under spec; has the file lost its indentation?")
+        if group and (strays := sorted(map(str, item.keys() - TOP_LEVEL))):
+            raise BackstopError(
+                f"{place}: {kind} {name} has '{strays[0]}' at its top; has the file lost its indentation?"
+            )
+        if kind in normal.RENAMED:
+            self.places[kind, name] = place
+            if item["apiVersion"] != model.KUEUE:
+                item = normal.upgraded(item)
+            else:
+                for code, old, new in normal.old_fields(item):
+                    message = f"It says '{old}', which v1beta2 drops or refuses ({place})"
+                    self.notes.append(Finding(code, f"{kind}/{name}", message, f"Write '{new}'"))
+        if kind == "Workload":
+            if at(item, "spec", "priority") is None:
+                self._later.append((place, item))
+                return
+            item = normal.completed(item, {})
+        self._keep(item, _decoded(DECODERS[group, kind], item, place))
+
+    def _keep(self, item: Json, value: object) -> None:
+        self.found[item["kind"]][str(item["metadata"]["namespace"]), item["metadata"]["name"]] = value
+
+    def _add_owner(self, api_version: str, item: Json, place: str) -> None:
+        is_job = (api_version, item["kind"]) == ("batch/v1", "Job")
+        convert = functools.partial(decode.owner, api_version, item["kind"])
+        try:
+            owner = _decoded(convert, item if is_job else {"kind": item["kind"], "metadata": item["metadata"]}, place)
+        except BackstopError:
+            if is_job:
+                raise
+            return
+        self._owners[owner.ref.uid] = owner
+        # A Job that has been to the API server has its Workload there.
+        if (
+            is_job
+            and at(item, "metadata", "labels", normal.QUEUE_LABEL)
+            and not item["metadata"].get("resourceVersion")
+        ):
+            self._later.append((place, item))
+
+    def _add_configmap(self, item: Json, place: str) -> None:
+        name, ours = item["metadata"]["name"], item["metadata"]["namespace"] == names.NAMESPACE
+        if isinstance(text := at(item, "data", KUEUE_CONFIG_KEY), str):
+            self._kueue_config = next(iter(documents.parse(text, f"{place} (data.{KUEUE_CONFIG_KEY})")), None)
+        elif name == settings_file.CONFIGMAP and isinstance(text := at(item, "data", settings_file.KEY), str):
+            try:
+                self.settings = settings_file.parse(text, settings_file.KEY)
+            except BackstopError as error:
+                self.notes.append(Finding("bad-settings", f"ConfigMap/{name}", str(error), "Correct that line"))
+        elif ours and name == stored.STATE_CONFIGMAP:
+            self._state = _decoded(decode.state, item, place)
+
+    def owner_kinds(self) -> set[tuple[str, str]]:
+        """The API version and kind of each owner that the jobs seen so far name."""
+        refs = [owner for workload in self.found["Workload"].values() for owner in workload.owners]
+        refs += [pod.owner for pod in self.found["Pod"].values() if pod.owner and pod.may_be_a_job]
+        refs += [owner.parent for owner in self._owners.values() if owner.parent]
+        return {(ref.api_version, ref.kind) for ref in refs if "/" in ref.api_version}
+
+    def subject(self, live: bool) -> Subject:
+        unsubmitted: list[str] = []
+        owned = {owner.name for workload in self.found["Workload"].values() for owner in workload.owners}
+        owned |= {str(at(o, "name")) for _, item in self._later for o in _list(at(item, "metadata", "ownerReferences"))}
+        for place, item in self._later:
+            is_job = item["kind"] == "Job"
+            if not (is_job and item["metadata"]["name"] in owned):
+                workload = normal.completed(normal.workload_of_job(item) if is_job else item, self._priorities)
+                self._keep(workload, _decoded(kueue.workload, workload, place, item))
+                unsubmitted += [workload["metadata"]["uid"]] if is_job else []
+
+        def of(kind: str) -> list[Any]:
+            return list(self.found[kind].values())
+
+        queues, workloads = self._configured(of("ClusterQueue"), of("Workload"))
+        index = Index(of("Pod"), workloads, self._owners.values())
+        local_queues, flavors = of("LocalQueue"), of("ResourceFlavor")
+        # People hand in part of a set-up. A kind that is wholly absent is taken to be as plain as can be.
+        if not live and not local_queues:
+            wanted = {(w.ref.namespace, w.local_queue) for w in workloads} | {("default", q.name) for q in queues}
+            local_queues = [model.LocalQueue(Ref(model.KUEUE, "LocalQueue", ns, n, ""), n) for ns, n in wanted]
+        if not live and not flavors:
+            flavors = [model.Flavor(name) for name in {what.flavor for queue in queues for what in queue.quotas}]
+        snapshot = Snapshot(
+            of("Node"), index, queues, of("Cohort"), local_queues, flavors, of("AdmissionCheck"), state=self._state
+        )
+        return Subject(snapshot, live, tuple(self.notes), tuple(unsubmitted), self._namespaces)
+
+    def _configured(
+        self, queues: list[model.Queue], workloads: list[model.Workload]
+    ) -> tuple[list[model.Queue], list[model.Workload]]:
+        """As Kueue's own configuration changes them, where it is among the inputs."""
+        fair = at(self._kueue_config, "fairSharing")
+        # In v1beta2 the section's presence turns it on.
+        if isinstance(fair, dict) and fair.get("enable", str(self._kueue_config.get("apiVersion")).endswith("2")):
+            queues = [dataclasses.replace(q, policy=dataclasses.replace(q.policy, fair_sharing=True)) for q in queues]
+        excluded = tuple(map(str, _list(at(self._kueue_config, "resources", "excludeResourcePrefixes"))))
+
+        def charged(pod_set: model.PodSet) -> model.PodSet:
+            charge = {name: amount for name, amount in pod_set.charge.items() if not name.startswith(excluded)}
+            return dataclasses.replace(pod_set, charge=charge)
+
+        if excluded:
+            workloads = [dataclasses.replace(w, pod_sets=tuple(map(charged, w.pod_sets))) for w in workloads]
+        return queues, workloads
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _decoded(convert: Callable[[bytes], T], item: Json, place: str, written: Json | None = None) -> T:
+    try:
+        try:
+            return convert(msgspec.json.encode(item))
+        except msgspec.ValidationError:
+            return convert(msgspec.json.encode(normal.without_nulls(item)))
+    except (ValueError, TypeError, OverflowError, IndexError) as error:
+        written, cause = written or item, str(error)
+        if typed := re.fullmatch(r"(.*) - at `\$\.?(.*)`", cause):
+            cause = f"{typed[2]}: {typed[1].replace('`', '').lower()}"
+        elif field := next((path for path, value in _leaves(written) if cause.startswith(f"{value!r} is not")), None):
+            cause = f"{field}: {cause}"
+        raise BackstopError(f"{place}: {written['kind']} {written['metadata']['name']}: {cause}") from error
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}" if path else str(key)) if key != "metadata" else ()
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _leaves(item, f"{path}[{index}]")
+    else:
+        yield path, value

@@ -1,0 +1,37 @@
+"""The plan that a failure would get, without the failure."""
+
+import dataclasses
+
+from backstop_core import faults, names
+from backstop_core.faults import Fault, HealthRecord, Holder
+from backstop_core.settings import Settings
+from backstop_reconciler.model import Pod, Taint
+from backstop_reconciler.planning import planner
+from backstop_reconciler.planning.actions import Plan
+from backstop_reconciler.snapshot import Snapshot
+
+
+def of_drill(snapshot: Snapshot, settings: Settings, now: float, node: str) -> Plan:
+    return _plan(snapshot, settings, now, node, faults.drill(now), {})
+
+
+def of_gpu_under(snapshot: Snapshot, settings: Settings, now: float, pod: Pod) -> Plan:
+    fault = Fault("0000:00:00", "gpu", "failed", "Rehearsal", "a rehearsal", now)
+    return _plan(
+        snapshot, settings, now, pod.node, fault, {fault.device: (Holder(f"{pod.namespace}/{pod.name}", now),)}
+    )
+
+
+def _plan(
+    snapshot: Snapshot, settings: Settings, now: float, name: str, fault: Fault, holders: dict[str, tuple[Holder, ...]]
+) -> Plan:
+    nodes = list(snapshot.nodes)
+    at, node = next((at, node) for at, node in enumerate(nodes) if node.name == name)
+    before = node.record or HealthRecord(faults.VERSION)
+    record = HealthRecord(
+        faults.VERSION, faults=(*before.faults, fault), holders=before.holders | holders, inventory=before.inventory
+    )
+    nodes[at] = dataclasses.replace(node, record=record, taints=(*node.taints, Taint(names.TAINT, "gpu")))
+    return planner.plan(
+        dataclasses.replace(snapshot, nodes=nodes), settings.model_copy(update={"mode": "enforce"}), now
+    )

@@ -1,0 +1,1 @@
+"""What `status`, `explain` and `drill` say, as values."""

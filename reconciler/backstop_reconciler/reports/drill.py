@@ -1,0 +1,36 @@
+"""What a drill on one node would do."""
+
+from typing import Any
+
+from backstop_core import names
+from backstop_core.errors import BackstopError
+from backstop_reconciler.planning import actions, recovering, rehearsal
+from backstop_reconciler.planning.routes import Way
+from backstop_reconciler.planning.view import View
+
+
+def preview(view: View, name: str) -> dict[str, Any]:
+    if not (node := view.nodes.get(name)):
+        raise BackstopError(f"there is no node named {name}")
+    if node.ignored:
+        raise BackstopError(f"node {name} has the label {names.IGNORE_LABEL}, so a fault there changes nothing")
+    plan = rehearsal.of_drill(view.snapshot, view.settings, view.now, name)
+    here = {w.uid: w for pod in view.pods_on[name] if (w := view.workload_of(pod))}
+    routes = {view.workloads[uid].ref: route for uid, route in plan.routes.items() if uid in here}
+    refs = {workload.ref for workload in here.values()} - routes.keys()
+    holds = (a for a in plan.actions if isinstance(a, actions.AddHold) and not a.hold.earmark_for)
+    return {
+        "node": name,
+        "mode": view.settings.mode,
+        "holds": [{"queue": action.queue.name, "holds": str(action.hold)} for action in holds],
+        "requeues": [
+            {"workload": str(ref), "recovers": (recovers := route.way in (Way.KUEUE, Way.PARK))}
+            | {"victims": [str(v.ref) for v in route.verdict.victims if recovers], "plan": recovering.intent(route)}
+            for ref, route in routes.items()
+        ],
+        "leftAlone": [
+            {"workload": str(notice.about), "why": notice.message.partition("not requeued: ")[2] or notice.message}
+            for notice in plan.notices
+            if notice.about in refs
+        ],
+    }
