@@ -4,7 +4,7 @@ PROTOS := backstop_proto/health.proto backstop_proto/podresources.proto
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: setup demo test lint docs proto proto-check lock
+.PHONY: setup demo test lint bench manifests docs proto proto-check lock
 
 setup: .venv/.ready
 
@@ -23,13 +23,21 @@ demo: setup
 	$(BIN)/gpu-backstop demo
 
 test: lint proto-check
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# PARTS="recovery agent" runs only those. TRACE is the path of the InfiniteHBD fault_trace.json.
+bench: setup
+	$(BIN)/pip install --quiet -r requirements/bench.txt
+	$(BIN)/python -m bench $(PARTS) $(if $(TRACE),--trace="$(TRACE)")
+
+manifests: setup
+	$(BIN)/python deploy/render.py
 
 docs: setup
 	$(BIN)/python docs/generate.py
@@ -47,5 +55,9 @@ proto-check: .venv-proto/.ready
 COMPILE := uv pip compile --quiet --no-header --no-annotate --python-version 3.11
 lock:
 	$(COMPILE) pyproject.toml requirements/dev.in --extra sandbox -o requirements/dev.txt
-	$(COMPILE) pyproject.toml -c requirements/dev.txt -o requirements/runtime.txt
+	$(COMPILE) pyproject.toml -c requirements/dev.txt -o requirements/agent.txt \
+		$(addprefix --no-emit-package=,cffi cryptography grpcio-health-checking pycparser)
+	$(COMPILE) pyproject.toml -c requirements/dev.txt -o requirements/reconciler.txt \
+		$(addprefix --no-emit-package=,nvidia-ml-py tenacity)
+	$(COMPILE) requirements/bench.in -c requirements/dev.txt -o requirements/bench.txt
 	$(COMPILE) requirements/proto.in -o requirements/proto.txt

@@ -9,6 +9,7 @@ import structlog
 
 from backstop_agent import node_patch
 from backstop_agent.health import Health
+from backstop_agent.metrics import AgentMetrics
 from backstop_agent.node_patch import Node
 from backstop_core.events import EventWriter
 from backstop_core.faults import HealthRecord
@@ -29,8 +30,10 @@ def _decode(raw: bytes) -> Node:
 
 
 class NodeWriter:
-    def __init__(self, kube: Kube, name: str, settings: LiveSettings, events: EventWriter) -> None:
-        self._kube, self._settings, self._events = kube, settings, events
+    def __init__(
+        self, kube: Kube, name: str, settings: LiveSettings, events: EventWriter, metrics: AgentMetrics
+    ) -> None:
+        self._kube, self._settings, self._events, self._metrics = kube, settings, events, metrics
         self._path = node_patch.path(name)
         self._wake = asyncio.Event()
         self.on_node: Callable[[Node], None] = lambda node: None
@@ -69,9 +72,11 @@ class NodeWriter:
                 continue
             try:
                 if await self._write(node, health):
+                    self._metrics.writes.labels("ok").inc()
                     calm_at = time.monotonic() + PAUSE_SECONDS
             except ApiError as error:
                 log.warning("cannot write the Node; will try again", cause=str(error))
+                self._metrics.writes.labels("failed").inc()
                 retry = 1
 
     @staticmethod

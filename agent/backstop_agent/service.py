@@ -3,33 +3,55 @@
 import asyncio
 from pathlib import Path
 
-from backstop_agent import stream
+from backstop_agent import node_patch, stream
+from backstop_agent.metrics import AgentMetrics
 from backstop_agent.monitor import Monitor, Paths
 from backstop_agent.node_writer import NodeWriter
+from backstop_core import monitoring
 from backstop_core.events import EventWriter
 from backstop_core.kube import Kube
 from backstop_core.settings_file import LiveSettings
 
 
-async def run(node: str, paths: Paths, settings: LiveSettings, kubeconfig: Path | None, reconciler: str | None) -> None:
-    async with await Kube.connect(kubeconfig) as kube, asyncio.TaskGroup() as tasks:
-        events = EventWriter(kube, "gpu-backstop-agent")
-        writer = NodeWriter(kube, node, settings, events)
-        reports = stream.Stream(reconciler) if reconciler else None
+async def run(
+    node: str, paths: Paths, settings: LiveSettings, kubeconfig: Path | None, link: stream.Link | None, http: str | None
+) -> None:
+    async with await Kube.connect(kubeconfig) as kube:
+        metrics, events = AgentMetrics(), EventWriter(kube, "gpu-backstop-agent")
+        writer = NodeWriter(kube, node, settings, events, metrics)
+        reports = stream.Stream(link) if link else None
+        monitor: Monitor | None = None
 
         def changed() -> None:
             writer.wake()
             if reports:
                 reports.wake()
 
-        for work in (events.run(), writer.mirror.run(), settings.follow(changed)):
-            tasks.create_task(work)
-        # The Node holds what earlier agents knew, so nothing is judged before it has been read.
-        monitor = Monitor(paths, settings, await writer.first_node(), reports is None, changed)
-        writer.on_node = monitor.on_node
-        tasks.create_task(monitor.run())
-        tasks.create_task(writer.run(lambda: monitor.health))
-        if reports:
-            tasks.create_task(
-                reports.run(lambda: stream.report(node, monitor.health, settings.current), monitor.on_grants)
-            )
+        def reloaded() -> None:
+            # With a reconciler, one Event from it says so for the whole fleet.
+            if settings.error and writer.node and not reports:
+                events.post(settings.refusal(node_patch.ref(writer.node)))
+            changed()
+
+        def refresh() -> None:
+            metrics.settings_valid.set(not settings.error)
+            metrics.connected.set(bool(reports and reports.connected))
+            metrics.fenced.set(bool(writer.node and writer.node.fence))
+            if monitor:
+                metrics.show(monitor.health)
+
+        async with (
+            monitoring.serving(http, metrics, refresh, lambda: monitor is not None),
+            asyncio.TaskGroup() as tasks,
+        ):
+            for work in (events.run(), writer.mirror.run(), settings.follow(reloaded)):
+                tasks.create_task(work)
+            # The Node holds what earlier agents knew, so nothing is judged before it has been read.
+            monitor = running = Monitor(paths, settings, await writer.first_node(), reports is None, changed)
+            writer.on_node = running.on_node
+            tasks.create_task(running.run())
+            tasks.create_task(writer.run(lambda: running.health))
+            if reports:
+                tasks.create_task(
+                    reports.run(lambda: stream.report(node, running.health, settings.current), running.on_grants)
+                )

@@ -2,7 +2,10 @@
 
 import asyncio
 import random
+import socket
 from collections.abc import AsyncIterator, Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
 
 import grpc
 import structlog
@@ -10,6 +13,7 @@ import tenacity
 
 from backstop_agent.checks import holders
 from backstop_agent.health import Health
+from backstop_core import names
 from backstop_core.faults import Kind
 from backstop_core.service import wait_for_event
 from backstop_core.settings import Settings
@@ -17,7 +21,7 @@ from backstop_proto import health_pb2 as pb
 from backstop_proto import health_pb2_grpc as rpc
 
 HEARTBEAT_SECONDS = 10
-MIN_GAP_SECONDS = 0.05
+MIN_GAP_SECONDS = 0.2
 MAX_BACKOFF_SECONDS = 10
 OPTIONS = (
     ("grpc.keepalive_time_ms", 30_000),
@@ -25,6 +29,9 @@ OPTIONS = (
     # Without this a new channel inherits the old one's backoff, and ours would not be the only one.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
+    ("grpc.ssl_target_name_override", names.SERVER_NAME),
+    # This is gRPC's time limit for connecting, which a replica on a dead node would use up.
+    ("grpc.min_reconnect_backoff_ms", 5000),
 )
 
 log = structlog.get_logger()
@@ -57,39 +64,70 @@ def report(node: str, health: Health, settings: Settings) -> pb.Report:
     return pb.Report(node=node, boot_id=health.record.boot_id, faults=faults, devices=devices, blind=blind)
 
 
+@dataclass(frozen=True)
+class Link:
+    addresses: tuple[str, ...]
+    authority: Path
+    token: Path
+
+
 class Stream:
-    def __init__(self, address: str) -> None:
-        self._address = address
-        self._wake = asyncio.Event()
+    def __init__(self, link: Link) -> None:
+        self._link, self._wake, self._cause = link, asyncio.Event(), ""
+        self.connected = False
 
     def wake(self) -> None:
         self._wake.set()
 
     async def run(self, current: Callable[[], pb.Report], granted: Callable[[Collection[str]], None]) -> None:
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(grpc.RpcError),
+            retry=tenacity.retry_if_exception_type(OSError),
             wait=tenacity.wait_random_exponential(multiplier=0.25, max=MAX_BACKOFF_SECONDS),
-            before_sleep=self._log_first_failure,
+            before_sleep=self._log_failure,
         )
         while True:
             # A stream that worked returns, so that the backoff starts from the bottom again.
-            await retrying(self._converse, current, granted)
+            await retrying(self._find_leader, current, granted)
             await asyncio.sleep(random.random())
 
-    def _log_first_failure(self, state: tenacity.RetryCallState) -> None:
-        if state.attempt_number == 1:
-            log.warning("cannot reach the reconciler; will keep trying", address=self._address)
+    def _log_failure(self, state: tenacity.RetryCallState) -> None:
+        if state.outcome and (cause := str(state.outcome.exception())) != self._cause:
+            log.warning("cannot reach the reconciler; will keep trying", cause=cause)
+            self._cause = cause
 
-    async def _converse(self, current: Callable[[], pb.Report], granted: Callable[[Collection[str]], None]) -> None:
-        answered = False
-        async with grpc.aio.insecure_channel(self._address, OPTIONS) as channel:
+    async def _find_leader(self, current: Callable[[], pb.Report], granted: Callable[[Collection[str]], None]) -> None:
+        """The Service is headless, so its name gives every replica. Only the leader listens."""
+        causes = []
+        for address in self._link.addresses:
+            host, _, port = address.rpartition(":")
+            found = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+            for ip in sorted({str(entry[4][0]) for entry in found}):
+                if not (
+                    cause := await self._converse(f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}", current, granted)
+                ):
+                    return
+                causes.append(cause)
+        raise ConnectionError("; ".join(causes))
+
+    async def _converse(
+        self, address: str, current: Callable[[], pb.Report], granted: Callable[[Collection[str]], None]
+    ) -> str:
+        """Returns why it never answered, if it did not."""
+        # Both files are renewed under us.
+        credentials = grpc.ssl_channel_credentials(self._link.authority.read_bytes())
+        metadata = (("authorization", f"Bearer {self._link.token.read_text().strip()}"),)
+        async with grpc.aio.secure_channel(address, credentials, OPTIONS) as channel:
             try:
-                async for grants in rpc.NodeHealthStub(channel).Watch(self._reports(current)):
-                    answered = True
+                async for grants in rpc.NodeHealthStub(channel).Watch(self._reports(current), metadata=metadata):
+                    if not self.connected:
+                        log.info("connected to the reconciler", address=address)
+                    self.connected, self._cause = True, ""
                     granted(frozenset(grants.fault_ids))
-            except grpc.RpcError:
-                if not answered:
-                    raise
+            except grpc.aio.AioRpcError as error:
+                return "" if self.connected else f"{address}: {error.code().name}: {error.details()}"
+            finally:
+                self.connected = False
+        return ""
 
     async def _reports(self, current: Callable[[], pb.Report]) -> AsyncIterator[pb.Report]:
         while True:

@@ -12,9 +12,17 @@ from backstop_core.errors import BackstopError
 def agent(
     node: Annotated[str, typer.Option(envvar="NODE_NAME", help="This node's name.")] = "",
     config: options.Config = None,
+    last_good: options.LastGood = None,
     reconciler: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Without it, soft signs are fenced with no grant.")
+        list[str] | None, typer.Option(metavar="HOST:PORT", help="Repeatable. Without it, soft signs need no grant.")
     ] = None,
+    ca_file: Annotated[Path, typer.Option(help="The authority of the reconciler's certificate.")] = Path(
+        "/etc/gpu-backstop/published/ca.crt"
+    ),
+    token_file: Annotated[Path, typer.Option(help="A token for the audience gpu-backstop.")] = Path(
+        "/var/run/secrets/gpu-backstop/token"
+    ),
+    metrics: options.Metrics = None,
     kubeconfig: options.Kubeconfig = None,
     kmsg: Annotated[Path, typer.Option(help="The kernel log.")] = Path("/dev/kmsg"),
     sysfs: Annotated[Path, typer.Option(help="The host's sysfs.")] = Path("/sys"),
@@ -27,13 +35,16 @@ def agent(
     ] = None,
 ) -> None:
     """Run the node agent."""
-    from backstop_agent import monitor, service
+    from backstop_agent import monitor, service, stream
     from backstop_core import settings_file
     from backstop_core.service import log_as_json, run_until_signal
 
-    settings = settings_file.LiveSettings(config)
+    log_as_json()
+    settings = settings_file.LiveSettings(config, last_good)
     if not node:
         raise BackstopError("the agent needs its node's name: give --node or set NODE_NAME")
-    log_as_json()
+    if wrong := [address for address in reconciler or () if not address.rpartition(":")[2].isdecimal()]:
+        raise BackstopError(f"--reconciler {wrong[0]}: not HOST:PORT")
     paths = monitor.Paths(kmsg, sysfs, proc, pod_resources, tuple(driver_root or ()))
-    run_until_signal(service.run(node, paths, settings, kubeconfig, reconciler))
+    link = stream.Link(tuple(reconciler), ca_file, token_file) if reconciler else None
+    run_until_signal(service.run(node, paths, settings, kubeconfig, link, metrics))

@@ -24,13 +24,10 @@ def drill(
     """Rehearse the failure of all of a node's GPUs. Without --confirm it only shows the plan."""
     import asyncio
 
-    from backstop_core import faults, settings
+    from backstop_core import faults
 
-    try:
-        if not 1 <= (seconds := settings.seconds(length)) <= faults.MAX_DRILL_SECONDS:
-            raise ValueError(f"should be from 1s to {duration(faults.MAX_DRILL_SECONDS)}")
-    except ValueError as error:
-        raise BackstopError(f"--for {length}: {error}") from error
+    if not 1 <= (seconds := options.seconds("--for", length)) <= faults.MAX_DRILL_SECONDS:
+        raise BackstopError(f"--for {length}: should be from 1s to {duration(faults.MAX_DRILL_SECONDS)}")
     plan = asyncio.run(_run(node, seconds if confirm else 0, config, kubeconfig, context))
     (printing.as_json if output == options.Format.JSON else _show)(plan)
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from backstop_cli import agent, clear, config, demo, doctor, drill, explain, reconciler, sandbox, scan, status
+from backstop_cli import agent, cleanup, clear, config, demo, doctor, drill, explain, reconciler, sandbox, scan, status
 from backstop_core.errors import BackstopError
 from backstop_core.text import printable
 
@@ -24,6 +24,7 @@ for command in (
     explain.explain,
     drill.drill,
     clear.clear,
+    cleanup.cleanup,
     agent.agent,
     reconciler.reconciler,
 ):

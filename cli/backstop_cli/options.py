@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from backstop_core.errors import BackstopError
+
 
 class Format(StrEnum):
     TEXT = "text"
@@ -22,3 +24,14 @@ ClusterConfig = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Settings to judge by. Default: our ConfigMap's.")
 ]
 Filter = Annotated[str | None, typer.Option("--namespace", "-n", help="Only this namespace's Workloads. Default: all.")]
+LastGood = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings to start with if --config is invalid.")]
+Metrics = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serves /metrics, /healthz and /readyz.")]
+
+
+def seconds(flag: str, text: str) -> float:
+    from backstop_core import settings
+
+    try:
+        return settings.seconds(text)
+    except ValueError as error:
+        raise BackstopError(f"{flag} {text}: {error}") from error

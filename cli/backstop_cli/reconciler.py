@@ -1,5 +1,6 @@
 """`reconciler`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,12 +10,22 @@ from backstop_cli import options
 
 def reconciler(
     config: options.Config = None,
+    last_good: options.LastGood = None,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where agents connect.")] = "127.0.0.1:9440",
+    metrics: options.Metrics = None,
+    tls_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Your own tls.crt, tls.key and ca.crt. Default: it makes them.")
+    ] = None,
+    identity: Annotated[str, typer.Option(envvar="POD_NAME", help="Its name in the Lease. No two may share one.")] = "",
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Run the reconciler."""
+    import uuid
+
     from backstop_core.service import log_as_json, run_until_signal
+    from backstop_core.settings_file import LiveSettings
     from backstop_reconciler import service
 
     log_as_json()
-    run_until_signal(service.run(config, kubeconfig, listen))
+    chosen = service.Options(listen, identity or str(uuid.uuid4()), metrics, tls_dir)
+    run_until_signal(service.run(LiveSettings(config, last_good), kubeconfig, chosen))

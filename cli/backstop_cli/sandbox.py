@@ -17,7 +17,7 @@ NodeName = Annotated[str, typer.Argument(metavar="NODE")]
 
 
 def require_extra() -> None:
-    if not all(map(importlib.util.find_spec, ("rattler", "cryptography"))):
+    if not importlib.util.find_spec("rattler"):
         raise BackstopError("this needs the sandbox extra: in a clone, run pip install '.[sandbox]'")
 
 

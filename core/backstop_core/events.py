@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import structlog
@@ -23,6 +24,7 @@ log = structlog.get_logger()
 class EventWriter:
     kube: Kube
     component: str
+    posted: Callable[[Notice], object] = lambda notice: None
 
     def __post_init__(self) -> None:
         self._queue: asyncio.Queue[tuple[str, Notice]] = asyncio.Queue(BACKLOG)
@@ -38,6 +40,7 @@ class EventWriter:
             del self._sent[next(iter(self._sent))]
         self._sent[name] = now
         self._queue.put_nowait((name, notice))
+        self.posted(notice)
         log.info(notice.reason, kind=notice.about.kind, object=str(notice.about), message=notice.message)
 
     async def run(self) -> None:

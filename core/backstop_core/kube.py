@@ -1,9 +1,10 @@
 """Raw requests to the API server. The client library supplies credentials and transport, not models."""
 
 import contextlib
+import copy
 import json
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlencode
@@ -41,6 +42,13 @@ class Kube:
         self._configuration = configuration
         self._manager = manager
         self._rest = RESTClientObject(configuration)
+        self._may_write: Callable[[], bool] = lambda: True
+
+    def writing_while(self, may_write: Callable[[], bool]) -> Self:
+        """The same connection, refusing to send a write unless this holds."""
+        guarded = copy.copy(self)
+        guarded._may_write = may_write
+        return guarded
 
     @classmethod
     async def connect(
@@ -74,7 +82,7 @@ class Kube:
         self,
         method: str,
         path: str,
-        body: Json | None = None,
+        body: Json | list[Json] | None = None,
         *,
         content_type: str = JSON,
         accept: str = JSON,
@@ -94,6 +102,9 @@ class Kube:
     async def patch(self, path: str, body: Json, content_type: str = MERGE) -> bytes:
         return await self.request("PATCH", path, body, content_type=content_type)
 
+    async def edit(self, path: str, operations: list[Json]) -> bytes:
+        return await self.request("PATCH", path, operations, content_type="application/json-patch+json")
+
     @contextlib.asynccontextmanager
     async def lines(
         self, path: str, query: Mapping[str, str], accept: str, silence: float
@@ -110,13 +121,15 @@ class Kube:
         path: str,
         query: Mapping[str, str] | None,
         headers: dict[str, str],
-        body: Json | None,
+        body: Json | list[Json] | None,
         timeout: aiohttp.ClientTimeout,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         host = self._configuration.host
         headers["User-Agent"] = self._manager
         if token := await self._configuration.get_api_key_with_prefix("BearerToken", alias="authorization"):
             headers["Authorization"] = token
+        if method != "GET" and not self._may_write():
+            raise ApiError(0, f"{method} {path}: not sent, since this replica does not lead")
         url = f"{host}{path}?{urlencode(query)}" if query else f"{host}{path}"
         try:
             reply = await self._rest.request(method, url, headers, body, _request_timeout=timeout)

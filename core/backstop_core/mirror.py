@@ -77,6 +77,11 @@ class Mirror(Generic[V]):
         self._ahead: dict[str, float] = {}
         """Versions of our own writes that the watch has yet to deliver."""
 
+    @property
+    def answered(self) -> bool:
+        """It is current, or the API server has said that it will not be."""
+        return self.synced or bool(self.error and self.error.status in (403, 404))
+
     def wrote(self, reply: bytes) -> None:
         """Takes in the reply to a write, so that the next decision does not repeat it."""
         meta = msgspec.json.decode(reply, type=_Object).metadata
@@ -91,7 +96,7 @@ class Mirror(Generic[V]):
             self._put(uid, None)
 
     async def run(self) -> None:
-        delay = 0.1
+        delay, self.synced, self.error = 0.1, False, None
         while True:
             try:
                 # After a break, a watch would catch up event by event with no sign of when it is done.

@@ -1,4 +1,4 @@
-"""The names that we write on other people's objects. They are public and never change."""
+"""The names that we write on objects. They are public and never change."""
 
 NAMESPACE = "gpu-backstop"
 FIELD_MANAGER = "gpu-backstop"
@@ -15,3 +15,9 @@ EXPECTED_GPUS_LABEL = "gpu-backstop/expected-gpus"
 
 GPU_CONDITION = "GPUUnhealthy"
 NIC_CONDITION = "NICUnhealthy"
+
+RECONCILER = "gpu-backstop-reconciler"
+SERVER_NAME = f"{RECONCILER}.{NAMESPACE}.svc"
+AUDIENCE = "gpu-backstop"
+TLS_SECRET = "gpu-backstop-tls"
+PUBLISHED_CONFIGMAP = "gpu-backstop-published"

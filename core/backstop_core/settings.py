@@ -5,7 +5,16 @@ import functools
 import re
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, StrictBool, StrictInt
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    StrictBool,
+    StrictInt,
+    WithJsonSchema,
+)
 from pydantic.alias_generators import to_camel
 
 from backstop_core import text
@@ -29,8 +38,9 @@ def _interval(value: object) -> float:
     return found
 
 
-Duration = Annotated[float, BeforeValidator(seconds), PlainSerializer(text.duration)]
-Interval = Annotated[float, BeforeValidator(_interval), PlainSerializer(text.duration)]
+_AS_TEXT = WithJsonSchema({"type": "string", "pattern": f"^(0|({_PART})+)$"})
+Duration = Annotated[float, BeforeValidator(seconds), PlainSerializer(text.duration), _AS_TEXT]
+Interval = Annotated[float, BeforeValidator(_interval), PlainSerializer(text.duration), _AS_TEXT]
 Count = Annotated[StrictInt, Field(ge=0)]
 Positive = Annotated[StrictInt, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1, max_length=320)]
@@ -121,6 +131,15 @@ class Breaker(Section):
     window: Interval = Field(default=300, description="How long a fault counts as new.")
 
 
+class Reconciler(Section):
+    lease_duration: Annotated[Interval, Field(ge=1)] = Field(
+        default=15, description="How long after a leader dies the other replica takes over."
+    )
+    certificate_lifetime: Annotated[Interval, Field(ge=3, le=8760 * 3600)] = Field(
+        default=2160 * 3600, description="Of the certificate that it makes. It is renewed after two thirds of this."
+    )
+
+
 class Settings(Section):
     mode: Literal["enforce", "observe"] = Field(
         default="enforce", description="`observe` reports what would be done and changes nothing in scheduling."
@@ -135,6 +154,7 @@ class Settings(Section):
     detection: Detection = Field(default_factory=Detection)
     recovery: Recovery = Field(default_factory=Recovery)
     breaker: Breaker = Field(default_factory=Breaker)
+    reconciler: Reconciler = Field(default_factory=Reconciler)
 
     def is_accelerator(self, resource: str) -> bool:
         return matches(resource, self.accelerators)

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from backstop_core import documents
 from backstop_core.errors import BackstopError
+from backstop_core.notices import Notice, Ref
 from backstop_core.settings import Settings
 from backstop_core.text import printable
 
@@ -44,7 +45,7 @@ def parse(text: str, place: str) -> Settings:
 
 def _without_empty(values: dict[Any, Any]) -> dict[Any, Any]:
     """A section whose lines are all commented out reads as null, and means its defaults."""
-    sections = {"detection", "recovery", "breaker", "xids"}
+    sections = {"detection", "recovery", "breaker", "reconciler", "xids"}
     return {
         key: _without_empty(value) if isinstance(value, dict) else value
         for key, value in values.items()
@@ -82,10 +83,30 @@ def _explain(error: ValidationError) -> str:
 class LiveSettings:
     """The settings in force. A bad edit keeps the last good ones."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
+    def __init__(self, path: Path | None, last_good: Path | None = None) -> None:
+        self._path, self.current, self.error = path, Settings(), ""
+        self.text: str | None = None
+        """What `current` was read from."""
         self._stamp = self._stat()
-        self.current = load(path)
+        try:
+            self._read(path)
+        except BackstopError as error:
+            if not (last_good and last_good.exists()):
+                raise
+            self._read(last_good)
+            self._refuse(error)
+
+    def _read(self, path: Path | None) -> None:
+        if path:
+            text = documents.read_text(path)
+            self.current, self.text, self.error = parse(text, str(path)), text, ""
+
+    def _refuse(self, error: BackstopError) -> None:
+        self.error = str(error)
+        log.error("settings refused; keeping the last good ones", cause=self.error)
+
+    def refusal(self, about: Ref) -> Notice:
+        return Notice(about, "SettingsRefused", f"{self.error}. The last good settings stay", self.error)
 
     def _stat(self) -> tuple[int, int, int] | None:
         try:
@@ -103,10 +124,10 @@ class LiveSettings:
             if stamp == settling != self._stamp:
                 self._stamp = stamp
                 try:
-                    self.current = load(self._path)
+                    self._read(self._path)
                 except BackstopError as error:
-                    log.error("settings refused; keeping the last good ones", cause=str(error))
+                    self._refuse(error)
                 else:
                     log.info("settings reloaded")
-                    changed()
+                changed()
             settling = stamp

@@ -1,3 +1,4 @@
+# Rendered from the chart in deploy/helm by `make manifests`.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -6,46 +7,85 @@ metadata:
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: agent}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
   template:
     metadata:
       labels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: agent}
     spec:
       serviceAccountName: gpu-backstop-agent
-      # The GPU Operator sets this label. Set it yourself on GPU nodes that it does not manage.
-      nodeSelector: {nvidia.com/gpu.present: "true"}
+      priorityClassName: "system-node-critical"
+      imagePullSecrets: []
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{"key":"nvidia.com/gpu.present","operator":"In","values":["true"]}]
+              - matchExpressions: [{"key":"feature.node.kubernetes.io/pci-10de.present","operator":"In","values":["true"]}]
+              - matchExpressions: [{"key":"cloud.google.com/gke-accelerator","operator":"Exists"}]
       tolerations:
         - {key: gpu-backstop/unhealthy, operator: Exists}
         - {key: nvidia.com/gpu, operator: Exists}
       containers:
         - name: agent
           image: gpu-backstop-agent:0.1.0
+          imagePullPolicy: IfNotPresent
           args:
-            - --config=/etc/gpu-backstop/config.yaml
-            - --node=$(NODE_NAME)
+            - --config=/etc/gpu-backstop/settings/config.yaml
+            - --last-good=/etc/gpu-backstop/published/last-good.yaml
             - --reconciler=gpu-backstop-reconciler.gpu-backstop.svc:9440
+            - --metrics=:9441
             - --sysfs=/host/sys
             - --driver-root=/host/run/nvidia/driver
             - --driver-root=/host
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-          resources:
-            requests: {cpu: 20m, memory: 128Mi}
-            limits: {memory: 256Mi}
+            # It takes no GPU, and must start even when a lost one makes the NVIDIA runtime fail.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+          ports:
+            - {name: metrics, containerPort: 9441}
+          # Liveness asks only whether the process answers. Neither a sick GPU nor an absent API server fails it.
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            initialDelaySeconds: 15
+            periodSeconds: 20
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          resources: {"limits":{"memory":"256Mi"},"requests":{"cpu":"20m","memory":"128Mi"}}
           securityContext:
-            # Opening /dev/kmsg and /dev/nvidia* needs device access that a hostPath alone does not give.
+            # /dev/kmsg and /dev/nvidia* need device access, which Kubernetes gives in no narrower way.
             privileged: true
             readOnlyRootFilesystem: true
           volumeMounts:
-            - {name: settings, mountPath: /etc/gpu-backstop, readOnly: true}
-            # The host's sysfs, and the NVML library that matches its kernel module.
-            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
-            # The folder, not the socket: the kubelet makes a new socket when it restarts.
-            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources}
+            - {name: settings, mountPath: /etc/gpu-backstop/settings, readOnly: true}
+            - {name: published, mountPath: /etc/gpu-backstop/published, readOnly: true}
+            - {name: token, mountPath: /var/run/secrets/gpu-backstop, readOnly: true}
+            # The host's network ports. The pod's own sysfs shows only its own.
+            - {name: sys, mountPath: /host/sys, readOnly: true}
+            # The NVML library must match the kernel module: the GPU Operator's, which comes and goes, or the host's.
+            - {name: operator-driver, mountPath: /host/run/nvidia, readOnly: true, mountPropagation: HostToContainer}
+            - {name: host-driver, mountPath: /host/usr, readOnly: true}
+            # Which pod holds which device. The folder, since the kubelet makes a new socket when it restarts.
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
       volumes:
         - name: settings
           configMap: {name: gpu-backstop}
-        - name: host
-          hostPath: {path: /}
+        - name: published
+          configMap: {name: gpu-backstop-published}
+        # Good for the reconciler alone, and it names this node.
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {audience: gpu-backstop, expirationSeconds: 3600, path: token}
+        - name: sys
+          hostPath: {path: /sys}
+        - name: operator-driver
+          hostPath: {path: /run/nvidia, type: DirectoryOrCreate}
+        - name: host-driver
+          hostPath: {path: /usr}
         - name: pod-resources
-          hostPath: {path: /var/lib/kubelet/pod-resources}
+          hostPath: {path: "/var/lib/kubelet/pod-resources"}

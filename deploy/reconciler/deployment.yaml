@@ -1,43 +1,13 @@
-apiVersion: apps/v1
-kind: Deployment
+# Rendered from the chart in deploy/helm by `make manifests`.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
 metadata:
   name: gpu-backstop-reconciler
   namespace: gpu-backstop
 spec:
-  # There is no leader election, so two must never run at once.
-  replicas: 1
-  strategy: {type: Recreate}
+  maxUnavailable: 1
   selector:
     matchLabels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: reconciler}
-  template:
-    metadata:
-      labels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: reconciler}
-    spec:
-      serviceAccountName: gpu-backstop-reconciler
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        seccompProfile: {type: RuntimeDefault}
-      containers:
-        - name: reconciler
-          image: gpu-backstop-reconciler:0.1.0
-          args: [--config=/etc/gpu-backstop/config.yaml, "--listen=[::]:9440"]
-          ports:
-            - {name: grpc, containerPort: 9440}
-          readinessProbe:
-            tcpSocket: {port: grpc}
-          resources:
-            requests: {cpu: 200m, memory: 256Mi}
-            limits: {memory: 2Gi}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          volumeMounts:
-            - {name: settings, mountPath: /etc/gpu-backstop, readOnly: true}
-      volumes:
-        - name: settings
-          configMap: {name: gpu-backstop}
 ---
 apiVersion: v1
 kind: Service
@@ -45,6 +15,76 @@ metadata:
   name: gpu-backstop-reconciler
   namespace: gpu-backstop
 spec:
+  # Headless: an agent tries each replica, and only the leader listens.
+  clusterIP: None
   selector: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: reconciler}
   ports:
     - {name: grpc, port: 9440, targetPort: grpc}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpu-backstop-reconciler
+  namespace: gpu-backstop
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: reconciler}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: reconciler}
+    spec:
+      serviceAccountName: gpu-backstop-reconciler
+      priorityClassName: "system-cluster-critical"
+      imagePullSecrets: []
+      nodeSelector: {}
+      tolerations: []
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: reconciler}
+      containers:
+        - name: reconciler
+          image: gpu-backstop-reconciler:0.1.0
+          imagePullPolicy: IfNotPresent
+          args:
+            - --config=/etc/gpu-backstop/settings/config.yaml
+            - --last-good=/etc/gpu-backstop/published/last-good.yaml
+            - --listen=[::]:9440
+            - --metrics=:9441
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+          ports:
+            - {name: grpc, containerPort: 9440}
+            - {name: metrics, containerPort: 9441}
+          # Liveness asks only whether the process answers. Neither a sick GPU nor an absent API server fails it.
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            initialDelaySeconds: 15
+            periodSeconds: 20
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          resources: {"limits":{"memory":"2Gi"},"requests":{"cpu":"200m","memory":"256Mi"}}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: settings, mountPath: /etc/gpu-backstop/settings, readOnly: true}
+            - {name: published, mountPath: /etc/gpu-backstop/published, readOnly: true}
+      volumes:
+        - name: settings
+          configMap: {name: gpu-backstop}
+        - name: published
+          configMap: {name: gpu-backstop-published}

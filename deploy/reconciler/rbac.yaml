@@ -1,3 +1,4 @@
+# Rendered from the chart in deploy/helm by `make manifests`.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -19,6 +20,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # To check agents' tokens.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads, clusterqueues, localqueues, cohorts, resourceflavors, admissionchecks]
     verbs: [list, watch]
@@ -26,39 +31,23 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]
     verbs: [patch]
-  # For the node-fit admission check.
-  - apiGroups: [kueue.x-k8s.io]
-    resources: [workloads/status, admissionchecks/status]
-    verbs: [patch]
   # For the zero-quota queues through which a Cohort's own quota is held. There is no update or patch.
   - apiGroups: [kueue.x-k8s.io]
     resources: [clusterqueues]
     verbs: [create, delete]
+  # For the node-fit admission check.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads/status, admissionchecks/status]
+    verbs: [patch]
   # The owners of pods and Workloads, for their opt-out label and failure policy.
-  - apiGroups: [batch]
-    resources: [jobs]
-    verbs: [list, watch]
-  - apiGroups: [apps]
-    resources: [deployments, replicasets, statefulsets]
-    verbs: [list, watch]
-  - apiGroups: [jobset.x-k8s.io]
-    resources: [jobsets]
-    verbs: [list, watch]
-  - apiGroups: [kubeflow.org]
-    resources: [jaxjobs, mpijobs, paddlejobs, pytorchjobs, tfjobs, xgboostjobs]
-    verbs: [list, watch]
-  - apiGroups: [trainer.kubeflow.org]
-    resources: [trainjobs]
-    verbs: [list, watch]
-  - apiGroups: [ray.io]
-    resources: [rayclusters, rayjobs, rayservices]
-    verbs: [list, watch]
-  - apiGroups: [leaderworkerset.x-k8s.io]
-    resources: [leaderworkersets]
-    verbs: [list, watch]
-  - apiGroups: [workload.codeflare.dev]
-    resources: [appwrappers]
-    verbs: [list, watch]
+  - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [list, watch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}
+  - {apiGroups: [kubeflow.org], resources: [jaxjobs, mpijobs, paddlejobs, pytorchjobs, tfjobs, xgboostjobs], verbs: [list, watch]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [list, watch]}
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [list, watch]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list, watch]}
+  - {apiGroups: [workload.codeflare.dev], resources: [appwrappers], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -81,14 +70,22 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads/status]
     verbs: [patch]
-  # The ConfigMap gpu-backstop-state: what must survive a restart and fits on no other object.
+  # What must survive a restart and fits on no other object, and what every pod mounts.
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [create, list, watch]
+    verbs: [create]
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [gpu-backstop-state]
-    verbs: [patch]
+    resourceNames: [gpu-backstop-state, gpu-backstop-published]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [gpu-backstop-tls]
+    verbs: [get, patch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [gpu-backstop-reconciler]
+    verbs: [get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -98,3 +95,29 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpu-backstop-reconciler}
 subjects:
   - {kind: ServiceAccount, name: gpu-backstop-reconciler, namespace: gpu-backstop}
+---
+# RBAC cannot say "only its own", so this does.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpu-backstop-reconciler
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [kueue.x-k8s.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [clusterqueues]}
+  matchConditions:
+    - name: reconciler
+      expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
+  validations:
+    - message: the reconciler may create and delete only its own ClusterQueues
+      reason: Forbidden
+      expression: "'gpu-backstop/hold' in (object == null ? oldObject : object).metadata.?labels.orValue({})"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpu-backstop-reconciler
+spec:
+  policyName: gpu-backstop-reconciler
+  validationActions: [Deny]

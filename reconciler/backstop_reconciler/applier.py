@@ -16,6 +16,7 @@ from backstop_core.text import printable, timestamp
 from backstop_reconciler import stored
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH, Cache
 from backstop_reconciler.kueue import checks, decode, holds
+from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model import Queue, Workload
 from backstop_reconciler.planning import actions
 from backstop_reconciler.planning.actions import Action, Plan, Steps
@@ -47,8 +48,8 @@ def _target(action: Action) -> Ref:
 
 
 class Applier:
-    def __init__(self, kube: Kube, cache: Cache, events: EventWriter) -> None:
-        self._kube, self._cache, self._events = kube, cache, events
+    def __init__(self, kube: Kube, cache: Cache, events: EventWriter, metrics: ReconcilerMetrics) -> None:
+        self._kube, self._cache, self._events, self._metrics = kube, cache, events, metrics
         self._turns = asyncio.Semaphore(CONCURRENCY)
         self._failures: dict[Ref, tuple[int, float]] = {}
         """By target: failures in a row, and when to try again."""
@@ -86,6 +87,7 @@ class Applier:
             count + 1,
             time.monotonic() + (0 if stale else min(0.1 * 2**count, MAX_RETRY_SECONDS)),
         )
+        self._metrics.writes.labels("conflict" if stale else "failed").inc()
         if not stale:
             log.warning("write failed; will try again", action=type(action).__name__, cause=str(error))
             if count >= 3 and error.status:
@@ -118,6 +120,7 @@ class Applier:
             case _:
                 assert_never(action)
         log.info("wrote", action=type(action).__name__, object=str(_target(action)))
+        self._metrics.applied(action)
         for notice in getattr(action, "notices", ()):
             self._events.post(notice)
 

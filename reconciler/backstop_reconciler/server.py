@@ -1,29 +1,40 @@
 """The agents' streams: reports in, grants out.
 
-Nothing is evicted on the word of a report. The planner acts on the Node's annotation, which only someone
-with the right to patch Nodes can write.
+Nothing is evicted on the word of a report. The planner acts on the Node's annotation, which an agent can
+write only on its own Node.
 """
 
 import asyncio
+import contextlib
+import random
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 import grpc
 import structlog
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from backstop_core.errors import BackstopError
+from backstop_core.kube import ApiError
 from backstop_core.notices import Notice
-from backstop_core.service import wait_for_event
-from backstop_core.text import printable
+from backstop_core.text import listed, printable
 from backstop_proto import health_pb2 as pb
 from backstop_proto import health_pb2_grpc as rpc
-from backstop_reconciler.model import Node
+from backstop_reconciler.metrics import ReconcilerMetrics
+from backstop_reconciler.model import Node, Pod
+from backstop_reconciler.trust.certificates import Files
 
-MAX_REPORT_BYTES = 1 << 20
+MAX_REPORT_BYTES = 256 << 10
+REPORTS_PER_SECOND, BURST = 10, 50
+STREAM_SECONDS = 3600
+"""Then the agent must show a token again, so that a revoked one stops working."""
 UNRECORDED_SECONDS = 30
+SERVICE = "gpubackstop.health.v1.NodeHealth"
 OPTIONS = (
     ("grpc.max_receive_message_length", MAX_REPORT_BYTES),
+    ("grpc.max_concurrent_streams", 8),
     ("grpc.so_reuseport", 0),
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
@@ -32,50 +43,87 @@ OPTIONS = (
     ("grpc.server.max_pending_requests_hard_limit", 20_000),
 )
 
+Context = grpc.aio.ServicerContext[pb.Report, pb.Grants]
+
 log = structlog.get_logger()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Agent:
     node: str
+    context: Context
     failed: dict[str, tuple[float, str]] = field(default_factory=dict)
     """By fault id: when we first heard of it, and its message."""
-    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    allowance: float = BURST
+    heard_at: float = 0
+    sending: asyncio.Task[None] | None = None
 
-    def hear(self, report: pb.Report) -> None:
-        now = time.monotonic()
-        self.failed = {
-            fault.id: self.failed.get(fault.id, (now, printable(f"{fault.device}: {fault.message}")))
-            for fault in report.faults[:100]
-            if fault.severity == "failed"
-        }
+    def within_rate(self, now: float) -> bool:
+        self.allowance = min(BURST, self.allowance + (now - self.heard_at) * REPORTS_PER_SECOND) - 1
+        self.heard_at = now
+        return self.allowance >= 0
 
 
 class HealthServer:
-    def __init__(self) -> None:
-        self.agents: set[Agent] = set()
+    def __init__(
+        self,
+        node_of: Callable[[str], Awaitable[str | None]],
+        pods_on: Callable[[str], Collection[Pod]],
+        metrics: ReconcilerMetrics,
+    ) -> None:
+        self._node_of, self._pods_on, self._metrics = node_of, pods_on, metrics
+        self.agents: dict[str, Agent] = {}
         self._grants: Mapping[str, frozenset[str]] = {}
 
-    async def start(self, address: str) -> grpc.aio.Server:
-        server = grpc.aio.server(options=OPTIONS)
+    @contextlib.asynccontextmanager
+    async def serving(self, address: str, files: Callable[[], Files]) -> AsyncIterator[None]:
+        """Each new connection gets the certificate of the moment, so a renewal cuts no stream."""
+        loaded: Files = {}
+
+        def newer() -> grpc.ServerCertificateConfiguration | None:
+            nonlocal loaded
+            if loaded == (current := files()):
+                return None
+            loaded = current
+            return grpc.ssl_server_certificate_configuration([(current["tls.key"], current["tls.crt"])])
+
+        server, probe = grpc.aio.server(options=OPTIONS), health.aio.HealthServicer()
+        await probe.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         rpc.add_NodeHealthServicer_to_server(self, server)
+        health_pb2_grpc.add_HealthServicer_to_server(probe, server)
+        first = newer()
+        assert first
         try:
-            server.add_insecure_port(address)
+            server.add_secure_port(address, grpc.dynamic_ssl_server_credentials(first, newer))  # type: ignore[arg-type]
         except RuntimeError as error:
             raise BackstopError(f"--listen {address}: not HOST:PORT, or the port is taken") from error
         await server.start()
-        return server
+        try:
+            yield
+        finally:
+            self._grants = {}
+            await server.stop(None)
 
     def grant(self, grants: Mapping[str, frozenset[str]]) -> None:
         before, self._grants = self._grants, grants
-        for agent in self.agents if grants != before else ():
-            if grants.get(agent.node) != before.get(agent.node):
-                agent.wake.set()
+        for node in grants.keys() | before.keys():
+            if grants.get(node) != before.get(node) and (agent := self.agents.get(node)):
+                self._send(agent)
+
+    def _send(self, agent: Agent) -> None:
+        async def send() -> None:
+            sent: object = object()
+            with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+                while sent != (current := self._grants.get(agent.node, ())):
+                    await agent.context.write(pb.Grants(fault_ids=sorted(sent := current)))
+
+        if not agent.sending or agent.sending.done():
+            agent.sending = asyncio.create_task(send())
 
     def unrecorded(self, nodes: Mapping[str, Node]) -> Iterator[Notice]:
         """Failures that an agent has reported, but seems unable to write on its Node."""
         now = time.monotonic()
-        for agent in self.agents:
+        for agent in self.agents.values():
             if agent.failed and (node := nodes.get(agent.node)):
                 recorded = {fault.id for fault in node.record.faults} if node.record else set()
                 for id_, (heard, message) in agent.failed.items():
@@ -83,28 +131,55 @@ class HealthServer:
                         text = f"Its agent reports {message}, but has not fenced the node. Can it reach the API server?"
                         yield Notice(node.ref, "FaultNotRecorded", text)
 
-    async def Watch(self, reports: AsyncIterator[pb.Report], context: object) -> AsyncIterator[pb.Grants]:
-        first = await anext(aiter(reports), None)
-        if first is None:
-            return
-        agent = Agent(printable(first.node, 253))
-        agent.hear(first)
-        self.agents.add(agent)
-        log.info("agent connected", node=agent.node, devices=len(first.devices), faults=len(first.faults))
-
-        async def listen() -> None:
-            try:
-                async for report in reports:
-                    agent.hear(report)
-            finally:
-                agent.wake.set()
-
-        listening = asyncio.create_task(listen())
+    async def Watch(self, reports: AsyncIterator[pb.Report], context: Context) -> None:
+        metadata = {key: value for key, value in context.invocation_metadata() or ()}  # noqa: C416
         try:
-            while not listening.done():
-                yield pb.Grants(fault_ids=sorted(self._grants.get(agent.node, ())))
-                await wait_for_event(agent.wake, None)
+            node = await self._node_of(str(metadata.get("authorization", "")))
+        except ApiError as error:
+            await self._refuse(context, "unreviewed", grpc.StatusCode.UNAVAILABLE, f"cannot review the token: {error}")
+        if not node:
+            message = "a token of the agent's service account, for the audience gpu-backstop and a node, is needed"
+            await self._refuse(context, "token", grpc.StatusCode.UNAUTHENTICATED, message)
+        agent = Agent(node, context)
+        try:
+            refusal = await self._listen(agent, reports)
         finally:
-            listening.cancel()
-            self.agents.discard(agent)
-            log.info("agent disconnected", node=agent.node)
+            if self.agents.get(node) is agent:
+                del self.agents[node]
+        # gRPC never ends a stream that is closed while a write is on its way.
+        if agent.sending:
+            await agent.sending
+        if refusal:
+            await self._refuse(context, *refusal)
+
+    async def _listen(self, agent: Agent, reports: AsyncIterator[pb.Report]) -> tuple[str, grpc.StatusCode, str] | None:
+        ends = time.monotonic() + STREAM_SECONDS * random.uniform(0.5, 1)
+        async for report in reports:
+            now, first = time.monotonic(), not agent.heard_at
+            if report.node != agent.node:
+                return "node", grpc.StatusCode.PERMISSION_DENIED, f"the token is for {agent.node}"
+            if not agent.within_rate(now):
+                return "rate", grpc.StatusCode.RESOURCE_EXHAUSTED, f"more than {REPORTS_PER_SECOND} reports a second"
+            if first:
+                self.agents[agent.node] = agent
+                self._send(agent)
+            # One stream for each node: the newest.
+            if self.agents.get(agent.node) is not agent or now > ends:
+                break
+            self._hear(agent, report)
+        return None
+
+    def _hear(self, agent: Agent, report: pb.Report) -> None:
+        failed = {}
+        for fault in report.faults[:100]:
+            if fault.severity == "failed":
+                named = {pod for device in report.devices if device.device == fault.device for pod in device.pods}
+                bound = named & {f"{pod.namespace}/{pod.name}" for pod in self._pods_on(agent.node)}
+                self._metrics.refusals.labels("pod").inc(len(named - bound))
+                words = f"{fault.device}: {fault.message}" + (f", under {listed(sorted(bound))}" if bound else "")
+                failed[fault.id] = agent.failed.get(fault.id, (agent.heard_at, printable(words)))
+        agent.failed = failed
+
+    async def _refuse(self, context: Context, reason: str, code: grpc.StatusCode, message: str) -> NoReturn:
+        self._metrics.refusals.labels(reason).inc()
+        await context.abort(code, message)

@@ -1,74 +1,141 @@
-"""Wires the reconciler together, and runs snapshot, plan, apply."""
+"""Wires the reconciler together. Every replica watches; the leader also plans, writes and serves agents."""
 
 import asyncio
+import contextlib
+import gc
+import resource
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
 
+from backstop_core import monitoring, names
 from backstop_core.events import EventWriter
 from backstop_core.kube import Kube
+from backstop_core.notices import Ref
 from backstop_core.service import wait_for_event
-from backstop_core.settings_file import LiveSettings
+from backstop_core.settings_file import CONFIGMAP, LiveSettings
 from backstop_reconciler.applier import Applier
 from backstop_reconciler.cluster.cache import Cache
+from backstop_reconciler.election import Elector
+from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.planning import planner
+from backstop_reconciler.planning.actions import Plan
 from backstop_reconciler.server import HealthServer
+from backstop_reconciler.snapshot import Snapshot
+from backstop_reconciler.trust import certificates
+from backstop_reconciler.trust.keeper import Keeper
+from backstop_reconciler.trust.tokens import Reviewer
 
 TICK_SECONDS = 0.25
 IDLE_SECONDS = 30
 REST_FACTOR = 10
 """Ordinary changes wait this many times the last plan's cost, which bounds the CPU on a busy cluster."""
+SETTINGS_REF = Ref("v1", "ConfigMap", names.NAMESPACE, CONFIGMAP, "")
 
 log = structlog.get_logger()
 
 
-class Reconciler:
-    def __init__(self, kube: Kube, settings: LiveSettings) -> None:
-        self._settings = settings
-        self._changed, self._urgent = asyncio.Event(), asyncio.Event()
-        self.cache = Cache(kube, self.wake)
-        self.events = EventWriter(kube, "gpu-backstop-reconciler")
-        self.server = HealthServer()
-        self._applier = Applier(kube, self.cache, self.events)
+@dataclass(frozen=True)
+class Options:
+    listen: str
+    identity: str
+    http: str | None = None
+    tls_folder: Path | None = None
 
-    def wake(self, urgent: bool = True) -> None:
+
+class Reconciler:
+    def __init__(self, kube: Kube, settings: LiveSettings, options: Options) -> None:
+        self._settings, self._options = settings, options
+        self._changed, self._urgent = asyncio.Event(), asyncio.Event()
+        self._metrics, self._plan, self._started = ReconcilerMetrics(), Plan(), False
+        self._cache = Cache(kube, self._wake)
+        self._elector = Elector(kube, options.identity, lambda: settings.current.reconciler.lease_duration)
+        self._leader_kube = kube.writing_while(lambda: self._elector.leads)
+        self._keeper = Keeper(self._leader_kube, settings, options.tls_folder)
+        self._server = HealthServer(Reviewer(kube).node_of, self._cache.pods_on, self._metrics)
+
+    async def run(self) -> None:
+        probes = monitoring.serving(self._options.http, self._metrics, self._refresh, lambda: self._started)
+        async with probes, asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._cache.run())
+            tasks.create_task(self._settings.follow(self._reloaded))
+            while not self._cache.tried:
+                await wait_for_event(self._changed, None)
+            self._cache.snapshot()
+            # The cache has no cycles, and walking it would stall a recovery for a large part of a second.
+            gc.freeze()
+            self._started = True
+            log.info("ready")
+            tasks.create_task(self._stand_by())
+            await self._elector.run(self._lead)
+
+    def _wake(self, urgent: bool = True) -> None:
         self._changed.set()
         if urgent:
             self._urgent.set()
 
-    async def run(self) -> None:
-        while not self.cache.synced:
-            await wait_for_event(self._changed, None)
-        log.info("ready")
-        while True:
-            # A plan from a stale view could evict the wrong job, so a broken watch stops all planning.
-            cost, watchful = await self._step() if self.cache.synced else (0, False)
-            await wait_for_event(self._urgent, cost * REST_FACTOR)
-            await wait_for_event(self._changed, TICK_SECONDS if watchful else IDLE_SECONDS)
-            self._urgent.clear()
+    def _reloaded(self) -> None:
+        self._keeper.wake.set()
+        self._wake()
 
-    async def _step(self) -> tuple[float, bool]:
+    async def _stand_by(self) -> None:
+        """Keeps the index settled, so that taking over costs nothing."""
+        while True:
+            await asyncio.sleep(5)
+            if not self._elector.leads:
+                self._cache.snapshot()
+
+    async def _lead(self) -> None:
+        events = EventWriter(self._leader_kube, names.RECONCILER, lambda n: self._metrics.events.labels(n.reason).inc())
+        applier = Applier(self._leader_kube, self._cache, events, self._metrics)
+        async with asyncio.TaskGroup() as tasks:
+            for work in (events.run(), self._keeper.run(), self._serve()):
+                tasks.create_task(work)
+            while True:
+                # A plan from a stale view could evict the wrong job, so a broken watch stops all planning.
+                cost, watchful = await self._step(applier, events) if self._cache.synced else (0, False)
+                await wait_for_event(self._urgent, cost * REST_FACTOR)
+                await wait_for_event(self._changed, TICK_SECONDS if watchful else IDLE_SECONDS)
+                self._urgent.clear()
+
+    async def _serve(self) -> None:
+        """Only the leader listens, which is how agents find it."""
+        await self._keeper.ready.wait()
+        async with self._server.serving(self._options.listen, lambda: self._keeper.files):
+            log.info("serving agents")
+            await asyncio.Future()
+
+    async def _step(self, applier: Applier, events: EventWriter) -> tuple[float, bool]:
         started = time.monotonic()
-        snapshot = self.cache.snapshot()
-        plan = planner.plan(snapshot, self._settings.current, time.time())
-        cost = time.monotonic() - started
-        self.server.grant(plan.grants)
-        await self._applier.apply(plan)
-        for notice in self.server.unrecorded({node.name: node for node in snapshot.nodes}):
-            self.events.post(notice)
+        snapshot = self._cache.snapshot()
+        self._plan = plan = planner.plan(snapshot, self._settings.current, time.time())
+        self._metrics.planning.observe(cost := time.monotonic() - started)
+        if plan.actions:
+            log.info("planned", seconds=round(cost, 3), actions=len(plan.actions))
+        self._server.grant(plan.grants)
+        await applier.apply(plan)
+        refused = [self._settings.refusal(SETTINGS_REF)] if self._settings.error else []
+        unusable = self._cache.unusable(SETTINGS_REF)
+        for notice in (*refused, *unusable, *self._server.unrecorded({node.name: node for node in snapshot.nodes})):
+            events.post(notice)
         return cost, plan.watchful or bool(plan.actions)
 
+    def _refresh(self) -> None:
+        metrics, leads = self._metrics, self._elector.leads
+        metrics.leader.set(leads)
+        metrics.watching.set(self._cache.synced)
+        metrics.settings_valid.set(not self._settings.error)
+        monitoring.set_all(metrics.schedulers, {(name,): ready for name, ready in self._cache.schedulers.items()})
+        metrics.certificate.set(certificates.expiry(self._keeper.files) if leads and self._keeper.files else 0)
+        snapshot, plan = (self._cache.snapshot(), self._plan) if leads else (Snapshot(), Plan())
+        metrics.show(snapshot, plan, self._settings.current, self._server.agents)
 
-async def run(config: Path | None, kubeconfig: Path | None, listen: str) -> None:
-    settings = LiveSettings(config)
+
+async def run(settings: LiveSettings, kubeconfig: Path | None, options: Options) -> None:
+    # Every agent takes a descriptor.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     async with await Kube.connect(kubeconfig) as kube:
-        reconciler = Reconciler(kube, settings)
-        server = await reconciler.server.start(listen)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for work in (reconciler.cache, reconciler.events, reconciler):
-                    tasks.create_task(work.run())
-                tasks.create_task(settings.follow(reconciler.wake))
-        finally:
-            await server.stop(None)
+        await Reconciler(kube, settings, options).run()

@@ -20,3 +20,5 @@ class Snapshot:
     deleted_nodes: Sequence[tuple[Node, float]] = ()
     """Those that this process saw go, and when."""
     state: State = field(default_factory=lambda: State(VERSION))
+    schedulers: frozenset[str] = frozenset({"kueue"})
+    """Those whose objects here are current."""

@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from backstop_core import documents
 from backstop_core.errors import BackstopError
 from backstop_core.kube import Json
 from backstop_sandbox import sandbox, tools
@@ -25,7 +26,8 @@ async def serve(
     """Runs until cancelled, or until one of its processes dies."""
     with _claim(folder):
         installed = await tools.install(kueue, kueue_components)
-        async with sandbox.running(installed, folder / "logs", settings, kueue_config) as box:
+        text = documents.read_text(settings) if settings else ""
+        async with sandbox.running(installed, folder / "logs", text, kueue_config) as box:
             await box.add_machines({f"gpu-{index}": 8 for index in range(nodes)})
             socket = box.plane.folder / "control.sock"
             async with await asyncio.start_unix_server(lambda r, w: _answer(box, r, w), socket):
@@ -35,9 +37,12 @@ async def serve(
                 fresh.write_text(box.plane.kubeconfig.read_text())
                 fresh.replace(folder / "kubeconfig")
                 ready(installed)
-                while True:
-                    await asyncio.sleep(1)
-                    box.plane.check_processes()
+                async with asyncio.TaskGroup() as tasks:
+                    if settings:
+                        tasks.create_task(box.volumes.follow(settings, text))
+                    while True:
+                        await asyncio.sleep(1)
+                        box.plane.check_processes()
 
 
 @contextlib.contextmanager

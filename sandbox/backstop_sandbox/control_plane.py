@@ -10,7 +10,7 @@ from pathlib import Path
 
 from backstop_core import names
 from backstop_core.errors import BackstopError
-from backstop_core.kube import Kube
+from backstop_core.kube import Json, Kube
 from backstop_sandbox import pki, waiting
 from backstop_sandbox.processes import ProcessGroup
 from backstop_sandbox.tools import Tools
@@ -64,10 +64,16 @@ class ControlPlane:
         file.write_text(json.dumps(config, indent=2))
         return file
 
-    async def account_kubeconfig(self, kube: Kube, account: str) -> Path:
-        path = f"/api/v1/namespaces/{names.NAMESPACE}/serviceaccounts/{account}/token"
-        reply = await kube.request("POST", path, {"spec": {"expirationSeconds": 365 * 86400}})
-        return self.write_kubeconfig(account, json.loads(reply)["status"]["token"])
+    async def token(self, kube: Kube, account: str, node: str = "", audience: str = "") -> str:
+        """One that is bound to a Node names it, as a pod's does."""
+        spec: Json = {"expirationSeconds": 365 * 86400, "audiences": [audience] if audience else []}
+        if node:
+            spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Node", "name": node}
+        path = f"/api/v1/namespaces/{names.NAMESPACE}/serviceaccounts/gpu-backstop-{account}/token"
+        return str(json.loads(await kube.request("POST", path, {"spec": spec}))["status"]["token"])
+
+    async def account_kubeconfig(self, kube: Kube, account: str, node: str = "") -> Path:
+        return self.write_kubeconfig(f"{account}-{node}", await self.token(kube, account, node))
 
     async def start(self, kube: Kube) -> None:
         # Client certificates keep the machine's other users out of etcd.

@@ -26,15 +26,14 @@ class DemoError(Exception):
     pass
 
 
-async def run() -> None:
-    console = Console(highlight=False, soft_wrap=True)
+async def run(console: Console | None = None) -> None:
+    console = console or Console(highlight=False, soft_wrap=True)
     installed = await tools.install()
     folder = Path(tempfile.mkdtemp(prefix="gpu-backstop-demo-"))
-    (folder / "settings.yaml").write_text(SETTINGS)
     console.print("Starting real Kubernetes and real Kueue, with 4 simulated nodes of 8 GPUs...")
     keep_logs = False
     try:
-        async with sandbox.running(installed, folder, folder / "settings.yaml") as box, observing(box) as seen:
+        async with sandbox.running(installed, folder, SETTINGS) as box, observing(box) as seen:
             await box.add_machines({f"gpu-{index}": 8 for index in range(4)})
             await _Story(console, seen).tell()
     except waiting.WaitError as error:

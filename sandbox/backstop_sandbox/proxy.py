@@ -11,6 +11,7 @@ from aiohttp import web
 
 from backstop_sandbox.control_plane import ControlPlane, free_port
 
+EXPIRED = b'{"type":"ERROR","object":{"metadata":{},"code":410,"message":"too old resource version"}}\n'
 FORWARDED = ("Authorization", "Accept", "Content-Type", "User-Agent")
 
 
@@ -18,6 +19,7 @@ class ApiProxy:
     def __init__(self, plane: ControlPlane, session: aiohttp.ClientSession, port: int) -> None:
         self._plane, self._session, self._port = plane, session, port
         self._streams: set[aiohttp.ClientResponse] = set()
+        self._last_words = b""
         self.refuses: Callable[[web.Request], bool] = lambda request: False
         self.wrote: Callable[[web.Request], Awaitable[None]] | None = None
         """Called when a write has succeeded, before the client learns of it."""
@@ -30,7 +32,9 @@ class ApiProxy:
         file.write_text(json.dumps(config))
         return file
 
-    def cut_watches(self) -> None:
+    def cut_watches(self, expired: bool = False) -> None:
+        """With `expired`, each is told that its resource version is too old."""
+        self._last_words = EXPIRED if expired else b""
         for stream in list(self._streams):
             stream.close()
 
@@ -46,11 +50,14 @@ class ApiProxy:
                     await self.wrote(request)
                 reply.set_status(upstream.status)
                 await reply.prepare(request)
+                chunk = b"\n"
                 if "watch" in request.query:
                     self._streams.add(upstream)
                 try:
                     async for chunk in upstream.content.iter_any():
                         await reply.write(chunk)
+                except aiohttp.ClientError:
+                    await reply.write(self._last_words if chunk.endswith(b"\n") else b"")
                 finally:
                     self._streams.discard(upstream)
         return reply

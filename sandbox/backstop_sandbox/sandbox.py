@@ -1,16 +1,18 @@
 """The whole sandbox: control plane, Kueue, simulated machines, and our two services as processes."""
 
 import asyncio
+import collections
 import contextlib
 import json
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import aiohttp
 import grpc
 import structlog
 
@@ -26,8 +28,13 @@ from backstop_sandbox.kueue_manager import KueueManager
 from backstop_sandbox.pod_resources import PodResourcesServer
 from backstop_sandbox.processes import ProcessGroup
 from backstop_sandbox.tools import Tools
+from backstop_sandbox.volumes import Volumes
 
-SHIPPED = ("reconciler/namespace.yaml", "reconciler/rbac.yaml", "daemonset/rbac.yaml")
+SHIPPED = (
+    *(f"reconciler/{name}.yaml" for name in ("namespace", "settings", "stores", "rbac")),
+    *(f"daemonset/{name}.yaml" for name in ("rbac", "policy")),
+)
+REPLICAS = ("reconciler", "standby")
 LEASE_SECONDS = 8
 PROGRAM = (sys.executable, "-m", "backstop_cli")
 
@@ -40,42 +47,48 @@ class Machine:
 
 
 class Sandbox:
-    def __init__(self, plane: ControlPlane, kube: Kube, settings: Path | None) -> None:
+    def __init__(self, plane: ControlPlane, kube: Kube) -> None:
         self.plane, self.kube, self.processes = plane, kube, plane.processes
         self.kueue = KueueManager(plane, kube)
+        self.volumes = Volumes(kube, plane.folder / "volumes")
         self.machines: dict[str, Machine] = {}
         self.pods: Mirror[Json] = Mirror(kube, "/api/v1/pods", json.loads, self._pod_changed)
-        self.accounts: dict[str, Path] = {}
-        self._config = [f"--config={settings.absolute()}"] if settings else []
-        self._address = f"127.0.0.1:{free_port()}"
+        self.addresses = {name: f"127.0.0.1:{free_port()}" for name in REPLICAS}
+        self.dialled = list(self.addresses.values())
+        """Where agents look for them."""
+        self.metrics: dict[str, str] = collections.defaultdict(lambda: f"127.0.0.1:{free_port()}")
+        """The HTTP address of each process."""
+        self._config = [f"--config={self.volumes.settings}", f"--last-good={self.volumes.published / 'last-good.yaml'}"]
 
-    async def start(self, kueue_config: Json) -> None:
-        await self.plane.start(self.kube)
+    async def apply_shipped(self) -> None:
         await manifests.apply(self.kube, *(item for file in SHIPPED for item in manifests.shipped(file)))
-        for service in ("agent", "reconciler"):
-            self.accounts[service] = await self.plane.account_kubeconfig(self.kube, f"gpu-backstop-{service}")
-        await self.kueue.install()
-        await self.kueue.start(kueue_config)
-        await self.start_reconciler()
-        default = "/api/v1/namespaces/default/serviceaccounts/default"
-        await self.plane.until("the default service account", lambda: self.kube.get(default))
 
-    async def start_reconciler(self, kubeconfig: Path | None = None, wait: bool = True) -> None:
-        flags = [f"--kubeconfig={kubeconfig or self.accounts['reconciler']}", f"--listen={self._address}"]
-        log = self.processes.log("reconciler")
+    async def configure(self, text: str) -> None:
+        await self.volumes.configure(text)
+        file = self.volumes.settings
+        await self.plane.until("the settings", lambda: file.exists() and file.read_bytes() == text.encode())
+
+    async def start_reconciler(
+        self, kubeconfig: Path | None = None, *flags: str, wait: bool = True, name: str = REPLICAS[0]
+    ) -> None:
+        kubeconfig = kubeconfig or await self.plane.account_kubeconfig(self.kube, "reconciler")
+        ports = f"--listen={self.addresses[name]}", f"--metrics={self.metrics[name]}"
+        command = [*PROGRAM, "reconciler", f"--kubeconfig={kubeconfig}", f"--identity={name}", *ports, *self._config]
+        log = self.processes.log(name)
         start = log.stat().st_size if log.exists() else 0
-        await self.processes.start("reconciler", [*PROGRAM, "reconciler", *flags, *self._config], child_env())
+        await self.processes.start(name, [*command, *flags], child_env())
         if wait:
             await self.plane.until("the reconciler", lambda: b'"event": "ready"' in log.read_bytes()[start:])
 
-    async def add_machines(self, gpus: dict[str, int], agents: bool = True) -> None:
+    async def add_machines(self, gpus: dict[str, int], agents: bool = True, nics: int = 2) -> None:
         """Adds a node for each name, and returns when all can take pods and their agents have looked."""
         for name, count in gpus.items():
-            hardware = Hardware(self.plane.folder / name, name, count)
+            hardware = Hardware(self.plane.folder / name, name, count, nics)
             kubelet = Kubelet(self.kube, name, hardware)
             server = PodResourcesServer(kubelet.pod_resources, kubelet.offered)
             self.machines[name] = Machine(hardware, kubelet, await server.start(hardware.folder / "kubelet.sock"))
             await kubelet.register()
+            await self.issue_tokens(name)
             if agents:
                 await self.start_agent(name)
 
@@ -84,6 +97,11 @@ class Sandbox:
             return not any(node["spec"].get("taints") or (agents and not _inventoried(node)) for node in nodes)
 
         await self.plane.until("the nodes and their agents", ready)
+
+    async def issue_tokens(self, name: str) -> None:
+        folder = self.machine(name).hardware.folder
+        (await self.plane.account_kubeconfig(self.kube, "agent", name)).replace(folder / "kubeconfig")
+        (folder / "token").write_text(await self.plane.token(self.kube, "agent", name, names.AUDIENCE))
 
     async def remove_machine(self, name: str) -> None:
         await self.processes.stop(f"agent-{name}")
@@ -100,8 +118,11 @@ class Sandbox:
             "agent",
             *self._config,
             f"--node={name}",
-            f"--kubeconfig={self.accounts['agent']}",
-            f"--reconciler={self._address}",
+            f"--kubeconfig={hardware.folder / 'kubeconfig'}",
+            *(f"--reconciler={address}" for address in self.dialled),
+            f"--ca-file={self.volumes.published / 'ca.crt'}",
+            f"--token-file={hardware.folder / 'token'}",
+            f"--metrics={self.metrics[f'agent-{name}']}",
             f"--kmsg={hardware.kmsg}",
             f"--sysfs={hardware.sysfs}",
             f"--proc={hardware.proc}",
@@ -110,6 +131,17 @@ class Sandbox:
             *flags,
         ]
         await self.processes.start(f"agent-{name}", command, child_env(SIMULATED_NVML=str(hardware.nvml)))
+
+    async def scrape(self, process: str = REPLICAS[0], path: str = "/metrics") -> str:
+        """Nothing, if it does not answer well."""
+        with contextlib.suppress(aiohttp.ClientError):
+            async with aiohttp.request("GET", f"http://{self.metrics[process]}{path}", raise_for_status=True) as reply:
+                return await reply.text()
+        return ""
+
+    async def measure(self, series: str, process: str = REPLICAS[0]) -> float | None:
+        lines = (line.rpartition(" ") for line in (await self.scrape(process)).splitlines())
+        return next((float(value) for name, _, value in lines if name == f"gpu_backstop_{series}"), None)
 
     def machine(self, name: str) -> Machine:
         if name not in self.machines:
@@ -161,7 +193,11 @@ def _inventoried(node: Json) -> bool:
 
 @contextlib.asynccontextmanager
 async def running(
-    tools: Tools, logs: Path, settings: Path | None = None, kueue_config: Json | None = None
+    tools: Tools,
+    logs: Path,
+    settings: str = "",
+    kueue_config: Json | None = None,
+    install: Callable[[Sandbox], Awaitable[None]] = Sandbox.apply_shipped,
 ) -> AsyncIterator[Sandbox]:
     """A sandbox with no nodes yet. Leaving it stops every process and removes its data."""
     # Memory is fastest for etcd, and a short path keeps Unix sockets within their limit.
@@ -174,9 +210,18 @@ async def running(
         stack.callback(structlog.configure, **structlog.get_config())
         structlog.configure(logger_factory=structlog.WriteLoggerFactory(own_log))
         kube = await stack.enter_async_context(await Kube.connect(plane.kubeconfig, manager="sandbox"))
-        sandbox = Sandbox(plane, kube, settings)
-        stack.push_async_callback(sandbox.close)
-        await sandbox.start(kueue_config or {})
-        for work in (sandbox.pods.run(), sandbox.renew_leases()):
+        box = Sandbox(plane, kube)
+        stack.push_async_callback(box.close)
+        await plane.start(kube)
+        for work in (box.pods.run(), box.volumes.mirror.run(), box.renew_leases()):
             stack.callback(asyncio.create_task(work).cancel)
-        yield sandbox
+        await install(box)
+        await box.configure(settings)
+        # The reconciler starts first, as it may in a cluster, and picks Kueue up when it comes.
+        await box.start_reconciler()
+        await box.kueue.install()
+        await box.kueue.start(kueue_config or {})
+        default = "/api/v1/namespaces/default/serviceaccounts/default"
+        await plane.until("the default service account", lambda: kube.get(default))
+        await plane.until("the reconciler to see Kueue", lambda: box.measure('scheduler_ready{scheduler="kueue"}'))
+        yield box

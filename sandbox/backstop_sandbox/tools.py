@@ -18,6 +18,7 @@ from backstop_sandbox.processes import ProcessGroup
 
 CONTROL_PLANE = ("kubernetes-server==1.34.3", "kubernetes-client==1.34.3", "etcd==3.4.16")
 GO = ("go-nocgo>=1.25,<1.27",)
+PROGRAMS = {"helm": "kubernetes-helm==4.2.0", "promtool": "prometheus==2.34.0"}
 KUEUE_MODULE = "sigs.k8s.io/kueue"
 HERE = Path(__file__).parent
 
@@ -54,6 +55,14 @@ async def install(kueue: Path | None = None, kueue_components: Path | None = Non
                 await _build_kueue(folder)
         kueue, kueue_components = kueue or folder / "kueue", kueue_components or folder / "components"
     return Tools(prefix / "bin", kueue.absolute(), kueue_components.absolute(), nvml)
+
+
+async def program(name: str) -> Path:
+    """One that only the tests need."""
+    async with _entry(name, PROGRAMS[name].encode()) as (prefix, missing):
+        if missing:
+            await conda_install((PROGRAMS[name],), prefix)
+    return prefix / "bin" / name
 
 
 async def build_nvml() -> Path:

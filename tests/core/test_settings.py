@@ -80,9 +80,9 @@ async def test_a_bad_edit_keeps_the_last_good_settings(tmp_path):
         file.write_text("mode: enforce\nfense: device")
         await waiting.until("the refusal", lambda: logged)
         assert "did you mean fence" in logged[0]["cause"]
-        assert (live.current.mode, changes) == ("observe", [])
+        assert (live.current.mode, changes, bool(live.error)) == ("observe", ["node"], True)
         file.write_text("fence: device")
-        await waiting.until("the reload", lambda: changes == ["device"])
+        await waiting.until("the reload", lambda: changes == ["node", "device"] and not live.error)
     following.cancel()
 
 

@@ -2,16 +2,15 @@ import pytest
 
 from backstop_sandbox import sandbox, tools
 from backstop_sandbox.observer import observing
-from tests.e2e.world import World
+from tests.e2e.world import World, helm_install
 
 
 @pytest.fixture(scope="package")
 async def _world(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sandbox")
-    settings = folder / "settings.json"
-    settings.write_text(World.settings_text({}))
-    async with sandbox.running(await tools.install(), folder, settings) as box, observing(box) as seen:
-        yield World(box, seen, settings)
+    running = sandbox.running(await tools.install(), folder, World.settings_text({}), install=helm_install)
+    async with running as box, observing(box) as seen:
+        yield World(box, seen, folder)
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ BORROWING = queue("besteffort", 0, reclaim="Never")
 class Executioner:
     """Lets a number of writes through, and kills the reconciler before it hears of the last."""
 
-    def __init__(self, world, proxy):
-        self._box, self._kubeconfig = world.box, proxy.kubeconfig(world.box.accounts["reconciler"])
+    def __init__(self, box, proxy, account):
+        self._box, self._kubeconfig = box, proxy.kubeconfig(account)
         self._dead = asyncio.Event()
         self.allowed, self.then, self.deaths = float("inf"), float("inf"), []
         proxy.refuses, proxy.wrote = self._refuses, self._wrote
@@ -49,7 +49,7 @@ class Executioner:
 @pytest.fixture
 async def executioner(world):
     async with proxying(world.box.plane) as proxy:
-        found = Executioner(world, proxy)
+        found = Executioner(world.box, proxy, await world.account("reconciler"))
         await found.start()
         reviving = asyncio.create_task(found.revive())
         yield found

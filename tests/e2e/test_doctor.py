@@ -92,9 +92,9 @@ async def test_missing_permissions_and_a_user_who_may_read_little(world):
         await world.kube.patch(path, {"subjects": subjects})
     assert [(f["code"], "patch nodes" in f["message"]) for f in report["findings"]] == [("permission-missing", True)]
 
-    limited = await world.json("doctor", f"--kubeconfig={world.box.accounts['reconciler']}")
+    limited = await world.json("doctor", f"--kubeconfig={await world.account('reconciler')}")
     assert {finding["code"] for finding in limited["findings"]} == {"not-checked"}
-    assert "forbidden" in await world.cli("doctor", f"--kubeconfig={world.box.accounts['agent']}", status=2)
+    assert "forbidden" in await world.cli("doctor", f"--kubeconfig={await world.account('agent')}", status=2)
 
 
 async def test_drill_status_and_explain(world):

@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import json
 from asyncio.subprocess import PIPE, STDOUT
+from pathlib import Path
 
 from backstop_agent import clearing
 from backstop_core import names
 from backstop_core.faults import decode_record
 from backstop_core.kube import ApiError
-from backstop_sandbox import manifests, objects, waiting
+from backstop_sandbox import manifests, objects, tools, waiting
 from backstop_sandbox.control_plane import child_env
-from backstop_sandbox.hardware import write
 from backstop_sandbox.manifests import KUEUE
 from backstop_sandbox.observer import condition, job_name
 from backstop_sandbox.sandbox import PROGRAM
@@ -20,6 +20,7 @@ QUICK = {
     "detection": {"pollInterval": "300ms", "confirmPolls": 2, "clearAfter": "300ms", "bootGrace": "0s"},
     "recovery": {"withdrawnFor": "1s", "strandedFor": "1s"},
 }
+CHART = Path(__file__).parents[2] / "deploy" / "helm"
 JOB_KINDS = [("batch/v1", "Job"), ("apps/v1", "Deployment"), ("apps/v1", "ReplicaSet"), ("apps/v1", "StatefulSet")]
 
 
@@ -33,10 +34,27 @@ def prioritised(item, priority):
     return item
 
 
+async def call(box, *command, status=0):
+    env = child_env(KUBECONFIG=str(box.plane.kubeconfig), HOME=str(box.plane.folder))
+    process = await asyncio.create_subprocess_exec(*command, env=env, stdout=PIPE, stderr=STDOUT)
+    output = (await process.communicate())[0].decode()
+    assert process.returncode == status, output
+    return output
+
+
+async def helm(box, *arguments):
+    return await call(box, await tools.program("helm"), *arguments, "--namespace=gpu-backstop")
+
+
+async def helm_install(box):
+    """Sandbox pods run nothing, so the services run as processes under the chart's accounts instead."""
+    await helm(box, "install", "gpu-backstop", CHART, "--create-namespace", "--set=reconciler.replicas=0")
+
+
 class World:
-    def __init__(self, box, seen, settings):
+    def __init__(self, box, seen, folder):
         self.box, self.seen, self.kube, self.until = box, seen, box.kube, seen.until
-        self._settings, self._kueue, self.folder = settings, {}, settings.parent
+        self._kueue, self.folder = {}, folder
         self._cordoned = set()
         self._generations, self._agentless = {}, set()
         self.tampered = set()
@@ -64,10 +82,10 @@ class World:
     async def configure(self, settings):
         """Edits the settings, and waits until every service has taken the edit."""
         text = self.settings_text(settings)
-        if text != self._settings.read_text():
+        if text != self.box.volumes.settings.read_text():
             services = ["reconciler", *(f"agent-{name}" for name in self.box.machines.keys() - self._agentless)]
             before = {name: self.log(name).count("settings reloaded") for name in services}
-            write(self._settings, text)
+            await self.box.configure(text)
             await self.until(
                 "the new settings", lambda: all(self.log(n).count("settings reloaded") > before[n] for n in services)
             )
@@ -85,21 +103,20 @@ class World:
                 path = manifests.path_of(item)
                 self._generations[path] = (await self.kube.get(path))["metadata"]["generation"]
 
-    async def _call(self, *command, status=0):
-        env = child_env(KUBECONFIG=str(self.box.plane.kubeconfig), HOME=str(self.folder))
-        process = await asyncio.create_subprocess_exec(*command, env=env, stdout=PIPE, stderr=STDOUT)
-        output = (await process.communicate())[0].decode()
-        assert process.returncode == status, output
-        return output
-
     async def cli(self, *arguments, status=0):
-        return await self._call(*PROGRAM, *arguments, status=status)
+        return await call(self.box, *PROGRAM, *arguments, status=status)
 
     async def json(self, *arguments, status=0):
         return json.loads(await self.cli(*arguments, "-o", "json", status=status))
 
     async def kubectl(self, *arguments):
-        return await self._call(self.box.plane.tools.bin / "kubectl", *arguments)
+        return await call(self.box, self.box.plane.tools.bin / "kubectl", *arguments)
+
+    async def account(self, name, node=""):
+        return await self.box.plane.account_kubeconfig(self.kube, name, node)
+
+    async def measures(self, series, value, process="reconciler"):
+        return await self.box.measure(series, process) == value
 
     async def cordon(self, node):
         self._cordoned.add(node)
@@ -172,6 +189,10 @@ class World:
     def inactive(self):
         return sorted(job_name(w) for w in self.seen.workloads.items.values() if not w["spec"]["active"])
 
+    async def clear(self, name):
+        await clearing.clear(self.kube, name)
+        await self.until("the fence to lift", lambda: name not in self.seen.fenced())
+
     async def mend(self, *nodes):
         """The quick way back: the hardware is put right and the operator says so."""
         for name in nodes:
@@ -181,8 +202,7 @@ class World:
 
             async def cleared(name=name):
                 # A probe that began before the mending may still bring the fault back.
-                await clearing.clear(self.kube, name)
-                await self.until("the fence to lift", lambda: name not in self.seen.fenced())
+                await self.clear(name)
                 at = (await self.kube.get(f"/api/v1/nodes/{name}"))["metadata"]["resourceVersion"]
                 await self.until(
                     "the watch", lambda: int(self.seen.node(name)["metadata"]["resourceVersion"]) >= int(at)

@@ -50,13 +50,29 @@ def verdict(snapshot, name):
     return forecast.forecast(ledger, claimant, view.queue_of(claimant), view.flavors)
 
 
+class Told(dict):
+    """A dict that tells an index of every change, as a watch does."""
+
+    def __init__(self, put):
+        self._put = put
+
+    def __setitem__(self, key, value):
+        self._put(self.get(key), value)
+        super().__setitem__(key, value)
+
+    def __delitem__(self, key):
+        self._put(self.pop(key), None)
+
+
 class Cluster:
     """A snapshot that can be edited, and that takes the planner's writes as an API server would."""
 
     def __init__(self, *items, nodes=4, **settings):
         self.snapshot = snapshot_of([objects.flavor(), *items])
         self.settings, self.now = Settings.model_validate(settings), NOW
-        self.nodes, self.pods, self.workloads, self.owners = {}, {}, {}, {}
+        self.nodes, self.index = {}, self.snapshot.index
+        self.pods, self.workloads = Told(self.index.put_pod), Told(self.index.put_workload)
+        self.owners = Told(self.index.put_owner)
         self.deleted, self.state, self.notices = [], self.snapshot.state, []
         for index in range(nodes):
             self.node(f"n{index}")
@@ -129,12 +145,9 @@ class Cluster:
         self.node(node, record=None, taints=())
 
     def take(self):
+        self.index.settle()
         return dataclasses.replace(
-            self.snapshot,
-            nodes=list(self.nodes.values()),
-            index=Index(self.pods.values(), self.workloads.values(), self.owners.values()),
-            deleted_nodes=self.deleted,
-            state=self.state,
+            self.snapshot, nodes=list(self.nodes.values()), deleted_nodes=self.deleted, state=self.state
         )
 
     def plan(self):
@@ -190,7 +203,8 @@ class Cluster:
                 dataclasses.replace(p, flavors={}, admitted_count=None) for p in self.workloads[name].pod_sets
             )
             self.edit(name, queue="", usage={}, admitted=False, pod_sets=pod_sets)
-            self.pods = {key: pod for key, pod in self.pods.items() if pod.workload != name}
+            for key in [key for key, pod in self.pods.items() if pod.workload == name]:
+                del self.pods[key]
 
     def evict_inactive(self):
         for name in self.inactive:

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from backstop_reconciler.index import Index
 from backstop_reconciler.planning import actions
 from backstop_sandbox.objects import queue
 from tests.planning.build import GPU, Cluster, verdict
@@ -162,6 +163,10 @@ def run(seed):
             trial.fail()
         trial.step()
         trial.kueue()
+    kept, cluster = trial.cluster.take().index, trial.cluster
+    fresh = Index(cluster.pods.values(), cluster.workloads.values(), cluster.owners.values())
+    for part in ("workload_of", "tenancies", "rosters", "demands", "unusual", "holds"):
+        assert getattr(kept, part) == getattr(fresh, part), f"the index's {part} differ from a fresh one's"
     for name in trial.cluster.nodes:
         trial.cluster.repair(name)
     trial.cluster.now += 1800

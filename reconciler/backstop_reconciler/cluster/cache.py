@@ -3,15 +3,15 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import structlog
 
 from backstop_core import names
-from backstop_core.kube import Kube
+from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import UNSERVED_RETRY_SECONDS, Mirror
-from backstop_core.notices import Ref
+from backstop_core.notices import Notice, Ref
 from backstop_reconciler import model, stored
 from backstop_reconciler.cluster import decode, discovery
 from backstop_reconciler.index import Index
@@ -22,6 +22,7 @@ KUEUE_PATH = f"/apis/{model.KUEUE}"
 CONFIGMAPS = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps"
 DELETED_NODE_SECONDS = 600
 MAX_OWNER_KINDS = 64
+DISCOVERY_SECONDS = 3
 
 log = structlog.get_logger()
 
@@ -30,20 +31,23 @@ class Cache:
     """`changed` is told whether a change is urgent: a node's health, or one of our own Workloads."""
 
     def __init__(self, kube: Kube, changed: Callable[[bool], None]) -> None:
-        self._kube, self._changed = kube, changed
+        self._kube, self._changed, self._index = kube, changed, Index()
         self.nodes = Mirror(kube, "/api/v1/nodes", decode.node, self._node_changed)
         self.pods = Mirror(kube, "/api/v1/pods", decode.pod, self._pod_changed)
+        only_state = {"fieldSelector": f"metadata.name={stored.STATE_CONFIGMAP}"}
+        self.state = Mirror(kube, CONFIGMAPS, decode.state, self._other_changed, query=only_state)
         self.workloads = Mirror(kube, f"{KUEUE_PATH}/workloads", kueue.workload, self._workload_changed)
         self.queues = Mirror(kube, f"{KUEUE_PATH}/clusterqueues", kueue.queue, self._other_changed)
         self.cohorts = Mirror(kube, f"{KUEUE_PATH}/cohorts", kueue.queue, self._other_changed)
         self.local_queues = Mirror(kube, f"{KUEUE_PATH}/localqueues", kueue.local_queue, self._other_changed)
         self.flavors = Mirror(kube, f"{KUEUE_PATH}/resourceflavors", kueue.flavor, self._other_changed)
         self.checks = Mirror(kube, f"{KUEUE_PATH}/admissionchecks", kueue.admission_check, self._other_changed)
-        self._index = Index()
-        only_state = {"fieldSelector": f"metadata.name={stored.STATE_CONFIGMAP}"}
-        self.state = Mirror(kube, CONFIGMAPS, decode.state, self._other_changed, query=only_state)
-        kueue_kinds = (self.workloads, self.queues, self.cohorts, self.local_queues, self.flavors, self.checks)
-        self._mirrors: list[Mirror[Any]] = [self.nodes, self.pods, self.state, *kueue_kinds]
+        self._core: list[Mirror[Any]] = [self.nodes, self.pods, self.state]
+        self._kinds: dict[str, list[Mirror[Any]]] = {
+            "kueue": [self.workloads, self.queues, self.cohorts, self.local_queues, self.flavors, self.checks]
+        }
+        self._served: dict[str, str] | None = None
+        """By scheduler: why its version is refused, or nothing."""
         self._owners: dict[tuple[str, str], Mirror[model.Owner] | None] = {}
         self._undiscovered: set[tuple[str, str]] = set()
         self._deleted: dict[str, tuple[model.Node, float]] = {}
@@ -51,14 +55,58 @@ class Cache:
 
     async def run(self) -> None:
         async with self._tasks:
-            for mirror in self._mirrors:
+            await discovery.require_kubernetes(self._kube)
+            for mirror in self._core:
                 self._tasks.create_task(mirror.run())
+            await self._discover()
+
+    async def _discover(self) -> None:
+        """Watches a scheduler's kinds while they are served, so one that is absent needs no permissions."""
+        watches: dict[str, list[asyncio.Task[None]]] = {}
+        while True:
+            try:
+                served = discovery.schedulers(await discovery.groups(self._kube))
+            except ApiError:
+                served = self._served or {}
+            else:
+                if served != self._served:
+                    log.info("schedulers", **{name: why or "supported" for name, why in served.items()})
+                    self._served = served
+                    self._changed(False)
+            for name, mirrors in self._kinds.items():
+                if served.get(name) != "":
+                    for task in watches.pop(name, ()):
+                        task.cancel()
+                elif name not in watches:
+                    watches[name] = [self._tasks.create_task(mirror.run()) for mirror in mirrors]
+            await asyncio.sleep(DISCOVERY_SECONDS)
+
+    @property
+    def schedulers(self) -> dict[str, bool]:
+        """For each that is served, whether we can act on it."""
+        served = self._served or {}
+        return {name: not why and all(m.synced for m in self._kinds[name]) for name, why in served.items()}
+
+    def unusable(self, about: Ref) -> Iterator[Notice]:
+        for name, why in (self._served or {}).items():
+            denied = next((str(m.error) for m in self._kinds[name] if m.error and m.error.status == 403), "")
+            if why or denied:
+                yield Notice(about, "SchedulerUnusable", f"No job of {name} is recovered: {why or denied}", name)
 
     @property
     def synced(self) -> bool:
         """An owner's kind that we may not read does not stop the rest; its jobs are left alone."""
-        owners = (m.synced or (m.error and m.error.status in (403, 404)) for m in self._owners.values() if m)
-        return all(mirror.synced for mirror in self._mirrors) and all(owners) and not self._undiscovered
+        owners = all(mirror.answered for mirror in self._owners.values() if mirror)
+        return all(mirror.synced for mirror in self._core) and owners and not self._undiscovered
+
+    @property
+    def tried(self) -> bool:
+        """Everything that is served has been read, or refused."""
+        wanted = (mirror for name, why in (self._served or {}).items() if not why for mirror in self._kinds[name])
+        return self._served is not None and self.synced and all(mirror.answered for mirror in wanted)
+
+    def pods_on(self, node: str) -> Collection[model.Pod]:
+        return self._index.pods_on[node]
 
     def snapshot(self) -> Snapshot:
         """Good until the next await: its index is the live one."""
@@ -75,6 +123,7 @@ class Cache:
             list(self.checks.items.values()),
             list(self._deleted.values()),
             next(iter(self.state.items.values()), stored.State(stored.VERSION)),
+            frozenset(name for name, ready in self.schedulers.items() if ready),
         )
 
     def _node_changed(self, old: model.Node | None, new: model.Node | None) -> None:

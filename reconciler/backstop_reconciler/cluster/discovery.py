@@ -1,6 +1,51 @@
 """What the API server serves."""
 
+import asyncio
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+
+import structlog
+
+from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Kube
+from backstop_reconciler import model
+
+OLDEST_KUBERNETES = (1, 30)
+"""The first with admission policies, and with the node's name in a pod's token."""
+SCHEDULERS = {"kueue": (model.KUEUE, "Kueue 0.15")}
+"""The API that we need of each, and the first release that has it."""
+
+log = structlog.get_logger()
+
+
+async def require_kubernetes(kube: Kube) -> None:
+    """Waits for the API server, however long it takes."""
+    for attempt in itertools.count():
+        try:
+            return check_version((await kube.get("/version"))["gitVersion"])
+        except ApiError as error:
+            if attempt % 30 == 0:
+                log.warning("waiting for the API server", cause=str(error))
+            await asyncio.sleep(1)
+
+
+def check_version(version: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_KUBERNETES:
+        raise BackstopError(
+            f"Kubernetes {version} is too old: {'.'.join(map(str, OLDEST_KUBERNETES))} or later is needed"
+        )
+
+
+def schedulers(served: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """For each scheduler that is installed: why its version is refused, or nothing."""
+    found = {}
+    for name, (api, release) in SCHEDULERS.items():
+        group, _, version = api.partition("/")
+        if group in served:
+            why = f"it serves {', '.join(served[group])}, and {api} ({release} or later) is needed"
+            found[name] = "" if version in served[group] else why
+    return found
 
 
 async def groups(kube: Kube) -> dict[str, list[str]]:

@@ -17,13 +17,14 @@ from backstop_reconciler.inputs.collector import KUEUE_GROUP, Collector
 KUEUE_KINDS = ("ClusterQueue", "LocalQueue", "ResourceFlavor", "Workload")
 KUEUE_CONFIG = "/api/v1/namespaces/kueue-system/configmaps"
 RIGHTS = {
-    "agent": [("", "nodes", "", "patch"), ("", "nodes/status", "", "patch"), ("", "events", "", "create")],
+    "agent": [("", "nodes", "", "patch"), ("", "nodes/status", "", "patch"), ("", "events", "default", "create")],
     "reconciler": [
         ("", "nodes", "", "watch"),
         ("", "pods", "", "watch"),
         ("", "pods/status", "", "patch"),
         ("batch", "jobs", "", "watch"),
         ("", "configmaps", names.NAMESPACE, "create"),
+        ("authentication.k8s.io", "tokenreviews", "", "create"),
         (KUEUE_GROUP, "clusterqueues", "", "watch"),
         (KUEUE_GROUP, "workloads", "", "patch"),
         (KUEUE_GROUP, "workloads", names.NAMESPACE, "create"),

@@ -62,6 +62,8 @@ class Advance:
     active: bool | None = None
     notices: tuple[Notice, ...] = ()
     """Posted once the write has succeeded."""
+    preempts: int = 0
+    """How many Workloads Kueue is expected to preempt for it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -70,9 +70,11 @@ def _close(view: View, workload: Workload, halted: bool) -> Advance | None:
     return None
 
 
-def requeued(view: View, workload: Workload) -> Advance:
+def requeued(view: View, workload: Workload, preempts: int = 0) -> Advance:
     assert workload.recovery
-    return Advance(workload, replace(workload.recovery, phase="queued", phase_since=round(view.now, 3)), True)
+    return Advance(
+        workload, replace(workload.recovery, phase="queued", phase_since=round(view.now, 3)), True, (), preempts
+    )
 
 
 def unpark(view: View, workload: Workload, still_needed: bool) -> Advance | None:

@@ -39,7 +39,8 @@ def plan(snapshot: Snapshot, settings: Settings, now: float) -> Plan:
     }
     state = replace(snapshot.state, gaps=gaps, breaker_from=breaker.open_from, requeues=requeues, unheld_since=None)
 
-    busy = (
+    current = "kueue" in snapshot.schedulers
+    busy = current and (
         bool(lost)
         or bool(snapshot.index.holds)
         or any(workload.phase != "done" for workload in snapshot.index.unusual.values())
@@ -49,7 +50,7 @@ def plan(snapshot: Snapshot, settings: Settings, now: float) -> Plan:
     view = View(snapshot, settings, now)
     result, state = _recover(view, lost, is_open, state) if busy else (Plan(), state)
     taken = {action.workload.uid for action in result.actions if isinstance(action, Advance)}
-    gating = tuple((action,) for action in node_fit.actions(view, lost, taken))
+    gating = tuple((action,) for action in node_fit.actions(view, lost, taken)) if current else ()
     ungranted = any(fault.needs_grant for node in snapshot.nodes if node.record for fault in node.record.faults)
     return dataclasses.replace(
         result,

@@ -56,7 +56,9 @@ def advance(
     marks = [
         step for victim in route.verdict.victims for step in _marks(view, victim, f"Making room for {workload.ref}")
     ]
-    return Progress((*marks, *release, closing.requeued(view, workload)), waiting, keeps_earmark=True)
+    return Progress(
+        (*marks, *release, closing.requeued(view, workload, len(route.verdict.victims))), waiting, keeps_earmark=True
+    )
 
 
 def _have_left(view: View, workload: Workload, parked: Sequence[Workload]) -> bool:

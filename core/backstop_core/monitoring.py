@@ -1,0 +1,87 @@
+"""Metrics and probes over HTTP."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping
+
+from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+
+from backstop_core.errors import BackstopError
+
+PREFIX = "gpu_backstop_"
+
+
+class Metrics:
+    """A service's metrics. docs/metrics.md is generated from `described`."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.described: list[tuple[str, str, tuple[str, ...], str]] = []
+        """Name, type, labels and meaning."""
+        ProcessCollector(registry=self.registry)
+        self.settings_valid = self.gauge(
+            "settings_valid", "0 while an edit is refused and the last good settings stay."
+        )
+
+    def gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        self.described.append((PREFIX + name, "gauge", labels, meaning))
+        return Gauge(PREFIX + name, meaning, labels, registry=self.registry)
+
+    def counter(self, name: str, meaning: str, label: str, *values: str) -> Counter:
+        """Known values start at 0, so that their first rise shows in a rate."""
+        self.described.append((PREFIX + name, "counter", (label,), meaning))
+        made = Counter(PREFIX + name, meaning, (label,), registry=self.registry)
+        for value in values:
+            made.labels(value)
+        return made
+
+    def histogram(self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+        self.described.append((PREFIX + name, "histogram", labels, meaning))
+        return Histogram(PREFIX + name, meaning, labels, buckets=buckets, registry=self.registry)
+
+
+def set_all(gauge: Gauge, values: Mapping[tuple[str, ...], float]) -> None:
+    """Series that are not among the values go."""
+    gauge.clear()
+    for labels, value in values.items():
+        gauge.labels(*labels).set(value)
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    address: str | None, metrics: Metrics, refresh: Callable[[], None], ready: Callable[[], bool]
+) -> AsyncIterator[None]:
+    """/healthz depends on nothing but this process, so neither a sick GPU nor an absent API server fails it."""
+
+    async def scrape(_: web.Request) -> web.Response:
+        refresh()
+        return web.Response(body=generate_latest(metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def alive(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readiness(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n") if ready() else web.Response(status=503, text="starting\n")
+
+    application = web.Application(client_max_size=1024)
+    application.add_routes([web.get("/metrics", scrape), web.get("/healthz", alive), web.get("/readyz", readiness)])
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        if address:
+            host, _, port = address.rpartition(":")
+            try:
+                await web.TCPSite(runner, host.strip("[]") or None, int(port)).start()
+            except (OSError, ValueError, OverflowError) as error:
+                raise BackstopError(f"--metrics {address}: not HOST:PORT, or the port is taken") from error
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,93 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: gpu-backstop-agent
+  namespace: gpu-backstop
+spec:
+  selector:
+    matchLabels: {{ include "labels" "agent" }}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {{ include "labels" "agent" }}
+    spec:
+      serviceAccountName: gpu-backstop-agent
+      priorityClassName: {{ quote .Values.agent.priorityClassName }}
+      {{- include "pullSecrets" . | nindent 6 }}
+      {{- with .Values.agent.nodeSelector }}
+      nodeSelector: {{ toJson . }}
+      {{- else }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              {{- range .Values.agent.nodeLabels }}
+              - matchExpressions: [{{ toJson . }}]
+              {{- end }}
+      {{- end }}
+      tolerations:
+        - {key: gpu-backstop/unhealthy, operator: Exists}
+        - {key: nvidia.com/gpu, operator: Exists}
+        {{- range .Values.agent.tolerations }}
+        - {{ toJson . }}
+        {{- end }}
+      containers:
+        - name: agent
+          {{- include "image" (list . "agent") | nindent 10 }}
+          args:
+            - --config=/etc/gpu-backstop/settings/config.yaml
+            - --last-good=/etc/gpu-backstop/published/last-good.yaml
+            - --reconciler=gpu-backstop-reconciler.gpu-backstop.svc:9440
+            - --metrics=:9441
+            - --sysfs=/host/sys
+            {{- if .Values.agent.driverRoot }}
+            - --driver-root=/host/driver
+            {{- end }}
+            - --driver-root=/host/run/nvidia/driver
+            - --driver-root=/host
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            # It takes no GPU, and must start even when a lost one makes the NVIDIA runtime fail.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+          ports:
+            - {name: metrics, containerPort: 9441}
+          {{- include "probes" . | nindent 10 }}
+          resources: {{ toJson .Values.agent.resources }}
+          securityContext:
+            # /dev/kmsg and /dev/nvidia* need device access, which Kubernetes gives in no narrower way.
+            privileged: true
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            {{- include "settingsMounts" . | nindent 12 }}
+            - {name: token, mountPath: /var/run/secrets/gpu-backstop, readOnly: true}
+            # The host's network ports. The pod's own sysfs shows only its own.
+            - {name: sys, mountPath: /host/sys, readOnly: true}
+            # The NVML library must match the kernel module: the GPU Operator's, which comes and goes, or the host's.
+            - {name: operator-driver, mountPath: /host/run/nvidia, readOnly: true, mountPropagation: HostToContainer}
+            - {name: host-driver, mountPath: /host/usr, readOnly: true}
+            {{- if .Values.agent.driverRoot }}
+            - {name: driver, mountPath: /host/driver, readOnly: true}
+            {{- end }}
+            # Which pod holds which device. The folder, since the kubelet makes a new socket when it restarts.
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+      volumes:
+        {{- include "settingsVolumes" . | nindent 8 }}
+        # Good for the reconciler alone, and it names this node.
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {audience: gpu-backstop, expirationSeconds: 3600, path: token}
+        - name: sys
+          hostPath: {path: /sys}
+        - name: operator-driver
+          hostPath: {path: /run/nvidia, type: DirectoryOrCreate}
+        - name: host-driver
+          hostPath: {path: /usr}
+        {{- with .Values.agent.driverRoot }}
+        - name: driver
+          hostPath: {path: {{ quote . }}}
+        {{- end }}
+        - name: pod-resources
+          hostPath: {path: {{ printf "%s/pod-resources" .Values.agent.kubeletRoot | quote }}}

@@ -1,0 +1,34 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpu-backstop-agent
+  namespace: gpu-backstop
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpu-backstop-agent
+rules:
+  # The taint and the health annotation. The admission policy narrows this to our fields on its own Node.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch, patch]
+  # The two conditions.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+---
+{{ include "binding" (list "ClusterRole" "" "gpu-backstop-agent" "agent") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpu-backstop-agent
+  # Events about Nodes live here.
+  namespace: default
+rules:
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+{{ include "binding" (list "Role" "default" "gpu-backstop-agent" "agent") }}

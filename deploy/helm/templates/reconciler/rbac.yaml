@@ -1,0 +1,120 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpu-backstop-reconciler
+  namespace: gpu-backstop
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpu-backstop-reconciler
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+  # To mark a pod DisruptionTarget, so that its Job spends no retry.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # To check agents' tokens.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  {{- if .Values.kueue.enabled }}
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads, clusterqueues, localqueues, cohorts, resourceflavors, admissionchecks]
+    verbs: [list, watch]
+  # To requeue and park.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [patch]
+  # For the zero-quota queues through which a Cohort's own quota is held. There is no update or patch.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [clusterqueues]
+    verbs: [create, delete]
+  {{- if .Values.kueue.nodeFit }}
+  # For the node-fit admission check.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads/status, admissionchecks/status]
+    verbs: [patch]
+  {{- end }}
+  {{- end }}
+  # The owners of pods and Workloads, for their opt-out label and failure policy.
+  - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [list, watch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch]}
+  - {apiGroups: [kubeflow.org], resources: [jaxjobs, mpijobs, paddlejobs, pytorchjobs, tfjobs, xgboostjobs], verbs: [list, watch]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [list, watch]}
+  - {apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices], verbs: [list, watch]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [list, watch]}
+  - {apiGroups: [workload.codeflare.dev], resources: [appwrappers], verbs: [list, watch]}
+  {{- range .Values.reconciler.ownerKinds }}
+  - {apiGroups: {{ toJson .apiGroups }}, resources: {{ toJson .resources }}, verbs: [list, watch]}
+  {{- end }}
+---
+{{ include "binding" (list "ClusterRole" "" "gpu-backstop-reconciler" "reconciler") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpu-backstop-reconciler
+  namespace: gpu-backstop
+rules:
+  {{- if .Values.kueue.enabled }}
+  # Holds and their LocalQueues.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads, localqueues]
+    verbs: [create, delete]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads/status]
+    verbs: [patch]
+  {{- end }}
+  # What must survive a restart and fits on no other object, and what every pod mounts.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [gpu-backstop-state, gpu-backstop-published]
+    verbs: [get, list, watch, patch]
+  {{- if not .Values.reconciler.tlsSecret }}
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [gpu-backstop-tls]
+    verbs: [get, patch]
+  {{- end }}
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [gpu-backstop-reconciler]
+    verbs: [get, patch]
+---
+{{ include "binding" (list "Role" "gpu-backstop" "gpu-backstop-reconciler" "reconciler") }}
+---
+# RBAC cannot say "only its own", so this does.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpu-backstop-reconciler
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [kueue.x-k8s.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [clusterqueues]}
+  matchConditions:
+    - name: reconciler
+      expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
+  validations:
+    - message: the reconciler may create and delete only its own ClusterQueues
+      reason: Forbidden
+      expression: "'gpu-backstop/hold' in (object == null ? oldObject : object).metadata.?labels.orValue({})"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpu-backstop-reconciler
+spec:
+  policyName: gpu-backstop-reconciler
+  validationActions: [Deny]

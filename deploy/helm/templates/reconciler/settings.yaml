@@ -1,0 +1,12 @@
+{{- if ne .Release.Namespace "gpu-backstop" }}
+{{- fail "gpu-backstop lives in its own namespace: add --namespace gpu-backstop --create-namespace" }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpu-backstop
+  namespace: gpu-backstop
+data:
+  # Both services reload this while they run. docs/settings.md lists every key.
+  config.yaml: |
+    {{- toYaml .Values.settings | nindent 4 }}

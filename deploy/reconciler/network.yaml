@@ -1,0 +1,17 @@
+# Rendered from the chart in deploy/helm by `make manifests`.
+# Egress stays open, since no portable rule names the API server.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: gpu-backstop
+  namespace: gpu-backstop
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: gpu-backstop}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 9440}]
+      from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: agent}
+    - ports: [{port: 9441}]

@@ -1,0 +1,19 @@
+# Rendered from the chart in deploy/helm by `make manifests`.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: gpu-backstop-tls
+  namespace: gpu-backstop
+---
+# The reconciler fills these. They are made here so that it needs no right to create Secrets or Leases.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpu-backstop-published
+  namespace: gpu-backstop
+---
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: gpu-backstop-reconciler
+  namespace: gpu-backstop

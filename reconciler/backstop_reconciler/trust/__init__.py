@@ -1,0 +1,1 @@
+"""Who agents are talking to, and who is talking to us."""

@@ -1,0 +1,89 @@
+"""Keeps the certificate in force, and publishes what every pod needs: its authority and the last good settings."""
+
+import asyncio
+import base64
+import time
+from pathlib import Path
+
+import structlog
+
+from backstop_core import names
+from backstop_core.errors import BackstopError
+from backstop_core.kube import ApiError, Json, Kube
+from backstop_core.service import wait_for_event
+from backstop_core.settings_file import LiveSettings
+from backstop_reconciler.trust import certificates
+from backstop_reconciler.trust.certificates import Files
+
+OURS = f"/api/v1/namespaces/{names.NAMESPACE}"
+CHECK_SECONDS = 60
+
+log = structlog.get_logger()
+
+
+def from_folder(folder: Path) -> Files:
+    try:
+        files = {name: (folder / name).read_bytes() for name in ("tls.crt", "tls.key", "ca.crt")}
+        certificates.expiry(files)
+    except OSError as error:
+        raise BackstopError(f"{error.filename}: {error.strerror}") from error
+    except (ValueError, TypeError) as error:
+        raise BackstopError(f"{folder}: {error}") from error
+    return files
+
+
+class Keeper:
+    """`folder` has the operator's own certificate, if there is one."""
+
+    def __init__(self, kube: Kube, settings: LiveSettings, folder: Path | None) -> None:
+        self._kube, self._settings, self._folder = kube, settings, folder
+        self.files: Files = from_folder(folder) if folder else {}
+        self.ready, self.wake = asyncio.Event(), asyncio.Event()
+
+    async def run(self) -> None:
+        while True:
+            pause = min(CHECK_SECONDS, self._settings.current.reconciler.certificate_lifetime / 10)
+            try:
+                files = from_folder(self._folder) if self._folder else await self._own()
+                if files != self.files:
+                    log.info("certificate loaded", expires=certificates.expiry(files))
+                self.files = files
+                await self._publish()
+                self.ready.set()
+            except BackstopError as error:
+                log.warning("cannot keep the certificate current; will try again", cause=str(error))
+                pause = min(pause, 2)
+            await wait_for_event(self.wake, pause)
+
+    async def _own(self) -> Files:
+        secret = await self._get("secrets", names.TLS_SECRET)
+        before = {name: base64.b64decode(text) for name, text in secret.get("data", {}).items()}
+        files = certificates.renewed(before, self._settings.current.reconciler.certificate_lifetime, time.time())
+        if files is not before:
+            await self._put("secrets", secret, {name: base64.b64encode(data).decode() for name, data in files.items()})
+        return files
+
+    async def _publish(self) -> None:
+        found = await self._get("configmaps", names.PUBLISHED_CONFIGMAP)
+        data = {"ca.crt": self.files["ca.crt"].decode()}
+        if self._settings.text is not None:
+            data["last-good.yaml"] = self._settings.text
+        if not data.items() <= found.get("data", {}).items():
+            await self._put("configmaps", found, data)
+
+    async def _get(self, plural: str, name: str) -> Json:
+        try:
+            return await self._kube.get(f"{OURS}/{plural}/{name}")
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return {"metadata": {"name": name}}
+
+    async def _put(self, plural: str, found: Json, data: dict[str, str]) -> None:
+        meta = found["metadata"]
+        if version := meta.get("resourceVersion"):
+            await self._kube.patch(
+                f"{OURS}/{plural}/{meta['name']}", {"metadata": {"resourceVersion": version}, "data": data}
+            )
+        else:
+            await self._kube.request("POST", f"{OURS}/{plural}", {"metadata": meta, "data": data})
