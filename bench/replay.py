@@ -1,0 +1,124 @@
+"""A stand-in API server that replays a fleet into the real reconciler: lists, watches and merge patches only.
+
+Run as `python -m bench.replay PORT NODES`. It checks no permission, and takes a token's middle part for a node.
+"""
+
+import asyncio
+import collections
+import itertools
+import sys
+
+import msgspec
+from aiohttp import web
+
+from backstop_core import names
+from backstop_reconciler.trust import tokens
+from backstop_sandbox import manifests
+from bench import fleet
+
+GROUPS = {"groups": [{"name": "kueue.x-k8s.io", "versions": [{"version": "v1beta2"}]}]}
+encode, decode = msgspec.json.encode, msgspec.json.decode
+
+
+def merged(old, patch):
+    if not isinstance(patch, dict):
+        return patch
+    old = old if isinstance(old, dict) else {}
+    return {
+        key: merged(old.get(key), patch[key]) if key in patch else old[key]
+        for key in old | patch
+        if patch.get(key, 0) is not None
+    }
+
+
+class Store:
+    def __init__(self):
+        self.objects = collections.defaultdict(dict)
+        self.watchers = collections.defaultdict(list)
+        self.version = 1
+
+    def put(self, plural, item, event="MODIFIED"):
+        self.version += 1
+        meta = item["metadata"]
+        meta["resourceVersion"] = str(self.version)
+        meta.setdefault("uid", f"uid-{self.version}")
+        raw = self.objects[plural][meta["name"]] = encode(item)
+        if event == "DELETED":
+            del self.objects[plural][meta["name"]]
+        for wanted, queue in self.watchers[plural]:
+            if wanted(meta.get("namespace"), meta["name"]):
+                queue.put_nowait(b'{"type":"%s","object":%s}\n' % (event.encode(), raw))
+        return raw
+
+    async def handle(self, request):
+        parts = request.path.strip("/").split("/")
+        rest = parts[2:] if parts[0] == "api" else parts[3:]
+        if not rest:
+            resources = {"resources": [{"name": "jobs", "kind": "Job"}]}
+            return web.json_response(
+                {"version": {"gitVersion": "v1.34.3"}, "apis": GROUPS}.get("/".join(parts), resources)
+            )
+        namespace, (plural, name, *_) = (rest[1], [*rest[2:], ""]) if rest[0] == "namespaces" else (None, [*rest, ""])
+        if request.method == "GET" and not name:
+            return await self._collection(request, plural, namespace)
+        body = decode(await request.read() or b"{}")
+        if plural == "tokenreviews":
+            user = {"username": tokens.AGENT, "extra": {tokens.NODE_CLAIM: [body["spec"]["token"].split(".")[1]]}}
+            return web.json_response({"status": {"authenticated": True, "audiences": [names.AUDIENCE], "user": user}})
+        if request.method == "POST":
+            if plural == "workloads":
+                # Kueue's verdict, which a new hold waits for.
+                body["status"] = {"conditions": fleet.conditions("QuotaReserved", status="False")}
+            body["metadata"] |= {"namespace": namespace} if namespace else {}
+            return web.Response(body=b"{}" if plural == "events" else self.put(plural, body, "ADDED"))
+        if name not in self.objects[plural]:
+            return web.Response(status=404)
+        if request.method == "GET":
+            return web.Response(body=self.objects[plural][name])
+        old = decode(self.objects[plural][name])
+        if request.method == "DELETE":
+            return web.Response(body=self.put(plural, old, "DELETED"))
+        version = old["metadata"]["resourceVersion"]
+        if not isinstance(body, dict) or body.get("metadata", {}).get("resourceVersion", version) != version:
+            return web.Response(status=409)
+        return web.Response(body=self.put(plural, merged(old, body)))
+
+    async def _collection(self, request, plural, namespace):
+        only = request.query.get("fieldSelector", "").partition("=")[2]
+        if "watch" not in request.query:
+            start, limit = int(request.query.get("continue", 0)), int(request.query.get("limit", 1 << 30))
+            items = [
+                raw
+                for name, raw in itertools.islice(self.objects[plural].items(), start, start + limit)
+                if only in ("", name)
+            ]
+            more = not namespace and start + limit < len(self.objects[plural])
+            items = [raw for raw in items if not namespace or decode(raw)["metadata"].get("namespace") == namespace]
+            meta = encode({"resourceVersion": str(self.version), "continue": str(start + limit) if more else ""})
+            return web.Response(body=b'{"metadata":%s,"items":[%s]}' % (meta, b",".join(items)))
+        reply, entry = (
+            web.StreamResponse(),
+            (lambda ns, name: namespace in (None, ns) and only in ("", name), asyncio.Queue()),
+        )
+        self.watchers[plural].append(entry)
+        try:
+            await reply.prepare(request)
+            while True:
+                await reply.write(await entry[1].get())
+        except ConnectionError:
+            return reply
+        finally:
+            self.watchers[plural].remove(entry)
+
+
+def main(port, nodes):
+    store = Store()
+    for item in itertools.chain(fleet.queues(nodes), *map(fleet.of_node, range(nodes))):
+        store.put(manifests.path(item["apiVersion"], item["kind"]).rpartition("/")[2], item)
+    application = web.Application()
+    application.router.add_route("*", "/{path:.*}", store.handle)
+    web.run_app(application, host="127.0.0.1", port=port, access_log=None, print=None)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,241 @@
+"""The real reconciler on large clusters: 500 nodes on a real API server, then 500 and 5,000 replayed."""
+
+import asyncio
+import contextlib
+import json
+import random
+import re
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import aiohttp
+
+from backstop_core import names
+from backstop_core.kube import STRATEGIC, Kube
+from backstop_core.mirror import Mirror
+from backstop_core.text import timestamp
+from backstop_sandbox import manifests, tools, waiting
+from backstop_sandbox.control_plane import ControlPlane, child_env, free_port
+from backstop_sandbox.manifests import KUEUE
+from backstop_sandbox.processes import ProcessGroup
+from backstop_sandbox.sandbox import PROGRAM, Sandbox
+from bench import fleet
+from bench.common import at_most, cpu_seconds, figure, logs, memory_mib, percentile
+
+REST_SECONDS, SAMPLES, BURST = 30, 100, 100
+NODE_UPDATE_SECONDS, POD_UPDATES_PER_NODE = 300, 0.004
+SETTINGS = "breaker: {nodes: 1000}"
+ROOT = Path(__file__).parents[1]
+OURS = f"/apis/{KUEUE}/namespaces/{names.NAMESPACE}"
+TARGETS = {
+    "ready": 60,
+    "memory": 1024,
+    "CPU at rest": 0.5,
+    "report to first write: p99": 250,
+    f"{BURST} failures planned": 2,
+}
+
+
+async def in_parallel(work, items, width=16):
+    pending = iter(items)
+
+    async def worker():
+        for item in pending:
+            await work(item)
+
+    await asyncio.gather(*(worker() for _ in range(width)))
+
+
+@contextlib.asynccontextmanager
+async def replayed(processes, folder, nodes):
+    """Yields a client, the reconciler's kubeconfig and a maker of tokens."""
+    port = free_port()
+    await processes.start("replay", [sys.executable, "-m", "bench.replay", str(port), str(nodes)], child_env(), ROOT)
+    config = {"clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{port}"}}], "current-context": "c"}
+    config |= {
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        "users": [{"name": "u", "user": {}}],
+    }
+    (folder / "kubeconfig").write_text(json.dumps(config))
+
+    async def token(name):
+        return f"a.{name}.c"
+
+    async with await Kube.connect(folder / "kubeconfig") as kube:
+        await waiting.until("the replay", lambda: kube.get("/version"), 300)
+        yield kube, folder / "kubeconfig", token
+
+
+@contextlib.asynccontextmanager
+async def real(processes, folder, nodes):
+    """Only etcd and the API server run, so that the objects stay as they were made."""
+    plane = ControlPlane(await tools.install(), processes, folder)
+    async with await Kube.connect(plane.kubeconfig, manager="bench") as kube:
+        await plane.start(kube)
+        await plane.until("the default account", lambda: kube.get("/api/v1/namespaces/default/serviceaccounts/default"))
+        for name in ("kube-scheduler", "kube-controller-manager"):
+            await processes.stop(name)
+        await Sandbox(plane, kube).apply_shipped()
+        for file in plane.tools.kueue_components.glob("crd/bases/*.yaml"):
+            for crd in manifests.read(file):
+                crd["spec"]["versions"] = [version for version in crd["spec"]["versions"] if version["storage"]]
+                await manifests.apply(kube, crd)
+        await plane.until("the CRDs", lambda: kube.get(f"{OURS}/workloads"))
+        uids = {}
+
+        async def create(items):
+            for item in items:
+                meta = {k: v for k, v in item["metadata"].items() if k not in ("uid", "managedFields")}
+                for owner in meta.get("ownerReferences", ()):
+                    owner["uid"] = uids.get(owner["name"], owner["uid"])
+                reply = await kube.request(
+                    "POST", manifests.path_of(item).rpartition("/")[0], {**item, "metadata": meta}
+                )
+                uids[meta["name"]] = json.loads(reply)["metadata"]["uid"]
+                if item["kind"] == "Node":
+                    await kube.patch(manifests.path_of(item), fleet.node_patch(0))
+                elif "status" in item:
+                    await kube.patch(f"{manifests.path_of(item)}/status", {"status": item["status"]})
+
+        await create(fleet.queues(nodes))
+        await in_parallel(create, map(fleet.of_node, range(nodes)), 8)
+        yield (
+            kube,
+            await plane.account_kubeconfig(kube, "reconciler"),
+            lambda n: plane.token(kube, "agent", n, names.AUDIENCE),
+        )
+
+
+class Trial:
+    def __init__(self, processes, folder, kube, nodes, chance):
+        self.processes, self.folder, self.kube, self.nodes, self.chance = processes, folder, kube, nodes, chance
+        self.address, self.http = (f"127.0.0.1:{free_port()}" for _ in range(2))
+        self.wrote = asyncio.Event()
+        self.ours = [Mirror(kube, f"{OURS}/{kind}", json.loads, self._changed) for kind in ("workloads", "localqueues")]
+
+    def _changed(self, old, new):
+        if new and not old:
+            self.wrote.set()
+
+    async def measure(self, series):
+        async with aiohttp.request("GET", f"http://{self.http}/metrics") as reply:
+            return float(re.search(rf"^gpu_backstop_{re.escape(series)} (\S+)", await reply.text(), re.M)[1])
+
+    async def start(self, kubeconfig, token):
+        (self.folder / "settings.yaml").write_text(SETTINGS)
+        flags = [f"--kubeconfig={kubeconfig}", f"--listen={self.address}", f"--metrics={self.http}"]
+        began = time.monotonic()
+        await self.processes.start(
+            "reconciler", [*PROGRAM, "reconciler", *flags, f"--config={self.folder}/settings.yaml"], child_env()
+        )
+        await waiting.until("the reconciler", lambda: "serving agents" in self.processes.tail("reconciler"), 300)
+        ready = time.monotonic() - began
+        published = await self.kube.get(manifests.path("v1", "ConfigMap", names.NAMESPACE, names.PUBLISHED_CONFIGMAP))
+        (self.folder / "ca.crt").write_text(published["data"]["ca.crt"])
+
+        async def issue(name):
+            (self.folder / name).write_text(await token(name))
+
+        await in_parallel(issue, (f"node-{index}" for index in range(self.nodes)))
+        command = [sys.executable, "-m", "bench.streams", self.address, self.folder, str(self.nodes)]
+        await self.processes.start("streams", command, child_env(GRPC_VERBOSITY="NONE"), ROOT)
+
+        async def connected():
+            return await self.measure("agents_connected") == self.nodes
+
+        await waiting.until("every stream", connected, 300, every=1)
+        return ready
+
+    async def churn(self):
+        """Kubelets' status updates, and pods that change."""
+        node_rate, pod_rate = self.nodes / NODE_UPDATE_SECONDS, self.nodes * POD_UPDATES_PER_NODE
+        due = time.monotonic()
+        while True:
+            due += self.chance.expovariate(node_rate + pod_rate)
+            await asyncio.sleep(due - time.monotonic())
+            index, now = self.chance.randrange(self.nodes), timestamp(time.time())
+            if self.chance.random() < node_rate / (node_rate + pod_rate):
+                beat = {"status": {"conditions": fleet.conditions("Ready", lastHeartbeatTime=now)}}
+                await self.kube.patch(f"/api/v1/nodes/node-{index}/status", beat, STRATEGIC)
+            else:
+                moved = {"status": {"conditions": fleet.conditions("PodScheduled", lastTransitionTime=now)}}
+                await self.kube.patch(f"/api/v1/namespaces/default/pods/d{index}-0/status", moved, STRATEGIC)
+
+    async def set_node(self, index, failed):
+        await self.kube.patch(f"/api/v1/nodes/node-{index}", fleet.node_patch(index, time.time() if failed else None))
+
+    def stopped(self):
+        """The Workloads that the reconciler has written to."""
+        return re.findall(
+            r'"action": "Advance", "object": "default/(\S+)"', self.processes.log("reconciler").read_text()
+        )
+
+    async def one_failure(self, index):
+        """There is no Kueue here, so afterwards the jobs are put back by hand."""
+        before, began = len(self.stopped()), time.monotonic()
+        self.wrote.clear()
+        await self.set_node(index, True)
+        await asyncio.wait_for(self.wrote.wait(), 60)
+        took = time.monotonic() - began
+        await waiting.until("the requeue", lambda: f"job-j{index}-0" in self.stopped()[before:])
+        await asyncio.sleep(0.2)
+        await self.set_node(index, False)
+        undone = {"metadata": {"annotations": {names.RECOVERY_ANNOTATION: None}}, "spec": {"active": True}}
+        for name in dict.fromkeys(self.stopped()[before:]):
+            await self.kube.patch(manifests.path(KUEUE, "Workload", "default", name), undone)
+        await waiting.until("the holds to go", lambda: not self.ours[0].items)
+        await asyncio.sleep(0.2 + self.chance.random() * 0.3)
+        return 1000 * took
+
+    async def burst(self, indexes):
+        """The longest plan, and the time until every job is requeued."""
+        mark, began = len(self.processes.log("reconciler").read_text()), time.monotonic()
+        await asyncio.gather(*(self.set_node(index, True) for index in indexes))
+        await waiting.until("every requeue", lambda: {f"job-j{i}-0" for i in indexes} <= set(self.stopped()), 120)
+        took = time.monotonic() - began
+        plans = re.findall(r'"seconds": ([\d.]+), .*"planned"', self.processes.log("reconciler").read_text()[mark:])
+        return max(map(float, plans)), took
+
+
+async def measure(server, nodes, chance):
+    with tempfile.TemporaryDirectory() as name:
+        group = ProcessGroup(logs(f"scale-{server.__name__}-{nodes}"))
+        async with group as processes, server(processes, Path(name), nodes) as (kube, kubeconfig, token):
+            trial = Trial(processes, Path(name), kube, nodes, chance)
+            found = {"ready": (await trial.start(kubeconfig, token), "s")}
+            tasks = [asyncio.create_task(work) for work in (trial.churn(), *(mirror.run() for mirror in trial.ours))]
+            pid, chosen = processes.pid("reconciler"), chance.sample(range(nodes), SAMPLES + BURST)
+            await asyncio.sleep(5)
+            before = cpu_seconds(pid)
+            await asyncio.sleep(REST_SECONDS)
+            found["CPU at rest"] = (cpu_seconds(pid) - before) / REST_SECONDS, "cores"
+            samples = [await trial.one_failure(index) for index in chosen[:SAMPLES]]
+            found["report to first write: median"] = statistics.median(samples), "ms"
+            found["report to first write: p99"] = percentile(samples, 0.99), "ms"
+            planned, requeued = await trial.burst(chosen[SAMPLES:])
+            found |= {f"{BURST} failures planned": (planned, "s"), f"{BURST} failures requeued": (requeued, "s")}
+            assert await trial.measure("agents_connected") == nodes
+            found["memory"] = memory_mib(pid, "VmHWM"), "MiB"
+            for task in tasks:
+                task.cancel()
+    return found
+
+
+async def run(options):
+    chance, results = random.Random(options.seed), {}
+    for server, nodes in ((replayed, 5000), (replayed, 500), (real, 500)):
+        results[server, nodes] = found = await measure(server, nodes, chance)
+        for name, (value, unit) in found.items():
+            label = f"{nodes} nodes, {server.__name__}: {name}"
+            yield (
+                at_most(label, value, unit, TARGETS[name])
+                if nodes == 5000 and name in TARGETS
+                else figure(label, value, unit)
+            )
+    for name in TARGETS:
+        yield at_most(
+            f"5000 over 500: {name}", results[replayed, 5000][name][0] / results[replayed, 500][name][0], "times", 12
+        )

@@ -1,0 +1,119 @@
+"""A year of faults through the simulation, with a sample of its steps checked on real Kueue."""
+
+import json
+import random
+
+from backstop_core.text import timestamp
+from backstop_sandbox import manifests
+from backstop_sandbox.objects import flavor, kueue_object, pod_spec
+from bench import simulation
+from bench.common import OUT, Row, at_most, figure, world_for
+from bench.scale import in_parallel
+from tests.planning.build import GPU, NOW
+
+DAY, SAMPLES = 86400, 5
+SET_UPS = {
+    "stock Kueue": (simulation.Stock, 0),
+    "taint and requeue": (simulation.Requeue, 1.5),
+    "topology and NoExecute": (simulation.Topology, 11),
+    "ours": (simulation.Ours, 1.5),
+}
+"""With the seconds that one restart takes: the recovery part's figures, rounded."""
+
+
+def trace(path, chance):
+    """Days, node and whether a fault begins. Without a file, 584 faults with a median of 20 hours."""
+    if not path:
+        starts = [(chance.uniform(0, 348), f"n{chance.randrange(simulation.NODES)}") for _ in range(584)]
+        ends = [(day + chance.lognormvariate(-0.18, 1.6), node, False) for day, node in starts]
+        return sorted([*((day, node, True) for day, node in starts), *ends])
+    events = json.loads(path.read_text())
+    ids = sorted({event["node_id"] for event in events})
+    nodes = dict(zip(ids, chance.sample(range(simulation.NODES), len(ids)), strict=True))
+    found = [(e["event_time"], f"n{nodes[e['node_id']]}", e["event_type"] == "fault_start") for e in events]
+    return sorted(found, key=lambda event: (event[0], not event[2]))
+
+
+def replay(world, events, restart_seconds):
+    """Yields the day, and the guaranteed and borrowed GPU-hours lost so far."""
+    lost = evicted = last = 0
+    for day, node, begins in events:
+        idle = world.idle_gpus()
+        lost, evicted, last = lost + idle[0] * (day - last) * 24, evicted + idle[1] * (day - last) * 24, day
+        world.cluster.now = max(world.cluster.now, NOW + day * DAY)
+        (world.fail if begins else world.repair)(node)
+        world.settle()
+        yield day, lost + world.tally["restarted GPUs"] * restart_seconds / 3600, evicted
+
+
+def plot(curves, source):
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure
+
+    rcParams["svg.fonttype"] = "none"
+    figure_ = Figure(figsize=(10, 3.8), layout="constrained")
+    titles = ("Guaranteed GPU-hours lost", "Borrower GPU-hours evicted")
+    for column, axes in enumerate(figure_.subplots(1, 2), 1):
+        for name, points in curves.items():
+            axes.plot([point[0] for point in points], [point[column] for point in points], label=name)
+        axes.set(title=titles[column - 1], xlabel="Day", yscale="symlog" if column == 1 else "linear", ylim=(0, None))
+    axes.legend()
+    figure_.suptitle(f"Simulation: 400 nodes, {source}")
+    figure_.savefig(OUT / "year.svg", metadata={"Date": None})
+
+
+async def agrees(world, admitted, claimant, victims):
+    """Rebuilds one step's quota on real Kueue, and sees whom it preempts."""
+
+    def item(workload, count, gpus):
+        pod_sets = [{"name": "main", "count": count, "template": {"spec": pod_spec(gpus)}}]
+        spec = {"queueName": "none", "priority": workload.priority, "podSets": pod_sets}
+        return kueue_object("Workload", workload.ref.name, spec, "default")
+
+    async def admit(entry):
+        age, workload = entry
+        usage = {what.resource: f"{n}m" if what.resource == "cpu" else n for what, n in workload.usage.items()}
+        assignment = {"name": "main", "count": 1, "flavors": dict.fromkeys(usage, "gpu"), "resourceUsage": usage}
+        stamp = {"status": "True", "message": "", "lastTransitionTime": timestamp(1.7e9 - age)}
+        status = {"admission": {"clusterQueue": workload.queue, "podSetAssignments": [assignment]}}
+        status["conditions"] = [{"type": kind, "reason": kind, **stamp} for kind in ("QuotaReserved", "Admitted")]
+        await world.kube.patch(f"{manifests.path_of(item(workload, 1, 1))}/status", {"status": status})
+
+    async def counted():
+        queues = (await world.kube.get(manifests.path(manifests.KUEUE, "ClusterQueue")))["items"]
+        return sum(queue["status"].get("admittedWorkloads", 0) for queue in queues) == len(admitted)
+
+    await world.reset()
+    await world.apply(flavor(), *simulation.QUEUES)
+    await in_parallel(world.apply, (item(workload, 1, 1) for workload in admitted))
+    seen = world.seen.workloads.items
+    await world.until("Kueue's verdicts", lambda: sum("status" in w for w in seen.values()) == len(admitted), 180)
+    await in_parallel(admit, enumerate(sorted(admitted, key=lambda workload: workload.expendability)))
+    await world.until("Kueue to count them", counted, 180)
+    asking = item(claimant, claimant.pod_sets[0].count, claimant.pod_sets[0].requests[GPU])
+    asking["spec"]["queueName"] = claimant.local_queue
+    await world.apply(asking)
+    await world.waits(claimant.ref.name)
+    return world.evicted("Preempted") == sorted(victim.ref.name for victim in victims)
+
+
+async def run(options):
+    chance, curves = random.Random(options.seed), {}
+    events = trace(options.trace, chance)
+    source = "InfiniteHBD fault trace" if options.trace else "synthetic fault trace"
+    yield Row(f"simulation on the {source}", len(events) // 2, "faults")
+    for name, (kind, restart_seconds) in SET_UPS.items():
+        simulated = kind(options.seed)
+        curves[name] = list(replay(simulated, events, restart_seconds))
+        yield figure(f"{name}: guaranteed GPU-hours lost", curves[name][-1][1])
+        yield figure(f"{name}: borrower GPU-hours evicted", curves[name][-1][2])
+        for key in ("guaranteed restarts", "retries", "evictions", "in vain", "parked", "breaker trips"):
+            value, judged = simulated.tally[key], name == "ours" and key in ("in vain", "breaker trips")
+            if name == "ours" or key not in ("parked", "breaker trips"):
+                yield at_most(f"{name}: {key}", value, "", 0) if judged else figure(f"{name}: {key}", value)
+    plot(curves, source)
+    async with world_for("year") as world:
+        results = [await agrees(world, *sample) for sample in chance.sample(simulated.samples, SAMPLES)]
+    yield at_most(
+        f"of {SAMPLES} sampled steps, those where real Kueue chose other victims", results.count(False), "", 0
+    )
