@@ -4,7 +4,7 @@ PROTOS := backstop_proto/health.proto backstop_proto/podresources.proto
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: setup demo test lint bench manifests docs proto proto-check lock
+.PHONY: setup demo tools test lint bench manifests docs proto proto-check lock
 
 setup: .venv/.ready
 
@@ -22,7 +22,10 @@ setup: .venv/.ready
 demo: setup
 	$(BIN)/gpu-backstop demo
 
-test: lint proto-check
+tools: setup
+	$(BIN)/python -c 'import asyncio; from backstop_sandbox import tools; asyncio.run(tools.install_for_tests())'
+
+test: lint proto-check tools
 	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 lint: setup

@@ -17,7 +17,7 @@ from backstop_sandbox import tools
 
 HERE = Path(__file__).parent
 CHART = HERE / "helm"
-FOLDERS = ("daemonset", "reconciler")
+FOLDERS = ("daemonset", "reconciler", "volcano")
 HEADER = "# Rendered from the chart in deploy/helm by `make manifests`.\n"
 
 FREE_FORM = {"nodeSelector", "resources", "labels"}
@@ -95,6 +95,7 @@ def values_schema() -> dict[str, Any]:
 
 def manifests(helm: Path) -> dict[Path, str]:
     command = [str(helm), "template", "gpu-backstop", str(CHART), "--namespace=gpu-backstop", "--kube-version=1.34.0"]
+    command.append("--set=volcano.enabled=true")
     output = subprocess.run(command, capture_output=True, text=True, check=True, env={"HOME": "/nonexistent"}).stdout
     found: dict[Path, list[str]] = {}
     for source, text in re.findall(r"^# Source: gpu-backstop/templates/(\S+)\n(.*?)(?=^---$|\Z)", output, re.M | re.S):
@@ -115,4 +116,4 @@ def write(files: dict[Path, str]) -> None:
 
 if __name__ == "__main__":
     write(derived())
-    write(manifests(asyncio.run(tools.program("helm"))))
+    write(manifests(asyncio.run(tools.helm())))

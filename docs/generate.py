@@ -8,7 +8,11 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from backstop_agent.checks import kernel_log, nics, xids
+from backstop_agent.metrics import AgentMetrics
+from backstop_core.monitoring import Metrics
 from backstop_core.settings import Settings
+from backstop_reconciler.doctor.findings import CODES
+from backstop_reconciler.metrics import ReconcilerMetrics
 
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -31,6 +35,11 @@ def keys(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, str, str]]
             yield f"`{prefix}{field.alias}`", f"`{shown}`", f"{field.description}{words}"
 
 
+def metrics(service: Metrics) -> str:
+    rows = ((f"`{name}`", kind, ", ".join(labels), meaning) for name, kind, labels, meaning in service.described)
+    return table(("Metric", "Type", "Labels", "Meaning"), rows)
+
+
 def tables() -> dict[str, str]:
     actions = ((value, a.severity + ", fences" * a.drain, a.meaning) for value, a in xids.ACTIONS.items())
     return {
@@ -40,6 +49,9 @@ def tables() -> dict[str, str]:
         "counters": table(
             ("Counter", "Allowed rise an hour"), ((f"`{c}`", n) for c, n in nics.ERRORS_PER_HOUR.items())
         ),
+        "findings": table(("Code", "Severity", "Meaning"), ((f"`{code}`", *rest) for code, rest in CODES.items())),
+        "agent_metrics": metrics(AgentMetrics()),
+        "reconciler_metrics": metrics(ReconcilerMetrics()),
         "settings": table(("Key", "Default", "Meaning"), keys(Settings())),
     }
 

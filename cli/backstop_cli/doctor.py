@@ -25,6 +25,10 @@ def doctor(
         typer.Option("--filename", "-f", metavar="PATH", help="A manifest, dump or folder; - is stdin. Repeatable."),
     ] = None,
     config: options.ClusterConfig = None,
+    volcano_version: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="Default: the setting, or the tag of its scheduler's image.")
+    ] = None,
+    volcano_namespace: Annotated[str, typer.Option(help="Where its scheduler's ConfigMap is.")] = "volcano-system",
     namespace: options.Filter = None,
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
@@ -36,16 +40,21 @@ def doctor(
     import time
 
     from backstop_cli import cluster
+    from backstop_core import settings_file
     from backstop_reconciler.doctor import examination
     from backstop_reconciler.inputs import files as from_files
 
     # A large dump is millions of objects with no cycle among them.
     gc.disable()
-    collector = from_files.collect(files) if files else asyncio.run(_live(kubeconfig, context))
+    collector = from_files.collect(files) if files else asyncio.run(_live(kubeconfig, context, volcano_namespace))
     subject = collector.subject(live=not files)
-    if files and not subject.snapshot.queues:
-        raise BackstopError(f"{listed(map(str, files))}: no ClusterQueue found, so there is nothing to judge")
-    report = examination.examine(subject, cluster.settings_of(collector, config), time.time())
+    if files and not (subject.snapshot.queues or subject.snapshot.volcano):
+        raise BackstopError(f"{listed(map(str, files))}: no queue of Kueue or Volcano, so there is nothing to judge")
+    settings = cluster.settings_of(collector, config)
+    if volcano_version:
+        stated = settings_file.parse(json.dumps({"volcano": {"version": volcano_version}}), "--volcano-version")
+        settings = settings.model_copy(update={"volcano": stated.volcano})
+    report = examination.examine(subject, settings, time.time())
     if namespace:
         report = _within(report, namespace)
     if output == options.Format.JSON:
@@ -56,12 +65,12 @@ def doctor(
     raise typer.Exit(any(finding.severity != "info" for finding in report.findings))
 
 
-async def _live(kubeconfig: Path | None, context: str | None) -> "Collector":
+async def _live(kubeconfig: Path | None, context: str | None, volcano_namespace: str) -> "Collector":
     from backstop_core.kube import Kube
     from backstop_reconciler.inputs.live import Reader
 
     async with await Kube.connect(kubeconfig, context) as kube:
-        reader = Reader(kube)
+        reader = Reader(kube, volcano_namespace)
         await reader.read()
         reader.require_scheduler()
         await reader.check_rights()
@@ -91,7 +100,7 @@ def _show(report: "Report") -> None:
         page.more(len(findings))
     pending = sorted(report.pending, key=lambda entry: entry.outcome != "blocked")
     page.table(
-        "Pending Workloads, and what Kueue alone would do",
+        "Waiting jobs, and what the scheduler alone would do",
         (
             (p.outcome, p.workload, f"preempts {listed(p.victims)}" if p.victims else "; ".join(p.reasons))
             for p in pending

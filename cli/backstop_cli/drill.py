@@ -49,6 +49,7 @@ def _show(plan: dict[str, Any]) -> None:
     steps = [("fence", node, "")]
     steps += [("hold", hold["queue"], hold["holds"]) for hold in plan["holds"]]
     steps += [("requeue", entry["workload"], entry["plan"]) for entry in plan["requeues"]]
+    steps += [("restart", entry["job"], entry["plan"]) for entry in plan["restarts"]]
     steps += [("leave", entry["workload"], entry["why"]) for entry in plan["leftAlone"]]
     page.table(f"If every GPU of {node} failed now", steps)
     page.line()

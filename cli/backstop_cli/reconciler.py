@@ -17,6 +17,7 @@ def reconciler(
         Path | None, typer.Option(metavar="DIR", help="Your own tls.crt, tls.key and ca.crt. Default: it makes them.")
     ] = None,
     identity: Annotated[str, typer.Option(envvar="POD_NAME", help="Its name in the Lease. No two may share one.")] = "",
+    volcano_configmap: options.VolcanoConfigMap = options.VOLCANO_CONFIGMAP,
     kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """Run the reconciler."""
@@ -27,5 +28,5 @@ def reconciler(
     from backstop_reconciler import service
 
     log_as_json()
-    chosen = service.Options(listen, identity or str(uuid.uuid4()), metrics, tls_dir)
+    chosen = service.Options(listen, identity or str(uuid.uuid4()), metrics, tls_dir, volcano_configmap)
     run_until_signal(service.run(LiveSettings(config, last_good), kubeconfig, chosen))

@@ -21,3 +21,6 @@ SERVER_NAME = f"{RECONCILER}.{NAMESPACE}.svc"
 AUDIENCE = "gpu-backstop"
 TLS_SECRET = "gpu-backstop-tls"
 PUBLISHED_CONFIGMAP = "gpu-backstop-published"
+
+OUT_OF_SYNC = "volcano.sh/controller-out-of-sync"
+"""Volcano's own. From v1.14 its job controller replaces a pod with this annotation, and consults no policy."""

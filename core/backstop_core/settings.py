@@ -140,6 +140,13 @@ class Reconciler(Section):
     )
 
 
+class Volcano(Section):
+    version: Annotated[str, Field(pattern=r"^(v?\d{1,4}\.\d{1,4}(\.\d{1,4})?)?$")] = Field(
+        default="",
+        description="Such as `v1.12.1`, since its rules differ by version. Default: the newest that we know.",
+    )
+
+
 class Settings(Section):
     mode: Literal["enforce", "observe"] = Field(
         default="enforce", description="`observe` reports what would be done and changes nothing in scheduling."
@@ -155,6 +162,7 @@ class Settings(Section):
     recovery: Recovery = Field(default_factory=Recovery)
     breaker: Breaker = Field(default_factory=Breaker)
     reconciler: Reconciler = Field(default_factory=Reconciler)
+    volcano: Volcano = Field(default_factory=Volcano)
 
     def is_accelerator(self, resource: str) -> bool:
         return matches(resource, self.accelerators)

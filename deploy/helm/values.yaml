@@ -58,6 +58,12 @@ kueue:
   # The right to answer the admission check gpu-backstop/node-fit.
   nodeFit: true
 
+volcano:
+  # The rights to watch Volcano's objects and to delete the pods of a PodGroup.
+  enabled: false
+  # Its scheduler's ConfigMap: <release>-scheduler-configmap, if Helm installed it.
+  configMap: volcano-scheduler-configmap
+
 networkPolicy:
   enabled: true
   # Who may scrape metrics, as NetworkPolicy peers. Default: anyone.

@@ -56,6 +56,7 @@ spec:
             - --last-good=/etc/gpu-backstop/published/last-good.yaml
             - --listen=[::]:9440
             - --metrics=:9441
+            - --volcano-configmap=volcano-scheduler-configmap
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}

@@ -17,7 +17,7 @@ from backstop_reconciler import stored
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH, Cache
 from backstop_reconciler.kueue import checks, decode, holds
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model import Queue, Workload
+from backstop_reconciler.model import Pod, Queue, Workload
 from backstop_reconciler.planning import actions
 from backstop_reconciler.planning.actions import Action, Plan, Steps
 
@@ -34,6 +34,10 @@ def _path(ref: Ref) -> str:
     return f"{KUEUE_PATH}{namespace}/{ref.kind.lower()}s/{ref.name}"
 
 
+def _pod_path(pod: Pod) -> str:
+    return f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}"
+
+
 def _target(action: Action) -> Ref:
     match action:
         case actions.SaveState():
@@ -42,7 +46,7 @@ def _target(action: Action) -> Ref:
             return action.queue.ref
         case actions.Delete() | actions.ActivateCheck():
             return action.ref
-        case actions.MarkPod(pod):
+        case actions.MarkPod(pod) | actions.TagPod(pod) | actions.DeletePod(pod):
             return Ref("v1", "Pod", pod.namespace, pod.name, pod.uid)
     return action.workload.ref
 
@@ -108,6 +112,14 @@ class Applier:
                 await self._delete(ref)
             case actions.MarkPod():
                 await self._mark(action)
+            case actions.TagPod(pod, key):
+                # The status subresource takes annotations, which spares us the right to patch a pod's spec.
+                body = {"metadata": {"uid": pod.uid, "annotations": {key: "true"}}}
+                self._cache.pods.wrote(await self._kube.patch(f"{_pod_path(pod)}/status", body))
+            case actions.DeletePod(pod):
+                self._cache.pods.wrote(
+                    await self._kube.request("DELETE", _pod_path(pod), {"preconditions": {"uid": pod.uid}})
+                )
             case actions.Advance(workload, recovery, active):
                 await self._annotate(workload, names.RECOVERY_ANNOTATION, recovery, active)
             case actions.SetUnfit(workload, unfit, active):
@@ -115,8 +127,7 @@ class Applier:
             case actions.Answer():
                 await self._answer(action)
             case actions.ActivateCheck(ref):
-                body = {"status": {"conditions": [checks.active(time.time())]}}
-                self._cache.checks.wrote(await self._kube.patch(f"{_path(ref)}/status", body))
+                self._cache.checks.wrote(await self._kube.patch(f"{_path(ref)}/status", checks.active(time.time())))
             case _:
                 assert_never(action)
         log.info("wrote", action=type(action).__name__, object=str(_target(action)))
@@ -200,5 +211,4 @@ class Applier:
             "lastTransitionTime": timestamp(time.time()),
         }
         body = {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}
-        path = f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/status"
-        self._cache.pods.wrote(await self._kube.patch(path, body, STRATEGIC))
+        self._cache.pods.wrote(await self._kube.patch(f"{_pod_path(pod)}/status", body, STRATEGIC))

@@ -5,7 +5,8 @@ an Index calls `settle` before handing it to the planner, which only reads it.
 """
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
 from backstop_core.notices import Ref
@@ -54,6 +55,7 @@ class Roster(NamedTuple):
     members: tuple[Workload, ...]
     """In the order in which Kueue preempts."""
     usage: Usage
+    by_size: tuple[Workload, ...]
 
 
 def total(parts: Iterable[Amounts]) -> dict[str, int]:
@@ -70,13 +72,19 @@ def roster(workloads: Iterable[Workload]) -> Roster:
     for member in members:
         for what, amount in member.usage.items():
             usage[what] += amount
-    return Roster(members, usage)
+    return Roster(members, usage, tuple(sorted(members, key=lambda workload: workload.devices)))
 
 
 class Index:
     def __init__(
-        self, pods: Iterable[Pod] = (), workloads: Iterable[Workload] = (), owners: Iterable[Owner] = ()
+        self,
+        pods: Iterable[Pod] = (),
+        workloads: Iterable[Workload] = (),
+        owners: Iterable[Owner] = (),
+        names: Callable[[Pod], str] = attrgetter("workload"),
     ) -> None:
+        self._names = names
+        """Gives the name by which a pod refers to its Workload."""
         self.pods: dict[str, Pod] = {}
         self.owners: dict[str, Owner] = {}
         self.workloads: dict[str, Workload] = {}
@@ -120,12 +128,15 @@ class Index:
             owner = self.owners.get(start.uid)
             start = owner.parent if owner else None
 
+    def owned_by(self, uid: str) -> Collection[Workload]:
+        return self._by_owner[uid]
+
     def put_pod(self, old: Pod | None, new: Pod | None) -> None:
         for pod, value in ((old, None), (new, new)):
             if pod:
                 _set(self.pods, pod.uid, value)
                 self.pods_on.set(pod.node, pod.uid, value)
-                for key in (pod.owner and pod.owner.uid, pod.workload and (pod.namespace, pod.workload)):
+                for key in (pod.owner and pod.owner.uid, self._names(pod) and (pod.namespace, self._names(pod))):
                     if key:
                         self._below.set(key, pod.uid, pod.uid if value else None)
                 self._stale_pods.add(pod.uid)
@@ -189,7 +200,7 @@ class Index:
             stale.clear()
 
     def _find_workload(self, pod: Pod) -> str | None:
-        if named := self._by_name.get((pod.namespace, pod.workload)):
+        if named := self._by_name.get((pod.namespace, self._names(pod))):
             return named
         for uid in (pod.uid, *(owner.uid for owner in self.chain(pod.owner))):
             if found := self._by_owner[uid]:

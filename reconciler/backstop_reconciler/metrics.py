@@ -8,6 +8,7 @@ from backstop_core.settings import Settings
 from backstop_reconciler.planning import actions
 from backstop_reconciler.planning.actions import Action, Plan
 from backstop_reconciler.snapshot import Snapshot
+from backstop_reconciler.stored import Recovery
 
 RECOVERY_BUCKETS = (0.25, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
 PLAN_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 5)
@@ -75,22 +76,28 @@ class ReconcilerMetrics(Metrics):
                 held.update({(what.resource, workload.queue): amount for what, amount in workload.usage.items()})
         set_all(self._held, held)
         unusual = [workload for workload in snapshot.index.unusual.values() if not workload.over]
-        waiting: dict[tuple[str, ...], float] = {
-            (phase,): sum(w.phase == phase for w in unusual) for phase in ("requeuing", "queued", "parked")
-        }
+        phases = [w.phase for w in unusual] + [record.phase for record in snapshot.state.restarts.values()]
+        waiting: dict[tuple[str, ...], float] = {(p,): phases.count(p) for p in ("requeuing", "queued", "parked")}
         set_all(self._waiting, {**waiting, ("turned-back",): sum(bool(w.unfit and w.unfit.waiting) for w in unusual)})
 
     def applied(self, action: Action) -> None:
         self.writes.labels("ok").inc()
-        if not isinstance(action, actions.Advance):
-            return
-        old, new = action.workload.recovery, action.recovery
+        if isinstance(action, actions.SaveState):
+            for key, new in action.state.restarts.items():
+                if new != (old := action.before.restarts.get(key)):
+                    self._advanced(old, new, evicts=new.phase == "requeuing")
+        elif isinstance(action, actions.Advance):
+            self._advanced(
+                action.workload.recovery, action.recovery, action.active is False and action.workload.admitted
+            )
+            self._evictions.labels("preempted").inc(action.preempts)
+
+    def _advanced(self, old: Recovery | None, new: Recovery, evicts: bool) -> None:
         if old and old.phase not in ("done", new.phase):
             self._recovery.labels(old.phase).observe(new.phase_since - old.phase_since)
         if new.phase == "done":
             self._outcomes.labels(new.outcome).inc()
             if new.outcome == "Recovered":
                 self._recovery.labels("total").observe(new.phase_since - new.since)
-        elif action.active is False and action.workload.admitted:
+        elif evicts:
             self._evictions.labels("parked" if new.phase == "parked" else "failure").inc()
-        self._evictions.labels("preempted").inc(action.preempts)

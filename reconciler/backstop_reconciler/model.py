@@ -14,6 +14,7 @@ KUEUE = "kueue.x-k8s.io/v1beta2"
 HOST_PORT = "host port "
 """A host port is modelled as a resource of which every node has one."""
 HOLD_PRIORITY = 2**31 - 1
+KILL_CODES = (137, 143)
 
 
 class FlavorResource(NamedTuple):
@@ -105,6 +106,13 @@ class Pod:
     marked: bool = False
     """It has the condition DisruptionTarget."""
     ignored: bool = False
+    group: str = ""
+    """The name of its PodGroup."""
+    shielded: bool = False
+    """It is marked as not preemptable."""
+    critical: bool = False
+    tagged: bool = False
+    """Its controller has been asked to replace it."""
 
     @property
     def occupies(self) -> bool:
@@ -112,7 +120,7 @@ class Pod:
 
     @property
     def may_be_a_job(self) -> bool:
-        return bool(self.workload) or any("/" in resource for resource in self.requests)
+        return bool(self.workload or self.group) or any("/" in resource for resource in self.requests)
 
     @property
     def placed(self) -> bool:
@@ -236,6 +244,11 @@ class Workload:
         """With the fewest pods that partial admission would accept."""
         fewest = (replace(p, count=min(p.count, p.min_count or p.count)) for p in self.pod_sets)
         return replace(self, pod_sets=tuple(fewest))
+
+    @property
+    def devices(self) -> int:
+        """Its use of extended resources: a stand-in for its GPUs that needs no settings."""
+        return sum(amount for what, amount in self.usage.items() if "/" in what.resource)
 
     @property
     def expendability(self) -> tuple[int, float, str]:

@@ -41,8 +41,9 @@ log = structlog.get_logger()
 class Options:
     listen: str
     identity: str
-    http: str | None = None
-    tls_folder: Path | None = None
+    http: str | None
+    tls_folder: Path | None
+    volcano_configmap: str
 
 
 class Reconciler:
@@ -50,7 +51,7 @@ class Reconciler:
         self._settings, self._options = settings, options
         self._changed, self._urgent = asyncio.Event(), asyncio.Event()
         self._metrics, self._plan, self._started = ReconcilerMetrics(), Plan(), False
-        self._cache = Cache(kube, self._wake)
+        self._cache = Cache(kube, self._wake, options.volcano_configmap)
         self._elector = Elector(kube, options.identity, lambda: settings.current.reconciler.lease_duration)
         self._leader_kube = kube.writing_while(lambda: self._elector.leads)
         self._keeper = Keeper(self._leader_kube, settings, options.tls_folder)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from backstop_reconciler.index import Index
 from backstop_reconciler.model import AdmissionCheck, Flavor, LocalQueue, Node, Queue
 from backstop_reconciler.stored import VERSION, State
+from backstop_reconciler.volcano.model import Volcano
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,3 +23,4 @@ class Snapshot:
     state: State = field(default_factory=lambda: State(VERSION))
     schedulers: frozenset[str] = frozenset({"kueue"})
     """Those whose objects here are current."""
+    volcano: Volcano | None = None

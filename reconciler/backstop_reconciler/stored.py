@@ -36,6 +36,8 @@ class Recovery(Stored, frozen=True):
     """The UID of the Workload that this one makes room for."""
     parking_since: float = 0
     parking_rounds: int = 0
+    job: str = ""
+    """Whose it is, where it is not kept on that object."""
 
 
 class Unfit(Stored, frozen=True):
@@ -72,6 +74,8 @@ class State(Stored, frozen=True):
     """While the breaker is open: the start of the window that opened it."""
     requeues: dict[str, dict[str, float]] = {}
     """For Workloads that a requeue deletes: when, by their owner's UID and their own."""
+    restarts: dict[str, Recovery] = {}
+    """Of Volcano's gangs, by the UID of the job or else the PodGroup. Pods are named by the end of their UID."""
     evicted_holds: dict[str, Backoff] = {}
     """By ClusterQueue."""
     unheld_since: float | None = None

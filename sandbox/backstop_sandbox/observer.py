@@ -95,5 +95,5 @@ async def observing(box: Sandbox) -> AsyncIterator[Observer]:
     with contextlib.ExitStack() as stack:
         for mirror in (observer.nodes, observer.workloads):
             stack.callback(asyncio.create_task(mirror.run()).cancel)
-        await observer.until("the watches", lambda: observer.nodes.synced and observer.workloads.synced)
+        await observer.until("the watches", lambda: observer.nodes.synced and observer.workloads.answered)
         yield observer

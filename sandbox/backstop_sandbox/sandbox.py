@@ -63,6 +63,13 @@ class Sandbox:
     async def apply_shipped(self) -> None:
         await manifests.apply(self.kube, *(item for file in SHIPPED for item in manifests.shipped(file)))
 
+    async def add_kueue(self, config: Json) -> None:
+        await self.kueue.install()
+        await self.kueue.start(config)
+        await self.plane.until(
+            "the reconciler to see Kueue", lambda: self.measure('scheduler_ready{scheduler="kueue"}')
+        )
+
     async def configure(self, text: str) -> None:
         await self.volumes.configure(text)
         file = self.volumes.settings
@@ -198,6 +205,7 @@ async def running(
     settings: str = "",
     kueue_config: Json | None = None,
     install: Callable[[Sandbox], Awaitable[None]] = Sandbox.apply_shipped,
+    kueue: bool = True,
 ) -> AsyncIterator[Sandbox]:
     """A sandbox with no nodes yet. Leaving it stops every process and removes its data."""
     # Memory is fastest for etcd, and a short path keeps Unix sockets within their limit.
@@ -219,9 +227,8 @@ async def running(
         await box.configure(settings)
         # The reconciler starts first, as it may in a cluster, and picks Kueue up when it comes.
         await box.start_reconciler()
-        await box.kueue.install()
-        await box.kueue.start(kueue_config or {})
         default = "/api/v1/namespaces/default/serviceaccounts/default"
         await plane.until("the default service account", lambda: kube.get(default))
-        await plane.until("the reconciler to see Kueue", lambda: box.measure('scheduler_ready{scheduler="kueue"}'))
+        if kueue:
+            await box.add_kueue(kueue_config or {})
         yield box

@@ -18,9 +18,36 @@ from backstop_sandbox.processes import ProcessGroup
 
 CONTROL_PLANE = ("kubernetes-server==1.34.3", "kubernetes-client==1.34.3", "etcd==3.4.16")
 GO = ("go-nocgo>=1.25,<1.27",)
-PROGRAMS = {"helm": "kubernetes-helm==4.2.0", "promtool": "prometheus==2.34.0"}
-KUEUE_MODULE = "sigs.k8s.io/kueue"
+HELM = "kubernetes-helm==4.2.0"
 HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class GoBuild:
+    """Programs of a module that a go.mod of ours pins, in a folder of this name, and files to take from it."""
+
+    name: str
+    module: str
+    programs: tuple[str, ...]
+    source: str = ""
+    files: tuple[str, ...] = ()
+    tags: str = ""
+
+
+KUEUE = GoBuild(
+    "kueue", "sigs.k8s.io/kueue", ("kueue",), "config/components", ("crd/bases/*.yaml", "webhook/manifests.yaml")
+)
+VOLCANO = GoBuild(
+    "volcano",
+    "volcano.sh/volcano",
+    ("scheduler", "controller-manager", "webhook-manager"),
+    "config/crd",
+    ("*/bases/*.yaml",),
+)
+
+
+# conda-forge's prometheus package does not have it.
+PROMTOOL = GoBuild("promtool", "github.com/prometheus/prometheus", ("promtool",), tags="remove_all_sd")
 
 
 @dataclass(frozen=True)
@@ -50,19 +77,20 @@ async def install(kueue: Path | None = None, kueue_components: Path | None = Non
         if missing:
             await conda_install(CONTROL_PLANE, prefix)
     if not (kueue and kueue_components):
-        async with _entry("kueue", (HERE / "kueue" / "go.sum").read_bytes()) as (folder, missing):
-            if missing:
-                await _build_kueue(folder)
+        folder = await build(KUEUE)
         kueue, kueue_components = kueue or folder / "kueue", kueue_components or folder / "components"
     return Tools(prefix / "bin", kueue.absolute(), kueue_components.absolute(), nvml)
 
 
-async def program(name: str) -> Path:
-    """One that only the tests need."""
-    async with _entry(name, PROGRAMS[name].encode()) as (prefix, missing):
+async def helm() -> Path:
+    async with _entry("helm", HELM.encode()) as (prefix, missing):
         if missing:
-            await conda_install((PROGRAMS[name],), prefix)
-    return prefix / "bin" / name
+            await conda_install((HELM,), prefix)
+    return prefix / "bin" / "helm"
+
+
+async def promtool() -> Path:
+    return await build(PROMTOOL) / "promtool"
 
 
 async def build_nvml() -> Path:
@@ -124,30 +152,36 @@ async def conda_install(specs: tuple[str, ...], prefix: Path) -> None:
             ) from error
 
 
-async def _build_kueue(folder: Path) -> None:
+async def build(what: GoBuild) -> Path:
+    async with _entry(what.name, (HERE / what.name / "go.sum").read_bytes()) as (folder, missing):
+        if missing:
+            await _compile(what, folder)
+    return folder
+
+
+async def _compile(what: GoBuild, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as name:
         scratch = Path(name)
         await conda_install(GO, scratch / "go")
-        source = shutil.copytree(HERE / "kueue", scratch / "source")
+        source = shutil.copytree(HERE / what.name, scratch / "source")
         go = str(scratch / "go" / "bin" / "go")
         env = {
             "GOMODCACHE": str(scratch / "modules"),
             "GOCACHE": str(scratch / "build"),
             **{key: value for key, value in os.environ.items() if key != "GOROOT"},
             "GOPATH": str(scratch / "path"),
-            "GOFLAGS": "-modcacherw -buildvcs=false -trimpath",
+            "GOFLAGS": f"-modcacherw -buildvcs=false -trimpath -tags={what.tags}",
             "GOTOOLCHAIN": "local",
             "GOWORK": "off",
             "CGO_ENABLED": "0",
         }
-        program = f"{KUEUE_MODULE}/cmd/kueue"
-        fetch = "Fetching Kueue's Go modules (needs the network)"
-        await _run(fetch, [go, "list", "-deps", program], source, env)
-        build = [go, "build", "-ldflags=-s -w", "-o", str(folder / "kueue"), program]
-        await _run("Compiling Kueue (about 5 minutes on two cores, once)", build, source, env)
-        find = [go, "list", "-m", "-f", "{{.Dir}}", KUEUE_MODULE]
-        components = Path(await _run("Reading Kueue's CRDs", find, source, env), "config", "components")
-        for file in [*components.glob("crd/bases/*.yaml"), components / "webhook" / "manifests.yaml"]:
+        title, programs = what.name.title(), [f"{what.module}/cmd/{program}" for program in what.programs]
+        await _run(f"Fetching {title}'s Go modules (needs the network)", [go, "list", "-deps", *programs], source, env)
+        command = [go, "build", "-gcflags=all=-dwarf=false", "-ldflags=-s -w", "-o", f"{folder}/", *programs]
+        await _run(f"Compiling {title} (5 to 10 minutes on two cores, once)", command, source, env)
+        find = [go, "list", "-m", "-f", "{{.Dir}}", what.module]
+        components = Path(await _run(f"Reading {title}'s files", find, source, env), what.source)
+        for file in (file for pattern in what.files for file in components.glob(pattern)):
             target = folder / "components" / file.relative_to(components)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
@@ -172,3 +206,10 @@ async def _run(what: str, command: list[str], cwd: Path, env: dict[str, str]) ->
 
 def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+async def install_for_tests() -> None:
+    await install()
+    await build(VOLCANO)
+    await helm()
+    await promtool()

@@ -20,16 +20,18 @@ PANELS = json.loads((render.CHART / "files" / "dashboard.json").read_text())["pa
 
 
 async def run(program, *arguments):
-    command = [await tools.program(program), *arguments]
+    command = [await program(), *arguments]
     return subprocess.run(command, capture_output=True, text=True, env={"HOME": "/nonexistent"}, check=False)
 
 
 async def template(*flags):
-    return await run("helm", "template", "x", render.CHART, "--kube-version=1.34.0", "--namespace=gpu-backstop", *flags)
+    return await run(
+        tools.helm, "template", "x", render.CHART, "--kube-version=1.34.0", "--namespace=gpu-backstop", *flags
+    )
 
 
 async def test_nothing_has_drifted():
-    made = render.derived() | render.manifests(await tools.program("helm"))
+    made = render.derived() | render.manifests(await tools.helm())
     assert [path.name for path, text in made.items() if path.read_text() != text] == [], "run 'make manifests'"
     for folder in render.FOLDERS:
         named = set(yaml.safe_load((render.HERE / folder / "kustomization.yaml").read_text())["resources"])
@@ -65,7 +67,7 @@ async def test_settings_and_rules_come_through_the_chart_whole(cli, tmp_path):
 async def test_promtool_accepts_the_rules_and_the_panels(tmp_path):
     records = [{"record": f"panel{panel['id']}", "expr": panel["targets"][0]["expr"]} for panel in PANELS]
     (tmp_path / "panels.yaml").write_text(yaml.safe_dump({"groups": [{"name": "panels", "rules": records}]}))
-    result = await run("promtool", "check", "rules", ALERTS, tmp_path / "panels.yaml")
+    result = await run(tools.promtool, "check", "rules", ALERTS, tmp_path / "panels.yaml")
     assert result.returncode == 0, result.stderr
     assert f"{len(RULES)} rules found" in result.stdout
 

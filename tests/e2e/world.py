@@ -43,7 +43,7 @@ async def call(box, *command, status=0):
 
 
 async def helm(box, *arguments):
-    return await call(box, await tools.program("helm"), *arguments, "--namespace=gpu-backstop")
+    return await call(box, await tools.helm(), *arguments, "--namespace=gpu-backstop")
 
 
 async def helm_install(box):

@@ -458,7 +458,9 @@ class TestKinds:
         replica_set = cluster.owner("ReplicaSet", "web")
         for attempt in range(4):
             name = f"pod-web-{attempt}"
-            cluster.workloads, cluster.pods = {}, {}
+            for kept in (cluster.workloads, cluster.pods):
+                for key in list(kept):
+                    del kept[key]
             cluster.job(name, "own", ["n0"], kind="Pod", age=0)
             cluster.edit_pod(f"{name}-0", owner=replica_set)
             cluster.fail("n0", f"{name}-0")
@@ -572,13 +574,13 @@ class TestSafety:
 def test_version_1_of_what_is_stored_opens_whole():
     recovery = (
         '{"cause":"c","charges":{"main":{"cpu":1000}},"disposable":true,"nodes":["n0"],"outcome":"o","parkedFor":"u",'
-        '"parkingRounds":1,"parkingSince":3.0,"phase":"parked","phaseSince":2.0,"pods":["p"],"requeues":[1.0],'
+        '"job":"ns/j","parkingRounds":1,"parkingSince":3.0,"phase":"parked","phaseSince":2.0,"pods":["p"],"requeues":[1.0],'
         '"since":1.0,"usage":[["gpu","cpu",1000]],"version":1}'
     )
     state = (
         '{"breakerFrom":1.0,"evictedHolds":{"q":{"count":1,"until":2.0}},"gaps":[{"cause":"Deleted","inventory":'
         '{"nvidia.com/gpu":8},"labels":{"pool":"gpu"},"node":"n0","since":1.0}],"requeues":{"o":{"w":1.0}},'
-        '"unheldSince":3.0,"version":1}'
+        '"restarts":{"u":{"version":1,"phase":"queued"}},"unheldSince":3.0,"version":1}'
     )
     for text, kind in ((recovery, stored.Recovery), (state, stored.State)):
         assert json.loads(stored.encode(stored.decode(text, kind))) == json.loads(text)

@@ -17,6 +17,7 @@ from backstop_reconciler.cluster import decode, discovery
 from backstop_reconciler.index import Index
 from backstop_reconciler.kueue import decode as kueue
 from backstop_reconciler.snapshot import Snapshot
+from backstop_reconciler.volcano.watches import Watches
 
 KUEUE_PATH = f"/apis/{model.KUEUE}"
 CONFIGMAPS = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps"
@@ -30,7 +31,7 @@ log = structlog.get_logger()
 class Cache:
     """`changed` is told whether a change is urgent: a node's health, or one of our own Workloads."""
 
-    def __init__(self, kube: Kube, changed: Callable[[bool], None]) -> None:
+    def __init__(self, kube: Kube, changed: Callable[[bool], None], volcano_configmap: str) -> None:
         self._kube, self._changed, self._index = kube, changed, Index()
         self.nodes = Mirror(kube, "/api/v1/nodes", decode.node, self._node_changed)
         self.pods = Mirror(kube, "/api/v1/pods", decode.pod, self._pod_changed)
@@ -43,8 +44,10 @@ class Cache:
         self.flavors = Mirror(kube, f"{KUEUE_PATH}/resourceflavors", kueue.flavor, self._other_changed)
         self.checks = Mirror(kube, f"{KUEUE_PATH}/admissionchecks", kueue.admission_check, self._other_changed)
         self._core: list[Mirror[Any]] = [self.nodes, self.pods, self.state]
+        self._volcano = Watches(kube, volcano_configmap, self._other_changed)
         self._kinds: dict[str, list[Mirror[Any]]] = {
-            "kueue": [self.workloads, self.queues, self.cohorts, self.local_queues, self.flavors, self.checks]
+            "volcano": self._volcano.mirrors,
+            "kueue": [self.workloads, self.queues, self.cohorts, self.local_queues, self.flavors, self.checks],
         }
         self._served: dict[str, str] | None = None
         """By scheduler: why its version is refused, or nothing."""
@@ -124,6 +127,7 @@ class Cache:
             list(self._deleted.values()),
             next(iter(self.state.items.values()), stored.State(stored.VERSION)),
             frozenset(name for name, ready in self.schedulers.items() if ready),
+            self._volcano.snapshot(self._index) if self.schedulers.get("volcano") else None,
         )
 
     def _node_changed(self, old: model.Node | None, new: model.Node | None) -> None:
@@ -135,6 +139,7 @@ class Cache:
 
     def _pod_changed(self, old: model.Pod | None, new: model.Pod | None) -> None:
         self._index.put_pod(old, new)
+        self._volcano.put_pod(old, new)
         if new and new.owner and new.may_be_a_job:
             self._follow([new.owner])
         self._changed(False)
@@ -147,6 +152,7 @@ class Cache:
 
     def _owner_changed(self, old: model.Owner | None, new: model.Owner | None) -> None:
         self._index.put_owner(old, new)
+        self._volcano.put_owner(old, new)
         if new and new.parent:
             self._follow([new.parent])
         self._changed(False)

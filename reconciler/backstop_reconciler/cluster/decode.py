@@ -18,7 +18,7 @@ WORKLOAD_NAME_KEYS = (
     "kueue.x-k8s.io/prebuilt-workload-name",
     "kueue.x-k8s.io/pod-group-name",
 )
-KILL_CODES = (137, 143)
+CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
 
 
 class _NodeSpec(Wire, frozen=True):
@@ -129,7 +129,17 @@ def pod(raw: bytes) -> model.Pod:
         host_devices=spec.host_network or any(c.security_context.privileged for c in spec.containers),
         marked=wire.condition(status.conditions, "DisruptionTarget") is not None,
         ignored=meta.ignored,
+        group=meta.annotations.get("scheduling.k8s.io/group-name", ""),
+        shielded=is_shielded(meta),
+        critical=meta.namespace == "kube-system" or spec.priority_class_name in CRITICAL_CLASSES,
+        tagged=names.OUT_OF_SYNC in meta.annotations,
     )
+
+
+def is_shielded(meta: Meta) -> bool:
+    """Anything but one of Go's words for true counts as false."""
+    key = "volcano.sh/preemptable"
+    return meta.annotations.get(key, meta.labels.get(key, "true")) not in ("1", "t", "T", "true", "True", "TRUE")
 
 
 class _ExitCodes(Wire, frozen=True):
@@ -158,7 +168,7 @@ class _FailurePolicy(Wire, frozen=True):
 
     def actions(self, marked: bool) -> set[str]:
         """What the policy does about a killed pod. The first rule that matches decides."""
-        return {next((r.action for r in self.rules if r.matches(code, marked)), "Count") for code in KILL_CODES}
+        return {next((r.action for r in self.rules if r.matches(code, marked)), "Count") for code in model.KILL_CODES}
 
 
 class _OwnerSpec(Wire, frozen=True):

@@ -163,6 +163,7 @@ class PodSpec(Wire, frozen=True):
     resources: Resources = Resources()
     overhead: dict[str, Quantity] = {}
     host_network: bool = False
+    priority_class_name: str = ""
     node_selector: dict[str, str] = {}
     affinity: Affinity = Affinity()
     tolerations: tuple[Rule, ...] = ()

@@ -10,6 +10,7 @@ from backstop_reconciler.model import Workload
 from backstop_reconciler.planning import forecast, outlook
 from backstop_reconciler.planning.guarantee import Guarantors
 from backstop_reconciler.planning.view import View
+from backstop_reconciler.volcano import doctor as volcano_doctor
 
 SEVERITIES = ("error", "warning", "info")
 
@@ -36,7 +37,13 @@ def examine(subject: Subject, settings: Settings, now: float) -> Report:
         *nodes.agents(view, subject.live),
     ]
     rehearsed = guarantees.rehearse(view, ledger, guarantors, subject.knows_pods)
-    return Report(in_order(found), tuple(verdict for verdict, _ in judged), tuple(rehearsed))
+    volcano = view.snapshot.volcano
+    more = volcano_doctor.examine(view, volcano, judge.lost, subject.knows_pods) if volcano else Report()
+    return Report(
+        in_order((*found, *more.findings)),
+        (*(entry for entry, _ in judged), *more.pending),
+        (*rehearsed, *more.guarantees),
+    )
 
 
 def in_order(found: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -31,8 +31,22 @@ CODES: dict[str, tuple[Severity, str]] = {
     "agent-missing": ("warning", "GPU nodes have never had an agent."),
     "permission-missing": ("error", "One of our service accounts lacks a right that it needs."),
     "bad-settings": ("error", "Our ConfigMap is invalid. The services run on the last good settings."),
+    "volcano-config-invalid": ("error", "The scheduler's configuration does not parse, or names an unknown action."),
+    "volcano-queue-missing": ("error", "A PodGroup or job names a Queue that does not exist."),
+    "volcano-no-reclaim-action": ("warning", "`reclaim` is not among the scheduler's actions."),
+    "volcano-queue-closed": ("warning", "A waiting gang's Queue is not open."),
+    "volcano-overcommit-gate": ("warning", "`overcommit` keeps a gang within its share from being enqueued."),
+    "volcano-gang-veto": ("warning", "`gang` withholds the victims, and no later tier offers them."),
+    "volcano-wrong-switch": ("warning", "`enablePreemptable` was set where `enableReclaimable` is needed."),
+    "volcano-deserved-hole": ("warning", "The claimant's `deserved` lacks a resource that its pods ask for."),
+    "volcano-victim-deserved-hole": ("warning", "The borrower's `deserved` has no GPU key, which protects its pods."),
+    "volcano-deserved-ignored": ("warning", "Queues set `deserved`, but `capacity` is not in use."),
+    "volcano-deserved-bypassed": ("warning", "`conformance` alone picks victims, whatever they deserve."),
+    "volcano-unknown-resource": ("warning", "A Queue names a resource, such as `mem`, that the scheduler drops."),
+    "volcano-unknown-switch": ("warning", "A plugin has a misspelt switch, which the scheduler ignores."),
+    "volcano-version-assumed": ("info", "Volcano's version is not known."),
     "accelerators-assumed": ("info", "No queue has a resource named in `accelerators`, so extended resources count."),
-    "not-checked": ("info", "You may not read something, so part of the check was left out."),
+    "not-checked": ("info", "Something could not be read, so part of the check was left out."),
 }
 
 
@@ -63,7 +77,7 @@ class Finding:
 class Pending:
     workload: str
     outcome: Literal["fits", "reclaims", "blocked"]
-    """What Kueue alone would do."""
+    """What the scheduler alone would do."""
     victims: tuple[str, ...] = ()
     reasons: tuple[str, ...] = ()
 

@@ -22,6 +22,9 @@ from backstop_reconciler.inputs import normal
 from backstop_reconciler.inputs.normal import at
 from backstop_reconciler.kueue import decode as kueue
 from backstop_reconciler.snapshot import Snapshot
+from backstop_reconciler.volcano import collecting
+from backstop_reconciler.volcano import decode as volcano
+from backstop_reconciler.volcano import model as volcano_model
 
 KUEUE_GROUP = model.KUEUE.partition("/")[0]
 DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
@@ -33,6 +36,7 @@ DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
     (KUEUE_GROUP, "ResourceFlavor"): kueue.flavor,
     (KUEUE_GROUP, "AdmissionCheck"): kueue.admission_check,
     (KUEUE_GROUP, "Workload"): kueue.workload,
+    **collecting.DECODERS,
 }
 NEEDS_SPEC = {"ClusterQueue", "LocalQueue", "Workload", "Pod"}
 TOP_LEVEL = {"apiVersion", "kind", "metadata", "spec", "status"}
@@ -54,9 +58,13 @@ class Collector:
         self._priorities: dict[str, int] = {}
         self._namespaces: dict[str, dict[str, str]] = {}
         self._kueue_config: Any = None
+        self._volcano_config: volcano_model.Config | None = None
+        self._volcano_version: volcano_model.Version | None = None
         self._state = stored.State(stored.VERSION)
 
     def add(self, item: Any, place: str) -> None:
+        if isinstance(item, dict) and "kind" not in item and item.keys() >= {"actions", "tiers"}:
+            self._volcano_config = volcano.config(place, item)
         if not isinstance(item, dict) or not isinstance(kind := item.get("kind"), str):
             return
         api_version = str(item.get("apiVersion") or "")
@@ -73,8 +81,13 @@ class Collector:
         if not at(item, "metadata", "name"):
             item = {**item, "metadata": {**item["metadata"], "name": f"{name}{len(self._later)}"}}
         item = normal.with_identity(item)
+        for container in _list(at(item, "spec", "template", "spec", "containers") or at(item, "spec", "containers")):
+            if "vc-scheduler" in (image := str(at(container, "image"))):
+                self._volcano_version = volcano_model.version(image)
         if (group, kind) in DECODERS:
             self._add_known(group, item, place)
+            if kind == "Job":
+                self._add_owner(api_version, item, place)
         elif kind.endswith("PriorityClass") and isinstance(item.get("value"), int):
             self._priorities[name] = item["value"]
         elif (group, kind) == ("", "Namespace") and isinstance(labels := at(item, "metadata", "labels") or {}, dict):
@@ -133,6 +146,8 @@ class Collector:
         name, ours = item["metadata"]["name"], item["metadata"]["namespace"] == names.NAMESPACE
         if isinstance(text := at(item, "data", KUEUE_CONFIG_KEY), str):
             self._kueue_config = next(iter(documents.parse(text, f"{place} (data.{KUEUE_CONFIG_KEY})")), None)
+        elif at(item, "data", volcano.CONFIG_KEY) is not None:
+            self._volcano_config = _decoded(volcano.configmap, item, place)
         elif name == settings_file.CONFIGMAP and isinstance(text := at(item, "data", settings_file.KEY), str):
             try:
                 self.settings = settings_file.parse(text, settings_file.KEY)
@@ -172,7 +187,18 @@ class Collector:
         if not live and not flavors:
             flavors = [model.Flavor(name) for name in {what.flavor for queue in queues for what in queue.quotas}]
         snapshot = Snapshot(
-            of("Node"), index, queues, of("Cohort"), local_queues, flavors, of("AdmissionCheck"), state=self._state
+            of("Node"),
+            index,
+            queues,
+            of("Cohort"),
+            local_queues,
+            flavors,
+            of("AdmissionCheck"),
+            state=self._state,
+            schedulers=frozenset({"kueue", "volcano"}),
+            volcano=collecting.assembled(
+                self.found, self._owners.values(), self._volcano_config, self._volcano_version
+            ),
         )
         return Subject(snapshot, live, tuple(self.notes), tuple(unsubmitted), self._namespaces)
 

@@ -13,6 +13,8 @@ from backstop_reconciler.cluster import discovery
 from backstop_reconciler.cluster.cache import CONFIGMAPS, MAX_OWNER_KINDS
 from backstop_reconciler.doctor.findings import Finding
 from backstop_reconciler.inputs.collector import KUEUE_GROUP, Collector
+from backstop_reconciler.volcano.collecting import GROUP as VOLCANO_GROUP
+from backstop_reconciler.volcano.model import BATCH, SCHEDULING
 
 KUEUE_KINDS = ("ClusterQueue", "LocalQueue", "ResourceFlavor", "Workload")
 KUEUE_CONFIG = "/api/v1/namespaces/kueue-system/configmaps"
@@ -25,6 +27,7 @@ RIGHTS = {
         ("batch", "jobs", "", "watch"),
         ("", "configmaps", names.NAMESPACE, "create"),
         ("authentication.k8s.io", "tokenreviews", "", "create"),
+        (VOLCANO_GROUP, "podgroups", "", "watch"),
         (KUEUE_GROUP, "clusterqueues", "", "watch"),
         (KUEUE_GROUP, "workloads", "", "patch"),
         (KUEUE_GROUP, "workloads", names.NAMESPACE, "create"),
@@ -35,8 +38,8 @@ RIGHTS = {
 
 
 class Reader:
-    def __init__(self, kube: Kube) -> None:
-        self.kube, self.collector = kube, Collector()
+    def __init__(self, kube: Kube, volcano_namespace: str = "volcano-system") -> None:
+        self.kube, self.collector, self._volcano_namespace = kube, Collector(), volcano_namespace
         self.groups: dict[str, list[str]] = {}
 
     async def read(self, pods: bool = True) -> Collector:
@@ -47,6 +50,10 @@ class Reader:
             root = f"/apis/{KUEUE_GROUP}/{'v1beta2' if 'v1beta2' in versions else 'v1beta1'}"
             for kind in (*KUEUE_KINDS, "Cohort", "AdmissionCheck"):
                 await self._list(f"{root}/{kind.lower()}s", optional=kind not in KUEUE_KINDS)
+        if pods and VOLCANO_GROUP in self.groups:
+            for path in (f"/apis/{SCHEDULING}/queues", f"/apis/{SCHEDULING}/podgroups", f"/apis/{BATCH}/jobs"):
+                await self._list(path, optional=True)
+            await self._list(f"/api/v1/namespaces/{self._volcano_namespace}/configmaps", optional=True, quiet=True)
         if pods:
             await self._list("/api/v1/pods", optional=True)
             await self._list("/api/v1/namespaces", optional=True, quiet=True)
@@ -106,5 +113,5 @@ class Reader:
         return lacking
 
     def require_scheduler(self) -> None:
-        if KUEUE_GROUP not in self.groups:
-            raise BackstopError("this cluster does not serve Kueue's API")
+        if self.groups.keys().isdisjoint((KUEUE_GROUP, VOLCANO_GROUP)):
+            raise BackstopError("this cluster has neither Kueue nor Volcano")

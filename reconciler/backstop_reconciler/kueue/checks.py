@@ -7,7 +7,7 @@ from backstop_reconciler.planning.actions import Answer
 
 def active(now: float) -> Json:
     said = {"reason": "Active", "message": "gpu-backstop answers this check", "lastTransitionTime": timestamp(now)}
-    return {"type": "Active", "status": "True", **said}
+    return {"status": {"conditions": [{"type": "Active", "status": "True", **said}]}}
 
 
 def answer(action: Answer, now: float) -> Json:

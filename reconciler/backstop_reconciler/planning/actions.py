@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, slots=True)
 class SaveState:
     state: State
+    before: State
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,17 @@ class Delete:
 class MarkPod:
     pod: Pod
     why: str
+
+
+@dataclass(frozen=True, slots=True)
+class TagPod:
+    pod: Pod
+    annotation: str
+
+
+@dataclass(frozen=True, slots=True)
+class DeletePod:
+    pod: Pod
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +104,20 @@ class SetUnfit:
     notices: tuple[Notice, ...] = ()
 
 
-Action = SaveState | AddHold | AdmitHold | ShrinkHold | Delete | MarkPod | Advance | ActivateCheck | Answer | SetUnfit
+Action = (
+    SaveState
+    | AddHold
+    | AdmitHold
+    | ShrinkHold
+    | Delete
+    | MarkPod
+    | TagPod
+    | DeletePod
+    | Advance
+    | ActivateCheck
+    | Answer
+    | SetUnfit
+)
 Steps = tuple[Action, ...]
 """Done in order. If one fails, the rest wait for the next plan."""
 
@@ -113,6 +138,18 @@ class Plan:
     routes: Mapping[str, "Route"] = field(default_factory=dict)
     """For those who explain: the way back of each Workload that moves, by UID."""
     pools: tuple["Pool", ...] = ()
+
+    def joined(self, other: "Plan") -> "Plan":
+        return Plan(
+            self.holds + other.holds,
+            self.after_holds + other.after_holds,
+            self.steps + other.steps,
+            self.notices + other.notices,
+            {**self.grants, **other.grants},
+            self.watchful or other.watchful,
+            {**self.routes, **other.routes},
+            self.pools + other.pools,
+        )
 
     @property
     def actions(self) -> list[Action]:

@@ -1,5 +1,6 @@
 """Guaranteed or opportunistic: which account's nominal quota, if any, each Workload fits in."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from backstop_reconciler.model import Usage, Workload
@@ -12,7 +13,9 @@ class Guarantors:
 
     def __init__(self, view: View, ledger: Ledger, returning: Iterable[Workload] = ()) -> None:
         self._view, self._ledger = view, ledger
-        self._returning = [(workload, view.queue_of(workload)) for workload in returning]
+        self._returning: dict[Account | None, list[Workload]] = defaultdict(list)
+        for workload in returning:
+            self._returning[view.queue_of(workload)].append(workload)
         self._branches: dict[Account, dict[str, Account]] = {}
 
     def of(self, workload: Workload) -> Account | None:
@@ -22,19 +25,28 @@ class Guarantors:
         branch = queue
         while branch.parent and branch.parent.parent:
             branch = branch.parent
+        # Most queues own all that they use, or none of it, and need no ranking.
+        usage = self._counted(workload)
+        if branch is queue and any(amount > queue.total[what] for what, amount in usage.items()):
+            return None
+        claims = [self._view.claim(other) for other in self._returning[queue]]
+        if all(sum(claim.get(what, 0) for claim in claims) <= self._ledger.unused(queue, what) for what in usage):
+            return queue
         if branch not in self._branches:
             self._branches[branch] = self._rank(branch)
         return self._branches[branch].get(workload.uid)
+
+    def _counted(self, workload: Workload) -> Usage:
+        usage = self._view.claim(workload)
+        return self._view.gpu_usage(usage) or usage
 
     def _rank(self, branch: Account) -> dict[str, Account]:
         book, found = Ledger(self._view.tree), {}
         left: list[tuple[Workload, Account, Usage]] = []
         for queue in branch.queues():
-            returning = (workload for workload, home in self._returning if home is queue)
             room = dict(queue.total)
-            for workload in sorted((*self._ledger.members(queue), *returning), key=lambda w: w.rank):
-                usage = self._view.claim(workload)
-                usage = self._view.gpu_usage(usage) or usage
+            for workload in sorted((*self._ledger.members(queue), *self._returning[queue]), key=lambda w: w.rank):
+                usage = self._counted(workload)
                 if all(amount <= room.get(what, 0) for what, amount in usage.items()):
                     found[workload.uid] = queue
                     room |= {what: room.get(what, 0) - amount for what, amount in usage.items()}

@@ -1,6 +1,7 @@
 """How much quota to hold, and in which queues."""
 
 import hashlib
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -120,16 +121,14 @@ class _Placer:
     def put(self, what: FlavorResource, amount: int, victim: Victim | None) -> None:
         for tier in Tier:
             # Holds that exist stay where they are, unless a better tier has room.
-            for keep in (True, False):
-                for account in self._accounts(what, tier, victim) if amount else ():
-                    place = Place(account, what)
-                    take = min(amount, self._room(place, tier, victim))
-                    if keep:
-                        take = min(take, self.existing[place.queue().name, what] - self.placed[place])
-                    if take > 0:
-                        self.placed[place] += take
-                        self.book.charge(account, {what: take})
-                        amount -= take
+            accounts = self._accounts(what, tier, victim) if amount else []
+            for keep, account in itertools.product((True, False), accounts):
+                place = Place(account, what)
+                take = min(amount, self.existing[place.queue().name, what] - self.placed[place]) if keep else amount
+                if take > 0 and (take := min(take, self._room(place, tier, victim))) > 0:
+                    self.placed[place] += take
+                    self.book.charge(account, {what: take})
+                    amount -= take
 
     def _accounts(self, what: FlavorResource, tier: Tier, victim: Victim | None) -> list[Account]:
         if tier == Tier.OWN:

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from backstop_core.notices import Notice
 from backstop_reconciler.model import Workload
-from backstop_reconciler.planning import affected, outlook, recovering, survival
-from backstop_reconciler.planning.actions import tell
+from backstop_reconciler.planning import affected, outlook, refusals, survival
 from backstop_reconciler.planning.affected import Hit
 from backstop_reconciler.planning.losses import Loss
 from backstop_reconciler.planning.outlook import Mover, Outlook
@@ -23,8 +22,8 @@ def choose(
 
     def consider(found: Iterable[Hit]) -> None:
         for hit in found:
-            if refusal := _refusal(view, hit, breaker_open):
-                notices.extend(_left_alone(hit, *refusal))
+            if refusal := refusals.refusal(view, hit, survival.assess(view, hit.workload), breaker_open):
+                notices.extend(refusals.left_alone(hit, *refusal))
             else:
                 disposable = survival.assess(view, hit.workload).replaced_by
                 movers[hit.workload.uid] = Mover(hit.workload, hit, _may_park(view, hit.workload) and not disposable)
@@ -41,30 +40,8 @@ def choose(
         # They stay after all, which changes the room and the holds for the rest.
         for hit in futile:
             why = f"a requeue would not help: {survey.routes[hit.workload.uid].why}"
-            notices.extend(_left_alone(hit, "Stranded" if hit.stranded else "WaitingForCapacity", why))
+            notices.extend(refusals.left_alone(hit, "Stranded" if hit.stranded else "WaitingForCapacity", why))
             del movers[hit.workload.uid]
-
-
-def _left_alone(hit: Hit, reason: str, why: str) -> tuple[Notice, ...]:
-    key = (hit.workload.reserved_at, hit.nodes)
-    return tell(hit.workload, reason, f"{hit.cause}. The job is not requeued: {why}", key)
-
-
-def _refusal(view: View, hit: Hit, breaker_open: bool) -> tuple[str, str] | None:
-    workload = hit.workload
-    if workload.finished:
-        return "KilledByFault", "it had already failed for good. A higher backoffLimit would have saved it"
-    verdict = survival.assess(view, workload)
-    if verdict.code:
-        return verdict.code, verdict.why
-    if not hit.certain:
-        return ("PossiblyAffected", "it is not known whether it holds that device, and its pod there looks well")
-    if breaker_open:
-        return "BreakerOpen", "too many nodes failed at once, and the circuit breaker is open"
-    limit = view.settings.recovery.max_requeues_per_hour
-    if len(recovering.recent_requeues(view, workload, verdict.replaced_by)) >= limit:
-        return ("RequeueLimit", f"it has had the {limit} requeues that an hour allows (does it tolerate our taint?)")
-    return None
 
 
 def _may_park(view: View, workload: Workload) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from backstop_reconciler.index import NOBODY
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model import Node, Workload
 from backstop_reconciler.planning import capacity, fit, hold_changes, hold_places
 from backstop_reconciler.planning.affected import Hit
 from backstop_reconciler.planning.guarantee import Guarantors
@@ -58,9 +58,12 @@ def ledger(
     return found
 
 
+def open_nodes(view: View, losses: Mapping[str, Loss]) -> Iterable[Node]:
+    return (node for node in view.snapshot.nodes if capacity.is_open(node, losses.get(node.name)))
+
+
 def room(view: View, losses: Mapping[str, Loss], leaving: Collection[str], as_now: bool = False) -> fit.Room:
-    nodes = (node for node in view.snapshot.nodes if capacity.is_open(node, losses.get(node.name)))
-    found = fit.Room(nodes, view.index, as_now)
+    found = fit.Room(open_nodes(view, losses), view.index, as_now)
     found.evict(leaving)
     unbound = ((view.workload_of(pod), pod) for pod in view.pods_on[""] if pod.state == "live")
     found.line_up(

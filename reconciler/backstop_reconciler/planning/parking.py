@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from backstop_reconciler.model import Usage, Workload
@@ -15,7 +15,7 @@ EXHAUSTIVE_UP_TO = 8
 """Borrowers on one node. With more, the cheapest are taken until a pod fits."""
 
 NODES_COMPARED = 16
-"""In a large cluster only the nodes that look cheapest are compared, this many more than the pods."""
+"""In a large cluster only the nodes of the smallest borrowers are compared, this many more than the pods."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +32,9 @@ def search(
     eligible, emptied = borrowers.open_to(claimant, queue, ledger), Ledger(ledger.tree)
     if any(len(group.flavors) > 1 for group in queue.spec.groups):
         emptied = ledger.fork()
-        for uid in filter(eligible, borrowers.ranked):
-            emptied.remove(borrowers.ranked[uid])
+        for borrower in borrowers.in_order(ledger):
+            if eligible(borrower.uid):
+                emptied.remove(borrower)
     options = [forecast.forecast(book, claimant, queue, view.flavors) for book in (ledger, emptied)]
     aims = {repr(verdict.flavors): verdict for verdict in options if verdict.flavors}.values()
     found = (_Search(view, ledger, room, claimant, queue, borrowers, eligible, aim).run() for aim in aims)
@@ -105,7 +106,7 @@ class _Search:
     def _clear_nodes(self, shape: fit.Shape) -> bool:
         suits = self.room.suitable(shape.placement)
         options: dict[str, list[tuple[list[Workload], int]]] = {}
-        unseen = filter(suits, self.borrowers.nodes(shape))
+        unseen = filter(suits, self._nodes())
         changed: Collection[str] | None = None
         while left := self.room.seat(self.claimant.uid, shape, changed):
             shape = dataclasses.replace(shape, count=left)
@@ -126,13 +127,23 @@ class _Search:
             changed = self._take(min(ranked, key=lambda option: option[:2])[2])
         return True
 
+    def _candidates(self) -> Iterator[Workload]:
+        found = self.borrowers.in_order(self.start[0])
+        return (self.view.workloads[borrower.uid] for borrower in found if self.eligible(borrower.uid))
+
+    def _nodes(self) -> Iterator[str]:
+        seen: set[str] = set()
+        for borrower in self._candidates():
+            yield from sorted((homes := self.room.homes(borrower.uid)) - seen)
+            seen |= homes
+
     def _is_stale(self, group: Sequence[Workload]) -> bool:
         return any(map(self.ledger.lacks, group)) or not self._still_borrow(group)
 
     def _options(self, node: str, shape: fit.Shape) -> list[tuple[list[Workload], int]]:
         """For each number of pods that a set of this node's borrowers makes room for, the cheapest set."""
         tenants = filter(self.eligible, self.room.tenancy(node).tenants)
-        here = sorted((self.borrowers.ranked[uid] for uid in tenants), key=self.borrowers.order)
+        here = sorted((self.view.workloads[uid] for uid in tenants), key=self.borrowers.order)
         if not self.room.slots(node, shape, {w.uid for w in here}):
             return []
         sizes = range(1, len(here) + 1)
@@ -153,8 +164,7 @@ class _Search:
         return [(group, gain) for gain, group in best.items()]
 
     def _free_quota(self) -> bool:
-        for uid in filter(self.eligible, self.borrowers.ranked):
-            borrower = self.borrowers.ranked[uid]
+        for borrower in () if self.ledger.fits(self.queue, self.usage) else self._candidates():
             short = [what for what, n in self.usage.items() if not self.ledger.fits(self.queue, {what: n})]
             if not short:
                 break

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from backstop_reconciler.index import Roster
+from backstop_reconciler.index import Roster, roster
 from backstop_reconciler.model import FlavorResource, Queue, Quota, Usage, Workload
 
 NO_QUOTA = Quota(0)
@@ -47,7 +47,7 @@ class Account:
 
     @property
     def root(self) -> "Account":
-        return list(self.path())[-1]
+        return self.parent.root if self.parent else self
 
     def queues(self) -> Iterator["Account"]:
         if not self.is_cohort:
@@ -105,7 +105,7 @@ class Ledger:
         self._used: Counter[tuple[Account, FlavorResource]] = Counter()
         self._members: dict[str, tuple[Workload, ...]] = {}
         self._removed: set[str] = set()
-        for name, (members, usage) in (*(rosters or {}).items(), *((w.queue, Roster((w,), w.usage)) for w in more)):
+        for name, (members, usage, _) in (*(rosters or {}).items(), *((w.queue, roster([w])) for w in more)):
             if queue := tree.queues.get(name):
                 self._members[name] = self._members.get(name, ()) + members
                 self.charge(queue, usage)

@@ -37,7 +37,7 @@ class Router:
     ) -> None:
         self._view, self._ledger, self._room, self._moving = view, ledger, room, moving
         self._guarantors = guarantors
-        self._borrowers = Borrowers(view, ledger, room, self._guarantor)
+        self._borrowers = Borrowers(view, ledger, self._guarantor)
         self._served: set[Account] = set()
         self._heads: dict[Account, Workload] = {}
 
@@ -92,7 +92,7 @@ class Router:
         gentle = not any(survival.assess(view, victim).code for victim in verdict.victims if not victim.hold)
         if seated and gentle:
             return Route(Way.KUEUE, verdict)
-        may_park = may_park and not unsure and bool(self._guarantor(workload))
+        may_park = may_park and not unsure and queue.spec.policy.reclaim != "Never" and bool(self._guarantor(workload))
         if may_park and (found := parking.search(view, self._ledger, self._room, workload, queue, self._borrowers)):
             why = _why_not_kueue(verdict, seated)
             return Route(Way.PARK, dataclasses.replace(found.verdict, victims=found.borrowers), why)

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
@@ -23,6 +24,8 @@ class View:
         self.workloads: Mapping[str, Workload] = self.index.workloads
         self.unusual = sorted(self.index.unusual.values(), key=lambda w: w.rank)
         self.local_queues = {(queue.ref.namespace, queue.ref.name): queue for queue in snapshot.local_queues}
+        self.worked_out: dict[object, Any] = {}
+        """Passes over every node, which one plan would otherwise make several times."""
         self.our_checks = frozenset(check.ref.name for check in snapshot.checks if check.ours)
         self.pods_of, self.pods_on = self.index.pods_of, self.index.pods_on
 
@@ -36,6 +39,9 @@ class View:
             )
             for step in steps
         }
+        return self.replacing(changed)
+
+    def replacing(self, changed: dict[str, Workload]) -> "View":
         if not changed:
             return self
         later = copy.copy(self)

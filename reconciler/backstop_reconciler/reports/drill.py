@@ -19,7 +19,10 @@ def preview(view: View, name: str) -> dict[str, Any]:
     routes = {view.workloads[uid].ref: route for uid, route in plan.routes.items() if uid in here}
     refs = {workload.ref for workload in here.values()} - routes.keys()
     holds = (a for a in plan.actions if isinstance(a, actions.AddHold) and not a.hold.earmark_for)
+    before = view.snapshot.state.restarts
+    saved = (r for a in plan.actions if isinstance(a, actions.SaveState) for r in a.state.restarts.items())
     return {
+        "restarts": [{"job": r.job, "plan": r.cause} for key, r in saved if name in r.nodes and r != before.get(key)],
         "node": name,
         "mode": view.settings.mode,
         "holds": [{"queue": action.queue.name, "holds": str(action.hold)} for action in holds],
@@ -31,6 +34,6 @@ def preview(view: View, name: str) -> dict[str, Any]:
         "leftAlone": [
             {"workload": str(notice.about), "why": notice.message.partition("not requeued: ")[2] or notice.message}
             for notice in plan.notices
-            if notice.about in refs
+            if notice.about in refs or (notice.about.kind == "PodGroup" and name in notice.message)
         ],
     }

@@ -34,6 +34,10 @@ def status(view: View, namespace: str | None = None) -> dict[str, Any]:
     nodes = [node for node in view.snapshot.nodes if view.gpus(node.capacity) or node.record or node.fenced]
     nodes.sort(key=_naturally)
     jobs = [w for w in view.unusual if namespace in (None, w.ref.namespace) and not w.over]
+    recoveries = [(str(w.ref), w.recovery) for w in jobs if w.recovery]
+    recoveries += [
+        (r.job, r) for r in view.snapshot.state.restarts.values() if namespace in (None, r.job.partition("/")[0])
+    ]
     opened = view.snapshot.state.breaker_from
     return {
         "mode": view.settings.mode,
@@ -54,15 +58,8 @@ def status(view: View, namespace: str | None = None) -> dict[str, Any]:
             for what, amount in w.hold.usage.items()
         ],
         "recoveries": [
-            {
-                "workload": str(w.ref),
-                "phase": r.phase,
-                "outcome": r.outcome,
-                "since": timestamp(r.since),
-                "cause": r.cause,
-            }
-            for w in sorted(jobs, key=lambda w: (w.phase == "done", -(w.recovery.since if w.recovery else 0)))
-            if (r := w.recovery)
+            {"workload": name, "phase": r.phase, "outcome": r.outcome, "since": timestamp(r.since), "cause": r.cause}
+            for name, r in sorted(recoveries, key=lambda entry: (entry[1].phase == "done", -entry[1].since))
         ],
         "turnedBack": [{"workload": str(w.ref), "why": w.unfit.why} for w in jobs if w.unfit and w.unfit.waiting],
     }

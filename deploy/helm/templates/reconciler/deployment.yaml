@@ -32,6 +32,7 @@ spec:
             - --last-good=/etc/gpu-backstop/published/last-good.yaml
             - --listen=[::]:9440
             - --metrics=:9441
+            - --volcano-configmap={{ .Values.volcano.configMap }}
             {{- if .Values.reconciler.tlsSecret }}
             - --tls-dir=/etc/gpu-backstop/tls
             {{- end }}

@@ -1,0 +1,137 @@
+"""The public report, its suggested fixes, and the other things that block Volcano's reclaim."""
+
+import json
+import time
+
+import pytest
+
+from backstop_core.settings import Settings
+from backstop_reconciler.doctor import examination
+from backstop_reconciler.inputs import files
+from tests.doctor.cases import node
+from tests.volcano import build
+from tests.volcano.build import GPU, REST, configmap, configuration, queue, running, vcjob
+
+OLD, NEW = "v1.12.1", "v1.15.1"
+ONE = {GPU: 1}
+OWNER = queue("proj2-gpu", deserved=ONE, capability=ONE, reclaimable=False)
+LENDER = queue("reclaimable-gpu", capability=ONE)
+
+
+def report(text, claimant_queue="proj2-gpu", queues=(OWNER, LENDER), cpu=0):
+    jobs = [*running("borrower", "reclaimable-gpu", ["n0"], cpu=cpu), *running("claim", claimant_queue, [""], cpu=cpu)]
+    return [configmap(text), *queues, node("n0", 1), *jobs]
+
+
+@pytest.fixture
+def examine(tmp_path):
+    def run(items, version=NEW):
+        (tmp_path / "dump.json").write_text(json.dumps(items))
+        subject = files.collect([tmp_path / "dump.json"]).subject(live=False)
+        found = examination.examine(subject, Settings.model_validate({"volcano": {"version": version}}), time.time())
+        codes = sorted(f.code.removeprefix("volcano-") for f in found.findings if f.severity != "info")
+        return [entry.outcome for entry in found.pending], codes, found
+
+    return run
+
+
+WITH_MEM = queue("proj2-gpu", deserved={**ONE, "cpu": 100, "mem": "100Ti"})
+GATED = report(configuration(["conformance", build.GANG_OFF], ["overcommit", "capacity"]))
+GATED[-2] = {**GATED[-2], "status": {"phase": "Pending"}}
+CASES = {
+    "as reported": (report(build.REPORTED, "proj1-gpu"), ["queue-missing", "victim-deserved-hole"], ["queue-missing"]),
+    "names fixed": (report(build.REPORTED), ["victim-deserved-hole"], None),
+    "first suggestion": (
+        report(build.FIRST_SUGGESTION),
+        ["gang-veto", "victim-deserved-hole", "wrong-switch"],
+        ["gang-veto", "wrong-switch"],
+    ),
+    "second suggestion": (report(build.SECOND_SUGGESTION), ["config-invalid"], ["config-invalid"]),
+    "no reclaim action": (report(build.SOUND.replace(" reclaim,", "")), ["no-reclaim-action"], ["no-reclaim-action"]),
+    "pods that ask for cpu": (report(build.REPORTED, cpu=1), ["deserved-hole"], None),
+    "the overcommit gate": (GATED[:-1], ["overcommit-gate"], ["overcommit-gate"]),
+    "a misspelt action": (
+        report(build.SOUND.replace("backfill", "gangReclaim")),
+        ["victim-deserved-hole"],
+        ["config-invalid"],
+    ),
+    "a misspelt switch": (
+        report(build.SOUND.replace("enableReclaimable", "enabledReclaimable")),
+        ["gang-veto", "unknown-switch", "victim-deserved-hole"],
+        ["gang-veto", "unknown-switch"],
+    ),
+    "a closed queue": (
+        report(build.SOUND, queues=({**OWNER, "status": {"state": "Closed"}}, LENDER)),
+        ["queue-closed"],
+        ["queue-closed"],
+    ),
+    "a lender that is not reclaimable": (
+        report(build.SOUND, queues=(OWNER, queue("reclaimable-gpu", reclaimable=False))),
+        [],
+        [],
+    ),
+}
+
+
+@pytest.mark.parametrize("version", [OLD, NEW])
+@pytest.mark.parametrize("name", CASES)
+def test_what_blocks_reclaim(examine, name, version):
+    """None means that it reclaims, with nothing to report."""
+    items, old, new = CASES[name]
+    expected = old if version == OLD else new
+    assert examine(items, version)[:2] == ((["reclaims"], []) if expected is None else (["blocked"], expected))
+
+
+@pytest.mark.parametrize("version", [OLD, NEW])
+def test_the_second_suggestion_works_once_mended_by_letting_conformance_decide(examine, version):
+    outcomes, codes, found = examine(report(build.SECOND_MENDED), version)
+    assert (outcomes, codes, found.pending[0].victims) == (["reclaims"], ["deserved-bypassed"], ("default/borrower",))
+
+
+def test_an_invalid_configuration_is_placed(examine):
+    [finding] = examine(report(build.SECOND_SUGGESTION))[2].findings
+    assert "volcano-scheduler.conf:6:" in finding.message
+
+
+def test_mem_is_dropped_so_pods_that_ask_for_memory_are_still_barred(examine):
+    items = report(build.REPORTED, queues=(WITH_MEM, LENDER), cpu=1)
+    items[-1]["spec"]["containers"][0]["resources"]["limits"]["memory"] = "1Gi"
+    outcomes, codes, found = examine(items, OLD)
+    assert (outcomes, codes) == (["blocked"], ["deserved-hole", "unknown-resource"])
+    assert [finding.fix for finding in found.findings] == [
+        "Add to deserved at least memory: 1Gi",
+        "Write memory for mem",
+    ]
+
+
+@pytest.mark.parametrize(("version", "outcome"), [("v1.12.1", "blocked"), ("v1.12.3", "reclaims")])
+def test_an_explicit_zero_works_from_1_12_3(examine, version, outcome):
+    assert examine(report(build.REPORTED, queues=(OWNER, queue("reclaimable-gpu", deserved={GPU: 0}))), version)[0] == [
+        outcome
+    ]
+
+
+def test_proportion_ignores_deserved(examine):
+    assert "deserved-ignored" in examine(report(configuration([build.GANG_OFF, "proportion"], REST)))[1]
+
+
+def test_bare_manifests_and_the_version_in_an_image(cli, tmp_path):
+    container = {"name": "s", "image": "example.com:5000/volcanosh/vc-scheduler:v1.12.1"}
+    scheduler = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "volcano-scheduler"}}
+    scheduler["spec"] = {"template": {"spec": {"containers": [container]}}}
+    jobs = [vcjob("borrower", "reclaimable-gpu", gpus=1, cpu=0), vcjob("claim", "proj2-gpu", gpus=1, cpu=0)]
+    (tmp_path / "all.json").write_text(json.dumps([scheduler, OWNER, LENDER, *jobs]))
+    (tmp_path / "scheduler.yaml").write_text(build.REPORTED)
+
+    old, new = (cli("doctor", "-f", tmp_path, "-o", "json", *flags) for flags in ([], ["--volcano-version", NEW]))
+
+    assert [finding["code"] for finding in json.loads(old.stdout)["findings"]] == ["volcano-victim-deserved-hole"]
+    assert (old.returncode, new.returncode, json.loads(new.stdout)["pending"][0]["outcome"]) == (1, 0, "reclaims")
+
+
+def test_a_running_owner_is_rehearsed_with_no_one_waiting(examine):
+    jobs = [*running("owner", "proj2-gpu", ["n0"]), *running("borrower", "reclaimable-gpu", ["n1"])]
+    cluster = [OWNER, LENDER, node("n0", 1), node("n1", 1), *jobs]
+    _, codes, found = examine([configmap(build.SOUND), *cluster])
+    assert (codes, found.guarantees[0].outcome, found.guarantees[0].victims) == ([], "recovers", ("default/borrower",))
+    assert examine([configmap(build.FIRST_SUGGESTION), *cluster])[1] == ["gang-veto", "wrong-switch"]

@@ -1,0 +1,177 @@
+"""A cluster that has no scheduler, then real Volcano, then Kueue too. The tests run in order, as its story."""
+
+import json
+
+import pytest
+
+from backstop_core.kube import ApiError, Kube
+from backstop_sandbox import manifests, objects, sandbox, tools
+from backstop_sandbox.observer import observing
+from backstop_sandbox.proxy import proxying
+from backstop_sandbox.volcano_manager import VolcanoManager
+from tests.e2e.world import CHART, World, helm
+from tests.volcano import build
+from tests.volcano.build import GPU, queue, vcjob
+
+JOBS = "/apis/batch.volcano.sh/v1alpha1/namespaces/default/jobs"
+SETTINGS = {"recovery": {"maxRequeuesPerHour": 99}, "volcano": {"version": "v1.14.1"}}
+
+
+async def chart(box, kueue, volcano):
+    values = f"--set=reconciler.replicas=0,kueue.enabled={kueue},volcano.enabled={volcano}".lower()
+    (box.plane.folder / "values.json").write_text(f'{{"settings": {World.settings_text(SETTINGS)}}}')
+    flags = ["--install", "--create-namespace", "--force-conflicts", values, f"--values={box.plane.folder}/values.json"]
+    await helm(box, "upgrade", "gpu-backstop", CHART, *flags)
+
+
+class Story(World):
+    volcano = None
+
+    async def with_volcano(self, configuration):
+        if not self.volcano:
+            await chart(self.box, kueue=False, volcano=True)
+            self.volcano = VolcanoManager(self.box.plane, self.kube, await tools.build(tools.VOLCANO))
+            await self.volcano.install()
+        await self.mend(*self.seen.fenced())
+        await self._purge_all([("batch.volcano.sh/v1alpha1", "Job", "default"), ("v1", "Pod", "default")])
+        await self.volcano.schedule(configuration)
+        await self.apply(queue("own", deserved={GPU: 32}, reclaimable=False), queue("lend"))
+
+        async def is_open():
+            queues = (await self.kube.get(manifests.path(build.SCHEDULING, "Queue")))["items"]
+            return all(item.get("status", {}).get("state") == "Open" for item in queues)
+
+        await self.until("the queues to open", is_open)
+        await self.until("the reconciler to see it", lambda: self.measures('scheduler_ready{scheduler="volcano"}', 1))
+
+    async def fill(self, **gang):
+        for item in (vcjob("gang", "own", 2, grace=1, **gang), vcjob("b1", "lend"), vcjob("b2", "lend")):
+            await self.until("the webhook to know the queue", lambda item=item: self.submitted(item))
+            await self.runs(item["metadata"]["name"], item["spec"]["minAvailable"])
+
+    async def submitted(self, item):
+        return await self.kube.request("POST", JOBS, item)
+
+    async def status(self, name):
+        found = (await self.kube.get(f"{JOBS}/{name}"))["status"]
+        return found["state"]["phase"], found.get("retryCount", 0), found.get("version", 0)
+
+
+@pytest.fixture(scope="module")
+async def _story(tmp_path_factory):
+    folder, text = tmp_path_factory.mktemp("volcano"), World.settings_text(SETTINGS)
+    bare = sandbox.running(
+        await tools.install(), folder, text, install=lambda box: chart(box, False, False), kueue=False
+    )
+    async with bare as box, observing(box) as seen:
+        await box.add_machines({f"gpu-{index}": 8 for index in range(4)})
+        yield Story(box, seen, folder)
+
+
+@pytest.fixture
+def world(_story):
+    yield _story
+    print(_story.log("reconciler")[-6000:])
+
+
+def complaints(world):
+    lines = [json.loads(line) for line in world.log("reconciler").splitlines()]
+    return [line for line in lines if line["level"] != "info" and "forbidden" in str(line)]
+
+
+async def test_with_neither_scheduler_it_still_grants_fences_and_lacks_no_right(world):
+    world.box.machines["gpu-0"].hardware.fail_nic(0)
+    await world.until("the granted fence", world.seen.fenced)
+    assert complaints(world) == []
+    assert "neither Kueue nor Volcano" in await world.cli("doctor", status=2)
+
+
+@pytest.mark.parametrize(
+    "policies",
+    [[], [{"event": "PodEvicted", "action": "RestartJob"}, {"event": "PodFailed", "action": "RestartJob"}]],
+    ids=["plain", "restart policy"],
+)
+async def test_a_gang_is_restarted_once_with_no_retry_and_volcano_reclaims(world, policies):
+    await world.with_volcano(build.SOUND)
+    await world.fill(policies=policies)
+    report = await world.json("doctor")
+    assert (report["findings"], report["guarantees"][0]["outcome"]) == ([], "recovers")
+    uids, writes = {pod["metadata"]["uid"] for pod in world.seen.pods("gang")}, []
+
+    async with proxying(world.box.plane) as proxy:
+
+        async def die_once(request):
+            if "/pods/" in request.path:
+                writes.append(request.path)
+                if len(writes) == 1:
+                    proxy.refuses = lambda request: True
+                    await world.box.processes.stop("reconciler")
+
+        proxy.wrote = die_once
+        await world.box.start_reconciler(proxy.kubeconfig(await world.account("reconciler")))
+        node = await world.fail_under("gang")
+        await world.until("its first write to a pod", lambda: writes)
+        await world.box.start_reconciler()
+
+    await world.until("new pods", lambda: len({p["metadata"]["uid"] for p in world.seen.pods("gang")} - uids) == 2)
+    assert node not in world.seen.nodes_of("gang")
+    assert len(world.seen.pods("b1") + world.seen.pods("b2")) == 1
+
+    async def recovered():
+        found = (await world.json("status", status=1))["recoveries"]
+        return found[0]["outcome"] == "Recovered"
+
+    await world.until("the end of the recovery", recovered)
+    state = await world.kube.get("/api/v1/namespaces/gpu-backstop/configmaps/gpu-backstop-state")
+    assert {len(record["requeues"]) for record in json.loads(state["data"]["state.json"])["restarts"].values()} == {1}
+    assert (await world.status("gang"))[1:] == (0, 0)
+    assert complaints(world) == []
+
+
+async def test_a_gang_veto_is_told_and_the_doctors_fix_lifts_it(world):
+    await world.with_volcano(build.FIRST_SUGGESTION)
+    await world.fill()
+
+    await world.fail_under("gang")
+
+    assert "gang plugin keeps" in await world.told("gang", "ReclaimBlocked")
+    report = await world.json("doctor", status=1)
+    assert [finding["code"] for finding in report["findings"]] == ["volcano-gang-veto", "volcano-wrong-switch"]
+    assert not world.seen.pods("gang")
+    await world.volcano.schedule(build.SOUND)
+    await world.runs("gang", 2)
+
+
+async def test_the_reporters_layout_reclaims_and_an_abort_policy_is_not_tripped(world):
+    await world.with_volcano(build.REPORTED)
+    await world.fill(policies=[{"event": "PodEvicted", "action": "AbortJob"}])
+    assert (await world.json("doctor", status=1))["guarantees"][0]["outcome"] == "left-alone"
+
+    await world.fail_under("gang")
+    assert "AbortJob" in await world.told("gang", "WouldNotSurvive")
+    await world.submitted(vcjob("claim", "own"))
+
+    await world.runs("claim", 1)
+    assert await world.status("gang") == ("Running", 0, 0)
+
+
+async def test_with_both_each_job_is_recovered_by_its_own_scheduler(world):
+    await world.with_volcano(build.SOUND)
+    await chart(world.box, kueue=True, volcano=True)
+    await world.box.add_kueue({})
+    await world.apply(objects.flavor(), *objects.queue("q", 8))
+    await world.run(objects.job("batch", "q"))
+    await world.submitted(vcjob("gang", "own"))
+    await world.runs("gang", 1)
+
+    for name in ("batch", "gang"):
+        await world.fail_under(name)
+
+    for name in ("batch", "gang"):
+        await world.runs(name, 1)
+    async with await Kube.connect(await world.account("reconciler")) as kube:
+        with pytest.raises(ApiError, match="only the pods of a PodGroup"):
+            await kube.request(
+                "DELETE", manifests.path_of({**world.seen.pods("batch")[0], "apiVersion": "v1", "kind": "Pod"})
+            )
+    assert complaints(world) == []

@@ -1,0 +1,129 @@
+"""Which gangs are restarted, how, and only once."""
+
+import dataclasses
+
+import pytest
+
+from backstop_reconciler.inputs.collector import Collector
+from backstop_reconciler.planning import actions
+from tests.planning.build import Cluster
+from tests.volcano import build
+from tests.volcano.build import GPU, configmap, group, queue, running
+
+QUEUES = [queue("own", deserved={GPU: 32}), queue("lend")]
+RESTART = {"event": "PodEvicted", "action": "RestartJob"}
+
+
+class Gangs(Cluster):
+    """A gang on n0 and n1, whose GPU on n0 has failed, and a borrower on n2."""
+
+    def __init__(self, gang=None, queues=QUEUES, conf=build.SOUND, borrower="lend", **settings):
+        super().__init__(nodes=3, **settings)
+        self.items = [configmap(conf), *queues, *(gang or self.gang()), *running("b", borrower, ["n2"], 8)]
+        self.done = []
+        self.fail("n0", "gang-0")
+
+    @staticmethod
+    def gang(**spec):
+        return running("gang", "own", ["n0", "n1"], 8, **spec)
+
+    def take(self):
+        collector = Collector()
+        for item in self.items:
+            collector.add(item, "test")
+        return dataclasses.replace(collector.subject(False).snapshot, nodes=list(self.nodes.values()), state=self.state)
+
+    def apply(self, action):
+        if isinstance(action, actions.TagPod | actions.DeletePod):
+            self.done.append((type(action).__name__, action.pod.name))
+            meta = next(i for i in self.items if i["metadata"]["name"] == action.pod.name)["metadata"]
+            if isinstance(action, actions.TagPod):
+                meta["annotations"][action.annotation] = "true"
+            else:
+                meta["deletionTimestamp"] = "2025-01-01T00:00:00Z"
+        else:
+            super().apply(action)
+
+    def run(self, *pauses):
+        for pause in pauses or (0, 0, 0, 0):
+            self.step(pause)
+        return self.done
+
+    def replace_pods(self, *on):
+        for item, node in zip((i for i in self.items if i["metadata"]["name"].startswith("gang-")), on, strict=True):
+            item["metadata"] = {
+                **item["metadata"],
+                "uid": f"new {item['metadata']['name']}",
+                "creationTimestamp": "2000-01-01T00:00:00Z",
+            }
+            del item["metadata"]["deletionTimestamp"]
+            item["spec"]["nodeName"] = node
+
+
+DELETED = [("DeletePod", "gang-0"), ("DeletePod", "gang-1")]
+TAGGED = [("TagPod", "gang-0"), ("TagPod", "gang-1")]
+
+
+def test_it_is_recorded_first_done_once_and_closed():
+    cluster = Gangs()
+    assert cluster.run(0) == []
+    assert sorted(cluster.run(0, 1, 1, 60)) == DELETED
+    assert "Volcano can reclaim from default/b" in cluster.told("gang")["Requeued"]
+    cluster.replace_pods("n1", "n2")
+    assert sorted(cluster.run()) == DELETED
+    assert [record.outcome for record in cluster.state.restarts.values()] == ["Recovered"]
+    cluster.run(3600)
+    assert cluster.state.restarts == {}
+
+
+@pytest.mark.parametrize(
+    ("retries", "version", "soon", "later"),
+    [(0, "", TAGGED, DELETED), (2, "", TAGGED, []), (1, "v1.12.1", DELETED, []), (2, "v1.12.1", [], [])],
+    ids=["the annotation first", "only the annotation", "old and affordable", "old and out of retries"],
+)
+def test_a_restart_policy_never_costs_the_last_retry(retries, version, soon, later):
+    cluster = Gangs(Gangs.gang(policies=[RESTART], status={"retryCount": retries}), volcano={"version": version})
+    assert sorted(cluster.run()) == soon
+    assert sorted(cluster.run(20, 0)[len(soon) :]) == later
+
+
+BATCH_JOB = {"apiVersion": "batch/v1", "kind": "Job", "name": "gang", "uid": "j", "controller": True}
+OWNED = [
+    {**BATCH_JOB, "metadata": {"name": "gang", "uid": "j"}},
+    *group("gang", "own", ["n0", "n1"], 8, owner=BATCH_JOB),
+]
+OPTED_OUT = Gangs.gang()
+OPTED_OUT[0]["metadata"]["labels"] = {"gpu-backstop/ignore": "true"}
+LEFT_ALONE = {
+    "abort on eviction": ({"gang": Gangs.gang(policies=[{**RESTART, "action": "AbortJob"}])}, "WouldNotSurvive"),
+    "terminate on anything": (
+        {"gang": Gangs.gang(policies=[{"events": ["*"], "action": "TerminateJob"}])},
+        "WouldNotSurvive",
+    ),
+    "abort on the kill code": (
+        {"gang": Gangs.gang(policies=[{"exitCode": 137, "action": "AbortJob"}])},
+        "WouldNotSurvive",
+    ),
+    "bare pods": ({"gang": list(group("gang", "own", ["n0", "n1"], 8))}, "WouldNotSurvive"),
+    "a batch Job": ({"gang": OWNED}, "WouldNotSurvive"),
+    "already restarting": ({"gang": Gangs.gang(status={"state": {"phase": "Restarting"}})}, "AlreadyStopping"),
+    "a closed queue": ({"queues": [{**QUEUES[0], "status": {"state": "Closed"}}]}, "QueueClosed"),
+    "opted out": ({"gang": OPTED_OUT}, "OptedOut"),
+    "observe mode": ({"mode": "observe"}, "WouldRequeue"),
+    "an open breaker": ({"breaker": {"nodes": 0}}, "BreakerOpen"),
+    "the cap": ({"recovery": {"maxRequeuesPerHour": 0}}, "RequeueLimit"),
+}
+
+
+@pytest.mark.parametrize(("set_up", "reason"), LEFT_ALONE.values(), ids=LEFT_ALONE)
+def test_left_alone(set_up, reason):
+    cluster = Gangs(**set_up)
+    assert (cluster.run(), list(cluster.told("gang"))) == ([], [reason])
+
+
+def test_blocked_reclaim_is_told_with_its_fix():
+    cluster = Gangs(conf=build.FIRST_SUGGESTION)
+    cluster.run()
+    cluster.replace_pods("", "")
+    cluster.run(10)
+    assert "Fix: Set enableReclaimable: false on gang" in cluster.told("gang")["ReclaimBlocked"]
