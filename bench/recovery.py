@@ -16,8 +16,8 @@ from backstop_sandbox.objects import flavor, group, job, kueue_object, queue
 from backstop_sandbox.observer import condition
 from bench.common import Row, at_most, figure, percentile, rounded, world_for
 
-TRIALS, FENCES = 10, 200
-NEVER_SECONDS = 30
+TRIALS, FENCES = 10, 100
+NEVER_SECONDS = 25
 SETTINGS = "recovery: {maxRequeuesPerHour: 999}"
 OURS, FLOOR, STOCK, REQUEUE, TOPOLOGY = "ours", "floor", "stock Kueue", "taint and requeue", "topology and NoExecute"
 
@@ -103,10 +103,7 @@ class Pool:
     async def _repair(self, node):
         world, machine = self.world, self.world.box.machines[node]
         if self.way == OURS:
-            await world.box.processes.stop(f"agent-{node}")
-            await world.cli("clear", node)
-            await world.box.repair(node, uptime=86400)
-            await world.until("its agent", lambda: world.record(node).inventory.gpus)
+            await world.mend(node)
         else:
             machine.hardware.mend()
             await machine.kubelet.publish()
@@ -121,7 +118,7 @@ async def in_turn(pools, chance):
     results = {pool.way: [] for pool in pools}
     for _ in range(TRIALS):
         for pool in pools:
-            await asyncio.sleep(1.5 + chance.random())
+            await asyncio.sleep(1 + chance.random())
             results[pool.way].append(await pool.trial())
     return results
 

@@ -114,7 +114,8 @@ class Requeue(Stock):
         if for_whom:
             self.evicted.add(name)
             self.paid_for[for_whom] += 1
-            self.tally["evictions"] += 1
+            self.tally["borrowers evicted"] += 1
+            self.tally["their GPUs"] += gpus(self.cluster.workloads[name])
 
     def settle(self):
         self.turn()

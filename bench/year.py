@@ -107,7 +107,15 @@ async def run(options):
         curves[name] = list(replay(simulated, events, restart_seconds))
         yield figure(f"{name}: guaranteed GPU-hours lost", curves[name][-1][1])
         yield figure(f"{name}: borrower GPU-hours evicted", curves[name][-1][2])
-        for key in ("guaranteed restarts", "retries", "evictions", "in vain", "parked", "breaker trips"):
+        for key in (
+            "guaranteed restarts",
+            "retries",
+            "borrowers evicted",
+            "their GPUs",
+            "in vain",
+            "parked",
+            "breaker trips",
+        ):
             value, judged = simulated.tally[key], name == "ours" and key in ("in vain", "breaker trips")
             if name == "ours" or key not in ("parked", "breaker trips"):
                 yield at_most(f"{name}: {key}", value, "", 0) if judged else figure(f"{name}: {key}", value)

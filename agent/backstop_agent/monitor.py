@@ -1,6 +1,7 @@
 """Feeds the state machine from the sources. Each runs on its own, so a hung one stops no other."""
 
 import asyncio
+import functools
 import os
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -61,7 +62,7 @@ class Monitor:
         self._port_memory: nics.Memory = {}
         self._kubelet = Kubelet(paths.pod_resources, paths.sysfs)
         self._prober = Prober(paths.driver_roots, self._on_nvml_xid)
-        self._name_pods, self._poll_pods = asyncio.Event(), asyncio.Event()
+        self._name_pods, self._poll_pods, self._probe = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     @property
     def settings(self) -> Settings:
@@ -81,6 +82,7 @@ class Monitor:
         if (theirs := node.record) and theirs.cleared_at > self.health.record.cleared_at:
             self._gpu_memory, self._port_memory = gpus.Memory(self._gpu_memory.driver_since), {}
             self._update(health.on_clear(self.health, theirs))
+            self._probe.set()
         if node.status.allocatable != before.status.allocatable:
             self._poll_pods.set()
         self._follow_drill()
@@ -151,13 +153,15 @@ class Monitor:
         async for records in kmsg.follow(descriptor):
             new, now, detection = self.health, time.time(), self.settings.detection
             previous: Logged | None = None
+            # A storm is a few lines over and over.
+            read = functools.cache(functools.partial(kernel_log.read, settings=detection))
             cursor = new.record.cursor
             for record in records:
                 if last is not None and record.sequence > last + 1:
                     log.warning("the kernel log overran", records_lost=record.sequence - last - 1)
                 last = record.sequence
                 if record.from_kernel and record.sequence > cursor and log_formats.may_matter(record.message):
-                    item, unfinished = kernel_log.read(record.message, unfinished, detection)
+                    item, unfinished = read(record.message, unfinished)
                     if item and item != previous:
                         age = now - self._booted_at - record.seconds
                         new, previous = health.on_log(new, item, now, detection, age), item
@@ -185,7 +189,7 @@ class Monitor:
             if well and poll.answered:
                 inventory = replace(inventory, resources=self._capacity() or inventory.resources)
             self._update(health.on_poll(self.health.with_record(inventory=inventory), poll, now, detection))
-            await asyncio.sleep(detection.poll_interval)
+            await wait_for_event(self._probe, detection.poll_interval)
 
     def _capacity(self) -> Mapping[str, int]:
         capacity = quantity.parse_all(self._node.status.capacity)

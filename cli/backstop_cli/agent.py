@@ -1,5 +1,6 @@
 """`agent`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +36,8 @@ def agent(
     ] = None,
 ) -> None:
     """Run the node agent."""
+    # structlog would load rich for a renderer that we do not use, at 5 MiB on every node.
+    sys.modules["rich"] = None  # type: ignore[assignment]
     from backstop_agent import monitor, service, stream
     from backstop_core import settings_file
     from backstop_core.service import log_as_json, run_until_signal

@@ -82,9 +82,12 @@ def _from_yaml(text: str, place: str) -> list[tuple[str, Any]]:
 
 
 def _hint(text: str, error: yaml.MarkedYAMLError) -> str:
-    """An unclosed quote swallows lines up to the next quote, and the parser stumbles only there."""
+    """What pasting does. An unclosed quote swallows lines up to the next quote, and the parser stumbles only there."""
     last = error.problem_mark.line if error.problem_mark else 0
     recent = list(enumerate(text.split("\n", last + 1)[: last + 1], 1))[-200:]
+    for sign, hint in (("```", "a Markdown fence"), ("\t", "a tab"), ("\xa0", "a no-break space")):
+        if found := next((number for number, line in recent[-2:] if sign in line), None):
+            return f"; line {found} has {hint}"
     for number, line in recent:
         if re.search(r"""(: |- )("[^"]*|'[^']*)$""", line) and not line.lstrip().startswith("#"):
             return f"; is the quote on line {number} closed?"

@@ -35,7 +35,8 @@ def free_port() -> int:
 def child_env(**extra: str) -> dict[str, str]:
     """Nothing ambient that could lead a child to another cluster or through a proxy."""
     kept = {key: os.environ[key] for key in ("PATH", "LANG", "LD_LIBRARY_PATH") if key in os.environ}
-    return {**kept, **extra}
+    # Go's servers spend much of a small machine on collecting garbage.
+    return {**kept, "GOGC": "400", "GOMEMLIMIT": "1500MiB", **extra}
 
 
 class ControlPlane:
@@ -116,6 +117,7 @@ class ControlPlane:
             f"--token-auth-file={self.keys / 'tokens.csv'}",
             "--authorization-mode=RBAC",
             "--allow-privileged",
+            "--enable-priority-and-fairness=false",
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
             f"--service-account-issuer={self.server}",

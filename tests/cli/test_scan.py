@@ -15,7 +15,7 @@ LOG = """\
                NVRM: (PCI ID: 10de:26b5) installed in this system has
                NVRM: fallen off the bus and is not responding to commands.
 [  912.300000] usb 1-1: café
-[  913.000000] NVRM: Xid (PCI:0000:3b:00): 94, pid=1, name=[red]\x1b[2J, Contained: SM (0x1). RST: No, D-RST: Yes
+[  913.000000] NVRM: Xid (PCI:0000:3b:00): 94, pid=1, name=a, [red]\x1b[2J, Contained: SM (0x1). RST: No, D-RST: Yes
 [  914.000000] NVRM: Xid (PCI:0000:5d:00): 13, pid=4242, name=train, Graphics Exception"""
 FORMS = {
     "CRLF": LOG.replace("\n", "\r\n").encode(),
@@ -52,7 +52,7 @@ def test_json_and_text(cli):
     }
     text = cli("scan", "--kmsg", "-", input=LOG).stdout
     assert text.startswith("Status: failed\n")
-    assert "name=[red]" in text
+    assert "([red]" in text
     assert "\x1b" not in text
 
 

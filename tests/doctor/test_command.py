@@ -70,6 +70,7 @@ BAD = {
         yaml.safe_dump_all([cohort("a", parentName="b"), cohort("b", parentName="a")]),
         r"file:\d+: .*b -> a -> b",
     ),
+    "pasted": (ONE.replace("kind: ", "kind:\xa0"), "line 2 has a no-break space"),
     "empty": ("# nothing\n", "file: the file is empty"),
     "alias bomb": (BOMB, r"file:\d+:\d+: an alias expands"),
     "deep": ("[" * 100_000, r"file:1:\d+: .*nest"),

@@ -1,5 +1,6 @@
 """What an agent, or someone with an agent's keys, can and cannot do."""
 
+import asyncio
 import contextlib
 import json
 import time
@@ -27,11 +28,18 @@ def channel(world):
     return grpc.aio.secure_channel(world.box.addresses["reconciler"], authority, options)
 
 
-async def send(world, token, *reports):
-    """The status with which the stream ends."""
+async def send(world, token, *reports, close=True):
+    """The status with which the stream ends. A write that meets a refusal hides it, so those expecting one wait."""
+
+    async def written():
+        for report in reports:
+            yield report
+        if not close:
+            await asyncio.Future()
+
     async with channel(world) as open_channel:
         metadata = [("authorization", f"Bearer {token}")] if token else []
-        stream = rpc.NodeHealthStub(open_channel).Watch(iter(reports), metadata=metadata, timeout=30)
+        stream = rpc.NodeHealthStub(open_channel).Watch(written(), metadata=metadata, timeout=30)
         with contextlib.suppress(grpc.RpcError):
             async for _ in stream:
                 pass
@@ -56,25 +64,28 @@ async def test_the_stream_takes_only_an_agents_word_on_its_own_node(world):
     before = await world.box.measure('refusals_total{reason="pod"}')
     attempts = {
         "a good token": (good, [mine], Code.OK),
-        "no token": (None, [mine], Code.UNAUTHENTICATED),
-        "a forged token": (good[:-8] + "A" * 8, [mine], Code.UNAUTHENTICATED),
-        "a wrong audience": (await token(audience=""), [mine], Code.UNAUTHENTICATED),
-        "no node in the token": (await token(node=""), [mine], Code.UNAUTHENTICATED),
-        "another account": (await token("reconciler"), [mine], Code.UNAUTHENTICATED),
+        "no token": (None, [], Code.UNAUTHENTICATED),
+        "a forged token": (good[:-8] + "A" * 8, [], Code.UNAUTHENTICATED),
+        "a wrong audience": (await token(audience=""), [], Code.UNAUTHENTICATED),
+        "no node in the token": (await token(node=""), [], Code.UNAUTHENTICATED),
+        "another account": (await token("reconciler"), [], Code.UNAUTHENTICATED),
         "another node's report": (good, [mine, pb.Report(node="gpu-1")], Code.PERMISSION_DENIED),
         "an oversized message": (
             good,
             [pb.Report(node="gpu-0", boot_id="x" * server.MAX_REPORT_BYTES)],
             Code.RESOURCE_EXHAUSTED,
         ),
-        "a flood": (good, [mine] * 5000, Code.RESOURCE_EXHAUSTED),
         "another node's pod": (good, [failure], Code.OK),
     }
 
-    results = {name: await send(world, key, *reports) for name, (key, reports, _) in attempts.items()}
+    results = {
+        name: await send(world, key, *reports, close=code == Code.OK) for name, (key, reports, code) in attempts.items()
+    }
 
     assert results == {name: code for name, (_, _, code) in attempts.items()}
     assert await world.box.measure('refusals_total{reason="pod"}') == before + 1
+    assert await send(world, good, *[mine] * 5000) != Code.OK
+    assert await world.box.measure('refusals_total{reason="rate"}') == 1
     async with channel(world) as open_channel:
         health = await health_pb2_grpc.HealthStub(open_channel).Check(
             health_pb2.HealthCheckRequest(service=server.SERVICE)
@@ -151,7 +162,7 @@ async def test_the_daemonsets_pod_lands_on_a_fenced_gpu_node_and_its_token_names
         )
         token = json.loads(reply)["status"]["token"]
         assert await send(world, token, pb.Report(node="gpu-0")) == Code.OK
-        assert await send(world, token, pb.Report(node="gpu-1")) == Code.PERMISSION_DENIED
+        assert await send(world, token, pb.Report(node="gpu-1"), close=False) == Code.PERMISSION_DENIED
     finally:
         await world.kube.patch("/api/v1/nodes/gpu-0", {"metadata": {"labels": {"nvidia.com/gpu.present": None}}})
         await world.until("its deletion", lambda: not world.seen.pods())

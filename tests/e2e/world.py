@@ -17,7 +17,7 @@ from backstop_sandbox.observer import condition, job_name
 from backstop_sandbox.sandbox import PROGRAM
 
 QUICK = {
-    "detection": {"pollInterval": "300ms", "confirmPolls": 2, "clearAfter": "300ms", "bootGrace": "0s"},
+    "detection": {"pollInterval": "500ms", "confirmPolls": 2, "clearAfter": "300ms", "bootGrace": "0s"},
     "recovery": {"withdrawnFor": "1s", "strandedFor": "1s"},
 }
 CHART = Path(__file__).parents[2] / "deploy" / "helm"

@@ -24,8 +24,11 @@ INFINIBAND_STATES: dict[str, Literal["up", "down", "waiting"]] = {
 
 def _text(path: str) -> str:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(4096).decode(errors="replace").strip()
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 4096).decode(errors="replace").strip()
+        finally:
+            os.close(descriptor)
     except OSError:
         return ""
 
