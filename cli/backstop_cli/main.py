@@ -37,7 +37,12 @@ def main() -> None:
     # gRPC's own log would interleave with ours.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
-        app()
+        try:
+            app()
+        except ModuleNotFoundError as missing:
+            if not str(missing.name).startswith("backstop_"):
+                raise
+            raise BackstopError("this command is not in this image, which holds one service only") from missing
     except* BackstopError as errors:
         error: BaseException = errors
         while isinstance(error, BaseExceptionGroup):

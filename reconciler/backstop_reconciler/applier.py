@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from typing import Any, assert_never
 
@@ -74,12 +75,19 @@ class Applier:
         if any(time.monotonic() < self._failures.get(_target(action), (0, 0))[1] for action in steps):
             return False
         async with self._turns:
-            for action in steps:
-                try:
-                    await self._do(action)
-                except ApiError as error:
-                    self._failed(action, error)
+            # Holds do not depend on each other, and each must wait for Kueue.
+            adding = list(itertools.takewhile(lambda a: isinstance(a, actions.AddHold | actions.AdmitHold), steps))
+            for together in (adding, *([action] for action in steps[len(adding) :])):
+                if not all(await asyncio.gather(*map(self._try, together))):
                     return False
+        return True
+
+    async def _try(self, action: Action) -> bool:
+        try:
+            await self._do(action)
+        except ApiError as error:
+            self._failed(action, error)
+            return False
         return True
 
     def _failed(self, action: Action, error: ApiError) -> None:
