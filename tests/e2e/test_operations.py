@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import os
+import signal
 
 import pytest
 
 from backstop_reconciler.election import LEASE
-from backstop_sandbox import manifests
+from backstop_sandbox import manifests, waiting
 from backstop_sandbox.objects import cohort, job, queue
 from backstop_sandbox.proxy import proxying
 from tests.e2e.world import CHART, helm, helm_install, prioritised
@@ -42,6 +44,17 @@ async def test_the_other_replica_finishes_a_dead_leaders_recovery(world, standby
     await world.until("the agents to find it", lambda: world.measures("agents_connected", 4, "standby"))
     await world.finish()
     assert world.evicted() == ["b1", "gang"]
+
+
+async def test_a_leader_that_is_asked_to_stop_gives_up_its_lease(world, standby):
+    await world.until("it to lead", lambda: world.measures("leader", 1))
+
+    async def given_up():
+        return "holderIdentity" not in (await world.kube.get(LEASE))["spec"]
+
+    os.kill(world.box.processes.pid("reconciler"), signal.SIGTERM)
+
+    await waiting.until("the lease to be free", given_up)
 
 
 async def test_a_leader_that_is_cut_off_writes_nothing_once_its_lease_has_ended(world, standby):

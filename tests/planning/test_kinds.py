@@ -1,0 +1,86 @@
+"""Which kinds of job survive a requeue."""
+
+import pytest
+
+from tests.planning.build import Cluster, job_owner
+from tests.planning.scenes import QUEUES, failed
+
+IGNORE = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
+FAIL_ON_ANY = {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": [0]}}
+FAIL_ON_42 = {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [42]}}
+ON_DISRUPTION = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget"}]}
+CHAINS = {
+    "JobSet": ["Job", "JobSet"],
+    "TrainJob": ["Job", "JobSet", "TrainJob"],
+    "PyTorchJob": ["PyTorchJob"],
+    "MPIJob": ["Job", "MPIJob"],
+    "RayJob": ["RayCluster", "RayJob"],
+    "AppWrapper": ["PyTorchJob", "AppWrapper"],
+    "LeaderWorkerSet": ["StatefulSet", "LeaderWorkerSet"],
+}
+
+
+class TestKinds:
+    @pytest.mark.parametrize(
+        ("rules", "marked", "moved"),
+        [
+            ([FAIL_ON_42], False, True),
+            ([FAIL_ON_ANY], False, False),
+            ([FAIL_ON_ANY, IGNORE], False, False),
+            ([IGNORE, FAIL_ON_ANY], True, True),
+            ([IGNORE], True, True),
+            ([ON_DISRUPTION], False, True),
+        ],
+    )
+    def test_pod_failure_policies(self, rules, marked, moved):
+        cluster = failed()
+        cluster.owners["Job gang"] = job_owner(*rules)
+        cluster.step()
+        assert (cluster.pods["gang-1"].marked, cluster.inactive == ["gang"]) == (marked, moved)
+
+    @pytest.mark.parametrize("kinds", CHAINS.values(), ids=CHAINS)
+    @pytest.mark.parametrize("ignored", [False, True])
+    def test_pods_lead_to_their_workload_through_their_owners(self, kinds, ignored):
+        cluster = failed()
+        top = parent = cluster.owner(kinds[-1], "top", ignored=ignored)
+        for kind in reversed(kinds[:-1]):
+            parent = cluster.owner(kind, "part", parent)
+        cluster.edit("gang", owners=(top,))
+        for pod in ("gang-0", "gang-1"):
+            cluster.edit_pod(pod, workload="", owner=parent)
+        cluster.step()
+        assert list(cluster.told("top")) == ["OptedOut" if ignored else "Requeued"]
+
+    @pytest.mark.parametrize(
+        ("settings", "reason"),
+        [
+            ({}, "WouldNotSurvive"),
+            ({"restartableKinds": ["Custom"]}, "Requeued"),
+            ({"allowDestructive": True}, "Requeued"),
+        ],
+    )
+    def test_an_unknown_kind_needs_an_opt_in(self, settings, reason):
+        cluster = failed(recovery=settings)
+        cluster.job("gang", "own", ["n0", "n1"], kind="Custom")
+        cluster.step()
+        assert list(cluster.told("gang")) == [reason]
+
+    def test_a_job_that_cannot_be_read_is_left_alone(self):
+        cluster = failed()
+        del cluster.owners["Job gang"]
+        cluster.step()
+        assert (cluster.inactive, list(cluster.told("gang"))) == ([], ["OwnerUnknown"])
+
+    def test_the_cap_follows_a_deployment_across_its_workloads(self):
+        cluster = Cluster(*QUEUES)
+        replica_set = cluster.owner("ReplicaSet", "web")
+        for attempt in range(4):
+            name = f"pod-web-{attempt}"
+            for kept in (cluster.workloads, cluster.pods):
+                for key in list(kept):
+                    del kept[key]
+            cluster.job(name, "own", ["n0"], kind="Pod", age=0)
+            cluster.edit_pod(f"{name}-0", owner=replica_set)
+            cluster.fail("n0", f"{name}-0")
+            cluster.step(1)
+            assert list(cluster.told(name)) == ["Requeued" if attempt < 3 else "RequeueLimit"]
