@@ -1,12 +1,15 @@
 """Checks the design's invariants against every version of every Node and Workload that a watch delivers."""
 
 import json
+import time
 
 from backstop_core import names
 from backstop_core.mirror import Mirror
 from backstop_sandbox import manifests
 from backstop_sandbox.observer import condition, job_name
 
+IN_FLIGHT_SECONDS = 0.5
+"""No write can depend on another object, so one that is on its way when a fence is lifted still lands."""
 FOREIGN_TAINT = {"key": "example.com/theirs", "effect": "PreferNoSchedule"}
 
 
@@ -19,14 +22,17 @@ class Auditor:
         self.mirrors = [Mirror(kube, path, json.loads, self._changed) for path in paths]
         self.broken, self.excused, self.violations = set(), set(), []
         """Nodes that are really broken, and jobs that have a pod on one."""
-        self._fenced = set()
+        self._fenced, self._lifted = set(), {}
 
     def _changed(self, old, new):
         if old and new:
-            self._history.append((int(new["metadata"]["resourceVersion"]), old, new, {*self.broken}, {*self.excused}))
+            self._history.append(
+                (int(new["metadata"]["resourceVersion"]), old, new, {*self.broken}, {*self.excused}, time.monotonic())
+            )
 
     def audit(self):
-        for _, old, new, broken, excused in sorted(self._history, key=lambda entry: entry[0]):
+        for _, old, new, broken, excused, at in sorted(self._history, key=lambda entry: entry[0]):
+            self._now = at
             found = self._node(old, new, broken) if "podSets" not in new["spec"] else self._workload(old, new, excused)
             self.violations += [f"{new['metadata']['name']}: {text}" for text in found]
         self._history.clear()
@@ -35,6 +41,8 @@ class Auditor:
         name = new["metadata"]["name"]
         was, now = (any(t["key"] == names.TAINT for t in node["spec"].get("taints", ())) for node in (old, new))
         (self._fenced.add if now else self._fenced.discard)(name)
+        if was and not now:
+            self._lifted[name] = self._now
         if now != was and now != (name in broken):
             yield "5: fenced while healthy" if now else "5: unfenced while broken"
         if FOREIGN_TAINT in old["spec"].get("taints", ()) and FOREIGN_TAINT not in new["spec"].get("taints", ()):
@@ -47,7 +55,10 @@ class Auditor:
         evicted = (condition(new, "Evicted") or {}).get("reason") if not condition(old, "Evicted") else None
         if job in self._untouchable and old["spec"]["active"] != new["spec"]["active"]:
             yield "4, 7: it was not ours to touch"
-        if stopped and recovery.get("phase") == "requeuing" and self._fenced.isdisjoint(recovery["nodes"]):
+        # A second try belongs to a recovery that began under a fence.
+        opens = stopped and recovery.get("phase") == "requeuing" and recovery["since"] == recovery["phaseSince"]
+        fenced = self._fenced | {name for name, at in self._lifted.items() if self._now - at < IN_FLIGHT_SECONDS}
+        if opens and fenced.isdisjoint(recovery["nodes"]):
             yield "1: requeued with no fence"
         if job in self._guaranteed and (evicted == "Preempted" or (stopped and recovery.get("phase") == "parked")):
             yield "2: a guaranteed job made room for another"

@@ -4,6 +4,7 @@ import json
 import random
 
 from backstop_core.text import timestamp
+from backstop_reconciler.kueue.holds import UNCOVERED
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import flavor, kueue_object, pod_spec
 from bench import simulation
@@ -11,12 +12,12 @@ from bench.common import OUT, Row, at_most, figure, world_for
 from bench.scale import in_parallel
 from tests.planning.build import GPU, NOW
 
-DAY, SAMPLES = 86400, 5
+DAY, SAMPLES = 86400, 4
 SET_UPS = {
     "stock Kueue": (simulation.Stock, 0),
-    "taint and requeue": (simulation.Requeue, 1.5),
+    "taint and requeue": (simulation.Requeue, 0.6),
     "topology and NoExecute": (simulation.Topology, 11),
-    "ours": (simulation.Ours, 1.5),
+    "ours": (simulation.Ours, 0.6),
 }
 """With the seconds that one restart takes: the recovery part's figures, rounded."""
 
@@ -65,9 +66,9 @@ def plot(curves, source):
 async def agrees(world, admitted, claimant, victims):
     """Rebuilds one step's quota on real Kueue, and sees whom it preempts."""
 
-    def item(workload, count, gpus):
-        pod_sets = [{"name": "main", "count": count, "template": {"spec": pod_spec(gpus)}}]
-        spec = {"queueName": "none", "priority": workload.priority, "podSets": pod_sets}
+    def item(workload, count=1, gpus=1, extra=None):
+        pod_sets = [{"name": "main", "count": count, "template": {"spec": pod_spec(gpus, extra=extra)}}]
+        spec = {"queueName": workload.queue or workload.local_queue, "priority": workload.priority, "podSets": pod_sets}
         return kueue_object("Workload", workload.ref.name, spec, "default")
 
     async def admit(entry):
@@ -77,7 +78,7 @@ async def agrees(world, admitted, claimant, victims):
         stamp = {"status": "True", "message": "", "lastTransitionTime": timestamp(1.7e9 - age)}
         status = {"admission": {"clusterQueue": workload.queue, "podSetAssignments": [assignment]}}
         status["conditions"] = [{"type": kind, "reason": kind, **stamp} for kind in ("QuotaReserved", "Admitted")]
-        await world.kube.patch(f"{manifests.path_of(item(workload, 1, 1))}/status", {"status": status})
+        await world.kube.patch(f"{manifests.path_of(item(workload))}/status", {"status": status})
 
     async def counted():
         queues = (await world.kube.get(manifests.path(manifests.KUEUE, "ClusterQueue")))["items"]
@@ -85,14 +86,13 @@ async def agrees(world, admitted, claimant, victims):
 
     await world.reset()
     await world.apply(flavor(), *simulation.QUEUES)
-    await in_parallel(world.apply, (item(workload, 1, 1) for workload in admitted))
+    # As with a hold, asking for what no queue has leaves the admission to us.
+    await in_parallel(world.apply, (item(workload, extra={UNCOVERED: 1}) for workload in admitted))
     seen = world.seen.workloads.items
-    await world.until("Kueue's verdicts", lambda: sum("status" in w for w in seen.values()) == len(admitted), 180)
+    await world.until("Kueue's verdicts", lambda: sum("status" in w for w in seen.values()) == len(admitted), 120)
     await in_parallel(admit, enumerate(sorted(admitted, key=lambda workload: workload.expendability)))
-    await world.until("Kueue to count them", counted, 180)
-    asking = item(claimant, claimant.pod_sets[0].count, claimant.pod_sets[0].requests[GPU])
-    asking["spec"]["queueName"] = claimant.local_queue
-    await world.apply(asking)
+    await world.until("Kueue to count them", counted, 60)
+    await world.apply(item(claimant, claimant.pod_sets[0].count, claimant.pod_sets[0].requests[GPU]))
     await world.waits(claimant.ref.name)
     return world.evicted("Preempted") == sorted(victim.ref.name for victim in victims)
 

@@ -67,7 +67,9 @@ class Applier:
             self._events.post(notice)
 
     async def _hold_then(self, plan: Plan) -> None:
-        if all(await asyncio.gather(*map(self._run, plan.holds))):
+        # Holds take a while. A node that is repaired meanwhile calls for a new plan, not for this one's evictions.
+        lifted = self._cache.fences_lifted
+        if all(await asyncio.gather(*map(self._run, plan.holds))) and lifted == self._cache.fences_lifted:
             await asyncio.gather(*map(self._run, plan.after_holds))
 
     async def _run(self, steps: Steps) -> bool:

@@ -1,10 +1,13 @@
 """Observe mode, the breaker, the cap, and other people's decisions."""
 
+import asyncio
+
 import pytest
 
 from backstop_sandbox import manifests
 from backstop_sandbox.manifests import KUEUE
 from backstop_sandbox.objects import job, kueue_object, queue
+from backstop_sandbox.proxy import proxying
 from tests.e2e.world import on
 
 QUEUES = [*queue("standard", 32), *queue("besteffort", 0, reclaim="Never")]
@@ -159,3 +162,25 @@ async def test_a_hold_shrinks_in_place_and_passes_admission_checks(world):
 
     assert holds[0] == holds[1]
     await world.finish()
+
+
+async def test_a_node_that_is_repaired_while_its_hold_is_made_costs_no_eviction(world):
+    await full(world)
+    async with proxying(world.box.plane) as proxy:
+
+        async def repair(request):
+            if request.method == "POST" and request.path.endswith("/workloads"):
+                proxy.wrote = None
+                await world.mend(*world.seen.fenced())
+                await world.until("the reconciler to see it", lambda: world.measures("fenced_nodes", 0))
+                repaired.set()
+
+        proxy.wrote, repaired = repair, asyncio.Event()
+        try:
+            await world.box.start_reconciler(proxy.kubeconfig(await world.account("reconciler")))
+            await world.fail_under("gang")
+            await world.until("the repair", repaired.is_set)
+            await world.finish()
+        finally:
+            await world.box.start_reconciler()
+    assert not world.evicted()

@@ -55,6 +55,7 @@ class Cache:
         self._undiscovered: set[tuple[str, str]] = set()
         self._deleted: dict[str, tuple[model.Node, float]] = {}
         self._tasks = asyncio.TaskGroup()
+        self.fences_lifted = 0
 
     async def run(self) -> None:
         async with self._tasks:
@@ -135,6 +136,7 @@ class Cache:
             self._deleted.pop(new.name, None)
         elif old:
             self._deleted[old.name] = old, time.time()
+        self.fences_lifted += bool(old and new and old.fenced and not new.fenced)
         self._changed(bool(old and new and (old.record, old.fenced) != (new.record, new.fenced)))
 
     def _pod_changed(self, old: model.Pod | None, new: model.Pod | None) -> None:
