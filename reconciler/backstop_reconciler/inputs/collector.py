@@ -21,6 +21,7 @@ from backstop_reconciler.index import Index
 from backstop_reconciler.inputs import normal
 from backstop_reconciler.inputs.normal import at
 from backstop_reconciler.kueue import decode as kueue
+from backstop_reconciler.planning.survival import RESTARTABLE
 from backstop_reconciler.snapshot import Snapshot
 from backstop_reconciler.volcano import collecting
 from backstop_reconciler.volcano import decode as volcano
@@ -178,9 +179,13 @@ class Collector:
             return list(self.found[kind].values())
 
         queues, workloads = self._configured(of("ClusterQueue"), of("Workload"))
+        # People hand in part of a set-up. What is absent is taken to be as plain as can be.
+        for ref in (
+            () if live else (ref for workload in workloads for ref in workload.owners if ref.kind in RESTARTABLE)
+        ):
+            self._owners.setdefault(ref.uid, model.Owner(ref))
         index = Index(of("Pod"), workloads, self._owners.values())
         local_queues, flavors = of("LocalQueue"), of("ResourceFlavor")
-        # People hand in part of a set-up. A kind that is wholly absent is taken to be as plain as can be.
         if not live and not local_queues:
             wanted = {(w.ref.namespace, w.local_queue) for w in workloads} | {("default", q.name) for q in queues}
             local_queues = [model.LocalQueue(Ref(model.KUEUE, "LocalQueue", ns, n, ""), n) for ns, n in wanted]

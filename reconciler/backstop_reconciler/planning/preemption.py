@@ -69,8 +69,8 @@ def _classical(ledger: Ledger, request: Request) -> list[Workload]:
         return all(book.borrows(account, request.short) for account in queue.below_fork(home))
 
     # Those outside the account that owns the quota can be reclaimed from outright.
-    peers = [q for q in home.root.queues() if q is not home and over_quota(ledger, q)]
-    peers = [queue for queue in peers if any(_candidates(ledger, request, queue))]
+    peers = [q for q in home.root.queues() if q is not home and ledger.borrows(q, request.short)]
+    peers = [queue for queue in peers if over_quota(ledger, queue) and any(_candidates(ledger, request, queue))]
     outside = [queue for queue in peers if owner and owner not in queue.path()]
     inside = [queue for queue in peers if not owner or owner in queue.path()]
     limit = request.claimant.priority - 1
