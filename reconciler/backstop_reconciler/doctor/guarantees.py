@@ -73,5 +73,11 @@ def _by_quota(view: View, queue: Account, job: Workload, guarantors: Guarantors)
         {q.name: q for q in [*(p.queue() for p in wanted), *view.snapshot.queues]}.values(), view.snapshot.cohorts
     )
     holds = [*hold_changes.as_workloads(wanted, view.now), *(hold for hold in view.holds if hold.running)]
-    router = Router(view, outlook.ledger(view, leaving, tree, holds), _Anywhere((), view.index), guarantors, [job.uid])
-    return router.route(job, view.settings.recovery.park_borrowers)
+
+    def route(may_park: bool) -> Route:
+        ledger = outlook.ledger(view, leaving, tree, holds)
+        return Router(view, ledger, _Anywhere((), view.index), guarantors, [job.uid]).route(job, may_park)
+
+    # With no pods in sight, it cannot be told whether parking would be gentler than Kueue's own choice.
+    first = route(may_park=False)
+    return first if first.way == Way.KUEUE else route(view.settings.recovery.park_borrowers)
