@@ -1,7 +1,9 @@
 """Checks the design's invariants against every version of every Node and Workload that a watch delivers."""
 
 import json
+import math
 import time
+from collections import Counter
 
 from backstop_core import names
 from backstop_core.mirror import Mirror
@@ -10,6 +12,8 @@ from backstop_sandbox.observer import condition, job_name
 
 IN_FLIGHT_SECONDS = 0.5
 """No write can depend on another object, so one that is on its way when a fence is lifted still lands."""
+SECOND_TRY = "second tries after the node's repair"
+IN_FLIGHT = "requeues on their way as the fence was lifted"
 FOREIGN_TAINT = {"key": "example.com/theirs", "effect": "PreferNoSchedule"}
 
 
@@ -22,7 +26,9 @@ class Auditor:
         self.mirrors = [Mirror(kube, path, json.loads, self._changed) for path in paths]
         self.broken, self.excused, self.violations = set(), set(), []
         """Nodes that are really broken, and jobs that have a pod on one."""
-        self._fenced, self._lifted = set(), {}
+        self.allowed = Counter({SECOND_TRY: 0, IN_FLIGHT: 0})
+        """Requeues with no fence on their node that are no violation. They are counted so that none is hidden."""
+        self._fenced, self._lifted, self._opened = set(), {}, set()
 
     def _changed(self, old, new):
         if old and new:
@@ -55,14 +61,25 @@ class Auditor:
         evicted = (condition(new, "Evicted") or {}).get("reason") if not condition(old, "Evicted") else None
         if job in self._untouchable and old["spec"]["active"] != new["spec"]["active"]:
             yield "4, 7: it was not ours to touch"
-        # A second try belongs to a recovery that began under a fence.
-        opens = stopped and recovery.get("phase") == "requeuing" and recovery["since"] == recovery["phaseSince"]
-        fenced = self._fenced | {name for name, at in self._lifted.items() if self._now - at < IN_FLIGHT_SECONDS}
-        if opens and fenced.isdisjoint(recovery["nodes"]):
-            yield "1: requeued with no fence"
+        if stopped and recovery.get("phase") == "requeuing":
+            yield from self._requeue(new["metadata"]["uid"], recovery)
         if job in self._guaranteed and (evicted == "Preempted" or (stopped and recovery.get("phase") == "parked")):
             yield "2: a guaranteed job made room for another"
         if job in self._guaranteed and stopped and job not in excused:
             yield "2: a healthy job was requeued"
         if names.HOLD_LABEL in new["metadata"].get("labels", {}) and evicted == "Preempted":
             yield "3: a hold was preempted"
+
+    def _requeue(self, uid, recovery):
+        """A recovery must open under a fence. It may try again after the repair: the job is still owed a place."""
+        key, nodes = (uid, recovery["since"]), recovery["nodes"]
+        again = key in self._opened
+        self._opened.add(key)
+        if not self._fenced.isdisjoint(nodes):
+            return
+        if again:
+            self.allowed[SECOND_TRY] += 1
+        elif any(self._now - self._lifted.get(name, -math.inf) < IN_FLIGHT_SECONDS for name in nodes):
+            self.allowed[IN_FLIGHT] += 1
+        else:
+            yield f"1: requeued with no fence: {recovery}"

@@ -178,7 +178,7 @@ async def run(options):
             except BaseException:
                 print(await world.describe())
                 raise
-    for name, count in sorted(endurance.tally.items()):
+    for name, count in (*sorted(endurance.tally.items()), *endurance.auditor.allowed.items()):
         yield figure(name, count)
     print(*violations, sep="\n")
     yield at_most("violations, leaks and jobs left inactive", len(violations), "", 0)

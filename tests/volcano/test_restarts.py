@@ -127,3 +127,20 @@ def test_blocked_reclaim_is_told_with_its_fix():
     cluster.replace_pods("", "")
     cluster.run(10)
     assert "Fix: Set enableReclaimable: false on gang" in cluster.told("gang")["ReclaimBlocked"]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "phase", "outcome"),
+    [({"deletionTimestamp": "2025-01-01T00:00:00Z"}, "Pending", ""), ({}, "Completed", "Finished")],
+    ids=["is being deleted", "completes"],
+)
+def test_a_group_that_ends_while_it_waits_is_not_judged(metadata, phase, outcome):
+    cluster = Gangs(conf=build.FIRST_SUGGESTION)
+    cluster.run()
+    cluster.replace_pods("", "")
+    found = next(item for item in cluster.items if item["kind"] == "PodGroup")
+    found["metadata"] |= metadata
+    found["status"] = {"phase": phase}
+    cluster.run(10)
+    assert "ReclaimBlocked" not in cluster.told("gang")
+    assert [record.outcome for record in cluster.state.restarts.values()] == [outcome]

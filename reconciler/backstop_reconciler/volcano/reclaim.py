@@ -20,6 +20,7 @@ from backstop_reconciler.volcano.victims import Candidate, Offer, Rules, asked, 
 
 ANYWHERE = "?"
 """The node of a running pod that we know only from its job or its group."""
+NO_ROOM = "no set of healthy nodes has room for all its pods, even after reclaim"
 ENQUEUE_VOTERS = ("capacity", "proportion", "resourcequota", "sla")
 
 
@@ -197,7 +198,7 @@ class Forecaster:
             bypassed = configuration.bypassed(self.config, next(o for o, _ in offers if o.victims).deciders)
             return Verdict("reclaims", tuple(dict.fromkeys(str(v.group.workload.ref) for v in victims)), (), bypassed)
         causes = [cause for offer, candidates in offers for cause in self._refusals(offer, candidates, rules)]
-        return _blocked(*causes or ["no set of healthy nodes has room for all its pods, even after reclaim"])
+        return _blocked(*causes or [NO_ROOM])
 
     def _take(self, left: list[Pod], offered: list[Candidate], room: fit.Room | None, node: str) -> list[Candidate]:
         """Takes from `left` the pods for which these victims make room on the node. Returns the victims needed."""

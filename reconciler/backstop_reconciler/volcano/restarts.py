@@ -22,7 +22,7 @@ from backstop_reconciler.planning.view import View
 from backstop_reconciler.stored import VERSION, Recovery, State
 from backstop_reconciler.volcano import views
 from backstop_reconciler.volcano.model import BATCH, Job, Volcano
-from backstop_reconciler.volcano.reclaim import Forecaster, Verdict
+from backstop_reconciler.volcano.reclaim import NO_ROOM, Forecaster, Verdict
 
 TAG_SECONDS = 15
 """After this, the controller is taken not to know names.OUT_OF_SYNC."""
@@ -135,7 +135,8 @@ class _Restarts:
             if workload
         }
         for workload in recorded.values():
-            if workload.phase != "done":
+            # Its job may make another group, and the record then goes on with that one.
+            if workload.phase != "done" and not workload.deleting:
                 self._follow(workload)
         present = set(map(_key, recorded.values())) | self._volcano.jobs.keys()
         for key in [key for key, record in self.records.items() if record.phase != "done" and key not in present]:
@@ -156,7 +157,7 @@ class _Restarts:
             self._notices += refusals.left_alone(hit, *refusal)
             return
         verdict = self._forecaster.judge(self._volcano.groups[workload.uid], hit.nodes[0])
-        if verdict.outcome == "blocked" and self._forecaster.version < (1, 14, 0) and "no set of" in verdict.reasons[0]:
+        if verdict.reasons[:1] == (NO_ROOM,) and self._forecaster.version < (1, 14, 0):
             self._notices += refusals.left_alone(
                 hit, "WaitingForCapacity", f"{verdict.reasons[0]}, and this Volcano would evict in vain"
             )
@@ -190,7 +191,9 @@ class _Restarts:
             self._notices += tell(workload, outcome, message, record.since, outcome != "Recovered") if message else ()
 
         self._notices += tell(workload, "Requeued", record.cause, record.since)
-        if old and waited > limits.eviction_timeout:
+        if workload.finished:
+            advance("done", "Finished")
+        elif old and waited > limits.eviction_timeout:
             advance(
                 "done", "EvictionTimedOut", f"Its pods were not replaced within {duration(limits.eviction_timeout)}"
             )
