@@ -60,3 +60,4 @@ async def world_for(part: str, settings: str = ""):
         world = World(box, seen, OUT / part)
         await world.reset()
         yield world
+        world.check_log()

@@ -23,3 +23,5 @@ class Notice:
     key: str = ""
     """Notices with the same object, reason and key are one notice."""
     warning: bool = True
+    why: str = ""
+    """The part of the message that says why nothing was done, for those who show it alone."""

@@ -56,6 +56,9 @@ class ReconcilerMetrics(Metrics):
             "rate",
         )
         self.writes = counter("writes_total", "Actions applied.", "result", "ok", "conflict", "failed")
+        self.plan_failures = counter(
+            "plan_failures_total", "Plans in which a bug cost a scheduler's part.", "scheduler", "kueue", "volcano"
+        )
         self.planning = self.histogram("plan_seconds", "Time to make one plan.", PLAN_BUCKETS)
 
     def show(self, snapshot: Snapshot, plan: Plan, settings: Settings, connected: Collection[str]) -> None:

@@ -51,6 +51,7 @@ class Reconciler:
         self._settings, self._options = settings, options
         self._changed, self._urgent = asyncio.Event(), asyncio.Event()
         self._metrics, self._plan, self._started = ReconcilerMetrics(), Plan(), False
+        self._quiet_until = 0.0
         self._cache = Cache(kube, self._wake, options.volcano_configmap)
         self._elector = Elector(kube, options.identity, lambda: settings.current.reconciler.lease_duration)
         self._leader_kube = kube.writing_while(lambda: self._elector.leads)
@@ -111,7 +112,7 @@ class Reconciler:
     async def _step(self, applier: Applier, events: EventWriter) -> tuple[float, bool]:
         started = time.monotonic()
         snapshot = self._cache.snapshot()
-        self._plan = plan = planner.plan(snapshot, self._settings.current, time.time())
+        self._plan = plan = planner.plan(snapshot, self._settings.current, time.time(), self._planning_failed)
         self._metrics.planning.observe(cost := time.monotonic() - started)
         if plan.actions:
             log.info("planned", seconds=round(cost, 3), actions=len(plan.actions))
@@ -122,6 +123,12 @@ class Reconciler:
         for notice in (*refused, *unusable, *self._server.unrecorded({node.name: node for node in snapshot.nodes})):
             events.post(notice)
         return cost, plan.watchful or bool(plan.actions)
+
+    def _planning_failed(self, scheduler: str, error: Exception) -> None:
+        self._metrics.plan_failures.labels(scheduler).inc()
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + IDLE_SECONDS
+            log.error("cannot plan; will try again", scheduler=scheduler, exc_info=error)
 
     def _refresh(self) -> None:
         metrics, leads = self._metrics, self._elector.leads

@@ -32,6 +32,11 @@ def free_port() -> int:
             return port
 
 
+def listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def child_env(**extra: str) -> dict[str, str]:
     """Nothing ambient that could lead a child to another cluster or through a proxy."""
     kept = {key: os.environ[key] for key in ("PATH", "LANG", "LD_LIBRARY_PATH") if key in os.environ}

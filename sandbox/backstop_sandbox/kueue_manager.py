@@ -1,11 +1,10 @@
 """Runs the real Kueue outside the cluster, with its CRDs and webhooks pointed at loopback."""
 
 import json
-import socket
 
 from backstop_core.kube import Json, Kube
 from backstop_sandbox import manifests
-from backstop_sandbox.control_plane import ControlPlane, child_env, free_port
+from backstop_sandbox.control_plane import ControlPlane, child_env, free_port, listens
 
 NAMESPACE = "kueue-system"
 CONVERTED = {"localqueues", "clusterqueues", "workloads", "cohorts", "multikueueclusters"}
@@ -55,13 +54,9 @@ class KueueManager:
         file.write_text(json.dumps(config))
         env = child_env(NAMESPACE=NAMESPACE, KUBECONFIG=str(self._plane.kubeconfig))
         await self._plane.processes.start("kueue", [self._plane.tools.kueue, f"--config={file}"], env)
-        await self._plane.until("Kueue's webhooks", self._listens)
+        await self._plane.until("Kueue's webhooks", lambda: listens(self._port))
         await self._register_webhooks(config["integrations"].get("frameworks", []))
         await self._plane.until("Kueue's controllers", self._reconciles)
-
-    def _listens(self) -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self._port)) == 0
 
     async def _reconciles(self) -> bool:
         """Kueue is at work once it has put its finalizer on a new flavor."""

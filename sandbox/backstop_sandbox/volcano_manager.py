@@ -1,11 +1,10 @@
 """Runs the real Volcano outside the cluster: its scheduler, controllers and webhooks."""
 
-import socket
 from pathlib import Path
 
 from backstop_core.kube import Json, Kube
 from backstop_sandbox import manifests
-from backstop_sandbox.control_plane import ControlPlane, child_env, free_port
+from backstop_sandbox.control_plane import ControlPlane, child_env, free_port, listens
 
 NAMESPACE = "volcano-system"
 WEBHOOKS = {
@@ -38,7 +37,7 @@ class VolcanoManager:
             f"--tls-cert-file={keys / 'tls.crt'}",
             f"--tls-private-key-file={keys / 'tls.key'}",
         )
-        await self._plane.until("Volcano's webhooks", self._listens)
+        await self._plane.until("Volcano's webhooks", lambda: listens(self._port))
         await self._run("controller-manager", "--leader-elect=false", "--kube-api-qps=500")
 
     async def schedule(self, configuration: str) -> None:
@@ -57,10 +56,6 @@ class VolcanoManager:
             "--schedule-period=200ms",
             "--cache-dumper=false",
         )
-
-    def _listens(self) -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self._port)) == 0
 
     def _webhook(self, path: str, group: str, operations: list[str]) -> Json:
         _, plural, verb = path.split("/")

@@ -10,7 +10,9 @@ async def _world(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sandbox")
     running = sandbox.running(await tools.install(), folder, World.settings_text({}), install=helm_install)
     async with running as box, observing(box) as seen:
-        yield World(box, seen, folder)
+        world = World(box, seen, folder)
+        yield world
+        world.check_log()
 
 
 @pytest.fixture

@@ -237,6 +237,10 @@ class World:
             assert not condition(job, "Failed"), job["metadata"]["name"]
             assert job["status"].get("failed", 0) == self.crashes.get(job["metadata"]["name"], 0)
 
+    def check_log(self):
+        """The reconciler outlives a bug in its planner, but a test must not."""
+        assert [line for line in self.log("reconciler").splitlines() if "cannot plan" in line] == []
+
     async def crash(self, job, node):
         pod = next(pod for pod in self.seen.pods(job) if pod["spec"]["nodeName"] == node)
         await self.box.machines[node].kubelet.end(pod["metadata"]["uid"], 1)

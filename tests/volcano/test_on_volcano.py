@@ -65,7 +65,9 @@ async def _story(tmp_path_factory):
     )
     async with bare as box, observing(box) as seen:
         await box.add_machines({f"gpu-{index}": 8 for index in range(4)})
-        yield Story(box, seen, folder)
+        story = Story(box, seen, folder)
+        yield story
+        story.check_log()
 
 
 @pytest.fixture

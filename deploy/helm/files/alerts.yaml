@@ -12,6 +12,10 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: "A reconciler cannot read the cluster or its scheduler."}
+      - alert: GpuBackstopPlanFailing
+        expr: increase(gpu_backstop_plan_failures_total[5m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "A bug stops the planning for {{ $labels.scheduler }}."}
       - alert: GpuBackstopBreakerOpen
         expr: max(gpu_backstop_breaker_open) == 1
         labels: {severity: critical}

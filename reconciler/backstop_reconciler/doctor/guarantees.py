@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator
 from backstop_reconciler.doctor import queues
 from backstop_reconciler.doctor.findings import Guarantee
 from backstop_reconciler.model import Node, Workload
-from backstop_reconciler.planning import fit, hold_changes, hold_places, outlook, recovering, rehearsal
+from backstop_reconciler.planning import fit, hold_places, outlook, recovering, rehearsal
 from backstop_reconciler.planning.capacity import Pool
 from backstop_reconciler.planning.guarantee import Guarantors
 from backstop_reconciler.planning.losses import Loss
-from backstop_reconciler.planning.quota import Account, Ledger, Tree
+from backstop_reconciler.planning.quota import Account, Ledger
 from backstop_reconciler.planning.routes import Route, Router, Way
 from backstop_reconciler.planning.view import View
 
@@ -38,9 +38,7 @@ def _under(view: View, queue: Account, job: Workload, guarantors: Guarantors, kn
     plan = rehearsal.of_gpu_under(view.snapshot, view.settings, view.now, pod)
     if route := plan.routes.get(job.uid):
         return _told(queue, job, pod.node, route)
-    told = next(
-        (notice.message.partition("not requeued: ")[2] for notice in plan.notices if notice.about == job.ref), ""
-    )
+    told = next((notice.why for notice in plan.notices if notice.about == job.ref), "")
     return Guarantee(
         queue.name, "left-alone", f"It would not be moved: {told or 'its node has opted out'}", str(job.ref), pod.node
     )
@@ -69,13 +67,9 @@ def _by_quota(view: View, queue: Account, job: Workload, guarantors: Guarantors)
         loss = Loss(Node("", "", view.flavors[what.flavor].labels, {}, {}), {what.resource: lost}, closed=True)
         pool = Pool(what.resource, (what.flavor,), lost, 0, {"": lost})
         wanted |= hold_places.place(view, [pool], {"": loss}, outlook.ledger(view, leaving), [victim], [job])
-    tree = Tree(
-        {q.name: q for q in [*(p.queue() for p in wanted), *view.snapshot.queues]}.values(), view.snapshot.cohorts
-    )
-    holds = [*hold_changes.as_workloads(wanted, view.now), *(hold for hold in view.holds if hold.running)]
 
     def route(may_park: bool) -> Route:
-        ledger = outlook.ledger(view, leaving, tree, holds)
+        ledger = outlook.ledger_with_holds(view, leaving, wanted, (hold for hold in view.holds if hold.running))
         return Router(view, ledger, _Anywhere((), view.index), guarantors, [job.uid]).route(job, may_park)
 
     # With no pods in sight, it cannot be told whether parking would be gentler than Kueue's own choice.

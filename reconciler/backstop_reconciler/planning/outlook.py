@@ -58,6 +58,15 @@ def ledger(
     return found
 
 
+def ledger_with_holds(
+    view: View, leaving: Mapping[str, Workload], wanted: Mapping[Place, int], kept: Iterable[Workload] = ()
+) -> Ledger:
+    """As Kueue will see it once the wanted holds, and the queues of ours that they need, exist."""
+    queues = {queue.name: queue for queue in [*(place.queue() for place in wanted), *view.snapshot.queues]}
+    tree = Tree(queues.values(), view.snapshot.cohorts)
+    return ledger(view, leaving, tree, [*hold_changes.as_workloads(wanted, view.now), *kept])
+
+
 def open_nodes(view: View, losses: Mapping[str, Loss]) -> Iterable[Node]:
     return (node for node in view.snapshot.nodes if capacity.is_open(node, losses.get(node.name)))
 
@@ -114,9 +123,7 @@ def _survey(
         holds = hold_places.place(view, pools, losses, staying, victims, leaving.values())
     routes = {}
     if movers:
-        queues = {queue.name: queue for queue in [*(place.queue() for place in holds), *view.snapshot.queues]}
-        tree = Tree(queues.values(), view.snapshot.cohorts)
-        book = ledger(view, leaving, tree, hold_changes.as_workloads(holds, view.now))
+        book = ledger_with_holds(view, leaving, holds)
         router = Router(view, book, room(view, losses, leaving), guarantors, movers.keys())
         # Room that borrowers have already given up for one job is not handed to another.
         promised = {w.hold.earmark_for for w in view.holds if w.hold} | parking.keys()

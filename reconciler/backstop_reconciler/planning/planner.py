@@ -1,6 +1,7 @@
 """Snapshot in, plan out. Level-triggered: the same snapshot gives the same plan, whoever died before."""
 
 import dataclasses
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -14,7 +15,10 @@ from backstop_reconciler.volcano import restarts
 BACK_ENDS = {"kueue": reclaiming.plan, "volcano": restarts.plan}
 
 
-def plan(snapshot: Snapshot, settings: Settings, now: float) -> Plan:
+def plan(
+    snapshot: Snapshot, settings: Settings, now: float, failed: Callable[[str, Exception], None] | None = None
+) -> Plan:
+    """With `failed`, a bug in one scheduler's part is reported to it, and costs only that part of this plan."""
     gaps = losses.gaps(snapshot, settings, now)
     lost = losses.find(snapshot, gaps, settings, now)
     breaker = losses.breaker(snapshot, lost, settings, now)
@@ -27,7 +31,13 @@ def plan(snapshot: Snapshot, settings: Settings, now: float) -> Plan:
     )
     view, state = View(snapshot, settings, now), replace(snapshot.state, gaps=gaps, breaker_from=breaker.open_from)
     for name in sorted(snapshot.schedulers):
-        part, state = BACK_ENDS[name](view, lost, is_open, state)
+        try:
+            part, state = BACK_ENDS[name](view, lost, is_open, state)
+        except Exception as error:
+            if not failed:
+                raise
+            failed(name, error)
+            part = Plan(watchful=True)
         result = result.joined(part)
     saving = ((SaveState(state, snapshot.state),),) if state != snapshot.state else ()
     return dataclasses.replace(result, steps=result.steps + saving)

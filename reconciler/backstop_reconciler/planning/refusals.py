@@ -1,5 +1,7 @@
 """Why a job that a loss has broken is left alone, whichever scheduler it belongs to."""
 
+import dataclasses
+
 from backstop_core.notices import Notice
 from backstop_reconciler.planning import recovering
 from backstop_reconciler.planning.actions import tell
@@ -10,7 +12,8 @@ from backstop_reconciler.planning.view import View
 
 def left_alone(hit: Hit, reason: str, why: str) -> tuple[Notice, ...]:
     key = (hit.workload.reserved_at, hit.nodes)
-    return tell(hit.workload, reason, f"{hit.cause}. The job is not requeued: {why}", key)
+    told = tell(hit.workload, reason, f"{hit.cause}. The job is not requeued: {why}", key)
+    return tuple(dataclasses.replace(notice, why=why) for notice in told)
 
 
 def refusal(view: View, hit: Hit, verdict: Survival, breaker_open: bool) -> tuple[str, str] | None:

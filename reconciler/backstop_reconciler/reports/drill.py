@@ -32,7 +32,7 @@ def preview(view: View, name: str) -> dict[str, Any]:
             for ref, route in routes.items()
         ],
         "leftAlone": [
-            {"workload": str(notice.about), "why": notice.message.partition("not requeued: ")[2] or notice.message}
+            {"workload": str(notice.about), "why": notice.why or notice.message}
             for notice in plan.notices
             if notice.about in refs or (notice.about.kind == "PodGroup" and name in notice.message)
         ],
