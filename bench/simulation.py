@@ -107,15 +107,17 @@ class Requeue(Stock):
                 self.free[pod.node] += pod.requests[GPU]
         self.hung.pop(name, None)
         self.cluster.evict(name)
-        self.tally["guaranteed restarts"] += self.cluster.workloads[name].local_queue != "lend"
-        self.tally["restarted GPUs"] += gpus(self.cluster.workloads[name]) * (
-            self.cluster.workloads[name].local_queue != "lend"
-        )
-        if for_whom:
+        workload = self.cluster.workloads[name]
+        if workload.local_queue != "lend":
+            self.tally["guaranteed restarts"] += 1
+            self.tally["restarted GPUs"] += gpus(workload)
+        elif for_whom:
             self.evicted.add(name)
             self.paid_for[for_whom] += 1
             self.tally["borrowers evicted"] += 1
-            self.tally["their GPUs"] += gpus(self.cluster.workloads[name])
+            self.tally["their GPUs"] += gpus(workload)
+        else:
+            self.tally["borrowers stopped on the failed node"] += 1
 
     def settle(self):
         self.turn()
@@ -128,13 +130,13 @@ class Requeue(Stock):
         )
         self.paid_for.clear()
 
-    def turn(self):
+    def turn(self, backlog=True):
         cluster, refused = self.cluster, set()
         self.bind()
         for workload in sorted(
             (w for w in cluster.workloads.values() if w.pending), key=lambda w: (w.local_queue == "lend", w.rank)
         ):
-            if (workload.local_queue, gpus(workload)) in refused:
+            if (workload.local_queue, gpus(workload)) in refused or (workload.local_queue == "lend" and not backlog):
                 continue
             if (victims := self.victims_for(workload)) is None:
                 refused.add((workload.local_queue, gpus(workload)))
@@ -213,7 +215,8 @@ class Ours(Requeue):
                 if isinstance(action, actions.Advance) and action.active is False and action.workload.queue:
                     self.tally["parked"] += bool(action.recovery.parked_for)
                     self.stop(action.workload.uid, action.recovery.parked_for)
-            self.turn()
+            # Kueue wakes the backlog a second after quota is freed, and by then we have reactivated the job.
+            self.turn(backlog=not plan.actions)
             if not plan.actions:
                 if not self.idle_gpus()[0]:
                     break

@@ -6,13 +6,16 @@ import random
 from backstop_core.text import timestamp
 from backstop_reconciler.kueue.holds import UNCOVERED
 from backstop_sandbox import manifests
-from backstop_sandbox.objects import flavor, kueue_object, pod_spec
+from backstop_sandbox.objects import flavor, job, kueue_object, pod_spec, queue
 from bench import simulation
 from bench.common import OUT, Row, at_most, figure, world_for
 from bench.scale import in_parallel
+from tests.e2e.world import World
 from tests.planning.build import GPU, NOW
 
 DAY, SAMPLES = 86400, 4
+GRACES = ((0, 0), (0, 5), (3, 0), (3, 3))
+"""Of the gang and of the borrowers."""
 SET_UPS = {
     "stock Kueue": (simulation.Stock, 0),
     "taint and requeue": (simulation.Requeue, 0.6),
@@ -82,7 +85,7 @@ async def agrees(world, admitted, claimant, victims):
 
     async def counted():
         queues = (await world.kube.get(manifests.path(manifests.KUEUE, "ClusterQueue")))["items"]
-        return sum(queue["status"].get("admittedWorkloads", 0) for queue in queues) == len(admitted)
+        return sum(found["status"].get("admittedWorkloads", 0) for found in queues) == len(admitted)
 
     await world.reset()
     await world.apply(flavor(), *simulation.QUEUES)
@@ -95,6 +98,21 @@ async def agrees(world, admitted, claimant, victims):
     await world.apply(item(claimant, claimant.pod_sets[0].count, claimant.pod_sets[0].requests[GPU]))
     await world.waits(claimant.ref.name)
     return world.evicted("Preempted") == sorted(victim.ref.name for victim in victims)
+
+
+async def backlog_admitted(world, cpu, graces):
+    """The simulation takes it that the backlog gets none of a requeued gang's quota. With no CPU quota, we park."""
+    gang, borrower = ({"grace": seconds} for seconds in graces)
+    waiting = [f"waiting-{index}" for index in range(4)]
+    await world.reset()
+    await world.start(*queue("own", 48, cpu), *queue("lend", 0, reclaim="Never"), nodes=6)
+    await world.run(job("gang", "own", 4, pod=gang))
+    await world.run(job("b1", "lend", pod=borrower), job("b2", "lend", pod=borrower))
+    await world.apply(*(job(name, "lend", pod=borrower) for name in waiting))
+    await world.waits(*waiting)
+    await world.fail_under("gang")
+    await world.runs("gang", 4)
+    return sum(name in waiting for name in world.seen.reservations)
 
 
 async def run(options):
@@ -112,6 +130,7 @@ async def run(options):
             "retries",
             "borrowers evicted",
             "their GPUs",
+            "borrowers stopped on the failed node",
             "in vain",
             "parked",
             "breaker trips",
@@ -120,8 +139,10 @@ async def run(options):
             if name == "ours" or key not in ("parked", "breaker trips"):
                 yield at_most(f"{name}: {key}", value, "", 0) if judged else figure(f"{name}: {key}", value)
     plot(curves, source)
-    async with world_for("year") as world:
+    async with world_for("year", World.settings_text({})) as world:
         results = [await agrees(world, *sample) for sample in chance.sample(simulated.samples, SAMPLES)]
+        slipped = [await backlog_admitted(world, cpu, graces) for cpu in (256, 0) for graces in GRACES]
+    yield at_most(f"in {len(slipped)} recoveries on real Kueue, waiting borrowers admitted", sum(slipped), "", 0)
     yield at_most(
         f"of {SAMPLES} sampled steps, those where real Kueue chose other victims", results.count(False), "", 0
     )
