@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import time
 from collections import Counter
 
 from backstop_sandbox import manifests
@@ -22,6 +23,8 @@ NODES, MOST_DOWN = 6, 2
 CALM = "gpu-0"
 """Its agent is never restarted, so that its memory can be followed."""
 PATIENCE = 180
+RETRIES = 6
+"""A borrower's pod may be bound to a GPU just as it fails. Any other spent retry fails the run."""
 
 
 class Relay:
@@ -50,6 +53,8 @@ class Relay:
 class Run:
     def __init__(self, world, chance):
         self.world, self.box, self.chance, self.tally = world, world.box, chance, Counter()
+        self.seconds = {}
+        """By upset, from each fault until all has settled."""
         self.auditor = Auditor(world.kube, GUARANTEED.keys(), {"resting"})
 
     @contextlib.asynccontextmanager
@@ -88,7 +93,8 @@ class Run:
         await world.start(*queues, nodes=NODES, settings=SETTINGS)
         await world.run(*(job(name, name, pods) for name, pods in GUARANTEED.items()))
         await world.apply(
-            *(job(name, "lend", gpus=gpus) for name, gpus in BORROWERS.items()), job("resting", "lend", gpus=99)
+            *(job(name, "lend", gpus=gpus, backoffLimit=RETRIES) for name, gpus in BORROWERS.items()),
+            job("resting", "lend", gpus=99),
         )
         await world.waits("resting")
         await world.kube.patch(manifests.path_of(world.seen.workload("resting")), {"spec": {"active": False}})
@@ -119,12 +125,14 @@ class Run:
         under = [node for name in GUARANTEED for node in world.seen.nodes_of(name)]
         node = self.chance.choice(sorted({*self.box.machines} - broken) + under)
         broken.add(node)
+        began = time.monotonic()
         self.auditor.excused = self._on_broken()
         await self.box.fail(node, self.chance.randrange(8), self.chance.choice((48, 79, 95, 119)))
         await self.upset(upset, node)
         await world.until("the fence", lambda: node in world.seen.fenced(), PATIENCE)
         await self.calm()
         self.tally["faults"] += 1
+        self.seconds.setdefault(upset, []).append(time.monotonic() - began)
         while len(broken) >= MOST_DOWN or (broken and self.chance.random() < 0.5):
             await self.repair(self.chance.choice(sorted(broken)))
 
@@ -175,11 +183,14 @@ async def run(options):
                             [memory_mib(world.box.processes.pid(name)) for name in ("reconciler", f"agent-{CALM}")]
                         )
                 violations = await endurance.end()
+                endurance.tally["pods bound to a GPU as it failed"] = world.refusals().total()
             except BaseException:
                 print(await world.describe())
                 raise
     for name, count in (*sorted(endurance.tally.items()), *endurance.auditor.allowed.items()):
         yield figure(name, count)
+    for name, seconds in sorted(endurance.seconds.items()):
+        yield figure(f"{name}: longest time to settle", max(seconds), "s")
     print(*violations, sep="\n")
     yield at_most("violations, leaks and jobs left inactive", len(violations), "", 0)
     for index, name in enumerate(("reconciler", "agent")):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Generic, TypeVar
 
@@ -14,6 +15,8 @@ V = TypeVar("V")
 PAGE = 500
 WATCH_SECONDS = 300
 UNSERVED_RETRY_SECONDS = 10
+FIRST_DELAY = 0.1
+STEADY_SECONDS = 2
 
 log = structlog.get_logger()
 
@@ -40,6 +43,11 @@ class Page(msgspec.Struct, rename="camel", gc=False):
 class _Event(msgspec.Struct, gc=False):
     type: str
     object: msgspec.Raw
+
+
+def next_delay(delay: float, error: ApiError, watched: float) -> float:
+    """Nothing is planned meanwhile, so only breaks in quick succession add up, not those after a steady watch."""
+    return min(2 * (FIRST_DELAY if watched >= STEADY_SECONDS else delay), UNSERVED_RETRY_SECONDS if error.status else 3)
 
 
 async def pages(
@@ -73,7 +81,7 @@ class Mirror(Generic[V]):
         self._query = dict(query or {})
         partial = "application/json;g=meta.k8s.io;v=v1;as=PartialObjectMetadata"
         self._accept_one, self._accept_list = (partial, partial + "List") if metadata_only else (JSON, JSON)
-        self._position = 0
+        self._position, self._synced_at = 0, 0.0
         self._ahead: dict[str, float] = {}
         """Versions of our own writes that the watch has yet to deliver."""
 
@@ -96,20 +104,20 @@ class Mirror(Generic[V]):
             self._put(uid, None)
 
     async def run(self) -> None:
-        delay, self.synced, self.error = 0.1, False, None
+        delay, self.synced, self.error = FIRST_DELAY, False, None
         while True:
             try:
                 # After a break, a watch would catch up event by event with no sign of when it is done.
                 if not self.synced:
                     await self._list()
                 await self._watch()
-                delay = 0.1
+                delay = FIRST_DELAY
             except ApiError as error:
                 if error.status != 410 and str(error) != str(self.error):
                     log.warning("cannot watch", path=self._path, cause=str(error))
+                delay = next_delay(delay, error, time.monotonic() - self._synced_at if self.synced else 0)
                 self.error, self.synced = error, False
                 self._changed(None, None)
-                delay = min(delay * 2, UNSERVED_RETRY_SECONDS if error.status else 3)
             await asyncio.sleep(delay * random.uniform(0.5, 1))
 
     async def _list(self) -> None:
@@ -135,7 +143,7 @@ class Mirror(Generic[V]):
         }
         async with self._kube.lines(self._path, query, self._accept_one, seconds + 30) as lines:
             if not self.synced:
-                self.error, self.synced = None, True
+                self.error, self.synced, self._synced_at = None, True, time.monotonic()
                 self._changed(None, None)
             async for line in lines:
                 self._take(msgspec.json.decode(line, type=_Event))

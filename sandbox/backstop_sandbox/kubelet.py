@@ -31,6 +31,8 @@ class Kubelet:
         self.ready = True
         self.running: dict[str, tuple[Json, dict[str, list[str]]]] = {}
         """Each running pod and its devices, by UID."""
+        self.refused: list[Json] = []
+        """Pods that were bound as a device failed, and found it withdrawn."""
         self._started: set[str] = set()
         self._stopping: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -109,6 +111,8 @@ class Kubelet:
             taken = {id_ for _, devices in self.running.values() for id_ in devices.get(resource, ())}
             held[resource] = [id_ for id_ in offered if id_ not in taken][: wanted[resource]]
             if len(held[resource]) < wanted[resource]:
+                if self.hardware.withdrawn:
+                    self.refused.append(pod)
                 return {"phase": "Failed", "reason": "UnexpectedAdmissionError"}
         self.running[pod["metadata"]["uid"]] = pod, {name: ids for name, ids in held.items() if ids}
         return _status(pod, "Running", {"running": {"startedAt": timestamp(time.time())}})

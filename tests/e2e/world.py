@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 from asyncio.subprocess import PIPE, STDOUT
+from collections import Counter
 from pathlib import Path
 
 from backstop_agent import clearing
@@ -234,8 +235,13 @@ class World:
         for path, generation in self._generations.items():
             assert (await self.kube.get(path))["metadata"]["generation"] == generation, f"{path} was edited"
         for job in (await self.kube.get("/apis/batch/v1/jobs"))["items"]:
-            assert not condition(job, "Failed"), job["metadata"]["name"]
-            assert job["status"].get("failed", 0) == self.crashes.get(job["metadata"]["name"], 0)
+            name = job["metadata"]["name"]
+            assert not condition(job, "Failed"), name
+            assert 0 <= job["status"].get("failed", 0) - self.crashes.get(name, 0) <= self.refusals()[name], name
+
+    def refusals(self):
+        """By job, the pods that a kubelet refused. No fence can be quick enough for them."""
+        return Counter(job_name(pod) for machine in self.box.machines.values() for pod in machine.kubelet.refused)
 
     def check_log(self):
         """The reconciler outlives a bug in its planner, but a test must not."""
@@ -286,13 +292,19 @@ class World:
             for service in ("agent", "reconciler"):
                 ours = {"fieldSelector": f"source=gpu-backstop-{service}"}
                 await self.kube.request("DELETE", manifests.path("v1", "Event", namespace), query=ours)
+        for machine in self.box.machines.values():
+            machine.kubelet.refused.clear()
         self.seen.evictions.clear()
         self.seen.reservations.clear()
         self._generations, self.crashes = {}, {}
 
     async def describe(self):
         """Shown when a test fails."""
-        lines = [f"logs: {self.box.processes.logs}", f"held: {self.seen.held()}", f"evictions: {self.seen.evictions}"]
+        lines = [
+            f"logs: {self.box.processes.logs}",
+            f"held: {self.seen.held()}",
+            f"evictions: {self.seen.evictions[-40:]}",
+        ]
         for workload in self.seen.workloads.items.values():
             name, status = job_name(workload), workload.get("status", {})
             verdict = [c["message"] for c in status.get("conditions", ()) if c["type"] == "QuotaReserved"]
