@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import os
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -29,6 +30,8 @@ from backstop_core.settings_file import LiveSettings
 URGENT_KUBELET_SECONDS = 0.25
 """The most that a fence waits for the names of the pods."""
 KUBELET_SECONDS = 5
+ERROR_COUNTERS_EVERY = 6
+"""Polls. They are judged by the hour, and each read is a command to the card."""
 
 log = structlog.get_logger()
 
@@ -196,16 +199,15 @@ class Monitor:
         return {name: count for name, count in capacity.items() if count and self.settings.is_accelerator(name)}
 
     async def _port_loop(self) -> None:
-        while True:
-            await self._read_ports()
+        for turn in itertools.count():
+            await self._read_ports(errors=turn % ERROR_COUNTERS_EVERY == 0)
             await asyncio.sleep(self.settings.detection.poll_interval)
 
-    async def _read_ports(self) -> None:
+    async def _read_ports(self, errors: bool) -> None:
         detection, root = self.settings.detection, self._paths.sysfs
+        counters = port_counters(detection) if errors else nics.DROP_COUNTERS
         # In a thread, since a counter read waits for the card's firmware.
-        readings, on_bus = await asyncio.to_thread(
-            lambda: (sysfs.ports(root, port_counters(detection)), sysfs.on_bus(root))
-        )
+        readings, on_bus = await asyncio.to_thread(lambda: (sysfs.ports(root, counters), sysfs.on_bus(root)))
         inventory, now = self.health.record.inventory, time.time()
         known = nics.Known(inventory.ports, self._booted_at, on_bus, self.health.history.lent)
         poll, found, self._port_memory = nics.judge(readings, known, self._port_memory, now, detection)

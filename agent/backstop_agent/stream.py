@@ -29,6 +29,7 @@ OPTIONS = (
     # Without this a new channel inherits the old one's backoff, and ours would not be the only one.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
+    ("grpc.http2.bdp_probe", 0),
     ("grpc.ssl_target_name_override", names.SERVER_NAME),
     # This is gRPC's time limit for connecting, which a replica on a dead node would use up.
     ("grpc.min_reconnect_backoff_ms", 5000),

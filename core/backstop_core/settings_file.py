@@ -17,7 +17,7 @@ from backstop_core.text import printable
 
 CONFIGMAP = "gpu-backstop"
 KEY = "config.yaml"
-RELOAD_SECONDS = 0.5
+RELOAD_SECONDS = 2
 
 log = structlog.get_logger()
 
@@ -118,7 +118,8 @@ class LiveSettings:
     async def follow(self, changed: Callable[[], None]) -> None:
         settling = self._stamp
         while self._path:
-            await asyncio.sleep(RELOAD_SECONDS if settling == self._stamp else 0.05)
+            pause = min(RELOAD_SECONDS, self.current.detection.poll_interval)
+            await asyncio.sleep(pause if settling == self._stamp else 0.05)
             stamp = self._stat()
             # A file caught half-written must not pass for the defaults, so it is read once it is still.
             if stamp == settling != self._stamp:

@@ -5,6 +5,7 @@
  * A missing file means "not supported". Top-level files are init, count and events; each GPU has a folder
  * named by its index, whose file "error" applies to every call on it. hardware.py writes them.
  */
+#include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,21 +21,23 @@ typedef uintptr_t handle;
 
 static int sessions;
 
-static FILE *open_file(handle h, const char *name, const char *mode) {
-  char path[4096];
+static const char *path_of(handle h, const char *name) {
+  static char path[4096];
   const char *root = getenv("SIMULATED_NVML");
-  if (!root) return NULL;
+  if (!root) return "";
   if (h) snprintf(path, sizeof path, "%s/%d/%s", root, (int)(h & 255) - 1, name);
   else snprintf(path, sizeof path, "%s/%s", root, name);
-  return fopen(path, mode);
+  return path;
 }
 
+/* No stdio here: this runs in the agent's child, and counts as its CPU in the benchmark. */
 static int read_file(handle h, const char *name, char *text) {
   for (;; usleep(50000)) {
-    FILE *file = open_file(h, name, "r");
-    if (!file) return NOT_SUPPORTED;
-    text[fread(text, 1, TEXT - 1, file)] = 0;
-    fclose(file);
+    int file = open(path_of(h, name), O_RDONLY);
+    if (file < 0) return NOT_SUPPORTED;
+    ssize_t size = read(file, text, TEXT - 1);
+    text[size > 0 ? size : 0] = 0;
+    close(file);
     if (strcmp(text, "hang")) return text[0] == '!' ? atoi(text + 1) : OK;
   }
 }
@@ -67,7 +70,7 @@ static const char *indexed(const char *name, u32 index) {
 
 /* Lets a test see whether the driver is being held open. */
 static int count_session(int change) {
-  FILE *file = open_file(0, "sessions", "w");
+  FILE *file = fopen(path_of(0, "sessions"), "w");
   sessions += change;
   if (file) fprintf(file, "%d", sessions), fclose(file);
   return OK;
@@ -167,7 +170,7 @@ int nvmlDeviceGetFieldValues(handle h, int count, struct field *fields) {
 /* events: one "INDEX XID" a line. As in the driver, those from before the set was made are lost. */
 struct event { handle device; u64 type, data; u32 gpu_instance, compute_instance; };
 int nvmlEventSetCreate(FILE **set) {
-  *set = open_file(0, "events", "r");
+  *set = fopen(path_of(0, "events"), "r");
   return *set ? fseek(*set, 0, SEEK_END) : NOT_SUPPORTED;
 }
 int nvmlEventSetFree(FILE *set) { return fclose(set); }

@@ -135,6 +135,17 @@ def test_changes_that_never_fence(rig, values, reason):
     assert (rig.faults, rig.fence) == ([(N(0), "degraded", reason)] if reason else [], None)
 
 
+def test_errors_outlast_the_polls_that_do_not_read_them_and_then_age_out(rig):
+    rig.hardware.set_port("mlx5_0", {"counters/symbol_error": "121"})
+    rig.read_ports()
+    rig.hardware.set_port("mlx5_0", {"counters/symbol_error": "unread"})
+    rig.read_ports(5)
+    assert rig.faults == [(N(0), "degraded", "PortErrors")]
+    rig.now += 3600
+    rig.read_ports(30)
+    assert rig.faults == []
+
+
 def test_totals_and_resets_mean_nothing(hardware):
     hardware.set_port("mlx5_0", {"counters/symbol_error": "65535", "counters/link_downed": "255"})
     rig = Rig(hardware)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from backstop_agent.sources import nvml_child
 from backstop_agent.sources.nvml import Prober
 from backstop_sandbox import waiting
 from backstop_sandbox.hardware import HEALTHY_GPU, Hardware, write
@@ -104,6 +105,16 @@ async def test_fewer_links_than_its_siblings_from_the_start(hardware, prober):
     rig = Rig(hardware, prober)
     await rig.probe(3)
     assert rig.faults == [(A(1), "degraded", "NvLinksFew")]
+
+
+async def test_a_link_that_appears_is_found_and_hides_no_link_that_drops(rig):
+    for gpu in range(8):
+        rig.hardware.set_gpu(gpu, {"nvlink.9": 1})
+    await rig.probe(nvml_child.RESCAN_EVERY)
+    assert ({gpu.nvlinks for gpu in rig.health.record.inventory.gpus}, rig.faults) == ({5}, [])
+    rig.hardware.set_gpu(0, {"nvlink.9": None})
+    await rig.probe(3)
+    assert rig.faults == [(A(0), "failed", "NvLinkDown")]
 
 
 async def test_links_may_train_after_boot(rig):

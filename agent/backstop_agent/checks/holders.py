@@ -57,9 +57,12 @@ def gpu_of(resource: str, id_: str, gpus: tuple[Gpu, ...], settings: Settings) -
     id_ = id_.partition("::")[0]
     if not (id_.startswith(("GPU-", "MIG-")) or resource == NVIDIA_DRA or settings.is_accelerator(resource)):
         return None
+    for gpu in gpus:
+        if id_ == gpu.uuid:
+            return gpu.device
     minor = _BY_MINOR.fullmatch(id_)
     for gpu in gpus:
-        by_uuid = id_ == gpu.uuid or id_ in gpu.mig or id_.startswith((f"MIG-{gpu.uuid}/", f"{gpu.uuid}-"))
+        by_uuid = id_ in gpu.mig or id_.startswith((f"MIG-{gpu.uuid}/", f"{gpu.uuid}-"))
         if by_uuid or (minor and int(minor[1]) == gpu.minor):
             return gpu.device
     return UNRESOLVED
@@ -68,17 +71,14 @@ def gpu_of(resource: str, id_: str, gpus: tuple[Gpu, ...], settings: Settings) -
 def holders(device: str, kind: Kind, history: History, gpus: tuple[Gpu, ...], settings: Settings) -> list[Holder]:
     found = []
     for pod, seen in sorted(history.pods.items()):
-        on = {gpu_of(resource, id_, gpus, settings) for resource, id_ in seen.devices} - {None}
-        possible = False
         if kind == "nic":
             # A shared RDMA slot names no card: its holder can use them all.
             shared = any(r.startswith("rdma/") and id_ not in history.cards for r, id_ in seen.devices)
             own = any(history.cards.get(id_) == device for _, id_ in seen.devices)
             certain, possible = own or (shared and device != WHOLE_NODE), shared
-        elif kind == "switch":
-            certain = bool(on)
         else:
-            certain = device in on
+            on = {gpu_of(resource, id_, gpus, settings) for resource, id_ in seen.devices} - {None}
+            certain = bool(on) if kind == "switch" else device in on
             possible = bool(on) and (device == WHOLE_NODE or UNRESOLVED in on)
         if certain or possible:
             found.append(Holder(pod, round(seen.first, 3), certain))

@@ -65,6 +65,8 @@ def judge(
 
 
 def _named(port: Port | PortReading, globs: tuple[str, ...]) -> bool:
+    if not globs:
+        return False
     function, _, number = port.port.partition("/")
     forms = (port.name, f"{port.name}/{number}", f"{port.name}:{number}", port.device, f"{port.device}.{function}")
     return any(matches(form, globs) for form in forms)
@@ -98,7 +100,9 @@ def _remember(port: PortReading, before: PortMemory | None, now: float, settings
     before = before or PortMemory()
     drops = before.counts.get(_SEEN_DROPS, counters.Counter(0)).value + (before.up and port.state == "down")
     counts = {}
-    for name, value in {**port.counters, _SEEN_DROPS: drops}.items():
+    # Not every poll reads every counter.
+    unread = {name: counter.value for name, counter in before.counts.items()}
+    for name, value in {**unread, **port.counters, _SEEN_DROPS: drops}.items():
         window = settings.flap_window if name in (*DROP_COUNTERS, _SEEN_DROPS) else 3600
         counts[name] = counters.advance(before.counts.get(name), value, now, window)
     return PortMemory(port.state == "up", counts)

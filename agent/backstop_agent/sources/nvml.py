@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Callable, Sequence
@@ -21,7 +22,6 @@ EXIT_SECONDS = 1
 
 
 class _Line(msgspec.Struct):
-    asking: str | None = None
     probe: Probe | None = None
     xid: int | None = None
     device: str = WHOLE_NODE
@@ -32,7 +32,9 @@ class Prober:
         self._roots, self._on_xid = driver_roots, on_xid
         self._child: Process | None = None
         self._killed = False
-        self._asking = WHOLE_NODE
+        self._hung_on = WHOLE_NODE
+        self._note: int | None = None
+        """Where the child writes which GPU it is asking. Unlike a pipe, this does not wake us."""
         self._reader: asyncio.Task[None] | None = None
         self._answers: asyncio.Queue[Probe] = asyncio.Queue()
 
@@ -41,20 +43,22 @@ class Prober:
             await self._start()
         elif self._killed:
             # It is stuck in the driver, where no signal reaches. Another would only join it.
-            return Probe(hung_on=self._asking)
+            return Probe(hung_on=self._hung_on)
         assert self._child
         assert self._child.stdin
-        self._asking = WHOLE_NODE
+        assert self._note is not None
         self._child.stdin.write(json.dumps({"listen": listen}).encode() + b"\n")
         try:
             probe = await asyncio.wait_for(self._answers.get(), deadline)
         except TimeoutError:
-            probe = Probe(hung_on=self._asking)
+            self._hung_on = os.pread(self._note, 64, 0).decode().strip() or WHOLE_NODE
+            probe = Probe(hung_on=self._hung_on)
         if probe.hung_on or probe.error in LIBRARY_CHANGES:
             await self.stop()
         return probe
 
     async def stop(self) -> None:
+        self._drop_note()
         if self._child:
             self._killed = True
             with contextlib.suppress(ProcessLookupError):
@@ -62,10 +66,18 @@ class Prober:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._child.wait(), EXIT_SECONDS)
 
+    def _drop_note(self) -> None:
+        if self._note is not None:
+            os.close(self._note)
+            self._note = None
+
     async def _start(self) -> None:
+        self._drop_note()
+        self._note, self._hung_on = os.memfd_create("asking"), WHOLE_NODE
         # -P keeps this folder off the child's import path.
+        command = map(str, (sys.executable, "-P", CHILD, self._note, *self._roots))
         self._child = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", CHILD, *self._roots, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, limit=1 << 20
+            *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, limit=1 << 20, pass_fds=[self._note]
         )
         self._killed, self._answers = False, asyncio.Queue()
         self._reader = asyncio.create_task(self._read(self._child, self._answers))
@@ -77,7 +89,6 @@ class Prober:
                 line = msgspec.json.decode(text, type=_Line)
             except msgspec.DecodeError:
                 continue  # The library prints warnings of its own.
-            self._asking = line.asking or self._asking
             if line.probe:
                 answers.put_nowait(line.probe)
             elif line.xid is not None and self._on_xid:

@@ -1,7 +1,8 @@
 """The child process that calls NVML, which can hang for ever. It speaks lines of JSON.
 
 In: {"listen": bool} asks for a probe, and says whether to report Xid events afterwards.
-Out: {"asking": device} before each GPU, {"probe": ...} at the end, {"xid": n, "device": ...} for an event.
+Out: {"probe": ...} when it is done, {"xid": n, "device": ...} for an event.
+Its first argument is a descriptor at which it notes the GPU that it is asking, for the parent to read if it hangs.
 It imports little, to stay small.
 """
 
@@ -24,6 +25,8 @@ TIMEOUT = 10
 RECOVERY_ACTION_FIELD, NVLINK_STATE_FIELD = 230, 165
 FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 XID_EVENT = 0x8
+NOTE_BYTES = 32
+RESCAN_EVERY = 12
 
 
 def say(**message: object) -> None:
@@ -62,14 +65,28 @@ def address(handle: Any) -> str:
     return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}"
 
 
-def links_up(handle: Any) -> int | None:
-    states = []
-    for link in range(nv.NVML_NVLINK_MAX_LINKS):
-        state = optional(nv.nvmlDeviceGetNvLinkState, handle, link)
-        if state is not None:
-            # A link that sleeps to save power is up.
-            states.append(bool(state or field(handle, (NVLINK_STATE_FIELD, link))))
-    return sum(states) if states else None
+class Links:
+    """Asking for absent NVLinks is a third of a probe, so it is mostly left out while all that are there are up."""
+
+    def __init__(self) -> None:
+        self._whole: dict[str, tuple[list[int], int]] = {}
+        """By UUID: its links, and for how many more probes that list is trusted."""
+
+    def up(self, uuid: str, handle: Any) -> int | None:
+        links, trusted = self._whole.pop(uuid, ([], 0))
+        if not (trusted and all(link_is_up(handle, link) for link in links)):
+            states = {link: link_is_up(handle, link) for link in range(nv.NVML_NVLINK_MAX_LINKS)}
+            links, trusted = [link for link, state in states.items() if state], RESCAN_EVERY
+            if False in states.values():
+                return len(links)
+        self._whole[uuid] = links, trusted - 1
+        return len(links) or None
+
+
+def link_is_up(handle: Any, link: int) -> bool | None:
+    state = optional(nv.nvmlDeviceGetNvLinkState, handle, link)
+    # A link that sleeps to save power is up.
+    return None if state is None else bool(state or field(handle, (NVLINK_STATE_FIELD, link)))
 
 
 def mig_devices(handle: Any) -> list[str]:
@@ -97,7 +114,6 @@ def measure(handle: Any) -> dict[str, Any]:
         "remap": optional(nv.nvmlDeviceGetRemappedRows, handle),
         "retire_pending": optional(nv.nvmlDeviceGetRetiredPagesPendingStatus, handle),
         "retired_pages": sum(len(found or ()) for found in pages),
-        "nvlinks": links_up(handle),
         # The state is one byte in C; the three after it are padding.
         "fabric": fabric and (fabric.state & 0xFF, fabric.status, fabric.healthMask),
         "clock_reasons": clocks,
@@ -108,28 +124,28 @@ def measure(handle: Any) -> dict[str, Any]:
     }
 
 
-def read_gpu(index: int) -> dict[str, Any]:
+def read_gpu(index: int, links: Links, asking: Callable[[str], object]) -> dict[str, Any]:
     reading: dict[str, Any] = {}
-    say(asking="node")
+    asking("node")
     try:
         handle = nv.nvmlDeviceGetHandleByIndex(index)
         reading["device"] = address(handle)
-        say(asking=reading["device"])
+        asking(reading["device"])
         reading["uuid"] = nv.nvmlDeviceGetUUID(handle)
-        reading |= measure(handle)
+        reading |= {**measure(handle), "nvlinks": links.up(reading["uuid"], handle)}
     except nv.NVMLError as error:
         reading["error"] = error.value
     return reading
 
 
-def probe() -> dict[str, Any]:
+def probe(links: Links, asking: Callable[[str], object]) -> dict[str, Any]:
     """NVML is shut down afterwards: an open session blocks GPU resets and driver upgrades."""
     try:
         nv.nvmlInit()
         try:
-            return {"gpus": [read_gpu(index) for index in range(nv.nvmlDeviceGetCount())]}
+            return {"gpus": [read_gpu(index, links, asking) for index in range(nv.nvmlDeviceGetCount())]}
         finally:
-            say(asking="node")
+            asking("node")
             nv.nvmlShutdown()
     except nv.NVMLError as error:
         return {"error": error.value}
@@ -186,14 +202,17 @@ def preload(roots: list[str]) -> None:
 
 
 def main() -> None:
-    preload(sys.argv[1:])
-    listener = Listener()
+    def asking(device: str) -> None:
+        os.pwrite(int(sys.argv[1]), device.encode().ljust(NOTE_BYTES), 0)
+
+    preload(sys.argv[2:])
+    listener, links = Listener(), Links()
     for line in sys.stdin:
         if json.loads(line)["listen"]:
             listener.open()
         else:
             listener.close()
-        say(probe=probe())
+        say(probe=probe(links, asking))
         listener.report_until_asked()
 
 
