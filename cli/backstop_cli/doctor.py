@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import shlex
+import time
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,7 +38,6 @@ def doctor(
     """Will reclaim work, and if not, why? Reads the cluster, or files. Exit 1 on a warning or an error."""
     import asyncio
     import gc
-    import time
 
     from backstop_cli import cluster
     from backstop_core import settings_file
@@ -73,6 +73,7 @@ async def _live(kubeconfig: Path | None, context: str | None, volcano_namespace:
         reader = Reader(kube, volcano_namespace)
         await reader.read()
         reader.require_scheduler()
+        await reader.check_leader(time.time())
         await reader.check_rights()
     return reader.collector
 

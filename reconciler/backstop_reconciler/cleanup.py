@@ -47,9 +47,8 @@ class Cleanup:
             if pod["status"].get("phase") == "Running" and not overdue:
                 found.append(f"pod {pod['metadata']['name']}")
         async for lease in self._each(election.LEASES, fieldSelector=f"metadata.name={names.RECONCILER}"):
-            spec = lease.get("spec", {})
-            if spec.get("holderIdentity") and time.time() < _seconds(spec["renewTime"]) + spec["leaseDurationSeconds"]:
-                found.append(f"reconciler {spec['holderIdentity']}")
+            if leader := election.holder(lease, time.time()):
+                found.append(f"reconciler {leader}")
         return found
 
     async def run(self) -> None:

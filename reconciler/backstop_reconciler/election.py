@@ -22,6 +22,13 @@ TRIES_PER_LEASE = 7
 log = structlog.get_logger()
 
 
+def holder(lease: Json, now: float) -> str:
+    """For onlookers, who must trust the holder's clock: who leads, if anyone."""
+    spec = lease.get("spec", {})
+    renewed = datetime.fromisoformat(spec["renewTime"]).timestamp() if spec.get("renewTime") else 0
+    return str(spec.get("holderIdentity") or "") if now < renewed + spec.get("leaseDurationSeconds", 0) else ""
+
+
 class Elector:
     def __init__(self, kube: Kube, identity: str, duration: Callable[[], float]) -> None:
         self._kube, self._identity, self._duration = kube, identity, duration

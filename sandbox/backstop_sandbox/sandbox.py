@@ -60,6 +60,10 @@ class Sandbox:
         """The HTTP address of each process."""
         self._config = [f"--config={self.volumes.settings}", f"--last-good={self.volumes.published / 'last-good.yaml'}"]
 
+    def _env(self, **extra: str) -> dict[str, str]:
+        # The Kubernetes client keeps certificates in temporary files, which a killed process leaves behind.
+        return child_env(TMPDIR=str(self.plane.folder), **extra)
+
     async def apply_shipped(self) -> None:
         await manifests.apply(self.kube, *(item for file in SHIPPED for item in manifests.shipped(file)))
 
@@ -83,7 +87,7 @@ class Sandbox:
         command = [*PROGRAM, "reconciler", f"--kubeconfig={kubeconfig}", f"--identity={name}", *ports, *self._config]
         log = self.processes.log(name)
         start = log.stat().st_size if log.exists() else 0
-        await self.processes.start(name, [*command, *flags], child_env())
+        await self.processes.start(name, [*command, *flags], self._env())
         if wait:
             await self.plane.until("the reconciler", lambda: b'"event": "ready"' in log.read_bytes()[start:])
 
@@ -137,7 +141,7 @@ class Sandbox:
             f"--driver-root={self.plane.tools.nvml}",
             *flags,
         ]
-        await self.processes.start(f"agent-{name}", command, child_env(SIMULATED_NVML=str(hardware.nvml)))
+        await self.processes.start(f"agent-{name}", command, self._env(SIMULATED_NVML=str(hardware.nvml)))
 
     async def scrape(self, process: str = REPLICAS[0], path: str = "/metrics") -> str:
         """Nothing, if it does not answer well."""

@@ -2,6 +2,7 @@
 
 import json
 
+from backstop_reconciler import election
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import flavor, group, job, kueue_object, queue
 from backstop_sandbox.observer import condition
@@ -95,6 +96,19 @@ async def test_missing_permissions_and_a_user_who_may_read_little(world):
     limited = await world.json("doctor", f"--kubeconfig={await world.account('reconciler')}")
     assert {finding["code"] for finding in limited["findings"]} == {"not-checked"}
     assert "forbidden" in await world.cli("doctor", f"--kubeconfig={await world.account('agent')}", status=2)
+
+
+async def test_an_install_whose_reconciler_does_not_run(world):
+    await world.start(*queue("q", 32))
+    await world.box.processes.stop("reconciler")
+    try:
+        await world.kube.patch(election.LEASE, {"spec": {"renewTime": "2025-01-01T00:00:00.000000Z"}})
+        report = await world.json("doctor", status=1)
+    finally:
+        await world.box.start_reconciler()
+    assert [finding["code"] for finding in report["findings"]] == ["reconciler-missing"]
+    await world.until("it to lead", lambda: world.measures("leader", 1))
+    assert (await world.json("doctor"))["findings"] == []
 
 
 async def test_drill_status_and_explain(world):

@@ -29,6 +29,7 @@ CODES: dict[str, tuple[Severity, str]] = {
     "would-not-survive": ("warning", "A GPU job would be destroyed by a requeue, so it would only be reported."),
     "flavor-tolerates-fence": ("warning", "A flavor's tolerations let its pods land on fenced nodes."),
     "agent-missing": ("warning", "GPU nodes have never had an agent."),
+    "reconciler-missing": ("error", "gpu-backstop is installed, but no reconciler leads."),
     "permission-missing": ("error", "One of our service accounts lacks a right that it needs."),
     "bad-settings": ("error", "Our ConfigMap is invalid. The services run on the last good settings."),
     "volcano-config-invalid": ("error", "The scheduler's configuration does not parse, or names an unknown action."),

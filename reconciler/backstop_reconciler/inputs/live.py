@@ -9,6 +9,7 @@ from backstop_core import names
 from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import pages
+from backstop_reconciler import election
 from backstop_reconciler.cluster import discovery
 from backstop_reconciler.cluster.cache import CONFIGMAPS, MAX_OWNER_KINDS
 from backstop_reconciler.doctor.findings import Finding
@@ -18,6 +19,8 @@ from backstop_reconciler.volcano.model import BATCH, SCHEDULING
 
 KUEUE_KINDS = ("ClusterQueue", "LocalQueue", "ResourceFlavor", "Workload")
 KUEUE_CONFIG = "/api/v1/namespaces/kueue-system/configmaps"
+CLOCK_SLACK = 60
+"""Between the leader's clock and this machine's."""
 RIGHTS = {
     "agent": [("", "nodes", "", "patch"), ("", "nodes/status", "", "patch"), ("", "events", "default", "create")],
     "reconciler": [
@@ -81,6 +84,19 @@ class Reader:
             for api_version, kind in sorted(kinds):
                 if plural := await discovery.plural(self.kube, api_version, kind):
                     await self._list(f"/apis/{api_version}/{plural}", optional=True)
+
+    async def check_leader(self, now: float) -> None:
+        try:
+            lease = await self.kube.get(election.LEASE)
+        except ApiError as error:
+            # It is not installed, or we may not look; the check of our rights says either.
+            if error.status in (403, 404):
+                return
+            raise
+        if not election.holder(lease, now - CLOCK_SLACK):
+            message = "No reconciler holds the Lease, so no job would be recovered"
+            fix = f"See why with: kubectl --namespace {names.NAMESPACE} describe pods"
+            self.collector.notes.append(Finding("reconciler-missing", f"Lease/{names.RECONCILER}", message, fix))
 
     async def check_rights(self) -> None:
         """Asks the API server what our service accounts may do. A review stores nothing."""
