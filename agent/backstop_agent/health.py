@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from backstop_agent.checks import holders, xids
+from backstop_agent.checks import holders, nics, xids
 from backstop_agent.readings import Allocation, Identified, Logged, Poll, Recovered
 from backstop_core import faults
 from backstop_core.faults import RANK, WHOLE_NODE, WITHDRAWN, Fault, Gpu, HealthRecord, Holder, Offence
@@ -90,7 +90,8 @@ def on_log(health: Health, item: Logged, now: float, settings: Detection, age: f
         return _after_reset(health, {item.device})
     if item.xid == xids.CONTAINED_XID and item.kind == "gpu":
         health = health.with_record(contained=tuple(sorted({*health.record.contained, item.device}))[:MAX_FAULTS])
-    if item.kind == "nic" and inventory.ports and all(port.device != item.device for port in inventory.ports):
+    knows_ports = bool(inventory.ports) or health.blind.get("sysfs") == ""
+    if item.kind == "nic" and knows_ports and all(port.device != item.device for port in inventory.ports):
         # No port of this card was ever in use.
         item = replace(item, severity=min(item.severity, "degraded", key=RANK.__getitem__), clears="quiet")
     if age > settings.forget_after:
@@ -192,7 +193,8 @@ def _raise(health: Health, new: Fault, now: float) -> Health:
 def _repeats(health: Health, old: Fault, new: Fault) -> bool:
     """The short way for a storm of one line: nothing is new, and nothing had begun to heal."""
     same = _weight(new) <= _weight(old) and (new.xid, new.repair) == (old.xid, old.repair) and not old.needs_grant
-    return same and not health.well_since and all(fault.repair != "seen" for fault in health.faults)
+    spreads = new.repair == "awaited" and any(f.device == new.device and f.repair == "none" for f in health.faults)
+    return same and not spreads and not health.well_since and all(fault.repair != "seen" for fault in health.faults)
 
 
 def _weight(fault: Fault) -> tuple[int, bool]:
@@ -244,6 +246,9 @@ def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health
         elif _source(fault) == poll.source and fault.reason != faults.DRILL:
             if fault.kind == "switch" or (fault.device == WHOLE_NODE and fault.clears == "repair"):
                 well = WHOLE_NODE in poll.answered and not sick
+            elif fault.reason == nics.PORT_MISSING:
+                # The address may have been a typo, and then never answers.
+                well = WHOLE_NODE in poll.answered and fault.device not in sick
             else:
                 well = fault.device in poll.answered and not (fault.wants_fence and fault.device in sick)
             if well and name not in showing and (fault.clears == "passing" or fault.repair == "seen"):

@@ -30,6 +30,7 @@ from backstop_core.settings_file import LiveSettings
 URGENT_KUBELET_SECONDS = 0.25
 """The most that a fence waits for the names of the pods."""
 KUBELET_SECONDS = 5
+FIRST_PORTS_SECONDS = 5
 ERROR_COUNTERS_EVERY = 6
 """Polls. They are judged by the hour, and each read is a command to the card."""
 
@@ -66,6 +67,7 @@ class Monitor:
         self._kubelet = Kubelet(paths.pod_resources, paths.sysfs)
         self._prober = Prober(paths.driver_roots, self._on_nvml_xid)
         self._name_pods, self._poll_pods, self._probe = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._ports_read = asyncio.Event()
 
     @property
     def settings(self) -> Settings:
@@ -138,6 +140,9 @@ class Monitor:
         self._update(new)
 
     async def _log_loop(self) -> None:
+        # A card's old lines count only if it is in use, which on a first start is not yet known.
+        if not self.health.record.inventory.ports:
+            await wait_for_event(self._ports_read, FIRST_PORTS_SECONDS)
         while True:
             try:
                 descriptor = kmsg.open_log(self._paths.kmsg)
@@ -201,6 +206,7 @@ class Monitor:
     async def _port_loop(self) -> None:
         for turn in itertools.count():
             await self._read_ports(errors=turn % ERROR_COUNTERS_EVERY == 0)
+            self._ports_read.set()
             await asyncio.sleep(self.settings.detection.poll_interval)
 
     async def _read_ports(self, errors: bool) -> None:

@@ -1,9 +1,13 @@
+import asyncio
 import shutil
 
 import pytest
 
+from backstop_agent.monitor import Monitor, Paths
+from backstop_core.settings_file import LiveSettings
+from backstop_sandbox import waiting
 from backstop_sandbox.hardware import Hardware, write
-from tests.agent.rig import Rig
+from tests.agent.rig import NODE, Rig
 
 N = Hardware.nic_address
 DOWN = {"state": "1: DOWN", "phys_state": "3: Disabled"}
@@ -202,6 +206,43 @@ def test_dead_firmware_fences_only_on_a_card_in_use(rig):
     assert rig.fence is None
     rig.log(f"mlx5_core {N(0)}.0: device's health compromised - reached miss count")
     assert rig.fence == "nic"
+
+
+def test_a_bond_covers_a_member_that_has_an_rdma_device(rig):
+    ethernet(rig.hardware, function=f"{N(0)}.0", **{"master/bonding/mode": 4, "master/operstate": "up"})
+    rig.hardware.fail_nic(0)
+    rig.read_ports(3)
+    assert rig.faults == [(N(0), "degraded", "PortDown")]
+
+
+def test_dead_firmware_on_an_ignored_card_fences_nothing(hardware):
+    rig = Rig(hardware, ignoredPorts=["*"])
+    rig.read_ports()
+    rig.log(f"mlx5_core {N(0)}.0: device's health compromised - reached miss count")
+    assert (rig.faults, rig.fence) == ([(N(0), "degraded", "NicFirmware")], None)
+
+
+async def test_a_first_start_knows_the_ports_before_it_replays_the_log(hardware, nvml_library):
+    hardware.log("mlx5_core 0000:ee:00.0: device's health compromised - reached miss count")
+    paths = Paths(hardware.kmsg, hardware.sysfs, hardware.proc, hardware.folder / "absent.sock", (nvml_library,))
+    monitor = Monitor(paths, LiveSettings(None), NODE, True, lambda: None)
+    task = asyncio.create_task(monitor.run())
+    try:
+        await waiting.until("the fault", lambda: monitor.health.faults)
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+    assert [(fault.severity, fault.fences) for fault in monitor.health.faults] == [("degraded", False)]
+
+
+def test_a_mistyped_expected_port_clears_once_it_is_taken_out(hardware):
+    rig = Rig(hardware, expectedPorts=["0000:ff:00"])
+    rig.read_ports(40)
+    rig.grant()
+    assert rig.fence == "nic"
+    rig.settings = Rig().settings
+    rig.read_ports(26)
+    assert rig.faults == []
 
 
 def test_no_sysfs_is_unknown(rig):

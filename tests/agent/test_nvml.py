@@ -117,6 +117,25 @@ async def test_a_link_that_appears_is_found_and_hides_no_link_that_drops(rig):
     assert rig.faults == [(A(0), "failed", "NvLinkDown")]
 
 
+async def test_a_link_that_is_absent_for_one_probe_is_no_fault(rig):
+    rig.hardware.set_gpu(0, {"nvlink.1": None})
+    await rig.probe()
+    rig.hardware.set_gpu(0, {"nvlink.1": 1})
+    await rig.probe(4)
+    assert rig.faults == []
+
+
+async def test_a_reset_also_repairs_an_xid_that_was_logged_after_it_became_due(rig):
+    rig.hardware.set_gpu(0, {"field.230": 1})
+    await rig.probe()
+    rig.log(f"NVRM: Xid (PCI:{A(0)}): 119, Timeout waiting for RPC from GSP!")
+    await rig.probe(2)
+    assert len(rig.faults) == 2
+    rig.hardware.mend()
+    await rig.probe(26)
+    assert rig.faults == []
+
+
 async def test_links_may_train_after_boot(rig):
     rig.restart(reboot=True)
     rig.hardware.set_gpu(0, {"nvlink.0": 0, "fabric": "2 0 0"})

@@ -19,6 +19,7 @@ ERRORS_PER_HOUR = {
     "rx_crc_errors": 120,
 }
 DROP_COUNTERS = ("link_downed", "carrier_down_count")
+PORT_MISSING = "PortMissing"
 _SEEN_DROPS = "drops seen by polling"
 
 
@@ -132,4 +133,4 @@ def _absent(
     present: list[Port | PortReading] = [*readings, *gone]
     for glob in settings.expected_ports:
         if not any(_named(port, (glob,)) for port in present) and pci_device(glob) not in known.lent:
-            yield _fault(pci_device(glob) or WHOLE_NODE, "failed", "PortMissing", f"No port matches {glob}")
+            yield _fault(pci_device(glob) or WHOLE_NODE, "failed", PORT_MISSING, f"No port matches {glob}")

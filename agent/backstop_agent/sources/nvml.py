@@ -34,7 +34,7 @@ class Prober:
         self._killed = False
         self._hung_on = WHOLE_NODE
         self._note: int | None = None
-        """Where the child writes which GPU it is asking. Unlike a pipe, this does not wake us."""
+        """The pipe on which the child names each GPU. It is read once a probe, so that it does not wake us."""
         self._reader: asyncio.Task[None] | None = None
         self._answers: asyncio.Queue[Probe] = asyncio.Queue()
 
@@ -46,12 +46,12 @@ class Prober:
             return Probe(hung_on=self._hung_on)
         assert self._child
         assert self._child.stdin
-        assert self._note is not None
         self._child.stdin.write(json.dumps({"listen": listen}).encode() + b"\n")
         try:
             probe = await asyncio.wait_for(self._answers.get(), deadline)
+            self._last_asked()
         except TimeoutError:
-            self._hung_on = os.pread(self._note, 64, 0).decode().strip() or WHOLE_NODE
+            self._hung_on = self._last_asked()
             probe = Probe(hung_on=self._hung_on)
         if probe.hung_on or probe.error in LIBRARY_CHANGES:
             await self.stop()
@@ -66,6 +66,14 @@ class Prober:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._child.wait(), EXIT_SECONDS)
 
+    def _last_asked(self) -> str:
+        """Also empties the pipe."""
+        assert self._note is not None
+        try:
+            return (os.read(self._note, 1 << 16).decode().split() or [WHOLE_NODE])[-1]
+        except BlockingIOError:
+            return WHOLE_NODE
+
     def _drop_note(self) -> None:
         if self._note is not None:
             os.close(self._note)
@@ -73,12 +81,17 @@ class Prober:
 
     async def _start(self) -> None:
         self._drop_note()
-        self._note, self._hung_on = os.memfd_create("asking"), WHOLE_NODE
+        self._note, theirs = os.pipe()
+        os.set_blocking(self._note, False)
         # -P keeps this folder off the child's import path.
-        command = map(str, (sys.executable, "-P", CHILD, self._note, *self._roots))
-        self._child = await asyncio.create_subprocess_exec(
-            *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, limit=1 << 20, pass_fds=[self._note]
-        )
+        command = map(str, (sys.executable, "-P", CHILD, theirs, *self._roots))
+        try:
+            self._child = await asyncio.create_subprocess_exec(
+                *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, limit=1 << 20, pass_fds=[theirs]
+            )
+        finally:
+            os.close(theirs)
+        self._hung_on = WHOLE_NODE
         self._killed, self._answers = False, asyncio.Queue()
         self._reader = asyncio.create_task(self._read(self._child, self._answers))
 

@@ -2,7 +2,7 @@
 
 In: {"listen": bool} asks for a probe, and says whether to report Xid events afterwards.
 Out: {"probe": ...} when it is done, {"xid": n, "device": ...} for an event.
-Its first argument is a descriptor at which it notes the GPU that it is asking, for the parent to read if it hangs.
+Its first argument is a second pipe, on which it names each GPU before asking it.
 It imports little, to stay small.
 """
 
@@ -25,7 +25,6 @@ TIMEOUT = 10
 RECOVERY_ACTION_FIELD, NVLINK_STATE_FIELD = 230, 165
 FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 XID_EVENT = 0x8
-NOTE_BYTES = 32
 RESCAN_EVERY = 12
 
 
@@ -71,14 +70,19 @@ class Links:
     def __init__(self) -> None:
         self._whole: dict[str, tuple[list[int], int]] = {}
         """By UUID: its links, and for how many more probes that list is trusted."""
+        self._most: dict[str, int] = {}
 
     def up(self, uuid: str, handle: Any) -> int | None:
         links, trusted = self._whole.pop(uuid, ([], 0))
         if not (trusted and all(link_is_up(handle, link) for link in links)):
             states = {link: link_is_up(handle, link) for link in range(nv.NVML_NVLINK_MAX_LINKS)}
             links, trusted = [link for link, state in states.items() if state], RESCAN_EVERY
+            self._most[uuid] = max(len(links), self._most.get(uuid, 0))
             if False in states.values():
                 return len(links)
+            # A link that is absent for one probe must not seem so for all that it takes to confirm it.
+            if len(links) < self._most[uuid]:
+                return len(links) or None
         self._whole[uuid] = links, trusted - 1
         return len(links) or None
 
@@ -203,7 +207,7 @@ def preload(roots: list[str]) -> None:
 
 def main() -> None:
     def asking(device: str) -> None:
-        os.pwrite(int(sys.argv[1]), device.encode().ljust(NOTE_BYTES), 0)
+        os.write(int(sys.argv[1]), f"{device}\n".encode())
 
     preload(sys.argv[2:])
     listener, links = Listener(), Links()

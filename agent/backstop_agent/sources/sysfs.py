@@ -1,5 +1,6 @@
 """Network ports and PCI facts from sysfs, and the boot from /proc. Any file may be absent or fail to read."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -75,9 +76,15 @@ def ports(root: Path, counters: Collection[str]) -> list[PortReading] | None:
     if not any((root / "class" / name).is_dir() for name in ("infiniband", "net")):
         return None
     rdma = list(_rdma_ports(f"{root}/class/infiniband", counters))
-    taken = {(port.device, port.port.partition("/")[0]) for port in rdma}
-    ethernet = _ethernet_ports(f"{root}/class/net", counters)
-    return rdma + [port for port in ethernet if (port.device, port.port.partition("/")[0]) not in taken]
+    ethernet = list(_ethernet_ports(f"{root}/class/net", counters))
+    taken, bonded = set(map(_its_function, rdma)), {_its_function(port) for port in ethernet if port.bonded}
+    # A function with an RDMA device is read as that, but only its netdev shows a bond.
+    rdma = [dataclasses.replace(port, bonded=True) if _its_function(port) in bonded else port for port in rdma]
+    return rdma + [port for port in ethernet if _its_function(port) not in taken]
+
+
+def _its_function(port: PortReading) -> tuple[str, str]:
+    return port.device, port.port.partition("/")[0]
 
 
 def _place(folder: str, number: str) -> tuple[str, str] | None:
