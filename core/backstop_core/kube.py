@@ -126,7 +126,11 @@ class Kube:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         host = self._configuration.host
         headers["User-Agent"] = self._manager
-        if token := await self._configuration.get_api_key_with_prefix("BearerToken", alias="authorization"):
+        try:
+            token = await self._configuration.get_api_key_with_prefix("BearerToken", alias="authorization")
+        except Exception as error:  # a refresh reads a file or runs a plugin, and raises whatever they do
+            raise ApiError(0, f"cannot renew the credentials for {host}: {error}") from error
+        if token:
             headers["Authorization"] = token
         if method != "GET" and not self._may_write():
             raise ApiError(0, f"{method} {path}: not sent, since this replica does not lead")
@@ -136,6 +140,8 @@ class Kube:
             async with reply.response as response:
                 if response.status >= 300:
                     raise ApiError(response.status, f"{method} {path}: {_cause(await response.read())}")
+                if response.content_type == "text/html":
+                    raise ApiError(0, f"{host} answered with a web page; is a proxy in the way?")
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ApiError(0, f"no answer from {host}: {str(error) or type(error).__name__}") from error

@@ -17,6 +17,8 @@ WATCH_SECONDS = 300
 UNSERVED_RETRY_SECONDS = 10
 FIRST_DELAY = 0.1
 STEADY_SECONDS = 2
+GIVEN_UP_AFTER = 6
+"""Failures in a row, which take about 5 s."""
 
 log = structlog.get_logger()
 
@@ -81,14 +83,15 @@ class Mirror(Generic[V]):
         self._query = dict(query or {})
         partial = "application/json;g=meta.k8s.io;v=v1;as=PartialObjectMetadata"
         self._accept_one, self._accept_list = (partial, partial + "List") if metadata_only else (JSON, JSON)
-        self._position, self._synced_at = 0, 0.0
+        self._position, self._synced_at, self._failures = 0, 0.0, 0
         self._ahead: dict[str, float] = {}
         """Versions of our own writes that the watch has yet to deliver."""
 
     @property
     def answered(self) -> bool:
-        """It is current, or the API server has said that it will not be."""
-        return self.synced or bool(self.error and self.error.status in (403, 404))
+        """It is current, or the API server has said that it will not be, or has failed it for a while."""
+        status = self.error.status if self.error else 0
+        return self.synced or status in (403, 404) or (status not in (0, 410) and self._failures >= GIVEN_UP_AFTER)
 
     def wrote(self, reply: bytes) -> None:
         """Takes in the reply to a write, so that the next decision does not repeat it."""
@@ -116,6 +119,7 @@ class Mirror(Generic[V]):
                 if error.status != 410 and str(error) != str(self.error):
                     log.warning("cannot watch", path=self._path, cause=str(error))
                 delay = next_delay(delay, error, time.monotonic() - self._synced_at if self.synced else 0)
+                self._failures = 1 if self.synced else self._failures + 1
                 self.error, self.synced = error, False
                 self._changed(None, None)
             await asyncio.sleep(delay * random.uniform(0.5, 1))
@@ -167,7 +171,7 @@ class Mirror(Generic[V]):
         else:
             try:
                 new = self.items[uid] = self._convert(raw)
-            except ValueError as error:
+            except (ValueError, msgspec.DecodeError) as error:
                 log.error("cannot read an object; keeping its last state", uid=uid, cause=str(error))
                 return
         if old != new:

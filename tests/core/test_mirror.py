@@ -1,9 +1,16 @@
-"""How long a broken watch waits before it lists again."""
+"""A watch whose server, or whatever stands before it, misbehaves."""
+
+import asyncio
+import contextlib
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+from kubernetes.aio.client.configuration import Configuration
 
 from backstop_core import mirror
-from backstop_core.kube import ApiError
+from backstop_core.kube import ApiError, Kube
+from backstop_sandbox import waiting
 
 
 @pytest.mark.parametrize(
@@ -16,3 +23,39 @@ def test_only_breaks_in_quick_succession_add_up(status, watched, last):
     for _ in range(20):
         delay = mirror.next_delay(delay, ApiError(status, "broken"), watched)
     assert delay == last
+
+
+@contextlib.asynccontextmanager
+async def watching(renew=None, **answer):
+    async def reply(_):
+        return web.Response(**answer)
+
+    application = web.Application()
+    application.router.add_get("/things", reply)
+    async with Server(application, host="127.0.0.1") as server:
+        configuration = Configuration(host=f"http://127.0.0.1:{server.port}", api_key={"BearerToken": "old"})
+        configuration.refresh_api_key_hook = renew
+        async with Kube(configuration, "test") as kube:
+            watch = mirror.Mirror(kube, "/things", bytes, lambda old, new: None)
+            task = asyncio.create_task(watch.run())
+            await waiting.until("a failure", lambda: watch.error or task.done())
+            yield watch
+            assert not task.done()
+            task.cancel()
+
+
+async def test_a_proxys_web_page_is_outlasted():
+    async with watching(text="<html>", content_type="text/html") as watch:
+        assert ("is a proxy in the way" in str(watch.error), watch.answered) == (True, False)
+
+
+async def test_a_token_that_cannot_be_read_is_outlasted(tmp_path):
+    async with watching(lambda _: (tmp_path / "token").read_text()) as watch:
+        assert ("cannot renew the credentials" in str(watch.error), watch.answered) == (True, False)
+
+
+async def test_a_kind_that_keeps_failing_stops_holding_up_the_rest(monkeypatch):
+    monkeypatch.setattr(mirror, "FIRST_DELAY", 0.01)
+    async with watching(status=500, text="conversion webhook failed") as watch:
+        await waiting.until("it to be given up", lambda: watch.answered)
+        assert not watch.synced

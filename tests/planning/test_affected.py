@@ -3,9 +3,11 @@
 import dataclasses
 
 import pytest
+from msgspec.structs import replace
 
+from backstop_core.faults import Gpu, HealthRecord, Inventory
 from backstop_reconciler.planning import actions
-from tests.planning.build import NOW, Cluster
+from tests.planning.build import GPU, NOW, Cluster
 from tests.planning.scenes import QUEUES, failed, standard, withdraw
 
 
@@ -84,6 +86,19 @@ class TestAffected:
         cluster.step()
         assert cluster.inactive == ([] if replaced else ["gang"])
 
+    def test_a_pod_that_was_replaced_long_ago_does_not_count_as_the_job_finishes(self):
+        cluster = Cluster(*QUEUES)
+        cluster.job("gang", "own", ["n0", "n1"])
+        cluster.edit_pod("gang-0", state="failed", troubled_at=NOW)
+        cluster.pods["new"] = dataclasses.replace(
+            cluster.pods["gang-1"], name="new", uid="new", node="n2", created=NOW + 9
+        )
+        cluster.fail("n0", "gang-0")
+        for name in ("gang-1", "new"):
+            cluster.edit_pod(name, state="succeeded")
+            cluster.step(3600)
+        assert cluster.inactive == []
+
     def test_a_recovered_job_is_not_requeued_for_the_old_fault(self):
         cluster = failed()
         dead = dataclasses.replace(cluster.pods["gang-0"], state="failed")
@@ -159,6 +174,44 @@ class TestAllocatable:
         cluster.step()
         cluster.step(60)
         assert (cluster.inactive, cluster.held) == ([], {"own": 1})
+
+    @pytest.mark.parametrize(
+        ("units", "left", "moved"),
+        [(8, 7, []), (32, 28, []), (8, 6, ["neighbour"])],
+        ids=["whole", "sliced", "another"],
+    )
+    def test_a_neighbours_blip_counts_only_if_a_gpu_is_unaccounted_for(self, units, left, moved):
+        cluster = Cluster(*QUEUES)
+        cluster.node("n0", capacity={**cluster.nodes["n0"].capacity, GPU: units})
+        cluster.job("neighbour", "own", ["n0"], gpus=4)
+        cluster.fail("n0")
+        inventory = Inventory(tuple(Gpu(str(index), "") for index in range(8)))
+        cluster.node("n0", record=replace(cluster.nodes["n0"].record, inventory=inventory))
+        withdraw(cluster, "n0", left)
+        cluster.step()
+        cluster.edit_pod("neighbour-0", troubled_at=NOW + 7200)
+        cluster.step(7200)
+        assert cluster.inactive == moved
+
+    @pytest.mark.parametrize(
+        ("now_has", "record", "lost"),
+        [
+            (4, None, True),
+            (4, {"inventory": Inventory(resources={GPU: 8})}, True),
+            (4, {"inventory": Inventory(resources={GPU: 4})}, False),
+            (0, {"cleared_at": NOW - 1}, True),
+            (0, {"cleared_at": NOW + 1}, False),
+        ],
+        ids=["no agent", "the agent has not looked", "the agent finds it well", "cleared before", "cleared since"],
+    )
+    def test_a_lower_capacity_is_a_loss_until_it_is_known_to_be_meant(self, now_has, record, lost):
+        cluster = Cluster(*QUEUES)
+        withdraw(cluster, "n0", 0)
+        cluster.step()
+        withdraw(cluster, "n0", now_has)
+        cluster.node("n0", capacity=cluster.nodes["n0"].allocatable, record=record and HealthRecord(1, **record))
+        cluster.step(600)
+        assert (bool(cluster.state.gaps), bool(cluster.held)) == (lost, lost)
 
     @pytest.mark.parametrize("opted_in", [False, True])
     @pytest.mark.parametrize("state", ["NotReady", "Cordoned", "Deleted"])

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from backstop_reconciler import stored
+from backstop_reconciler.kueue import decode
 from backstop_sandbox.objects import queue
-from tests.planning.build import NOW, Cluster
+from tests.planning.build import NOW, Cluster, raw
 from tests.planning.scenes import CPU_BORROWER, QUEUES, failed
 
 
@@ -126,3 +127,14 @@ def test_version_1_of_what_is_stored_opens_whole():
     )
     for text, kind in ((recovery, stored.Recovery), (state, stored.State)):
         assert json.loads(stored.encode(stored.decode(text, kind))) == json.loads(text)
+
+
+@pytest.mark.parametrize(
+    ("fields", "theirs"),
+    [({"f:active": {}}, True), ({"f:podSets": {"f:template": {"f:metadata": {"f:labels": {"f:active": {}}}}}}, False)],
+    ids=["spec.active", "a label of that name"],
+)
+def test_who_deactivated_it(fields, theirs):
+    metadata = {"name": "job", "managedFields": [{"manager": "someone", "fieldsV1": {"f:spec": fields}}]}
+    item = {"metadata": metadata, "spec": {"active": False, "podSets": [{"name": "main"}]}}
+    assert decode.workload(raw(item)).deactivated_by_others is theirs

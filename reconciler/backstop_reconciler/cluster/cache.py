@@ -117,6 +117,8 @@ class Cache:
         now = time.time()
         self._deleted = {name: gone for name, gone in self._deleted.items() if now - gone[1] < DELETED_NODE_SECONDS}
         self._index.settle()
+        if not self.schedulers.get("volcano"):
+            self._volcano.rest()
         return Snapshot(
             list(self.nodes.items.values()),
             self._index,

@@ -138,6 +138,11 @@ def _hold(item: _Workload) -> model.Hold | None:
     return model.Hold(item.spec.queue_name, usage, found.earmark_for, units)
 
 
+def _owns_active(fields: bytes) -> bool:
+    # A label of a pod template may have the same name.
+    return b'"f:active"' in fields and "f:active" in msgspec.json.decode(fields).get("f:spec", {})
+
+
 def workload(raw: bytes) -> model.Workload:
     item = msgspec.json.decode(raw, type=_Workload)
     meta, spec, status = item.metadata, item.spec, item.status
@@ -156,8 +161,7 @@ def workload(raw: bytes) -> model.Workload:
         finished = "failed" if ended.reason == "Failed" else "succeeded"
     # The API server records who last set each field, which outlasts our own restarts.
     others = not spec.active and any(
-        entry.manager != names.FIELD_MANAGER and b'"f:active"' in bytes(entry.fields_v1)
-        for entry in meta.managed_fields
+        entry.manager != names.FIELD_MANAGER and _owns_active(bytes(entry.fields_v1)) for entry in meta.managed_fields
     )
     return model.Workload(
         meta.ref(KUEUE, "Workload"),

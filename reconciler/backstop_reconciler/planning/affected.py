@@ -55,8 +55,17 @@ def _is_current(view: View, workload: Workload, pod: Pod) -> bool:
         return False
     if pod.state == "failed":
         earlier = pod.bound_at < workload.reserved_at or bool(recovery and pod.created <= recovery.since)
-        return not earlier and not view.is_whole(workload)
+        return not (earlier or _is_replaced(view, workload, pod) or view.is_whole(workload))
     return pod.state == "live"
+
+
+def _is_replaced(view: View, workload: Workload, failed: Pod) -> bool:
+    """A failed pod stays for good, while a job stops being whole as soon as it begins to finish."""
+    key = "newest pod", workload.uid
+    if key not in view.worked_out:
+        started = (pod.created for pod in view.pods_of[workload.uid] if pod.placed or pod.state == "succeeded")
+        view.worked_out[key] = max(started, default=0)
+    return failed.troubled_at is not None and bool(view.worked_out[key] > failed.troubled_at)
 
 
 def _suspects(view: View, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
@@ -77,7 +86,7 @@ def _suspects(view: View, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
             cause = f"Node {node.name} offers only {offered} of its {count} {resource}"
             # A pod that came later was given a good GPU.
             users = [pod for pod in pods if pod.requests.get(resource) and pod.bound_at <= gap.since]
-            for pod in users if offered < count else ():
+            for pod in users if offered < count - _accounted_for(loss, count) else ():
                 if pod.troubled_at is not None and pod.troubled_at >= gap.since - STATUS_LAG:
                     yield True, pod, f"{cause}, and pod {pod.name} there failed, restarted or turned unready"
                 elif view.settings.recovery.trust_allocatable and not loss.explained:
@@ -85,6 +94,14 @@ def _suspects(view: View, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
                     held = sum(p.requests[resource] for p in users if p.placed and view.workload_of(p) is mine)
                     if held > offered:
                         yield True, pod, f"{cause}, and this job holds {held}"
+
+
+def _accounted_for(loss: Loss, count: int) -> int:
+    """How many of a resource's units are on failed GPUs whose pods the agent has named. No one else had those."""
+    if not (record := loss.node.record):
+        return 0
+    named = {f.device for f in loss.faults if f.kind == "gpu" and ":" in f.device and f.device in record.holders}
+    return len(named) * max(1, count // (len(record.inventory.gpus) or count))
 
 
 def _on_device(view: View, loss: Loss, fault: Fault, pods: list[Pod]) -> Iterator[tuple[bool, Pod]]:

@@ -67,7 +67,7 @@ def _node_gaps(node: Node, before: Mapping[tuple[str, str], Gap], settings: Sett
     short = _is_short(node, settings)
     # A kubelet lowers capacity too once a plugin has been away for minutes, or comes back without a GPU.
     shrunk = old and (not capacity or any(0 < capacity.get(name, 0) < n for name, n in old.inventory.items()))
-    if old and (short or shrunk or not node.ready):
+    if old and (short or not node.ready or (shrunk and not _is_meant(node, old, capacity))):
         yield old
     elif short and node.ready:
         yield Gap(node.name, "Withdrawn", round(now, 3), capacity)
@@ -75,6 +75,14 @@ def _node_gaps(node: Node, before: Mapping[tuple[str, str], Gap], settings: Sett
         applies = {"NotReady": not node.ready, "Cordoned": node.cordoned}.get(cause)
         if applies and (inventory := _inventory(node, settings)):
             yield before.get((node.name, cause)) or Gap(node.name, cause, round(now, 3), inventory)
+
+
+def _is_meant(node: Node, gap: Gap, capacity: Amounts) -> bool:
+    """A lower capacity is a new set-up if an operator says so, or if the agent found every GPU well with it."""
+    if not node.record:
+        return False
+    well = bool(capacity) and not node.record.faults and node.record.inventory.resources == capacity
+    return well or node.record.cleared_at > gap.since
 
 
 def _inventory(node: Node, settings: Settings, gap: Gap | None = None) -> dict[str, int]:

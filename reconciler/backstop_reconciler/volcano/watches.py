@@ -36,6 +36,10 @@ class Watches:
             self._index.put_workload(old.workload if old else None, new.workload if new else None)
         self._changed(old, new)
 
+    def rest(self) -> None:
+        """An index that no one settles would only grow."""
+        self._index = None
+
     def snapshot(self, whole: Index) -> Volcano:
         """The index is made at the first call, so a cluster without Volcano does not pay for it."""
         if not self._index:
