@@ -97,7 +97,7 @@ class TestAffected:
         for name in ("gang-1", "new"):
             cluster.edit_pod(name, state="succeeded")
             cluster.step(3600)
-        assert cluster.inactive == []
+            assert cluster.inactive == []
 
     def test_a_recovered_job_is_not_requeued_for_the_old_fault(self):
         cluster = failed()
