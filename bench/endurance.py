@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import re
 import time
 from collections import Counter
 
@@ -183,6 +184,9 @@ async def run(options):
                             [memory_mib(world.box.processes.pid(name)) for name in ("reconciler", f"agent-{CALM}")]
                         )
                 violations = await endurance.end()
+                endurance.tally["parkings since Kueue did not preempt"] = len(
+                    re.findall(r'"Workload".*Kueue has not preempted', world.log("reconciler"))
+                )
                 endurance.tally["pods bound to a GPU as it failed"] = world.refusals().total()
             except BaseException:
                 print(await world.describe())

@@ -32,6 +32,8 @@ TICK_SECONDS = 0.25
 IDLE_SECONDS = 30
 REST_FACTOR = 10
 """Ordinary changes wait this many times the last plan's cost, which bounds the CPU on a busy cluster."""
+FULL_COLLECTION_EVERY = 200
+"""Middle collections, not Python's 10: a full one walks every stream, which takes 0.2 s at 5,000 nodes."""
 SETTINGS_REF = Ref("v1", "ConfigMap", names.NAMESPACE, CONFIGMAP, "")
 
 log = structlog.get_logger()
@@ -68,6 +70,7 @@ class Reconciler:
             self._cache.snapshot()
             # The cache has no cycles, and walking it would stall a recovery for a large part of a second.
             gc.freeze()
+            gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
             self._started = True
             log.info("ready")
             tasks.create_task(self._stand_by())

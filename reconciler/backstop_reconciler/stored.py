@@ -34,6 +34,8 @@ class Recovery(Stored, frozen=True):
     """Deactivation deletes this Workload, and its owner makes another."""
     parked_for: str = ""
     """The UID of the Workload that this one makes room for."""
+    preemption_due: float = 0
+    """While it is queued: since when Kueue could have preempted for it, and has not."""
     parking_since: float = 0
     parking_rounds: int = 0
     job: str = ""

@@ -110,3 +110,39 @@ class TestParking:
         cluster.admit("high", ["n2"])
         cluster.step()
         assert cluster.inactive == []
+
+
+class TestKueueDoesNotPreempt:
+    @staticmethod
+    def queued(**settings):
+        cluster = failed(**settings)
+        cluster.step()
+        cluster.evict("gang")
+        cluster.step()
+        assert cluster.step(4).actions == []
+        cluster.step(1)
+        return cluster
+
+    def test_the_borrower_is_parked_instead_and_once(self):
+        cluster = self.queued()
+        cluster.step(14)
+        assert cluster.inactive == []
+        cluster.step(1)
+        assert cluster.inactive == ["gang", "young"]
+        cluster.evict("young")
+        for _ in range(3):
+            cluster.step(20)
+            assert cluster.inactive == ["young"]
+        cluster.admit("gang", ["n1", "n3"])
+        cluster.step()
+        assert (cluster.inactive, cluster.workloads["gang"].recovery.outcome) == ([], "Recovered")
+
+    def test_a_victim_that_is_slow_to_stop_stops_the_clock(self):
+        cluster = self.queued()
+        cluster.evict("young", release=False)
+        cluster.step(60)
+        assert (cluster.inactive, cluster.workloads["gang"].recovery.preemption_due) == ([], 0)
+
+    def test_not_where_parking_is_off(self):
+        cluster = self.queued(recovery={"parkBorrowers": False})
+        assert cluster.step(60).actions == []

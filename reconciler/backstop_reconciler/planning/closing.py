@@ -73,7 +73,11 @@ def _close(view: View, workload: Workload, halted: bool) -> Advance | None:
 def requeued(view: View, workload: Workload, preempts: int = 0) -> Advance:
     assert workload.recovery
     return Advance(
-        workload, replace(workload.recovery, phase="queued", phase_since=round(view.now, 3)), True, (), preempts
+        workload,
+        replace(workload.recovery, phase="queued", phase_since=round(view.now, 3), preemption_due=0),
+        True,
+        (),
+        preempts,
     )
 
 

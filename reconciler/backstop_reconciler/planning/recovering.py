@@ -46,7 +46,7 @@ def advance(
         return Progress(tuple(_deactivate(view, mover, route, outlook)))
     if workload.active:
         stop = tuple(_deactivate(view, mover, route, outlook)) if route.way == Way.WAIT and not workload.queue else ()
-        return Progress(stop, waiting)
+        return Progress(stop or tuple(_time_preemption(view, workload, route)), waiting)
     if not closing.has_stopped(workload) or route.way == Way.WAIT or route.yields:
         return Progress(notices=waiting, keeps_earmark=route.way == Way.KUEUE)
     if route.way == Way.KUEUE and (parked or earmark) and not _have_left(view, workload, parked):
@@ -59,6 +59,16 @@ def advance(
     return Progress(
         (*marks, *release, closing.requeued(view, workload, len(route.verdict.victims))), waiting, keeps_earmark=True
     )
+
+
+def _time_preemption(view: View, workload: Workload, route: Route) -> Iterator[Advance]:
+    """Nothing is written in the first seconds, in which Kueue nearly always acts."""
+    recovery = workload.recovery
+    assert recovery
+    late = view.now - recovery.phase_since >= view.settings.recovery.stranded_for
+    due = late and workload.pending and route.way == Way.KUEUE and bool(route.verdict.victims)
+    if due != bool(recovery.preemption_due):
+        yield Advance(workload, replace(recovery, preemption_due=round(view.now, 3) if due else 0))
 
 
 def _have_left(view: View, workload: Workload, parked: Sequence[Workload]) -> bool:
@@ -108,7 +118,7 @@ def _deactivate(view: View, mover: Mover, route: Route, outlook: Outlook) -> Ite
     recovery = _opened(view, hit, outlook) if hit else workload.recovery
     assert recovery
     if workload.active:
-        recovery = replace(recovery, phase="requeuing", phase_since=now)
+        recovery = replace(recovery, phase="requeuing", phase_since=now, preemption_due=0)
     if route.way == Way.PARK:
         since, rounds = recovery.parking_since or now, recovery.parking_rounds + 1
         recovery = replace(recovery, parking_since=since, parking_rounds=rounds)
@@ -117,6 +127,8 @@ def _deactivate(view: View, mover: Mover, route: Route, outlook: Outlook) -> Ite
         yield from _marks(view, workload, hit.cause)
         role = "guaranteed" if outlook.guarantors.of(workload) else "borrowing"
         notices = tell(workload, "Requeued", f"{hit.cause}. This {role} job is requeued: {intent(route)}", now)
+    elif route.way == Way.PARK:
+        notices = tell(workload, "MakingRoom", intent(route), now)
     yield Advance(workload, recovery, False if workload.active else None, notices)
 
 

@@ -13,6 +13,9 @@ from backstop_reconciler.planning.guarantee import Guarantors
 from backstop_reconciler.planning.quota import Account, Ledger
 from backstop_reconciler.planning.view import View
 
+PREEMPTION_SECONDS = 15
+"""Kueue takes a moment. But v0.17.0 can wait for ever on a preemption that it believes it has issued."""
+
 
 class Way(Enum):
     KUEUE = "Kueue admits it, preempting if it must, and the gang then fits"
@@ -90,11 +93,12 @@ class Router:
         if seated and verdict.victims and unsure and view.settings.recovery.when_unsure == "wait":
             return Route(Way.WAIT, verdict, f"its pods have {unsure}, so it cannot be told whether they would fit")
         gentle = not any(survival.assess(view, victim).code for victim in verdict.victims if not victim.hold)
-        if seated and gentle:
+        overdue = bool(verdict.victims) and self._is_overdue(workload)
+        if seated and gentle and not overdue:
             return Route(Way.KUEUE, verdict)
         may_park = may_park and not unsure and queue.spec.policy.reclaim != "Never" and bool(self._guarantor(workload))
         if may_park and (found := parking.search(view, self._ledger, self._room, workload, queue, self._borrowers)):
-            why = _why_not_kueue(verdict, seated)
+            why = "Kueue has not preempted for it" if seated and overdue else _why_not_kueue(verdict, seated)
             return Route(Way.PARK, dataclasses.replace(found.verdict, victims=found.borrowers), why)
         if seated:
             # No gentler choice exists, and the queue's own policy allows this one.
@@ -105,6 +109,10 @@ class Router:
         # In a queue with our admission check it would be turned back, again and again.
         harms = verdict.victims or not view.our_checks.isdisjoint(queue.spec.checks)
         return Route(Way.WAIT if harms and not sees_nodes else Way.QUEUE, verdict, why)
+
+    def _is_overdue(self, workload: Workload) -> bool:
+        due = workload.recovery.preemption_due if workload.recovery and workload.pending else 0
+        return bool(due) and self._view.now - due >= PREEMPTION_SECONDS
 
     def _blocked(self, workload: Workload, queue: Account, verdict: Verdict) -> Route:
         why = "; ".join(verdict.reasons)
