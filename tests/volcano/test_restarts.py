@@ -130,17 +130,24 @@ def test_blocked_reclaim_is_told_with_its_fix():
 
 
 @pytest.mark.parametrize(
-    ("metadata", "phase", "outcome"),
-    [({"deletionTimestamp": "2025-01-01T00:00:00Z"}, "Pending", ""), ({}, "Completed", "Finished")],
-    ids=["is being deleted", "completes"],
+    ("metadata", "phase", "pods", "outcome"),
+    [
+        ({"deletionTimestamp": "2025-01-01T00:00:00Z"}, "Pending", "Pending", ""),
+        ({}, "Completed", "Pending", ""),
+        ({}, "Completed", "Succeeded", "Finished"),
+    ],
+    ids=["is being deleted", "seems complete while its pods are replaced", "completes"],
 )
-def test_a_group_that_ends_while_it_waits_is_not_judged(metadata, phase, outcome):
+def test_a_group_that_ends_while_it_waits_is_not_judged(metadata, phase, pods, outcome):
     cluster = Gangs(conf=build.FIRST_SUGGESTION)
     cluster.run()
     cluster.replace_pods("", "")
     found = next(item for item in cluster.items if item["kind"] == "PodGroup")
     found["metadata"] |= metadata
     found["status"] = {"phase": phase}
+    for item in cluster.items:
+        if item["metadata"]["name"].startswith("gang-"):
+            item["status"] = {"phase": pods}
     cluster.run(10)
     assert "ReclaimBlocked" not in cluster.told("gang")
     assert [record.outcome for record in cluster.state.restarts.values()] == [outcome]

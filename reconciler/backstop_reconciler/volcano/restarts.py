@@ -191,7 +191,8 @@ class _Restarts:
             self._notices += tell(workload, outcome, message, record.since, outcome != "Recovered") if message else ()
 
         self._notices += tell(workload, "Requeued", record.cause, record.since)
-        if workload.finished:
+        # Volcano also calls a group completed for as long as all that it has are the pods that we killed.
+        if workload.finished and any(pod.state == "succeeded" and _short(pod) not in record.pods for pod in pods):
             advance("done", "Finished")
         elif old and waited > limits.eviction_timeout:
             advance(
@@ -205,7 +206,7 @@ class _Restarts:
             advance("done", "Recovered", f"All its pods are placed again after {waited:.1f} s")
         elif waited > limits.max_wait:
             advance("done", "RecoveryTimedOut", f"It found no room within {duration(limits.max_wait)}")
-        elif waited > limits.stranded_for and not any(pod.state == "terminating" for pod in pods):
+        elif waited > limits.stranded_for and not (workload.over or any(pod.state == "terminating" for pod in pods)):
             verdict = self._forecaster.judge(self._volcano.groups[workload.uid])
             if verdict.outcome == "blocked":
                 fixes = "".join(f". Fix: {finding.fix}" for finding in verdict.findings[:1])
