@@ -22,7 +22,7 @@ SET_UPS = {
     "topology and NoExecute": (simulation.Topology, 11),
     "ours": (simulation.Ours, 0.6),
 }
-"""With the seconds that one restart takes: the recovery part's figures, rounded."""
+"""With the seconds that one restart is taken to cost. The recovery part measures about the same."""
 
 
 def trace(path, chance):

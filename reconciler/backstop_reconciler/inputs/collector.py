@@ -180,10 +180,9 @@ class Collector:
 
         queues, workloads = self._configured(of("ClusterQueue"), of("Workload"))
         # People hand in part of a set-up. What is absent is taken to be as plain as can be.
-        for ref in (
-            () if live else (ref for workload in workloads for ref in workload.owners if ref.kind in RESTARTABLE)
-        ):
-            self._owners.setdefault(ref.uid, model.Owner(ref))
+        if not live:
+            for ref in (ref for workload in workloads for ref in workload.owners if ref.kind in RESTARTABLE):
+                self._owners.setdefault(ref.uid, model.Owner(ref))
         index = Index(of("Pod"), workloads, self._owners.values())
         local_queues, flavors = of("LocalQueue"), of("ResourceFlavor")
         if not live and not local_queues:
