@@ -17,6 +17,7 @@ from tests.planning.build import GPU, snapshot_of, verdict
 
 SEED = int(os.environ.get("BACKSTOP_SEED", "2025"))
 COHORTS = 20
+FILLERS = 7
 FAIR = {"fairSharing": {"preemptionStrategies": ["LessThanOrEqualToFinalShare", "LessThanInitialShare"]}}
 
 
@@ -38,7 +39,7 @@ class Case:
             kueue_object("LocalQueue", queue, {"clusterQueue": queue}, "default")
             for queue in (item["metadata"]["name"] for item in self.queues)
         ]
-        self.fillers = [self._workload(f"w{index}", chance.randrange(3), (1, 2, 4)) for index in range(7)]
+        self.fillers = [self._workload(f"w{index}", chance.randrange(3), (1, 2, 4)) for index in range(FILLERS)]
         self.claimant = self._workload("claimant", 0, (2, 4))
 
     def _quotas(self):
@@ -100,13 +101,20 @@ async def test_fresh_random_cohorts(world, kueue):
             return False
         return sum(queue["status"]["admittedWorkloads"] for queue in queues) == len(workloads)
 
+    async def fill(fillers):
+        """One Workload for each cohort: two at once would race for its quota, and the seed would not fix the case."""
+        names = [filler["metadata"]["name"] for filler in fillers]
+        await asyncio.gather(*(manifests.apply(world.kube, filler) for filler in fillers))
+        await world.until("verdicts", lambda: all(outcome(world.seen.workload(name) or {}) for name in names))
+        refused = [workload for workload in workloads.values() if outcome(workload) != "fits"]
+        await asyncio.gather(*(world.kube.request("DELETE", manifests.path_of(workload)) for workload in refused))
+        await world.until("the refused to go", lambda: all(outcome(found) == "fits" for found in workloads.values()))
+
     workloads = world.seen.workloads.items
     await apply(lambda case: [*case.cohorts, *case.queues, *case.locals])
     await world.until("the queues", settled)
-    await apply(lambda case: case.fillers)
-    await world.until("verdicts", lambda: sum(map(bool, map(outcome, workloads.values()))) == 7 * COHORTS)
-    refused = [workload for workload in workloads.values() if outcome(workload) != "fits"]
-    await asyncio.gather(*(world.kube.request("DELETE", manifests.path_of(workload)) for workload in refused))
+    for index in range(FILLERS):
+        await fill([case.fillers[index] for case in cases])
     await apply(lambda case: [case.armed()])
     await world.until("Kueue to settle", settled)
     snapshot = snapshot_of([*await everything(world), *(case.claimant for case in cases)])
