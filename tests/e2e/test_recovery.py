@@ -259,7 +259,11 @@ async def test_two_failures_at_once(scene, world):
 
 
 async def test_a_second_failure_during_recovery(scene, world):
-    await scene.standard(*TWO_QUEUES)
+    await world.start(*TWO_QUEUES)
+    # A new pod may be bound just as the second GPU fails. Only the kubelet's refusal may spend this retry.
+    await world.run(job("gang", "standard", pods=2, pod={"grace": GRACE}, backoffLimit=1))
+    await world.run(slow("b1", "besteffort"), slow("b2", "besteffort"))
+    await scene.line_up()
     second = world.seen.nodes_of("gang")[1]
     await world.fail_under("gang")
     await world.until("Kueue's first preemption", lambda: world.evicted("Preempted"))
