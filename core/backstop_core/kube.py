@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import os
+import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +26,8 @@ STRATEGIC = "application/strategic-merge-patch+json"
 APPLY = "application/apply-patch+yaml"
 JSON = "application/json"
 REQUEST_SECONDS = 30
+KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+"""A watch on a machine that died without a word breaks within 30 s. Not every system has all these options."""
 
 
 class ApiError(BackstopError):
@@ -99,6 +102,17 @@ class Kube:
         found: Json = json.loads(await self.request("GET", path, query=query))
         return found
 
+    async def get_or_make(self, path: str, api_version: str, kind: str) -> Json:
+        """Makes it empty if it is missing. RBAC can grant that for one name, as it cannot a POST."""
+        try:
+            return await self.get(path)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+        empty = {"apiVersion": api_version, "kind": kind, "metadata": {"name": path.rpartition("/")[2]}}
+        made: Json = json.loads(await self.patch(path, empty, APPLY))
+        return made
+
     async def patch(self, path: str, body: Json, content_type: str = MERGE) -> bytes:
         return await self.request("PATCH", path, body, content_type=content_type)
 
@@ -112,6 +126,7 @@ class Kube:
         """A streamed response, line by line. It fails after `silence` seconds without a byte."""
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=5, sock_read=silence)
         async with self._open("GET", path, query, {"Accept": accept}, None, timeout) as response:
+            _keep_alive(response)
             yield _split(response.content.iter_any())
 
     @contextlib.asynccontextmanager
@@ -145,6 +160,15 @@ class Kube:
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ApiError(0, f"no answer from {host}: {str(error) or type(error).__name__}") from error
+
+
+def _keep_alive(response: aiohttp.ClientResponse) -> None:
+    transport = response.connection and response.connection.transport
+    if transport and not transport.is_closing() and (found := transport.get_extra_info("socket")):
+        found.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in KEEPALIVE.items():
+            if hasattr(socket, option):
+                found.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
 async def _split(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

@@ -81,11 +81,11 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [gpu-backstop-tls]
-    verbs: [get, patch]
+    verbs: [get, create, patch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [gpu-backstop-reconciler]
-    verbs: [get, patch]
+    verbs: [get, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

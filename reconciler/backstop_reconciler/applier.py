@@ -180,7 +180,7 @@ class Applier:
         if queue.ours and all(found.name != queue.name for found in cache.queues.items.values()):
             await self._create(cache.queues, f"{KUEUE_PATH}/clusterqueues", holds.cluster_queue(queue))
         locals_ = (found.ref for found in cache.local_queues.items.values())
-        if all((ref.namespace, ref.name) != (names.NAMESPACE, queue.name) for ref in locals_):
+        if all((ref.namespace, ref.name) != (names.NAMESPACE, holds.local_name(queue.name)) for ref in locals_):
             await self._create(cache.local_queues, f"{ours}/localqueues", holds.local_queue(queue.name))
         made = decode.workload(
             await self._create(cache.workloads, f"{ours}/workloads", holds.workload(action.name, action.hold))

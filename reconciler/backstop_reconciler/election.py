@@ -85,13 +85,7 @@ class Elector:
     async def _write(self, duration: float) -> bool:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         mine: Json = {"holderIdentity": self._identity, "leaseDurationSeconds": math.ceil(duration), "renewTime": now}
-        try:
-            lease = await self._kube.get(LEASE)
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            await self._kube.request("POST", LEASES, {"metadata": {"name": names.RECONCILER}, "spec": mine})
-            return True
+        lease = await self._kube.get_or_make(LEASE, "coordination.k8s.io/v1", "Lease")
         spec = lease.get("spec", {})
         if spec != self._seen[0]:
             self._seen = spec, time.monotonic()

@@ -53,6 +53,8 @@ class Placement:
     tolerations: tuple[Toleration, ...] = ()
     unknown: str = ""
     """A rule that the model cannot judge."""
+    extended: tuple[str, ...] = ()
+    """Of a template: the extended resources that it asks for. Its pods may be given tolerations for them."""
 
 
 ANYWHERE = Placement()
@@ -208,6 +210,10 @@ class Workload:
     @property
     def over(self) -> bool:
         return bool(self.finished) or self.deleting
+
+    @property
+    def charges(self) -> dict[str, dict[str, int]]:
+        return {pod_set.name: dict(pod_set.charge) for pod_set in self.pod_sets}
 
     @property
     def running(self) -> bool:

@@ -51,6 +51,8 @@ class Unfit(Stored, frozen=True):
     since: float = 0
     count: int = 1
     why: str = ""
+    charges: dict[str, dict[str, int]] = {}
+    """As in a Recovery: Kueue shows them only for an active Workload."""
 
 
 class Gap(Stored, frozen=True):

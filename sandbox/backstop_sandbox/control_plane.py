@@ -122,6 +122,7 @@ class ControlPlane:
             f"--token-auth-file={self.keys / 'tokens.csv'}",
             "--authorization-mode=RBAC",
             "--allow-privileged",
+            "--enable-admission-plugins=ExtendedResourceToleration",
             "--enable-priority-and-fairness=false",
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",

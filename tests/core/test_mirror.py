@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -59,3 +61,30 @@ async def test_a_kind_that_keeps_failing_stops_holding_up_the_rest(monkeypatch):
     async with watching(status=500, text="conversion webhook failed") as watch:
         await waiting.until("it to be given up", lambda: watch.answered)
         assert not watch.synced
+
+
+def seconds_to_keepalive(port):
+    """The kernel's own timers on our connections to this port."""
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    timers = [row[5].split(":") for row in rows if row[2] == f"0100007F:{port:04X}"]
+    return [int(ticks, 16) / os.sysconf("SC_CLK_TCK") for kind, ticks in timers if kind == "02"]
+
+
+async def test_a_quiet_watch_is_probed_for_a_server_that_died_without_a_word():
+    done = asyncio.Event()
+
+    async def stream(request):
+        await (response := web.StreamResponse()).prepare(request)
+        await done.wait()
+        return response
+
+    application = web.Application()
+    application.router.add_get("/things", stream)
+    async with (
+        Server(application, host="127.0.0.1") as server,
+        Kube(Configuration(host=f"http://127.0.0.1:{server.port}"), "test") as kube,
+        kube.lines("/things", {}, "*/*", 300),
+    ):
+        timers = seconds_to_keepalive(server.port)
+        done.set()
+    assert [0 < seconds <= 15 for seconds in timers] == [True]

@@ -1,7 +1,10 @@
 """A GPU fails, and the guaranteed job takes capacity back through Kueue's own reclaim."""
 
+import json
+
 import pytest
 
+from backstop_sandbox import manifests
 from backstop_sandbox.objects import flavor, job, kueue_object, queue
 from backstop_sandbox.observer import condition
 from tests.e2e.world import on
@@ -84,6 +87,26 @@ async def test_topology_aware_flavor_gets_no_hold(world):
     assert world.evicted("Deactivated") == ["gang"]
     await world.finish()
     assert not await world.events("Held")
+
+
+async def test_nodes_with_the_gpu_taint_and_a_queue_named_default(world):
+    await world.start(*queue("default", 32), *queue("besteffort", 0))
+    world.tampered |= world.box.machines.keys()
+    taint = {"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}
+    for name in world.box.machines:
+        await world.kube.patch(f"/api/v1/nodes/{name}", {"spec": {"taints": [taint]}})
+    await world.run(job("gang", "default", pods=2))
+    await world.run(job("b1", "besteffort"), job("b2", "besteffort"))
+
+    await world.fail_under("gang")
+
+    await world.runs("gang", 2)
+    assert (world.seen.held(), len(world.evicted("Preempted"))) == ({"default": 8}, 1)
+    # A LocalQueue named default would have Kueue queue everything in our namespace.
+    ours = job("cleanup", "") | {"metadata": {"name": "cleanup"}}
+    path = manifests.path("batch/v1", "Job", "gpu-backstop")
+    assert not json.loads(await world.kube.request("POST", path, ours, query={"dryRun": "All"}))["spec"]["suspend"]
+    await world.finish()
 
 
 async def test_an_affected_borrower_is_requeued_and_no_one_is_evicted_for_it(world):

@@ -13,8 +13,8 @@ from backstop_core import names
 from backstop_core.kube import STRATEGIC, ApiError, Kube
 from backstop_proto import health_pb2 as pb
 from backstop_proto import health_pb2_grpc as rpc
-from backstop_reconciler import server
-from backstop_reconciler.trust import certificates
+from backstop_reconciler import election, server
+from backstop_reconciler.trust import certificates, keeper
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import job, queue
 from tests.e2e.world import on
@@ -196,6 +196,22 @@ async def test_renewals_drop_no_fault(world):
     world.box.machines["gpu-1"].hardware.fail_nic(0)
     await world.until("the grant on a new stream", lambda: "gpu-1" in world.seen.fenced())
     await world.configure({})
+
+
+async def test_a_deleted_secret_and_lease_are_made_again_and_agents_follow_the_new_authority(world):
+    await world.start(settings={"reconciler": {"leaseDuration": "3s"}})
+    published = world.box.volumes.published / "ca.crt"
+    before = published.read_bytes()
+
+    for path in (keeper.SECRET, election.LEASE):
+        await world.kube.request("DELETE", path)
+    await world.configure({})
+
+    await world.until("a new authority", lambda: published.read_bytes() != before)
+    await world.until("a new lease", lambda: world.kube.get(election.LEASE))
+    await world.box.start_agent("gpu-0")
+    world.box.machines["gpu-0"].hardware.fail_nic(0)
+    await world.until("a grant on a new stream", world.seen.fenced)
 
 
 async def test_the_operators_own_certificate(world, tmp_path):

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from backstop_reconciler.inputs.collector import Collector
+from backstop_reconciler.model import Taint
 from backstop_reconciler.planning import actions
 from tests.planning.build import Cluster
 from tests.volcano import build
@@ -151,3 +152,37 @@ def test_a_group_that_ends_while_it_waits_is_not_judged(metadata, phase, pods, o
     cluster.run(10)
     assert "ReclaimBlocked" not in cluster.told("gang")
     assert [record.outcome for record in cluster.state.restarts.values()] == [outcome]
+
+
+def test_a_policy_on_waiting_pods_could_spend_the_last_retry_whatever_we_annotate():
+    policy = {"event": "PodPending", "action": "RestartJob", "timeout": "1m"}
+    cluster = Gangs(Gangs.gang(policies=[policy], status={"retryCount": 2}))
+    assert (cluster.run(), list(cluster.told("gang"))) == ([], ["WouldNotSurvive"])
+
+
+@pytest.mark.parametrize(("pool", "done"), [("gpu", DELETED), ("other", [])])
+def test_its_new_pods_are_placed_by_the_rules_of_the_old(pool, done):
+    gang = Gangs.gang()
+    for pod in (item for item in gang if item["kind"] == "Pod"):
+        pod["spec"] |= {"tolerations": [{"key": "dedicated", "operator": "Exists"}], "nodeSelector": {"pool": "gpu"}}
+    cluster = Gangs(gang, volcano={"version": "v1.12.1"})
+    for name in ("n2", "n3"):
+        cluster.node(name, taints=(Taint("dedicated", "ml"),), labels={"pool": pool})
+    assert sorted(cluster.run()) == done
+
+
+def test_an_unbound_pod_of_a_batch_job_is_marked_too():
+    policy = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}
+    job = {**OWNED[0], "spec": {"podFailurePolicy": policy}}
+    cluster = Gangs([job, *group("gang", "own", ["n0", "n1", ""], 8, owner=BATCH_JOB, minMember=2)])
+    cluster.run(0)
+    steps = {steps[0].pod.name: [type(action) for action in steps] for steps in cluster.plan().steps}
+    assert steps == {f"gang-{index}": [actions.MarkPod, actions.DeletePod] for index in range(3)}
+
+
+def test_a_pod_that_fails_at_the_end_of_a_long_grace_period_ends_nothing():
+    cluster = Gangs()
+    cluster.run(0, 0, 0, 0, 130)
+    next(item for item in cluster.items if item["metadata"]["name"] == "gang-1")["status"] = {"phase": "Failed"}
+    cluster.run(0)
+    assert [record.phase for record in cluster.state.restarts.values()] == ["queued"]

@@ -111,6 +111,7 @@ def pod(raw: bytes) -> model.Pod:
     refused = wire.condition(status.conditions, "PodScheduled", "False")
     hints = (source.get(key) for key in WORKLOAD_NAME_KEYS for source in (meta.annotations, meta.labels))
     created = wire.seconds(meta.creation_timestamp)
+    group = meta.annotations.get("scheduling.k8s.io/group-name", "")
     return model.Pod(
         sys.intern(meta.namespace),
         meta.name,
@@ -122,14 +123,15 @@ def pod(raw: bytes) -> model.Pod:
         state=state,
         owner=meta.controller,
         workload=next(filter(None, hints), ""),
-        placement=model.ANYWHERE if spec.node_name else spec.placement(),
+        # A PodGroup has no template, so its pods stand for their replacements.
+        placement=model.ANYWHERE if spec.node_name and not group else spec.placement(),
         unschedulable_since=refused.since if refused and refused.reason == "Unschedulable" else None,
         # A pod that was told to stop is not in trouble, however it exits.
         troubled_at=None if meta.deletion_timestamp else max(status.troubles(), default=None),
         host_devices=spec.host_network or any(c.security_context.privileged for c in spec.containers),
         marked=wire.condition(status.conditions, "DisruptionTarget") is not None,
         ignored=meta.ignored,
-        group=meta.annotations.get("scheduling.k8s.io/group-name", ""),
+        group=group,
         shielded=is_shielded(meta),
         critical=meta.namespace == "kube-system" or spec.priority_class_name in CRITICAL_CLASSES,
         tagged=names.OUT_OF_SYNC in meta.annotations,

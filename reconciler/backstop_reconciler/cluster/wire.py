@@ -193,17 +193,23 @@ class PodSpec(Wire, frozen=True):
         }
         return shared(tuple({**self.charge(), **ports, "pods": 1}.items()))
 
-    def placement(self, unknown: str = "") -> Placement:
+    def template_placement(self, unknown: str = "") -> Placement:
+        own = self.placement()
+        pin = (Requirement("metadata.name", "In", (self.node_name,), on_name=True),) if self.node_name else ()
+        return Placement(
+            own.required + pin, own.any_of, own.tolerations, unknown or own.unknown, extended(self.charge())
+        )
+
+    def placement(self) -> Placement:
+        """Of this pod, or of one made to replace it."""
         required = [Requirement(key, "In", (value,)) for key, value in self.node_selector.items()]
-        if self.node_name:
-            required.append(Requirement("metadata.name", "In", (self.node_name,), on_name=True))
         terms = self.affinity.node_affinity.required_during_scheduling_ignored_during_execution.node_selector_terms
         any_of = tuple(
             tuple(Requirement(e.key, e.operator, e.values) for e in term.match_expressions)
             + tuple(Requirement(e.key, e.operator, e.values, on_name=True) for e in term.match_fields)
             for term in terms
         )
-        return Placement(tuple(required), any_of, tolerations(self.tolerations), unknown or self._unknown_rule())
+        return Placement(tuple(required), any_of, tolerations(self.tolerations), self._unknown_rule())
 
     def _unknown_rule(self) -> str:
         for affinity in (self.affinity.pod_affinity, self.affinity.pod_anti_affinity):
@@ -212,6 +218,10 @@ class PodSpec(Wire, frozen=True):
         if any(spread.when_unsatisfiable == "DoNotSchedule" for spread in self.topology_spread_constraints):
             return "a topology spread constraint"
         return "a resource claim" if self.resource_claims else ""
+
+
+def extended(requests: Mapping[str, int]) -> tuple[str, ...]:
+    return tuple(name for name in requests if "/" in name and not name.startswith(HOST_PORT))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,6 +13,8 @@ from backstop_reconciler.cluster.wire import Condition, Meta, Quantity, Wire
 from backstop_reconciler.model import KUEUE, FlavorResource
 
 HOLD_ANNOTATION = "gpu-backstop/hold"
+FOR_DEFAULT = "gpu-backstop-default"
+"""Our LocalQueue for a ClusterQueue named default. Under that name, Kueue would queue our own pods in it."""
 
 
 class StoredHold(msgspec.Struct, rename="camel", omit_defaults=True):
@@ -98,7 +100,7 @@ class _Workload(Wire, frozen=True):
 
 
 def _pod_set(
-    spec: _PodSet, status: _WorkloadStatus, admission: _Admission | None, recovery: stored.Recovery | None
+    spec: _PodSet, status: _WorkloadStatus, admission: _Admission | None, remembered: dict[str, dict[str, int]]
 ) -> model.PodSet:
     done = next((entry.count for entry in status.reclaimable_pods if entry.name == spec.name), 0)
     count = max(0, spec.count - done)
@@ -113,8 +115,8 @@ def _pod_set(
     if assigned:
         reserved = spec.count if assigned.count is None else assigned.count
         charge, admitted = per_pod(assigned.resource_usage, reserved), min(reserved, count)
-    elif recovery and spec.name in recovery.charges:
-        charge = recovery.charges[spec.name]
+    elif spec.name in remembered:
+        charge = remembered[spec.name]
     else:
         charge = per_pod(asked.resources, count) if asked else spec.template.spec.charge()
     topology = spec.topology_request
@@ -122,7 +124,7 @@ def _pod_set(
     pod = spec.template.spec
     flavors = assigned.flavors if assigned else {}
     return model.PodSet(
-        spec.name, count, pod.requests(), charge, pod.placement(unknown), spec.min_count, flavors, admitted
+        spec.name, count, pod.requests(), charge, pod.template_placement(unknown), spec.min_count, flavors, admitted
     )
 
 
@@ -135,7 +137,8 @@ def _hold(item: _Workload) -> model.Hold | None:
         found = StoredHold(stored.VERSION, [])
     units, given_back = (item.spec.pod_sets[0].count, sum(entry.count for entry in item.status.reclaimable_pods))
     usage = {FlavorResource(flavor, resource): amount - given_back for flavor, resource, amount in found.usage}
-    return model.Hold(item.spec.queue_name, usage, found.earmark_for, units)
+    queue = "default" if item.spec.queue_name == FOR_DEFAULT else item.spec.queue_name
+    return model.Hold(queue, usage, found.earmark_for, units)
 
 
 def _owns_active(fields: bytes) -> bool:
@@ -151,7 +154,9 @@ def workload(raw: bytes) -> model.Workload:
     )
     admission = status.admission if reserved and not ended else None
     recovery = stored.decode(meta.annotations.get(names.RECOVERY_ANNOTATION), stored.Recovery)
-    pod_sets = tuple(_pod_set(pod_set, status, admission, recovery) for pod_set in spec.pod_sets)
+    unfit = stored.decode(meta.annotations.get(names.UNFIT_ANNOTATION), stored.Unfit)
+    remembered = (recovery.charges if recovery else {}) | (unfit.charges if unfit else {})
+    pod_sets = tuple(_pod_set(pod_set, status, admission, remembered) for pod_set in spec.pod_sets)
     usage: Counter[FlavorResource] = Counter()
     for pod_set in pod_sets:
         for resource, flavor in pod_set.flavors.items():
@@ -188,7 +193,7 @@ def workload(raw: bytes) -> model.Workload:
             model.CheckState(check.name, check.state, check.message, wire.seconds(check.last_transition_time))
             for check in status.admission_checks
         ),
-        unfit=stored.decode(meta.annotations.get(names.UNFIT_ANNOTATION), stored.Unfit),
+        unfit=unfit,
     )
 
 

@@ -8,7 +8,7 @@ from backstop_core import names, quantity
 from backstop_core.kube import Json
 from backstop_core.text import timestamp
 from backstop_reconciler import stored
-from backstop_reconciler.kueue.decode import HOLD_ANNOTATION, StoredHold
+from backstop_reconciler.kueue.decode import FOR_DEFAULT, HOLD_ANNOTATION, StoredHold
 from backstop_reconciler.model import HOLD_PRIORITY, KUEUE, Hold, Queue
 
 UNCOVERED = "gpu-backstop/hold"
@@ -32,9 +32,13 @@ def cluster_queue(queue: Queue) -> Json:
     return _object("ClusterQueue", queue.name, "queue", {"cohortName": queue.cohort, "resourceGroups": groups}, "")
 
 
+def local_name(queue: str) -> str:
+    return FOR_DEFAULT if queue == "default" else queue
+
+
 def local_queue(queue: str) -> Json:
     """Without one, deleting a hold would wake no waiting Workload."""
-    return _object("LocalQueue", queue, "queue", {"clusterQueue": queue})
+    return _object("LocalQueue", local_name(queue), "queue", {"clusterQueue": queue})
 
 
 def _by_flavor(hold: Hold) -> list[tuple[str, str, dict[str, int]]]:
@@ -51,7 +55,7 @@ def workload(name: str, hold: Hold) -> Json:
         requests = {resource: quantity.show(resource, amount // hold.units) for resource, amount in amounts.items()}
         container = {"name": "hold", "resources": {"requests": {**requests, UNCOVERED: "1"}}}
         pod_sets.append({"name": pod_set, "count": hold.units, "template": {"spec": {"containers": [container]}}})
-    spec = {"queueName": hold.queue, "priority": HOLD_PRIORITY, "podSets": pod_sets}
+    spec = {"queueName": local_name(hold.queue), "priority": HOLD_PRIORITY, "podSets": pod_sets}
     body = _object("Workload", name, "earmark" if hold.earmark_for else "lost", spec)
     note = StoredHold(stored.VERSION, [(*what, amount) for what, amount in hold.usage.items()], hold.earmark_for)
     body["metadata"]["annotations"] = {HOLD_ANNOTATION: msgspec.json.encode(note).decode()}

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import heapq
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -69,11 +70,12 @@ def slots(requests: Amounts, allocatable: Amounts, used: Amounts) -> int:
 class Room:
     """The open nodes and who is on them. Scratch space, like the Ledger: `fork` to try something.
 
-    With `as_now`, pods that are on their way out still take their room.
+    With `as_now`, pods that are on their way out still take their room. `fleet` has the closed nodes too.
     """
 
-    def __init__(self, nodes: Iterable[Node], index: Index, as_now: bool = False) -> None:
+    def __init__(self, nodes: Iterable[Node], index: Index, as_now: bool = False, fleet: Collection[Node] = ()) -> None:
         self.nodes, self._index, self._as_now = {node.name: node for node in nodes}, index, as_now
+        self._presumed = functools.cache(functools.partial(matching.presumed_tolerations, fleet or self.nodes.values()))
         self.waiting: list[tuple[str, Shape]] = []
         """Unbound pods that fit nowhere yet. They are first in line when room appears."""
         self._changed: dict[str, Tenancy] = {}
@@ -95,6 +97,8 @@ class Room:
         return self._homes[tenant]
 
     def suitable(self, placement: Placement) -> Callable[[str], bool]:
+        if placement.extended and (presumed := self._presumed(placement.extended)):
+            placement = dataclasses.replace(placement, tolerations=placement.tolerations + presumed)
         known = self._suits.setdefault(placement, {})
 
         def suits(node: str) -> bool:

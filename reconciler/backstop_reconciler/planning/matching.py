@@ -1,6 +1,6 @@
 """Whether a pod's selectors, node affinity and tolerations admit a node or a flavor."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 
 from backstop_reconciler.model import Flavor, Node, Placement, Requirement, Taint, Toleration
 
@@ -28,6 +28,18 @@ def tolerates(tolerations: Iterable[Toleration], taint: Taint) -> bool:
         and (rule.operator == "Exists" or (rule.operator == "Equal" and rule.value == taint.value))
         for rule in tolerations
     )
+
+
+def presumed_tolerations(fleet: Collection[Node], extended: Iterable[str]) -> tuple[Toleration, ...]:
+    """The API server's ExtendedResourceToleration plugin adds these to pods, and not to their templates.
+
+    Whether it is on cannot be read. But where every node with a resource has its taint, no pod could run without.
+    """
+
+    def is_guarded(name: str) -> bool:
+        return all(any(taint.key == name for taint in node.taints) for node in fleet if node.capacity.get(name))
+
+    return tuple(Toleration(name, "Exists", effect="NoSchedule") for name in extended if is_guarded(name))
 
 
 def selects(placement: Placement, node: Node) -> bool:

@@ -34,21 +34,21 @@ def concerns(view: View, workload: Workload) -> bool:
     return asks(view, workload) or bool(workload.unfit and workload.unfit.waiting)
 
 
-def actions(view: View, losses: Mapping[str, Loss], busy: Collection[str]) -> Iterator[Action]:
+def actions(view: View, losses: Mapping[str, Loss], busy: Collection[str], breaker_open: bool) -> Iterator[Action]:
     """`busy` has the UIDs of the Workloads that a recovery writes to in the same plan."""
     yield from (ActivateCheck(check.ref) for check in view.snapshot.checks if check.ours and not check.active)
     unusual = sorted((w for w in view.unusual if w.uid not in busy), key=lambda w: w.phase != "queued")
     asking = [w for w in unusual if asks(view, w)]
     turned_back = [w for w in unusual if w.unfit and w.unfit.waiting and not w.over]
     if asking or turned_back:
-        gate = _Gate(view, losses, {w.uid for w in view.unusual if asks(view, w) and not w.admitted})
+        gate = _Gate(view, losses, {w.uid for w in view.unusual if asks(view, w) and not w.admitted}, breaker_open)
         yield from filter(None, map(gate.answer, asking))
         yield from gate.let_in(turned_back)
 
 
 class _Gate:
-    def __init__(self, view: View, losses: Mapping[str, Loss], asking: Collection[str]) -> None:
-        self._view, self._leaving = view, outlook.leavers(view)
+    def __init__(self, view: View, losses: Mapping[str, Loss], asking: Collection[str], breaker_open: bool) -> None:
+        self._view, self._leaving, self._breaker_open = view, outlook.leavers(view), breaker_open
         self._later, self._now = (outlook.room(view, losses, {*self._leaving, *asking}, now) for now in (False, True))
         for workload in self._arriving(asking):
             for room in (self._later, self._now):
@@ -106,7 +106,7 @@ class _Gate:
         view, now, recovery = self._view, round(self._view.now, 3), workload.recovery
         if recovery and recovery.phase == "queued":
             # Its recovery knows how to make room.
-            ripe = now - recovery.phase_since >= view.settings.recovery.stranded_for
+            ripe = not self._breaker_open and now - recovery.phase_since >= view.settings.recovery.stranded_for
             return Advance(workload, replace(recovery, phase="requeuing", phase_since=now), False) if ripe else None
         if workload.owners and all(owner.kind == "Pod" for owner in workload.owners):
             message = "Its pods fit no healthy nodes. It keeps its quota, since giving that up would delete them"
@@ -115,7 +115,10 @@ class _Gate:
         count = before.count + 1 if before and now - before.since < FORGIVEN_AFTER else 1
         message = f"Not admitted, since {why}. It is inactive, and holds no quota, until there is room"
         return SetUnfit(
-            workload, Unfit(VERSION, True, now, count, why), False, tell(workload, "NoNodeFits", message, now)
+            workload,
+            Unfit(VERSION, True, now, count, why, workload.charges),
+            False,
+            tell(workload, "NoNodeFits", message, now),
         )
 
     def _ours(self, workload: Workload) -> tuple[str, ...]:

@@ -72,7 +72,7 @@ def open_nodes(view: View, losses: Mapping[str, Loss]) -> Iterable[Node]:
 
 
 def room(view: View, losses: Mapping[str, Loss], leaving: Collection[str], as_now: bool = False) -> fit.Room:
-    found = fit.Room(open_nodes(view, losses), view.index, as_now)
+    found = fit.Room(open_nodes(view, losses), view.index, as_now, view.snapshot.nodes)
     found.evict(leaving)
     unbound = ((view.workload_of(pod), pod) for pod in view.pods_on[""] if pod.state == "live")
     found.line_up(

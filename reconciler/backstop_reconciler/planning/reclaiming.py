@@ -41,7 +41,7 @@ def plan(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, state:
     )
     result, state = _recover(view, lost, breaker_open, state) if busy else (Plan(), state)
     taken = {action.workload.uid for action in result.actions if isinstance(action, Advance)}
-    gating = tuple((action,) for action in node_fit.actions(view, lost, taken))
+    gating = tuple((action,) for action in node_fit.actions(view, lost, taken, breaker_open))
     watchful = busy or any(node_fit.concerns(view, workload) for workload in view.unusual)
     return dataclasses.replace(result, steps=result.steps + gating, watchful=watchful), state
 

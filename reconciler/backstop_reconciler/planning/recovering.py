@@ -108,7 +108,7 @@ def _opened(view: View, hit: Hit, outlook: Outlook) -> Recovery:
         pods=tuple(pod.uid for pod in hit.pods[:MAX_REMEMBERED_PODS]),
         requeues=(*recent_requeues(view, workload, replaced_by), now),
         usage=tuple((*what, amount) for what, amount in sorted(workload.usage.items())),
-        charges={pod_set.name: dict(pod_set.charge) for pod_set in workload.pod_sets},
+        charges=workload.charges,
         disposable=bool(replaced_by),
     )
 

@@ -9,13 +9,14 @@ import structlog
 
 from backstop_core import names
 from backstop_core.errors import BackstopError
-from backstop_core.kube import ApiError, Json, Kube
+from backstop_core.kube import Json, Kube
 from backstop_core.service import wait_for_event
 from backstop_core.settings_file import LiveSettings
 from backstop_reconciler.trust import certificates
 from backstop_reconciler.trust.certificates import Files
 
-OURS = f"/api/v1/namespaces/{names.NAMESPACE}"
+SECRET = f"/api/v1/namespaces/{names.NAMESPACE}/secrets/{names.TLS_SECRET}"
+PUBLISHED = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps/{names.PUBLISHED_CONFIGMAP}"
 CHECK_SECONDS = 60
 
 log = structlog.get_logger()
@@ -56,34 +57,21 @@ class Keeper:
             await wait_for_event(self.wake, pause)
 
     async def _own(self) -> Files:
-        secret = await self._get("secrets", names.TLS_SECRET)
+        secret = await self._kube.get_or_make(SECRET, "v1", "Secret")
         before = {name: base64.b64decode(text) for name, text in secret.get("data", {}).items()}
         files = certificates.renewed(before, self._settings.current.reconciler.certificate_lifetime, time.time())
         if files is not before:
-            await self._put("secrets", secret, {name: base64.b64encode(data).decode() for name, data in files.items()})
+            await self._put(SECRET, secret, {name: base64.b64encode(data).decode() for name, data in files.items()})
         return files
 
     async def _publish(self) -> None:
-        found = await self._get("configmaps", names.PUBLISHED_CONFIGMAP)
+        found = await self._kube.get_or_make(PUBLISHED, "v1", "ConfigMap")
         data = {"ca.crt": self.files["ca.crt"].decode()}
         if self._settings.text is not None:
             data["last-good.yaml"] = self._settings.text
         if not data.items() <= found.get("data", {}).items():
-            await self._put("configmaps", found, data)
+            await self._put(PUBLISHED, found, data)
 
-    async def _get(self, plural: str, name: str) -> Json:
-        try:
-            return await self._kube.get(f"{OURS}/{plural}/{name}")
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            return {"metadata": {"name": name}}
-
-    async def _put(self, plural: str, found: Json, data: dict[str, str]) -> None:
-        meta = found["metadata"]
-        if version := meta.get("resourceVersion"):
-            await self._kube.patch(
-                f"{OURS}/{plural}/{meta['name']}", {"metadata": {"resourceVersion": version}, "data": data}
-            )
-        else:
-            await self._kube.request("POST", f"{OURS}/{plural}", {"metadata": meta, "data": data})
+    async def _put(self, path: str, found: Json, data: dict[str, str]) -> None:
+        version = found["metadata"]["resourceVersion"]
+        await self._kube.patch(path, {"metadata": {"resourceVersion": version}, "data": data})

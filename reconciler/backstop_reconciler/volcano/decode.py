@@ -8,7 +8,7 @@ import msgspec
 
 from backstop_core import documents, quantity
 from backstop_core.errors import BackstopError
-from backstop_reconciler.cluster import decode
+from backstop_reconciler.cluster import decode, wire
 from backstop_reconciler.cluster.wire import Meta, Quantity, Wire
 from backstop_reconciler.model import FlavorResource, PodSet, Workload
 from backstop_reconciler.volcano import model
@@ -135,9 +135,9 @@ def job(raw: bytes) -> model.Job:
     shielded = decode.is_shielded(meta)
     for task in spec.tasks:
         pod = decode.pod(msgspec.json.encode({"metadata": {}, "spec": {}, **task.template}))
-        tasks.append(
-            (task.replicas, dataclasses.replace(pod, namespace=meta.namespace, shielded=pod.shielded or shielded))
-        )
+        placement = dataclasses.replace(pod.placement, extended=wire.extended(pod.requests))
+        pod = dataclasses.replace(pod, namespace=meta.namespace, placement=placement, shielded=pod.shielded or shielded)
+        tasks.append((task.replicas, pod))
     policies = (*spec.policies, *(policy for task in spec.tasks for policy in task.policies))
     return model.Job(
         meta.ref(model.BATCH, "Job"),

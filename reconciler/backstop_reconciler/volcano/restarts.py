@@ -75,8 +75,8 @@ def _for_job(job: Job, volcano: Volcano) -> Method:
     cost = 0 if not restarts else 1 if restarts == {"RestartJob"} else sum(count for count, _ in job.tasks)
     affordable = not cost or job.retries + cost < job.max_retry
     tags = bool(tripped) and (volcano.version is None or volcano.version >= (1, 14, 0))
-    # The annotation shields pod events only.
-    if not affordable and (not tags or any(policy.events & {"*", "Unknown"} for policy in tripped)):
+    # The annotation shields only the events of the pods that have it.
+    if not affordable and (not tags or any(policy.events & {"*", "Unknown", "PodPending"} for policy in tripped)):
         return Method(
             "WouldNotSurvive", f"it has used {job.retries} of its {job.max_retry} retries, and a restart would end it"
         )
@@ -184,7 +184,8 @@ class _Restarts:
         view, record, limits = self._view, workload.recovery, self._view.settings.recovery
         assert record
         waited, pods = self._now - record.since, list(view.pods_of[workload.uid])
-        old = [pod for pod in pods if _short(pod) in record.pods and pod.state != "terminating"]
+        doomed = record.pods if record.phase == "requeuing" else ()
+        old = [pod for pod in pods if _short(pod) in doomed and pod.state != "terminating"]
 
         def advance(phase: str, outcome: str = "", message: str = "") -> None:
             self.records[_key(workload)] = replace(record, phase=phase, phase_since=self._now, outcome=outcome)
@@ -214,10 +215,13 @@ class _Restarts:
 
     def _stop(self, workload: Workload, pods: list[Pod], waited: float) -> Iterator[Steps]:
         """Half a gang is of no use, so one that was begun is finished even if the breaker opens."""
-        way, saved = method(self._view, self._volcano, workload), survival.assess(self._view, workload).marks
+        way = method(self._view, self._volcano, workload)
         for pod in pods if not (self._observes or way.code) else ():
             if way.tags and not pod.tagged:
                 yield (TagPod(pod, names.OUT_OF_SYNC),)
             elif way.may_delete and (not way.tags or waited > TAG_SECONDS):
-                mark = (MarkPod(pod, f"Restarted by {names.FIELD_MANAGER}"),) if pod in saved else ()
+                # A Job counts a deleted pod as failed even if it had no node.
+                owner = pod.owner and self._view.index.owners.get(pod.owner.uid)
+                saves = owner and owner.saved_by_mark and not pod.marked
+                mark = (MarkPod(pod, f"Restarted by {names.FIELD_MANAGER}"),) if saves else ()
                 yield (*mark, DeletePod(pod))

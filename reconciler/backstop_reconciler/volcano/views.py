@@ -21,4 +21,4 @@ def of_groups(view: View, volcano: Volcano) -> tuple[View, Volcano]:
 
 def room(view: View, losses: Mapping[str, Loss]) -> fit.Room:
     """Volcano does not seat waiting pods in order of arrival, so none is seated here."""
-    return fit.Room(outlook.open_nodes(view, losses), view.index)
+    return fit.Room(outlook.open_nodes(view, losses), view.index, fleet=view.snapshot.nodes)

@@ -84,12 +84,12 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [gpu-backstop-tls]
-    verbs: [get, patch]
+    verbs: [get, create, patch]
   {{- end }}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [gpu-backstop-reconciler]
-    verbs: [get, patch]
+    verbs: [get, create, patch]
 ---
 {{ include "binding" (list "Role" "gpu-backstop" "gpu-backstop-reconciler" "reconciler") }}
 ---
