@@ -48,8 +48,8 @@ async def scan(log: Path | None, sysfs_root: Path | None, settings: Detection) -
     if log or live:
         path = log or Path("/dev/kmsg")
         try:
-            state = _read_log(state, path, settings)
-            sources.append(Source("kernel log", True, str(path)))
+            state, source = _read_log(state, path, settings)
+            sources.append(source)
         except OSError as error:
             if log:
                 raise BackstopError(f"{log}: {error.strerror}") from error
@@ -68,6 +68,8 @@ async def scan(log: Path | None, sysfs_root: Path | None, settings: Detection) -
         poll, up, _ = nics.judge(ports, nics.Known(booted_at=booted_at), {}, time.time(), settings)
         state = _polled(state, poll, settings)
         seen = f"{len(up)} of {counted(len(ports or ()), 'port')} up"
+        if ports and not up and not settings.expected_ports:
+            seen += "; a port that was never seen up counts only if detection.expectedPorts names it"
         sources.append(Source("network ports", not poll.blind, f"{root}: {poll.blind or seen}"))
     # The driver withdrew these requests itself.
     faults = [f for f in state.faults if not (f.reason in xids.ACTION_REASONS and f.repair == "seen")]
@@ -89,12 +91,19 @@ def _polled(state: Health, poll: Poll, settings: Detection) -> Health:
     return health.on_poll(state, Poll(poll.source, findings, blind=poll.blind), 0, settings)
 
 
-def _read_log(state: Health, path: Path, settings: Detection) -> Health:
-    unfinished, previous = None, ""
+def _read_log(state: Health, path: Path, settings: Detection) -> tuple[Health, Source]:
+    unfinished, previous, passed_over = None, None, 0
     for line in kmsg.saved_lines(path):
         message = log_formats.message(line)
+        if "NVRM: Xid" in line and not message.startswith("NVRM: "):
+            if log_formats.is_journal_field(line):
+                raise BackstopError(f"{path}: this form of the journal cannot be read; give journalctl -k -o short")
+            passed_over += 1
         if message != previous:
             item, unfinished = kernel_log.read(message, unfinished, settings)
             state = health.on_log(state, item, 0, settings) if item else state
         previous = message
-    return state
+    if previous is None:
+        return state, Source("kernel log", False, f"{path}: it is empty")
+    others = f"; passed over {counted(passed_over, 'Xid line')} not known to be the kernel's" if passed_over else ""
+    return state, Source("kernel log", True, f"{path}{others}")

@@ -37,3 +37,7 @@ def seconds(flag: str, text: str) -> float:
         return settings.seconds(text)
     except ValueError as error:
         raise BackstopError(f"{flag} {text}: {error}") from error
+
+
+def stdin_for_dash(path: Path) -> Path:
+    return Path("/dev/stdin") if path == Path("-") else path

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from backstop_cli import options, printing
+from backstop_core.errors import BackstopError
 
 if TYPE_CHECKING:
     from backstop_agent.scan import Scan
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 def scan(
     kmsg: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Raw kmsg, dmesg, syslog or journal text; - is stdin.")
+        list[Path] | None, typer.Option(metavar="FILE", help="Raw kmsg, dmesg, syslog or journal text; - is stdin.")
     ] = None,
     sysfs: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder that stands for /sys.")] = None,
     config: options.Config = None,
@@ -25,7 +26,9 @@ def scan(
     from backstop_agent import scan as scanner
     from backstop_core import settings_file
 
-    log = Path("/dev/stdin") if kmsg == Path("-") else kmsg
+    if kmsg and len(kmsg) > 1:
+        raise BackstopError("--kmsg takes one log; for several, pipe them in order to --kmsg -")
+    log = options.stdin_for_dash(kmsg[0]) if kmsg else None
     result = asyncio.run(scanner.scan(log, sysfs, settings_file.load(config).detection))
     if output == options.Format.JSON:
         fields = ("device", "kind", "severity", "reason", "xid", "message")

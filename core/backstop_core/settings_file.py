@@ -26,12 +26,17 @@ def load(path: Path | None) -> Settings:
     return parse(documents.read_text(path), str(path)) if path else Settings()
 
 
-def parse(text: str, place: str) -> Settings:
+def parse(text: str, place: str, warn: Callable[[str], object] = lambda warning: None) -> Settings:
     found = documents.parse(text, place)
     if any(isinstance(item, dict) and "kind" in item for item in found):
         key, text = _in_configmap(found, place)
-        place = f"{place} (data.{key})"
-        found = documents.parse(text, place)
+        inside = f"{place} (data.{key})"
+        found = documents.parse(text, inside)
+        if key != KEY:
+            if not all(isinstance(item, dict) for item in found):
+                raise BackstopError(f"{place}: the ConfigMap has no text under data.{KEY}")
+            warn(f"{inside}: the services read data.{KEY}, so rename this key before you apply it")
+        place = inside
     if len(found) > 1:
         raise BackstopError(f"{place}: {len(found)} documents, but settings are one")
     values = found[0] if found else {}
@@ -74,8 +79,12 @@ def _explain(error: ValidationError) -> str:
         keys = [*known, *(f"{name}.{key}" for name, v in known.items() if isinstance(v, dict) for key in v)]
         near = difflib.get_close_matches(".".join(path), keys, n=1)
         cause = f"unknown key; did you mean {near[0]}?" if near else "unknown key"
+    elif first["type"] == "too_short":
+        cause = "should not be empty"
     else:
         rule = first["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
+        if path[-1:] == ["version"]:
+            rule = "should be a version such as v1.12.1"
         cause = f"{rule}, not {printable(repr(first['input']), 60)}"
     return printable(f"{'.'.join(path)}: {cause}")
 

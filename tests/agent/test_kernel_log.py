@@ -152,6 +152,9 @@ def test_a_later_45_does_not_hide_a_62():
         "Jan 07 10:00:00 node-1 kernel: ",
         "2025-01-07T10:00:00.123456+00:00 node-1 kernel: ",
         "[  912.104233] node-1 kernel: ",
+        "logs/dmesg.txt:12:[  912.104233] ",
+        "gpu-17: [Tue Jan  7 10:00:00 2025] ",
+        "10.5.0.2: kern: warning: [2025-01-07T10:00:00.123456Z]: ",
         "\x1b[32m[  912.104233] \x1b[0m",
     ],
 )
@@ -161,7 +164,14 @@ def test_every_log_format_gives_the_message(prefix):
 
 @pytest.mark.parametrize(
     "prefix",
-    ["12,9001,8123,-;", "<12>[ 9.1] ", "Jan  7 10:00:00 node-1 prank[7]: ", "Jan  7 10:00:00 node-1 me: kernel: "],
+    [
+        "12,9001,8123,-;",
+        "<12>[ 9.1] ",
+        "Jan  7 10:00:00 node-1 prank[7]: ",
+        "Jan  7 10:00:00 node-1 me: kernel: ",
+        "Jan  7 10:00:00 node-1 me: [ 9.1] ",
+        "me: ",
+    ],
 )
 def test_only_the_kernel_is_believed(prefix):
     assert outcome(log_formats.message(f"{prefix}{XID}79, x")) == ([], None)

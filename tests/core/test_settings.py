@@ -47,6 +47,9 @@ BAD = {
     "mode: observe\n---\nfence: node": "2 documents",
     "- mode": "settings are keys and values",
     "kind: ConfigMap\nmetadata: {name: gpu-backstop}": "no text under data.config.yaml",
+    "kind: ConfigMap\ndata: {mode: observe}": "no text under data.config.yaml",
+    "accelerators: []": "accelerators: should not be empty",
+    "volcano: {version: 1.12}": "volcano.version: should be a version such as v1.12.1, not 1.12",
     "a: &a [*a]": "the alias *a refers to itself",
     BOMB: "an alias expands to more than",
     "#" * (2 << 20): "larger than the limit of 1 MiB",
@@ -106,3 +109,9 @@ def test_quantities(resource, text, amount):
 def test_bad_quantities(text):
     with pytest.raises(ValueError, match="not a quantity"):
         quantity.parse("memory", text)
+
+
+def test_a_key_that_the_services_would_not_read_is_checked_with_a_warning(cli):
+    result = cli("config", "check", "-", input=IN_MAP.replace("config.yaml", "settings.yaml"))
+    assert (result.returncode, "the services read data.config.yaml" in result.stderr) == (0, True)
+    assert "mode: observe" in result.stdout

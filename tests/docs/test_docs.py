@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
 
+import yaml
+
 from docs import generate
 
 ROOT = Path(__file__).parents[2]
@@ -17,3 +19,8 @@ def test_links_lead_somewhere():
     links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_version_is_the_charts(cli):
+    chart = yaml.safe_load((ROOT / "deploy" / "helm" / "Chart.yaml").read_text())
+    assert cli("--version").stdout.strip() == chart["appVersion"]

@@ -152,9 +152,10 @@ SETTINGS = {
 ONE_EACH = {
     "cohort-field-ignored": edited(Q, cohortName=None, cohort="all"),
     "old-field-value": edited(Q, flavorFungibility={"whenCanBorrow": "Borrow"}),
+    "invalid-field": edited(Q, preemption={"reclaimWithinCohort": "any"}),
     "queue-missing": [*Q, workload("w", "nowhere", {GPU: 1})],
     "flavor-missing": [*Q, flavor("other")],
-    "queue-admits-nothing": [*edited(Q, namespaceSelector=None), workload("w", "q", {GPU: 1})],
+    "queue-admits-nothing": edited(Q, namespaceSelector=None),
     "exceeds-quota": [*Q, workload("w", "q", {GPU: 9})],
     "reclaim-disabled": [*queue("q", 8, reclaim="Never"), *queue("lend", 0)],
     "reclaim-defeated-by-priority": [
@@ -191,3 +192,60 @@ def test_each_flaw_gives_its_code_alone(examine, code):
 )
 def test_no_false_alarm(examine, items):
     assert examine(items).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "fix"),
+    [
+        ("nominalQuota", "nominalquota", "Write 'nominalQuota'"),
+        ("reclaimWithinCohort", "reclaimWithCohort", "Write 'reclaimWithinCohort'"),
+        ('"Any"', '"Always"', "Never or LowerPriority or Any"),
+        ('["cpu", "nvidia.com/gpu"]', '["cpu"]', "coveredResources: [cpu, nvidia.com/gpu]"),
+    ],
+)
+def test_a_field_that_the_api_server_would_refuse(examine, right, wrong, fix):
+    assert fix in problems(examine(json.loads(json.dumps(Q).replace(right, wrong))))["invalid-field"].fix
+
+
+def test_the_new_name_of_the_cohort_field_in_an_old_manifest_joins_no_cohort(examine):
+    owner, local = queue("q", 8)
+    items = [
+        {**owner, "apiVersion": "kueue.x-k8s.io/v1beta1"},
+        local,
+        *queue("lend", 0),
+        workload("w", "lend", {GPU: 1}),
+    ]
+    report = examine(items)
+    assert problems(report)["cohort-field-ignored"].fix == "Write 'spec.cohort: all'"
+    assert report.pending[0].outcome == "blocked"
+
+
+def unchecked(report):
+    return [finding.object for finding in report.findings if finding.code == "not-checked"]
+
+
+def test_what_is_missing_from_the_files_is_named(examine):
+    urgent = job("urgent", "q")
+    urgent["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] = "high"
+    other_kind = {**job("train", "q"), "apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob"}
+    assert unchecked(examine([*Q, urgent, other_kind])) == ["PriorityClass/high", "PyTorchJob/default/train"]
+    assert unchecked(examine([Q[0], workload("w", "main", {GPU: 1})])) == ["LocalQueue"]
+
+
+def test_with_no_local_queues_admitted_workloads_show_the_way(examine):
+    admitted = running("first", "q", ["n0"])
+    admitted[1]["spec"]["queueName"] = "main"
+    report = examine([queue("q", 16)[0], *admitted, workload("second", "main", {GPU: 1})])
+    assert ([entry.outcome for entry in report.pending], report.findings) == (["fits"], ())
+
+
+def test_a_job_is_judged_although_another_namespace_has_one_of_its_name(examine):
+    namesake = job("sweep", "q")
+    namesake["metadata"]["namespace"] = "other"
+    report = examine([*Q, *running("sweep", "q", ["n0"]), namesake])
+    assert [entry.workload for entry in report.pending] == ["other/sweep"]
+
+
+def test_a_kustomization_is_said_not_to_be_followed(tmp_path):
+    (tmp_path / "kustomization.yaml").write_text("resources: [queues.yaml]")
+    assert [note.code for note in files.collect([tmp_path]).notes] == ["not-checked"]

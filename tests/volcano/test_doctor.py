@@ -35,6 +35,14 @@ def examine(tmp_path):
     return run
 
 
+HALF_LENT = [
+    queue("own", deserved={GPU: 2}),
+    queue("lend"),
+    node("n0", 1),
+    node("n1", 1),
+    *running("gang", "own", ["n0"]),
+    *running("borrower", "lend", ["n1"]),
+]
 WITH_MEM = queue("proj2-gpu", deserved={**ONE, "cpu": 100, "mem": "100Ti"})
 GATED = report(configuration(["conformance", build.GANG_OFF], ["overcommit", "capacity"]))
 GATED[-2] = {**GATED[-2], "status": {"phase": "Pending"}}
@@ -67,8 +75,18 @@ CASES = {
     ),
     "a lender that is not reclaimable": (
         report(build.SOUND, queues=(OWNER, queue("reclaimable-gpu", reclaimable=False))),
+        ["not-reclaimable"],
+        ["not-reclaimable"],
+    ),
+    "a lender that is within its share": (
+        report(build.SOUND, queues=(OWNER, queue("reclaimable-gpu", deserved=ONE, reclaimable=False))),
         [],
         [],
+    ),
+    "no one to call it starving": (
+        report(configuration(["conformance", "capacity"])),
+        ["never-starves"],
+        ["never-starves"],
     ),
 }
 
@@ -135,3 +153,26 @@ def test_a_running_owner_is_rehearsed_with_no_one_waiting(examine):
     _, codes, found = examine([configmap(build.SOUND), *cluster])
     assert (codes, found.guarantees[0].outcome, found.guarantees[0].victims) == ([], "recovers", ("default/borrower",))
     assert examine([configmap(build.FIRST_SUGGESTION), *cluster])[1] == ["gang-veto", "wrong-switch"]
+
+
+def test_another_makers_gpus_are_judged(examine):
+    items = json.loads(json.dumps([configmap(build.FIRST_SUGGESTION), *HALF_LENT]).replace(GPU, "amd.com/gpu"))
+    assert "gang-veto" in examine(items)[1]
+
+
+def test_a_manifest_with_an_abort_policy(examine):
+    fragile = vcjob("gang", "own", policies=[{"event": "PodEvicted", "action": "AbortJob"}])
+    assert examine([configmap(build.SOUND), queue("own"), fragile])[1] == ["would-not-survive"]
+
+
+def test_a_configuration_with_no_job_is_not_called_sound(examine):
+    found = examine([configmap(build.FIRST_SUGGESTION), OWNER])[2]
+    assert [(finding.code, finding.object) for finding in found.findings] == [("not-checked", "PodGroup")]
+
+
+@pytest.mark.parametrize("text", ["actions: enqueue, allocate", "tiers: [{plugins: [{name: gang}]}]"])
+def test_the_schedulers_own_file_in_a_folder(tmp_path, text):
+    (tmp_path / "volcano-scheduler.conf").write_text(text)
+    (tmp_path / "nginx.conf").write_text("a: b: c")
+    found = examination.examine(files.collect([tmp_path]).subject(live=False), Settings(volcano={"version": OLD}), 0)
+    assert "volcano-no-reclaim-action" in [finding.code for finding in found.findings]

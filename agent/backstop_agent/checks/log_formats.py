@@ -8,6 +8,7 @@ _RECORD = re.compile(r"([0-9]{1,5}),([0-9]{1,19}),([0-9]{1,19}),[^;]*;(.*)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PREFIX = re.compile(
     r"""[\s\ufeff]*
+    (?:(?:[\w./-]{1,200}:){1,2}\ ?(?=\[|kern\ *:))?       # what grep, pdsh or talosctl put before dmesg
     (?:<[0-7]>)?                                          # dmesg -r; other priorities are not the kernel's
     (?:kern\ *:\ ?\w+\ *:\ )?                             # dmesg -x
     (?:(?:(?:(?!:\ ).){0,120}?\ )?kernel(?::|(?:\ -){3})\ +)?   # syslog or journal, with no other tag first
@@ -16,6 +17,8 @@ _PREFIX = re.compile(
     """,
     re.VERBOSE,
 )
+_REPEATED = re.compile(r"message repeated [0-9]+ times: \[ ?(.*)\]")
+_JOURNAL_FIELD = re.compile(r'\s*(?:MESSAGE=|(?:\{.*)?"MESSAGE" ?: ?")')
 
 
 class Record(NamedTuple):
@@ -47,5 +50,15 @@ def message(line: str) -> str:
     if raw := record(line):
         return raw.message if raw.from_kernel else ""
     line = _COLOUR.sub("", line)
+    text = _unprefixed(line)
+    return _unprefixed(repeated[1]) if (repeated := _REPEATED.fullmatch(text)) else text
+
+
+def _unprefixed(line: str) -> str:
     prefix = _PREFIX.match(line)
     return line[prefix.end() if prefix else 0 :].rstrip()
+
+
+def is_journal_field(line: str) -> bool:
+    """Of journalctl's json, export or verbose output, where who wrote a message is told apart from it."""
+    return bool(_JOURNAL_FIELD.match(line))

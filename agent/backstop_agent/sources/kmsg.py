@@ -54,10 +54,13 @@ async def follow(descriptor: int) -> AsyncIterator[list[log_formats.Record]]:
 
 
 def saved_lines(path: Path) -> Iterator[str]:
-    """The lines that may matter, from a file or pipe of any size, or from what /dev/kmsg holds now."""
+    """The lines that may matter, from a file or pipe of any size, or from what /dev/kmsg holds now.
+
+    Only an empty log gives none.
+    """
     descriptor = open_log(path) if stat.S_ISCHR(path.stat().st_mode) else os.open(path, os.O_RDONLY)
     try:
-        chunk, rest = _read(descriptor) or b"", ""
+        chunk, rest, empty = _read(descriptor) or b"", "", True
         if chunk.startswith((b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"LPKSHHRH")):
             raise OSError(0, "compressed or binary; give it as text, for example through zcat or journalctl -k")
         decoder = codecs.getincrementaldecoder(documents.sniff_encoding(chunk))(errors="replace")
@@ -65,7 +68,9 @@ def saved_lines(path: Path) -> Iterator[str]:
             # Zeros are what a crash leaves in a log, often right before the next boot's first line.
             lines, rest = log_formats.split(rest, decoder.decode(chunk).replace("\0", "\n"))
             yield from filter(log_formats.may_matter, lines)
+            empty = empty and all(line.strip() in ("", "-- No entries --") for line in lines)
             chunk = _read(descriptor) or b""
-        yield rest
+        if not empty or rest.strip():
+            yield rest
     finally:
         os.close(descriptor)

@@ -57,6 +57,8 @@ def in_order(found: Iterable[Finding]) -> tuple[Finding, ...]:
 
 def _with_accelerators(subject: Subject, settings: Settings) -> tuple[Settings, list[Finding]]:
     resources = {what.resource for queue in subject.snapshot.queues for what in queue.quotas}
+    if volcano := subject.snapshot.volcano:
+        resources |= {name for queue in volcano.queues.values() for name in (*queue.deserved, *queue.guarantee)}
     extended = tuple(sorted(name for name in resources if "/" in name))
     if not extended or any(map(settings.is_accelerator, resources)):
         return settings, []

@@ -39,15 +39,16 @@ def wiring(view: View) -> Iterator[Finding]:
             yield Finding("cohort-cycle", f"Cohort/{account.name}", message, "Remove one parentName")
     for local in view.snapshot.local_queues:
         if local.queue not in view.tree.queues and local.ref.uid and not local.ours:
-            message = f"Its ClusterQueue {local.queue} does not exist"
+            message = f"Its ClusterQueue {local.queue} does not exist" if local.queue else "It names no ClusterQueue"
             yield Finding("queue-missing", f"LocalQueue/{local.ref}", message, "Create it, or name another")
+    named = {local.queue for local in view.snapshot.local_queues if local.ref.uid and not local.ours}
     for queue in in_use(view):
         about = f"ClusterQueue/{queue.name}"
         if missing := sorted({what.flavor for what in queue.spec.quotas} - view.flavors.keys()):
             yield Finding("flavor-missing", about, f"ResourceFlavor {missing[0]} does not exist", "Create it")
         elif queue.spec.stopped and not queue.root.in_cycle:
             yield Finding("queue-admits-nothing", about, f"It is not active ({queue.spec.stopped})", "Start it again")
-        elif queue.spec.namespaces is None and any(view.pending_in(queue.name)):
+        elif queue.spec.namespaces is None and (queue.name in named or any(view.pending_in(queue.name))):
             message = "It has no namespaceSelector, which matches no namespace"
             yield Finding("queue-admits-nothing", about, message, "Add 'namespaceSelector: {}'")
     for flavor in view.flavors.values():

@@ -18,8 +18,8 @@ from backstop_reconciler import model, stored
 from backstop_reconciler.cluster import decode
 from backstop_reconciler.doctor.findings import Finding, Subject
 from backstop_reconciler.index import Index
-from backstop_reconciler.inputs import normal
-from backstop_reconciler.inputs.normal import at
+from backstop_reconciler.inputs import mistakes, normal, partial
+from backstop_reconciler.inputs.normal import at, listed_at
 from backstop_reconciler.kueue import decode as kueue
 from backstop_reconciler.planning.survival import RESTARTABLE
 from backstop_reconciler.snapshot import Snapshot
@@ -56,6 +56,7 @@ class Collector:
         self._owners: dict[str, model.Owner] = {}
         self._later: list[tuple[str, Json]] = []
         """Workloads and Jobs that need objects which may come after them."""
+        self._other_jobs: list[Ref] = []
         self._priorities: dict[str, int] = {}
         self._namespaces: dict[str, dict[str, str]] = {}
         self._kueue_config: Any = None
@@ -64,7 +65,7 @@ class Collector:
         self._state = stored.State(stored.VERSION)
 
     def add(self, item: Any, place: str) -> None:
-        if isinstance(item, dict) and "kind" not in item and item.keys() >= {"actions", "tiers"}:
+        if isinstance(item, dict) and "kind" not in item and volcano.is_config(item):
             self._volcano_config = volcano.config(place, item)
         if not isinstance(item, dict) or not isinstance(kind := item.get("kind"), str):
             return
@@ -82,7 +83,7 @@ class Collector:
         if not at(item, "metadata", "name"):
             item = {**item, "metadata": {**item["metadata"], "name": f"{name}{len(self._later)}"}}
         item = normal.with_identity(item)
-        for container in _list(at(item, "spec", "template", "spec", "containers") or at(item, "spec", "containers")):
+        for container in listed_at(at(item, "spec", "template") or item, "spec", "containers"):
             if "vc-scheduler" in (image := str(at(container, "image"))):
                 self._volcano_version = volcano_model.version(image)
         if (group, kind) in DECODERS:
@@ -109,12 +110,11 @@ class Collector:
             )
         if kind in normal.RENAMED:
             self.places[kind, name] = place
+            for code, says, should_say in mistakes.find(item):
+                message = f"It says '{says}', which {item['apiVersion'].partition('/')[2]} drops or refuses ({place})"
+                self.notes.append(Finding(code, f"{kind}/{name}", message, f"Write '{should_say}'"))
             if item["apiVersion"] != model.KUEUE:
                 item = normal.upgraded(item)
-            else:
-                for code, old, new in normal.old_fields(item):
-                    message = f"It says '{old}', which v1beta2 drops or refuses ({place})"
-                    self.notes.append(Finding(code, f"{kind}/{name}", message, f"Write '{new}'"))
         if kind == "Workload":
             if at(item, "spec", "priority") is None:
                 self._later.append((place, item))
@@ -135,13 +135,12 @@ class Collector:
                 raise
             return
         self._owners[owner.ref.uid] = owner
-        # A Job that has been to the API server has its Workload there.
-        if (
-            is_job
-            and at(item, "metadata", "labels", normal.QUEUE_LABEL)
-            and not item["metadata"].get("resourceVersion")
-        ):
-            self._later.append((place, item))
+        # A job that has been to the API server has its Workload there.
+        if at(item, "metadata", "labels", normal.QUEUE_LABEL) and not item["metadata"].get("resourceVersion"):
+            if is_job:
+                self._later.append((place, item))
+            else:
+                self._other_jobs.append(owner.ref)
 
     def _add_configmap(self, item: Json, place: str) -> None:
         name, ours = item["metadata"]["name"], item["metadata"]["namespace"] == names.NAMESPACE
@@ -164,32 +163,41 @@ class Collector:
         refs += [owner.parent for owner in self._owners.values() if owner.parent]
         return {(ref.api_version, ref.kind) for ref in refs if "/" in ref.api_version}
 
-    def subject(self, live: bool) -> Subject:
-        unsubmitted: list[str] = []
-        owned = {owner.name for workload in self.found["Workload"].values() for owner in workload.owners}
-        owned |= {str(at(o, "name")) for _, item in self._later for o in _list(at(item, "metadata", "ownerReferences"))}
+    def _complete_later(self) -> tuple[list[str], list[Finding]]:
+        """Returns the UIDs of the Workloads that stand for Job manifests, and what could not be judged."""
+        workloads, unsubmitted = self.found["Workload"].values(), []
+        owned = {(workload.ref.namespace, owner.name) for workload in workloads for owner in workload.owners}
+        for _, item in self._later:
+            owners = listed_at(item, "metadata", "ownerReferences")
+            owned |= {(item["metadata"]["namespace"], str(at(owner, "name"))) for owner in owners}
+        notes = [partial.unjudged(ref) for ref in self._other_jobs if (ref.namespace, ref.name) not in owned]
         for place, item in self._later:
             is_job = item["kind"] == "Job"
-            if not (is_job and item["metadata"]["name"] in owned):
+            if not (is_job and (item["metadata"]["namespace"], item["metadata"]["name"]) in owned):
                 workload = normal.completed(normal.workload_of_job(item) if is_job else item, self._priorities)
                 self._keep(workload, _decoded(kueue.workload, workload, place, item))
                 unsubmitted += [workload["metadata"]["uid"]] if is_job else []
+                if (name := normal.priority_class(workload)) and name not in self._priorities:
+                    notes.append(partial.missing_priority(name))
+        return unsubmitted, notes
+
+    def subject(self, live: bool) -> Subject:
+        unsubmitted, notes = self._complete_later()
 
         def of(kind: str) -> list[Any]:
             return list(self.found[kind].values())
 
         queues, workloads = self._configured(of("ClusterQueue"), of("Workload"))
-        # People hand in part of a set-up. What is absent is taken to be as plain as can be.
         if not live:
             for ref in (ref for workload in workloads for ref in workload.owners if ref.kind in RESTARTABLE):
                 self._owners.setdefault(ref.uid, model.Owner(ref))
         index = Index(of("Pod"), workloads, self._owners.values())
         local_queues, flavors = of("LocalQueue"), of("ResourceFlavor")
         if not live and not local_queues:
-            wanted = {(w.ref.namespace, w.local_queue) for w in workloads} | {("default", q.name) for q in queues}
-            local_queues = [model.LocalQueue(Ref(model.KUEUE, "LocalQueue", ns, n, ""), n) for ns, n in wanted]
+            local_queues, more = partial.local_queues(queues, workloads)
+            notes += more
         if not live and not flavors:
-            flavors = [model.Flavor(name) for name in {what.flavor for queue in queues for what in queue.quotas}]
+            flavors = partial.flavors(queues)
         snapshot = Snapshot(
             of("Node"),
             index,
@@ -204,7 +212,7 @@ class Collector:
                 self.found, self._owners.values(), self._volcano_config, self._volcano_version
             ),
         )
-        return Subject(snapshot, live, tuple(self.notes), tuple(unsubmitted), self._namespaces)
+        return Subject(snapshot, live, (*self.notes, *notes), tuple(unsubmitted), self._namespaces)
 
     def _configured(
         self, queues: list[model.Queue], workloads: list[model.Workload]
@@ -214,7 +222,7 @@ class Collector:
         # In v1beta2 the section's presence turns it on.
         if isinstance(fair, dict) and fair.get("enable", str(self._kueue_config.get("apiVersion")).endswith("2")):
             queues = [dataclasses.replace(q, policy=dataclasses.replace(q.policy, fair_sharing=True)) for q in queues]
-        excluded = tuple(map(str, _list(at(self._kueue_config, "resources", "excludeResourcePrefixes"))))
+        excluded = tuple(map(str, listed_at(self._kueue_config, "resources", "excludeResourcePrefixes")))
 
         def charged(pod_set: model.PodSet) -> model.PodSet:
             charge = {name: amount for name, amount in pod_set.charge.items() if not name.startswith(excluded)}
@@ -223,10 +231,6 @@ class Collector:
         if excluded:
             workloads = [dataclasses.replace(w, pod_sets=tuple(map(charged, w.pod_sets))) for w in workloads]
         return queues, workloads
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
 
 
 def _decoded(convert: Callable[[bytes], T], item: Json, place: str, written: Json | None = None) -> T:

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from backstop_core import documents
 from backstop_core.errors import BackstopError
+from backstop_reconciler.doctor.findings import Finding
 from backstop_reconciler.inputs.collector import Collector
 from backstop_reconciler.planning.quota import Tree
 
 MAX_BYTES = 512 << 20
-SUFFIXES = (".yaml", ".yml", ".json")
+SUFFIXES = (".yaml", ".yml", ".json", "scheduler.conf")
 
 
 def collect(paths: Sequence[Path]) -> Collector:
@@ -23,6 +24,9 @@ def collect(paths: Sequence[Path]) -> Collector:
             # An empty list from kubectl is an answer; an empty file is a mistake.
             if file == path and not found and "items" not in text:
                 raise BackstopError(f"{name}: the file is empty")
+            if file.stem == "kustomization":
+                message, fix = "It is not followed, so no patch is applied", "Pipe kustomize build to doctor -f -"
+                collector.notes.append(Finding("not-checked", name, message, fix))
             for place, item in found:
                 collector.add(item, place)
     _refuse_cycles(collector)

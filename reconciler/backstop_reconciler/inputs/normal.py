@@ -1,6 +1,6 @@
 """Manifests and older API versions, rewritten as the v1beta2 objects that the API server would hold."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from backstop_core.kube import Json
@@ -16,6 +16,11 @@ def at(value: Any, *path: str) -> Any:
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def listed_at(value: Any, *path: str) -> list[Any]:
+    found = at(value, *path)
+    return found if isinstance(found, list) else []
 
 
 def without_nulls(value: Any) -> Any:
@@ -36,21 +41,13 @@ def upgraded(item: Json) -> Json:
     """A ClusterQueue or Cohort from before v1beta2."""
     old, new = RENAMED[item["kind"]]
     spec = dict(item.get("spec") or {})
+    if item["kind"] == "ClusterQueue":
+        spec.pop(new, None)
     if old in spec:
         spec[new] = spec.pop(old)
     if isinstance(checks := spec.get("admissionChecks"), list):
         spec["admissionChecksStrategy"] = {"admissionChecks": [{"name": name} for name in checks]}
     return {**item, "spec": spec}
-
-
-def old_fields(item: Json) -> Iterator[tuple[str, str, str]]:
-    """For a v1beta2 object: the code of each finding, what it says, and what it should say."""
-    old, new = RENAMED[item["kind"]]
-    if (name := at(item, "spec", old)) and not at(item, "spec", new):
-        yield "cohort-field-ignored", f"spec.{old}: {name}", f"spec.{new}: {name}"
-    for key in ("whenCanBorrow", "whenCanPreempt"):
-        if (value := at(item, "spec", "flavorFungibility", key)) in ("Borrow", "Preempt"):
-            yield "old-field-value", f"{key}: {value}", f"{key}: MayStopSearch"
 
 
 def workload_of_job(job: Json) -> Json:
@@ -67,12 +64,15 @@ def workload_of_job(job: Json) -> Json:
     }
 
 
+def priority_class(workload: Json) -> str:
+    return str(at(workload, "spec", "priorityClassName") or at(workload, "spec", "priorityClassRef", "name") or "")
+
+
 def completed(workload: Json, priorities: Mapping[str, int]) -> Json:
     """With what Kueue would have filled in: the priority, and the conditions that go with an admission."""
     spec, status = at(workload, "spec"), at(workload, "status")
     if isinstance(spec, dict) and spec.get("priority") is None:
-        name = spec.get("priorityClassName") or at(spec, "priorityClassRef", "name")
-        workload = {**workload, "spec": {**spec, "priority": priorities.get(str(name), 0)}}
+        workload = {**workload, "spec": {**spec, "priority": priorities.get(priority_class(workload), 0)}}
     conditions = at(status, "conditions") or []
     if at(status, "admission") and isinstance(conditions, list):
         stated = {at(condition, "type") for condition in conditions if isinstance(at(condition, "type"), str)}

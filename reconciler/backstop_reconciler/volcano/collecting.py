@@ -29,8 +29,10 @@ def assembled(
     queues, groups, jobs = (list(found.get(kind, {}).values()) for kind in ("Queue", "PodGroup", "Job"))
     if not (queues or groups or jobs or config):
         return None
-    grouped = {owner.name for group in groups for owner in group.workload.owners}
-    groups += [_group_of(job) for job in jobs if job.ref.name not in grouped and job.phase not in ENDED]
+    grouped = {(group.workload.ref.namespace, owner.name) for group in groups for owner in group.workload.owners}
+    groups += [
+        _group_of(job) for job in jobs if (job.ref.namespace, job.ref.name) not in grouped and job.phase not in ENDED
+    ]
     pods: Iterable[Pod] = found.get("Pod", {}).values()
     index = Index(pods, (group.workload for group in groups), owners, attrgetter("group"))
     by_name = {"default": model.Queue("default")} | {queue.name: queue for queue in queues}

@@ -12,6 +12,8 @@ GANG_ACTIONS = ("gangreclaim", "gangpreempt")
 SWITCHES = ("enableReclaimable", "enablePreemptable", "enablePreemptive", "enableJobStarving", "enableJobEnqueued")
 """Those that bear on reclaim."""
 DEFAULT_OVERCOMMIT = 1.2
+STARVATION_VOTERS = ("gang", "priority", "tdm")
+_SOUND_TIER = ("priority", "conformance", "capacity")
 _DEFAULT_TIERS = (("priority", "gang", "conformance"), ("overcommit", "drf", "predicates", "proportion", "nodeorder"))
 
 
@@ -31,7 +33,7 @@ def invalid(config: Config, version: Version) -> str:
 def in_force(config: Config | None, version: Version) -> Config:
     """An invalid one gives way to the built-in one. With none in sight, a sound one is assumed."""
     if not config:
-        return Config("", ("enqueue", "allocate", "reclaim"), ((Plugin("conformance"), Plugin("capacity")),))
+        return Config("", ("enqueue", "allocate", "reclaim"), (tuple(map(Plugin, _SOUND_TIER)),))
     if not invalid(config, version):
         return config
     tiers = tuple(tuple(map(Plugin, tier)) for tier in _DEFAULT_TIERS)
@@ -51,6 +53,13 @@ def no_reclaim(config: Config) -> Finding:
         return Finding("volcano-config-invalid", config.name, message, "Correct that place")
     message = f"The scheduler's actions are '{', '.join(config.actions)}', so it never reclaims"
     return Finding("volcano-no-reclaim-action", config.name, message, "Add reclaim after allocate")
+
+
+def never_starves(config: Config) -> Finding | None:
+    if any(plugin.name in STARVATION_VOTERS and plugin.does("enableJobStarving") for plugin in config.plugins()):
+        return None
+    message = "Neither gang nor priority says when a job starves, and only a starving job reclaims"
+    return Finding("volcano-never-starves", config.name, message, "Add the priority plugin")
 
 
 def misspelt(config: Config) -> Iterator[Finding]:

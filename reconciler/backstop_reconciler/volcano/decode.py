@@ -160,6 +160,13 @@ class _Config(msgspec.Struct):
     tiers: list[_Tier] | None = None
 
 
+def is_config(values: dict[Any, Any]) -> bool:
+    """Whether a document with no kind is the scheduler's own file."""
+    tiers, actions = values.get("tiers"), values.get("actions")
+    has_plugins = isinstance(tiers, list) and any(isinstance(tier, dict) and "plugins" in tier for tier in tiers)
+    return has_plugins or values.keys() >= {"actions", "tiers"} or (isinstance(actions, str) and "allocate" in actions)
+
+
 def config(name: str, values: Any) -> model.Config:
     try:
         found = msgspec.convert(values, _Config)

@@ -51,6 +51,9 @@ def _set_up(view: View, volcano: Volcano, forecaster: Forecaster) -> Iterator[Fi
         yield Finding("not-checked", "volcano-scheduler.conf", message, "Include the scheduler's ConfigMap")
     elif not configuration.reclaims(config, forecaster.version):
         yield configuration.no_reclaim(config)
+    elif not forecaster.groups:
+        message = "No job or PodGroup was found, and most of what blocks reclaim shows only with one"
+        yield Finding("not-checked", "PodGroup", message, "Include a guaranteed job and a borrower")
     if not volcano.version:
         message = f"Volcano's version is not known, so the rules of v{'.'.join(map(str, NEWEST))} are used"
         yield Finding("volcano-version-assumed", "Volcano", message, "Give --volcano-version, or set volcano.version")
@@ -68,7 +71,8 @@ def _set_up(view: View, volcano: Volcano, forecaster: Forecaster) -> Iterator[Fi
             )
             yield Finding("volcano-unknown-resource", f"Queue/{queue.name}", message, fix)
     for group in forecaster.groups:
-        if any(view.gpus(pod.requests) for pod in view.pods_of[group.workload.uid]):
+        known = view.pods_of[group.workload.uid] or volcano.job_of(group.workload)
+        if known and any(view.gpus(pod.requests) for pod in forecaster.pods[group.workload.uid]):
             method = restarts.method(view, volcano, group.workload)
             if method.code == "WouldNotSurvive":
                 message = f"After a failure it would be left hanging, since {method.why}"

@@ -137,6 +137,8 @@ class Forecaster:
             return Verdict("fits")
         if not configuration.reclaims(self.config, self.version):
             return _blocked(configuration.no_reclaim(self.config))
+        if "gangreclaim" not in self.config.actions and (content := configuration.never_starves(self.config)):
+            return _blocked(content)
         barred = self._barred(queue, rules, claim)
         reclaimed = self._reclaim(uid, needed, others, rules, room)
         if not barred:
@@ -188,7 +190,8 @@ class Forecaster:
             if candidate.queue.reclaimable and not candidate.pod.shielded:
                 by_node.setdefault(candidate.pod.node if room else ANYWHERE, []).append(candidate)
         if not by_node:
-            return _blocked("no pod that it competes with is preemptable and in a reclaimable queue")
+            withheld = self._withheld(others, rules)
+            return _blocked("no pod that it competes with is preemptable and in a reclaimable queue", *withheld)
         left, victims, offers = list(needed), [], []
         for node, candidates in sorted(by_node.items()):
             if left and (not room or room.suitable(left[0].placement)(node)):
@@ -199,6 +202,13 @@ class Forecaster:
             return Verdict("reclaims", tuple(dict.fromkeys(str(v.group.workload.ref) for v in victims)), (), bypassed)
         causes = [cause for offer, candidates in offers for cause in self._refusals(offer, candidates, rules)]
         return _blocked(*causes or [NO_ROOM])
+
+    def _withheld(self, candidates: Sequence[Candidate], rules: Rules) -> Iterator[Finding]:
+        for name, queue in {candidate.queue.name: candidate.queue for candidate in candidates}.items():
+            has, deserved = self._view.gpus(rules.allocated.get(name, {})), rules.deserved(queue)
+            if not queue.reclaimable and any(amount > deserved.get(gpu, 0) for gpu, amount in has.items()):
+                message = f"Queue {name} has more GPUs than it deserves, and is not reclaimable"
+                yield Finding("volcano-not-reclaimable", f"Queue/{name}", message, "Set reclaimable: true")
 
     def _take(self, left: list[Pod], offered: list[Candidate], room: fit.Room | None, node: str) -> list[Candidate]:
         """Takes from `left` the pods for which these victims make room on the node. Returns the victims needed."""
