@@ -10,6 +10,8 @@ from backstop_sandbox.proxy import proxying
 from tests.e2e.world import prioritised
 
 BORROWING = queue("besteffort", 0, reclaim="Never")
+PATIENCE = 300
+"""Each wait spans several starts of the reconciler."""
 
 
 class Executioner:
@@ -60,11 +62,11 @@ async def executioner(world):
 async def recovers(world):
     before = world.recovery("gang").get("since")
     await world.fail_under("gang")
-    await world.until("a new recovery", lambda: world.recovery("gang").get("since") != before)
-    await world.until("its end", lambda: world.recovery("gang")["phase"] == "done" and not world.inactive())
+    await world.until("a new recovery", lambda: world.recovery("gang").get("since") != before, PATIENCE)
+    await world.until("its end", lambda: world.recovery("gang")["phase"] == "done" and not world.inactive(), PATIENCE)
     assert world.recovery("gang")["outcome"] == "Recovered"
     await world.runs("gang", 2)
-    await world.until("only the hold for the lost node", lambda: len(world.seen.holds()) == 1)
+    await world.until("only the hold for the lost node", lambda: len(world.seen.holds()) == 1, PATIENCE)
     await world.finish()
 
 
