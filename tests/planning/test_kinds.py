@@ -1,7 +1,11 @@
 """Which kinds of job survive a requeue."""
 
+import dataclasses
+
 import pytest
 
+from backstop_core.settings import Settings
+from backstop_reconciler.stored import Recovery
 from tests.planning.build import Cluster, job_owner
 from tests.planning.scenes import QUEUES, failed
 
@@ -84,3 +88,55 @@ class TestKinds:
             cluster.fail("n0", f"{name}-0")
             cluster.step(1)
             assert list(cluster.told(name)) == ["Requeued" if attempt < 3 else "RequeueLimit"]
+
+
+def terminating(cluster, name):
+    """Kueue evicts it and takes its quota back, while its pods take their time."""
+    pods = {key: pod for key, pod in cluster.pods.items() if pod.workload == name}
+    cluster.evict(name)
+    for key, pod in pods.items():
+        cluster.pods[key] = dataclasses.replace(pod, state="terminating")
+
+
+def requeued_pytorch_job(**settings):
+    cluster = failed(**settings)
+    cluster.job("gang", "own", ["n0", "n1"], kind="PyTorchJob")
+    cluster.step()
+    terminating(cluster, "gang")
+    cluster.step(1)
+    return cluster
+
+
+class TestAKubeflowJobResumesOnlyOnceItsKilledPodsAreGone:
+    def test_its_quota_is_kept_meanwhile(self):
+        cluster = requeued_pytorch_job()
+        del cluster.pods["gang-0"]
+        cluster.edit_pod("gang-1", state="failed")
+        cluster.step(30)
+        assert (cluster.inactive, cluster.earmarks) == (["gang"], ["gang"])
+        del cluster.pods["gang-1"]
+        cluster.step()
+        assert (cluster.inactive, cluster.earmarks) == ([], [])
+
+    def test_a_stuck_pod_is_named_and_waited_for_up_to_the_deadline(self):
+        cluster = requeued_pytorch_job()
+        cluster.step(121)
+        assert (cluster.inactive, cluster.earmarks) == (["gang"], [])
+        assert "gang-0" in cluster.told("gang")["PodLingers"]
+        cluster.step(1800)
+        assert (cluster.inactive, "old pods" in cluster.told("gang")["RecoveryTimedOut"]) == ([], True)
+
+    def test_also_in_observe_mode(self):
+        cluster = requeued_pytorch_job()
+        cluster.settings = Settings(mode="observe")
+        cluster.step(1)
+        assert cluster.inactive == ["gang"]
+
+    @pytest.mark.parametrize(("kind", "inactive"), [("PyTorchJob", ["parked"]), ("Job", [])])
+    def test_also_as_a_parked_borrower(self, kind, inactive):
+        cluster = Cluster(*QUEUES)
+        recovery = Recovery(1, "parked", cluster.now, cluster.now, parked_for="a job that is gone")
+        cluster.job("parked", "lend", ["n0"], kind=kind, active=False, recovery=recovery)
+        terminating(cluster, "parked")
+        cluster.step(1)
+        assert cluster.inactive == inactive

@@ -63,10 +63,15 @@ def _close(view: View, workload: Workload, halted: bool) -> Advance | None:
     if recovery.phase == "queued" and workload.running and workload.admitted and view.is_whole(workload):
         return finish(view, workload, "Recovered", f"All its pods are placed again after {waited:.1f} s", False)
     if waited > limits.max_wait:
-        message = f"It found no room within {duration(limits.max_wait)}, and is now left to Kueue"
+        why = (
+            "Its old pods did not go"
+            if recovery.phase in OPEN and survival.lingering(view, workload)
+            else "It found no room"
+        )
+        message = f"{why} within {duration(limits.max_wait)}, and it is now left to Kueue"
         return finish(view, workload, "RecoveryTimedOut", message)
     if recovery.phase == "requeuing" and (halted or survival.assess(view, workload).code == "OptedOut"):
-        return requeued(view, workload)
+        return None if survival.lingering(view, workload) else requeued(view, workload)
     return None
 
 
@@ -83,10 +88,12 @@ def requeued(view: View, workload: Workload, preempts: int = 0) -> Advance:
 
 def unpark(view: View, workload: Workload, still_needed: bool) -> Advance | None:
     assert workload.recovery
-    limit = view.settings.recovery.max_park
+    limit, waited = view.settings.recovery.max_park, view.now - workload.recovery.since
     if not has_stopped(workload) or workload.recovery.disposable:
         return None
-    if view.now - workload.recovery.since > limit:
+    if survival.lingering(view, workload) and waited <= view.settings.recovery.max_wait:
+        return None
+    if waited > limit:
         message = f"The job that it made room for was not placed within {duration(limit)}; it is back in the queue"
         return finish(view, workload, "ParkingTimedOut", message)
     return None if still_needed else finish(view, workload, "Unparked", "It is back in the queue", warning=False)

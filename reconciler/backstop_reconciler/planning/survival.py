@@ -6,10 +6,9 @@ from backstop_core import names
 from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.planning.view import View
 
-RESTARTABLE = frozenset(
-    {"Job", "JobSet", "TrainJob", "AppWrapper", "StatefulSet", "LeaderWorkerSet"}
-    | {"JAXJob", "MPIJob", "PaddleJob", "PyTorchJob", "TFJob", "XGBoostJob"}
-    | {"RayCluster", "RayJob", "RayService"}
+KUBEFLOW = frozenset({"JAXJob", "MPIJob", "PaddleJob", "PyTorchJob", "TFJob", "XGBoostJob"})
+RESTARTABLE = KUBEFLOW | (
+    {"Job", "JobSet", "TrainJob", "AppWrapper", "StatefulSet", "LeaderWorkerSet", "RayCluster", "RayJob", "RayService"}
 )
 """Kinds that make their pods anew when Kueue admits them again."""
 
@@ -59,6 +58,16 @@ def assess(view: View, workload: Workload) -> Survival:
     if why and not view.settings.recovery.allow_destructive:
         return Survival("WouldNotSurvive", why)
     return Survival(marks=marks, replaced_by=replaced_by)
+
+
+def lingering(view: View, workload: Workload) -> Pod | None:
+    """A pod that must be gone before its job resumes.
+
+    Kubeflow takes a killed pod that it still finds for a failure of the job. A kind that we do not know may too.
+    """
+    kinds = KUBEFLOW | (set(view.settings.recovery.restartable_kinds) - RESTARTABLE)
+    found = (pod for pod in view.pods_of[workload.uid] if pod.owner and pod.owner.kind in kinds)
+    return min(found, key=lambda pod: pod.name, default=None)
 
 
 def _is_group(workload: Workload, pods: list[Pod]) -> bool:
