@@ -4,7 +4,7 @@ PROTOS := backstop_proto/health.proto backstop_proto/podresources.proto
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: setup demo tools test lint bench manifests docs proto proto-check lock
+.PHONY: setup demo tools test test-operators lint bench manifests docs proto proto-check lock
 
 setup: .venv/.ready
 
@@ -27,6 +27,9 @@ tools: setup
 
 test: lint proto-check tools
 	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+
+test-operators: setup
+	$(BIN)/pytest -q tests/operators
 
 lint: setup
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,31 +23,39 @@ HERE = Path(__file__).parent
 
 
 @dataclass(frozen=True)
-class GoBuild:
-    """Programs of a module that a go.mod of ours pins, in a folder of this name, and files to take from it."""
+class GoFiles:
+    """What matches the patterns under a module's folder `root` is copied to the build's folder `into`."""
 
-    name: str
     module: str
-    programs: tuple[str, ...]
-    source: str = ""
-    files: tuple[str, ...] = ()
+    root: str
+    patterns: tuple[str, ...]
+    into: str = "components"
+
+
+@dataclass(frozen=True)
+class GoBuild:
+    source: Path
+    """The folder of the go.mod that pins everything."""
+    programs: Mapping[str, str]
+    """The package of each."""
+    files: tuple[GoFiles, ...] = ()
     tags: str = ""
 
 
 KUEUE = GoBuild(
-    "kueue", "sigs.k8s.io/kueue", ("kueue",), "config/components", ("crd/bases/*.yaml", "webhook/manifests.yaml")
+    HERE / "kueue",
+    {"kueue": "sigs.k8s.io/kueue/cmd/kueue"},
+    (GoFiles("sigs.k8s.io/kueue", "config/components", ("crd/bases/*.yaml", "webhook/manifests.yaml")),),
 )
 VOLCANO = GoBuild(
-    "volcano",
-    "volcano.sh/volcano",
-    ("scheduler", "controller-manager", "webhook-manager"),
-    "config/crd",
-    ("*/bases/*.yaml",),
+    HERE / "volcano",
+    {name: f"volcano.sh/volcano/cmd/{name}" for name in ("scheduler", "controller-manager", "webhook-manager")},
+    (GoFiles("volcano.sh/volcano", "config/crd", ("*/bases/*.yaml",)),),
 )
-
-
 # conda-forge's prometheus package does not have it.
-PROMTOOL = GoBuild("promtool", "github.com/prometheus/prometheus", ("promtool",), tags="remove_all_sd")
+PROMTOOL = GoBuild(
+    HERE / "promtool", {"promtool": "github.com/prometheus/prometheus/cmd/promtool"}, tags="remove_all_sd"
+)
 
 
 @dataclass(frozen=True)
@@ -153,7 +161,8 @@ async def conda_install(specs: tuple[str, ...], prefix: Path) -> None:
 
 
 async def build(what: GoBuild) -> Path:
-    async with _entry(what.name, (HERE / what.name / "go.sum").read_bytes()) as (folder, missing):
+    key = b"".join(file.read_bytes() for file in (what.source / "go.sum", *sorted(what.source.rglob("*.go"))))
+    async with _entry(what.source.name, key) as (folder, missing):
         if missing:
             await _compile(what, folder)
     return folder
@@ -163,7 +172,7 @@ async def _compile(what: GoBuild, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as name:
         scratch = Path(name)
         await conda_install(GO, scratch / "go")
-        source = shutil.copytree(HERE / what.name, scratch / "source")
+        source = shutil.copytree(what.source, scratch / "source")
         go = str(scratch / "go" / "bin" / "go")
         env = {
             "GOMODCACHE": str(scratch / "modules"),
@@ -175,16 +184,18 @@ async def _compile(what: GoBuild, folder: Path) -> None:
             "GOWORK": "off",
             "CGO_ENABLED": "0",
         }
-        title, programs = what.name.title(), [f"{what.module}/cmd/{program}" for program in what.programs]
-        await _run(f"Fetching {title}'s Go modules (needs the network)", [go, "list", "-deps", *programs], source, env)
-        command = [go, "build", "-gcflags=all=-dwarf=false", "-ldflags=-s -w", "-o", f"{folder}/", *programs]
-        await _run(f"Compiling {title} (5 to 10 minutes on two cores, once)", command, source, env)
-        find = [go, "list", "-m", "-f", "{{.Dir}}", what.module]
-        components = Path(await _run(f"Reading {title}'s files", find, source, env), what.source)
-        for file in (file for pattern in what.files for file in components.glob(pattern)):
-            target = folder / "components" / file.relative_to(components)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target)
+        fetch = [go, "list", "-deps", *what.programs.values()]
+        await _run(f"Fetching the Go modules of {what.source.name} (needs the network)", fetch, source, env)
+        for program, package in what.programs.items():
+            command = [go, "build", "-gcflags=all=-dwarf=false", "-ldflags=-s -w", "-o", str(folder / program), package]
+            await _run(f"Compiling {program} (up to 10 minutes on two cores, once)", command, source, env)
+        for files in what.files:
+            find = [go, "list", "-m", "-f", "{{.Dir}}", files.module]
+            root = Path(await _run(f"Reading the files of {files.module}", find, source, env), files.root)
+            for file in (file for pattern in files.patterns for file in root.glob(pattern)):
+                target = folder / files.into / file.relative_to(root)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, target)
 
 
 async def _run(what: str, command: list[str], cwd: Path, env: dict[str, str]) -> str:

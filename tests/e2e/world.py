@@ -272,8 +272,8 @@ class World:
 
         await waiting.until(f"{kinds} to go", done, every=0.01)
 
-    async def reset(self):
-        await self._purge_all([(*kind, "default") for kind in JOB_KINDS])
+    async def reset(self, more_kinds=()):
+        await self._purge_all([(*kind, "default") for kind in (*more_kinds, *JOB_KINDS)])
         await self._purge_all([("v1", "Pod", "default"), (KUEUE, "Workload", "default")])
         for name in self.tampered & self.box.machines.keys():
             await self.box.remove_machine(name)

@@ -1,0 +1,168 @@
+"""Each kind of job under its real operator and the real Kueue: as the victim of a fault, and as a parked borrower."""
+
+import pytest
+
+from backstop_sandbox import manifests, sandbox, tools
+from backstop_sandbox.kueue_manager import FRAMEWORKS
+from backstop_sandbox.objects import QUEUE_LABEL, job, pod_spec, queue
+from backstop_sandbox.observer import condition, observing
+from tests.e2e.world import World, helm_install
+from tests.operators import running
+
+KUEUE = {"integrations": {"frameworks": [*FRAMEWORKS, *running.FRAMEWORKS]}}
+BORROWING = queue("besteffort", 0, reclaim="Never")
+
+
+def template(**spec):
+    return {"metadata": {"labels": {"app": "app"}}, "spec": pod_spec(grace=2, **spec)}
+
+
+def inner_job(pods):
+    return {"parallelism": pods, "completions": pods, "backoffLimit": 0, "template": template()}
+
+
+def jobset():
+    jobs = [{"name": "workers", "replicas": 2, "template": {"spec": inner_job(1)}}]
+    return "jobset.x-k8s.io/v1alpha2", "JobSet", {"replicatedJobs": jobs}
+
+
+def pytorch_job():
+    pod = template()
+    pod["spec"]["containers"][0]["name"] = "pytorch"
+    roles = {role: {"replicas": 1, "restartPolicy": "Never", "template": pod} for role in ("Master", "Worker")}
+    return "kubeflow.org/v1", "PyTorchJob", {"pytorchReplicaSpecs": roles}
+
+
+def ray_cluster():
+    head = {"template": template(), "rayStartParams": {"num-gpus": "8"}}
+    workers = {**head, "groupName": "workers", "replicas": 1, "minReplicas": 1, "maxReplicas": 1}
+    return "ray.io/v1", "RayCluster", {"headGroupSpec": head, "workerGroupSpecs": [workers]}
+
+
+def leader_worker_set():
+    group = {"size": 2, "workerTemplate": template(restartPolicy="Always")}
+    return "leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", {"replicas": 1, "leaderWorkerTemplate": group}
+
+
+def app_wrapper():
+    wrapped = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "wrapped"}, "spec": inner_job(2)}
+    return "workload.codeflare.dev/v1beta2", "AppWrapper", {"components": [{"template": wrapped}]}
+
+
+KINDS = [jobset, pytorch_job, ray_cluster, leader_worker_set, app_wrapper]
+"""Each has two pods of 8 GPUs."""
+
+
+def app(kind, queue_name):
+    api_version, name, spec = kind()
+    metadata = {"name": "app", "namespace": "default", "labels": {QUEUE_LABEL: queue_name}}
+    return {"apiVersion": api_version, "kind": name, "metadata": metadata, "spec": spec}
+
+
+def pods(world):
+    return [pod for pod in world.seen.pods() if pod["metadata"]["labels"].get("app") == "app"]
+
+
+def nodes(world):
+    return sorted(pod["spec"]["nodeName"] for pod in pods(world))
+
+
+async def unharmed(world, item):
+    """It runs whole, and its operator has counted no failure or restart."""
+    await world.until("both its pods", lambda: len(pods(world)) == 2 and not world.inactive())
+    found = await world.kube.get(manifests.path_of(item))
+    status = found.get("status", {})
+    assert not condition(found, "Failed")
+    assert (status.get("restarts", 0), status.get("resettingCount", 0)) == (0, 0)
+
+
+@pytest.fixture(scope="module")
+async def _world(tmp_path_factory):
+    folder, programs = tmp_path_factory.mktemp("operators"), await tools.build(running.BUILD)
+
+    async def install(box):
+        await running.Operators(box, programs).start()
+        await helm_install(box)
+
+    started = sandbox.running(await tools.install(), folder, World.settings_text({}), install=install)
+    async with started as box, observing(box) as seen:
+        world = World(box, seen, folder)
+        yield world
+        world.check_log()
+
+
+@pytest.fixture
+async def world(_world):
+    await _world.reset([kind()[:2] for kind in KINDS])
+    yield _world
+    print(await _world.describe())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("annotated", [True, False], ids=["annotated", "plain"])
+async def test_it_gets_its_gpus_back(world, kind, annotated):
+    kueue = {**KUEUE, "featureGates": {"TopologyAwareScheduling": annotated}}
+    await world.start(*queue("standard", 32), *BORROWING, kueue=kueue)
+    await world.apply(item := app(kind, "standard"))
+    await world.until("its pods", lambda: len(pods(world)) == 2)
+    await world.run(job("b1", "besteffort"), job("b2", "besteffort"))
+    node = nodes(world)[0]
+
+    await world.box.fail(node, 0, 79)
+
+    assert f"on node {node} failed" in await world.told("app", "Requeued")
+    await world.told("app", "Recovered")
+    await world.until("it to move", lambda: len(nodes(world)) == 2 and node not in nodes(world))
+    assert (world.evicted("Deactivated"), len(world.evicted("Preempted"))) == (["app"], 1)
+    await world.finish()
+    await unharmed(world, item)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_it_comes_back_after_being_parked(world, kind):
+    await world.start(*queue("standard", 32, cpu=0), *BORROWING, kueue=KUEUE)
+    await world.run(job("gang", "standard", pods=2))
+    await world.apply(item := app(kind, "besteffort"))
+    await world.until("its pods", lambda: len(pods(world)) == 2)
+
+    await world.fail_under("gang")
+
+    await world.told("app", "Parked")
+    await world.runs("gang", 2)
+    assert world.evicted() == ["app", "gang"]
+    await world.finish()
+    await unharmed(world, item)
+
+
+async def test_only_the_affected_group_of_a_leader_worker_set_restarts(world):
+    await world.start(*queue("standard", 48), *BORROWING, nodes=6, kueue=KUEUE)
+    item = app(leader_worker_set, "standard")
+    item["spec"]["replicas"] = 2
+    await world.apply(item)
+    await world.until("its pods", lambda: len(pods(world)) == 4)
+    await world.run(job("b1", "besteffort"), job("b2", "besteffort"))
+    before = {pod["metadata"]["name"]: pod for pod in pods(world)}
+
+    await world.box.fail(before["app-1-1"]["spec"]["nodeName"], 0, 79)
+
+    await world.told("app", "Recovered")
+    await world.until("its pods", lambda: len(pods(world)) == 4)
+    uids = {pod["metadata"]["uid"] for pod in pods(world)}
+    assert sorted(name for name, pod in before.items() if pod["metadata"]["uid"] in uids) == ["app-0", "app-0-1"]
+    await world.finish()
+
+
+async def test_the_backlog_does_not_get_a_pytorch_jobs_quota_while_its_pods_terminate(world):
+    await world.start(*queue("standard", 32), *BORROWING, kueue=KUEUE)
+    await world.apply(item := app(pytorch_job, "standard"))
+    await world.until("its pods", lambda: len(pods(world)) == 2)
+    await world.run(job("b1", "besteffort"), job("b2", "besteffort"))
+    await world.apply(job("waiting", "besteffort"))
+    await world.waits("waiting")
+
+    await world.box.fail(nodes(world)[0], 0, 79)
+
+    await world.told("app", "Recovered")
+    assert "waiting" not in world.seen.reservations
+    await unharmed(world, item)
+    await world.finish()
