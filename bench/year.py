@@ -18,9 +18,9 @@ GRACES = ((0, 0), (0, 5), (3, 0), (3, 3))
 """Of the gang and of the borrowers."""
 SET_UPS = {
     "stock Kueue": (simulation.Stock, 0),
-    "taint and requeue": (simulation.Requeue, 0.6),
-    "topology and NoExecute": (simulation.Topology, 11),
-    "ours": (simulation.Ours, 0.6),
+    "taint and requeue": (simulation.Requeue, 0.8),
+    "topology and NoExecute": (simulation.Topology, 10.4),
+    "ours": (simulation.Ours, 0.8),
 }
 """With the seconds that one restart is taken to cost. The recovery part measures about the same."""
 
