@@ -1,4 +1,4 @@
-"""A stand-in API server that replays a fleet into the real reconciler: lists, watches and merge patches only.
+"""A stand-in API server that replays a fleet into the real reconciler: lists, watches and simple writes only.
 
 Run as `python -m bench.replay PORT NODES`. It checks no permission, and takes a token's middle part for a node.
 """
@@ -12,6 +12,7 @@ import msgspec
 from aiohttp import web
 
 from backstop_core import names
+from backstop_core.kube import APPLY
 from backstop_reconciler.trust import tokens
 from backstop_sandbox import manifests
 from bench import fleet
@@ -65,7 +66,7 @@ class Store:
         if plural == "tokenreviews":
             user = {"username": tokens.AGENT, "extra": {tokens.NODE_CLAIM: [body["spec"]["token"].split(".")[1]]}}
             return web.json_response({"status": {"authenticated": True, "audiences": [names.AUDIENCE], "user": user}})
-        if request.method == "POST":
+        if request.method == "POST" or (request.content_type == APPLY and name not in self.objects[plural]):
             if plural == "workloads":
                 # Kueue's verdict, which a new hold waits for.
                 body["status"] = {"conditions": fleet.conditions("QuotaReserved", status="False")}

@@ -22,7 +22,7 @@ SET_UPS = {
     "topology and NoExecute": (simulation.Topology, 10.4),
     "ours": (simulation.Ours, 0.8),
 }
-"""With the seconds that one restart is taken to cost. The recovery part measures about the same."""
+"""With the seconds that one restart is taken to cost. The recovery part measures that, or less for ours."""
 
 
 def trace(path, chance):
