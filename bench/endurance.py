@@ -8,9 +8,9 @@ import time
 from collections import Counter
 
 from backstop_sandbox import manifests
-from backstop_sandbox.control_plane import free_port
 from backstop_sandbox.kubelet import GPU
 from backstop_sandbox.objects import job, queue
+from backstop_sandbox.ports import free_port
 from backstop_sandbox.proxy import proxying
 from bench.auditor import FOREIGN_TAINT, Auditor
 from bench.common import at_most, figure, memory_mib, world_for

@@ -18,8 +18,9 @@ from backstop_core.kube import STRATEGIC, Kube
 from backstop_core.mirror import Mirror
 from backstop_core.text import timestamp
 from backstop_sandbox import manifests, tools, waiting
-from backstop_sandbox.control_plane import ControlPlane, child_env, free_port
+from backstop_sandbox.control_plane import ControlPlane, child_env
 from backstop_sandbox.manifests import KUEUE
+from backstop_sandbox.ports import free_port
 from backstop_sandbox.processes import ProcessGroup
 from backstop_sandbox.sandbox import PROGRAM, Sandbox
 from bench import fleet

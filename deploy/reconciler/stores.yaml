@@ -5,7 +5,7 @@ metadata:
   name: gpu-backstop-tls
   namespace: gpu-backstop
 ---
-# The reconciler fills these. They are made here so that it needs no right to create Secrets or Leases.
+# The reconciler fills these. They are made here so that an uninstall removes them.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -15,7 +15,8 @@ from backstop_core.text import listed
 from backstop_reconciler import election, stored
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH
 from backstop_reconciler.kueue import decode
-from backstop_reconciler.planning import closing
+from backstop_reconciler.model import Workload
+from backstop_reconciler.planning import closing, survival
 
 SERVICES = "app.kubernetes.io/name=gpu-backstop,app.kubernetes.io/component in (agent,reconciler)"
 NODE_ANNOTATIONS = (names.HEALTH_ANNOTATION, names.DRILL_ANNOTATION)
@@ -25,12 +26,15 @@ OURS = f"{KUEUE_PATH}/namespaces/{names.NAMESPACE}"
 ATTEMPTS = 8
 AT_ONCE = 16
 KUEUE_SECONDS = 10
+PODS_SECONDS = 90
+"""With the wait for the services, this stays within Helm's five minutes for a hook."""
 
 
 class Cleanup:
     def __init__(self, kube: Kube, say: Callable[[str], None], dry_run: bool = False) -> None:
         self._kube, self._say, self._dry_run = kube, say, dry_run
         self._turns = asyncio.Semaphore(AT_ONCE)
+        self._patient_until = 0.0
 
     async def wait_for_services(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -52,6 +56,7 @@ class Cleanup:
         return found
 
     async def run(self) -> None:
+        self._patient_until = time.monotonic() + PODS_SECONDS
         await self._revise_all(f"{KUEUE_PATH}/workloads", self._restore_workload)
         await self._revise_all("/api/v1/nodes", self._restore_node)
         await self._delete_all(f"{OURS}/workloads", "hold")
@@ -110,9 +115,21 @@ class Cleanup:
             workload = decode.workload(json.dumps(item).encode())
             stopped = workload.phase in closing.OPEN or (workload.unfit and workload.unfit.waiting)
             ours = stopped and not workload.active and not workload.deactivated_by_others
+            if ours and not self._dry_run:
+                await self._await_killed_pods(workload)
             await self._patch(path, item, WORKLOAD_ANNOTATIONS, {"active": True} if ours else {})
             if ours:
                 self._say(f"Reactivate Workload {workload.ref}")
+
+    async def _await_killed_pods(self, workload: Workload) -> None:
+        """Kubeflow would take one that it still finds for a failure of the job."""
+        for owner in (owner for owner in workload.owners if owner.kind in survival.KUBEFLOW):
+            path, its = f"/api/v1/namespaces/{owner.namespace}/pods", f"training.kubeflow.org/job-name={owner.name}"
+            while [pod async for pod in self._each(path, labelSelector=its)]:
+                if time.monotonic() >= self._patient_until:
+                    self._say(f"Warning: {owner.kind} {owner} still has old pods, and may fail as it resumes")
+                    break
+                await asyncio.sleep(0.5)
 
     async def _restore_node(self, path: str, item: Json) -> None:
         taints = item["spec"].get("taints", [])

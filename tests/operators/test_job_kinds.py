@@ -2,6 +2,7 @@
 
 import pytest
 
+from backstop_reconciler.cleanup import Cleanup
 from backstop_sandbox import manifests, sandbox, tools
 from backstop_sandbox.kueue_manager import FRAMEWORKS
 from backstop_sandbox.objects import QUEUE_LABEL, job, pod_spec, queue
@@ -166,3 +167,21 @@ async def test_the_backlog_does_not_get_a_pytorch_jobs_quota_while_its_pods_term
     assert "waiting" not in world.seen.reservations
     await unharmed(world, item)
     await world.finish()
+
+
+async def test_cleanup_does_not_resume_a_pytorch_job_over_its_killed_pods(world):
+    await world.start(*queue("standard", 32), kueue=KUEUE)
+    item = app(pytorch_job, "standard")
+    item["spec"]["pytorchReplicaSpecs"]["Master"]["template"]["spec"]["terminationGracePeriodSeconds"] = 10
+    await world.apply(item)
+    await world.until("its pods", lambda: len(pods(world)) == 2)
+    old = {pod["metadata"]["uid"] for pod in pods(world)}
+    await world.box.fail(nodes(world)[0], 0, 79)
+    await world.until("the eviction", world.evicted)
+    await world.box.processes.stop("reconciler")
+    try:
+        await Cleanup(world.kube, print).run()
+        assert old.isdisjoint(pod["metadata"]["uid"] for pod in (await world.kube.get("/api/v1/pods"))["items"])
+        await unharmed(world, item)
+    finally:
+        await world.box.start_reconciler()

@@ -98,9 +98,9 @@ def terminating(cluster, name):
         cluster.pods[key] = dataclasses.replace(pod, state="terminating")
 
 
-def requeued_pytorch_job(**settings):
+def requeued_pytorch_job(kind="PyTorchJob", **settings):
     cluster = failed(**settings)
-    cluster.job("gang", "own", ["n0", "n1"], kind="PyTorchJob")
+    cluster.job("gang", "own", ["n0", "n1"], kind=kind)
     cluster.step()
     terminating(cluster, "gang")
     cluster.step(1)
@@ -126,6 +126,23 @@ class TestAKubeflowJobResumesOnlyOnceItsKilledPodsAreGone:
         cluster.step(1800)
         assert (cluster.inactive, "old pods" in cluster.told("gang")["RecoveryTimedOut"]) == ([], True)
 
+    def test_no_one_stays_parked_for_a_job_with_a_stuck_pod(self):
+        cluster = requeued_pytorch_job()
+        recovery = Recovery(1, "parked", cluster.now, cluster.now, parked_for="gang")
+        cluster.job("parked", "lend", 1, active=False, recovery=recovery)
+        cluster.step(1)
+        assert cluster.inactive == ["gang", "parked"]
+        plan = cluster.step(121)
+        assert (cluster.inactive, dict(plan.routes)) == (["gang"], {})
+
+    @pytest.mark.parametrize(("state", "inactive"), [("terminating", ["gang"]), ("gated", []), ("succeeded", [])])
+    def test_a_kind_from_the_settings_waits_only_for_pods_that_still_run(self, state, inactive):
+        cluster = requeued_pytorch_job("Custom", recovery={"restartableKinds": ["Custom"]})
+        for name in ("gang-0", "gang-1"):
+            cluster.edit_pod(name, state=state)
+        cluster.step(1)
+        assert cluster.inactive == inactive
+
     def test_also_in_observe_mode(self):
         cluster = requeued_pytorch_job()
         cluster.settings = Settings(mode="observe")
@@ -138,5 +155,5 @@ class TestAKubeflowJobResumesOnlyOnceItsKilledPodsAreGone:
         recovery = Recovery(1, "parked", cluster.now, cluster.now, parked_for="a job that is gone")
         cluster.job("parked", "lend", ["n0"], kind=kind, active=False, recovery=recovery)
         terminating(cluster, "parked")
-        cluster.step(1)
-        assert cluster.inactive == inactive
+        cluster.step(121)
+        assert (cluster.inactive, "PodLingers" in cluster.told("parked")) == (inactive, bool(inactive))

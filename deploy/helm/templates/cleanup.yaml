@@ -18,6 +18,7 @@ metadata:
   {{- include "hook" 0 | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [get, list, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, list, patch]}
   - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues], verbs: [list, delete]}
   - {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks], verbs: [list]}
@@ -28,7 +29,6 @@ metadata:
   {{- include "hook" 0 | nindent 2 }}
   namespace: gpu-backstop
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gpu-backstop-state], verbs: [delete]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads, localqueues], verbs: [list, delete]}

@@ -155,7 +155,7 @@ def workload(raw: bytes) -> model.Workload:
     admission = status.admission if reserved and not ended else None
     recovery = stored.decode(meta.annotations.get(names.RECOVERY_ANNOTATION), stored.Recovery)
     unfit = stored.decode(meta.annotations.get(names.UNFIT_ANNOTATION), stored.Unfit)
-    remembered = (recovery.charges if recovery else {}) | (unfit.charges if unfit else {})
+    remembered = unfit.charges if unfit and unfit.waiting else recovery.charges if recovery else {}
     pod_sets = tuple(_pod_set(pod_set, status, admission, remembered) for pod_set in spec.pod_sets)
     usage: Counter[FlavorResource] = Counter()
     for pod_set in pod_sets:

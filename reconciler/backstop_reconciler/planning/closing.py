@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from backstop_core.notices import Notice
 from backstop_core.text import duration
 from backstop_reconciler.model import Workload
 from backstop_reconciler.planning import survival
@@ -75,6 +76,16 @@ def _close(view: View, workload: Workload, halted: bool) -> Advance | None:
     return None
 
 
+def held_up(view: View, workload: Workload) -> tuple[Notice, ...]:
+    """The Event of a job that an overdue pod keeps from resuming. No room is kept or made for it meanwhile."""
+    recovery, limit = workload.recovery, view.settings.recovery.eviction_timeout
+    overdue = recovery and recovery.phase in OPEN and view.now - recovery.phase_since > limit
+    if not (recovery and overdue and (pod := survival.lingering(view, workload))):
+        return ()
+    message = f"Its pod {pod.name} has not gone within {duration(limit)}, and it cannot safely resume before that"
+    return tell(workload, "PodLingers", message, recovery.since)
+
+
 def requeued(view: View, workload: Workload, preempts: int = 0) -> Advance:
     assert workload.recovery
     return Advance(
@@ -93,7 +104,7 @@ def unpark(view: View, workload: Workload, still_needed: bool) -> Advance | None
         return None
     if survival.lingering(view, workload) and waited <= view.settings.recovery.max_wait:
         return None
-    if waited > limit:
+    if still_needed and waited > limit:
         message = f"The job that it made room for was not placed within {duration(limit)}; it is back in the queue"
         return finish(view, workload, "ParkingTimedOut", message)
     return None if still_needed else finish(view, workload, "Unparked", "It is back in the queue", warning=False)

@@ -55,8 +55,10 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     going = [w for w in view.unusual if w.recovery and w.phase != "done" and not w.deleting]
     going = [w for w in going if w.recovery and not w.recovery.disposable]
     parked = [w for w in going if w.phase == "parked"]
-    underway = [w for w in going if w.phase != "parked" and not w.running]
+    held_up = {w.uid: closing.held_up(view, w) for w in going}
+    underway = [w for w in going if w.phase != "parked" and not w.running and not held_up[w.uid]]
     moving, survey, notices = movers.choose(view, lost, hits, underway, breaker_open)
+    notices += [notice for told in held_up.values() for notice in told]
     notices += reporting.kept_waiting(view, survey, moving.keys())
     holds = hold_changes.changes(view, survey.holds, survey.pools)
 

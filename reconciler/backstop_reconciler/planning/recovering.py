@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from backstop_core.notices import Notice
-from backstop_core.text import counted, duration, listed
-from backstop_reconciler.model import Hold, Pod, Workload
+from backstop_core.text import counted, listed
+from backstop_reconciler.model import Hold, Workload
 from backstop_reconciler.planning import closing, hold_changes, survival
 from backstop_reconciler.planning.actions import Action, AddHold, AdmitHold, Advance, Delete, MarkPod, Steps, tell
 from backstop_reconciler.planning.affected import Hit
@@ -49,10 +49,11 @@ def advance(
         return Progress(stop or tuple(_time_preemption(view, workload, route)), waiting)
     if not closing.has_stopped(workload) or route.way == Way.WAIT or route.yields:
         return Progress(notices=waiting, keeps_earmark=route.way == Way.KUEUE)
-    if route.way == Way.KUEUE and (parked or earmark) and not _have_left(view, workload, parked):
+    lingers = survival.lingering(view, workload)
+    if route.way == Way.KUEUE and (lingers or ((parked or earmark) and not _have_left(view, workload, parked))):
         return Progress(tuple(_earmark(view, workload, route, earmark)), keeps_earmark=True)
-    if pod := survival.lingering(view, workload):
-        return _await_pod(view, workload, pod, route, earmark)
+    if lingers:
+        return Progress(notices=waiting)
     # The job joins the queue at once, while Kueue wakes the backlog only a second after the earmark goes.
     release = (Delete(earmark.ref),) if earmark else ()
     marks = [
@@ -61,18 +62,6 @@ def advance(
     return Progress(
         (*marks, *release, closing.requeued(view, workload, len(route.verdict.victims))), waiting, keeps_earmark=True
     )
-
-
-def _await_pod(view: View, workload: Workload, pod: Pod, route: Route, earmark: Workload | None) -> Progress:
-    """Its quota is kept from the backlog meanwhile, but not for a pod that is stuck."""
-    recovery, limit = workload.recovery, view.settings.recovery.eviction_timeout
-    assert recovery
-    if view.now - recovery.phase_since > limit:
-        message = f"Its pod {pod.name} has not gone within {duration(limit)}, and it cannot safely resume before that"
-        return Progress(notices=tell(workload, "PodLingers", message, recovery.since))
-    if route.way == Way.KUEUE:
-        return Progress(tuple(_earmark(view, workload, route, earmark)), keeps_earmark=True)
-    return Progress()
 
 
 def _time_preemption(view: View, workload: Workload, route: Route) -> Iterator[Advance]:

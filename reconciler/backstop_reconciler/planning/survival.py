@@ -65,8 +65,14 @@ def lingering(view: View, workload: Workload) -> Pod | None:
 
     Kubeflow takes a killed pod that it still finds for a failure of the job. A kind that we do not know may too.
     """
-    kinds = KUBEFLOW | (set(view.settings.recovery.restartable_kinds) - RESTARTABLE)
-    found = (pod for pod in view.pods_of[workload.uid] if pod.owner and pod.owner.kind in kinds)
+    if all(owner.kind == "Pod" for owner in workload.owners):
+        return None
+    unknown = set(view.settings.recovery.restartable_kinds) - RESTARTABLE
+    found = (
+        pod
+        for pod in view.pods_of[workload.uid]
+        if pod.owner and (pod.owner.kind in KUBEFLOW or (pod.occupies and pod.owner.kind in unknown))
+    )
     return min(found, key=lambda pod: pod.name, default=None)
 
 

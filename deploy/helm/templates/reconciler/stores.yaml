@@ -1,4 +1,4 @@
-# The reconciler fills these. They are made here so that it needs no right to create Secrets or Leases.
+# The reconciler fills these. They are made here so that an uninstall removes them.
 apiVersion: v1
 kind: ConfigMap
 metadata:
