@@ -4,7 +4,6 @@ import base64
 import json
 import os
 import secrets
-import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -12,29 +11,9 @@ from backstop_core import names
 from backstop_core.errors import BackstopError
 from backstop_core.kube import Json, Kube
 from backstop_sandbox import pki, waiting
+from backstop_sandbox.ports import free_port
 from backstop_sandbox.processes import ProcessGroup
 from backstop_sandbox.tools import Tools
-
-_handed_out: set[int] = set()
-
-
-def free_port() -> int:
-    """A port below the ephemeral range, so that no outgoing connection takes it before its server starts."""
-    while True:
-        port = 10240 + secrets.randbelow(22000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        if port not in _handed_out:
-            _handed_out.add(port)
-            return port
-
-
-def listens(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def child_env(**extra: str) -> dict[str, str]:

@@ -4,7 +4,8 @@ import json
 
 from backstop_core.kube import Json, Kube
 from backstop_sandbox import manifests
-from backstop_sandbox.control_plane import ControlPlane, child_env, free_port, listens
+from backstop_sandbox.control_plane import ControlPlane, child_env
+from backstop_sandbox.ports import free_port, listens
 
 NAMESPACE = "kueue-system"
 CONVERTED = {"localqueues", "clusterqueues", "workloads", "cohorts", "multikueueclusters"}

@@ -9,7 +9,8 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
-from backstop_sandbox.control_plane import ControlPlane, free_port
+from backstop_sandbox.control_plane import ControlPlane
+from backstop_sandbox.ports import free_port
 
 EXPIRED = b'{"type":"ERROR","object":{"metadata":{},"code":410,"message":"too old resource version"}}\n'
 FORWARDED = ("Authorization", "Accept", "Content-Type", "User-Agent")

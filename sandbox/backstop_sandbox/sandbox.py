@@ -21,11 +21,12 @@ from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Json, Kube
 from backstop_core.mirror import Mirror
 from backstop_sandbox import manifests
-from backstop_sandbox.control_plane import ControlPlane, child_env, free_port
+from backstop_sandbox.control_plane import ControlPlane, child_env
 from backstop_sandbox.hardware import Hardware
 from backstop_sandbox.kubelet import Kubelet
 from backstop_sandbox.kueue_manager import KueueManager
 from backstop_sandbox.pod_resources import PodResourcesServer
+from backstop_sandbox.ports import free_port
 from backstop_sandbox.processes import ProcessGroup
 from backstop_sandbox.tools import Tools
 from backstop_sandbox.volumes import Volumes

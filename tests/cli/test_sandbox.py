@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from backstop_sandbox import tools, waiting
-from backstop_sandbox.control_plane import free_port
+from backstop_sandbox.ports import free_port
 
 PROGRAM = [sys.executable, "-m", "backstop_cli"]
 

@@ -149,6 +149,7 @@ async def test_no_node_can_fit_so_no_one_is_evicted(scene, world):
     await scene.line_up()
     await world.fail_under("gang")
     assert "stays inactive, so that no one is preempted in vain" in await world.told("gang", "WaitingForCapacity")
+    await world.until("the eviction", world.evicted)
     assert world.inactive() == ["gang"]
     assert world.evicted() == ["gang"]
     await world.finish()

@@ -101,6 +101,7 @@ async def test_a_workload_that_its_user_deactivated_stays_inactive(world):
         await world.box.start_reconciler()
     await world.fail_under("during")
     await world.told("during", "WaitingForCapacity")
+    await world.waits("during")
     await deactivate("during")
 
     await world.told("during", "RecoveryAbandoned")

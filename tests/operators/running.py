@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 from backstop_sandbox import manifests
-from backstop_sandbox.control_plane import child_env, free_port, listens
+from backstop_sandbox.control_plane import child_env
+from backstop_sandbox.ports import free_port, listens
 from backstop_sandbox.tools import GoBuild, GoFiles
 
 JOBSET, LWS = "sigs.k8s.io/jobset", "sigs.k8s.io/lws"
