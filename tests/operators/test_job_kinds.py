@@ -5,7 +5,7 @@ import pytest
 from backstop_reconciler.cleanup import Cleanup
 from backstop_sandbox import manifests, sandbox, tools
 from backstop_sandbox.kueue_manager import FRAMEWORKS
-from backstop_sandbox.objects import QUEUE_LABEL, job, pod_spec, queue
+from backstop_sandbox.objects import QUEUE_LABEL, job, kueue_object, pod_spec, queue
 from backstop_sandbox.observer import condition, observing
 from tests.e2e.world import World, helm_install
 from tests.operators import running
@@ -167,6 +167,21 @@ async def test_the_backlog_does_not_get_a_pytorch_jobs_quota_while_its_pods_term
     assert "waiting" not in world.seen.reservations
     await unharmed(world, item)
     await world.finish()
+
+
+async def test_a_pytorch_job_survives_being_preempted_for_a_job_that_node_fit_turns_back(world):
+    check = kueue_object("AdmissionCheck", "node-fit", {"controllerName": "gpu-backstop/node-fit"})
+    checked = queue("standard", 16, admissionChecksStrategy={"admissionChecks": [{"name": "node-fit"}]})
+    await world.start(check, *checked, *BORROWING, kueue=KUEUE)
+    await world.apply(item := app(pytorch_job, "besteffort"))
+    await world.until("its pods", lambda: len(pods(world)) == 2)
+
+    await world.apply(job("too-wide", "standard", gpus=16))
+
+    await world.told("too-wide", "NoNodeFits")
+    await world.delete("too-wide")
+    await unharmed(world, item)
+    assert world.evicted("Preempted") == ["app"]
 
 
 async def test_cleanup_does_not_resume_a_pytorch_job_over_its_killed_pods(world):

@@ -80,3 +80,16 @@ def test_a_recovery_that_does_not_fit_is_not_requeued_past_the_breaker(limit, re
     began = cluster.now - 60
     ask(cluster, 4, recovery=stored.Recovery(stored.VERSION, "queued", began, began, nodes=("n0",)))
     assert [action.active for action in planned(cluster, actions.Advance)] == [False] * requeues
+
+
+@pytest.mark.parametrize(
+    ("kind", "waited", "turned_back"), [("PyTorchJob", 0, 0), ("PyTorchJob", 121, 1), ("Job", 0, 1)]
+)
+def test_its_quota_does_not_go_back_to_a_kubeflow_job_whose_killed_pods_linger(kind, waited, turned_back):
+    cluster = checked()
+    ask(cluster, 5, reserved_at=cluster.now - waited)
+    cluster.job("preempted", "q", ["n0"], kind=kind)
+    pod = cluster.pods["preempted-0"]
+    cluster.evict("preempted")
+    cluster.pods[pod.name] = dataclasses.replace(pod, state="terminating")
+    assert len(planned(cluster, actions.SetUnfit)) == turned_back

@@ -100,7 +100,17 @@ class _Gate:
         if fits and view.now - workload.reserved_at <= view.settings.recovery.max_park:
             self._later = later
             return self._say(workload, "Pending", TERMINATING)
+        if self._would_resume_too_soon(workload):
+            return self._say(workload, "Pending", TERMINATING)
         return self._turn_back(workload, why)
+
+    def _would_resume_too_soon(self, workload: Workload) -> bool:
+        """Whether its quota could go back to a job that was preempted for it, and whose killed pods still linger."""
+        view, queue = self._view, self._view.queue_of(workload)
+        if not queue or view.now - workload.reserved_at > view.settings.recovery.eviction_timeout:
+            return False
+        waiting = (other for near in queue.root.queues() for other in view.pending_in(near.name))
+        return any(other.evicted_at is not None and survival.lingering(view, other) for other in waiting)
 
     def _turn_back(self, workload: Workload, why: str) -> Action | None:
         view, now, recovery = self._view, round(self._view.now, 3), workload.recovery
