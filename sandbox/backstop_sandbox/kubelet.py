@@ -67,6 +67,15 @@ class Kubelet:
         ready = {"type": "Ready", "status": str(self.ready), "lastHeartbeatTime": timestamp(time.time())}
         return {"capacity": counts(self.devices), "allocatable": counts(self.offered()), "conditions": [ready]}
 
+    async def heartbeat(self) -> None:
+        """The node controller marks a node and its pods unready when it misses the lease. A kubelet undoes that."""
+        await self.renew_lease()
+        conditions = (await self._kube.get(f"/api/v1/nodes/{self.name}"))["status"]["conditions"]
+        if any(found["type"] == "Ready" and found["status"] != str(self.ready) for found in conditions):
+            await self.publish()
+            for pod, _ in self.running.values() if self.ready else ():
+                self._spawn(self._set_status(pod, {"conditions": _conditions(ready=True)}))
+
     async def renew_lease(self) -> None:
         now = timestamp(time.time()).replace("Z", ".000000Z")
         lease = {
@@ -154,13 +163,16 @@ class Kubelet:
             task.cancel()
 
 
+def _conditions(ready: bool) -> list[Json]:
+    now = timestamp(time.time())
+    return [{"type": kind, "status": str(ready), "lastTransitionTime": now} for kind in ("ContainersReady", "Ready")]
+
+
 def _status(pod: Json, phase: str, state: Json) -> Json:
-    ready, now = phase == "Running", timestamp(time.time())
+    ready = phase == "Running"
     return {
         "phase": phase,
-        "conditions": [
-            {"type": kind, "status": str(ready), "lastTransitionTime": now} for kind in ("ContainersReady", "Ready")
-        ],
+        "conditions": _conditions(ready),
         "containerStatuses": [
             {"name": c["name"], "image": c["image"], "imageID": "", "ready": ready, "restartCount": 0, "state": state}
             for c in pod["spec"]["containers"]

@@ -185,7 +185,7 @@ class Sandbox:
             await asyncio.sleep(LEASE_SECONDS)
             for machine in list(self.machines.values()):
                 with contextlib.suppress(ApiError):
-                    await machine.kubelet.renew_lease()
+                    await machine.kubelet.heartbeat()
 
     async def close(self) -> None:
         for machine in self.machines.values():

@@ -135,6 +135,26 @@ async def test_other_lost_nodes_by_opt_in(world, state):
     await world.until("the hold to go with the setting", lambda: not world.seen.holds())
 
 
+async def test_a_job_that_fails_while_every_node_is_not_ready_recovers_when_they_return(world):
+    await full(world)
+    kubelets = [machine.kubelet for machine in world.box.machines.values()]
+    world.tampered |= world.box.machines.keys()
+    for kubelet in kubelets:
+        kubelet.ready = False
+        await kubelet.publish()
+    await world.fail_under("gang")
+    await world.told("gang", "WaitingForCapacity")
+    assert not {"b1", "b2"} & {*world.evicted()}
+
+    for kubelet in kubelets:
+        kubelet.ready = True
+        await kubelet.heartbeat()
+
+    await world.runs("gang", 2)
+    await world.until("a hold of the loss alone", lambda: world.seen.held() == {"standard": 8})
+    await world.finish()
+
+
 async def test_a_hold_shrinks_in_place_and_passes_admission_checks(world):
     check = kueue_object("AdmissionCheck", "theirs", {"controllerName": "example.com/theirs"})
     await world.apply(check)
