@@ -1,5 +1,7 @@
 """A year of faults through the simulation, with a sample of its steps checked on real Kueue."""
 
+import asyncio
+import itertools
 import json
 import random
 
@@ -15,6 +17,7 @@ from tests.planning.build import GPU, NOW
 
 DAY, SAMPLES = 86400, 4
 GRACES = ((0, 0), (0, 5), (3, 0), (3, 3))
+ROUNDS = 3
 """Of the gang and of the borrowers."""
 SET_UPS = {
     "stock Kueue": (simulation.Stock, 0),
@@ -100,19 +103,35 @@ async def agrees(world, admitted, claimant, victims):
     return world.evicted("Preempted") == sorted(victim.ref.name for victim in victims)
 
 
-async def backlog_admitted(world, cpu, graces):
-    """The simulation takes it that the backlog gets none of a requeued gang's quota. With no CPU quota, we park."""
+async def stir(world):
+    """Any change in a cohort has Kueue try its backlog again within a second. A busy one changes all the time."""
+    for turn in itertools.count():
+        await world.apply(*queue("busy", 0, cpu=turn % 2))
+        await asyncio.sleep(0.25)
+
+
+async def backlog_admitted(world, cpu, graces, chance):
+    """The simulation takes it that the backlog gets none of a requeued gang's quota. With no CPU quota, we park.
+
+    Returns how many waiting borrowers were admitted, and how many running ones were evicted beyond the one needed.
+    """
     gang, borrower = ({"grace": seconds} for seconds in graces)
     waiting = [f"waiting-{index}" for index in range(4)]
     await world.reset()
     await world.start(*queue("own", 48, cpu), *queue("lend", 0, reclaim="Never"), nodes=6)
     await world.run(job("gang", "own", 4, pod=gang))
     await world.run(job("b1", "lend", pod=borrower), job("b2", "lend", pod=borrower))
+    await world.next_second()
     await world.apply(*(job(name, "lend", pod=borrower) for name in waiting))
     await world.waits(*waiting)
-    await world.fail_under("gang")
-    await world.runs("gang", 4)
-    return sum(name in waiting for name in world.seen.reservations)
+    stirring = asyncio.create_task(stir(world))
+    try:
+        await asyncio.sleep(1 + chance.random())
+        await world.fail_under("gang")
+        await world.runs("gang", 4)
+    finally:
+        stirring.cancel()
+    return sum(name in waiting for name in world.seen.reservations), len({"b1", "b2"} & {*world.evicted()}) - 1
 
 
 async def run(options):
@@ -141,8 +160,13 @@ async def run(options):
     plot(curves, source)
     async with world_for("year", World.settings_text({})) as world:
         results = [await agrees(world, *sample) for sample in chance.sample(simulated.samples, SAMPLES)]
-        slipped = [await backlog_admitted(world, cpu, graces) for cpu in (256, 0) for graces in GRACES]
-    yield at_most(f"in {len(slipped)} recoveries on real Kueue, waiting borrowers admitted", sum(slipped), "", 0)
+        races = [await backlog_admitted(world, cpu, graces, chance) for cpu in (256, 0) for graces in GRACES * ROUNDS]
+    admitted, beyond = zip(*races, strict=True)
+    yield figure(
+        f"of {len(races)} recoveries on real Kueue, those in which the backlog got in", sum(map(bool, admitted))
+    )
+    yield figure("waiting borrowers admitted in those", sum(admitted))
+    yield at_most("running borrowers evicted beyond the one needed", sum(beyond), "", 0)
     yield at_most(
         f"of {SAMPLES} sampled steps, those where real Kueue chose other victims", results.count(False), "", 0
     )

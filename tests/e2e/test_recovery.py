@@ -27,6 +27,9 @@ class Scenario:
 
     async def line_up(self, queue_name="besteffort", sizes=(2, 4, 8), strict=False, **pod):
         names = [f"waiting-{index}" for index in range(len(sizes))] if self.backlog else []
+        if names:
+            # Should one of them win the race for freed quota, it must be Kueue's first victim.
+            await self.world.next_second()
         await self.world.apply(*(slow(n, queue_name, gpus=size, **pod) for n, size in zip(names, sizes, strict=False)))
         # Kueue judges only the head of a StrictFIFO queue, and which that is can be a tie.
         if strict and names:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import time
 from asyncio.subprocess import PIPE, STDOUT
 from collections import Counter
 from pathlib import Path
@@ -11,6 +12,7 @@ from backstop_agent import clearing
 from backstop_core import names
 from backstop_core.faults import decode_record
 from backstop_core.kube import ApiError
+from backstop_core.text import timestamp
 from backstop_sandbox import manifests, objects, tools, waiting
 from backstop_sandbox.control_plane import child_env
 from backstop_sandbox.manifests import KUEUE
@@ -158,6 +160,11 @@ class World:
 
     async def waits(self, *jobs):
         await self.until(f"{jobs} to wait in the queue", lambda: all(map(self.refused, jobs)), 40)
+
+    async def next_second(self):
+        """Kueue tells age in whole seconds. Whatever it admits after this is younger than all that runs."""
+        now = timestamp(time.time())
+        await self.until("the next second", lambda: timestamp(time.time()) != now)
 
     async def fail_under(self, job, xid=79, index=0):
         """Fails a GPU that one of the job's pods holds. Returns the node."""
