@@ -17,8 +17,8 @@ from tests.planning.build import GPU, NOW
 
 DAY, SAMPLES = 86400, 4
 GRACES = ((0, 0), (0, 5), (3, 0), (3, 3))
-ROUNDS = 3
 """Of the gang and of the borrowers."""
+ROUNDS = 3
 SET_UPS = {
     "stock Kueue": (simulation.Stock, 0),
     "taint and requeue": (simulation.Requeue, 0.8),
