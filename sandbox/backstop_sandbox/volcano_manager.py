@@ -39,7 +39,15 @@ class VolcanoManager:
             f"--tls-private-key-file={keys / 'tls.key'}",
         )
         await self._plane.until("Volcano's webhooks", lambda: listens(self._port))
+
+    async def start(self, configuration: str) -> None:
         await self._run("controller-manager", "--leader-elect=false", "--kube-api-qps=500")
+        await self.schedule(configuration)
+
+    async def stop(self) -> None:
+        """All but the webhooks. A running controller can make pods for a job that was just deleted."""
+        for program in ("controller-manager", "scheduler"):
+            await self._plane.processes.stop(f"volcano-{program}")
 
     async def schedule(self, configuration: str) -> None:
         """Starts or restarts the scheduler."""

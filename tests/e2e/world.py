@@ -279,6 +279,12 @@ class World:
 
         await waiting.until(f"{kinds} to go", done, every=0.01)
 
+    async def _purge_events(self):
+        for namespace in ("default", names.NAMESPACE):
+            for service in ("agent", "reconciler"):
+                ours = {"fieldSelector": f"source=gpu-backstop-{service}"}
+                await self.kube.request("DELETE", manifests.path("v1", "Event", namespace), query=ours)
+
     async def reset(self, more_kinds=()):
         await self._purge_all([(*kind, "default") for kind in (*more_kinds, *JOB_KINDS)])
         await self._purge_all([("v1", "Pod", "default"), (KUEUE, "Workload", "default")])
@@ -295,10 +301,7 @@ class World:
         await self._purge_all([(KUEUE, "ResourceFlavor"), (KUEUE, "Topology"), (KUEUE, "AdmissionCheck")])
         with contextlib.suppress(ApiError):
             await self.kube.request("DELETE", f"/api/v1/namespaces/{names.NAMESPACE}/configmaps/gpu-backstop-state")
-        for namespace in ("default", names.NAMESPACE):
-            for service in ("agent", "reconciler"):
-                ours = {"fieldSelector": f"source=gpu-backstop-{service}"}
-                await self.kube.request("DELETE", manifests.path("v1", "Event", namespace), query=ours)
+        await self._purge_events()
         for machine in self.box.machines.values():
             machine.kubelet.refused.clear()
         self.seen.evictions.clear()

@@ -155,6 +155,39 @@ def test_a_running_owner_is_rehearsed_with_no_one_waiting(examine):
     assert examine([configmap(build.FIRST_SUGGESTION), *cluster])[1] == ["gang-veto", "wrong-switch"]
 
 
+def one_node_is_idle(*borrowers, gpus=2, lent=0):
+    """A gang of two pods of 2 GPUs waits. n0 is empty, and each borrower is a name and a node."""
+    queues = [queue("own", deserved={GPU: 8}), queue("lend", deserved={GPU: lent})]
+    jobs = [item for name, on in borrowers for item in running(name, "lend", [on], 2)]
+    nodes = [node("n0", 2), *(node(name, gpus) for name in sorted({on for _, on in borrowers}))]
+    return [configmap(build.SOUND), *queues, *nodes, *jobs, *running("gang", "own", ["", ""], 2)]
+
+
+A, B = ("a", "n1"), ("b", "n2")
+ROOM_BESIDE = [*one_node_is_idle(A), *running("b", "lend", ["n0"], 1)]
+ROOM_BESIDE[ROOM_BESIDE.index(node("n0", 2))] = node("n0", 3)
+WALKS = {
+    "a victim for each pod": (one_node_is_idle(A, B), "v1.14.1", "ab"),
+    "too few victims": (one_node_is_idle(A), "v1.14.1", None),
+    "too few victims, later": (one_node_is_idle(A), NEW, None),
+    "too few, but evicted one by one": (one_node_is_idle(A), "v1.13.0", "a"),
+    "the lender deserves the second": (one_node_is_idle(A, B, lent=2), "v1.14.1", None),
+    "two victims on a node": (one_node_is_idle(A, ("b", "n1"), gpus=4), "v1.14.1", "ab"),
+    "a CPU job opens the idle node": ([*one_node_is_idle(A), *running("c", "lend", ["n0"], 0, 1)], NEW, "a"),
+    "evicted although the pod fits": (ROOM_BESIDE, "v1.14.1", "ab"),
+    "spared since the pod fits": (ROOM_BESIDE, NEW, "a"),
+}
+
+
+@pytest.mark.parametrize("name", WALKS)
+def test_reclaim_passes_over_idle_nodes(examine, name):
+    """None means that it is blocked."""
+    items, version, victims = WALKS[name]
+    outcomes, codes, found = examine(items, version)
+    assert (outcomes, codes) == ((["reclaims"], []) if victims else (["blocked"], ["idle-ignored"]))
+    assert sorted(found.pending[0].victims) == [f"default/{victim}" for victim in victims or ""]
+
+
 def test_another_makers_gpus_are_judged(examine):
     items = json.loads(json.dumps([configmap(build.FIRST_SUGGESTION), *HALF_LENT]).replace(GPU, "amd.com/gpu"))
     assert "gang-veto" in examine(items)[1]

@@ -14,6 +14,7 @@ from tests.volcano import build
 from tests.volcano.build import GPU, queue, vcjob
 
 JOBS = "/apis/batch.volcano.sh/v1alpha1/namespaces/default/jobs"
+IDLE_IGNORED = "volcano-idle-ignored"
 SETTINGS = {"recovery": {"maxRequeuesPerHour": 99}, "volcano": {"version": "v1.14.1"}}
 
 
@@ -32,9 +33,14 @@ class Story(World):
             await chart(self.box, kueue=False, volcano=True)
             self.volcano = VolcanoManager(self.box.plane, self.kube, await tools.build(tools.VOLCANO))
             await self.volcano.install()
-        await self.mend(*self.seen.fenced())
-        await self._purge_all([("batch.volcano.sh/v1alpha1", "Job", "default"), ("v1", "Pod", "default")])
-        await self.volcano.schedule(configuration)
+        await self.mend(*{*self.seen.fenced(), *self._faulty()})
+        await self.volcano.stop()
+        # The garbage collector may not know Volcano's kinds yet.
+        kinds = [("batch.volcano.sh/v1alpha1", "Job"), (build.SCHEDULING, "PodGroup"), ("v1", "Pod")]
+        await self._purge_all([(*kind, "default") for kind in kinds])
+        await self.until("the pods to go", lambda: not self.box.pods.items)
+        await self._purge_events()
+        await self.volcano.start(configuration)
         await self.apply(queue("own", deserved={GPU: 32}, reclaimable=False), queue("lend"))
 
         async def is_open():
@@ -44,10 +50,13 @@ class Story(World):
         await self.until("the queues to open", is_open)
         await self.until("the reconciler to see it", lambda: self.measures('scheduler_ready{scheduler="volcano"}', 1))
 
-    async def fill(self, **gang):
-        for item in (vcjob("gang", "own", 2, grace=1, **gang), vcjob("b1", "lend"), vcjob("b2", "lend")):
+    async def fill(self, b2_queue="lend", **gang):
+        for item in (vcjob("gang", "own", 2, grace=1, **gang), vcjob("b1", "lend"), vcjob("b2", b2_queue)):
             await self.until("the webhook to know the queue", lambda item=item: self.submitted(item))
             await self.runs(item["metadata"]["name"], item["spec"]["minAvailable"])
+
+    def uids(self, *jobs):
+        return {pod["metadata"]["uid"] for job in jobs for pod in self.seen.pods(job)}
 
     async def submitted(self, item):
         return await self.kube.request("POST", JOBS, item)
@@ -98,7 +107,8 @@ async def test_a_gang_is_restarted_once_with_no_retry_and_volcano_reclaims(world
     await world.fill(policies=policies)
     report = await world.json("doctor")
     assert (report["findings"], report["guarantees"][0]["outcome"]) == ([], "recovers")
-    uids, writes = {pod["metadata"]["uid"] for pod in world.seen.pods("gang")}, []
+    assert sorted(name[:10] for name in report["guarantees"][0]["victims"]) == ["default/b1", "default/b2"]
+    first, writes = world.uids("gang", "b1", "b2"), []
 
     async with proxying(world.box.plane) as proxy:
 
@@ -115,9 +125,11 @@ async def test_a_gang_is_restarted_once_with_no_retry_and_volcano_reclaims(world
         await world.until("its first write to a pod", lambda: writes)
         await world.box.start_reconciler()
 
-    await world.until("new pods", lambda: len({p["metadata"]["uid"] for p in world.seen.pods("gang")} - uids) == 2)
+    await world.until("new pods", lambda: len(world.uids("gang") - first) == 2)
     assert node not in world.seen.nodes_of("gang")
-    assert len(world.seen.pods("b1") + world.seen.pods("b2")) == 1
+    # Volcano evicts a borrower for each pod, as foretold, and one of them starts again on the node that is left.
+    await world.until("one borrower to run again", lambda: len(world.uids("b1", "b2") - first) == 1)
+    assert not world.uids("b1", "b2") & first
 
     async def recovered():
         found = (await world.json("status", status=1))["recoveries"]
@@ -141,6 +153,26 @@ async def test_a_gang_veto_is_told_and_the_doctors_fix_lifts_it(world):
     assert [finding["code"] for finding in report["findings"]] == ["volcano-gang-veto", "volcano-wrong-switch"]
     assert not world.seen.pods("gang")
     await world.volcano.schedule(build.SOUND)
+    await world.runs("gang", 2)
+
+
+async def test_a_gang_with_more_pods_than_victims_is_told_whom_to_stop(world):
+    await world.with_volcano(build.SOUND)
+    await world.fill(b2_queue="own")
+    borrower = world.uids("b1")
+    assert [finding["code"] for finding in (await world.json("doctor", status=1))["findings"]] == [IDLE_IGNORED]
+
+    await world.fail_under("gang")
+
+    assert "stop default/b1" in await world.told("gang", "ReclaimBlocked")
+
+    def both_refused():
+        return sum(bool(pod["status"].get("conditions")) for pod in world.seen.pods("gang", "Pending")) == 2
+
+    await world.until("Volcano to give up on both pods", both_refused)
+    assert (world.uids("gang"), world.uids("b1")) == (set(), borrower)
+    no_pods = {**(await world.kube.get(f"{JOBS}/b1"))["spec"]["tasks"][0], "replicas": 0, "minAvailable": 0}
+    await world.kube.patch(f"{JOBS}/b1", {"spec": {"minAvailable": 0, "tasks": [no_pods]}})
     await world.runs("gang", 2)
 
 

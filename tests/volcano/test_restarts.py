@@ -65,11 +65,17 @@ DELETED = [("DeletePod", "gang-0"), ("DeletePod", "gang-1")]
 TAGGED = [("TagPod", "gang-0"), ("TagPod", "gang-1")]
 
 
+def test_the_event_names_the_victims():
+    cluster = Gangs(running("gang", "own", ["n0"], 8) + running("other", "own", ["n1"], 8))
+    cluster.run()
+    assert "Volcano can reclaim from default/b" in cluster.told("gang")["Requeued"]
+
+
 def test_it_is_recorded_first_done_once_and_closed():
     cluster = Gangs()
     assert cluster.run(0) == []
     assert sorted(cluster.run(0, 1, 1, 60)) == DELETED
-    assert "Volcano can reclaim from default/b" in cluster.told("gang")["Requeued"]
+    assert "room for only 1 of the 2 pods" in cluster.told("gang")["Requeued"]
     cluster.replace_pods("n1", "n2")
     assert sorted(cluster.run()) == DELETED
     assert [record.outcome for record in cluster.state.restarts.values()] == ["Recovered"]

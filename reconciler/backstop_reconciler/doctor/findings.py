@@ -41,6 +41,7 @@ CODES: dict[str, tuple[Severity, str]] = {
     "volcano-queue-closed": ("warning", "A waiting gang's Queue is not open."),
     "volcano-overcommit-gate": ("warning", "`overcommit` keeps a gang within its share from being enqueued."),
     "volcano-gang-veto": ("warning", "`gang` withholds the victims, and no later tier offers them."),
+    "volcano-idle-ignored": ("warning", "A gang needs both idle and reclaimed nodes, and `reclaim` uses no idle one."),
     "volcano-wrong-switch": ("warning", "`enablePreemptable` was set where `enableReclaimable` is needed."),
     "volcano-deserved-hole": ("warning", "The claimant's `deserved` lacks a resource that its pods ask for."),
     "volcano-victim-deserved-hole": ("warning", "The borrower's `deserved` has no GPU key, which protects its pods."),

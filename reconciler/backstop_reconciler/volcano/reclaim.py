@@ -4,11 +4,12 @@ import dataclasses
 import difflib
 import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from backstop_core import quantity
+from backstop_core.text import listed
 from backstop_reconciler.doctor.findings import Finding
 from backstop_reconciler.index import total
 from backstop_reconciler.model import Pod
@@ -17,6 +18,7 @@ from backstop_reconciler.planning.view import View
 from backstop_reconciler.volcano import configuration
 from backstop_reconciler.volcano.model import NEWEST, Group, Queue, Volcano
 from backstop_reconciler.volcano.victims import Candidate, Offer, Rules, asked, proportional
+from backstop_reconciler.volcano.walk import walk
 
 ANYWHERE = "?"
 """The node of a running pod that we know only from its job or its group."""
@@ -120,19 +122,17 @@ class Forecaster:
         )
         if (restarts or group.phase in ("", "Pending")) and (gate := self._gate(group, queue, rules)):
             return _blocked(gate)
-        room = self._room.fork() if self._room else None
+        room, vacated, pending = self._room.fork() if self._room else None, None, needed
         if room:
             room.evict([uid] if restarts or not placed else [])
+            vacated = room.fork()
             open_nodes = room.nodes.keys() - {lost_node}
             needed = [pod for pod in needed if room.seat(uid, _shape(pod), open_nodes)]
         elif restarts:
             needed = needed[:1]
         claim = total(map(asked, needed))
-        others = [
-            c
-            for c in self._running
-            if c.queue is not queue and self._competes(c.pod, claim) and c.pod.node != lost_node
-        ]
+        foreign = [c for c in self._running if c.queue is not queue and c.pod.node != lost_node]
+        others = [c for c in foreign if self._competes(c.pod, claim)]
         if not needed or not (room or others):
             return Verdict("fits")
         if not configuration.reclaims(self.config, self.version):
@@ -142,6 +142,9 @@ class Forecaster:
         barred = self._barred(queue, rules, claim)
         reclaimed = self._reclaim(uid, needed, others, rules, room)
         if not barred:
+            walks = self.version >= (1, 14, 0) and "gangreclaim" not in self.config.actions
+            if vacated and walks and reclaimed.outcome == "reclaims":
+                return _as_walked(reclaimed, group, pending, foreign, rules, vacated)
             return reclaimed
         return _blocked(
             barred, *(reclaimed.findings if isinstance(barred, Finding) and reclaimed.outcome == "blocked" else ())
@@ -185,10 +188,7 @@ class Forecaster:
     def _reclaim(
         self, uid: str, needed: Sequence[Pod], others: Sequence[Candidate], rules: Rules, room: fit.Room | None
     ) -> Verdict:
-        claim, by_node = asked(needed[0]), dict[str, list[Candidate]]()
-        for candidate in others:
-            if candidate.queue.reclaimable and not candidate.pod.shielded:
-                by_node.setdefault(candidate.pod.node if room else ANYWHERE, []).append(candidate)
+        claim, by_node = asked(needed[0]), _evictable(others, room)
         if not by_node:
             withheld = self._withheld(others, rules)
             return _blocked("no pod that it competes with is preemptable and in a reclaimable queue", *withheld)
@@ -199,7 +199,7 @@ class Forecaster:
                 victims += self._take(left, offer.victims, room, node)
         if not left:
             bypassed = configuration.bypassed(self.config, next(o for o, _ in offers if o.victims).deciders)
-            return Verdict("reclaims", tuple(dict.fromkeys(str(v.group.workload.ref) for v in victims)), (), bypassed)
+            return Verdict("reclaims", _names(victims), (), bypassed)
         causes = [cause for offer, candidates in offers for cause in self._refusals(offer, candidates, rules)]
         return _blocked(*causes or [NO_ROOM])
 
@@ -246,6 +246,33 @@ class Forecaster:
                 yield Finding("volcano-victim-deserved-hole", f"Queue/{queue.name}", message, fix)
             else:
                 yield f"the {name} plugin protects {group.workload.ref} in queue {queue.name}"
+
+
+def _as_walked(
+    least: Verdict, group: Group, pods: Sequence[Pod], others: Sequence[Candidate], rules: Rules, room: fit.Room
+) -> Verdict:
+    """`least` uses idle nodes first. Volcano does not, so it takes more victims or none."""
+    placed, victims = walk(pods, _evictable(others, room), rules, room)
+    if placed == len(pods):
+        return dataclasses.replace(least, victims=_names(victims))
+    message = (
+        f"reclaim puts no pod on a node that has none to evict, so it finds room for only {placed} of the "
+        f"{len(pods)} pods of {group.workload.ref} and evicts no one"
+    )
+    fix = f"While the gang waits, stop {listed(least.victims)}: it then fits without reclaim"
+    return _blocked(Finding("volcano-idle-ignored", f"PodGroup/{group.workload.ref}", message, fix))
+
+
+def _evictable(candidates: Iterable[Candidate], room: fit.Room | None) -> dict[str, list[Candidate]]:
+    by_node = dict[str, list[Candidate]]()
+    for candidate in candidates:
+        if candidate.queue.reclaimable and not candidate.pod.shielded:
+            by_node.setdefault(candidate.pod.node if room else ANYWHERE, []).append(candidate)
+    return by_node
+
+
+def _names(victims: Iterable[Candidate]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(str(victim.group.workload.ref) for victim in victims))
 
 
 def _shape(pod: Pod) -> fit.Shape:
