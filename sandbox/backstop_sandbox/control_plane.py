@@ -79,10 +79,15 @@ class ControlPlane:
             "--peer-client-cert-auth",
         )
         await self.start_api_server(kube)
+        await self.start_controllers()
+        await self._run_client("kube-scheduler")
+
+    async def start_controllers(self) -> None:
+        await self._run_client("kube-controller-manager", "--controllers=*,-serviceaccount-token")
+
+    async def _run_client(self, program: str, *flags: str) -> None:
         common = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
-        fast = ("--kube-api-qps=500", "--kube-api-burst=1000")
-        await self._run("kube-controller-manager", *common, *fast, "--controllers=*,-serviceaccount-token")
-        await self._run("kube-scheduler", *common, *fast)
+        await self._run(program, *common, "--kube-api-qps=500", "--kube-api-burst=1000", *flags)
 
     async def start_api_server(self, kube: Kube) -> None:
         certificate, key = self.keys / "tls.crt", self.keys / "tls.key"

@@ -155,6 +155,31 @@ async def test_a_job_that_fails_while_every_node_is_not_ready_recovers_when_they
     await world.finish()
 
 
+async def test_a_job_whose_controller_missed_the_requeue_is_requeued_again(world):
+    """A Job controller with a stale watch counts no active pod, so Kueue resumes the job before any is deleted."""
+    await full(world, settings={"recovery": {"evictionTimeout": "6s"}})
+    path = manifests.path("batch/v1", "Job", "default", "gang")
+    generation = (await world.kube.get(path))["metadata"]["generation"]
+
+    async def resumed():
+        gang = await world.kube.get(path)
+        return gang["metadata"]["generation"] > generation and not gang["spec"]["suspend"]
+
+    await world.box.processes.stop("kube-controller-manager")
+    try:
+        for name in ("gang", "b1", "b2"):
+            status = f"{manifests.path('batch/v1', 'Job', 'default', name)}/status"
+            await world.kube.patch(status, {"status": {"active": 0, "ready": 0}})
+        await world.fail_under("gang")
+        await world.until("Kueue to resume the job", resumed)
+    finally:
+        await world.box.plane.start_controllers()
+
+    assert "was never stopped" in await world.told("gang", "EvictionTimedOut")
+    await world.runs("gang", 2)
+    await world.finish()
+
+
 async def test_a_hold_shrinks_in_place_and_passes_admission_checks(world):
     check = kueue_object("AdmissionCheck", "theirs", {"controllerName": "example.com/theirs"})
     await world.apply(check)

@@ -91,6 +91,20 @@ class TestSafety:
         assert "EvictionTimedOut" in cluster.told("gang")
         assert cluster.inactive == []
 
+    def test_a_pod_that_outlives_the_requeue_earns_another_at_the_deadline(self):
+        cluster = failed()
+        pods, usage = dict(cluster.pods), cluster.workloads["gang"].usage
+        cluster.step()
+        cluster.evict("gang", release=False)
+        cluster.step()
+        cluster.edit("gang", evicted_at=None, reserved_at=cluster.now, usage=usage)
+        cluster.step(119)
+        assert (cluster.pods, cluster.inactive, list(cluster.told("gang"))) == (pods, [], ["Requeued"])
+        cluster.step(2)
+        cluster.step()
+        assert "was never stopped" in cluster.told("gang")["EvictionTimedOut"]
+        assert cluster.inactive == ["gang"]
+
     def test_deadline_for_the_quota_and_no_second_eviction(self):
         cluster = failed()
         cluster.step()

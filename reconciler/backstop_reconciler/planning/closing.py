@@ -53,16 +53,14 @@ def _close(view: View, workload: Workload, halted: bool) -> Advance | None:
         if view.now - recovery.phase_since <= limits.eviction_timeout:
             return None
         message = f"Kueue did not evict it within {duration(limits.eviction_timeout)}. Is Kueue running?"
-        step = finish(view, workload, "EvictionTimedOut", message)
-        # Its pods are still on the failed device, so it may be tried again.
-        return Advance(workload, replace(step.recovery, pods=()), step.active, step.notices)
+        return _not_evicted(view, workload, message)
     if recovery.phase == "parked":
         return None
     if view.is_stuck(workload):
         message = f"It was evicted, but Kueue has not released its quota in {duration(limits.eviction_timeout)}"
         return finish(view, workload, "QuotaNotReleased", message)
-    if recovery.phase == "queued" and workload.running and workload.admitted and view.is_whole(workload):
-        return finish(view, workload, "Recovered", f"All its pods are placed again after {waited:.1f} s", False)
+    if recovery.phase == "queued" and workload.running and workload.admitted and (ended := _landed(view, workload)):
+        return ended
     if waited > limits.max_wait:
         why = (
             "Its old pods did not go"
@@ -74,6 +72,26 @@ def _close(view: View, workload: Workload, halted: bool) -> Advance | None:
     if recovery.phase == "requeuing" and (halted or survival.assess(view, workload).code == "OptedOut"):
         return None if survival.lingering(view, workload) else requeued(view, workload)
     return None
+
+
+def _landed(view: View, workload: Workload) -> Advance | None:
+    """Kueue has admitted it again."""
+    recovery, limit = workload.recovery, view.settings.recovery.eviction_timeout
+    assert recovery
+    if view.is_whole(workload):
+        waited = view.now - recovery.since
+        return finish(view, workload, "Recovered", f"All its pods are placed again after {waited:.1f} s", False)
+    # A job's controller can miss a short suspension. The long wait rules out that it is our own watch that lags.
+    old = [pod.name for pod in view.pods_of[workload.uid] if pod.uid in recovery.pods and pod.state == "live"]
+    if old and view.now - recovery.phase_since > limit:
+        return _not_evicted(view, workload, f"Kueue admitted it again, but its pod {min(old)} was never stopped")
+    return None
+
+
+def _not_evicted(view: View, workload: Workload, message: str) -> Advance:
+    """Its pods are still on the failed device, so it may be tried again."""
+    step = finish(view, workload, "EvictionTimedOut", message)
+    return Advance(workload, replace(step.recovery, pods=()), step.active, step.notices)
 
 
 def held_up(view: View, workload: Workload) -> tuple[Notice, ...]:
