@@ -44,7 +44,13 @@ class ReconcilerMetrics(Metrics):
             "recoveries_total", "Recoveries and parkings that ended.", "outcome", "Recovered", "RecoveryTimedOut"
         )
         self.events = counter(
-            "events_total", "Events posted.", "reason", "WouldNotSurvive", "RequeueLimit", "KilledByFault"
+            "events_total",
+            "Events posted.",
+            "reason",
+            "WouldNotSurvive",
+            "RequeueLimit",
+            "KilledByFault",
+            "FailedInRecovery",
         )
         self.refusals = counter(
             "refusals_total",

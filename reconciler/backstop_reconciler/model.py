@@ -115,6 +115,8 @@ class Pod:
     critical: bool = False
     tagged: bool = False
     """Its controller has been asked to replace it."""
+    accepted: bool = True
+    """Its kubelet has answered. Until then it may still be refused its devices."""
 
     @property
     def occupies(self) -> bool:

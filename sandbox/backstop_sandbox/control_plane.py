@@ -80,6 +80,9 @@ class ControlPlane:
         )
         await self.start_api_server(kube)
         await self.start_controllers()
+        await self.start_scheduler()
+
+    async def start_scheduler(self) -> None:
         await self._run_client("kube-scheduler")
 
     async def start_controllers(self) -> None:

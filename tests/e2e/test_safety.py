@@ -180,6 +180,25 @@ async def test_a_job_whose_controller_missed_the_requeue_is_requeued_again(world
     await world.finish()
 
 
+async def test_a_job_that_a_lagging_scheduler_sends_back_to_the_fenced_node_is_reported(world):
+    """We bind its new pod as a scheduler does that has not yet seen the taint. The Job has no retry to spare."""
+    await world.start(*QUEUES)
+    await world.run(job("gang", "standard"))
+    await world.box.processes.stop("kube-scheduler")
+    try:
+        node = await world.fail_under("gang")
+        await world.until("the new pod", lambda: world.seen.pods("gang", "Pending"))
+        name = world.seen.pods("gang", "Pending")[0]["metadata"]["name"]
+        binding = {"metadata": {"name": name}, "target": {"name": node}}
+        await world.kube.request("POST", f"{manifests.path('v1', 'Pod', 'default', name)}/binding", binding)
+    finally:
+        await world.box.plane.start_scheduler()
+
+    assert f"Its pod {name} failed on node {node}" in await world.told("gang", "FailedInRecovery")
+    await world.delete("gang")
+    await world.finish()
+
+
 async def test_a_hold_shrinks_in_place_and_passes_admission_checks(world):
     check = kueue_object("AdmissionCheck", "theirs", {"controllerName": "example.com/theirs"})
     await world.apply(check)

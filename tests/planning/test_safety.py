@@ -7,7 +7,7 @@ import pytest
 from backstop_reconciler import stored
 from backstop_reconciler.kueue import decode
 from backstop_sandbox.objects import queue
-from tests.planning.build import NOW, Cluster, raw
+from tests.planning.build import GPU, NOW, Cluster, raw
 from tests.planning.scenes import CPU_BORROWER, QUEUES, failed
 
 
@@ -104,6 +104,24 @@ class TestSafety:
         cluster.step()
         assert "was never stopped" in cluster.told("gang")["EvictionTimedOut"]
         assert cluster.inactive == ["gang"]
+
+    @pytest.mark.parametrize(
+        ("pod", "finished", "outcome"),
+        [({"accepted": True}, "", "Recovered"), ({"state": "failed"}, "failed", "FailedInRecovery")],
+    )
+    def test_a_pod_on_a_fenced_node_counts_only_once_its_kubelet_answers(self, pod, finished, outcome):
+        cluster = failed()
+        cluster.step()
+        cluster.evict("gang")
+        cluster.step(10)
+        cluster.admit("gang", ["n0", "n1"], at=cluster.now + 1)
+        cluster.edit_pod("gang-0", accepted=False, requests={GPU: 4})
+        cluster.step(1)
+        assert cluster.workloads["gang"].phase == "queued"
+        cluster.edit_pod("gang-0", **pod)
+        cluster.edit("gang", finished=finished)
+        cluster.step()
+        assert outcome in cluster.told("gang")
 
     def test_deadline_for_the_quota_and_no_second_eviction(self):
         cluster = failed()

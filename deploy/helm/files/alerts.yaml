@@ -33,7 +33,8 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "A job that lost a device has found no room."}
       - alert: GpuBackstopJobLeftAlone
-        expr: sum(increase(gpu_backstop_events_total{reason=~"WouldNotSurvive|RequeueLimit|KilledByFault"}[15m])) > 0
+        expr: >-
+          sum(increase(gpu_backstop_events_total{reason=~"WouldNotSurvive|RequeueLimit|KilledByFault|FailedInRecovery"}[15m])) > 0
         labels: {severity: warning}
         annotations: {summary: "A job on a failed device was not recovered."}
       - alert: GpuBackstopNodeFenced

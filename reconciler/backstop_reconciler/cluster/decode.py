@@ -135,6 +135,7 @@ def pod(raw: bytes) -> model.Pod:
         shielded=is_shielded(meta),
         critical=meta.namespace == "kube-system" or spec.priority_class_name in CRITICAL_CLASSES,
         tagged=names.OUT_OF_SYNC in meta.annotations,
+        accepted=status.phase != "Pending" or bool(status.container_statuses),
     )
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from backstop_core.notices import Notice
 from backstop_core.text import duration
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.planning import survival
 from backstop_reconciler.planning.actions import Advance, tell
 from backstop_reconciler.planning.view import View
@@ -44,7 +44,7 @@ def _close(view: View, workload: Workload, halted: bool) -> Advance | None:
         expired = waited > limits.max_wait
         return finish(view, workload, "RecoveryTimedOut", "Its pod was never deleted") if expired else None
     if workload.finished:
-        return finish(view, workload, "Finished", "")
+        return _over(view, workload)
     if recovery.phase in OPEN and workload.active:
         if recovery.phase == "parked":
             return finish(view, workload, "Unparked", "Someone else reactivated it", warning=False)
@@ -74,11 +74,27 @@ def _close(view: View, workload: Workload, halted: bool) -> Advance | None:
     return None
 
 
+def _over(view: View, workload: Workload) -> Advance:
+    if workload.finished != "failed":
+        return finish(view, workload, "Finished", "")
+    message = "It failed for good before it was placed again"
+    if failed := [pod for pod in view.pods_of[workload.uid] if pod.state == "failed" and pod.node]:
+        last = max(failed, key=lambda pod: (pod.created, pod.name))
+        message += f". Its pod {last.name} failed on node {last.node}"
+    return finish(view, workload, "FailedInRecovery", message)
+
+
+def _may_be_refused(view: View, pod: Pod) -> bool:
+    """A scheduler that has not yet seen our taint binds a pod to a node that lacks its GPUs."""
+    node = view.nodes.get(pod.node)
+    return pod.placed and not pod.accepted and bool(node and node.fenced)
+
+
 def _landed(view: View, workload: Workload) -> Advance | None:
     """Kueue has admitted it again."""
     recovery, limit = workload.recovery, view.settings.recovery.eviction_timeout
     assert recovery
-    if view.is_whole(workload):
+    if view.is_whole(workload) and not any(_may_be_refused(view, pod) for pod in view.pods_of[workload.uid]):
         waited = view.now - recovery.since
         return finish(view, workload, "Recovered", f"All its pods are placed again after {waited:.1f} s", False)
     # A job's controller can miss a short suspension. The long wait rules out that it is our own watch that lags.
