@@ -257,7 +257,9 @@ async def test_two_failures_at_once(scene, world):
     await world.fail_under("two")
     await world.runs("one", 1)
     await world.runs("two", 1)
-    assert scene.evicted() == ["b1", "b2", "one", "two"]
+    # Kueue admits one job of a queue in each cycle, so a victim can get back in first. It is preempted or parked again.
+    assert sorted(set(scene.evicted())) == ["b1", "b2", "one", "two"]
+    assert [name for name in scene.evicted() if name in ("one", "two")] == ["one", "two"]
     assert world.seen.held() == {"standard": 16}
     await world.finish()
 
