@@ -45,8 +45,7 @@ async def test_an_8_gpu_pod_on_nodes_with_4_each_preempts_only_once(world):
     await world.told("big", "NoNodeFits")
     await world.run(job("small", "q", gpus=4))
     await world.runs("borrower", 1)
-    assert [name for name, why in world.seen.evictions if why == "Preempted"] == ["borrower"]
-    assert (reservations(world, "big"), world.inactive()) == (1, ["big"])
+    assert (world.evicted("Preempted"), reservations(world, "big"), world.inactive()) == (["borrower"], 1, ["big"])
     await world.apply(*queue("q", 8))
     await world.until("it to be handed back with the check's removal", lambda: not world.inactive())
 

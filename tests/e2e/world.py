@@ -185,10 +185,7 @@ class World:
         return (await self.events(reason, about))[-1]
 
     def evicted(self, reason=None):
-        """Each eviction counts, but a preempted job only once: Kueue may hand it the freed quota, and take it again."""
-        found = [(job, why) for job, why in self.seen.evictions if reason in (None, why)]
-        preempted = {job for job, why in found if why == "Preempted"}
-        return sorted([*preempted, *(job for job, why in found if why != "Preempted")])
+        return sorted(job for job, why in self.seen.evictions if reason in (None, why))
 
     def record(self, node):
         return decode_record(self.seen.node(node)["metadata"].get("annotations", {}).get(names.HEALTH_ANNOTATION))
