@@ -160,6 +160,29 @@ def test_a_group_that_ends_while_it_waits_is_not_judged(metadata, phase, pods, o
     assert [record.outcome for record in cluster.state.restarts.values()] == [outcome]
 
 
+@pytest.mark.parametrize(
+    ("pods", "job", "outcome"),
+    [("Running", "Running", "Recovered"), ("Failed", "Failed", "FailedInRecovery"), ("Failed", "Aborted", "Finished")],
+)
+def test_a_gang_has_not_recovered_until_the_kubelets_take_its_pods(pods, job, outcome):
+    cluster = Gangs()
+    cluster.run()
+    cluster.replace_pods("n1", "n2")
+    new = [item for item in cluster.items if item["metadata"]["name"].startswith("gang-")]
+    new[1]["status"] = {"phase": "Pending"}
+    cluster.run(10)
+    assert list(cluster.told("gang")) == ["Requeued"]
+
+    new[1]["status"] = {"phase": pods}
+    next(item for item in cluster.items if item["kind"] == "Job")["status"] = {"state": {"phase": job}}
+    if job != "Running":
+        cluster.items.remove(next(item for item in cluster.items if item["kind"] == "PodGroup"))
+    cluster.run()
+
+    assert [record.outcome for record in cluster.state.restarts.values()] == [outcome]
+    assert ("gang-1 failed on node n2" in cluster.told("gang").get("FailedInRecovery", "")) == (job == "Failed")
+
+
 def test_a_policy_on_waiting_pods_could_spend_the_last_retry_whatever_we_annotate():
     policy = {"event": "PodPending", "action": "RestartJob", "timeout": "1m"}
     cluster = Gangs(Gangs.gang(policies=[policy], status={"retryCount": 2}))

@@ -1,6 +1,6 @@
 """How recoveries end, by success, deadline or someone else's hand. We reactivate only what we deactivated."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -77,11 +77,16 @@ def _close(view: View, workload: Workload, halted: bool) -> Advance | None:
 def _over(view: View, workload: Workload) -> Advance:
     if workload.finished != "failed":
         return finish(view, workload, "Finished", "")
+    return finish(view, workload, "FailedInRecovery", failure(view.pods_of[workload.uid]))
+
+
+def failure(pods: Iterable[Pod]) -> str:
+    """The message of FailedInRecovery, for a job with these pods."""
     message = "It failed for good before it was placed again"
-    if failed := [pod for pod in view.pods_of[workload.uid] if pod.state == "failed" and pod.node]:
+    if failed := [pod for pod in pods if pod.state == "failed" and pod.node]:
         last = max(failed, key=lambda pod: (pod.created, pod.name))
         message += f". Its pod {last.name} failed on node {last.node}"
-    return finish(view, workload, "FailedInRecovery", message)
+    return message
 
 
 def _may_be_refused(view: View, pod: Pod) -> bool:

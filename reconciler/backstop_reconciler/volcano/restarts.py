@@ -15,7 +15,7 @@ from backstop_core import names
 from backstop_core.notices import Notice
 from backstop_core.text import duration, listed
 from backstop_reconciler.model import KILL_CODES, Pod, Workload
-from backstop_reconciler.planning import affected, recovering, refusals, survival
+from backstop_reconciler.planning import affected, closing, recovering, refusals, survival
 from backstop_reconciler.planning.actions import DeletePod, MarkPod, Plan, Steps, TagPod, tell
 from backstop_reconciler.planning.losses import Loss
 from backstop_reconciler.planning.view import View
@@ -30,6 +30,7 @@ RAISED = frozenset({"*", "PodEvicted", "PodFailed", "TaskFailed", "TaskCompleted
 """The events that killing a gang's pods, and then waiting for nodes, can raise."""
 FATAL = ("AbortJob", "TerminateJob", "CompleteJob")
 SETTLED_PHASES = ("", "Pending", "Running")
+ENDED_PHASES = ("Failed", "Completed", "Aborted", "Terminated")
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +129,9 @@ class _Restarts:
 
     def plan(self) -> Plan:
         view, index = self._view, self._view.index
+        for key, stored in self.records.items():
+            if stored.phase != "done" and (job := self._volcano.jobs.get(key)) and job.phase in ENDED_PHASES:
+                self.records[key] = self._ended(job, stored)
         recorded = {
             workload.uid: dataclasses.replace(workload, recovery=record)
             for key, record in self.records.items()
@@ -149,6 +153,14 @@ class _Restarts:
                 self._consider(hit)
         watchful = any(record.phase != "done" for record in self.records.values())
         return Plan(steps=tuple(self._steps), notices=tuple(self._notices), watchful=watchful)
+
+    def _ended(self, job: Job, record: Recovery) -> Recovery:
+        """Volcano deletes the PodGroup of a job that ends, so only the job can tell how."""
+        outcome = "FailedInRecovery" if job.phase == "Failed" else "Finished"
+        if job.phase == "Failed":
+            pods = (pod for pod in self._view.index.pods.values() if pod.owner and pod.owner.uid == job.ref.uid)
+            self._notices.append(Notice(job.ref, outcome, closing.failure(pods), str(record.since)))
+        return replace(record, phase="done", phase_since=self._now, outcome=outcome)
 
     def _consider(self, hit: affected.Hit) -> None:
         view, workload = self._view, hit.workload
@@ -186,6 +198,7 @@ class _Restarts:
         waited, pods = self._now - record.since, list(view.pods_of[workload.uid])
         doomed = record.pods if record.phase == "requeuing" else ()
         old = [pod for pod in pods if _short(pod) in doomed and pod.state != "terminating"]
+        whole = view.is_whole(dataclasses.replace(workload, recovery=None))
 
         def advance(phase: str, outcome: str = "", message: str = "") -> None:
             self.records[_key(workload)] = replace(record, phase=phase, phase_since=self._now, outcome=outcome)
@@ -203,11 +216,14 @@ class _Restarts:
             self._steps += self._stop(workload, old, waited)
         elif record.phase == "requeuing":
             advance("queued")
-        elif view.is_whole(dataclasses.replace(workload, recovery=None)):
+        # A kubelet refuses a pod whose GPUs another scheduler has just given away, or that have failed.
+        elif whole and all(pod.accepted for pod in pods if pod.placed):
             advance("done", "Recovered", f"All its pods are placed again after {waited:.1f} s")
         elif waited > limits.max_wait:
             advance("done", "RecoveryTimedOut", f"It found no room within {duration(limits.max_wait)}")
-        elif waited > limits.stranded_for and not (workload.over or any(pod.state == "terminating" for pod in pods)):
+        elif waited > limits.stranded_for and not (
+            whole or workload.over or any(pod.state == "terminating" for pod in pods)
+        ):
             verdict = self._forecaster.judge(self._volcano.groups[workload.uid])
             if verdict.outcome == "blocked":
                 fixes = "".join(f". Fix: {finding.fix}" for finding in verdict.findings[:1])
