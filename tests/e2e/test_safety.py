@@ -189,8 +189,7 @@ async def test_a_job_that_a_lagging_scheduler_sends_back_to_the_fenced_node_is_r
         node = await world.fail_under("gang")
         await world.until("the new pod", lambda: world.seen.pods("gang", "Pending"))
         name = world.seen.pods("gang", "Pending")[0]["metadata"]["name"]
-        binding = {"metadata": {"name": name}, "target": {"name": node}}
-        await world.kube.request("POST", f"{manifests.path('v1', 'Pod', 'default', name)}/binding", binding)
+        await world.bind(name, node)
     finally:
         await world.box.plane.start_scheduler()
 

@@ -125,6 +125,10 @@ class World:
         self._cordoned.add(node)
         await self.kube.patch(f"/api/v1/nodes/{node}", {"spec": {"unschedulable": True}})
 
+    async def bind(self, pod, node):
+        binding = {"metadata": {"name": pod}, "target": {"name": node}}
+        await self.kube.request("POST", f"{manifests.path('v1', 'Pod', 'default', pod)}/binding", binding)
+
     async def delete(self, job):
         path = manifests.path("batch/v1", "Job", "default", job)
         await self.kube.request("DELETE", path, {"propagationPolicy": "Background"})

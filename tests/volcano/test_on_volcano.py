@@ -189,13 +189,35 @@ async def test_the_reporters_layout_reclaims_and_an_abort_policy_is_not_tripped(
     assert await world.status("gang") == ("Running", 0, 0)
 
 
+async def test_a_gang_whose_new_pod_finds_its_gpus_taken_is_reported(world):
+    """We bind the new pod to a full node, as one of two schedulers does that share their nodes."""
+    await world.with_volcano(build.SOUND)
+    for name in ("gang", "other"):
+        await world.until("the webhook to know the queue", lambda name=name: world.submitted(vcjob(name, "own")))
+        await world.runs(name, 1)
+    [full] = world.seen.nodes_of("other")
+    await world.box.processes.stop("volcano-scheduler")
+
+    await world.fail_under("gang")
+    await world.until("the new pod", lambda: world.seen.pods("gang", "Pending"))
+    await world.bind("gang-worker-0", full)
+
+    assert f"Its pod gang-worker-0 failed on node {full}" in await world.told("gang", "FailedInRecovery")
+    assert not await world.events("Recovered", "gang")
+
+
 async def test_with_both_each_job_is_recovered_by_its_own_scheduler(world):
     await world.with_volcano(build.SOUND)
     await chart(world.box, kueue=True, volcano=True)
     await world.box.add_kueue({})
-    await world.apply(objects.flavor(), *objects.queue("q", 8))
+    # Two schedulers that shared a node could both give it away at once.
+    for index, name in enumerate(world.box.machines):
+        await world.kube.patch(f"/api/v1/nodes/{name}", {"metadata": {"labels": {"side": "kv"[index % 2]}}})
+    await world.apply(objects.flavor(nodeLabels={"side": "k"}), *objects.queue("q", 8))
     await world.run(objects.job("batch", "q"))
-    await world.submitted(vcjob("gang", "own"))
+    gang = vcjob("gang", "own")
+    gang["spec"]["tasks"][0]["template"]["spec"]["nodeSelector"] = {"side": "v"}
+    await world.submitted(gang)
     await world.runs("gang", 1)
 
     for name in ("batch", "gang"):
