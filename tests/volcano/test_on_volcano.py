@@ -1,5 +1,6 @@
 """A cluster that has no scheduler, then real Volcano, then Kueue too. The tests run in order, as its story."""
 
+import asyncio
 import json
 
 import pytest
@@ -108,24 +109,32 @@ async def test_a_gang_is_restarted_once_with_no_retry_and_volcano_reclaims(world
     report = await world.json("doctor")
     assert (report["findings"], report["guarantees"][0]["outcome"]) == ([], "recovers")
     assert sorted(name[:10] for name in report["guarantees"][0]["victims"]) == ["default/b1", "default/b2"]
-    first, writes = world.uids("gang", "b1", "b2"), []
+    first, writes, died = world.uids("gang", "b1", "b2"), [], asyncio.Event()
+    # Whom Volcano evicts depends on whether it sees the new pods together or one by one.
+    await world.box.processes.stop("volcano-scheduler")
 
     async with proxying(world.box.plane) as proxy:
 
-        async def die_once(request):
-            if "/pods/" in request.path:
-                writes.append(request.path)
-                if len(writes) == 1:
-                    proxy.refuses = lambda request: True
-                    await world.box.processes.stop("reconciler")
+        def all_but_the_first_pod_write(request):
+            if request.method == "GET" or "/pods/" not in request.path:
+                return False
+            writes.append(request.path)
+            return len(writes) > 1
 
-        proxy.wrote = die_once
+        async def die(request):
+            if "/pods/" in request.path:
+                await world.box.processes.stop("reconciler")
+                died.set()
+
+        proxy.refuses, proxy.wrote = all_but_the_first_pod_write, die
         await world.box.start_reconciler(proxy.kubeconfig(await world.account("reconciler")))
         node = await world.fail_under("gang")
-        await world.until("its first write to a pod", lambda: writes)
+        await world.until("its death between the two pods", died.is_set)
         await world.box.start_reconciler()
 
-    await world.until("new pods", lambda: len(world.uids("gang") - first) == 2)
+    await world.until("new pods", lambda: len(world.seen.pods("gang", "Pending")) == 2)
+    await world.volcano.schedule(build.SOUND)
+    await world.until("them to run", lambda: len(world.uids("gang") - first) == 2)
     assert node not in world.seen.nodes_of("gang")
     # Volcano evicts a borrower for each pod, as foretold, and one of them starts again on the node that is left.
     await world.until("one borrower to run again", lambda: len(world.uids("b1", "b2") - first) == 1)
