@@ -185,7 +185,9 @@ async def test_nothing_is_lost_while_the_api_server_is_down(world):
     machine = world.box.machines[world.seen.nodes_of("gang")[0]]
     agent = f"agent-{machine.kubelet.name}"
     before = world.log(agent).count("cannot write the Node")
-    await world.box.processes.stop("kube-apiserver")
+    # Only our own services sit it out. The others' watches would come back stale: see the limits in docs/recovery.md.
+    for process in ("kube-scheduler", "kube-controller-manager", "kueue", "kube-apiserver"):
+        await world.box.processes.stop(process)
     try:
         machine.hardware.fail_gpu(0, 79)
         await world.until(
@@ -193,6 +195,9 @@ async def test_nothing_is_lost_while_the_api_server_is_down(world):
         )
     finally:
         await world.box.plane.start_api_server(world.kube)
+        await world.box.plane.start_scheduler()
+        await world.box.plane.start_controllers()
+        await world.box.kueue.start({})
     await world.until("the gang to move", lambda: machine.kubelet.name not in world.seen.nodes_of("gang"), 120)
     await world.until("it to run", lambda: len(world.seen.pods("gang")) == 2, 120)
     await world.finish()
