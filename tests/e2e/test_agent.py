@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import time
 from pathlib import Path
 
 from backstop_sandbox.hardware import Hardware, write
@@ -66,13 +67,15 @@ async def test_with_nvml_hung_an_xid_is_still_fenced(world):
     await world.run(job("gang", "standard"))
     hardware = world.box.machines[world.seen.nodes_of("gang")[0]].hardware
     hardware.set_gpu(7, {"ecc": "hang"})
-    (hardware.nvml / "sessions").unlink()
-    await world.until("a probe to begin", (hardware.nvml / "sessions").exists)
-    await world.until("it to stay", lambda: (hardware.nvml / "sessions").read_text() == "1")
+    sessions = hardware.nvml / "sessions"
+    # The probe that hangs may have begun already, so only its age tells.
+    await world.until(
+        "a probe to hang", lambda: sessions.read_text() == "1" and time.time() - sessions.stat().st_mtime > 1
+    )
     node = await world.fail_under("gang", 119)
     await world.runs("gang", 1)
     assert world.seen.fenced() == {node}
-    assert (hardware.nvml / "sessions").read_text() == "1"
+    assert sessions.read_text() == "1"
     await world.finish()
 
 
