@@ -3,12 +3,18 @@ BIN := .venv/bin
 PROTOS := backstop_proto/health.proto backstop_proto/podresources.proto
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+install_tools = $(BIN)/python -c 'import asyncio; from backstop_sandbox import tools; asyncio.run(tools.install_for_tests($(1)))'
+OLD_KUEUE := 0.17.8
+# SHUFFLE=SEED runs the tests in another order.
+PYTEST := $(BIN)/pytest -q --numprocesses=2 --shuffle="$(SHUFFLE)"
+BY_FILE := --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo tools test test-operators lint bench manifests docs proto proto-check lock
+.PHONY: setup demo tools check test test-versions test-operators soak lint bench manifests docs proto proto-check lock
 
 setup: .venv/.ready
 
 .venv/.ready: pyproject.toml requirements/dev.txt
+	@echo "Installing the Python packages into .venv (about a minute)"
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements/dev.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
@@ -23,10 +29,23 @@ demo: setup
 	$(BIN)/gpu-backstop demo
 
 tools: setup
-	$(BIN)/python -c 'import asyncio; from backstop_sandbox import tools; asyncio.run(tools.install_for_tests())'
+	$(call install_tools,)
+
+# Lint, and every test that needs no cluster.
+check: lint
+	$(PYTEST) --dist=worksteal -m "not cluster"
 
 test: lint proto-check tools
-	$(BIN)/pytest -q --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	$(PYTEST) $(BY_FILE)
+
+# The tests that need a cluster, on the older Kueue.
+test-versions: setup
+	$(call install_tools,"$(OLD_KUEUE)")
+	$(PYTEST) $(BY_FILE) -m cluster --kueue-version=$(OLD_KUEUE)
+
+# Generated clusters: CLUSTERS through the planner alone, then REAL on real Kueue, counting up from SEED.
+soak: setup
+	$(BIN)/python -m tests.generated.soak --clusters=$(or $(CLUSTERS),5000) --real=$(or $(REAL),50) --seed=$(or $(SEED),0)
 
 test-operators: setup
 	$(BIN)/pytest -q tests/operators

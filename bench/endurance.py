@@ -17,7 +17,7 @@ from bench.common import at_most, figure, memory_mib, world_for
 from tests.e2e.world import World
 
 FAULTS = 200
-SETTINGS = {"recovery": {"maxRequeuesPerHour": 9999, "strandedFor": "2s"}, "breaker": {"nodes": 99}}
+SETTINGS = {"recovery": {"maxRequeuesPerHour": 9999}, "breaker": {"nodes": 99}}
 GUARANTEED = {"gang": 2, "solo": 1}
 BORROWERS = {"b8": 8, "b8x": 8, "b4": 4, "b4x": 4, "b2": 2, "b2x": 2, "b2y": 2, "b2z": 2}
 NODES, MOST_DOWN = 6, 2

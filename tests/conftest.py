@@ -1,8 +1,18 @@
+import hashlib
 import subprocess
 import sys
 from collections import Counter
 
 import pytest
+
+from backstop_sandbox import tools
+
+SANDBOX_FIXTURES = {"world", "installed"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shuffle", metavar="SEED", default="", help="Run the tests in the order that this seed gives.")
+    parser.addoption("--kueue-version", default=tools.KUEUE_VERSIONS[0], choices=tools.KUEUE_VERSIONS)
 
 
 @pytest.fixture
@@ -15,9 +25,33 @@ def cli(tmp_path):
     return run
 
 
-def pytest_collection_modifyitems(items):
-    """End-to-end tests go last, the longest files first: each worker then starts one sandbox, and both end together."""
-    sizes = Counter(item.path for item in items)
-    items.sort(
-        key=lambda item: (item.path.parent.name == "e2e", -sizes[item.path] - 20 * ("crashes" in item.path.name))
-    )
+@pytest.fixture(scope="session")
+async def installed(request):
+    """The programs that a sandbox runs."""
+    return await tools.install(kueue_version=request.config.getoption("--kueue-version"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    item.has_failed = report.failed or getattr(item, "has_failed", False)
+    return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Marks the tests that need a cluster, and orders all. A folder stays together, since it shares a sandbox."""
+    for item in items:
+        if SANDBOX_FIXTURES & set(item.fixturenames):
+            item.add_marker("cluster")
+    seed, sizes = config.getoption("--shuffle"), Counter(item.path for item in items)
+
+    def shuffled(item):
+        parts = item.path.parent.name, item.path.name, item.name
+        return [hashlib.sha256(f"{seed} {part}".encode()).digest() for part in parts]
+
+    def longest_first(item):
+        """End-to-end tests go last, and the longest files first, so that both workers end together."""
+        return item.path.parent.name == "e2e", -sizes[item.path] - 20 * ("crashes" in item.path.name)
+
+    items.sort(key=shuffled if seed else longest_first)

@@ -34,7 +34,7 @@ async def run(
             changed()
 
         def refresh() -> None:
-            metrics.settings_valid.set(not settings.error)
+            metrics.show_settings(settings)
             metrics.connected.set(bool(reports and reports.connected))
             metrics.fenced.set(bool(writer.node and writer.node.fence))
             if monitor:

@@ -31,6 +31,7 @@ def up(
         Path | None, typer.Option(metavar="DIR", help="That Kueue's config/components folder.")
     ] = None,
     kueue_config: Annotated[Path | None, typer.Option(metavar="FILE", help="A Kueue Configuration.")] = None,
+    kueue_version: Annotated[str | None, typer.Option(metavar="VERSION", help="0.19.2 (default) or 0.17.8.")] = None,
 ) -> None:
     """Start a sandbox, and run it until SIGINT or SIGTERM. DIR/kubeconfig appears when all is ready."""
     require_extra()
@@ -47,7 +48,8 @@ def up(
         print(f"The sandbox is ready; Ctrl-C stops it. Logs are in {folder / 'logs'}. In another terminal:")
         print(f"  export KUBECONFIG={folder.absolute() / 'kubeconfig'} PATH={installed.bin}:$PATH", flush=True)
 
-    run_until_signal(control.serve(folder, nodes, config, kueue, kueue_crds, overrides[0], ready))
+    version = kueue_version.removeprefix("v") if kueue_version else tools.KUEUE_VERSIONS[0]
+    run_until_signal(control.serve(folder, nodes, config, kueue, kueue_crds, overrides[0], ready, version))
 
 
 @app.command()

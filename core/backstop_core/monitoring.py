@@ -1,6 +1,7 @@
 """Metrics and probes over HTTP."""
 
 import contextlib
+import zlib
 from collections.abc import AsyncIterator, Callable, Mapping
 
 from aiohttp import web
@@ -15,6 +16,7 @@ from prometheus_client import (
 )
 
 from backstop_core.errors import BackstopError
+from backstop_core.settings_file import LiveSettings
 
 PREFIX = "gpu_backstop_"
 
@@ -30,6 +32,13 @@ class Metrics:
         self.settings_valid = self.gauge(
             "settings_valid", "0 while an edit is refused and the last good settings stay."
         )
+        self._settings_checksum = self.gauge(
+            "settings_checksum", "CRC-32 of the settings in force. It is the same everywhere once an edit has arrived."
+        )
+
+    def show_settings(self, settings: LiveSettings) -> None:
+        self.settings_valid.set(not settings.error)
+        self._settings_checksum.set(zlib.crc32((settings.text or "").encode()))
 
     def gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         self.described.append((PREFIX + name, "gauge", labels, meaning))

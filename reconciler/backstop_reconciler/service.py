@@ -137,7 +137,7 @@ class Reconciler:
         metrics, leads = self._metrics, self._elector.leads
         metrics.leader.set(leads)
         metrics.watching.set(self._cache.synced)
-        metrics.settings_valid.set(not self._settings.error)
+        metrics.show_settings(self._settings)
         monitoring.set_all(metrics.schedulers, {(name,): ready for name, ready in self._cache.schedulers.items()})
         metrics.certificate.set(certificates.expiry(self._keeper.files) if leads and self._keeper.files else 0)
         snapshot, plan = (self._cache.snapshot(), self._plan) if leads else (Snapshot(), Plan())

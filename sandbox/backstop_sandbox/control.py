@@ -22,10 +22,11 @@ async def serve(
     kueue_components: Path | None,
     kueue_config: Json,
     ready: Callable[[tools.Tools], None],
+    kueue_version: str = tools.KUEUE_VERSIONS[0],
 ) -> None:
     """Runs until cancelled, or until one of its processes dies."""
     with _claim(folder):
-        installed = await tools.install(kueue, kueue_components)
+        installed = await tools.install(kueue, kueue_components, kueue_version)
         text = documents.read_text(settings) if settings else ""
         async with sandbox.running(installed, folder / "logs", text, kueue_config) as box:
             await box.add_machines({f"gpu-{index}": 8 for index in range(nodes)})

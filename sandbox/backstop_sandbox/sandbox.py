@@ -86,11 +86,9 @@ class Sandbox:
         kubeconfig = kubeconfig or await self.plane.account_kubeconfig(self.kube, "reconciler")
         ports = f"--listen={self.addresses[name]}", f"--metrics={self.metrics[name]}"
         command = [*PROGRAM, "reconciler", f"--kubeconfig={kubeconfig}", f"--identity={name}", *ports, *self._config]
-        log = self.processes.log(name)
-        start = log.stat().st_size if log.exists() else 0
         await self.processes.start(name, [*command, *flags], self._env())
         if wait:
-            await self.plane.until("the reconciler", lambda: b'"event": "ready"' in log.read_bytes()[start:])
+            await self.plane.until("the reconciler", lambda: self.scrape(name, "/readyz"))
 
     async def add_machines(self, gpus: dict[str, int], agents: bool = True, nics: int = 2) -> None:
         """Adds a node for each name, and returns when all can take pods and their agents have looked."""

@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,9 +17,14 @@ from backstop_core.errors import BackstopError
 from backstop_sandbox.processes import ProcessGroup
 
 CONTROL_PLANE = ("kubernetes-server==1.34.3", "kubernetes-client==1.34.3", "etcd==3.4.16")
-GO = ("go-nocgo>=1.25,<1.27",)
+GO = ("go-nocgo>=1.26,<1.27",)
 HELM = "kubernetes-helm==4.2.0"
+PROMETHEUS = "prometheus==2.34.0"
+KUEUE_VERSIONS = ("0.19.2", "0.17.8")
+"""The first is the default. Each has a folder here with its go.mod."""
 HERE = Path(__file__).parent
+OPTIMIZED = ("std", "k8s.io/apimachinery/...", "sigs.k8s.io/json/...", "sigs.k8s.io/structured-merge-diff/...")
+"""The Go packages that the programs spend their time in. The rest is not optimized, which compiles much faster."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,14 @@ class GoBuild:
     tags: str = ""
 
 
-KUEUE = GoBuild(
-    HERE / "kueue",
-    {"kueue": "sigs.k8s.io/kueue/cmd/kueue"},
-    (GoFiles("sigs.k8s.io/kueue", "config/components", ("crd/bases/*.yaml", "webhook/manifests.yaml")),),
-)
+def kueue_build(version: str) -> GoBuild:
+    if version not in KUEUE_VERSIONS:
+        raise BackstopError(f"the sandbox cannot build Kueue {version!r}; choose {' or '.join(KUEUE_VERSIONS)}")
+    files = GoFiles("sigs.k8s.io/kueue", "config/components", ("crd/bases/*.yaml", "webhook/manifests.yaml"))
+    return GoBuild(HERE / f"kueue-{version}", {"kueue": "sigs.k8s.io/kueue/cmd/kueue"}, (files,))
+
+
+KUEUE = kueue_build(KUEUE_VERSIONS[0])
 VOLCANO = GoBuild(
     HERE / "volcano",
     {name: f"volcano.sh/volcano/cmd/{name}" for name in ("scheduler", "controller-manager", "webhook-manager")},
@@ -72,7 +80,9 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpu-backstop"
 
 
-async def install(kueue: Path | None = None, kueue_components: Path | None = None) -> Tools:
+async def install(
+    kueue: Path | None = None, kueue_components: Path | None = None, kueue_version: str = KUEUE_VERSIONS[0]
+) -> Tools:
     if sys.platform != "linux":
         raise BackstopError("the sandbox runs on Linux only")
     if kueue and not os.access(kueue, os.X_OK):
@@ -80,21 +90,33 @@ async def install(kueue: Path | None = None, kueue_components: Path | None = Non
     for part in ("crd/bases", "webhook/manifests.yaml"):
         if kueue_components and not (kueue_components / part).exists():
             raise BackstopError(f"{kueue_components}: no {part} in it; give Kueue's config/components folder")
-    nvml = await build_nvml()
-    async with _entry("kubernetes", " ".join(CONTROL_PLANE).encode()) as (prefix, missing):
-        if missing:
-            await conda_install(CONTROL_PLANE, prefix)
+    wanted = kueue_build(kueue_version)
+    builds = [] if kueue and kueue_components else [wanted]
+    _announce({"kubernetes": CONTROL_PLANE}, builds)
+    nvml, programs = await build_nvml(), await _conda("kubernetes", CONTROL_PLANE)
     if not (kueue and kueue_components):
-        folder = await build(KUEUE)
+        folder = await build(wanted)
         kueue, kueue_components = kueue or folder / "kueue", kueue_components or folder / "components"
-    return Tools(prefix / "bin", kueue.absolute(), kueue_components.absolute(), nvml)
+    return Tools(programs, kueue.absolute(), kueue_components.absolute(), nvml)
+
+
+async def install_for_tests(kueue_version: str = KUEUE_VERSIONS[0]) -> None:
+    packages = {"kubernetes": CONTROL_PLANE, "helm": (HELM,), "prometheus": (PROMETHEUS,)}
+    builds = [kueue_build(kueue_version), VOLCANO]
+    _announce(packages, builds)
+    await build_nvml()
+    for name, specs in packages.items():
+        await _conda(name, specs)
+    for what in builds:
+        await build(what)
 
 
 async def helm() -> Path:
-    async with _entry("helm", HELM.encode()) as (prefix, missing):
-        if missing:
-            await conda_install((HELM,), prefix)
-    return prefix / "bin" / "helm"
+    return await _conda("helm", (HELM,)) / "helm"
+
+
+async def prometheus() -> Path:
+    return await _conda("prometheus", (PROMETHEUS,)) / "prometheus"
 
 
 async def promtool() -> Path:
@@ -114,10 +136,38 @@ async def build_nvml() -> Path:
     return folder
 
 
+def _announce(packages: Mapping[str, tuple[str, ...]], builds: list[GoBuild]) -> None:
+    """Says what is not in the cache yet, before any of it is fetched."""
+
+    def missing(name: str, key: bytes) -> bool:
+        return not (_folder(name, key) / ".done").exists()
+
+    fetch = [spec for name, specs in packages.items() if missing(name, _conda_key(specs)) for spec in specs]
+    compile_ = [what.source.name for what in builds if missing(what.source.name, _build_key(what))]
+    if fetch or compile_:
+        _say(f"The first run needs the network. It keeps these in {cache_dir()}:")
+    if fetch:
+        _say(f"  fetched from conda-forge: {', '.join(fetch)}")
+    if compile_:
+        _say(f"  compiled from Go modules, about 4 minutes each on two cores: {', '.join(compile_)}")
+
+
+def _folder(name: str, key: bytes) -> Path:
+    return cache_dir() / f"{name}-{hashlib.sha256(key).hexdigest()[:12]}"
+
+
+def _conda_key(specs: tuple[str, ...]) -> bytes:
+    return " ".join(specs).encode()
+
+
+def _build_key(what: GoBuild) -> bytes:
+    return b"".join(file.read_bytes() for file in (what.source / "go.sum", *sorted(what.source.rglob("*.go"))))
+
+
 @contextlib.asynccontextmanager
 async def _entry(name: str, key: bytes) -> AsyncIterator[tuple[Path, bool]]:
     """Yields a locked cache folder and whether it must be filled. An interrupted fill starts afresh."""
-    folder = cache_dir() / f"{name}-{hashlib.sha256(key).hexdigest()[:12]}"
+    folder = _folder(name, key)
     done = folder / ".done"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -136,6 +186,14 @@ async def _entry(name: str, key: bytes) -> AsyncIterator[tuple[Path, bool]]:
             folder.mkdir()
         yield folder, missing
         done.touch()
+
+
+async def _conda(name: str, specs: tuple[str, ...]) -> Path:
+    """The folder with the programs of these packages."""
+    async with _entry(name, _conda_key(specs)) as (prefix, missing):
+        if missing:
+            await conda_install(specs, prefix)
+    return prefix / "bin"
 
 
 async def conda_install(specs: tuple[str, ...], prefix: Path) -> None:
@@ -161,8 +219,7 @@ async def conda_install(specs: tuple[str, ...], prefix: Path) -> None:
 
 
 async def build(what: GoBuild) -> Path:
-    key = b"".join(file.read_bytes() for file in (what.source / "go.sum", *sorted(what.source.rglob("*.go"))))
-    async with _entry(what.source.name, key) as (folder, missing):
+    async with _entry(what.source.name, _build_key(what)) as (folder, missing):
         if missing:
             await _compile(what, folder)
     return folder
@@ -171,9 +228,8 @@ async def build(what: GoBuild) -> Path:
 async def _compile(what: GoBuild, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as name:
         scratch = Path(name)
-        await conda_install(GO, scratch / "go")
         source = shutil.copytree(what.source, scratch / "source")
-        go = str(scratch / "go" / "bin" / "go")
+        go = str(await _conda("go", GO) / "go")
         env = {
             "GOMODCACHE": str(scratch / "modules"),
             "GOCACHE": str(scratch / "build"),
@@ -183,44 +239,54 @@ async def _compile(what: GoBuild, folder: Path) -> None:
             "GOTOOLCHAIN": "local",
             "GOWORK": "off",
             "CGO_ENABLED": "0",
+            # The compiler otherwise spends a quarter of its time collecting garbage.
+            "GOGC": "400",
+            "GOMEMLIMIT": "1500MiB",
         }
-        fetch = [go, "list", "-deps", *what.programs.values()]
-        await _run(f"Fetching the Go modules of {what.source.name} (needs the network)", fetch, source, env)
+        fetch = [go, "list", "-deps", "-f", "package {{.ImportPath}}", *what.programs.values()]
+        listed = await _run(f"Fetching the Go modules of {what.source.name}", fetch, source, env)
+        total = sum(line.startswith("package ") for line in listed)
+        flags = ["-gcflags=all=-dwarf=false -N -l", *(f"-gcflags={part}=-dwarf=false" for part in OPTIMIZED)]
+        # With -v, Go prints one line for each package that it compiles.
+        command = [go, "build", "-v", *flags, "-ldflags=-s -w", "-o", f"{scratch}/bin/", *what.programs.values()]
+        await _run(f"Compiling {what.source.name}", command, source, env, lambda done: f"{done} of {total} packages")
         for program, package in what.programs.items():
-            command = [go, "build", "-gcflags=all=-dwarf=false", "-ldflags=-s -w", "-o", str(folder / program), package]
-            await _run(f"Compiling {program} (up to 10 minutes on two cores, once)", command, source, env)
+            (scratch / "bin" / package.rpartition("/")[2]).rename(folder / program)
         for files in what.files:
             find = [go, "list", "-m", "-f", "{{.Dir}}", files.module]
-            root = Path(await _run(f"Reading the files of {files.module}", find, source, env), files.root)
+            root = Path((await _run(f"Reading the files of {files.module}", find, source, env))[-1], files.root)
             for file in (file for pattern in files.patterns for file in root.glob(pattern)):
                 target = folder / files.into / file.relative_to(root)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, target)
 
 
-async def _run(what: str, command: list[str], cwd: Path, env: dict[str, str]) -> str:
-    """Runs one step and returns the last line that it printed."""
+async def _run(
+    what: str,
+    command: list[str],
+    cwd: Path,
+    env: dict[str, str],
+    progress: Callable[[int], str] = lambda _: "still working",
+) -> list[str]:
+    """Runs one step and returns its output. `progress` puts the number of lines so far into words."""
     _say(what)
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as logs:
         async with ProcessGroup(Path(logs)) as group:
             process = await group.start("step", command, env, cwd)
+
+            def output() -> list[str]:
+                return group.log("step").read_text(errors="replace").splitlines()
+
             while True:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(process.wait(), 30)
+                    await asyncio.wait_for(process.wait(), 20)
                     break
-                _say(f"  still working, {time.monotonic() - started:.0f} s")
+                _say(f"  {progress(len(output()))}, {time.monotonic() - started:.0f} s")
             if process.returncode:
                 raise BackstopError(f"{what} failed:\n{group.tail('step')}")
-            return group.tail("step", lines=1)
+            return output()
 
 
 def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-async def install_for_tests() -> None:
-    await install()
-    await build(VOLCANO)
-    await helm()
-    await promtool()

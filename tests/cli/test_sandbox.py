@@ -8,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from backstop_sandbox import tools, waiting
+import pytest
+
+from backstop_sandbox import waiting
 from backstop_sandbox.ports import free_port
 
 PROGRAM = [sys.executable, "-m", "backstop_cli"]
@@ -29,8 +31,8 @@ def alive(pid):
         return False
 
 
-async def test_up_fail_repair_and_ctrl_c(cli, tmp_path):
-    installed, folder, settings = await tools.install(), tmp_path / "box", tmp_path / "settings.yaml"
+async def test_up_fail_repair_and_ctrl_c(cli, tmp_path, installed, pytestconfig):
+    folder, settings = tmp_path / "box", tmp_path / "settings.yaml"
     settings.write_text("detection: {pollInterval: 200ms, clearAfter: 200ms}")
     kubeconfig = folder / "kubeconfig"
 
@@ -40,6 +42,7 @@ async def test_up_fail_repair_and_ctrl_c(cli, tmp_path):
         return [taint["key"] for taint in node["spec"].get("taints", ())]
 
     flags = [f"--dir={folder}", "--nodes=2", f"--config={settings}"]
+    flags.append(f"--kueue-version={pytestconfig.getoption('--kueue-version')}")
     with subprocess.Popen([*PROGRAM, "sandbox", "up", *flags], stdout=subprocess.DEVNULL) as up:
         try:
             await waiting.until("the kubeconfig", lambda: kubeconfig.exists() or up.poll() is not None, 180)
@@ -61,6 +64,12 @@ async def test_up_fail_repair_and_ctrl_c(cli, tmp_path):
     assert "no sandbox is running" in cli("sandbox", "repair", flags[0], "gpu-1").stderr
 
 
+def test_a_kueue_that_the_sandbox_cannot_build_is_refused(cli, tmp_path):
+    result = cli("sandbox", "up", f"--dir={tmp_path}", "--kueue-version=0.1.0")
+    assert (result.returncode, "choose 0.19.2 or 0.17.8" in result.stderr) == (2, True)
+
+
+@pytest.mark.cluster
 def test_the_demo_recovers(cli):
     result = cli("demo", env=dict(os.environ))
 
@@ -76,5 +85,6 @@ def test_offline_is_one_clear_error(cli, tmp_path):
     result = cli("demo", env=env)
 
     assert result.returncode == 2
+    assert result.stderr.index("kueue-0.19.2") < result.stderr.index("Installing"), "it says first what it will build"
     assert "the first run needs the network" in result.stderr
     assert "Traceback" not in result.stderr

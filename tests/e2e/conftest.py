@@ -1,23 +1,16 @@
 import pytest
 
-from backstop_sandbox import sandbox, tools
-from backstop_sandbox.observer import observing
-from tests.e2e.world import World, helm_install
+from tests.e2e.lending import Lender, new_world
 
 
 @pytest.fixture(scope="package")
-async def _world(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sandbox")
-    running = sandbox.running(await tools.install(), folder, World.settings_text({}), install=helm_install)
-    async with running as box, observing(box) as seen:
-        world = World(box, seen, folder)
-        yield world
-        world.check_log()
+async def _lender(installed, tmp_path_factory):
+    async with Lender(lambda: new_world(installed, tmp_path_factory.mktemp("sandbox"))) as lender:
+        yield lender
 
 
 @pytest.fixture
-async def world(_world):
-    """The one sandbox, emptied of what the last test left."""
-    await _world.reset()
-    yield _world
-    print(await _world.describe())
+async def world(_lender, request):
+    """A sandbox with no jobs, queues or faults."""
+    async with _lender.lend(request.node) as found:
+        yield found

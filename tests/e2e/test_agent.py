@@ -186,16 +186,20 @@ async def test_nothing_is_lost_while_the_api_server_is_down(world):
     await world.start(*QUEUES)
     await world.run(job("gang", "standard", pods=2), job("b1", "besteffort"), job("b2", "besteffort"))
     machine = world.box.machines[world.seen.nodes_of("gang")[0]]
-    agent = f"agent-{machine.kubelet.name}"
-    before = world.log(agent).count("cannot write the Node")
+
+    async def failed_writes():
+        return await world.box.measure('agent_node_writes_total{result="failed"}', f"agent-{machine.kubelet.name}")
+
+    async def tried_twice():
+        return await failed_writes() > before + 1
+
+    before = await failed_writes()
     # Only our own services sit it out. The others' watches would come back stale: see the limits in docs/recovery.md.
     for process in ("kube-scheduler", "kube-controller-manager", "kueue", "kube-apiserver"):
         await world.box.processes.stop(process)
     try:
         machine.hardware.fail_gpu(0, 79)
-        await world.until(
-            "the agent to try twice", lambda: world.log(agent).count("cannot write the Node") > before + 1
-        )
+        await world.until("the agent to try twice", tried_twice)
     finally:
         await world.box.plane.start_api_server(world.kube)
         await world.box.plane.start_scheduler()

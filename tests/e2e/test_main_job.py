@@ -188,7 +188,7 @@ async def test_100_wanted_and_92_left_when_a_100_gpu_gang_arrives(world):
 
 @pytest.mark.parametrize("sign", ["pod crashes", "trustAllocatable"])
 async def test_100_gpus_8_fail_with_only_allocatable_falling(world, sign):
-    settings = {"recovery": {"trustAllocatable": sign == "trustAllocatable"}}
+    settings = {"recovery": {"trustAllocatable": sign == "trustAllocatable", "withdrawnFor": "1s"}}
     await world.start(*HUNDRED_QUEUES, nodes=HUNDRED, settings=settings, agents=False)
     await hundred_gpus(world, backoffLimit=int(sign == "pod crashes"))
     machine = world.box.machines[world.seen.nodes_of("gang")[0]]
@@ -202,7 +202,7 @@ async def test_100_gpus_8_fail_with_only_allocatable_falling(world, sign):
 
 
 async def test_any_configured_accelerator_counts_but_a_plugin_restart_does_not(world):
-    settings = {"accelerators": ["example.com/*"], "recovery": {"withdrawnFor": "2s"}}
+    settings = {"accelerators": ["example.com/*"], "recovery": {"withdrawnFor": "1h"}}
     quota = {"coveredResources": ["example.com/tpu"], "flavors": [{"name": "gpu", "resources": []}]}
     quota["flavors"][0]["resources"].append({"name": "example.com/tpu", "nominalQuota": 8})
     await world.start(*queue("standard", 0, resourceGroups=[quota]), nodes=2, settings=settings, agents=False)
@@ -219,6 +219,13 @@ async def test_any_configured_accelerator_counts_but_a_plugin_restart_does_not(w
     await world.until("the reconciler to notice the dip", gaps)
     restarting.hardware.withdrawn.clear()
     await restarting.kubelet.publish()
+
+    async def forgotten():
+        return not await gaps()
+
+    await world.until("the reconciler to forget the dip", forgotten)
+    assert not world.seen.holds()
+    await world.configure({**settings, "recovery": {"withdrawnFor": "1s"}})
     failing.hardware.withdrawn.add("t0")
     await failing.kubelet.publish()
 

@@ -118,15 +118,22 @@ async def test_fresh_random_cohorts(world, kueue):
     await apply(lambda case: [case.armed()])
     await world.until("Kueue to settle", settled)
     snapshot = snapshot_of([*await everything(world), *(case.claimant for case in cases)])
-    forecast = {case.name: verdict(snapshot, f"{case.name}-claimant").outcome for case in cases}
+    verdicts = {case.name: verdict(snapshot, f"{case.name}-claimant") for case in cases}
+    forecast = {name: (found.outcome, sorted(w.ref.name for w in found.victims)) for name, found in verdicts.items()}
 
     await apply(lambda case: [case.claimant])
 
     def real():
-        return {case.name: outcome(world.seen.workload(f"{case.name}-claimant") or {}) for case in cases}
+        return {
+            name: (
+                outcome(world.seen.workload(f"{name}-claimant") or {}),
+                [victim for victim in world.evicted("Preempted") if victim.startswith(f"{name}-")],
+            )
+            for name in forecast
+        }
 
     # With several flavors, Kueue's first word may not be its last.
     with contextlib.suppress(WaitError):
         await world.until("the forecast verdicts", lambda: real() == forecast, 20)
     assert real() == forecast
-    assert min(Counter(forecast.values())[kind] for kind in ("reclaims", "blocked")) >= 2
+    assert min(Counter(found.outcome for found in verdicts.values())[kind] for kind in ("reclaims", "blocked")) >= 2

@@ -41,6 +41,9 @@ class Scenario:
         """Of the jobs that ran before the failure."""
         return [name for name in self.world.evicted(reason) if not name.startswith("waiting")]
 
+    def evicted_once(self):
+        return [name for name in self.world.evicted_once() if not name.startswith("waiting")]
+
     async def standard(self, *items, gang="standard", strict=False, **start):
         """A gang of 2 x 8, and two borrowers of 8."""
         await self.world.start(*items, **start)
@@ -83,7 +86,7 @@ async def test_scattered_borrowers_lose_only_one_node(scene, world):
     await scene.line_up()
     await world.fail_under("gang")
     await world.runs("gang", 2)
-    assert sorted(set(scene.evicted())) == [*cheapest, "gang"]
+    assert scene.evicted() == [*cheapest, "gang"]
     assert scene.evicted("Preempted") == []
     assert "borrowed quota that the guaranteed job default/job-gang" in await world.told(cheapest[0], "Parked")
     await world.until("the borrowers to be given back", lambda: not world.inactive())
@@ -97,7 +100,7 @@ async def test_owner_borrows_cpu(scene, world):
     await scene.line_up(cpu=4)
     await world.fail_under("gang")
     await world.runs("gang", 2)
-    assert sorted(set(scene.evicted())) == ["b1", "gang"]
+    assert scene.evicted() == ["b1", "gang"]
     assert "Kueue would not reclaim" in await world.told("gang", "Requeued")
     await world.finish()
 
@@ -140,7 +143,7 @@ async def test_vcuda_reclaim(scene, world):
 
     await world.box.fail("gpu-2", 0, 79)
     await world.until("the gang to move", lambda: world.seen.nodes_of("gang") == ["gpu-1"], 40)
-    assert sorted(set(scene.evicted())) == ["b1", "gang"]
+    assert scene.evicted() == ["b1", "gang"]
     await world.finish()
 
 
@@ -218,7 +221,7 @@ async def test_oversubscribed_quota(scene, world):
     await world.fail_under("gang")
     await world.runs("gang", 2)
     await world.until("the excess to be given back", lambda: world.seen.held() == {"standard": 8})
-    assert len(set(scene.evicted()) - {"gang"}) == 1
+    assert scene.evicted() in (["b1", "gang"], ["b2", "gang"])
     await world.finish()
 
 
@@ -258,8 +261,7 @@ async def test_two_failures_at_once(scene, world):
     await world.runs("one", 1)
     await world.runs("two", 1)
     # Kueue admits one job of a queue in each cycle, so a victim can get back in first. It is preempted or parked again.
-    assert sorted(set(scene.evicted())) == ["b1", "b2", "one", "two"]
-    assert [name for name in scene.evicted() if name in ("one", "two")] == ["one", "two"]
+    assert scene.evicted_once() == ["b1", "b2", "one", "two"]
     assert world.seen.held() == {"standard": 16}
     await world.finish()
 
@@ -277,7 +279,9 @@ async def test_a_second_failure_during_recovery(scene, world):
     await world.until("both fences", lambda: len(world.seen.fenced()) == 2)
     await world.until("the gang to leave both", lambda: not world.seen.fenced() & set(world.seen.nodes_of("gang")), 40)
     await world.runs("gang", 2)
-    assert sorted(set(scene.evicted())) == ["b1", "b2", "gang"]
+    assert [name for name in scene.evicted_once() if name != "gang"] == ["b1", "b2"]
+    # Twice if it was admitted again before the second failure reached the reconciler.
+    assert scene.evicted().count("gang") in (1, 2)
     assert world.seen.held() == {"standard": 16}
     await world.finish()
 
@@ -291,7 +295,7 @@ async def test_a_hold_that_gets_evicted_is_made_again(scene, world):
     await world.until("it to be deleted", lambda: first["metadata"]["uid"] not in world.seen.workloads.items)
     await world.until("another", lambda: world.seen.held() == {"standard": 8})
     await world.runs("gang", 2)
-    assert len(set(scene.evicted()) & {"b1", "b2"}) == 1
+    assert scene.evicted() in (["b1", "gang"], ["b2", "gang"])
     await world.finish()
 
 
@@ -302,7 +306,7 @@ async def test_a_stopped_lender(scene, world, policy):
     await world.runs("gang", 2)
     assert sum(world.seen.held().values()) == 8
     assert ("lender" in world.seen.held()) == (policy == "Hold")
-    assert len(set(scene.evicted()) - {"gang"}) == 1
+    assert scene.evicted() in (["b1", "gang"], ["b2", "gang"])
     await world.finish()
 
 
@@ -338,7 +342,7 @@ async def test_strict_fifo_backlog_does_not_get_parked_quota(scene, world):
     await scene.line_up(sizes=(8,))
     await world.fail_under("gang")
     await world.runs("gang", 2)
-    assert sorted(set(scene.evicted())) == ["b1", "gang"]
+    assert scene.evicted() == ["b1", "gang"]
     await world.finish()
 
 

@@ -76,11 +76,12 @@ async def test_a_recovered_job_is_not_requeued_again_for_the_old_fault(world):
     pods = {pod["metadata"]["uid"] for pod in world.seen.pods("gang")}
 
     await world.box.start_reconciler()
-    [survivor] = {"b1", "b2"} - set(world.evicted())
+    [preempted] = world.evicted("Preempted")
+    [survivor] = {"b1", "b2"} - {preempted}
     await world.fail_under(survivor)
 
     await world.waits(survivor)
-    assert world.evicted().count("gang") == 1
+    assert world.evicted() == ["b1", "b2", "gang"]
     assert {pod["metadata"]["uid"] for pod in world.seen.pods("gang")} >= pods
     await world.finish()
 
@@ -112,7 +113,10 @@ async def test_a_workload_that_its_user_deactivated_stays_inactive(world):
 
 @pytest.mark.parametrize("state", ["NotReady", "Cordoned", "Deleted"])
 async def test_other_lost_nodes_by_opt_in(world, state):
-    await full(world, settings={"recovery": {"lostNodes": [state]}})
+    await full(world)
+    # This reconciler has seen the nodes of earlier tests go, and would count those as lost too.
+    await world.box.start_reconciler()
+    await world.configure({"recovery": {"lostNodes": [state], "withdrawnFor": "1s"}})
     node = world.seen.nodes_of("gang")[0]
     world.tampered.add(node)
 
@@ -144,7 +148,8 @@ async def test_a_job_that_fails_while_every_node_is_not_ready_recovers_when_they
         await kubelet.publish()
     await world.fail_under("gang")
     await world.told("gang", "WaitingForCapacity")
-    assert not {"b1", "b2"} & {*world.evicted()}
+    await world.until("its eviction", world.evicted)
+    assert world.evicted() == ["gang"]
 
     for kubelet in kubelets:
         kubelet.ready = True
@@ -210,7 +215,7 @@ async def test_a_hold_shrinks_in_place_and_passes_admission_checks(world):
     }
     await world.kube.patch(f"{manifests.path_of(check)}/status", {"status": {"conditions": [active]}})
     checked = queue("standard", 32, admissionChecksStrategy={"admissionChecks": [{"name": "theirs"}]})
-    await world.start(*checked, agents=False)
+    await world.start(*checked, agents=False, settings={"recovery": {"withdrawnFor": "1s"}})
     machine = world.box.machines["gpu-0"]
 
     async def counted(gpus):

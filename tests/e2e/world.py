@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import time
+import zlib
 from asyncio.subprocess import PIPE, STDOUT
 from collections import Counter
 from pathlib import Path
@@ -19,10 +20,8 @@ from backstop_sandbox.manifests import KUEUE
 from backstop_sandbox.observer import condition, job_name
 from backstop_sandbox.sandbox import PROGRAM
 
-QUICK = {
-    "detection": {"pollInterval": "500ms", "confirmPolls": 2, "clearAfter": "300ms", "bootGrace": "0s"},
-    "recovery": {"withdrawnFor": "1s", "strandedFor": "1s"},
-}
+QUICK = {"detection": {"pollInterval": "500ms", "confirmPolls": 2, "clearAfter": "300ms", "bootGrace": "0s"}}
+"""Recovery keeps its default timers, which a slow machine does not trip. A test that waits for one shortens it."""
 CHART = Path(__file__).parents[2] / "deploy" / "helm"
 JOB_KINDS = [("batch/v1", "Job"), ("apps/v1", "Deployment"), ("apps/v1", "ReplicaSet"), ("apps/v1", "StatefulSet")]
 
@@ -55,6 +54,8 @@ async def helm_install(box):
 
 
 class World:
+    job_kinds = JOB_KINDS
+
     def __init__(self, box, seen, folder):
         self.box, self.seen, self.kube, self.until = box, seen, box.kube, seen.until
         self._kueue, self.folder = {}, folder
@@ -85,13 +86,14 @@ class World:
     async def configure(self, settings):
         """Edits the settings, and waits until every service has taken the edit."""
         text = self.settings_text(settings)
-        if text != self.box.volumes.settings.read_text():
-            services = ["reconciler", *(f"agent-{name}" for name in self.box.machines.keys() - self._agentless)]
-            before = {name: self.log(name).count("settings reloaded") for name in services}
-            await self.box.configure(text)
-            await self.until(
-                "the new settings", lambda: all(self.log(n).count("settings reloaded") > before[n] for n in services)
-            )
+        services = ["reconciler", *(f"agent-{name}" for name in self.box.machines.keys() - self._agentless)]
+        await self.box.configure(text)
+
+        async def in_force():
+            checksum = zlib.crc32(text.encode())
+            return all([await self.measures("settings_checksum", checksum, name) for name in services])
+
+        await self.until("the new settings", in_force)
 
     def log(self, process):
         return self.box.processes.log(process).read_text()
@@ -191,6 +193,17 @@ class World:
     def evicted(self, reason=None):
         return sorted(job for job, why in self.seen.evictions if reason in (None, why))
 
+    def evicted_once(self):
+        """As `evicted`, but a job that Kueue preempts, readmits and evicts again counts once.
+
+        That race between two recoveries and their victims is a known limit. Any other second eviction shows.
+        """
+        found, last = [], {}
+        for job, why in self.seen.evictions:
+            found += [] if last.get(job) == "Preempted" else [job]
+            last[job] = why
+        return sorted(found)
+
     def record(self, node):
         return decode_record(self.seen.node(node)["metadata"].get("annotations", {}).get(names.HEALTH_ANNOTATION))
 
@@ -289,8 +302,8 @@ class World:
                 ours = {"fieldSelector": f"source=gpu-backstop-{service}"}
                 await self.kube.request("DELETE", manifests.path("v1", "Event", namespace), query=ours)
 
-    async def reset(self, more_kinds=()):
-        await self._purge_all([(*kind, "default") for kind in (*more_kinds, *JOB_KINDS)])
+    async def reset(self):
+        await self._purge_all([(*kind, "default") for kind in self.job_kinds])
         await self._purge_all([("v1", "Pod", "default"), (KUEUE, "Workload", "default")])
         for name in self.tampered & self.box.machines.keys():
             await self.box.remove_machine(name)

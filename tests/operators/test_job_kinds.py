@@ -3,10 +3,11 @@
 import pytest
 
 from backstop_reconciler.cleanup import Cleanup
-from backstop_sandbox import manifests, sandbox, tools
+from backstop_sandbox import manifests, tools
 from backstop_sandbox.kueue_manager import FRAMEWORKS
 from backstop_sandbox.objects import QUEUE_LABEL, job, kueue_object, pod_spec, queue
-from backstop_sandbox.observer import condition, observing
+from backstop_sandbox.observer import condition
+from tests.e2e.lending import Lender, new_world
 from tests.e2e.world import World, helm_install
 from tests.operators import running
 
@@ -77,26 +78,28 @@ async def unharmed(world, item):
     assert (status.get("restarts", 0), status.get("resettingCount", 0)) == (0, 0)
 
 
+class OperatorWorld(World):
+    job_kinds = (*(kind()[:2] for kind in KINDS), *World.job_kinds)
+
+
 @pytest.fixture(scope="module")
-async def _world(tmp_path_factory):
-    folder, programs = tmp_path_factory.mktemp("operators"), await tools.build(running.BUILD)
+async def _lender(installed, tmp_path_factory):
+    programs = await tools.build(running.BUILD)
 
     async def install(box):
         await running.Operators(box, programs).start()
         await helm_install(box)
 
-    started = sandbox.running(await tools.install(), folder, World.settings_text({}), install=install)
-    async with started as box, observing(box) as seen:
-        world = World(box, seen, folder)
-        yield world
-        world.check_log()
+    async with Lender(
+        lambda: new_world(installed, tmp_path_factory.mktemp("box"), OperatorWorld, {}, install)
+    ) as lender:
+        yield lender
 
 
 @pytest.fixture
-async def world(_world):
-    await _world.reset([kind()[:2] for kind in KINDS])
-    yield _world
-    print(await _world.describe())
+async def world(_lender, request):
+    async with _lender.lend(request.node) as found:
+        yield found
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -137,7 +137,9 @@ class Cluster:
                 **fault,
             }
         )
-        holders = {found.device: tuple(Holder(f"default/{pod}", self.now, certain) for pod in pods)} if named else {}
+        # An agent stamps a holder with when it first saw that pod, which is soon after the pod was made.
+        seen = {pod: self.pods[pod].created + 1 if pod in self.pods else self.now for pod in pods}
+        holders = {found.device: tuple(Holder(f"default/{p}", at, certain) for p, at in seen.items())} if named else {}
         record = HealthRecord(faults.VERSION, faults=(found,), holders=holders)
         self.node(node, record=record, taints=(model.Taint(names.TAINT, "gpu"),) if fenced else ())
 
@@ -194,6 +196,8 @@ class Cluster:
                     active=self.workloads[workload.uid].active if active is None else active,
                 )
                 self.notices += notices
+            case _:
+                raise AssertionError(f"the test's cluster cannot apply {action}")
 
     def evict(self, name, release=True):
         """Kueue's part."""

@@ -16,9 +16,27 @@ from tests.planning.build import GPU, Cluster, raw, snapshot_of, verdict
 RECORDED = [json.loads(line) for line in Path(__file__).with_name("kueue_verdicts.jsonl").read_text().splitlines()]
 
 
+def standing(workload):
+    """All that Kueue orders victims by, but for the UID."""
+    return workload.priority, workload.reserved_at
+
+
 @pytest.mark.parametrize("case", RECORDED, ids=lambda case: case["workload"])
 def test_recorded_verdicts(case):
-    assert verdict(snapshot_of(case["objects"]), case["workload"].partition("/")[2]).outcome == case["outcome"]
+    snapshot = snapshot_of(case["objects"])
+    found = verdict(snapshot, case["workload"].partition("/")[2])
+    assert found.outcome == case["outcome"]
+    theirs = [w for w in snapshot.index.workloads.values() if str(w.ref) in case["victims"]]
+    assert len(theirs) == len(case["victims"])
+    assert sorted(map(standing, found.victims)) == sorted(map(standing, theirs))
+
+
+def test_all_but_one_of_the_recorded_reclaims_name_the_very_same_victims():
+    """In that one, Kueue chose by UID between two Workloads of equal standing, and the record has no UIDs."""
+    reclaims = [case for case in RECORDED if case["outcome"] == "reclaims"]
+    found = [verdict(snapshot_of(case["objects"]), case["workload"].partition("/")[2]) for case in reclaims]
+    same = [{str(w.ref) for w in v.victims} == set(case["victims"]) for v, case in zip(found, reclaims, strict=True)]
+    assert (len(same), sum(same)) == (14, 13)
 
 
 def test_all_60_are_there():

@@ -1,4 +1,4 @@
-"""A cluster that has no scheduler, then real Volcano, then Kueue too. The tests run in order, as its story."""
+"""Real Volcano, alone and beside Kueue, and a cluster with neither."""
 
 import asyncio
 import json
@@ -6,10 +6,10 @@ import json
 import pytest
 
 from backstop_core.kube import ApiError, Kube
-from backstop_sandbox import manifests, objects, sandbox, tools
-from backstop_sandbox.observer import observing
+from backstop_sandbox import manifests, objects, tools
 from backstop_sandbox.proxy import proxying
 from backstop_sandbox.volcano_manager import VolcanoManager
+from tests.e2e.lending import Lender, new_world
 from tests.e2e.world import CHART, World, helm
 from tests.volcano import build
 from tests.volcano.build import GPU, queue, vcjob
@@ -26,8 +26,14 @@ async def chart(box, kueue, volcano):
     await helm(box, "upgrade", "gpu-backstop", CHART, *flags)
 
 
-class Story(World):
+class VolcanoWorld(World):
+    """It starts with no scheduler."""
+
     volcano = None
+
+    async def reset(self):
+        if not self.box.machines:
+            await self.box.add_machines({f"gpu-{index}": 8 for index in range(4)})
 
     async def with_volcano(self, configuration):
         if not self.volcano:
@@ -68,22 +74,25 @@ class Story(World):
 
 
 @pytest.fixture(scope="module")
-async def _story(tmp_path_factory):
-    folder, text = tmp_path_factory.mktemp("volcano"), World.settings_text(SETTINGS)
-    bare = sandbox.running(
-        await tools.install(), folder, text, install=lambda box: chart(box, False, False), kueue=False
-    )
-    async with bare as box, observing(box) as seen:
-        await box.add_machines({f"gpu-{index}": 8 for index in range(4)})
-        story = Story(box, seen, folder)
-        yield story
-        story.check_log()
+def make_world(installed, tmp_path_factory):
+    async def install(box):
+        await chart(box, kueue=False, volcano=False)
+
+    return lambda: new_world(installed, tmp_path_factory.mktemp("volcano"), VolcanoWorld, SETTINGS, install, False)
+
+
+@pytest.fixture(scope="module")
+async def _lender(make_world):
+    async with Lender(make_world) as lender:
+        yield lender
 
 
 @pytest.fixture
-def world(_story):
-    yield _story
-    print(_story.log("reconciler")[-6000:])
+async def world(_lender, make_world, request):
+    """A scheduler cannot be taken out again, so the tests about which are installed get a sandbox of their own."""
+    own = request.node.get_closest_marker("own_sandbox")
+    async with Lender(make_world) as lender, (lender if own else _lender).lend(request.node) as found:
+        yield found
 
 
 def complaints(world):
@@ -91,6 +100,7 @@ def complaints(world):
     return [line for line in lines if line["level"] != "info" and "forbidden" in str(line)]
 
 
+@pytest.mark.own_sandbox
 async def test_with_neither_scheduler_it_still_grants_fences_and_lacks_no_right(world):
     world.box.machines["gpu-0"].hardware.fail_nic(0)
     await world.until("the granted fence", world.seen.fenced)
@@ -215,6 +225,7 @@ async def test_a_gang_whose_new_pod_finds_its_gpus_taken_is_reported(world):
     assert not await world.events("Recovered", "gang")
 
 
+@pytest.mark.own_sandbox
 async def test_with_both_each_job_is_recovered_by_its_own_scheduler(world):
     await world.with_volcano(build.SOUND)
     await chart(world.box, kueue=True, volcano=True)
