@@ -8,8 +8,8 @@ import time
 
 from backstop_core import names
 from backstop_core.mirror import Mirror
-from backstop_reconciler.kueue import holds
 from backstop_reconciler.model import FlavorResource, Hold, Queue
+from backstop_reconciler.schedulers.kueue.holds import objects as holds
 from backstop_sandbox import manifests, waiting
 from backstop_sandbox.kubelet import GPU
 from backstop_sandbox.objects import flavor, group, job, kueue_object, queue

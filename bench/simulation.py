@@ -3,8 +3,10 @@
 import random
 from collections import Counter
 
-from backstop_reconciler.planning import actions, forecast, outlook
-from backstop_reconciler.planning.view import View
+from backstop_reconciler.model import actions
+from backstop_reconciler.schedulers.kueue import outlook
+from backstop_reconciler.schedulers.kueue.quota import forecast
+from backstop_reconciler.schedulers.kueue.view import View
 from backstop_sandbox.objects import queue
 from tests.planning.build import GPU, Cluster
 

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from backstop_agent.checks import kernel_log, nics, xids
+from backstop_agent.checks import kernel_log, nics
 from backstop_agent.metrics import AgentMetrics
+from backstop_agent.nvidia import xids
 from backstop_core.monitoring import Metrics
 from backstop_core.settings import Settings
-from backstop_reconciler.doctor.findings import CODES
 from backstop_reconciler.metrics import ReconcilerMetrics
+from backstop_reconciler.model.findings import CODES
 
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from backstop_agent.checks import holders, nics, xids
+from backstop_agent.checks import holders, nics
+from backstop_agent.nvidia import xids
 from backstop_agent.readings import Allocation, Identified, Logged, Poll, Recovered
 from backstop_core import faults
 from backstop_core.faults import RANK, WHOLE_NODE, WITHDRAWN, Fault, Gpu, HealthRecord, Holder, Offence

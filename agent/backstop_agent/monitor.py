@@ -13,13 +13,14 @@ import structlog
 from msgspec.structs import replace
 
 from backstop_agent import health
-from backstop_agent.checks import gpus, holders, kernel_log, log_formats, nics
+from backstop_agent.checks import holders, kernel_log, log_formats, nics
 from backstop_agent.health import Health
-from backstop_agent.node_patch import Node, is_drilling
+from backstop_agent.node.node_patch import Node, is_drilling
+from backstop_agent.nvidia import gpus
+from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.readings import Logged
 from backstop_agent.sources import kmsg, sysfs
 from backstop_agent.sources.kubelet import Kubelet, KubeletError
-from backstop_agent.sources.nvml import Prober
 from backstop_core import names, quantity
 from backstop_core.errors import BackstopError
 from backstop_core.faults import Fault

@@ -9,11 +9,12 @@ from typing import Literal
 from msgspec.structs import replace
 
 from backstop_agent import health
-from backstop_agent.checks import gpus, kernel_log, log_formats, nics, xids
+from backstop_agent.checks import kernel_log, log_formats, nics
 from backstop_agent.health import Health
+from backstop_agent.nvidia import gpus, xids
+from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.readings import Poll
 from backstop_agent.sources import kmsg, sysfs
-from backstop_agent.sources.nvml import Prober
 from backstop_core.errors import BackstopError
 from backstop_core.faults import RANK, Fault
 from backstop_core.settings import Detection

@@ -3,10 +3,11 @@
 import asyncio
 from pathlib import Path
 
-from backstop_agent import node_patch, stream
+from backstop_agent import stream
 from backstop_agent.metrics import AgentMetrics
 from backstop_agent.monitor import Monitor, Paths
-from backstop_agent.node_writer import NodeWriter
+from backstop_agent.node import node_patch
+from backstop_agent.node.node_writer import NodeWriter
 from backstop_core import monitoring
 from backstop_core.events import EventWriter
 from backstop_core.kube import Kube

@@ -24,7 +24,7 @@ def cleanup(
 
 async def _run(wait: float, dry_run: bool, kubeconfig: Path | None, context: str | None) -> None:
     from backstop_core.kube import Kube
-    from backstop_reconciler.cleanup import Cleanup
+    from backstop_reconciler.cluster.cleanup import Cleanup
 
     async with await Kube.connect(kubeconfig, context) as kube:
         job = Cleanup(kube, lambda line: print(printable(line), flush=True), dry_run)

@@ -20,7 +20,7 @@ def clear(
 
 
 async def _clear(node: str, kubeconfig: Path | None, context: str | None) -> None:
-    from backstop_agent import clearing
+    from backstop_agent.node import clearing
     from backstop_core.kube import Kube
     from backstop_core.text import printable
 

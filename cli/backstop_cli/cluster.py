@@ -6,10 +6,10 @@ from pathlib import Path
 from backstop_core import settings_file
 from backstop_core.kube import Kube
 from backstop_core.settings import Settings
-from backstop_reconciler.doctor.findings import Subject
-from backstop_reconciler.inputs.collector import Collector
-from backstop_reconciler.inputs.live import Reader
-from backstop_reconciler.planning.view import View
+from backstop_reconciler.cluster.inputs.collector import Collector
+from backstop_reconciler.cluster.inputs.live import Reader
+from backstop_reconciler.model.findings import Subject
+from backstop_reconciler.schedulers.kueue.view import View
 
 
 def settings_of(collector: Collector, config: Path | None) -> Settings:

@@ -16,8 +16,8 @@ from backstop_core.errors import BackstopError
 from backstop_core.text import counted, listed
 
 if TYPE_CHECKING:
-    from backstop_reconciler.doctor.findings import Report
-    from backstop_reconciler.inputs.collector import Collector
+    from backstop_reconciler.cluster.inputs.collector import Collector
+    from backstop_reconciler.model.findings import Report
 
 
 def doctor(
@@ -41,8 +41,8 @@ def doctor(
 
     from backstop_cli import cluster
     from backstop_core import settings_file
-    from backstop_reconciler.doctor import examination
-    from backstop_reconciler.inputs import files as from_files
+    from backstop_reconciler.cluster.inputs import files as from_files
+    from backstop_reconciler.status import examination
 
     # A large dump is millions of objects with no cycle among them.
     gc.disable()
@@ -67,7 +67,7 @@ def doctor(
 
 async def _live(kubeconfig: Path | None, context: str | None, volcano_namespace: str) -> "Collector":
     from backstop_core.kube import Kube
-    from backstop_reconciler.inputs.live import Reader
+    from backstop_reconciler.cluster.inputs.live import Reader
 
     async with await Kube.connect(kubeconfig, context) as kube:
         reader = Reader(kube, volcano_namespace)

@@ -33,10 +33,10 @@ def drill(
 
 
 async def _run(node: str, seconds: float, config: Path | None, kubeconfig: Path | None, context: str | None) -> Any:
-    from backstop_agent import drilling
+    from backstop_agent.node import drilling
     from backstop_cli import cluster
     from backstop_core.kube import Kube
-    from backstop_reconciler.reports import drill as report
+    from backstop_reconciler.status import drill as report
 
     async with await Kube.connect(kubeconfig, context) as kube:
         _, view = await cluster.look(kube, config)

@@ -30,7 +30,7 @@ async def _read(
     from backstop_cli import cluster
     from backstop_core import events
     from backstop_core.kube import Kube
-    from backstop_reconciler.reports import explain as report
+    from backstop_reconciler.status import explain as report
 
     async with await Kube.connect(kubeconfig, context) as kube:
         subject, view = await cluster.look(kube, config)

@@ -28,7 +28,7 @@ def status(
 async def _read(namespace: str | None, config: Path | None, kubeconfig: Path | None, context: str | None) -> Any:
     from backstop_cli import cluster
     from backstop_core.kube import Kube
-    from backstop_reconciler.reports import status as report
+    from backstop_reconciler.status import overview as report
 
     async with await Kube.connect(kubeconfig, context) as kube:
         _, view = await cluster.look(kube, config, pods=False)
@@ -36,7 +36,7 @@ async def _read(namespace: str | None, config: Path | None, kubeconfig: Path | N
 
 
 def show(found: dict[str, Any]) -> None:
-    from backstop_reconciler.reports.status import STATES, fleet_map
+    from backstop_reconciler.status.overview import STATES, fleet_map
 
     page, tally = printing.Page(), Counter(node["state"] for node in found["nodes"])
     page.line(f"Mode: {found['mode']}. Breaker: ", ("OPEN", "OPEN") if found["breaker"]["open"] else "closed", ".")

@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 from backstop_core.monitoring import Metrics, set_all
 from backstop_core.settings import Settings
-from backstop_reconciler.planning import actions
-from backstop_reconciler.planning.actions import Action, Plan
-from backstop_reconciler.snapshot import Snapshot
-from backstop_reconciler.stored import Recovery
+from backstop_reconciler.model import actions
+from backstop_reconciler.model.actions import Action, Plan
+from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.model.stored import Recovery
 
 RECOVERY_BUCKETS = (0.25, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
 PLAN_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 5)

@@ -16,14 +16,14 @@ from backstop_core.kube import Kube
 from backstop_core.notices import Ref
 from backstop_core.service import wait_for_event
 from backstop_core.settings_file import CONFIGMAP, LiveSettings
-from backstop_reconciler.applier import Applier
+from backstop_reconciler.cluster.applier import Applier
 from backstop_reconciler.cluster.cache import Cache
-from backstop_reconciler.election import Elector
+from backstop_reconciler.cluster.election import Elector
 from backstop_reconciler.metrics import ReconcilerMetrics
+from backstop_reconciler.model.actions import Plan
+from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning import planner
-from backstop_reconciler.planning.actions import Plan
 from backstop_reconciler.server import HealthServer
-from backstop_reconciler.snapshot import Snapshot
 from backstop_reconciler.trust import certificates
 from backstop_reconciler.trust.keeper import Keeper
 from backstop_reconciler.trust.tokens import Reviewer

@@ -1,6 +1,6 @@
 import pytest
 
-from backstop_agent.sources.nvml import Prober
+from backstop_agent.nvidia.nvml import Prober
 from backstop_sandbox import tools
 from backstop_sandbox.hardware import Hardware
 

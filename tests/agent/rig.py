@@ -2,8 +2,10 @@
 
 from msgspec.structs import replace
 
-from backstop_agent import health, monitor, node_patch
-from backstop_agent.checks import gpus, kernel_log, nics
+from backstop_agent import health, monitor
+from backstop_agent.checks import kernel_log, nics
+from backstop_agent.node import node_patch
+from backstop_agent.nvidia import gpus
 from backstop_agent.sources import sysfs
 from backstop_core.faults import decode_record
 from backstop_core.settings import Settings

@@ -3,8 +3,9 @@ import random
 import msgspec
 import pytest
 
-from backstop_agent import health, node_patch
-from backstop_agent.node_patch import Meta, Node, Spec, Status
+from backstop_agent import health
+from backstop_agent.node import node_patch
+from backstop_agent.node.node_patch import Meta, Node, Spec, Status
 from backstop_agent.readings import Allocation, GpuReading, Probe
 from backstop_core import faults, names
 from backstop_core.settings import Settings

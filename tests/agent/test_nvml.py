@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from backstop_agent.sources import nvml_child
-from backstop_agent.sources.nvml import Prober
+from backstop_agent.nvidia import nvml_child
+from backstop_agent.nvidia.nvml import Prober
 from backstop_sandbox import waiting
 from backstop_sandbox.hardware import HEALTHY_GPU, Hardware, write
 from tests.agent.rig import Rig

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from backstop_core.errors import BackstopError
-from backstop_reconciler.inputs import files
+from backstop_reconciler.cluster.inputs import files
 from backstop_sandbox.objects import cohort, queue
 from tests.doctor import cases
 

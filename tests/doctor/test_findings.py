@@ -6,8 +6,9 @@ import time
 import pytest
 
 from backstop_core.settings import Settings
-from backstop_reconciler.doctor import examination, findings
-from backstop_reconciler.inputs import files
+from backstop_reconciler.cluster.inputs import files
+from backstop_reconciler.model import findings
+from backstop_reconciler.status import examination
 from backstop_sandbox.objects import flavor, job, kueue_object, queue
 from tests.doctor import cases
 from tests.doctor.cases import FLAVORS, GPU, node, pod, running, workload

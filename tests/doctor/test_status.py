@@ -1,6 +1,6 @@
 from backstop_cli import status as command
-from backstop_reconciler.planning.view import View
-from backstop_reconciler.reports import status
+from backstop_reconciler.schedulers.kueue.view import View
+from backstop_reconciler.status import overview as status
 from tests.planning.build import Cluster
 
 

@@ -2,7 +2,7 @@
 
 import json
 
-from backstop_reconciler import election
+from backstop_reconciler.cluster import election
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import flavor, group, job, kueue_object, queue
 from backstop_sandbox.observer import condition

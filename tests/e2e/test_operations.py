@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from backstop_reconciler.election import LEASE
+from backstop_reconciler.cluster.election import LEASE
 from backstop_sandbox import manifests, waiting
 from backstop_sandbox.objects import cohort, job, queue
 from backstop_sandbox.proxy import proxying

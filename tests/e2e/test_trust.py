@@ -13,7 +13,8 @@ from backstop_core import names
 from backstop_core.kube import STRATEGIC, ApiError, Kube
 from backstop_proto import health_pb2 as pb
 from backstop_proto import health_pb2_grpc as rpc
-from backstop_reconciler import election, server
+from backstop_reconciler import server
+from backstop_reconciler.cluster import election
 from backstop_reconciler.trust import certificates, keeper
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import job, queue

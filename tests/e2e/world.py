@@ -9,7 +9,7 @@ from asyncio.subprocess import PIPE, STDOUT
 from collections import Counter
 from pathlib import Path
 
-from backstop_agent import clearing
+from backstop_agent.node import clearing
 from backstop_core import names
 from backstop_core.faults import decode_record
 from backstop_core.kube import ApiError

@@ -2,7 +2,7 @@
 
 import pytest
 
-from backstop_reconciler.cleanup import Cleanup
+from backstop_reconciler.cluster.cleanup import Cleanup
 from backstop_sandbox import manifests, tools
 from backstop_sandbox.kueue_manager import FRAMEWORKS
 from backstop_sandbox.objects import QUEUE_LABEL, job, kueue_object, pod_spec, queue

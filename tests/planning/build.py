@@ -8,14 +8,15 @@ from backstop_core import faults, names
 from backstop_core.faults import Fault, HealthRecord, Holder
 from backstop_core.notices import Ref
 from backstop_core.settings import Settings
-from backstop_reconciler import model, stored
-from backstop_reconciler.cluster import decode
-from backstop_reconciler.index import Index
-from backstop_reconciler.kueue import decode as kueue
-from backstop_reconciler.model import FlavorResource
-from backstop_reconciler.planning import actions, forecast, outlook, planner
-from backstop_reconciler.planning.view import View
-from backstop_reconciler.snapshot import Snapshot
+from backstop_reconciler import model
+from backstop_reconciler.model import FlavorResource, actions, decode, stored
+from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.planning import planner
+from backstop_reconciler.schedulers.kueue import decode as kueue
+from backstop_reconciler.schedulers.kueue import outlook
+from backstop_reconciler.schedulers.kueue.quota import forecast
+from backstop_reconciler.schedulers.kueue.view import View
 from backstop_sandbox import objects
 
 GPU = "nvidia.com/gpu"

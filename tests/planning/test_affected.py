@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from backstop_core.faults import Gpu, HealthRecord, Inventory
-from backstop_reconciler.planning import actions
+from backstop_reconciler.model import actions
 from tests.planning.build import GPU, NOW, Cluster
 from tests.planning.scenes import QUEUES, failed, standard, withdraw
 

@@ -4,7 +4,7 @@ import pytest
 
 from backstop_core import names
 from backstop_core.faults import HealthRecord, Inventory
-from backstop_reconciler.planning import actions
+from backstop_reconciler.model import actions
 from backstop_sandbox.objects import cohort, flavor, group, queue
 from tests.planning.build import GPU, Cluster
 from tests.planning.scenes import QUEUES, failed

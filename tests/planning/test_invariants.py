@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from backstop_reconciler.index import Index
-from backstop_reconciler.planning import actions
+from backstop_reconciler.model import actions
+from backstop_reconciler.model.index import Index
 from backstop_sandbox.objects import queue
 from tests.planning.build import GPU, Cluster, verdict
 

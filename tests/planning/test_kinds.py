@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from backstop_core.settings import Settings
-from backstop_reconciler.stored import Recovery
+from backstop_reconciler.model.stored import Recovery
 from tests.planning.build import Cluster, job_owner
 from tests.planning.scenes import QUEUES, failed
 

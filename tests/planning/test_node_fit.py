@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 
 from backstop_core import names
-from backstop_reconciler import model, stored
-from backstop_reconciler.kueue import decode as kueue
-from backstop_reconciler.planning import actions
+from backstop_reconciler import model
+from backstop_reconciler.model import actions, stored
+from backstop_reconciler.schedulers.kueue import decode as kueue
 from backstop_sandbox.objects import group, kueue_object, pod_spec, queue
 from tests.planning.build import GPU, Cluster, raw
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from backstop_reconciler import stored
-from backstop_reconciler.kueue import decode
+from backstop_reconciler.model import stored
+from backstop_reconciler.schedulers.kueue import decode
 from backstop_sandbox.objects import queue
 from tests.planning.build import GPU, NOW, Cluster, raw
 from tests.planning.scenes import CPU_BORROWER, QUEUES, failed

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from backstop_core.settings import Settings
-from backstop_reconciler.doctor import examination
-from backstop_reconciler.inputs import files
+from backstop_reconciler.cluster.inputs import files
+from backstop_reconciler.status import examination
 from tests.doctor.cases import node
 from tests.volcano import build
 from tests.volcano.build import GPU, REST, configmap, configuration, queue, running, vcjob

@@ -4,9 +4,8 @@ import dataclasses
 
 import pytest
 
-from backstop_reconciler.inputs.collector import Collector
-from backstop_reconciler.model import Taint
-from backstop_reconciler.planning import actions
+from backstop_reconciler.cluster.inputs.collector import Collector
+from backstop_reconciler.model import Taint, actions
 from tests.planning.build import Cluster
 from tests.volcano import build
 from tests.volcano.build import GPU, configmap, group, queue, running

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from backstop_agent.checks import xids
+from backstop_agent.nvidia import xids
 from backstop_agent.readings import Identified, Logged, Recovered, pci_device
 from backstop_core.faults import Fault, Kind, Severity
 from backstop_core.settings import Detection

@@ -1,1 +1,1 @@
-"""Watches, and the reading of Kubernetes objects into the model."""
+"""All that talks to the API server: watches, lists, the Lease, and the one writer."""

@@ -12,12 +12,13 @@ from backstop_core import names
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import UNSERVED_RETRY_SECONDS, Mirror
 from backstop_core.notices import Notice, Ref
-from backstop_reconciler import model, stored
-from backstop_reconciler.cluster import decode, discovery
-from backstop_reconciler.index import Index
-from backstop_reconciler.kueue import decode as kueue
-from backstop_reconciler.snapshot import Snapshot
-from backstop_reconciler.volcano.watches import Watches
+from backstop_reconciler import model
+from backstop_reconciler.cluster import discovery
+from backstop_reconciler.cluster.watches import Watches
+from backstop_reconciler.model import decode, stored
+from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.schedulers.kueue import decode as kueue
 
 KUEUE_PATH = f"/apis/{model.KUEUE}"
 CONFIGMAPS = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps"

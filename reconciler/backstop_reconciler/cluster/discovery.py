@@ -10,7 +10,7 @@ import structlog
 from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Kube
 from backstop_reconciler import model
-from backstop_reconciler.volcano.model import SCHEDULING
+from backstop_reconciler.model.volcano import SCHEDULING
 
 OLDEST_KUBERNETES = (1, 30)
 """The first with admission policies, and with the node's name in a pod's token."""

@@ -1,1 +1,1 @@
-"""Pure functions from a snapshot and a time to a plan."""
+"""The planner, which turns a snapshot and a time into a plan, and the list of schedulers."""

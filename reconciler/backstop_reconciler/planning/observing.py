@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from backstop_core.notices import Notice
-from backstop_reconciler.planning.actions import Action, AddHold, AdmitHold, Advance, MarkPod, Plan, Steps
+from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Advance, MarkPod, Plan, Steps
 
 
 def only_undoing(plan: Plan) -> Plan:

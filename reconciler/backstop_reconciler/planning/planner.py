@@ -6,11 +6,12 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from backstop_core.settings import Settings
-from backstop_reconciler.planning import losses, reclaiming, reporting
-from backstop_reconciler.planning.actions import Plan, SaveState
-from backstop_reconciler.planning.view import View
-from backstop_reconciler.snapshot import Snapshot
-from backstop_reconciler.volcano import restarts
+from backstop_reconciler.fleet import losses
+from backstop_reconciler.model.actions import Plan, SaveState
+from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.schedulers.kueue import reclaiming, reporting
+from backstop_reconciler.schedulers.kueue.view import View
+from backstop_reconciler.schedulers.volcano import restarts
 
 BACK_ENDS = {"kueue": reclaiming.plan, "volcano": restarts.plan}
 

@@ -6,9 +6,9 @@ from backstop_core import faults, names
 from backstop_core.faults import Fault, HealthRecord, Holder
 from backstop_core.settings import Settings
 from backstop_reconciler.model import Pod, Taint
+from backstop_reconciler.model.actions import Plan
+from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning import planner
-from backstop_reconciler.planning.actions import Plan
-from backstop_reconciler.snapshot import Snapshot
 
 
 def of_drill(snapshot: Snapshot, settings: Settings, now: float, node: str) -> Plan:

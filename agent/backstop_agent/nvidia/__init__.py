@@ -1,0 +1,1 @@
+"""All that is particular to NVIDIA GPUs: NVML, and what each Xid means."""

@@ -1,0 +1,205 @@
+"""Judges one NVML probe against the remembered inventory."""
+
+import statistics
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from backstop_agent.checks import counters
+from backstop_agent.nvidia import xids
+from backstop_agent.readings import Finding, GpuReading, Poll, Probe
+from backstop_core.faults import WHOLE_NODE, Fault, Gpu, Severity
+from backstop_core.settings import Detection
+from backstop_core.text import duration
+
+LOST, RESET_REQUIRED, UNKNOWN = 15, 16, 999
+PLATFORM_ERRORS = {8: "too little power", 11: "an interrupt problem", 14: "a corrupted InfoROM"}
+BLIND = {
+    4: "no permission to use the GPUs",
+    9: "the driver is not loaded",
+    12: "libnvidia-ml.so.1 was not found",
+    18: "the library and the kernel module differ; restart the agent's pod or reload the driver",
+    UNKNOWN: "unknown error; the container may have lost access to the GPUs, so recreate the agent's pod",
+}
+SLOWDOWNS = {0x8: "hardware slowdown", 0x20: "software thermal", 0x40: "hardware thermal", 0x80: "power brake"}
+REPLAYS_PER_LANE_MINUTE = {3: 0.48, 4: 0.96, 5: 1.92}
+MAX_REMAPPED_ROWS = 512
+MAX_RETIRED_PAGES = 63
+FABRIC_COMPLETED = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    driver_since: float
+    """When the machine booted or the driver last came back. Links train after either."""
+    first_ecc: Mapping[str, int] = field(default_factory=dict)
+    replays: Mapping[str, counters.Counter] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Known:
+    """What is known of this node's GPUs besides the probe."""
+
+    inventory: tuple[Gpu, ...] = ()
+    expected: int = 0
+    contained: tuple[str, ...] = ()
+    drivers: Mapping[str, str] = field(default_factory=dict)
+    """The kernel driver of each NVIDIA GPU on the PCI bus."""
+
+
+def judge(
+    probe: Probe, known: Known, memory: Memory, now: float, settings: Detection
+) -> tuple[Poll, tuple[Gpu, ...], Memory]:
+    """The findings, the inventory to remember, and the memory for the next probe."""
+    if blind := _blind(probe, settings):
+        driver_gone = probe.error in (9, 12, 18)
+        return blind, known.inventory, Memory(now) if driver_gone else memory
+    well = {gpu.device: gpu for gpu in probe.gpus if gpu.device and not gpu.error}
+    before = {gpu.device: gpu for gpu in known.inventory}
+    ecc = {device: gpu.ecc_uncorrected or 0 for device, gpu in well.items()}
+    memory = Memory(
+        memory.driver_since,
+        {**memory.first_ecc, **{d: min(count, memory.first_ecc.get(d, count)) for d, count in ecc.items()}},
+        {
+            device: counters.advance(memory.replays.get(device), gpu.pcie_replays, now, 60)
+            for device, gpu in well.items()
+            if gpu.pcie_replays is not None
+        },
+    )
+    findings = list(_absent(probe, known))
+    # A lost GPU takes its peers' links with it, and their jobs may not use them.
+    links_muted = bool(findings) or now < memory.driver_since + settings.boot_grace
+    usual_links = max(statistics.multimode(gpu.nvlinks or 0 for gpu in well.values()), default=0)
+    for device, gpu in well.items():
+        baseline = _baseline(device, gpu, before.get(device))
+        findings += _memory_errors(device, gpu, memory.first_ecc[device], device in known.contained)
+        findings += _links(device, gpu, baseline, usual_links, links_muted)
+        findings += _speed(device, gpu, baseline, memory.replays.get(device), settings)
+        if gpu.recovery_action:
+            findings.append(Finding(xids.action_fault(device, gpu.recovery_action)))
+        before[device] = baseline
+    if len(well) >= len(known.inventory):
+        # A virtual machine may come back with the same GPUs at new addresses.
+        before = {device: before[device] for device in well}
+    rested = frozenset(device for device, gpu in well.items() if gpu.recovery_action == 0)
+    poll = Poll("nvml", tuple(findings), frozenset({*well, WHOLE_NODE}), rested)
+    return poll, tuple(before[device] for device in sorted(before)), memory
+
+
+def _found(device: str, severity: Severity, reason: str, message: str) -> Fault:
+    return Fault(device, "gpu", severity, reason, message, clears="passing")
+
+
+def _soft(fault: Fault, muted: bool = False) -> Finding:
+    return Finding(replace(fault, needs_grant=True), confirm=True, muted=muted)
+
+
+def _blind(probe: Probe, settings: Detection) -> Poll | None:
+    if probe.hung_on:
+        message = f"NVML did not answer within {duration(settings.probe_timeout)}"
+        return Poll("nvml", (_soft(_found(probe.hung_on, "failed", "NvmlHung", message)),), blind=message)
+    error = probe.error or (UNKNOWN if probe.gpus and all(gpu.error == UNKNOWN for gpu in probe.gpus) else 0)
+    if not error:
+        return None
+    findings = _unanswering(WHOLE_NODE, error) if error in (LOST, RESET_REQUIRED) else ()
+    return Poll("nvml", tuple(findings), blind=f"NVML cannot be used: {BLIND.get(error, f'error {error}')}")
+
+
+def _unanswering(device: str, error: int) -> Iterator[Finding]:
+    if error == RESET_REQUIRED:
+        yield Finding(xids.action_fault(device, 1))
+    elif error in (LOST, UNKNOWN):
+        message = "NVML reports the GPU as lost" if error == LOST else "The GPU fails NVML calls that others answer"
+        yield Finding(_found(device, "failed", xids.GPU_LOST, message), confirm=error == UNKNOWN)
+    elif error in PLATFORM_ERRORS:
+        message = f"NVML reports {PLATFORM_ERRORS[error]}"
+        yield Finding(_found(device, "degraded", "PlatformError", message), confirm=True)
+
+
+def _absent(probe: Probe, known: Known) -> Iterator[Finding]:
+    """GPUs that do not answer or are not there. Indexes shift, so only addresses name them."""
+    seen = {gpu.device for gpu in probe.gpus}
+    passed_through = {device for device, driver in known.drivers.items() if driver == "vfio-pci"}
+    remembered = {gpu.device for gpu in known.inventory} - passed_through
+    unseen = sorted(remembered - seen) or sorted(set(known.drivers) - passed_through - seen)
+    nameless = [gpu.error for gpu in probe.gpus if not gpu.device]
+    for gpu in probe.gpus:
+        if gpu.device:
+            yield from _unanswering(gpu.device, gpu.error)
+    if len(set(nameless)) == 1 and (len(unseen) == len(nameless) or remembered - seen):
+        for device in unseen:
+            yield from _unanswering(device, nameless[0])
+    else:
+        for error in sorted(set(nameless)):
+            yield from _unanswering(WHOLE_NODE, error)
+    if not nameless and len(probe.gpus) < len(remembered):
+        for device in sorted(remembered - seen):
+            message = f"The GPU is gone: NVML lists {len(probe.gpus)} of {len(remembered)}"
+            fault = _found(device, "failed", xids.GPU_LOST, message)
+            # With none in sight, the container's view is the likelier cause.
+            yield Finding(fault, confirm=True) if probe.gpus else _soft(fault)
+    elif len(probe.gpus) + len(passed_through) < known.expected:
+        message = f"NVML lists {len(probe.gpus)} GPUs where {known.expected} are expected"
+        yield _soft(_found(WHOLE_NODE, "failed", "GpuMissing", message))
+
+
+def _baseline(device: str, gpu: GpuReading, before: Gpu | None) -> Gpu:
+    same = before if before and before.uuid == gpu.uuid else Gpu(device, "")
+    nvlinks, width = max(same.nvlinks, gpu.nvlinks or 0), max(same.pcie_width, gpu.pcie_width or 0)
+    return Gpu(device, gpu.uuid or "", gpu.minor, gpu.mig, nvlinks, width)
+
+
+def _memory_errors(device: str, gpu: GpuReading, first_ecc: int, contained: bool) -> Iterator[Finding]:
+    if gpu.ecc_uncorrected:
+        message = f"Uncorrectable ECC errors since the driver loaded: {gpu.ecc_uncorrected}"
+        # Old errors on a GPU that the driver calls fit were contained before we looked.
+        harmless = contained or (gpu.recovery_action == 0 and gpu.ecc_uncorrected == first_ecc)
+        fault = _found(device, "degraded" if harmless else "failed", "UncorrectableEcc", message)
+        yield Finding(fault if harmless else replace(fault, clears="repair"), confirm=True)
+    _, uncorrected, pending, failed = gpu.remap or (0, 0, 0, 0)
+    if failed:
+        yield Finding(_found(device, "failed", "RemapFailed", "A memory row could not be remapped"))
+    if pending or gpu.retire_pending:
+        message = "A row remap or page retirement waits for the next reset"
+        yield Finding(_found(device, "degraded", "RemapPending", message))
+    if uncorrected >= MAX_REMAPPED_ROWS or (gpu.retired_pages or 0) >= MAX_RETIRED_PAGES:
+        message = f"{uncorrected} rows remapped and {gpu.retired_pages or 0} pages retired"
+        yield Finding(_found(device, "degraded", "MemoryWorn", message))
+    if gpu.sram_exceeded:
+        fault = _found(device, "degraded", "SramErrors", "SRAM errors passed the threshold for service")
+        yield Finding(replace(fault, drain=True))
+
+
+def _links(device: str, gpu: GpuReading, baseline: Gpu, usual: int, muted: bool) -> Iterator[Finding]:
+    if gpu.nvlinks is not None and not gpu.mig_enabled:
+        if gpu.nvlinks < baseline.nvlinks:
+            message = f"{gpu.nvlinks} of {baseline.nvlinks} NVLinks are up"
+            yield _soft(replace(_found(device, "failed", "NvLinkDown", message), fabric=True), muted)
+        elif 0 < gpu.nvlinks < usual:
+            message = f"{gpu.nvlinks} NVLinks are up where its siblings have {usual}"
+            yield Finding(_found(device, "degraded", "NvLinksFew", message), confirm=True, muted=muted)
+    state, status, mask = gpu.fabric or (0, 0, 0)
+    if state and (state != FABRIC_COMPLETED or status):
+        message = f"The GPU has not joined the NVLink fabric (state {state}, status {status})"
+        yield _soft(replace(_found(device, "failed", "FabricDown", message), fabric=True), muted)
+    elif state and mask & 0b11 == 1:
+        message = "The NVLink fabric has reduced bandwidth"
+        yield Finding(_found(device, "degraded", "FabricDegraded", message), confirm=True, muted=muted)
+
+
+def _speed(
+    device: str, gpu: GpuReading, baseline: Gpu, replays: counters.Counter | None, settings: Detection
+) -> Iterator[Finding]:
+    if causes := [name for bit, name in SLOWDOWNS.items() if (gpu.clock_reasons or 0) & bit]:
+        fault = _found(device, "degraded", "Slowdown", f"Clocks are held down: {', '.join(causes)}")
+        yield Finding(fault, confirm=True, lasts=settings.slowdown_for)
+    if gpu.pcie_width and gpu.pcie_width < baseline.pcie_width:
+        message = f"The PCIe link runs x{gpu.pcie_width} under load, down from x{baseline.pcie_width}"
+        # An idle link may narrow to save power.
+        yield Finding(_found(device, "degraded", "PcieNarrow", message), confirm=True, muted=not gpu.utilization)
+    if replays:
+        per_lane = REPLAYS_PER_LANE_MINUTE[min(max(gpu.pcie_generation or 5, 3), 5)]
+        if replays.rise > (limit := per_lane * (baseline.pcie_width or 16)):
+            message = f"{replays.rise} PCIe replays in a minute; the limit is {limit:.0f}"
+            yield Finding(_found(device, "degraded", "PcieReplays", message), confirm=True)

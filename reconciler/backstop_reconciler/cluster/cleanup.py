@@ -1,0 +1,175 @@
+"""Removes all that we wrote, jobs first, so that a run that stops half-way has stranded no one."""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import datetime
+
+from backstop_core import names
+from backstop_core.errors import BackstopError
+from backstop_core.kube import STRATEGIC, ApiError, Json, Kube
+from backstop_core.mirror import pages
+from backstop_core.text import listed
+from backstop_reconciler.cluster import election
+from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH
+from backstop_reconciler.model import Workload, stored
+from backstop_reconciler.recovery import survival
+from backstop_reconciler.schedulers.kueue import closing, decode
+
+SERVICES = "app.kubernetes.io/name=gpu-backstop,app.kubernetes.io/component in (agent,reconciler)"
+NODE_ANNOTATIONS = (names.HEALTH_ANNOTATION, names.DRILL_ANNOTATION)
+WORKLOAD_ANNOTATIONS = (names.RECOVERY_ANNOTATION, names.UNFIT_ANNOTATION)
+CONDITIONS = (names.GPU_CONDITION, names.NIC_CONDITION)
+OURS = f"{KUEUE_PATH}/namespaces/{names.NAMESPACE}"
+ATTEMPTS = 8
+AT_ONCE = 16
+KUEUE_SECONDS = 10
+PODS_SECONDS = 90
+"""With the wait for the services, this stays within Helm's five minutes for a hook."""
+
+
+class Cleanup:
+    def __init__(self, kube: Kube, say: Callable[[str], None], dry_run: bool = False) -> None:
+        self._kube, self._say, self._dry_run = kube, say, dry_run
+        self._turns = asyncio.Semaphore(AT_ONCE)
+        self._patient_until = 0.0
+
+    async def wait_for_services(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while running := await self._running():
+            if time.monotonic() >= deadline:
+                raise BackstopError(f"stop both services first, or they will undo this: {listed(running)} still run")
+            await asyncio.sleep(0.5)
+
+    async def _running(self) -> list[str]:
+        found = []
+        async for pod in self._each(f"/api/v1/namespaces/{names.NAMESPACE}/pods", labelSelector=SERVICES):
+            # A pod on a dead node stays Terminating for ever.
+            overdue = _seconds(pod["metadata"].get("deletionTimestamp", "9999-01-01T00:00:00Z")) < time.time()
+            if pod["status"].get("phase") == "Running" and not overdue:
+                found.append(f"pod {pod['metadata']['name']}")
+        async for lease in self._each(election.LEASES, fieldSelector=f"metadata.name={names.RECONCILER}"):
+            if leader := election.holder(lease, time.time()):
+                found.append(f"reconciler {leader}")
+        return found
+
+    async def run(self) -> None:
+        self._patient_until = time.monotonic() + PODS_SECONDS
+        await self._revise_all(f"{KUEUE_PATH}/workloads", self._restore_workload)
+        await self._revise_all("/api/v1/nodes", self._restore_node)
+        await self._delete_all(f"{OURS}/workloads", "hold")
+        # Kueue wakes those who wait for a hold's quota only while the hold's LocalQueue is there.
+        await self._until_none(f"{OURS}/localqueues", lambda queue: queue.get("status", {}).get("reservingWorkloads"))
+        await self._delete_all(f"{OURS}/localqueues", "LocalQueue")
+        await self._delete_all(f"{KUEUE_PATH}/clusterqueues", "ClusterQueue")
+        await self._until_none(f"{KUEUE_PATH}/clusterqueues", lambda queue: True)
+        if not self._dry_run:
+            await self._delete(f"{CONFIGMAPS}/{stored.STATE_CONFIGMAP}")
+        async for check in self._each(f"{KUEUE_PATH}/admissionchecks"):
+            if check["spec"].get("controllerName") == names.NODE_FIT:
+                name = check["metadata"]["name"]
+                self._say(f"Warning: no one answers AdmissionCheck {name} now. Take it out of your ClusterQueues")
+
+    async def _each(self, path: str, **query: str) -> AsyncIterator[Json]:
+        """A kind that is not served has no objects."""
+        try:
+            async for page in pages(self._kube, path, query):
+                for raw in page.items or ():
+                    yield json.loads(bytes(raw))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    async def _revise_all(self, path: str, revise: Callable[[str, Json], Awaitable[None]]) -> None:
+        async def one(item: Json) -> None:
+            meta = item["metadata"]
+            root, _, plural = path.rpartition("/")
+            place = f"{root}/namespaces/{meta['namespace']}" if meta.get("namespace") else root
+            place = f"{place}/{plural}/{meta['name']}"
+            try:
+                for attempt in range(ATTEMPTS):
+                    try:
+                        return await revise(place, await self._kube.get(place) if attempt else item)
+                    except ApiError as error:
+                        if error.status == 404:
+                            return None
+                        if error.status != 409 or attempt == ATTEMPTS - 1:
+                            raise
+            finally:
+                self._turns.release()
+
+        async with asyncio.TaskGroup() as tasks:
+            async for item in self._each(path):
+                await self._turns.acquire()
+                tasks.create_task(one(item))
+
+    async def _patch(self, path: str, item: Json, annotations: tuple[str, ...], spec: Json) -> None:
+        meta = {"resourceVersion": item["metadata"]["resourceVersion"], "annotations": dict.fromkeys(annotations)}
+        if not self._dry_run:
+            await self._kube.patch(path, {"metadata": meta, **({"spec": spec} if spec else {})})
+
+    async def _restore_workload(self, path: str, item: Json) -> None:
+        if _annotated(item, WORKLOAD_ANNOTATIONS):
+            workload = decode.workload(json.dumps(item).encode())
+            stopped = workload.phase in closing.OPEN or (workload.unfit and workload.unfit.waiting)
+            ours = stopped and not workload.active and not workload.deactivated_by_others
+            if ours and not self._dry_run:
+                await self._await_killed_pods(workload)
+            await self._patch(path, item, WORKLOAD_ANNOTATIONS, {"active": True} if ours else {})
+            if ours:
+                self._say(f"Reactivate Workload {workload.ref}")
+
+    async def _await_killed_pods(self, workload: Workload) -> None:
+        """Kubeflow would take one that it still finds for a failure of the job."""
+        for owner in (owner for owner in workload.owners if owner.kind in survival.KUBEFLOW):
+            path, its = f"/api/v1/namespaces/{owner.namespace}/pods", f"training.kubeflow.org/job-name={owner.name}"
+            while [pod async for pod in self._each(path, labelSelector=its)]:
+                if time.monotonic() >= self._patient_until:
+                    self._say(f"Warning: {owner.kind} {owner} still has old pods, and may fail as it resumes")
+                    break
+                await asyncio.sleep(0.5)
+
+    async def _restore_node(self, path: str, item: Json) -> None:
+        taints = item["spec"].get("taints", [])
+        others = [taint for taint in taints if taint["key"] != names.TAINT]
+        if others != taints or _annotated(item, NODE_ANNOTATIONS):
+            await self._patch(path, item, NODE_ANNOTATIONS, {"taints": others} if others != taints else {})
+        if others != taints:
+            self._say(f"Untaint node {item['metadata']['name']}")
+        ours = [
+            {"type": c["type"], "$patch": "delete"}
+            for c in item["status"].get("conditions", ())
+            if c["type"] in CONDITIONS
+        ]
+        if ours and not self._dry_run:
+            await self._kube.patch(f"{path}/status", {"status": {"conditions": ours}}, STRATEGIC)
+
+    async def _delete_all(self, path: str, kind: str) -> None:
+        async for item in self._each(path, labelSelector=names.HOLD_LABEL):
+            if not self._dry_run:
+                await self._delete(f"{path}/{item['metadata']['name']}")
+            self._say(f"Delete {kind} {item['metadata']['name']}")
+
+    async def _delete(self, path: str) -> None:
+        try:
+            await self._kube.request("DELETE", path)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    async def _until_none(self, path: str, lingers: Callable[[Json], object]) -> None:
+        """Kueue may be gone too, so this gives up."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0 if self._dry_run else KUEUE_SECONDS):
+                while [item async for item in self._each(path, labelSelector=names.HOLD_LABEL) if lingers(item)]:
+                    await asyncio.sleep(0.1)
+
+
+def _annotated(item: Json, keys: tuple[str, ...]) -> bool:
+    return not item["metadata"].get("annotations", {}).keys().isdisjoint(keys)
+
+
+def _seconds(moment: str) -> float:
+    return datetime.fromisoformat(moment).timestamp()

@@ -1,0 +1,259 @@
+"""Sorts objects of any kind into a snapshot. Unrelated ones are passed over."""
+
+import dataclasses
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+
+from backstop_core import documents, names, settings_file
+from backstop_core.errors import BackstopError
+from backstop_core.kube import Json
+from backstop_core.notices import Ref
+from backstop_core.settings import Settings
+from backstop_reconciler import model
+from backstop_reconciler.cluster.inputs import mistakes, normal, partial
+from backstop_reconciler.cluster.inputs.normal import at, listed_at
+from backstop_reconciler.model import decode, stored
+from backstop_reconciler.model import volcano as volcano_model
+from backstop_reconciler.model.findings import Finding, Subject
+from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.recovery.survival import RESTARTABLE
+from backstop_reconciler.schedulers.kueue import decode as kueue
+from backstop_reconciler.schedulers.volcano import collecting
+from backstop_reconciler.schedulers.volcano import decode as volcano
+
+KUEUE_GROUP = model.KUEUE.partition("/")[0]
+DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
+    ("", "Node"): decode.node,
+    ("", "Pod"): decode.pod,
+    (KUEUE_GROUP, "ClusterQueue"): kueue.queue,
+    (KUEUE_GROUP, "Cohort"): kueue.queue,
+    (KUEUE_GROUP, "LocalQueue"): kueue.local_queue,
+    (KUEUE_GROUP, "ResourceFlavor"): kueue.flavor,
+    (KUEUE_GROUP, "AdmissionCheck"): kueue.admission_check,
+    (KUEUE_GROUP, "Workload"): kueue.workload,
+    **collecting.DECODERS,
+}
+NEEDS_SPEC = {"ClusterQueue", "LocalQueue", "Workload", "Pod"}
+TOP_LEVEL = {"apiVersion", "kind", "metadata", "spec", "status"}
+KUEUE_CONFIG_KEY = "controller_manager_config.yaml"
+
+T = TypeVar("T")
+
+
+class Collector:
+    def __init__(self) -> None:
+        self.found: dict[str, dict[tuple[str, str], Any]] = defaultdict(dict)
+        """By kind, then namespace and name. As with kubectl apply, the last of two wins."""
+        self.places: dict[tuple[str, str], str] = {}
+        self.settings: Settings | None = None
+        self.notes: list[Finding] = []
+        self._owners: dict[str, model.Owner] = {}
+        self._later: list[tuple[str, Json]] = []
+        """Workloads and Jobs that need objects which may come after them."""
+        self._other_jobs: list[Ref] = []
+        self._priorities: dict[str, int] = {}
+        self._namespaces: dict[str, dict[str, str]] = {}
+        self._kueue_config: Any = None
+        self._volcano_config: volcano_model.Config | None = None
+        self._volcano_version: volcano_model.Version | None = None
+        self._state = stored.State(stored.VERSION)
+
+    def add(self, item: Any, place: str) -> None:
+        if isinstance(item, dict) and "kind" not in item and volcano.is_config(item):
+            self._volcano_config = volcano.config(place, item)
+        if not isinstance(item, dict) or not isinstance(kind := item.get("kind"), str):
+            return
+        api_version = str(item.get("apiVersion") or "")
+        group = api_version.rpartition("/")[0]
+        if (group, kind) == (f"config.{KUEUE_GROUP}", "Configuration"):
+            self._kueue_config = item
+        if not api_version and (KUEUE_GROUP, kind) in DECODERS:
+            raise BackstopError(f"{place}: this {kind} has no apiVersion")
+        name = at(item, "metadata", "name") or at(item, "metadata", "generateName")
+        if not isinstance(name, str):
+            if (group, kind) in DECODERS:
+                raise BackstopError(f"{place}: this {kind} has no metadata.name; has the file lost its indentation?")
+            return
+        if not at(item, "metadata", "name"):
+            item = {**item, "metadata": {**item["metadata"], "name": f"{name}{len(self._later)}"}}
+        item = normal.with_identity(item)
+        for container in listed_at(at(item, "spec", "template") or item, "spec", "containers"):
+            if "vc-scheduler" in (image := str(at(container, "image"))):
+                self._volcano_version = volcano_model.version(image)
+        if (group, kind) in DECODERS:
+            self._add_known(group, item, place)
+            if kind == "Job":
+                self._add_owner(api_version, item, place)
+        elif kind.endswith("PriorityClass") and isinstance(item.get("value"), int):
+            self._priorities[name] = item["value"]
+        elif (group, kind) == ("", "Namespace") and isinstance(labels := at(item, "metadata", "labels") or {}, dict):
+            self._namespaces[name] = {"kubernetes.io/metadata.name": name, **labels}
+        elif (group, kind) == ("", "ConfigMap"):
+            self._add_configmap(item, place)
+        elif group:
+            self._add_owner(api_version, item, place)
+
+    def _add_known(self, group: str, item: Json, place: str) -> None:
+        kind, name = item["kind"], item["metadata"]["name"]
+        spec = item.get("spec", {})
+        if not isinstance(spec, dict) and (spec is not None or kind in NEEDS_SPEC):
+            raise BackstopError(f"{place}: {kind} {name} has nothing under spec; has the file lost its indentation?")
+        if group and (strays := sorted(map(str, item.keys() - TOP_LEVEL))):
+            raise BackstopError(
+                f"{place}: {kind} {name} has '{strays[0]}' at its top; has the file lost its indentation?"
+            )
+        if kind in normal.RENAMED:
+            self.places[kind, name] = place
+            for code, says, should_say in mistakes.find(item):
+                message = f"It says '{says}', which {item['apiVersion'].partition('/')[2]} drops or refuses ({place})"
+                self.notes.append(Finding(code, f"{kind}/{name}", message, f"Write '{should_say}'"))
+            if item["apiVersion"] != model.KUEUE:
+                item = normal.upgraded(item)
+        if kind == "Workload":
+            if at(item, "spec", "priority") is None:
+                self._later.append((place, item))
+                return
+            item = normal.completed(item, {})
+        self._keep(item, _decoded(DECODERS[group, kind], item, place))
+
+    def _keep(self, item: Json, value: object) -> None:
+        self.found[item["kind"]][str(item["metadata"]["namespace"]), item["metadata"]["name"]] = value
+
+    def _add_owner(self, api_version: str, item: Json, place: str) -> None:
+        is_job = (api_version, item["kind"]) == ("batch/v1", "Job")
+        convert = functools.partial(decode.owner, api_version, item["kind"])
+        try:
+            owner = _decoded(convert, item if is_job else {"kind": item["kind"], "metadata": item["metadata"]}, place)
+        except BackstopError:
+            if is_job:
+                raise
+            return
+        self._owners[owner.ref.uid] = owner
+        # A job that has been to the API server has its Workload there.
+        if at(item, "metadata", "labels", normal.QUEUE_LABEL) and not item["metadata"].get("resourceVersion"):
+            if is_job:
+                self._later.append((place, item))
+            else:
+                self._other_jobs.append(owner.ref)
+
+    def _add_configmap(self, item: Json, place: str) -> None:
+        name, ours = item["metadata"]["name"], item["metadata"]["namespace"] == names.NAMESPACE
+        if isinstance(text := at(item, "data", KUEUE_CONFIG_KEY), str):
+            self._kueue_config = next(iter(documents.parse(text, f"{place} (data.{KUEUE_CONFIG_KEY})")), None)
+        elif at(item, "data", volcano.CONFIG_KEY) is not None:
+            self._volcano_config = _decoded(volcano.configmap, item, place)
+        elif name == settings_file.CONFIGMAP and isinstance(text := at(item, "data", settings_file.KEY), str):
+            try:
+                self.settings = settings_file.parse(text, settings_file.KEY)
+            except BackstopError as error:
+                self.notes.append(Finding("bad-settings", f"ConfigMap/{name}", str(error), "Correct that line"))
+        elif ours and name == stored.STATE_CONFIGMAP:
+            self._state = _decoded(decode.state, item, place)
+
+    def owner_kinds(self) -> set[tuple[str, str]]:
+        """The API version and kind of each owner that the jobs seen so far name."""
+        refs = [owner for workload in self.found["Workload"].values() for owner in workload.owners]
+        refs += [pod.owner for pod in self.found["Pod"].values() if pod.owner and pod.may_be_a_job]
+        refs += [owner.parent for owner in self._owners.values() if owner.parent]
+        return {(ref.api_version, ref.kind) for ref in refs if "/" in ref.api_version}
+
+    def _complete_later(self) -> tuple[list[str], list[Finding]]:
+        """Returns the UIDs of the Workloads that stand for Job manifests, and what could not be judged."""
+        workloads, unsubmitted = self.found["Workload"].values(), []
+        owned = {(workload.ref.namespace, owner.name) for workload in workloads for owner in workload.owners}
+        for _, item in self._later:
+            owners = listed_at(item, "metadata", "ownerReferences")
+            owned |= {(item["metadata"]["namespace"], str(at(owner, "name"))) for owner in owners}
+        notes = [partial.unjudged(ref) for ref in self._other_jobs if (ref.namespace, ref.name) not in owned]
+        for place, item in self._later:
+            is_job = item["kind"] == "Job"
+            if not (is_job and (item["metadata"]["namespace"], item["metadata"]["name"]) in owned):
+                workload = normal.completed(normal.workload_of_job(item) if is_job else item, self._priorities)
+                self._keep(workload, _decoded(kueue.workload, workload, place, item))
+                unsubmitted += [workload["metadata"]["uid"]] if is_job else []
+                if (name := normal.priority_class(workload)) and name not in self._priorities:
+                    notes.append(partial.missing_priority(name))
+        return unsubmitted, notes
+
+    def subject(self, live: bool) -> Subject:
+        unsubmitted, notes = self._complete_later()
+
+        def of(kind: str) -> list[Any]:
+            return list(self.found[kind].values())
+
+        queues, workloads = self._configured(of("ClusterQueue"), of("Workload"))
+        if not live:
+            for ref in (ref for workload in workloads for ref in workload.owners if ref.kind in RESTARTABLE):
+                self._owners.setdefault(ref.uid, model.Owner(ref))
+        index = Index(of("Pod"), workloads, self._owners.values())
+        local_queues, flavors = of("LocalQueue"), of("ResourceFlavor")
+        if not live and not local_queues:
+            local_queues, more = partial.local_queues(queues, workloads)
+            notes += more
+        if not live and not flavors:
+            flavors = partial.flavors(queues)
+        snapshot = Snapshot(
+            of("Node"),
+            index,
+            queues,
+            of("Cohort"),
+            local_queues,
+            flavors,
+            of("AdmissionCheck"),
+            state=self._state,
+            schedulers=frozenset({"kueue", "volcano"}),
+            volcano=collecting.assembled(
+                self.found, self._owners.values(), self._volcano_config, self._volcano_version
+            ),
+        )
+        return Subject(snapshot, live, (*self.notes, *notes), tuple(unsubmitted), self._namespaces)
+
+    def _configured(
+        self, queues: list[model.Queue], workloads: list[model.Workload]
+    ) -> tuple[list[model.Queue], list[model.Workload]]:
+        """As Kueue's own configuration changes them, where it is among the inputs."""
+        fair = at(self._kueue_config, "fairSharing")
+        # In v1beta2 the section's presence turns it on.
+        if isinstance(fair, dict) and fair.get("enable", str(self._kueue_config.get("apiVersion")).endswith("2")):
+            queues = [dataclasses.replace(q, policy=dataclasses.replace(q.policy, fair_sharing=True)) for q in queues]
+        excluded = tuple(map(str, listed_at(self._kueue_config, "resources", "excludeResourcePrefixes")))
+
+        def charged(pod_set: model.PodSet) -> model.PodSet:
+            charge = {name: amount for name, amount in pod_set.charge.items() if not name.startswith(excluded)}
+            return dataclasses.replace(pod_set, charge=charge)
+
+        if excluded:
+            workloads = [dataclasses.replace(w, pod_sets=tuple(map(charged, w.pod_sets))) for w in workloads]
+        return queues, workloads
+
+
+def _decoded(convert: Callable[[bytes], T], item: Json, place: str, written: Json | None = None) -> T:
+    try:
+        try:
+            return convert(msgspec.json.encode(item))
+        except msgspec.ValidationError:
+            return convert(msgspec.json.encode(normal.without_nulls(item)))
+    except (ValueError, TypeError, OverflowError, IndexError) as error:
+        written, cause = written or item, str(error)
+        if typed := re.fullmatch(r"(.*) - at `\$\.?(.*)`", cause):
+            cause = f"{typed[2]}: {typed[1].replace('`', '').lower()}"
+        elif field := next((path for path, value in _leaves(written) if cause.startswith(f"{value!r} is not")), None):
+            cause = f"{field}: {cause}"
+        raise BackstopError(f"{place}: {written['kind']} {written['metadata']['name']}: {cause}") from error
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}" if path else str(key)) if key != "metadata" else ()
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _leaves(item, f"{path}[{index}]")
+    else:
+        yield path, value

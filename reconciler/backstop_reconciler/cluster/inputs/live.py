@@ -1,0 +1,132 @@
+"""Lists what the commands need from a live cluster. Nothing is written."""
+
+import json
+from collections.abc import Collection
+
+import msgspec
+
+from backstop_core import names
+from backstop_core.errors import BackstopError
+from backstop_core.kube import ApiError, Kube
+from backstop_core.mirror import pages
+from backstop_reconciler.cluster import discovery, election
+from backstop_reconciler.cluster.cache import CONFIGMAPS, MAX_OWNER_KINDS
+from backstop_reconciler.cluster.inputs.collector import KUEUE_GROUP, Collector
+from backstop_reconciler.model.findings import Finding
+from backstop_reconciler.model.volcano import BATCH, SCHEDULING
+from backstop_reconciler.schedulers.volcano.collecting import GROUP as VOLCANO_GROUP
+
+KUEUE_KINDS = ("ClusterQueue", "LocalQueue", "ResourceFlavor", "Workload")
+KUEUE_CONFIG = "/api/v1/namespaces/kueue-system/configmaps"
+CLOCK_SLACK = 60
+"""Between the leader's clock and this machine's."""
+RIGHTS = {
+    "agent": [("", "nodes", "", "patch"), ("", "nodes/status", "", "patch"), ("", "events", "default", "create")],
+    "reconciler": [
+        ("", "nodes", "", "watch"),
+        ("", "pods", "", "watch"),
+        ("", "pods/status", "", "patch"),
+        ("batch", "jobs", "", "watch"),
+        ("", "configmaps", names.NAMESPACE, "create"),
+        ("authentication.k8s.io", "tokenreviews", "", "create"),
+        (VOLCANO_GROUP, "podgroups", "", "watch"),
+        (KUEUE_GROUP, "clusterqueues", "", "watch"),
+        (KUEUE_GROUP, "workloads", "", "patch"),
+        (KUEUE_GROUP, "workloads", names.NAMESPACE, "create"),
+        (KUEUE_GROUP, "workloads/status", names.NAMESPACE, "patch"),
+        (KUEUE_GROUP, "localqueues", names.NAMESPACE, "create"),
+    ],
+}
+
+
+class Reader:
+    def __init__(self, kube: Kube, volcano_namespace: str = "volcano-system") -> None:
+        self.kube, self.collector, self._volcano_namespace = kube, Collector(), volcano_namespace
+        self.groups: dict[str, list[str]] = {}
+
+    async def read(self, pods: bool = True) -> Collector:
+        self.groups = await discovery.groups(self.kube)
+        await self._list("/api/v1/nodes", optional=pods)
+        await self._list(CONFIGMAPS, optional=True)
+        if versions := self.groups.get(KUEUE_GROUP):
+            root = f"/apis/{KUEUE_GROUP}/{'v1beta2' if 'v1beta2' in versions else 'v1beta1'}"
+            for kind in (*KUEUE_KINDS, "Cohort", "AdmissionCheck"):
+                await self._list(f"{root}/{kind.lower()}s", optional=kind not in KUEUE_KINDS)
+        if pods and VOLCANO_GROUP in self.groups:
+            for path in (f"/apis/{SCHEDULING}/queues", f"/apis/{SCHEDULING}/podgroups", f"/apis/{BATCH}/jobs"):
+                await self._list(path, optional=True)
+            await self._list(f"/api/v1/namespaces/{self._volcano_namespace}/configmaps", optional=True, quiet=True)
+        if pods:
+            await self._list("/api/v1/pods", optional=True)
+            await self._list("/api/v1/namespaces", optional=True, quiet=True)
+            await self._list(KUEUE_CONFIG, optional=True, quiet=True)
+            await self._list_owners()
+        return self.collector
+
+    async def _list(self, path: str, optional: bool, quiet: bool = False) -> None:
+        try:
+            async for page in pages(self.kube, path):
+                kind = {"apiVersion": page.api_version, "kind": page.kind.removesuffix("List")}
+                for raw in page.items or ():
+                    self.collector.add({**kind, **msgspec.json.decode(raw)}, path)
+        except ApiError as error:
+            if not optional or error.status not in (403, 404):
+                raise
+            if error.status == 403 and not quiet:
+                message = f"You may not list {path}, so what depends on it was not checked"
+                self.collector.notes.append(Finding("not-checked", path, message, "Run it with more read access"))
+
+    async def _list_owners(self) -> None:
+        done: set[tuple[str, str]] = set()
+        while (kinds := self.collector.owner_kinds() - done) and len(done) < MAX_OWNER_KINDS:
+            done |= kinds
+            for api_version, kind in sorted(kinds):
+                if plural := await discovery.plural(self.kube, api_version, kind):
+                    await self._list(f"/apis/{api_version}/{plural}", optional=True)
+
+    async def check_leader(self, now: float) -> None:
+        try:
+            lease = await self.kube.get(election.LEASE)
+        except ApiError as error:
+            # It is not installed, or we may not look; the check of our rights says either.
+            if error.status in (403, 404):
+                return
+            raise
+        if not election.holder(lease, now - CLOCK_SLACK):
+            message = "No reconciler holds the Lease, so no job would be recovered"
+            fix = f"See why with: kubectl --namespace {names.NAMESPACE} describe pods"
+            self.collector.notes.append(Finding("reconciler-missing", f"Lease/{names.RECONCILER}", message, fix))
+
+    async def check_rights(self) -> None:
+        """Asks the API server what our service accounts may do. A review stores nothing."""
+        for service, rights in RIGHTS.items():
+            account = f"gpu-backstop-{service}"
+            try:
+                lacking = await self._lacking(account, [r for r in rights if not r[0] or r[0] in self.groups])
+            except ApiError:
+                message = "You may not create SubjectAccessReviews, so our permissions were not checked"
+                self.collector.notes.append(
+                    Finding("not-checked", "permissions", message, "Run it as an administrator")
+                )
+                return
+            if lacking:
+                message = f"It may not {', '.join(lacking)}"
+                fix = "Install gpu-backstop, or apply its RBAC again"
+                self.collector.notes.append(Finding("permission-missing", f"ServiceAccount/{account}", message, fix))
+
+    async def _lacking(self, account: str, rights: Collection[tuple[str, str, str, str]]) -> list[str]:
+        lacking = []
+        for group, name, namespace, verb in rights:
+            resource, _, part = name.partition("/")
+            asked = {"group": group, "resource": resource, "subresource": part, "namespace": namespace, "verb": verb}
+            spec = {"user": f"system:serviceaccount:{names.NAMESPACE}:{account}", "resourceAttributes": asked}
+            reply = await self.kube.request(
+                "POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", {"spec": spec}
+            )
+            if not json.loads(reply)["status"]["allowed"]:
+                lacking.append(f"{verb} {name}")
+        return lacking
+
+    def require_scheduler(self) -> None:
+        if self.groups.keys().isdisjoint((KUEUE_GROUP, VOLCANO_GROUP)):
+            raise BackstopError("this cluster has neither Kueue nor Volcano")

@@ -1,0 +1,1 @@
+"""What is lost across all nodes, the circuit breaker, and grants."""

@@ -1,1 +1,0 @@
-"""Kueue's objects: how we read them, and how we write holds and requeues."""

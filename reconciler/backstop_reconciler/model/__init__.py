@@ -1,0 +1,348 @@
+"""The cluster as the planner sees it: small frozen values, in Kueue's words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from backstop_core import names
+from backstop_core.faults import HealthRecord
+from backstop_core.notices import Ref
+from backstop_core.quantity import Amounts
+from backstop_reconciler.model.stored import Recovery, Unfit
+
+KUEUE = "kueue.x-k8s.io/v1beta2"
+HOST_PORT = "host port "
+"""A host port is modelled as a resource of which every node has one."""
+HOLD_PRIORITY = 2**31 - 1
+KILL_CODES = (137, 143)
+
+
+class FlavorResource(NamedTuple):
+    flavor: str
+    resource: str
+
+
+Usage = Mapping[FlavorResource, int]
+
+
+class Taint(NamedTuple):
+    key: str
+    value: str = ""
+    effect: str = "NoSchedule"
+
+
+class Toleration(NamedTuple):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+
+class Requirement(NamedTuple):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+    on_name: bool = False
+    """It tests the node's name, not a label."""
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    required: tuple[Requirement, ...] = ()
+    any_of: tuple[tuple[Requirement, ...], ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    unknown: str = ""
+    """A rule that the model cannot judge."""
+    extended: tuple[str, ...] = ()
+    """Of a template: the extended resources that it asks for. Its pods may be given tolerations for them."""
+
+
+ANYWHERE = Placement()
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    uid: str
+    labels: Mapping[str, str]
+    capacity: Amounts
+    allocatable: Amounts
+    taints: tuple[Taint, ...] = ()
+    ready: bool = True
+    cordoned: bool = False
+    record: HealthRecord | None = None
+
+    @property
+    def fenced(self) -> bool:
+        return any(taint.key == names.TAINT for taint in self.taints)
+
+    @property
+    def ignored(self) -> bool:
+        return self.labels.get(names.IGNORE_LABEL) == "true"
+
+    @property
+    def ref(self) -> Ref:
+        return Ref("v1", "Node", "", self.name, self.uid)
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    namespace: str
+    name: str
+    uid: str
+    requests: Amounts
+    node: str = ""
+    created: float = 0
+    bound_at: float = 0
+    state: Literal["gated", "live", "terminating", "succeeded", "failed"] = "live"
+    owner: Ref | None = None
+    workload: str = ""
+    """The name of its Workload, where a label or annotation gives it."""
+    placement: Placement = ANYWHERE
+    """Kept only while it is unbound."""
+    unschedulable_since: float | None = None
+    troubled_at: float | None = None
+    """When it last failed, restarted or turned unready."""
+    host_devices: bool = False
+    """It can use the node's NICs with no record at the kubelet."""
+    marked: bool = False
+    """It has the condition DisruptionTarget."""
+    ignored: bool = False
+    group: str = ""
+    """The name of its PodGroup."""
+    shielded: bool = False
+    """It is marked as not preemptable."""
+    critical: bool = False
+    tagged: bool = False
+    """Its controller has been asked to replace it."""
+    accepted: bool = True
+    """Its kubelet has answered. Until then it may still be refused its devices."""
+
+    @property
+    def occupies(self) -> bool:
+        return bool(self.node) and self.state in ("live", "terminating")
+
+    @property
+    def may_be_a_job(self) -> bool:
+        return bool(self.workload or self.group) or any("/" in resource for resource in self.requests)
+
+    @property
+    def placed(self) -> bool:
+        return bool(self.node) and self.state == "live"
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """A Job, JobSet or other object above a pod."""
+
+    ref: Ref
+    parent: Ref | None = None
+    ignored: bool = False
+    dies_unmarked: bool = False
+    """Its pod failure policy fails it when its pods are killed."""
+    saved_by_mark: bool = False
+    """Its pod failure policy ignores a killed pod that is a DisruptionTarget."""
+
+
+@dataclass(frozen=True, slots=True)
+class PodSet:
+    name: str
+    count: int
+    requests: Amounts
+    """What one pod takes of a node."""
+    charge: Amounts
+    """What one pod takes of quota."""
+    placement: Placement = ANYWHERE
+    min_count: int | None = None
+    flavors: Mapping[str, str] = field(default_factory=dict)
+    admitted_count: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    queue: str
+    usage: Usage
+    earmark_for: str = ""
+    """The UID of the Workload for which it keeps freed quota from the backlog."""
+    units: int = 1
+    """Its pod count. With more than one, it can shrink in place."""
+
+    def __str__(self) -> str:
+        return ", ".join(f"{amount} {what.resource}" for what, amount in self.usage.items())
+
+
+class CheckState(NamedTuple):
+    name: str
+    state: str
+    message: str = ""
+    since: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    ref: Ref
+    version: str = ""
+    local_queue: str = ""
+    priority: int = 0
+    created: float = 0
+    pod_sets: tuple[PodSet, ...] = ()
+    active: bool = True
+    deactivated_by_others: bool = False
+    queue: str = ""
+    """The ClusterQueue in which it has quota reserved, if any."""
+    usage: Usage = field(default_factory=dict)
+    reserved_at: float = 0
+    admitted: bool = False
+    evicted_at: float | None = None
+    finished: Literal["", "succeeded", "failed"] = ""
+    deleting: bool = False
+    considered: bool = False
+    """Kueue has written a verdict on it."""
+    owners: tuple[Ref, ...] = ()
+    ignored: bool = False
+    recovery: Recovery | None = None
+    hold: Hold | None = None
+    checks: tuple[CheckState, ...] = ()
+    unfit: Unfit | None = None
+
+    @property
+    def uid(self) -> str:
+        return self.ref.uid
+
+    @property
+    def over(self) -> bool:
+        return bool(self.finished) or self.deleting
+
+    @property
+    def charges(self) -> dict[str, dict[str, int]]:
+        return {pod_set.name: dict(pod_set.charge) for pod_set in self.pod_sets}
+
+    @property
+    def running(self) -> bool:
+        """It has quota, and is not on its way out."""
+        return bool(self.queue) and self.active and self.evicted_at is None and not self.over
+
+    @property
+    def pending(self) -> bool:
+        return not self.queue and self.active and not self.over
+
+    @property
+    def has_quota(self) -> bool:
+        return bool(self.queue) and not self.over
+
+    @property
+    def returns(self) -> bool:
+        """It is active, or we mean to make it so."""
+        return self.active or self.phase != "done"
+
+    @property
+    def is_unusual(self) -> bool:
+        settled = self.running and self.admitted and all(check.state == "Ready" for check in self.checks)
+        return bool(self.recovery or self.unfit or (self.has_quota and not settled))
+
+    @property
+    def demand(self) -> Amounts:
+        found: dict[str, int] = {}
+        for pod_set in self.pod_sets:
+            for name, amount in pod_set.charge.items():
+                found[name] = found.get(name, 0) + amount * pod_set.count
+        return found
+
+    def at_fewest(self) -> "Workload":
+        """With the fewest pods that partial admission would accept."""
+        fewest = (replace(p, count=min(p.count, p.min_count or p.count)) for p in self.pod_sets)
+        return replace(self, pod_sets=tuple(fewest))
+
+    @property
+    def devices(self) -> int:
+        """Its use of extended resources: a stand-in for its GPUs that needs no settings."""
+        return sum(amount for what, amount in self.usage.items() if "/" in what.resource)
+
+    @property
+    def expendability(self) -> tuple[int, float, str]:
+        """Kueue preempts the lowest first."""
+        return self.priority, -self.reserved_at, self.ref.uid
+
+    @property
+    def phase(self) -> str:
+        return self.recovery.phase if self.recovery else "done"
+
+    @property
+    def rank(self) -> tuple[int, float, str]:
+        return -self.priority, self.created, self.uid
+
+
+class Quota(NamedTuple):
+    nominal: int
+    borrowing_limit: int | None = None
+    lending_limit: int | None = None
+
+
+class ResourceGroup(NamedTuple):
+    resources: frozenset[str]
+    flavors: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    reclaim: str = "Never"
+    within_queue: str = "Never"
+    while_borrowing: bool = False
+    borrowing_threshold: int | None = None
+    next_flavor_before_borrowing: bool = False
+    next_flavor_before_preempting: bool = True
+    prefers_preempting: bool = False
+    fair_sharing: bool = False
+    strict_fifo: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """A ClusterQueue. A Cohort is read into the same shape, with only quota, parent and weight."""
+
+    name: str
+    cohort: str = ""
+    quotas: Mapping[FlavorResource, Quota] = field(default_factory=dict)
+    groups: tuple[ResourceGroup, ...] = ()
+    policy: Policy = Policy()
+    weight: float = 1
+    stopped: str = ""
+    """Why it admits nothing."""
+    drains: bool = False
+    """It evicts or cannot keep what it has admitted."""
+    checks: tuple[str, ...] = ()
+    ours: bool = False
+    uid: str = ""
+    namespaces: tuple[Requirement, ...] | None = ()
+    """Which it admits from. None matches no namespace."""
+
+    @property
+    def ref(self) -> Ref:
+        return Ref(KUEUE, "ClusterQueue", "", self.name, self.uid)
+
+
+@dataclass(frozen=True, slots=True)
+class LocalQueue:
+    ref: Ref
+    queue: str
+    stopped: bool = False
+    ours: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Flavor:
+    name: str
+    labels: Mapping[str, str] = field(default_factory=dict)
+    taints: tuple[Taint, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    topology: bool = False
+
+    def covers(self, labels: Mapping[str, str]) -> bool:
+        return self.labels.items() <= labels.items()
+
+
+@dataclass(frozen=True, slots=True)
+class AdmissionCheck:
+    ref: Ref
+    ours: bool
+    active: bool

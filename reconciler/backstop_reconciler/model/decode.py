@@ -1,0 +1,205 @@
+"""Nodes, pods, their owners and our state, from JSON into the model."""
+
+import sys
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+from backstop_core import names, quantity
+from backstop_core.faults import decode_record
+from backstop_reconciler import model
+from backstop_reconciler.model import stored, wire
+from backstop_reconciler.model.wire import Condition, Meta, Quantity, Wire
+
+WORKLOAD_NAME_KEYS = (
+    "kueue.x-k8s.io/workload",
+    "kueue.x-k8s.io/prebuilt-workload-name",
+    "kueue.x-k8s.io/pod-group-name",
+)
+CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
+
+
+class _NodeSpec(Wire, frozen=True):
+    taints: tuple[wire.Rule, ...] = ()
+    unschedulable: bool = False
+
+
+class _NodeStatus(Wire, frozen=True):
+    capacity: dict[str, Quantity] = {}
+    allocatable: dict[str, Quantity] = {}
+    conditions: tuple[Condition, ...] = ()
+
+
+class _Node(Wire, frozen=True):
+    metadata: Meta
+    spec: _NodeSpec = _NodeSpec()
+    status: _NodeStatus = _NodeStatus()
+
+
+def node(raw: bytes) -> model.Node:
+    item = msgspec.json.decode(raw, type=_Node)
+    meta, status = item.metadata, item.status
+    return model.Node(
+        sys.intern(meta.name),
+        meta.uid,
+        {sys.intern(key): sys.intern(value) for key, value in meta.labels.items()},
+        wire.shared(tuple(quantity.parse_all(status.capacity).items())),
+        wire.shared(tuple(quantity.parse_all(status.allocatable).items())),
+        wire.taints(item.spec.taints),
+        ready=wire.condition(status.conditions, "Ready") is not None,
+        cordoned=item.spec.unschedulable,
+        record=decode_record(meta.annotations.get(names.HEALTH_ANNOTATION)),
+    )
+
+
+class _Run(Wire, frozen=True):
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    exit_code: int = 0
+
+
+class _ContainerState(Wire, frozen=True):
+    running: _Run | None = None
+    terminated: _Run | None = None
+
+
+class _ContainerStatus(Wire, frozen=True):
+    state: _ContainerState = _ContainerState()
+    last_state: _ContainerState = _ContainerState()
+    restart_count: int = 0
+
+
+class _PodStatus(Wire, frozen=True):
+    phase: str = ""
+    conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[_ContainerStatus, ...] = ()
+
+    def troubles(self) -> Iterator[float]:
+        """When the pod failed, restarted or turned unready; for ever if it does not say when."""
+        started = 0.0
+        for container in self.container_statuses:
+            began = wire.seconds(container.state.running.started_at) if container.state.running else 0
+            started = max(started, began)
+            ends = [run for run in (container.state.terminated, container.last_state.terminated) if run]
+            yield from (wire.seconds(run.finished_at) or float("inf") for run in ends if run.exit_code)
+            if container.restart_count and not ends:
+                yield began or float("inf")
+        unready = wire.condition(self.conditions, "Ready", "False")
+        if self.phase == "Failed":
+            yield (unready and unready.since) or float("inf")
+        elif self.phase == "Running" and unready and started and unready.since > started:
+            yield unready.since
+
+
+class _Pod(Wire, frozen=True):
+    metadata: Meta
+    spec: wire.PodSpec
+    status: _PodStatus = _PodStatus()
+
+
+def pod(raw: bytes) -> model.Pod:
+    item = msgspec.json.decode(raw, type=_Pod)
+    meta, spec, status = item.metadata, item.spec, item.status
+    state: Literal["gated", "live", "terminating", "succeeded", "failed"] = "live"
+    if status.phase in ("Succeeded", "Failed"):
+        state = "failed" if status.phase == "Failed" else "succeeded"
+    elif meta.deletion_timestamp or spec.scheduling_gates:
+        state = "terminating" if meta.deletion_timestamp else "gated"
+    bound = wire.condition(status.conditions, "PodScheduled")
+    refused = wire.condition(status.conditions, "PodScheduled", "False")
+    hints = (source.get(key) for key in WORKLOAD_NAME_KEYS for source in (meta.annotations, meta.labels))
+    created = wire.seconds(meta.creation_timestamp)
+    group = meta.annotations.get("scheduling.k8s.io/group-name", "")
+    return model.Pod(
+        sys.intern(meta.namespace),
+        meta.name,
+        meta.uid,
+        spec.requests(),
+        sys.intern(spec.node_name),
+        created,
+        bound_at=bound.since if bound else created,
+        state=state,
+        owner=meta.controller,
+        workload=next(filter(None, hints), ""),
+        # A PodGroup has no template, so its pods stand for their replacements.
+        placement=model.ANYWHERE if spec.node_name and not group else spec.placement(),
+        unschedulable_since=refused.since if refused and refused.reason == "Unschedulable" else None,
+        # A pod that was told to stop is not in trouble, however it exits.
+        troubled_at=None if meta.deletion_timestamp else max(status.troubles(), default=None),
+        host_devices=spec.host_network or any(c.security_context.privileged for c in spec.containers),
+        marked=wire.condition(status.conditions, "DisruptionTarget") is not None,
+        ignored=meta.ignored,
+        group=group,
+        shielded=is_shielded(meta),
+        critical=meta.namespace == "kube-system" or spec.priority_class_name in CRITICAL_CLASSES,
+        tagged=names.OUT_OF_SYNC in meta.annotations,
+        accepted=status.phase != "Pending" or bool(status.container_statuses),
+    )
+
+
+def is_shielded(meta: Meta) -> bool:
+    """Anything but one of Go's words for true counts as false."""
+    key = "volcano.sh/preemptable"
+    return meta.annotations.get(key, meta.labels.get(key, "true")) not in ("1", "t", "T", "true", "True", "TRUE")
+
+
+class _ExitCodes(Wire, frozen=True):
+    operator: str
+    values: tuple[int, ...] = ()
+
+
+class _OnCondition(Wire, frozen=True):
+    type: str
+    status: str = "True"
+
+
+class _FailureRule(Wire, frozen=True):
+    action: str
+    on_exit_codes: _ExitCodes | None = None
+    on_pod_conditions: tuple[_OnCondition, ...] | None = None
+
+    def matches(self, exit_code: int, marked: bool) -> bool:
+        if self.on_exit_codes:
+            return (exit_code in self.on_exit_codes.values) == (self.on_exit_codes.operator == "In")
+        return marked and _OnCondition("DisruptionTarget") in (self.on_pod_conditions or ())
+
+
+class _FailurePolicy(Wire, frozen=True):
+    rules: tuple[_FailureRule, ...] = ()
+
+    def actions(self, marked: bool) -> set[str]:
+        """What the policy does about a killed pod. The first rule that matches decides."""
+        return {next((r.action for r in self.rules if r.matches(code, marked)), "Count") for code in model.KILL_CODES}
+
+
+class _OwnerSpec(Wire, frozen=True):
+    pod_failure_policy: _FailurePolicy = _FailurePolicy()
+
+
+class _Owner(Wire, frozen=True):
+    metadata: Meta
+    spec: _OwnerSpec = _OwnerSpec()
+
+
+def owner(api_version: str, kind: str, raw: bytes) -> model.Owner:
+    item = msgspec.json.decode(raw, type=_Owner)
+    policy = item.spec.pod_failure_policy
+    unmarked = policy.actions(marked=False)
+    return model.Owner(
+        item.metadata.ref(api_version, kind),
+        item.metadata.controller,
+        item.metadata.ignored,
+        dies_unmarked=bool(unmarked & {"FailJob", "FailIndex"}),
+        saved_by_mark=policy.actions(marked=True) == {"Ignore"} != unmarked,
+    )
+
+
+class _ConfigMap(Wire, frozen=True):
+    data: dict[str, str] = {}
+
+
+def state(raw: bytes) -> stored.State:
+    text = msgspec.json.decode(raw, type=_ConfigMap).data.get(stored.STATE_KEY)
+    return stored.decode(text, stored.State) or stored.State(stored.VERSION)

@@ -1,0 +1,125 @@
+"""What the doctor is given and what it finds. docs/findings.md is generated from CODES."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from backstop_reconciler.model.snapshot import Snapshot
+
+Severity = Literal["error", "warning", "info"]
+
+CODES: dict[str, tuple[Severity, str]] = {
+    "reclaim-disabled": ("warning", "A queue lends its GPUs, and `reclaimWithinCohort: Never` cannot take them back."),
+    "reclaim-defeated-by-priority": ("warning", "With `LowerPriority`, borrowers rank no lower than the owner's jobs."),
+    "owner-borrows": (
+        "warning",
+        "A queue owns GPUs but borrows CPU, memory or another resource, and Kueue does not reclaim for a borrower.",
+    ),
+    "exceeds-quota": ("warning", "A Workload asks for what its queue could not give even if all else were idle."),
+    "quota-unbacked": ("warning", "A flavor has more GPU quota than healthy nodes have GPUs, net of our holds."),
+    "quota-not-released": ("warning", "A Workload was evicted long ago and still has its quota."),
+    "pod-fits-no-node": ("error", "A pod would not fit on any healthy node, even one with no other job."),
+    "no-room-on-nodes": ("warning", "Kueue admits, or has admitted, a Workload whose pods have no room."),
+    "cohort-field-ignored": ("error", "A manifest names its cohort by another API version's field, so it joins none."),
+    "old-field-value": ("error", "A v1beta2 manifest says `Borrow` or `Preempt`, which the API server refuses."),
+    "invalid-field": ("error", "A queue's manifest has a misspelt key or a value that the API server refuses."),
+    "cohort-cycle": ("error", "Cohorts are their own ancestors. In files this is bad input, exit 2."),
+    "queue-missing": ("error", "A Workload's LocalQueue, or a LocalQueue's ClusterQueue, does not exist."),
+    "flavor-missing": ("error", "A ClusterQueue names a ResourceFlavor that does not exist."),
+    "queue-admits-nothing": ("warning", "A ClusterQueue is stopped or inactive, or has no `namespaceSelector`."),
+    "would-not-survive": ("warning", "A GPU job would be destroyed by a requeue, so it would only be reported."),
+    "flavor-tolerates-fence": ("warning", "A flavor's tolerations let its pods land on fenced nodes."),
+    "agent-missing": ("warning", "GPU nodes have never had an agent."),
+    "reconciler-missing": ("error", "gpu-backstop is installed, but no reconciler leads."),
+    "permission-missing": ("error", "One of our service accounts lacks a right that it needs."),
+    "bad-settings": ("error", "Our ConfigMap is invalid. The services run on the last good settings."),
+    "volcano-config-invalid": ("error", "The scheduler's configuration does not parse, or names an unknown action."),
+    "volcano-queue-missing": ("error", "A PodGroup or job names a Queue that does not exist."),
+    "volcano-no-reclaim-action": ("warning", "`reclaim` is not among the scheduler's actions."),
+    "volcano-never-starves": ("warning", "No plugin says when a job starves, so `reclaim` serves no one."),
+    "volcano-not-reclaimable": ("warning", "A Queue is over its share of GPUs, and has `reclaimable: false`."),
+    "volcano-queue-closed": ("warning", "A waiting gang's Queue is not open."),
+    "volcano-overcommit-gate": ("warning", "`overcommit` keeps a gang within its share from being enqueued."),
+    "volcano-gang-veto": ("warning", "`gang` withholds the victims, and no later tier offers them."),
+    "volcano-idle-ignored": ("warning", "A gang needs both idle and reclaimed nodes, and `reclaim` uses no idle one."),
+    "volcano-wrong-switch": ("warning", "`enablePreemptable` was set where `enableReclaimable` is needed."),
+    "volcano-deserved-hole": ("warning", "The claimant's `deserved` lacks a resource that its pods ask for."),
+    "volcano-victim-deserved-hole": ("warning", "The borrower's `deserved` has no GPU key, which protects its pods."),
+    "volcano-deserved-ignored": ("warning", "Queues set `deserved`, but `capacity` is not in use."),
+    "volcano-deserved-bypassed": ("warning", "`conformance` alone picks victims, whatever they deserve."),
+    "volcano-unknown-resource": ("warning", "A Queue names a resource, such as `mem`, that the scheduler drops."),
+    "volcano-unknown-switch": ("warning", "A plugin has a misspelt switch, which the scheduler ignores."),
+    "volcano-version-assumed": ("info", "Volcano's version is not known."),
+    "accelerators-assumed": ("info", "No queue has a resource named in `accelerators`, so extended resources count."),
+    "not-checked": ("info", "Something could not be read, so part of the check was left out."),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Patch:
+    """A JSON patch for one cluster-scoped object."""
+
+    kind: str
+    name: str
+    patch: tuple[Mapping[str, Any], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    code: str
+    object: str
+    message: str
+    fix: str
+    patches: tuple[Patch, ...] = ()
+    """The fix, where a machine can apply it."""
+
+    @property
+    def severity(self) -> Severity:
+        return CODES[self.code][0]
+
+
+@dataclass(frozen=True, slots=True)
+class Pending:
+    workload: str
+    outcome: Literal["fits", "reclaims", "blocked"]
+    """What the scheduler alone would do."""
+    victims: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Guarantee:
+    """What a failure under a queue's largest guaranteed job would lead to."""
+
+    queue: str
+    outcome: Literal["recovers", "waits", "left-alone", "idle"]
+    message: str
+    workload: str = ""
+    node: str = ""
+    victims: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    findings: tuple[Finding, ...] = ()
+    pending: tuple[Pending, ...] = ()
+    guarantees: tuple[Guarantee, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    snapshot: Snapshot
+    live: bool = False
+    notes: tuple[Finding, ...] = ()
+    """Found while reading."""
+    unsubmitted: tuple[str, ...] = ()
+    """UIDs of the Workloads that stand for Job manifests, in the order given."""
+    namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """Labels by name."""
+
+    @property
+    def knows_pods(self) -> bool:
+        """Whether it can be told how full the nodes are."""
+        index = self.snapshot.index
+        unread = any(note.object == "/api/v1/pods" for note in self.notes)
+        return bool(self.snapshot.nodes) and not unread and (self.live or bool(index.pods) or not index.rosters)

@@ -1,0 +1,26 @@
+"""All that the planner knows of the cluster at one moment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from backstop_reconciler.model import AdmissionCheck, Flavor, LocalQueue, Node, Queue
+from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.stored import VERSION, State
+from backstop_reconciler.model.volcano import Volcano
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    nodes: Sequence[Node] = ()
+    index: Index = field(default_factory=Index)
+    queues: Sequence[Queue] = ()
+    cohorts: Sequence[Queue] = ()
+    local_queues: Sequence[LocalQueue] = ()
+    flavors: Sequence[Flavor] = ()
+    checks: Sequence[AdmissionCheck] = ()
+    deleted_nodes: Sequence[tuple[Node, float]] = ()
+    """Those that this process saw go, and when."""
+    state: State = field(default_factory=lambda: State(VERSION))
+    schedulers: frozenset[str] = frozenset({"kueue"})
+    """Those whose objects here are current."""
+    volcano: Volcano | None = None

@@ -1,0 +1,81 @@
+"""Whether a job survives being deactivated, and what must be done first so that it does."""
+
+from dataclasses import dataclass
+
+from backstop_core import names
+from backstop_reconciler.model import Pod, Workload
+from backstop_reconciler.schedulers.kueue.view import View
+
+KUBEFLOW = frozenset({"JAXJob", "MPIJob", "PaddleJob", "PyTorchJob", "TFJob", "XGBoostJob"})
+RESTARTABLE = KUBEFLOW | (
+    {"Job", "JobSet", "TrainJob", "AppWrapper", "StatefulSet", "LeaderWorkerSet", "RayCluster", "RayJob", "RayService"}
+)
+"""Kinds that make their pods anew when Kueue admits them again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Survival:
+    code: str = ""
+    """Why we leave it alone, if we do."""
+    why: str = ""
+    marks: tuple[Pod, ...] = ()
+    """Pods to mark DisruptionTarget first."""
+    replaced_by: str = ""
+    """If deactivation deletes the Workload: the UID of the owner that makes another."""
+
+
+def assess(view: View, workload: Workload) -> Survival:
+    pods, seen = list(view.pods_of[workload.uid]), view.index.owners
+    starts = {*(owner for owner in workload.owners if owner.kind != "Pod"), *(pod.owner for pod in pods)}
+    chain = sorted({ref for start in starts for ref in view.index.chain(start)}, key=lambda ref: ref.uid)
+    owners = [seen[ref.uid] for ref in chain if ref.uid in seen]
+    if workload.ignored or any(item.ignored for item in pods) or any(owner.ignored for owner in owners):
+        return Survival("OptedOut", f"it has the label {names.IGNORE_LABEL}")
+    kinds = RESTARTABLE | set(view.settings.recovery.restartable_kinds)
+    if unseen := [ref for ref in chain if ref.uid not in seen and ref.kind in kinds]:
+        return Survival("OwnerUnknown", f"its {unseen[0].kind} {unseen[0].name} cannot be read")
+
+    saved = {owner.ref.uid for owner in owners if owner.saved_by_mark}
+    marks = tuple(pod for pod in pods if pod.placed and not pod.marked and pod.owner and pod.owner.uid in saved)
+    controllers = {pod.owner for pod in pods if pod.state not in ("succeeded", "failed")}
+    recreated = bool(controllers) and all(c and c.kind in kinds | {"ReplicaSet"} for c in controllers)
+    alone = len(workload.owners) == 1 and workload.owners[0].kind == "Pod" and not _is_group(workload, pods)
+    replaced_by = next((c.uid for c in controllers if c), workload.uid) if alone else ""
+
+    if doomed := [owner for owner in owners if owner.dies_unmarked and not owner.saved_by_mark]:
+        why = (
+            f"the podFailurePolicy of Job {doomed[0].ref.name} fails it when its pods are killed; "
+            "put an Ignore rule for the condition DisruptionTarget first"
+        )
+    elif any(owner.kind in kinds for owner in workload.owners) or (
+        recreated and all(owner.kind == "Pod" for owner in workload.owners)
+    ):
+        why = ""
+    elif strange := [ref for ref in chain if ref.kind not in kinds]:
+        why = f"it is not known whether a {strange[0].kind} makes its pods again (see recovery.restartableKinds)"
+    else:
+        why = "nothing would make its pods again"
+    if why and not view.settings.recovery.allow_destructive:
+        return Survival("WouldNotSurvive", why)
+    return Survival(marks=marks, replaced_by=replaced_by)
+
+
+def lingering(view: View, workload: Workload) -> Pod | None:
+    """A pod that must be gone before its job resumes.
+
+    Kubeflow takes a killed pod that it still finds for a failure of the job. A kind that we do not know may too.
+    """
+    if all(owner.kind == "Pod" for owner in workload.owners):
+        return None
+    unknown = set(view.settings.recovery.restartable_kinds) - RESTARTABLE
+    found = (
+        pod
+        for pod in view.pods_of[workload.uid]
+        if pod.owner and (pod.owner.kind in KUBEFLOW or (pod.occupies and pod.owner.kind in unknown))
+    )
+    return min(found, key=lambda pod: pod.name, default=None)
+
+
+def _is_group(workload: Workload, pods: list[Pod]) -> bool:
+    """Kueue names the Workload of a lone pod itself; a group's is named by the user."""
+    return len(pods) > 1 or not workload.ref.name.startswith("pod-")

@@ -1,1 +1,0 @@
-"""What `status`, `explain` and `drill` say, as values."""

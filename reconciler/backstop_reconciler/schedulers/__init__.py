@@ -1,0 +1,1 @@
+"""One folder for each scheduler. `base.py` says what each must provide."""

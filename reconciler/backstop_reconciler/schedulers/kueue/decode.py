@@ -1,0 +1,359 @@
+"""Kueue's v1beta2 objects, from JSON into the model."""
+
+from collections import Counter
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+from backstop_core import names, quantity
+from backstop_reconciler import model
+from backstop_reconciler.model import KUEUE, FlavorResource, stored, wire
+from backstop_reconciler.model.wire import Condition, Meta, Quantity, Wire
+
+HOLD_ANNOTATION = "gpu-backstop/hold"
+FOR_DEFAULT = "gpu-backstop-default"
+"""Our LocalQueue for a ClusterQueue named default. Under that name, Kueue would queue our own pods in it."""
+
+
+class StoredHold(msgspec.Struct, rename="camel", omit_defaults=True):
+    version: int
+    usage: list[tuple[str, str, int]]
+    earmark_for: str = ""
+
+
+class _Manager(Wire, frozen=True):
+    manager: str = ""
+    fields_v1: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+class _WorkloadMeta(Meta, frozen=True):
+    managed_fields: tuple[_Manager, ...] = ()
+
+
+class _Template(Wire, frozen=True):
+    spec: wire.PodSpec = wire.PodSpec()
+
+
+class _TopologyRequest(Wire, frozen=True):
+    required: str = ""
+    pod_set_slice_required_topology: str = ""
+
+
+class _PodSet(Wire, frozen=True):
+    name: str = "main"
+    count: int = 1
+    min_count: int | None = None
+    template: _Template = _Template()
+    topology_request: _TopologyRequest = _TopologyRequest()
+
+
+class _WorkloadSpec(Wire, frozen=True):
+    pod_sets: tuple[_PodSet, ...] = ()
+    queue_name: str = ""
+    priority: int = 0
+    active: bool = True
+
+
+class _Assignment(Wire, frozen=True):
+    name: str = "main"
+    count: int | None = None
+    flavors: dict[str, str] = {}
+    resource_usage: dict[str, Quantity] = {}
+
+
+class _Admission(Wire, frozen=True):
+    cluster_queue: str
+    pod_set_assignments: tuple[_Assignment, ...] = ()
+
+
+class _Reclaimable(Wire, frozen=True):
+    name: str
+    count: int
+
+
+class _Requested(Wire, frozen=True):
+    name: str
+    resources: dict[str, Quantity] = {}
+
+
+class _CheckState(Wire, frozen=True):
+    name: str
+    state: str = "Pending"
+    message: str = ""
+    last_transition_time: datetime | None = None
+
+
+class _WorkloadStatus(Wire, frozen=True):
+    admission_checks: tuple[_CheckState, ...] = ()
+    admission: _Admission | None = None
+    conditions: tuple[Condition, ...] = ()
+    reclaimable_pods: tuple[_Reclaimable, ...] = ()
+    resource_requests: tuple[_Requested, ...] = ()
+
+
+class _Workload(Wire, frozen=True):
+    metadata: _WorkloadMeta
+    spec: _WorkloadSpec
+    status: _WorkloadStatus = _WorkloadStatus()
+
+
+def _pod_set(
+    spec: _PodSet, status: _WorkloadStatus, admission: _Admission | None, remembered: dict[str, dict[str, int]]
+) -> model.PodSet:
+    done = next((entry.count for entry in status.reclaimable_pods if entry.name == spec.name), 0)
+    count = max(0, spec.count - done)
+    assigned = next((a for a in admission.pod_set_assignments if a.name == spec.name), None) if admission else None
+    asked = next((entry for entry in status.resource_requests if entry.name == spec.name), None)
+    admitted = None
+
+    def per_pod(total: dict[str, Quantity], pods: int) -> dict[str, int]:
+        return {name: amount // max(pods, 1) for name, amount in quantity.parse_all(total).items()}
+
+    # Kueue's own figures come first: its configuration may drop or transform resources.
+    if assigned:
+        reserved = spec.count if assigned.count is None else assigned.count
+        charge, admitted = per_pod(assigned.resource_usage, reserved), min(reserved, count)
+    elif spec.name in remembered:
+        charge = remembered[spec.name]
+    else:
+        charge = per_pod(asked.resources, count) if asked else spec.template.spec.charge()
+    topology = spec.topology_request
+    unknown = "a required topology" if topology.required or topology.pod_set_slice_required_topology else ""
+    pod = spec.template.spec
+    flavors = assigned.flavors if assigned else {}
+    return model.PodSet(
+        spec.name, count, pod.requests(), charge, pod.template_placement(unknown), spec.min_count, flavors, admitted
+    )
+
+
+def _hold(item: _Workload) -> model.Hold | None:
+    if item.metadata.namespace != names.NAMESPACE or names.HOLD_LABEL not in item.metadata.labels:
+        return None
+    try:
+        found = msgspec.json.decode(item.metadata.annotations.get(HOLD_ANNOTATION, ""), type=StoredHold)
+    except msgspec.DecodeError:
+        found = StoredHold(stored.VERSION, [])
+    units, given_back = (item.spec.pod_sets[0].count, sum(entry.count for entry in item.status.reclaimable_pods))
+    usage = {FlavorResource(flavor, resource): amount - given_back for flavor, resource, amount in found.usage}
+    queue = "default" if item.spec.queue_name == FOR_DEFAULT else item.spec.queue_name
+    return model.Hold(queue, usage, found.earmark_for, units)
+
+
+def _owns_active(fields: bytes) -> bool:
+    # A label of a pod template may have the same name.
+    return b'"f:active"' in fields and "f:active" in msgspec.json.decode(fields).get("f:spec", {})
+
+
+def workload(raw: bytes) -> model.Workload:
+    item = msgspec.json.decode(raw, type=_Workload)
+    meta, spec, status = item.metadata, item.spec, item.status
+    reserved, evicted, ended = (
+        wire.condition(status.conditions, kind) for kind in ("QuotaReserved", "Evicted", "Finished")
+    )
+    admission = status.admission if reserved and not ended else None
+    recovery = stored.decode(meta.annotations.get(names.RECOVERY_ANNOTATION), stored.Recovery)
+    unfit = stored.decode(meta.annotations.get(names.UNFIT_ANNOTATION), stored.Unfit)
+    remembered = unfit.charges if unfit and unfit.waiting else recovery.charges if recovery else {}
+    pod_sets = tuple(_pod_set(pod_set, status, admission, remembered) for pod_set in spec.pod_sets)
+    usage: Counter[FlavorResource] = Counter()
+    for pod_set in pod_sets:
+        for resource, flavor in pod_set.flavors.items():
+            usage[FlavorResource(flavor, resource)] += pod_set.charge.get(resource, 0) * (pod_set.admitted_count or 0)
+    finished: Literal["", "succeeded", "failed"] = ""
+    if ended:
+        finished = "failed" if ended.reason == "Failed" else "succeeded"
+    # The API server records who last set each field, which outlasts our own restarts.
+    others = not spec.active and any(
+        entry.manager != names.FIELD_MANAGER and _owns_active(bytes(entry.fields_v1)) for entry in meta.managed_fields
+    )
+    return model.Workload(
+        meta.ref(KUEUE, "Workload"),
+        meta.resource_version,
+        spec.queue_name,
+        spec.priority,
+        wire.seconds(meta.creation_timestamp),
+        pod_sets,
+        spec.active,
+        others,
+        queue=admission.cluster_queue if admission else "",
+        usage=dict(+usage),
+        reserved_at=reserved.since if reserved else 0,
+        admitted=wire.condition(status.conditions, "Admitted") is not None,
+        evicted_at=evicted.since if evicted else None,
+        finished=finished,
+        deleting=meta.deletion_timestamp is not None,
+        considered=any(found.type == "QuotaReserved" for found in status.conditions),
+        owners=meta.owners,
+        ignored=meta.ignored,
+        recovery=recovery,
+        hold=_hold(item),
+        checks=tuple(
+            model.CheckState(check.name, check.state, check.message, wire.seconds(check.last_transition_time))
+            for check in status.admission_checks
+        ),
+        unfit=unfit,
+    )
+
+
+class _ResourceQuota(Wire, frozen=True):
+    name: str
+    nominal_quota: Quantity = 0
+    borrowing_limit: Quantity | None = None
+    lending_limit: Quantity | None = None
+
+    def quota(self) -> model.Quota:
+        limits = (self.borrowing_limit, self.lending_limit)
+        parsed = (None if limit is None else quantity.parse(self.name, limit) for limit in limits)
+        return model.Quota(quantity.parse(self.name, self.nominal_quota), *parsed)
+
+
+class _FlavorQuotas(Wire, frozen=True):
+    name: str
+    resources: tuple[_ResourceQuota, ...] = ()
+
+
+class _Group(Wire, frozen=True):
+    covered_resources: tuple[str, ...] = ()
+    flavors: tuple[_FlavorQuotas, ...] = ()
+
+
+class _Borrowing(Wire, frozen=True):
+    policy: str = "Never"
+    max_priority_threshold: int | None = None
+
+
+class _Preemption(Wire, frozen=True):
+    reclaim_within_cohort: str = "Never"
+    within_cluster_queue: str = "Never"
+    borrow_within_cohort: _Borrowing = _Borrowing()
+
+
+class _Fungibility(Wire, frozen=True):
+    when_can_borrow: str = "MayStopSearch"
+    when_can_preempt: str = "TryNextFlavor"
+    preference: str = ""
+
+
+class _FairSharing(Wire, frozen=True):
+    weight: Quantity = 1
+
+
+class _Named(Wire, frozen=True):
+    name: str
+
+
+class _Checks(Wire, frozen=True):
+    admission_checks: tuple[_Named, ...] = ()
+
+
+class _Selector(Wire, frozen=True):
+    match_labels: dict[str, str] = {}
+    match_expressions: tuple[wire.Expression, ...] = ()
+
+    def requirements(self) -> tuple[model.Requirement, ...]:
+        exact = (model.Requirement(key, "In", (value,)) for key, value in self.match_labels.items())
+        return (*exact, *(model.Requirement(e.key, e.operator, e.values) for e in self.match_expressions))
+
+
+class _QueueSpec(Wire, frozen=True):
+    namespace_selector: _Selector | None = None
+    cohort_name: str = ""
+    parent_name: str = ""
+    resource_groups: tuple[_Group, ...] = ()
+    preemption: _Preemption = _Preemption()
+    flavor_fungibility: _Fungibility = _Fungibility()
+    fair_sharing: _FairSharing = _FairSharing()
+    queueing_strategy: str = ""
+    stop_policy: str = "None"
+    admission_checks_strategy: _Checks = _Checks()
+    cluster_queue: str = ""
+    controller_name: str = ""
+
+
+class _QueueStatus(Wire, frozen=True):
+    conditions: tuple[Condition, ...] = ()
+    fair_sharing: wire.Opaque | None = None
+
+
+class _Queue(Wire, frozen=True):
+    metadata: Meta
+    spec: _QueueSpec = _QueueSpec()
+    status: _QueueStatus = _QueueStatus()
+
+
+def queue(raw: bytes) -> model.Queue:
+    """A ClusterQueue or a Cohort."""
+    item = msgspec.json.decode(raw, type=_Queue)
+    meta, spec = item.metadata, item.spec
+    preemption, fungibility = spec.preemption, spec.flavor_fungibility
+    policy = model.Policy(
+        preemption.reclaim_within_cohort,
+        preemption.within_cluster_queue,
+        preemption.borrow_within_cohort.policy != "Never",
+        preemption.borrow_within_cohort.max_priority_threshold,
+        fungibility.when_can_borrow == "TryNextFlavor",
+        fungibility.when_can_preempt == "TryNextFlavor",
+        fungibility.preference == "PreemptionOverBorrowing",
+        # Kueue's configuration is not in the API, but it reports a share only when fair sharing is on.
+        fair_sharing=item.status.fair_sharing is not None,
+        strict_fifo=spec.queueing_strategy == "StrictFIFO",
+    )
+    inactive = wire.condition(item.status.conditions, "Active", "False")
+    stopped = f"stopPolicy {spec.stop_policy}" if spec.stop_policy != "None" else inactive.reason if inactive else ""
+    return model.Queue(
+        meta.name,
+        spec.cohort_name or spec.parent_name,
+        {
+            FlavorResource(flavor.name, resource.name): resource.quota()
+            for group in spec.resource_groups
+            for flavor in group.flavors
+            for resource in flavor.resources
+        },
+        tuple(
+            model.ResourceGroup(frozenset(group.covered_resources), tuple(f.name for f in group.flavors))
+            for group in spec.resource_groups
+        ),
+        policy,
+        float(quantity.exact(spec.fair_sharing.weight)),
+        stopped,
+        drains=spec.stop_policy == "HoldAndDrain" or meta.deletion_timestamp is not None,
+        checks=tuple(check.name for check in spec.admission_checks_strategy.admission_checks),
+        ours=names.HOLD_LABEL in meta.labels,
+        uid=meta.uid,
+        namespaces=spec.namespace_selector.requirements() if spec.namespace_selector else None,
+    )
+
+
+def local_queue(raw: bytes) -> model.LocalQueue:
+    item = msgspec.json.decode(raw, type=_Queue)
+    meta = item.metadata
+    ours = meta.namespace == names.NAMESPACE and names.HOLD_LABEL in meta.labels
+    return model.LocalQueue(
+        meta.ref(KUEUE, "LocalQueue"), item.spec.cluster_queue, item.spec.stop_policy != "None", ours
+    )
+
+
+def admission_check(raw: bytes) -> model.AdmissionCheck:
+    item = msgspec.json.decode(raw, type=_Queue)
+    ours, active = item.spec.controller_name == names.NODE_FIT, wire.condition(item.status.conditions, "Active")
+    return model.AdmissionCheck(item.metadata.ref(KUEUE, "AdmissionCheck"), ours, active is not None)
+
+
+class _FlavorSpec(Wire, frozen=True):
+    node_labels: dict[str, str] = {}
+    node_taints: tuple[wire.Rule, ...] = ()
+    tolerations: tuple[wire.Rule, ...] = ()
+    topology_name: str = ""
+
+
+class _Flavor(Wire, frozen=True):
+    metadata: Meta
+    spec: _FlavorSpec = _FlavorSpec()
+
+
+def flavor(raw: bytes) -> model.Flavor:
+    item = msgspec.json.decode(raw, type=_Flavor)
+    spec = item.spec
+    rules = wire.taints(spec.node_taints), wire.tolerations(spec.tolerations)
+    return model.Flavor(item.metadata.name, spec.node_labels, *rules, bool(spec.topology_name))

@@ -1,0 +1,87 @@
+"""What is wrong between quota, nodes and the jobs on them."""
+
+from collections.abc import Iterator, Mapping
+
+from backstop_core import names
+from backstop_core.text import listed
+from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model import FlavorResource, Workload
+from backstop_reconciler.model.findings import Finding
+from backstop_reconciler.model.index import NOBODY, VACANT
+from backstop_reconciler.placement import fit
+from backstop_reconciler.recovery import survival
+from backstop_reconciler.schedulers.kueue.doctor import fixes
+from backstop_reconciler.schedulers.kueue.holds import capacity
+from backstop_reconciler.schedulers.kueue.quota.ledger import Ledger
+from backstop_reconciler.schedulers.kueue.view import View
+
+CHECK_NODES = f"Add the admission check {names.NODE_FIT} to its ClusterQueue, or a hostname-only Topology to the flavor"
+
+
+def unbacked(view: View, losses: Mapping[str, Loss], ledger: Ledger) -> Iterator[Finding]:
+    resources = {what.resource for account in view.tree.accounts() for what in view.gpu_usage(account.total)}
+    for pool in capacity.pools(view, losses, (), resources) if view.nodes and resources else ():
+        whats = [FlavorResource(flavor, pool.resource) for flavor in pool.flavors]
+        held = sum(w.usage.get(what, 0) for w in view.holds if w.hold and not w.hold.earmark_for for what in whats)
+        excess = pool.quota - pool.usable - held
+        if excess > 0 and set(pool.flavors).isdisjoint(view.settings.recovery.autoscaled_flavors):
+            what = max(whats, key=lambda what: sum(a.quota(what).nominal for a in view.tree.accounts()))
+            fix = fixes.Fix(fixes.taken_from(ledger, view.tree.accounts(), what, excess, used_too=True))
+            message = (
+                f"Queues have {pool.quota} {pool.resource} of quota, and healthy nodes have {pool.usable}"
+                + (f" ({held} are held)" if held else "")
+                + ". Kueue gives out the rest instead of reclaiming"
+            )
+            others = "bring nodes back, or list the flavor in recovery.autoscaledFlavors"
+            words = f"{fix}; or {others}" if fix.nominal else f"Lower the quota, {others}"
+            yield Finding("quota-unbacked", f"ResourceFlavor/{','.join(pool.flavors)}", message, words, fix.patches)
+
+
+def no_room(view: View, room: fit.Room, workload: Workload, shapes: list[fit.Shape], what_happens: str) -> Finding:
+    about = f"Workload/{workload.ref}"
+    for shape in shapes:
+        suits, tenancies = room.suitable(shape.placement), view.index.tenancies
+        if shape.count and not any(
+            fit.slots(shape.requests, node.allocatable, tenancies.get(name, VACANT).tenants.get(NOBODY, {}))
+            and suits(name)
+            for name, node in room.nodes.items()
+        ):
+            message = f"No healthy node that suits it could hold a pod of {shape}. {what_happens}"
+            return Finding("pod-fits-no-node", about, message, f"Make the pod smaller. {CHECK_NODES}")
+    why = fit.why_not(room, shapes)
+    return Finding("no-room-on-nodes", about, f"{why[0].upper()}{why[1:]}. {what_happens}", CHECK_NODES)
+
+
+def stuck(view: View, room: fit.Room) -> Iterator[Finding]:
+    for uid, shape in room.waiting:
+        if workload := view.workloads.get(uid):
+            yield no_room(view, room, workload, [shape], "It is admitted, and keeps its quota from jobs that would fit")
+
+
+def unreleased(view: View) -> Iterator[Finding]:
+    for workload in filter(view.is_stuck, view.unusual):
+        message = f"It was evicted, but still counts against ClusterQueue {workload.queue}"
+        fix = "See why its job has not stopped, or delete the Workload"
+        yield Finding("quota-not-released", f"Workload/{workload.ref}", message, fix)
+
+
+def fragile(view: View) -> Iterator[Finding]:
+    for workload in view.workloads.values():
+        # Of a Workload with neither pods nor a job in sight, nothing can be said.
+        known = view.pods_of[workload.uid] or any(owner.uid in view.index.owners for owner in workload.owners)
+        if known and not workload.over and view.gpus(workload.demand):
+            verdict = survival.assess(view, workload)
+            if verdict.code == "WouldNotSurvive":
+                message = f"After a failure it would be left hanging, since {verdict.why}"
+                fix = "Run it as a Job that survives suspension, or set recovery.allowDestructive"
+                yield Finding("would-not-survive", f"Workload/{workload.ref}", message, fix)
+
+
+def agents(view: View, live: bool) -> Iterator[Finding]:
+    nodes = [node for node in view.snapshot.nodes if view.gpus(node.capacity) and not node.ignored]
+    missing = sorted(node.name for node in nodes if not node.record)
+    # Files with no agent at all are a look before installing.
+    if missing and (live or len(missing) < len(nodes)):
+        message = f"{len(missing)} of {len(nodes)} GPU nodes have no health annotation: {listed(missing)}"
+        fix = "Check that the agent's nodeSelector and tolerations cover them"
+        yield Finding("agent-missing", f"Node/{missing[0]}", message, fix)

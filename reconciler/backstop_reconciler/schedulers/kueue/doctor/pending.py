@@ -1,0 +1,154 @@
+"""What Kueue would do with each waiting Workload, were it first in line, and what really blocks it."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+
+from backstop_reconciler.fleet import losses
+from backstop_reconciler.model import Workload
+from backstop_reconciler.model.findings import Finding, Pending, Subject
+from backstop_reconciler.placement import fit, matching
+from backstop_reconciler.schedulers.kueue import outlook
+from backstop_reconciler.schedulers.kueue.doctor import fixes, nodes, queues
+from backstop_reconciler.schedulers.kueue.holds import capacity
+from backstop_reconciler.schedulers.kueue.quota import forecast
+from backstop_reconciler.schedulers.kueue.quota.forecast import Verdict
+from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger, Tree
+from backstop_reconciler.schedulers.kueue.view import View
+
+DIAGNOSES_PER_QUEUE = 3
+
+
+def ledger_of(view: View, tree: Tree | None = None) -> Ledger:
+    return outlook.ledger(view, outlook.leavers(view), tree, [hold for hold in view.holds if hold.running])
+
+
+class Judge:
+    def __init__(self, view: View, subject: Subject) -> None:
+        self._view, self._namespaces, self._ledger = view, subject.namespaces, ledger_of(view)
+        # One look cannot wait to see whether a dip in allocatable lasts.
+        gaps = losses.gaps(view.snapshot, view.settings, view.now - view.settings.recovery.withdrawn_for - 1)
+        self.lost = losses.find(view.snapshot, gaps, view.settings, view.now)
+        self._open = outlook.room(view, self.lost, outlook.leavers(view)) if view.nodes else None
+        self.room = self._open if subject.knows_pods else None
+        """None where it is not known how full the nodes are."""
+        self._pools = capacity.pools(view, self.lost, ())
+        self._alike: dict[object, tuple[Verdict, list[Finding]]] = {}
+        self._heads: dict[Account, Workload] = {}
+        self._diagnoses: Counter[Account] = Counter()
+
+    def judge(self, workload: Workload) -> tuple[Pending, list[Finding]]:
+        """Call it in order of rank."""
+        verdict, findings = self.verdict(workload)
+        victims = tuple(str(victim.ref) for victim in verdict.victims)
+        reasons = verdict.reasons if verdict.outcome == "blocked" else ()
+        about = f"Workload/{workload.ref}"
+        findings = [dataclasses.replace(f, object=about) if f.object.startswith("Workload/") else f for f in findings]
+        return Pending(str(workload.ref), verdict.outcome, victims, reasons), findings
+
+    def verdict(self, workload: Workload) -> tuple[Verdict, list[Finding]]:
+        view, queue = self._view, self._view.queue_of(workload)
+        local = view.local_queues.get((workload.ref.namespace, workload.local_queue))
+        if not queue or not local:
+            name = (
+                f"ClusterQueue {local.queue}"
+                if local
+                else f"LocalQueue {workload.ref.namespace}/{workload.local_queue}"
+            )
+            finding = Finding("queue-missing", f"Workload/{workload.ref}", f"{name} does not exist", "Create it")
+            return Verdict("blocked", reasons=(finding.message,)), [finding]
+        if barred := self._barred(workload, queue, local.stopped):
+            return Verdict("blocked", reasons=(barred,)), []
+        age = workload.created if queue.spec.policy.within_queue == "LowerOrNewerEqualPriority" else 0
+        sets = ((p.count, p.min_count, p.placement, *p.requests.items(), *p.charge.items()) for p in workload.pod_sets)
+        key = queue, workload.priority, age, *sets
+        if key not in self._alike:
+            self._alike[key] = self._decide(workload, queue)
+        if self._alike[key][0].outcome == "blocked" and queue.spec.policy.strict_fifo:
+            self._heads[queue] = workload
+        return self._alike[key]
+
+    def _barred(self, workload: Workload, queue: Account, local_stopped: bool) -> str:
+        namespace, selector = workload.ref.namespace, queue.spec.namespaces
+        labels = self._namespaces.get(namespace)
+        known = labels or {"kubernetes.io/metadata.name": namespace}
+        if local_stopped:
+            return f"LocalQueue {workload.local_queue} is stopped"
+        if selector is None or not all(matching.holds(rule, known) for rule in selector if labels or rule.key in known):
+            return f"the namespaceSelector of ClusterQueue {queue.name} does not match namespace {namespace}"
+        if head := self._heads.get(queue):
+            return f"it is behind {head.ref} in the StrictFIFO ClusterQueue {queue.name}"
+        return ""
+
+    def _decide(self, workload: Workload, queue: Account) -> tuple[Verdict, list[Finding]]:
+        view = self._view
+        verdict = forecast.forecast(self._ledger, workload, queue, view.flavors)
+        if verdict.outcome == "blocked" and any(pod_set.min_count for pod_set in workload.pod_sets):
+            partial = forecast.forecast(self._ledger, workload.at_fewest(), queue, view.flavors)
+            workload, verdict = (workload, verdict) if partial.outcome == "blocked" else (workload.at_fewest(), partial)
+        if verdict.outcome == "blocked":
+            short = (
+                p
+                for p in self._pools
+                if p.resource in workload.demand and (p.flavors[0], p.resource) in queue.root.total
+            )
+            reasons = (*verdict.reasons, *map(str, short))
+            return dataclasses.replace(verdict, reasons=reasons), list(self._causes(workload, queue))
+        base = self._open
+        if not base or not {name for chosen in verdict.flavors for name in chosen.values()}.isdisjoint(
+            view.settings.recovery.autoscaled_flavors
+        ):
+            return verdict, []
+        room, shapes = base.fork(), fit.gang(workload, verdict.flavors, view.flavors)
+        room.evict({victim.uid for victim in verdict.victims})
+        if room.fork().seat_all(workload.uid, shapes):
+            return verdict, []
+        sees_nodes = any(view.flavors[name].topology for chosen in verdict.flavors for name in chosen.values())
+        checked = not view.our_checks.isdisjoint(queue.spec.checks)
+        result = (
+            "It stays in the queue" if sees_nodes or checked else "Kueue will admit it, and its pods will sit Pending"
+        )
+        finding = nodes.no_room(view, room, workload, shapes, result)
+        findings = [finding] if finding.code == "pod-fits-no-node" or not (sees_nodes or checked) else []
+        # With a topology, Kueue goes on to preempt by node, which frees room if the victims are there.
+        if sees_nodes and verdict.outcome == "fits":
+            flavors = ", ".join(sorted({name for chosen in verdict.flavors for name in chosen.values()}))
+            return Verdict(
+                "blocked", reasons=(f"Kueue picks flavor {flavors}, where {fit.why_not(room, shapes)}",)
+            ), findings
+        return verdict, findings
+
+    def _causes(self, workload: Workload, queue: Account) -> Iterator[Finding]:
+        """For a job within its queue's GPU guarantee: the smallest edit with which Kueue would reclaim for it."""
+        view, ledger = self._view, self._ledger
+        if queue.spec.stopped or queue.root.in_cycle:
+            return
+        idle = forecast.forecast(Ledger(view.tree), workload, queue, view.flavors)
+        if idle.outcome == "blocked":
+            fix = "Ask for less, or raise the queue's quota or borrowing limit"
+            yield Finding("exceeds-quota", f"Workload/{workload.ref}", f"With all else idle, {idle.reasons[0]}", fix)
+            return
+        own = {queue.name: view.index.rosters[queue.name]} if queue.name in view.index.rosters else {}
+        usage = forecast.forecast(Ledger(view.tree, own), workload, queue, view.flavors).usage or idle.usage
+        gpus = view.gpu_usage(usage) or usage
+        owner = ledger.owner_of(queue, gpus)
+        if not owner or not owner.parent or self._diagnoses[queue] >= DIAGNOSES_PER_QUEUE:
+            return
+        self._diagnoses[queue] += 1
+        short = {what: amount - ledger.unused(owner, what) for what, amount in usage.items() if what not in gpus}
+        lacking = {what: amount for what, amount in short.items() if amount > 0}
+        quota = fixes.moving_to(ledger, queue, lacking)
+        for fix_ in (quota, fixes.Fix({}, queue), fixes.Fix(quota.nominal, queue)):
+            tree = fix_.applied(view.tree)
+            if (
+                forecast.forecast(ledger_of(view, tree), workload, tree.queues[queue.name], view.flavors).outcome
+                != "blocked"
+            ):
+                within = f"{workload.ref} is within its guarantee of {queues.gpus_in_words(gpus)}"
+                if fix_.nominal:
+                    yield queues.owner_borrows(ledger, queue, lacking, f"{within}, but")
+                if fix_.reclaims:
+                    yield queues.reclaim_off(
+                        queue, f"{within}, at priority {workload.priority}, and borrowers have them"
+                    )
+                return

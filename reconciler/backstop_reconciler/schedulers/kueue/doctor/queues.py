@@ -1,0 +1,129 @@
+"""What is wrong with queues and flavors, whatever is waiting in them."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from backstop_core import names, quantity
+from backstop_reconciler.model import FlavorResource, Taint, Usage, Workload
+from backstop_reconciler.model.findings import Finding
+from backstop_reconciler.placement import matching
+from backstop_reconciler.schedulers.kueue.doctor import fixes
+from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
+from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
+from backstop_reconciler.schedulers.kueue.view import View
+
+ALWAYS_NEEDED = ("cpu", "memory")
+
+
+def in_use(view: View) -> list[Account]:
+    """Queues that jobs can reach. The rest only lend."""
+    reached = {local.queue for local in view.snapshot.local_queues if not local.ours} | view.index.rosters.keys()
+    return [q for name, q in view.tree.queues.items() if name in reached and not q.spec.ours]
+
+
+def owned_gpus(view: View, queue: Account) -> Usage:
+    """Its own, or else those of the nearest Cohort below the root."""
+    for account in queue.path():
+        owned = {
+            what: account.quota(what).nominal for what in view.gpu_usage(account.total) if what in queue.spec.quotas
+        }
+        if any(owned.values()) and (account is queue or account.parent):
+            return {what: amount for what, amount in owned.items() if amount}
+    return {}
+
+
+def wiring(view: View) -> Iterator[Finding]:
+    for account in view.tree.cohorts.values():
+        if account.in_cycle:
+            message = f"Its parent {account.spec.cohort} is also below it, so no queue in this tree admits anything"
+            yield Finding("cohort-cycle", f"Cohort/{account.name}", message, "Remove one parentName")
+    for local in view.snapshot.local_queues:
+        if local.queue not in view.tree.queues and local.ref.uid and not local.ours:
+            message = f"Its ClusterQueue {local.queue} does not exist" if local.queue else "It names no ClusterQueue"
+            yield Finding("queue-missing", f"LocalQueue/{local.ref}", message, "Create it, or name another")
+    named = {local.queue for local in view.snapshot.local_queues if local.ref.uid and not local.ours}
+    for queue in in_use(view):
+        about = f"ClusterQueue/{queue.name}"
+        if missing := sorted({what.flavor for what in queue.spec.quotas} - view.flavors.keys()):
+            yield Finding("flavor-missing", about, f"ResourceFlavor {missing[0]} does not exist", "Create it")
+        elif queue.spec.stopped and not queue.root.in_cycle:
+            yield Finding("queue-admits-nothing", about, f"It is not active ({queue.spec.stopped})", "Start it again")
+        elif queue.spec.namespaces is None and (queue.name in named or any(view.pending_in(queue.name))):
+            message = "It has no namespaceSelector, which matches no namespace"
+            yield Finding("queue-admits-nothing", about, message, "Add 'namespaceSelector: {}'")
+    for flavor in view.flavors.values():
+        if any(matching.tolerates(flavor.tolerations, Taint(names.TAINT, value)) for value in ("gpu", "nic")):
+            message = f"Kueue adds its tolerations to every pod, and they cover the taint {names.TAINT}"
+            yield Finding(
+                "flavor-tolerates-fence", f"ResourceFlavor/{flavor.name}", message, "Tolerate named keys only"
+            )
+
+
+def reclaim(view: View, ledger: Ledger, guarantors: Guarantors) -> Iterator[Finding]:
+    queues = in_use(view)
+    highest = {queue: _highest_borrower(view, ledger, guarantors, queue) for queue in queues}
+    for queue in queues:
+        owned = owned_gpus(view, queue)
+        owner = next((a for a in queue.path() if any(a.quota(what).nominal for what in owned)), queue)
+        rivals = [q for q in queues if q.root is queue.root and owner not in q.path() and _may_borrow(q, owner, owned)]
+        if not rivals or queue.name in view.settings.recovery.spare_queues:
+            continue
+        policy, mine = queue.spec.policy, [w for w in ledger.members(queue) if not w.hold and guarantors.of(w)]
+        if policy.reclaim == "Never":
+            if all(other.spec.policy.reclaim == "Never" for other in owner.queues()):
+                yield reclaim_off(queue, f"It is guaranteed {gpus_in_words(owned)} that {rivals[0].name} can borrow")
+            continue
+        top = max(filter(None, map(highest.get, rivals)), key=lambda w: w.priority, default=None)
+        if policy.reclaim == "LowerPriority" and mine and top and top.priority >= mine[0].priority:
+            facts = f"{top.ref} borrows at priority {top.priority}, and its own {mine[0].ref} has {mine[0].priority}"
+            yield reclaim_off(queue, facts)
+        if owner is queue and not policy.fair_sharing and (lacking := _lacking(view, queue, owned, mine)):
+            yield owner_borrows(ledger, queue, lacking, f"It owns {gpus_in_words(owned)}, but its guaranteed jobs")
+
+
+def _may_borrow(rival: Account, owner: Account, owned: Usage) -> bool:
+    return any(
+        what in rival.spec.quotas and rival.quota(what).borrowing_limit != 0 and owner.quota(what).lending_limit != 0
+        for what in owned
+    )
+
+
+def _highest_borrower(view: View, ledger: Ledger, guarantors: Guarantors, queue: Account) -> Workload | None:
+    members = reversed(list(ledger.members(queue)))
+    return next((w for w in members if not w.hold and view.gpu_usage(w.usage) and not guarantors.of(w)), None)
+
+
+def _lacking(view: View, queue: Account, owned: Usage, guaranteed: list[Workload]) -> Usage:
+    """Beyond its nominal quota: what its guaranteed GPU jobs use, or with none its GPUs' share of the cohort's."""
+    needs: Counter[FlavorResource] = Counter()
+    for workload in guaranteed:
+        needs.update(workload.usage if view.gpu_usage(workload.usage) else {})
+    gpu = next(iter(owned))
+    for resource in ALWAYS_NEEDED:
+        covered = [what for what in queue.spec.quotas if what.resource == resource]
+        if covered and not any(queue.total[what] or needs[what] for what in covered):
+            what = next((what for what in covered if what.flavor == gpu.flavor), covered[0])
+            needs[what] = queue.root.total[what] * owned[gpu] // max(queue.root.total[gpu], owned[gpu])
+    return {
+        what: amount - queue.total[what]
+        for what, amount in needs.items()
+        if amount > queue.total[what] and what in queue.spec.quotas and not view.settings.is_accelerator(what.resource)
+    }
+
+
+def gpus_in_words(usage: Usage) -> str:
+    return " and ".join(f"{quantity.show(what.resource, amount)} {what.resource}" for what, amount in usage.items())
+
+
+def reclaim_off(queue: Account, facts: str) -> Finding:
+    fix, policy = fixes.Fix({}, queue), queue.spec.policy.reclaim
+    code = "reclaim-disabled" if policy == "Never" else "reclaim-defeated-by-priority"
+    other = "" if policy == "Never" else "; or give its jobs a higher priority than any borrower"
+    message = f"{facts}, so with reclaimWithinCohort: {policy} it would not get them back"
+    return Finding(code, f"ClusterQueue/{queue.name}", message, f"{fix}{other}", fix.patches)
+
+
+def owner_borrows(ledger: Ledger, queue: Account, lacking: Usage, who: str) -> Finding:
+    fix = fixes.moving_to(ledger, queue, lacking)
+    message = f"{who} must borrow {gpus_in_words(lacking)}. Kueue reclaims nothing for a job that borrows"
+    return Finding("owner-borrows", f"ClusterQueue/{queue.name}", message, str(fix), fix.patches)

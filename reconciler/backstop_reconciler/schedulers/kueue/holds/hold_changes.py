@@ -1,0 +1,123 @@
+"""The steps from the holds that exist to those that should."""
+
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from backstop_core import names
+from backstop_core.notices import Ref
+from backstop_reconciler.model import HOLD_PRIORITY, KUEUE, FlavorResource, Hold, Queue, Workload
+from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Delete, ShrinkHold, Steps
+from backstop_reconciler.model.stored import Backoff
+from backstop_reconciler.schedulers.kueue.holds.capacity import Pool
+from backstop_reconciler.schedulers.kueue.holds.hold_places import Place
+from backstop_reconciler.schedulers.kueue.view import View
+
+MAX_UNITS = 2**31 - 1
+MAX_BACKOFF = 60
+FORGIVEN_AFTER = 600
+UNHELD_QUEUE_SECONDS = 60
+"""Kueue needs a deleted hold's LocalQueue to wake those who wait, so our queues outlive their holds a while."""
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    steps: tuple[Steps, ...]
+    unsettled: frozenset[str]
+    """The flavors whose holds are not yet as they should be."""
+    delayed: frozenset[str]
+    """Those that these steps will not settle either, since an evicted hold is not remade at once."""
+    backoffs: dict[str, Backoff]
+
+
+def is_evicted(hold: Workload) -> bool:
+    """Nothing else releases its quota, since it has no job to stop."""
+    return hold.evicted_at is not None or not hold.active or bool(hold.finished)
+
+
+def as_workloads(wanted: Mapping[Place, int], now: float) -> list[Workload]:
+    """The holds as Kueue will see them."""
+    found = []
+    for place, amount in wanted.items():
+        hold = Hold(place.queue().name, {place.what: amount})
+        ref = Ref(KUEUE, "Workload", names.NAMESPACE, "hold", f"hold {hold.queue} {place.what}")
+        found.append(
+            Workload(ref, priority=HOLD_PRIORITY, queue=hold.queue, usage=hold.usage, reserved_at=now, hold=hold)
+        )
+    return found
+
+
+def free_name(view: View, prefix: str, identity: object) -> str:
+    """The same for the same snapshot, so that a repeated create is refused."""
+    stem = f"{prefix}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:10]}"
+    taken = {workload.ref.name for workload in view.holds}
+    return next(name for number in itertools.count() if (name := f"{stem}-{number}") not in taken)
+
+
+def changes(view: View, wanted: Mapping[Place, int], pools: Sequence[Pool]) -> Changes:
+    backoffs = {q: b for q, b in view.snapshot.state.evicted_holds.items() if view.now < b.until + FORGIVEN_AFTER}
+    steps: list[Steps] = []
+    existing: dict[tuple[str, FlavorResource], list[Workload]] = defaultdict(list)
+    unsettled, delayed = set(), set()
+    for workload in view.holds:
+        assert workload.hold
+        hold = workload.hold
+        if hold.earmark_for or workload.deleting:
+            continue
+        if is_evicted(workload) or len(hold.usage) != 1:
+            steps.append((Delete(workload.ref),))
+            unsettled |= {what.flavor for what in hold.usage}
+            last = backoffs.get(hold.queue, Backoff(0, 0))
+            if last.until <= view.now:
+                backoffs[hold.queue] = Backoff(last.count + 1, round(view.now + min(1 << last.count, MAX_BACKOFF), 3))
+        else:
+            existing[hold.queue, next(iter(hold.usage))].append(workload)
+
+    targets = {(place.queue().name, place.what): (place.queue(), amount) for place, amount in wanted.items()}
+    first: dict[FlavorResource, list[Action]] = defaultdict(list)
+    then: dict[FlavorResource, list[Action]] = defaultdict(list)
+    for name, what in sorted({*existing, *targets}):
+        queue, amount = targets.get((name, what), (Queue(name), 0))
+        why = next((str(pool) for pool in pools if what.flavor in pool.flavors and pool.resource == what.resource), "")
+        waits = name in backoffs and view.now < backoffs[name].until
+        for action in _adjust(view, existing[name, what], queue, what, amount, why):
+            unsettled.add(what.flavor)
+            if waits and isinstance(action, AddHold):
+                delayed.add(what.flavor)
+            else:
+                (first if isinstance(action, AddHold | AdmitHold) else then)[what].append(action)
+    # A hold that moves is made before the old one goes, so that no borrower slips in between.
+    steps += [(*first[what], *then[what]) for what in sorted({*first, *then}) if what.flavor not in delayed]
+    return Changes(tuple(steps), frozenset(unsettled), frozenset(delayed), backoffs)
+
+
+def _adjust(
+    view: View, holds: Sequence[Workload], queue: Queue, what: FlavorResource, amount: int, why: str
+) -> Iterator[Action]:
+    for workload in holds:
+        assert workload.hold
+        size = workload.hold.usage[what]
+        if 0 < size <= amount:
+            amount -= size
+            if not workload.running:
+                yield AdmitHold(workload, queue)
+        elif 0 < amount < size and workload.hold.units > 1 and workload.running:
+            yield ShrinkHold(workload, amount)
+            amount = 0
+        else:
+            yield Delete(workload.ref)
+    if amount:
+        hold = Hold(queue.name, {what: amount}, units=amount if amount <= MAX_UNITS else 1)
+        yield AddHold(free_name(view, "hold", (queue.name, *what)), hold, queue, why)
+
+
+def idle_queues(view: View, holding: bool) -> tuple[float | None, list[Steps]]:
+    """Since when our queues have been without holds, and once that is long enough their removal."""
+    ours = [local.ref for local in view.snapshot.local_queues if local.ours]
+    ours += [queue.ref for queue in view.snapshot.queues if queue.ours and not queue.drains]
+    if holding or view.holds or not ours:
+        return None, []
+    since = view.snapshot.state.unheld_since or round(view.now, 3)
+    return since, [(Delete(ref),) for ref in ours if view.now - since >= UNHELD_QUEUE_SECONDS]

@@ -1,0 +1,179 @@
+"""How much quota to hold, and in which queues."""
+
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from backstop_core.quantity import Amounts
+from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model import FlavorResource, Queue, Quota, ResourceGroup, Usage, Workload
+from backstop_reconciler.schedulers.kueue.holds.capacity import Pool
+from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
+from backstop_reconciler.schedulers.kueue.view import View
+
+
+class Place(NamedTuple):
+    account: Account
+    what: FlavorResource
+
+    def queue(self) -> Queue:
+        """Where the hold is admitted. A Cohort's quota is held through a zero-quota queue of ours."""
+        if not self.account.is_cohort:
+            return self.account.spec
+        digest = hashlib.sha256(repr((self.account.name, *self.what)).encode()).hexdigest()[:10]
+        group = ResourceGroup(frozenset({self.what.resource}), (self.what.flavor,))
+        return Queue(f"gpu-backstop-{digest}", self.account.name, {self.what: Quota(0)}, (group,), ours=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Victim:
+    """A Workload that one of today's losses has moved."""
+
+    workload: Workload
+    queue: Account
+    guarantor: Account | None
+    usage: Usage
+    nodes: tuple[str, ...]
+    recovering: bool
+
+
+class Tier(IntEnum):
+    IDLE = 0
+    """Unused quota that nothing waits for."""
+    FREE_ELSEWHERE = 1
+    """In another cohort tree on the same nodes, and not even borrowed."""
+    WANTED = 2
+    OWN = 3
+    """What the victim itself needs: it must then wait, or borrow."""
+
+
+def place(
+    view: View,
+    pools: Sequence[Pool],
+    losses: Mapping[str, Loss],
+    ledger: Ledger,
+    victims: Sequence[Victim],
+    leaving: Iterable[Workload],
+) -> Counter[Place]:
+    """The holds that should exist. The ledger has the Workloads that stay, and no holds."""
+    placer = _Placer(view, ledger, victims, leaving)
+    for pool in pools:
+        for what, amount, victim in _shares(view, pool, losses, victims):
+            placer.put(what, amount, victim)
+    return placer.placed
+
+
+def _shares(
+    view: View, pool: Pool, losses: Mapping[str, Loss], victims: Sequence[Victim]
+) -> list[tuple[FlavorResource, int, Victim | None]]:
+    """The pool's hold, divided among its lost nodes, those with a victim first."""
+    exempt = view.settings.recovery.autoscaled_flavors
+    flavors = [view.flavors[name] for name in pool.flavors if not view.flavors[name].topology and name not in exempt]
+    claims = []
+    for node, lost in pool.lost.items():
+        covering = [f for f in flavors if f.covers(losses[node].node.labels)]
+        options = [FlavorResource(f.name, pool.resource) for f in sorted(covering, key=lambda f: -len(f.labels))]
+        found = [(v, what) for v in victims if node in v.nodes for what in options if what in v.usage]
+        found.sort(key=lambda pair: (not pair[0].recovering, not pair[0].guarantor, pair[0].workload.rank))
+        if options:
+            victim, what = found[0] if found else (None, options[0])
+            claims.append((what, lost, victim))
+    claims.sort(key=lambda claim: (not (claim[2] and claim[2].recovering), not (claim[2] and claim[2].guarantor)))
+    left, shares = max(0, pool.quota - pool.usable), []
+    for what, lost, victim in claims:
+        shares.append((what, min(lost, left), victim))
+        left -= min(lost, left)
+    # Quota that no hardware ever backed would let the victim in with no reclaim.
+    first = claims[0][2] if len(claims) == len(pool.lost) else None
+    if left and first and first.recovering and first.guarantor:
+        shares.append((claims[0][0], left, first))
+    return shares
+
+
+class _Placer:
+    def __init__(self, view: View, ledger: Ledger, victims: Sequence[Victim], leaving: Iterable[Workload]) -> None:
+        self.view, self.victims = view, victims
+        self.placed: Counter[Place] = Counter()
+        self.book = ledger.fork()
+        self.wanted = Counter[tuple[Account, str]]()
+        for key, demand in view.index.demands.items():
+            local = view.local_queues.get(key)
+            self._want(view.tree.queues.get(local.queue if local else ""), demand, 1)
+        for workload in leaving:
+            self._want(view.queue_of(workload), workload.demand, workload.returns)
+        for victim in victims:
+            if victim.guarantor and (ledger.lacks(victim.workload) or not victim.workload.has_quota):
+                self.book.charge(victim.queue, victim.usage)
+                self._want(victim.queue, victim.workload.demand, -1)
+        self.existing = Counter[tuple[str, FlavorResource]]()
+        for workload in view.holds:
+            if workload.hold and not workload.hold.earmark_for:
+                self.existing.update({(workload.hold.queue, what): n for what, n in workload.hold.usage.items()})
+
+    def _want(self, queue: Account | None, demand: Amounts, times: int) -> None:
+        if queue:
+            self.wanted.update({(queue, name): amount * times for name, amount in demand.items()})
+
+    def put(self, what: FlavorResource, amount: int, victim: Victim | None) -> None:
+        for tier in Tier:
+            # Holds that exist stay where they are, unless a better tier has room.
+            accounts = self._accounts(what, tier, victim) if amount else []
+            for keep, account in itertools.product((True, False), accounts):
+                place = Place(account, what)
+                take = min(amount, self.existing[place.queue().name, what] - self.placed[place]) if keep else amount
+                if take > 0 and (take := min(take, self._room(place, tier, victim))) > 0:
+                    self.placed[place] += take
+                    self.book.charge(account, {what: take})
+                    amount -= take
+
+    def _accounts(self, what: FlavorResource, tier: Tier, victim: Victim | None) -> list[Account]:
+        if tier == Tier.OWN:
+            return list(self._homes(what, victim))
+        spare = self.view.settings.recovery.spare_queues
+        found = [
+            account
+            for account in self.view.tree.accounts()
+            if account.total[what] and not account.spec.drains and not account.root.in_cycle
+            if (victim is not None and account.root is not victim.queue.root) == (tier == Tier.FREE_ELSEWHERE)
+        ]
+        own = {victim.queue, victim.guarantor} if victim else set()
+        return sorted(
+            found,
+            key=lambda a: (a.is_cohort or a.name not in spare, a in own, -self.book.unused(a.root, what), a.is_cohort),
+        )
+
+    def _homes(self, what: FlavorResource, first: Victim | None) -> Iterator[Account]:
+        peers = [v for v in self.victims if (not first or v.queue.root is first.queue.root) and what in v.usage]
+        for victim in sorted(peers, key=lambda v: (v is not first, -v.workload.rank[0])):
+            if victim.guarantor and not victim.guarantor.spec.drains:
+                yield victim.guarantor
+
+    def _room(self, place: Place, tier: Tier, victim: Victim | None) -> int:
+        account, what = place
+        owned = _owned(self.book, account, what) - (self.placed[place] if account.is_cohort else 0)
+        unused = self.book.unused(account, what)
+        if tier == Tier.OWN:
+            claimed = sum(v.usage.get(what, 0) for v in self.victims if v.guarantor is account)
+            return min(owned, unused + claimed)
+        # Kueue charges reserved quota first, so a hold beside unused reserve would take that instead.
+        mine = set(victim.queue.path()) if victim and victim.guarantor else set()
+        if any(self.book.unused_reserve(a, what) for a in account.path() if a not in mine):
+            return 0
+        if account.is_cohort and not account.parent:
+            unused = owned  # Whoever uses the root's own quota is a borrower.
+        elif tier != Tier.WANTED:
+            unused -= sum(self.wanted[queue, what.resource] for queue in account.queues() if what in queue.spec.quotas)
+        if tier == Tier.FREE_ELSEWHERE:
+            unused = min(unused, self.book.available(account, what))
+        return min(owned, unused)
+
+
+def _owned(book: Ledger, account: Account, what: FlavorResource) -> int:
+    """Its nominal quota, with what its draining queues lend: they can keep no hold of their own."""
+    draining = [child for child in account.children if child.spec.drains]
+    lent = sum(max(0, book.unused(child, what) - book.unused_reserve(child, what)) for child in draining)
+    return account.quota(what).nominal + lent

@@ -1,0 +1,65 @@
+"""Which affected Workloads we move, and why we leave the others alone."""
+
+from collections.abc import Iterable, Mapping
+
+from backstop_core.notices import Notice
+from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model import Workload
+from backstop_reconciler.recovery import affected, refusals, survival
+from backstop_reconciler.recovery.affected import Hit
+from backstop_reconciler.schedulers.kueue import outlook
+from backstop_reconciler.schedulers.kueue.outlook import Mover, Outlook
+from backstop_reconciler.schedulers.kueue.routing.routes import Route, Way
+from backstop_reconciler.schedulers.kueue.view import View
+
+MAX_PARKING_ROUNDS = 10
+
+
+def choose(
+    view: View, losses: Mapping[str, Loss], hits: Mapping[str, Hit], underway: Iterable[Workload], breaker_open: bool
+) -> tuple[dict[str, Mover], Outlook, list[Notice]]:
+    movers = {w.uid: Mover(w, None, _may_park(view, w) and not breaker_open) for w in underway}
+    notices: list[Notice] = []
+
+    def consider(found: Iterable[Hit]) -> None:
+        for hit in found:
+            if refusal := refusals.refusal(view, hit, survival.assess(view, hit.workload), breaker_open):
+                notices.extend(refusals.left_alone(hit, *refusal))
+            else:
+                disposable = survival.assess(view, hit.workload).replaced_by
+                movers[hit.workload.uid] = Mover(hit.workload, hit, _may_park(view, hit.workload) and not disposable)
+
+    consider(hits.values())
+    if any(pod.unschedulable_since is not None for pod in view.pods_on[""]):
+        stranded = affected.stranded(view, losses, outlook.room(view, losses, outlook.leavers(view, movers)))
+        consider(hit for uid, hit in stranded.items() if uid not in hits)
+    while True:
+        survey = outlook.survey(view, losses, movers)
+        futile = [m.hit for uid, m in movers.items() if m.hit and _is_futile(view, m.hit, survey.routes[uid])]
+        if not futile:
+            return movers, survey, notices
+        # They stay after all, which changes the room and the holds for the rest.
+        for hit in futile:
+            why = f"a requeue would not help: {survey.routes[hit.workload.uid].why}"
+            notices.extend(refusals.left_alone(hit, "Stranded" if hit.stranded else "WaitingForCapacity", why))
+            del movers[hit.workload.uid]
+
+
+def _may_park(view: View, workload: Workload) -> bool:
+    limits, recovery = view.settings.recovery, workload.recovery
+    if not (limits.park_borrowers and limits.holds):
+        return False
+    if not recovery or workload.phase == "done" or not recovery.parking_since:
+        return True
+    return recovery.parking_rounds < MAX_PARKING_ROUNDS and view.now - recovery.parking_since <= limits.max_park
+
+
+def _is_futile(view: View, hit: Hit, route: Route) -> bool:
+    if route.way in (Way.KUEUE, Way.PARK):
+        return False
+    if not hit.stranded:
+        # The pod that replaces it would be queued at once, and we could not keep it waiting.
+        return route.way == Way.WAIT and bool(survival.assess(view, hit.workload).replaced_by)
+    # With no way back, only a job that has no work to lose gives up its quota.
+    idle = hit.workload.phase == "queued" or not any(pod.placed for pod in view.pods_of[hit.workload.uid])
+    return not (idle and route.verdict.outcome == "blocked")

@@ -1,0 +1,173 @@
+"""Kueue's quota arithmetic over a tree of Cohorts and ClusterQueues."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from backstop_reconciler.model import FlavorResource, Queue, Quota, Usage, Workload
+from backstop_reconciler.model.index import Roster, roster
+
+NO_QUOTA = Quota(0)
+
+
+@dataclass(eq=False, slots=True)
+class Account:
+    """A ClusterQueue or a Cohort in its tree. It does not change once the Tree is built."""
+
+    spec: Queue
+    is_cohort: bool
+    parent: "Account | None" = None
+    children: list["Account"] = field(default_factory=list)
+    total: Counter[FlavorResource] = field(default_factory=Counter)
+    """Its own nominal quota and all that its children lend."""
+    height: int = 0
+    in_cycle: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def kind(self) -> str:
+        return "Cohort" if self.is_cohort else "ClusterQueue"
+
+    def quota(self, what: FlavorResource) -> Quota:
+        return self.spec.quotas.get(what, NO_QUOTA)
+
+    def reserved(self, what: FlavorResource) -> int:
+        """The part of its total that it does not lend."""
+        limit = self.spec.quotas.get(what, NO_QUOTA).lending_limit
+        return 0 if limit is None else max(0, self.total[what] - limit)
+
+    def path(self) -> Iterator["Account"]:
+        account: Account | None = self
+        while account:
+            yield account
+            account = account.parent
+
+    @property
+    def root(self) -> "Account":
+        return self.parent.root if self.parent else self
+
+    def queues(self) -> Iterator["Account"]:
+        if not self.is_cohort:
+            yield self
+        for child in self.children:
+            yield from child.queues()
+
+    def below_fork(self, other: "Account") -> list["Account"]:
+        """Its path up to, and without, the lowest Cohort that it shares with `other`."""
+        shared = set(other.path())
+        return [account for account in self.path() if account not in shared]
+
+    def ceiling(self, what: FlavorResource) -> int:
+        """The most that it could use if everything else were idle."""
+        if not self.parent:
+            return self.total[what]
+        most, limit = self.reserved(what) + self.parent.ceiling(what), self.quota(what).borrowing_limit
+        return most if limit is None else min(most, self.total[what] + limit)
+
+
+class Tree:
+    def __init__(self, queues: Iterable[Queue], cohorts: Iterable[Queue]) -> None:
+        self.queues = {queue.name: Account(queue, False) for queue in sorted(queues, key=lambda q: q.name)}
+        self.cohorts = {cohort.name: Account(cohort, True) for cohort in sorted(cohorts, key=lambda c: c.name)}
+        for account in [*self.cohorts.values(), *self.queues.values()]:
+            if name := account.spec.cohort:
+                # A Cohort exists as soon as something names it.
+                parent = self.cohorts.setdefault(name, Account(Queue(name), True))
+                if account in parent.path():
+                    account.in_cycle = True
+                else:
+                    account.parent = parent
+                    parent.children.append(account)
+        for account in self.accounts():
+            if not account.parent:
+                _add_up(account)
+
+    def accounts(self) -> list[Account]:
+        return [*self.queues.values(), *self.cohorts.values()]
+
+
+def _add_up(account: Account) -> None:
+    account.total.update({what: quota.nominal for what, quota in account.spec.quotas.items()})
+    for child in account.children:
+        _add_up(child)
+        account.height = max(account.height, child.height + 1)
+        account.total.update({what: amount - child.reserved(what) for what, amount in child.total.items()})
+
+
+class Ledger:
+    """Who uses what. It is scratch space: a caller that wants to try something takes a `fork`."""
+
+    def __init__(self, tree: Tree, rosters: Mapping[str, Roster] | None = None, more: Iterable[Workload] = ()) -> None:
+        self.tree = tree
+        self._used: Counter[tuple[Account, FlavorResource]] = Counter()
+        self._members: dict[str, tuple[Workload, ...]] = {}
+        self._removed: set[str] = set()
+        for name, (members, usage, _) in (*(rosters or {}).items(), *((w.queue, roster([w])) for w in more)):
+            if queue := tree.queues.get(name):
+                self._members[name] = self._members.get(name, ()) + members
+                self.charge(queue, usage)
+
+    def fork(self) -> "Ledger":
+        copy = Ledger(self.tree)
+        copy._used, copy._members, copy._removed = self._used.copy(), self._members, set(self._removed)
+        return copy
+
+    def members(self, queue: Account) -> Iterator[Workload]:
+        """In the order in which Kueue preempts."""
+        return (w for w in self._members.get(queue.name, ()) if w.ref.uid not in self._removed)
+
+    def lacks(self, workload: Workload) -> bool:
+        return workload.uid in self._removed
+
+    def remove(self, workload: Workload) -> None:
+        self._removed.add(workload.uid)
+        self.charge(self.tree.queues[workload.queue], workload.usage, -1)
+
+    def restore(self, workload: Workload) -> None:
+        self._removed.discard(workload.uid)
+        self.charge(self.tree.queues[workload.queue], workload.usage)
+
+    def charge(self, start: Account, usage: Usage, sign: int = 1) -> None:
+        """A parent sees only what a child uses beyond its reserved quota."""
+        for what, amount in usage.items():
+            change = sign * amount
+            for account in start.path():
+                before, reserved = self._used[account, what], account.reserved(what)
+                self._used[account, what] = before + change
+                change = max(0, before + change - reserved) - max(0, before - reserved)
+
+    def used(self, account: Account, what: FlavorResource) -> int:
+        return self._used[account, what]
+
+    def unused(self, account: Account, what: FlavorResource) -> int:
+        """Negative while it borrows."""
+        return account.total[what] - self._used[account, what]
+
+    def unused_reserve(self, account: Account, what: FlavorResource) -> int:
+        return max(0, account.reserved(what) - self._used[account, what])
+
+    def available(self, account: Account, what: FlavorResource) -> int:
+        """What it can take now, borrowing included. Negative where the tree is over its quota."""
+        if not account.parent:
+            return self.unused(account, what)
+        room = self.unused_reserve(account, what) + self.available(account.parent, what)
+        limit = account.quota(what).borrowing_limit
+        return room if limit is None else min(room, self.unused(account, what) + limit)
+
+    def fits(self, queue: Account, usage: Usage) -> bool:
+        return all(amount <= max(0, self.available(queue, what)) for what, amount in usage.items())
+
+    def borrows(self, account: Account, among: Iterable[FlavorResource]) -> bool:
+        return any(self.unused(account, what) < 0 for what in among)
+
+    def owner_of(self, queue: Account, usage: Usage) -> Account | None:
+        """The lowest account above the queue whose own unused quota covers this usage."""
+        rest = dict(usage)
+        for account in queue.path():
+            if all(amount <= self.unused(account, what) for what, amount in rest.items()):
+                return account
+            rest = {what: max(0, amount - self.unused_reserve(account, what)) for what, amount in rest.items()}
+        return None

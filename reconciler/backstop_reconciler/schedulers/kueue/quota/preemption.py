@@ -1,0 +1,188 @@
+"""Whom Kueue preempts to make room for a request, with classical preemption or fair sharing."""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Set
+from dataclasses import dataclass
+
+from backstop_reconciler.model import FlavorResource, Usage, Workload
+from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
+
+Share = tuple[bool, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    claimant: Workload
+    queue: Account
+    usage: Usage
+    short: Set[FlavorResource]
+    """The part of the usage for which there is no room."""
+
+
+def allowed(policy: str, claimant: Workload, other: Workload) -> bool:
+    """Whether a reclaimWithinCohort or withinClusterQueue policy lets the claimant displace the other."""
+    newer_peer = other.priority == claimant.priority and other.created > claimant.created
+    lower = other.priority < claimant.priority
+    return {"Any": True, "LowerPriority": lower, "LowerOrNewerEqualPriority": lower or newer_peer}.get(policy, False)
+
+
+def victims(ledger: Ledger, request: Request) -> list[Workload]:
+    """None if no choice of victims makes room."""
+    return (_fair if request.queue.spec.policy.fair_sharing else _classical)(ledger, request)
+
+
+def _order(workload: Workload) -> tuple[int, float, str]:
+    return workload.expendability
+
+
+def _candidates(ledger: Ledger, request: Request, queue: Account) -> Iterator[Workload]:
+    """Lazily, since a queue may have thousands and a few are enough."""
+    policy, own = request.queue.spec.policy, queue is request.queue
+    rule = policy.within_queue if own else policy.reclaim
+    if rule == "Never" or (not own and (queue.spec.stopped or not ledger.borrows(queue, request.short))):
+        return
+    for workload in ledger.members(queue):
+        if rule != "Any" and workload.priority > request.claimant.priority:
+            return
+        if not request.short.isdisjoint(workload.usage) and allowed(rule, request.claimant, workload):
+            yield workload
+
+
+def _spare(ledger: Ledger, chosen: list[Workload], enough: Callable[[], bool]) -> list[Workload]:
+    """Gives back, latest first, each victim that later ones made needless."""
+    needed = chosen[-1:]
+    for workload in reversed(chosen[:-1]):
+        ledger.restore(workload)
+        if not enough():
+            ledger.remove(workload)
+            needed.append(workload)
+    return needed
+
+
+def _classical(ledger: Ledger, request: Request) -> list[Workload]:
+    home, policy = request.queue, request.queue.spec.policy
+    owner = ledger.owner_of(home, request.usage)
+
+    def over_quota(book: Ledger, queue: Account) -> bool:
+        return all(book.borrows(account, request.short) for account in queue.below_fork(home))
+
+    # Those outside the account that owns the quota can be reclaimed from outright.
+    peers = [q for q in home.root.queues() if q is not home and ledger.borrows(q, request.short)]
+    peers = [queue for queue in peers if over_quota(ledger, queue) and any(_candidates(ledger, request, queue))]
+    outside = [queue for queue in peers if owner and owner not in queue.path()]
+    inside = [queue for queue in peers if not owner or owner in queue.path()]
+    limit = request.claimant.priority - 1
+    limit = limit if policy.borrowing_threshold is None else min(limit, policy.borrowing_threshold)
+
+    def ranked(book: Ledger, may_borrow: bool) -> Iterator[Workload]:
+        def line(queue: Account, low_only: bool) -> Iterator[Workload]:
+            for workload in _candidates(ledger, request, queue):
+                if (low_only and workload.priority > limit) or not over_quota(book, queue):
+                    return
+                yield workload
+
+        yield from heapq.merge(*(line(queue, False) for queue in outside), key=_order)
+        if policy.while_borrowing or not may_borrow:
+            yield from heapq.merge(*(line(queue, may_borrow) for queue in inside), key=_order)
+        yield from _candidates(ledger, request, home)
+
+    def could_be_within(what: FlavorResource, amount: int) -> bool:
+        own = (workload.usage.get(what, 0) for workload in _candidates(ledger, request, home))
+        return any(amount <= room for room in itertools.accumulate(own, initial=ledger.unused(home, what)))
+
+    def attempt(may_borrow: bool) -> list[Workload]:
+        if not (may_borrow or all(could_be_within(what, amount) for what, amount in request.usage.items())):
+            return []
+        book, chosen = ledger.fork(), []
+
+        def enough() -> bool:
+            within = may_borrow or all(n <= book.unused(home, what) for what, n in request.usage.items())
+            return within and book.fits(home, request.usage)
+
+        for workload in ranked(book, may_borrow):
+            if over_quota(book, ledger.tree.queues[workload.queue]):
+                book.remove(workload)
+                chosen.append(workload)
+                if enough():
+                    return _spare(book, chosen, enough)
+        return []
+
+    under_nominal = all(ledger.unused(home, what) > 0 for what in request.short)
+    if not (outside or inside) or not (policy.while_borrowing or under_nominal):
+        return attempt(may_borrow=True)
+    first = policy.while_borrowing or bool(outside)
+    return attempt(may_borrow=first) or attempt(may_borrow=not first)
+
+
+def _share(ledger: Ledger, account: Account) -> Share:
+    """The largest fraction of a lendable resource that it borrows, over its weight. No weight ranks last."""
+    borrowed: Counter[str] = Counter()
+    lendable: Counter[str] = Counter()
+    if account.parent:
+        for what in account.total:
+            borrowed[what.resource] += max(0, -ledger.unused(account, what))
+        for what in account.root.total:
+            lendable[what.resource] += account.parent.ceiling(what)
+    ratio = max((amount * 1000 / lendable[name] for name, amount in borrowed.items() if lendable[name]), default=0)
+    weight = account.spec.weight
+    return (False, ratio / weight) if weight else (ratio > 0, ratio)
+
+
+def _greediest(ledger: Ledger, top: Account, home: Account, left: dict[Account, list[Workload]]) -> Account | None:
+    """The queue with candidates left that is reached by following the highest share down from `top`."""
+    if not top.is_cohort:
+        return top if left.get(top) else None
+    ours = set(home.path())
+    options = [
+        (child, found)
+        for child in top.children
+        if (child in ours or ledger.borrows(child, child.total)) and (found := _greediest(ledger, child, home, left))
+    ]
+    options.sort(key=lambda option: (option[1] is home, _order(left[option[1]][0])))
+    best = max(options, key=lambda option: (_share(ledger, option[0]), option[0].is_cohort), default=None)
+    return best[1] if best else None
+
+
+def _fair(ledger: Ledger, request: Request) -> list[Workload]:
+    """Kueue's default strategies: first where the victim keeps a share no lower than ours, then the rest."""
+    home, book = request.queue, ledger.fork()
+    lines = {queue: _candidates(ledger, request, queue) for queue in home.root.queues()}
+    left = {queue: list(itertools.islice(line, 1)) for queue, line in lines.items()}
+    book.charge(home, request.usage)
+    within_nominal = not book.borrows(home, request.short)
+    chosen: list[Workload] = []
+    passed_over: dict[Account, list[Workload]] = {}
+
+    def enough() -> bool:
+        book.charge(home, request.usage, -1)
+        fits = book.fits(home, request.usage)
+        book.charge(home, request.usage)
+        return fits
+
+    def shares(queue: Account) -> Iterable[Share]:
+        return (_share(book, (a.below_fork(b) or [a])[-1]) for a, b in ((home, queue), (queue, home)))
+
+    while queue := _greediest(book, home.root, home, left):
+        while left[queue]:
+            workload = left[queue].pop()
+            left[queue] += itertools.islice(lines[queue], 1)
+            book.remove(workload)
+            ours, theirs = shares(queue)
+            if queue is home or within_nominal or ours <= theirs:
+                chosen.append(workload)
+                if enough():
+                    return _spare(book, chosen, enough)
+                break
+            book.restore(workload)
+            passed_over.setdefault(queue, []).append(workload)
+    while queue := _greediest(book, home.root, home, passed_over):
+        workload = passed_over.pop(queue)[0]
+        ours, theirs = shares(queue)
+        if ours < theirs:
+            book.remove(workload)
+            chosen.append(workload)
+            if enough():
+                return _spare(book, chosen, enough)
+    return []

@@ -1,0 +1,1 @@
+"""How each recovering job gets room, and which borrowers give it up."""

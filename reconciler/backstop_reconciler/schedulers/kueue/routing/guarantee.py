@@ -1,0 +1,63 @@
+"""Guaranteed or opportunistic: which account's nominal quota, if any, each Workload fits in."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from backstop_reconciler.model import Usage, Workload
+from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
+from backstop_reconciler.schedulers.kueue.view import View
+
+
+class Guarantors:
+    """Ranks by priority, then age, the members of a ledger and those who are on their way back to it."""
+
+    def __init__(self, view: View, ledger: Ledger, returning: Iterable[Workload] = ()) -> None:
+        self._view, self._ledger = view, ledger
+        self._returning: dict[Account | None, list[Workload]] = defaultdict(list)
+        for workload in returning:
+            self._returning[view.queue_of(workload)].append(workload)
+        self._branches: dict[Account, dict[str, Account]] = {}
+
+    def of(self, workload: Workload) -> Account | None:
+        """Its own queue, or a Cohort below the root: the root lends to all, so it guarantees against no one."""
+        if not (queue := self._view.queue_of(workload)):
+            return None
+        branch = queue
+        while branch.parent and branch.parent.parent:
+            branch = branch.parent
+        # Most queues own all that they use, or none of it, and need no ranking.
+        usage = self._counted(workload)
+        if branch is queue and any(amount > queue.total[what] for what, amount in usage.items()):
+            return None
+        claims = [self._view.claim(other) for other in self._returning[queue]]
+        if all(sum(claim.get(what, 0) for claim in claims) <= self._ledger.unused(queue, what) for what in usage):
+            return queue
+        if branch not in self._branches:
+            self._branches[branch] = self._rank(branch)
+        return self._branches[branch].get(workload.uid)
+
+    def _counted(self, workload: Workload) -> Usage:
+        usage = self._view.claim(workload)
+        return self._view.gpu_usage(usage) or usage
+
+    def _rank(self, branch: Account) -> dict[str, Account]:
+        book, found = Ledger(self._view.tree), {}
+        left: list[tuple[Workload, Account, Usage]] = []
+        for queue in branch.queues():
+            room = dict(queue.total)
+            for workload in sorted((*self._ledger.members(queue), *self._returning[queue]), key=lambda w: w.rank):
+                usage = self._counted(workload)
+                if all(amount <= room.get(what, 0) for what, amount in usage.items()):
+                    found[workload.uid] = queue
+                    room |= {what: room.get(what, 0) - amount for what, amount in usage.items()}
+                elif branch.is_cohort:
+                    left.append((workload, queue, usage))
+            book.charge(queue, {what: queue.total[what] - rest for what, rest in room.items()})
+        left.sort(key=lambda entry: entry[0].rank)
+        for height in range(1, branch.height + 1):
+            for workload, queue, usage in left:
+                owner = None if workload.uid in found else book.owner_of(queue, usage)
+                if owner and owner.parent and owner.height <= height:
+                    found[workload.uid] = owner
+                    book.charge(queue, usage)
+        return found

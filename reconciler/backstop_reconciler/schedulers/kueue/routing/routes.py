@@ -1,0 +1,144 @@
+"""The way back for each recovering Workload, in order of priority, with no room counted twice."""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum
+
+from backstop_reconciler.model import Workload
+from backstop_reconciler.placement import fit
+from backstop_reconciler.recovery import survival
+from backstop_reconciler.schedulers.kueue.quota import forecast
+from backstop_reconciler.schedulers.kueue.quota.forecast import Verdict
+from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
+from backstop_reconciler.schedulers.kueue.routing import parking
+from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers
+from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
+from backstop_reconciler.schedulers.kueue.view import View
+
+PREEMPTION_SECONDS = 15
+"""Kueue takes a moment. But v0.17.0 can wait for ever on a preemption that it believes it has issued."""
+
+
+class Way(Enum):
+    KUEUE = "Kueue admits it, preempting if it must, and the gang then fits"
+    PARK = "we park borrowers first"
+    QUEUE = "nothing fits, and it can wait in the queue without harm"
+    WAIT = "nothing fits, and in the queue it would make Kueue preempt in vain"
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    way: Way
+    verdict: Verdict
+    """Its victims are Kueue's, or with PARK the borrowers to park."""
+    why: str = ""
+    yields: bool = False
+    """It has no room, and must not take what a recovery ahead of it is about to get."""
+
+
+class Router:
+    def __init__(
+        self, view: View, ledger: Ledger, room: fit.Room, guarantors: Guarantors, moving: Collection[str]
+    ) -> None:
+        self._view, self._ledger, self._room, self._moving = view, ledger, room, moving
+        self._guarantors = guarantors
+        self._borrowers = Borrowers(view, ledger, self._guarantor)
+        self._served: set[Account] = set()
+        self._heads: dict[Account, Workload] = {}
+
+    def _guarantor(self, workload: Workload) -> Account | None:
+        """In the ledger's tree, which also has the queues that our holds are about to get."""
+        found, tree = self._guarantors.of(workload), self._ledger.tree
+        return found and (tree.cohorts if found.is_cohort else tree.queues)[found.name]
+
+    def route(self, workload: Workload, may_park: bool) -> Route:
+        """Decides for one Workload, and books what it will take."""
+        known = self._view.queue_of(workload)
+        local = self._view.local_queues.get((workload.ref.namespace, workload.local_queue))
+        if not known or not local or local.stopped:
+            return Route(Way.QUEUE, Verdict("blocked"), f"LocalQueue {workload.local_queue} is missing or stopped")
+        queue = self._ledger.tree.queues[known.name]
+        if head := self._head_of_line(workload, queue):
+            why = f"it is behind {head.ref} in the StrictFIFO ClusterQueue {queue.name}"
+            return Route(Way.QUEUE, Verdict("blocked"), why, yields=queue.root in self._served)
+        route = self._choose(workload, queue, may_park)
+        if route.way in (Way.KUEUE, Way.PARK):
+            for victim in route.verdict.victims:
+                self._ledger.remove(victim)
+            self._ledger.charge(queue, route.verdict.usage)
+            self._room.evict({victim.uid for victim in route.verdict.victims})
+            self._room.seat_all(workload.uid, fit.gang(workload, route.verdict.flavors, self._view.flavors))
+            self._served.add(queue.root)
+            return route
+        if route.way == Way.QUEUE and route.verdict.outcome == "blocked":
+            self._heads.setdefault(queue, workload)
+        return dataclasses.replace(route, yields=queue.root in self._served)
+
+    def _head_of_line(self, workload: Workload, queue: Account) -> Workload | None:
+        if not queue.spec.policy.strict_fifo:
+            return None
+        pending = self._view.pending_in(queue.name)
+        ahead = (other for other in pending if other.uid not in self._moving and other.rank[:2] < workload.rank[:2])
+        return self._heads.get(queue) or min(ahead, key=lambda other: other.rank, default=None)
+
+    def _choose(self, workload: Workload, queue: Account, may_park: bool) -> Route:
+        view = self._view
+        verdict = forecast.forecast(self._ledger, workload, queue, view.flavors)
+        admits = verdict.outcome != "blocked"
+        sees_nodes = any(view.flavors[name].topology for chosen in verdict.flavors for name in chosen.values())
+        unsure = next((p.placement.unknown for p in workload.pod_sets if p.placement.unknown), "")
+        seated = admits and self._seats(workload, verdict)
+        owns_all = self._ledger.owner_of(queue, verdict.usage) is queue and queue.spec.policy.reclaim != "Never"
+
+        if admits and sees_nodes and (seated or owns_all):
+            return Route(Way.KUEUE, verdict)
+        if seated and verdict.victims and unsure and view.settings.recovery.when_unsure == "wait":
+            return Route(Way.WAIT, verdict, f"its pods have {unsure}, so it cannot be told whether they would fit")
+        gentle = not any(survival.assess(view, victim).code for victim in verdict.victims if not victim.hold)
+        overdue = bool(verdict.victims) and self._is_overdue(workload)
+        if seated and gentle and not overdue:
+            return Route(Way.KUEUE, verdict)
+        may_park = may_park and not unsure and queue.spec.policy.reclaim != "Never" and bool(self._guarantor(workload))
+        if may_park and (found := parking.search(view, self._ledger, self._room, workload, queue, self._borrowers)):
+            why = "Kueue has not preempted for it" if seated and overdue else _why_not_kueue(verdict, seated)
+            return Route(Way.PARK, dataclasses.replace(found.verdict, victims=found.borrowers), why)
+        if seated:
+            # No gentler choice exists, and the queue's own policy allows this one.
+            return Route(Way.KUEUE, verdict)
+        if not admits:
+            return self._blocked(workload, queue, verdict)
+        why = "no set of healthy nodes has room for all its pods"
+        # In a queue with our admission check it would be turned back, again and again.
+        harms = verdict.victims or not view.our_checks.isdisjoint(queue.spec.checks)
+        return Route(Way.WAIT if harms and not sees_nodes else Way.QUEUE, verdict, why)
+
+    def _is_overdue(self, workload: Workload) -> bool:
+        due = workload.recovery.preemption_due if workload.recovery and workload.pending else 0
+        return bool(due) and self._view.now - due >= PREEMPTION_SECONDS
+
+    def _blocked(self, workload: Workload, queue: Account, verdict: Verdict) -> Route:
+        why = "; ".join(verdict.reasons)
+        if any(pod_set.min_count for pod_set in workload.pod_sets):
+            # Kueue would go on to try fewer pods.
+            smaller = workload.at_fewest()
+            partial = forecast.forecast(self._ledger, smaller, queue, self._view.flavors)
+            if partial.victims and not self._seats(smaller, partial):
+                return Route(Way.WAIT, partial, why)
+        return Route(Way.QUEUE, verdict, why)
+
+    def _seats(self, workload: Workload, verdict: Verdict) -> bool:
+        # A preempted hold frees quota, but no GPU.
+        if any(victim.hold for victim in verdict.victims):
+            return False
+        room = self._room.fork()
+        room.evict({victim.uid for victim in verdict.victims})
+        return room.seat_all(workload.uid, fit.gang(workload, verdict.flavors, self._view.flavors))
+
+
+def _why_not_kueue(verdict: Verdict, seated: bool) -> str:
+    if seated:
+        return "Kueue would preempt work that does not survive it"
+    if verdict.outcome == "blocked":
+        return f"Kueue would not reclaim for it ({verdict.reasons[0]})"
+    return "Kueue's own choice would leave no nodes on which all its pods fit"

@@ -1,0 +1,189 @@
+"""Volcano's objects and its scheduler's configuration, from JSON into the model."""
+
+import dataclasses
+import re
+from typing import Any
+
+import msgspec
+
+from backstop_core import documents, quantity
+from backstop_core.errors import BackstopError
+from backstop_reconciler.model import FlavorResource, PodSet, Workload, decode, wire
+from backstop_reconciler.model import volcano as model
+from backstop_reconciler.model.wire import Meta, Quantity, Wire
+
+CONFIG_KEY = "volcano-scheduler.conf"
+PLAIN_RESOURCES = ("cpu", "memory", "pods", "ephemeral-storage", "hugepages-", "attachable-volumes-")
+
+
+class _Guarantee(Wire, frozen=True):
+    resource: dict[str, Quantity] = {}
+
+
+class _QueueSpec(Wire, frozen=True):
+    deserved: dict[str, Quantity] = {}
+    capability: dict[str, Quantity] = {}
+    guarantee: _Guarantee = _Guarantee()
+    weight: int = 1
+    reclaimable: bool = True
+
+
+class _QueueStatus(Wire, frozen=True):
+    state: str = "Open"
+
+
+class _Queue(Wire, frozen=True):
+    metadata: Meta
+    spec: _QueueSpec = _QueueSpec()
+    status: _QueueStatus = _QueueStatus()
+
+
+def queue(raw: bytes) -> model.Queue:
+    item = msgspec.json.decode(raw, type=_Queue)
+    spec = item.spec
+    fields = {"deserved": spec.deserved, "capability": spec.capability, "guarantee.resource": spec.guarantee.resource}
+
+    def known(name: str) -> bool:
+        return "/" in name or name.startswith(PLAIN_RESOURCES)
+
+    deserved, capability, guarantee = (
+        {k: n for k, n in quantity.parse_all(f).items() if known(k)} for f in fields.values()
+    )
+    dropped = tuple(f"{field}.{name}" for field, amounts in fields.items() for name in amounts if not known(name))
+    is_open = item.status.state == "Open"
+    return model.Queue(
+        item.metadata.name, deserved, capability, guarantee, spec.weight, spec.reclaimable, is_open, dropped
+    )
+
+
+class _GroupSpec(Wire, frozen=True):
+    queue: str = "default"
+    min_member: int = 1
+    min_resources: dict[str, Quantity] = {}
+
+
+class _Phase(Wire, frozen=True):
+    phase: str = ""
+
+
+class _Group(Wire, frozen=True):
+    metadata: Meta
+    spec: _GroupSpec = _GroupSpec()
+    status: _Phase = _Phase()
+
+
+def group(raw: bytes) -> model.Group:
+    item = msgspec.json.decode(raw, type=_Group)
+    meta, spec = item.metadata, item.spec
+    # A quota's names for the same amounts stand beside the plain ones.
+    needs = {
+        k: n
+        for k, n in quantity.parse_all(spec.min_resources).items()
+        if not re.match(r"requests\.|limits\.|count/", k)
+    }
+    workload = Workload(
+        meta.ref(model.SCHEDULING, "PodGroup"),
+        pod_sets=(PodSet("gang", spec.min_member, {}, {}, admitted_count=spec.min_member),),
+        queue=spec.queue or "default",
+        usage={FlavorResource("", name): amount for name, amount in needs.items()},
+        admitted=True,
+        finished="succeeded" if item.status.phase == "Completed" else "",
+        deleting=meta.deletion_timestamp is not None,
+        # Other owners are judged by way of the pods.
+        owners=tuple(owner for owner in meta.owners if owner.api_version == model.BATCH),
+        ignored=meta.ignored,
+    )
+    return model.Group(workload, spec.min_member, needs, item.status.phase)
+
+
+class _Policy(Wire, frozen=True):
+    action: str = ""
+    event: str = ""
+    events: tuple[str, ...] = ()
+    exit_code: int | None = None
+
+
+class _Task(Wire, frozen=True):
+    replicas: int = 1
+    policies: tuple[_Policy, ...] = ()
+    template: dict[str, Any] = {}
+
+
+class _JobSpec(Wire, frozen=True):
+    queue: str = "default"
+    min_available: int | None = None
+    max_retry: int = 3
+    policies: tuple[_Policy, ...] = ()
+    tasks: tuple[_Task, ...] = ()
+
+
+class _JobStatus(Wire, frozen=True):
+    state: _Phase = _Phase()
+    retry_count: int = 0
+
+
+class _Job(Wire, frozen=True):
+    metadata: Meta
+    spec: _JobSpec = _JobSpec()
+    status: _JobStatus = _JobStatus()
+
+
+def job(raw: bytes) -> model.Job:
+    item = msgspec.json.decode(raw, type=_Job)
+    meta, spec, tasks = item.metadata, item.spec, []
+    shielded = decode.is_shielded(meta)
+    for task in spec.tasks:
+        pod = decode.pod(msgspec.json.encode({"metadata": {}, "spec": {}, **task.template}))
+        placement = dataclasses.replace(pod.placement, extended=wire.extended(pod.requests))
+        pod = dataclasses.replace(pod, namespace=meta.namespace, placement=placement, shielded=pod.shielded or shielded)
+        tasks.append((task.replicas, pod))
+    policies = (*spec.policies, *(policy for task in spec.tasks for policy in task.policies))
+    return model.Job(
+        meta.ref(model.BATCH, "Job"),
+        spec.queue or "default",
+        sum(task.replicas for task in spec.tasks) if spec.min_available is None else spec.min_available,
+        tuple(tasks),
+        tuple(model.Policy(p.action, frozenset((p.event, *p.events)), p.exit_code) for p in policies),
+        item.status.state.phase,
+        item.status.retry_count,
+        spec.max_retry or 3,
+    )
+
+
+class _Tier(msgspec.Struct):
+    plugins: list[dict[str, Any]] | None = None
+
+
+class _Config(msgspec.Struct):
+    actions: str = ""
+    tiers: list[_Tier] | None = None
+
+
+def is_config(values: dict[Any, Any]) -> bool:
+    """Whether a document with no kind is the scheduler's own file."""
+    tiers, actions = values.get("tiers"), values.get("actions")
+    has_plugins = isinstance(tiers, list) and any(isinstance(tier, dict) and "plugins" in tier for tier in tiers)
+    return has_plugins or values.keys() >= {"actions", "tiers"} or (isinstance(actions, str) and "allocate" in actions)
+
+
+def config(name: str, values: Any) -> model.Config:
+    try:
+        found = msgspec.convert(values, _Config)
+    except msgspec.ValidationError as error:
+        return model.Config(name, error=str(error).replace("`", ""))
+    tiers = (tuple(model.Plugin(str(p.get("name")), p) for p in tier.plugins or ()) for tier in found.tiers or ())
+    return model.Config(name, tuple(action.strip() for action in found.actions.split(",")), tuple(tiers))
+
+
+class _ConfigMap(Wire, frozen=True):
+    metadata: Meta
+    data: dict[str, str] = {}
+
+
+def configmap(raw: bytes) -> model.Config:
+    item = msgspec.json.decode(raw, type=_ConfigMap)
+    name = f"ConfigMap/{item.metadata.name}"
+    try:
+        return config(name, next(iter(documents.parse(item.data.get(CONFIG_KEY, ""), CONFIG_KEY)), {}))
+    except BackstopError as error:
+        return model.Config(name, error=str(error))

@@ -1,0 +1,84 @@
+"""The doctor's checks for Volcano."""
+
+from collections.abc import Iterator, Mapping
+
+from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model.findings import Finding, Guarantee, Pending, Report
+from backstop_reconciler.model.volcano import NEWEST, Group, Volcano
+from backstop_reconciler.schedulers.kueue.view import View
+from backstop_reconciler.schedulers.volcano import configuration, restarts, views
+from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
+
+
+def examine(whole: View, volcano: Volcano, losses: Mapping[str, Loss], knows_pods: bool) -> Report:
+    view, volcano = views.of_groups(whole, volcano)
+    unseen = any(group.phase == "Running" and not view.pods_of[uid] for uid, group in volcano.groups.items())
+    forecaster = Forecaster(view, volcano, views.room(view, losses) if knows_pods and not unseen else None)
+    findings: list[Finding] = []
+    pending, guarantees = [], []
+    groups = sorted(forecaster.groups, key=lambda group: str(group.workload.ref))
+    for group in filter(forecaster.waits, groups):
+        verdict = forecaster.judge(group)
+        pending.append(Pending(str(group.workload.ref), verdict.outcome, verdict.victims, verdict.reasons))
+        findings += verdict.findings
+
+    def gpus(group: Group) -> int:
+        return sum(sum(view.gpus(pod.requests).values()) for pod in forecaster.pods[group.workload.uid] if pod.node)
+
+    for queue in (
+        queue for queue in volcano.queues.values() if view.gpus(queue.deserved) or view.gpus(queue.guarantee)
+    ):
+        mine = [group for group in groups if group.workload.queue == queue.name and gpus(group)]
+        if not (largest := max(mine, key=gpus, default=None)):
+            guarantees.append(Guarantee(queue.name, "idle", "It runs no GPU job"))
+            continue
+        node = min(pod.node for pod in forecaster.pods[largest.workload.uid] if pod.node)
+        verdict = forecaster.judge(largest, node)
+        findings += verdict.findings
+        where = str(largest.workload.ref), node if node in view.nodes else ""
+        if view.pods_of[largest.workload.uid] and (why := restarts.method(view, volcano, largest.workload).why):
+            guarantees.append(Guarantee(queue.name, "left-alone", f"It would not be restarted: {why}", *where))
+        else:
+            waits, words = verdict.outcome == "blocked", restarts.intent(verdict)
+            guarantees.append(Guarantee(queue.name, "waits" if waits else "recovers", words, *where, verdict.victims))
+    return Report((*findings, *_set_up(view, volcano, forecaster)), tuple(pending), tuple(guarantees))
+
+
+def _set_up(view: View, volcano: Volcano, forecaster: Forecaster) -> Iterator[Finding]:
+    config, owners = forecaster.config, [queue for queue in volcano.queues.values() if view.gpus(queue.deserved)]
+    if not volcano.config:
+        message = "The scheduler's configuration was not found, so a sound one is assumed"
+        yield Finding("not-checked", "volcano-scheduler.conf", message, "Include the scheduler's ConfigMap")
+    elif not configuration.reclaims(config, forecaster.version):
+        yield configuration.no_reclaim(config)
+    elif not forecaster.groups:
+        message = "No job or PodGroup was found, and most of what blocks reclaim shows only with one"
+        yield Finding("not-checked", "PodGroup", message, "Include a guaranteed job and a borrower")
+    if not volcano.version:
+        message = f"Volcano's version is not known, so the rules of v{'.'.join(map(str, NEWEST))} are used"
+        yield Finding("volcano-version-assumed", "Volcano", message, "Give --volcano-version, or set volcano.version")
+    yield from configuration.misspelt(config)
+    if owners and not config.plugin("capacity") and not config.error:
+        message = f"Queue {owners[0].name} sets deserved, which only the capacity plugin reads"
+        yield Finding("volcano-deserved-ignored", config.name, message, "Use capacity in place of proportion")
+    for queue in volcano.queues.values():
+        if queue.dropped:
+            message = f"The scheduler silently drops {', '.join(queue.dropped)}"
+            fix = (
+                "Write memory for mem"
+                if any(name.endswith(".mem") for name in queue.dropped)
+                else "Use the name that pods ask for"
+            )
+            yield Finding("volcano-unknown-resource", f"Queue/{queue.name}", message, fix)
+    for group in forecaster.groups:
+        known = view.pods_of[group.workload.uid] or volcano.job_of(group.workload)
+        if known and any(view.gpus(pod.requests) for pod in forecaster.pods[group.workload.uid]):
+            method = restarts.method(view, volcano, group.workload)
+            if method.code == "WouldNotSurvive":
+                message = f"After a failure it would be left hanging, since {method.why}"
+                yield Finding(
+                    "would-not-survive",
+                    f"PodGroup/{group.workload.ref}",
+                    message,
+                    "Run it as a vcjob with no such policy",
+                )

@@ -1,0 +1,279 @@
+"""What Volcano would do for a gang that needs nodes, and what stops it."""
+
+import dataclasses
+import difflib
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from backstop_core import quantity
+from backstop_core.text import listed
+from backstop_reconciler.model import Pod
+from backstop_reconciler.model.findings import Finding
+from backstop_reconciler.model.index import total
+from backstop_reconciler.model.volcano import NEWEST, Group, Queue, Volcano
+from backstop_reconciler.placement import fit
+from backstop_reconciler.schedulers.kueue.view import View
+from backstop_reconciler.schedulers.volcano import configuration
+from backstop_reconciler.schedulers.volcano.victims import Candidate, Offer, Rules, asked, proportional
+from backstop_reconciler.schedulers.volcano.walk import walk
+
+ANYWHERE = "?"
+"""The node of a running pod that we know only from its job or its group."""
+NO_ROOM = "no set of healthy nodes has room for all its pods, even after reclaim"
+ENQUEUE_VOTERS = ("capacity", "proportion", "resourcequota", "sla")
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    outcome: Literal["fits", "reclaims", "blocked"]
+    victims: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+
+def _blocked(*causes: Finding | str) -> Verdict:
+    reasons = tuple(dict.fromkeys(cause if isinstance(cause, str) else cause.message for cause in causes))
+    return Verdict("blocked", (), reasons, tuple(cause for cause in causes if isinstance(cause, Finding)))
+
+
+class Forecaster:
+    """`room` is None where it is not known how full the nodes are."""
+
+    def __init__(self, view: View, volcano: Volcano, room: fit.Room | None) -> None:
+        self._view, self._volcano, self._room = view, volcano, room
+        self.version = volcano.version or NEWEST
+        self.config = configuration.in_force(volcano.config, self.version)
+        self._total = total(node.allocatable for node in view.snapshot.nodes)
+        self.groups = [group for group in volcano.groups.values() if not group.workload.over]
+        self.pods = {group.workload.uid: list(self._pods(group)) for group in self.groups}
+
+    def _pods(self, group: Group) -> Iterator[Pod]:
+        """Its pods, or those that its job or its minimum stands for."""
+        workload, job = group.workload, self._volcano.job_of(group.workload)
+        if real := [pod for pod in self._view.pods_of[workload.uid] if pod.state in ("live", "gated")]:
+            yield from real
+            return
+        count = max(group.min_member, 1)
+        each = Pod("", "", "", {name: amount // count for name, amount in group.min_resources.items()})
+        queue = self._volcano.queues.get(workload.queue)
+        # In manifests with no status, whoever deserves no GPU is taken to be the one that is running.
+        runs = group.phase == "Running" or (not group.phase and queue and not self._view.gpus(queue.deserved))
+        for replicas, pod in job.tasks if job else ((count, each),):
+            yield from [dataclasses.replace(pod, node=ANYWHERE if runs else "")] * min(replicas, 10_000)
+
+    def waits(self, group: Group) -> bool:
+        return sum(bool(pod.node) for pod in self.pods[group.workload.uid]) < group.min_member
+
+    @functools.cached_property
+    def _usage(self) -> tuple[dict[str, Counter[str]], dict[str, Counter[str]]]:
+        """What each queue has, and what it asks for."""
+        allocated: dict[str, Counter[str]] = {}
+        demand: dict[str, Counter[str]] = {}
+        for group in self.groups:
+            for pod in self.pods[group.workload.uid]:
+                demand.setdefault(group.workload.queue, Counter()).update(pod.requests)
+                allocated.setdefault(group.workload.queue, Counter()).update(pod.requests if pod.node else {})
+        return allocated, demand
+
+    @functools.cached_property
+    def _running(self) -> list[Candidate]:
+        queues = self._volcano.queues
+        found = ((pod, g) for g in self.groups if g.workload.queue in queues for pod in self.pods[g.workload.uid])
+        return [Candidate(pod, group, queues[group.workload.queue]) for pod, group in found if pod.node]
+
+    def judge(self, group: Group, lost_node: str | None = None) -> Verdict:
+        """With `lost_node`, as after a restart for the loss of that node."""
+        name, queues = group.workload.queue, self._volcano.queues
+        if name in queues:
+            return self._judge(group, queues[name], lost_node)
+        near = difflib.get_close_matches(name, queues, n=1)
+        fix = f"Create it, or name {near[0]}, which the other findings assume" if near else "Create it"
+        missing = Finding(
+            "volcano-queue-missing",
+            f"Queue/{name}",
+            f"{group.workload.ref} names queue {name}, which does not exist",
+            fix,
+        )
+        rest = self._judge(group, queues[near[0]], lost_node) if near else Verdict("blocked")
+        return Verdict("blocked", (), (missing.message, *rest.reasons), (missing, *rest.findings))
+
+    def _judge(self, group: Group, queue: Queue, lost_node: str | None) -> Verdict:
+        uid, restarts = group.workload.uid, lost_node is not None
+        if not queue.open:
+            return _blocked(
+                Finding("volcano-queue-closed", f"Queue/{queue.name}", f"Queue {queue.name} is not open", "Open it")
+            )
+        placed = [pod for pod in self.pods[uid] if pod.node]
+        allocated, demand = self._usage
+        if restarts:
+            allocated = {
+                **allocated,
+                queue.name: allocated.get(queue.name, Counter()) - Counter(total(p.requests for p in placed)),
+            }
+        needed = [pod for pod in self.pods[uid] if restarts or not pod.node][
+            : group.min_member - (0 if restarts else len(placed))
+        ]
+        shares = proportional(self._view.gpus(self._total), self._volcano.queues, demand)
+        rules = Rules(
+            self.config, self.version, allocated, Counter(c.group.workload.uid for c in self._running), shares
+        )
+        if (restarts or group.phase in ("", "Pending")) and (gate := self._gate(group, queue, rules)):
+            return _blocked(gate)
+        room, vacated, pending = self._room.fork() if self._room else None, None, needed
+        if room:
+            room.evict([uid] if restarts or not placed else [])
+            vacated = room.fork()
+            open_nodes = room.nodes.keys() - {lost_node}
+            needed = [pod for pod in needed if room.seat(uid, _shape(pod), open_nodes)]
+        elif restarts:
+            needed = needed[:1]
+        claim = total(map(asked, needed))
+        foreign = [c for c in self._running if c.queue is not queue and c.pod.node != lost_node]
+        others = [c for c in foreign if self._competes(c.pod, claim)]
+        if not needed or not (room or others):
+            return Verdict("fits")
+        if not configuration.reclaims(self.config, self.version):
+            return _blocked(configuration.no_reclaim(self.config))
+        if "gangreclaim" not in self.config.actions and (content := configuration.never_starves(self.config)):
+            return _blocked(content)
+        barred = self._barred(queue, rules, claim)
+        reclaimed = self._reclaim(uid, needed, others, rules, room)
+        if not barred:
+            walks = self.version >= (1, 14, 0) and "gangreclaim" not in self.config.actions
+            if vacated and walks and reclaimed.outcome == "reclaims":
+                return _as_walked(reclaimed, group, pending, foreign, rules, vacated)
+            return reclaimed
+        return _blocked(
+            barred, *(reclaimed.findings if isinstance(barred, Finding) and reclaimed.outcome == "blocked" else ())
+        )
+
+    def _competes(self, pod: Pod, claim: dict[str, int]) -> bool:
+        return not asked(pod).keys().isdisjoint(self._view.gpus(claim) or claim)
+
+    def _gate(self, group: Group, queue: Queue, rules: Rules) -> Finding | str | None:
+        """Any rejection is final, but the first tier that permits ends the vote."""
+        for tier in self.config.tiers if "enqueue" in self.config.actions else ():
+            voters = {plugin.name: plugin for plugin in tier if plugin.does("enableJobEnqueued")}
+            for name, amount in group.min_resources.items():
+                has, cap = rules.allocated.get(queue.name, {}).get(name, 0), queue.capability.get(name)
+                if voters.keys() & {"capacity", "proportion"} and cap is not None and has + amount > cap:
+                    return f"it would take queue {queue.name} past its capability of {quantity.show(name, cap)} {name}"
+                if "overcommit" in voters and name in self._total:
+                    used = sum(found.get(name, 0) for found in rules.allocated.values())
+                    used += sum(
+                        g.min_resources.get(name, 0) for g in self.groups if g.phase == "Inqueue" and g is not group
+                    )
+                    factor = configuration.overcommit_factor(voters["overcommit"])
+                    if used + amount > factor * self._total[name] and not rules.excess(queue, group.min_resources):
+                        return configuration.overcommit_gate(self.config, group, name, factor, used, self._total[name])
+            if voters.keys() & {"overcommit", *ENQUEUE_VOTERS}:
+                break
+        return None
+
+    def _barred(self, queue: Queue, rules: Rules, claim: dict[str, int]) -> Finding | str | None:
+        excess, deserved = rules.excess(queue, claim), rules.deserved(queue)
+        holes = [name for name in excess if name not in deserved]
+        if holes and len(holes) == len(excess) and self._view.gpus(deserved) and self.config.plugin("capacity"):
+            has = rules.allocated.get(queue.name, {})
+            needs = ", ".join(f"{name}: {quantity.show(name, has.get(name, 0) + claim[name])}" for name in holes)
+            message = (
+                f"Queue {queue.name} deserves no {' or '.join(holes)}, which its pods ask for, so it may not reclaim"
+            )
+            return Finding("volcano-deserved-hole", f"Queue/{queue.name}", message, f"Add to deserved at least {needs}")
+        return f"it would take queue {queue.name} past its share of {', '.join(excess)}" if excess else None
+
+    def _reclaim(
+        self, uid: str, needed: Sequence[Pod], others: Sequence[Candidate], rules: Rules, room: fit.Room | None
+    ) -> Verdict:
+        claim, by_node = asked(needed[0]), _evictable(others, room)
+        if not by_node:
+            withheld = self._withheld(others, rules)
+            return _blocked("no pod that it competes with is preemptable and in a reclaimable queue", *withheld)
+        left, victims, offers = list(needed), [], []
+        for node, candidates in sorted(by_node.items()):
+            if left and (not room or room.suitable(left[0].placement)(node)):
+                offers.append((offer := rules.offer(claim, candidates), candidates))
+                victims += self._take(left, offer.victims, room, node)
+        if not left:
+            bypassed = configuration.bypassed(self.config, next(o for o, _ in offers if o.victims).deciders)
+            return Verdict("reclaims", _names(victims), (), bypassed)
+        causes = [cause for offer, candidates in offers for cause in self._refusals(offer, candidates, rules)]
+        return _blocked(*causes or [NO_ROOM])
+
+    def _withheld(self, candidates: Sequence[Candidate], rules: Rules) -> Iterator[Finding]:
+        for name, queue in {candidate.queue.name: candidate.queue for candidate in candidates}.items():
+            has, deserved = self._view.gpus(rules.allocated.get(name, {})), rules.deserved(queue)
+            if not queue.reclaimable and any(amount > deserved.get(gpu, 0) for gpu, amount in has.items()):
+                message = f"Queue {name} has more GPUs than it deserves, and is not reclaimable"
+                yield Finding("volcano-not-reclaimable", f"Queue/{name}", message, "Set reclaimable: true")
+
+    def _take(self, left: list[Pod], offered: list[Candidate], room: fit.Room | None, node: str) -> list[Candidate]:
+        """Takes from `left` the pods for which these victims make room on the node. Returns the victims needed."""
+        free = Counter(room.nodes[node].allocatable if room else {})
+        free.subtract(room.tenancy(node).used if room else {})
+        needed = 0
+        for count, victim in enumerate(offered, 1):
+            free.update(victim.pod.requests)
+            # With no nodes to go by, only GPUs are taken to be scarce.
+            while left and fit.slots(
+                asks := asked(left[0]) if room else self._view.gpus(asked(left[0])) or asked(left[0]), free, {}
+            ):
+                free.subtract(asks)
+                needed, left[:] = count, left[1:]
+        return offered[:needed]
+
+    def _refusals(self, offer: Offer, candidates: Sequence[Candidate], rules: Rules) -> Iterator[Finding | str]:
+        pod, group, queue = candidates[0]
+        if not offer.deciders:
+            yield "no plugin of the scheduler offers victims for reclaim"
+        for name in offer.refusers:
+            if name == "gang":
+                yield from configuration.gang_veto(self.config, group)
+            elif name == "capacity" and self._view.gpus(pod.requests).keys() - rules.deserved(queue).keys():
+                gpu, old = next(iter(self._view.gpus(pod.requests))), self.version < (1, 12, 3)
+                message = (
+                    f"Queue {queue.name} has no {gpu} in deserved, so capacity never finds it over its share of them"
+                )
+                fix = (
+                    f"Set {gpu}: 0 in its deserved"
+                    if self.version < (1, 14, 0)
+                    else "Add its GPU share to deserved, or lower the rest"
+                )
+                fix = "Make its pods ask for some cpu; this version discards an explicit 0" if old else fix
+                yield Finding("volcano-victim-deserved-hole", f"Queue/{queue.name}", message, fix)
+            else:
+                yield f"the {name} plugin protects {group.workload.ref} in queue {queue.name}"
+
+
+def _as_walked(
+    least: Verdict, group: Group, pods: Sequence[Pod], others: Sequence[Candidate], rules: Rules, room: fit.Room
+) -> Verdict:
+    """`least` uses idle nodes first. Volcano does not, so it takes more victims or none."""
+    placed, victims = walk(pods, _evictable(others, room), rules, room)
+    if placed == len(pods):
+        return dataclasses.replace(least, victims=_names(victims))
+    message = (
+        f"reclaim puts no pod on a node that has none to evict, so it finds room for only {placed} of the "
+        f"{len(pods)} pods of {group.workload.ref} and evicts no one"
+    )
+    fix = f"While the gang waits, stop {listed(least.victims)}: it then fits without reclaim"
+    return _blocked(Finding("volcano-idle-ignored", f"PodGroup/{group.workload.ref}", message, fix))
+
+
+def _evictable(candidates: Iterable[Candidate], room: fit.Room | None) -> dict[str, list[Candidate]]:
+    by_node = dict[str, list[Candidate]]()
+    for candidate in candidates:
+        if candidate.queue.reclaimable and not candidate.pod.shielded:
+            by_node.setdefault(candidate.pod.node if room else ANYWHERE, []).append(candidate)
+    return by_node
+
+
+def _names(victims: Iterable[Candidate]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(str(victim.group.workload.ref) for victim in victims))
+
+
+def _shape(pod: Pod) -> fit.Shape:
+    return fit.Shape(1, pod.requests, pod.placement)

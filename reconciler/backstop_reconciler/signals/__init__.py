@@ -1,0 +1,1 @@
+"""The signs that a node has lost GPUs, one module for each."""

@@ -1,0 +1,1 @@
+"""What `doctor`, `status`, `explain` and `drill` say, as values."""

@@ -1,0 +1,73 @@
+"""Faults, fences, holds, recoveries and the breaker, and a map of the fleet."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from backstop_core.text import timestamp
+from backstop_reconciler.model import Node
+from backstop_reconciler.schedulers.kueue.view import View
+
+STATES = {"fenced": "X", "failed": "!", "degraded": "~", "away": "-", "no agent": "?", "healthy": "."}
+"""The worst first."""
+MAP_COLUMNS, MAP_ROWS = 50, 20
+
+
+def state_of(node: Node) -> str:
+    found = node.record.faults if node.record else ()
+    tests = (
+        node.fenced,
+        any(f.wants_fence for f in found),
+        found,
+        node.cordoned or not node.ready,
+        not node.record,
+        True,
+    )
+    return next(state for state, applies in zip(STATES, tests, strict=True) if applies)
+
+
+def _naturally(node: Node) -> list[tuple[int, str]]:
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", node.name)]
+
+
+def status(view: View, namespace: str | None = None) -> dict[str, Any]:
+    nodes = [node for node in view.snapshot.nodes if view.gpus(node.capacity) or node.record or node.fenced]
+    nodes.sort(key=_naturally)
+    jobs = [w for w in view.unusual if namespace in (None, w.ref.namespace) and not w.over]
+    recoveries = [(str(w.ref), w.recovery) for w in jobs if w.recovery]
+    recoveries += [
+        (r.job, r) for r in view.snapshot.state.restarts.values() if namespace in (None, r.job.partition("/")[0])
+    ]
+    opened = view.snapshot.state.breaker_from
+    return {
+        "mode": view.settings.mode,
+        "breaker": {"open": opened is not None},
+        "nodes": [{"name": node.name, "state": state_of(node)} for node in nodes],
+        "fences": [node.name for node in nodes if node.fenced],
+        "faults": [
+            {"node": node.name, "since": timestamp(fault.since)}
+            | {name: getattr(fault, name) for name in ("device", "kind", "severity", "reason", "xid", "message")}
+            for node in nodes
+            for fault in (node.record.faults if node.record else ())
+        ],
+        "holds": [
+            {"name": w.ref.name, "queue": w.hold.queue, "flavor": what.flavor, "resource": what.resource}
+            | {"amount": amount, "admitted": w.running, "earmark": bool(w.hold.earmark_for)}
+            for w in view.holds
+            if w.hold
+            for what, amount in w.hold.usage.items()
+        ],
+        "recoveries": [
+            {"workload": name, "phase": r.phase, "outcome": r.outcome, "since": timestamp(r.since), "cause": r.cause}
+            for name, r in sorted(recoveries, key=lambda entry: (entry[1].phase == "done", -entry[1].since))
+        ],
+        "turnedBack": [{"workload": str(w.ref), "why": w.unfit.why} for w in jobs if w.unfit and w.unfit.waiting],
+    }
+
+
+def fleet_map(nodes: Sequence[dict[str, str]]) -> tuple[int, list[tuple[str, list[str]]]]:
+    """How many nodes a cell stands for, and each row's first node and cells. A cell shows its worst node."""
+    each = -(-len(nodes) // (MAP_COLUMNS * MAP_ROWS)) or 1
+    order = list(STATES)
+    cells = [min((n["state"] for n in nodes[at : at + each]), key=order.index) for at in range(0, len(nodes), each)]
+    return each, [(nodes[at * each]["name"], cells[at : at + MAP_COLUMNS]) for at in range(0, len(cells), MAP_COLUMNS)]
