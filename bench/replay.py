@@ -59,7 +59,9 @@ class Store:
             return web.json_response(
                 {"version": {"gitVersion": "v1.34.3"}, "apis": GROUPS}.get("/".join(parts), resources)
             )
-        namespace, (plural, name, *_) = (rest[1], [*rest[2:], ""]) if rest[0] == "namespaces" else (None, [*rest, ""])
+        namespace, (plural, name, *_) = (
+            (rest[1], [*rest[2:], ""]) if rest[0] == "namespaces" and rest[1:] else (None, [*rest, ""])
+        )
         if request.method == "GET" and not name:
             return await self._collection(request, plural, namespace)
         body = decode(await request.read() or b"{}")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from backstop_agent.checks import kernel_log, nics
+from backstop_agent import kernel_log
+from backstop_agent.checks import nics
 from backstop_agent.metrics import AgentMetrics
 from backstop_agent.nvidia import xids
 from backstop_core.monitoring import Metrics

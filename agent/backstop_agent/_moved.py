@@ -2,6 +2,7 @@
 
 MOVED = {
     "checks.gpus": "nvidia.gpus",
+    "checks.kernel_log": "kernel_log",
     "checks.xids": "nvidia.xids",
     "clearing": "node.clearing",
     "drilling": "node.drilling",

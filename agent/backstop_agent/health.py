@@ -7,9 +7,18 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from backstop_agent.checks import holders, nics
-from backstop_agent.nvidia import xids
-from backstop_agent.readings import Allocation, Identified, Logged, Poll, Recovered
-from backstop_core import faults
+from backstop_agent.readings import (
+    ACTION_REASONS,
+    CONTAINED_XID,
+    GPU_LOST,
+    REBOOT_REQUIRED,
+    Allocation,
+    Identified,
+    Logged,
+    Poll,
+    Recovered,
+)
+from backstop_core import faults, stored
 from backstop_core.faults import RANK, WHOLE_NODE, WITHDRAWN, Fault, Gpu, HealthRecord, Holder, Offence
 from backstop_core.settings import Detection, Settings
 
@@ -17,6 +26,8 @@ MAX_FAULTS = 64
 MAX_HOLDERS = 400
 """With MAX_FAULTS, this keeps the annotation well within the 256 KiB that a Node may carry."""
 MAX_DOUBLINGS = 6
+OWN_RECORD = "record"
+"""The name under which we report parts of the Node's annotation that this release does not know."""
 
 Key = tuple[str, str]
 
@@ -60,13 +71,16 @@ def start(record: HealthRecord | None, fenced: bool, boot_id: str, now: float) -
     if record.boot_id != boot_id:
         kept = tuple(replace(fault, repair="seen") for fault in record.faults if fault.clears != "quiet")
         record = replace(record, boot_id=boot_id, cursor=-1, faults=kept, contained=())
-    return Health(record, last_seen={key(fault): now for fault in record.faults})
+    unknown = sorted(set(stored.not_understood(record)))
+    blind = {OWN_RECORD: stored.describe(unknown)} if unknown else {}
+    return Health(record, last_seen={key(fault): now for fault in record.faults}, blind=blind)
 
 
 def on_clear(health: Health, theirs: HealthRecord) -> Health:
     """An operator declared the node repaired. What the log has said so far is settled."""
     record = faults.cleared(health.record, theirs.cleared_at)
-    return Health(record, blind=health.blind, history=health.history)
+    blind = {source: cause for source, cause in health.blind.items() if source != OWN_RECORD}
+    return Health(record, blind=blind, history=health.history)
 
 
 def on_drill(health: Health, running: bool, now: float) -> Health:
@@ -89,7 +103,7 @@ def on_log(health: Health, item: Logged, now: float, settings: Detection, age: f
         return health.with_record(inventory=replace(inventory, gpus=gpus))
     if isinstance(item, Recovered):
         return _after_reset(health, {item.device})
-    if item.xid == xids.CONTAINED_XID and item.kind == "gpu":
+    if item.xid == CONTAINED_XID and item.kind == "gpu":
         health = health.with_record(contained=tuple(sorted({*health.record.contained, item.device}))[:MAX_FAULTS])
     knows_ports = bool(inventory.ports) or health.blind.get("sysfs") == ""
     if item.kind == "nic" and knows_ports and all(port.device != item.device for port in inventory.ports):
@@ -100,7 +114,7 @@ def on_log(health: Health, item: Logged, now: float, settings: Detection, age: f
             return health
         # The GPU may have been reset since, and the jobs on it now have nothing to do with that line.
         item = replace(item, severity="degraded", drain=True, repair="awaited")
-    elif item.reason in xids.ACTION_REASONS:
+    elif item.reason in ACTION_REASONS:
         item = replace(item, repair="awaited")
     return _raise(health, item, now)
 
@@ -114,8 +128,11 @@ def on_poll(health: Health, poll: Poll, now: float, settings: Detection) -> Heal
             streaks[key(finding.fault)] = count + 1, first
             confirmed = not finding.confirm or count + 1 >= settings.confirm_polls
             if confirmed and now - first >= finding.lasts:
-                shows_reset = finding.fault.reason in (*xids.ACTION_REASONS, xids.GPU_LOST)
-                health = _raise(health, replace(finding.fault, repair="awaited" if shows_reset else "none"), now)
+                shows_reset = finding.fault.reason in (*ACTION_REASONS, GPU_LOST)
+                fault = replace(finding.fault, repair="awaited" if shows_reset else "none")
+                health = _raise(
+                    health, fault if fault.ended_by == poll.source else replace(fault, source=poll.source), now
+                )
     health = dataclasses.replace(health, streaks={**health.streaks, poll.source: streaks})
     return _heal(health.with_blindness(poll.source, poll.blind), poll, now, settings)
 
@@ -136,7 +153,7 @@ def on_pods(health: Health, allocation: Allocation | None, now: float, settings:
     if allocation:
         health = dataclasses.replace(health, history=holders.remember(health.history, allocation, now, settings))
         fencing = [fault for fault in health.faults if fault.fences]
-        confined = all(f.kind == "gpu" and not f.fabric and f.reason != xids.REBOOT_REQUIRED for f in fencing)
+        confined = all(f.kind == "gpu" and not f.fabric and f.reason != REBOOT_REQUIRED for f in fencing)
         lifted = settings.fence == "device" and bool(fencing) and confined
         devices = {fault.device for fault in fencing}
         health = health.with_record(withheld=lifted and holders.withheld(devices, allocation, gpus, settings))
@@ -200,20 +217,18 @@ def _repeats(health: Health, old: Fault, new: Fault) -> bool:
 
 def _weight(fault: Fault) -> tuple[int, bool]:
     # "Reboot required" is weighed as it stands after _without_bystanders, so that polls do not renew it.
-    if fault.reason == xids.REBOOT_REQUIRED:
+    if fault.reason == REBOOT_REQUIRED:
         return RANK["degraded"], True
-    return RANK[fault.severity], fault.drain
+    return fault.rank, fault.drain
 
 
 def _without_bystanders(found: Iterable[Fault]) -> list[Fault]:
     """One broken GPU makes all ask for a reboot. The jobs on the others may run on until then."""
     found = list(found)
-    culprits = {
-        f.device for f in found if f.severity == "failed" and f.reason not in (xids.REBOOT_REQUIRED, faults.DRILL)
-    }
+    culprits = {f.device for f in found if f.severity == "failed" and f.reason not in (REBOOT_REQUIRED, faults.DRILL)}
     return [
         replace(fault, severity="degraded", drain=True)
-        if fault.reason == xids.REBOOT_REQUIRED and culprits and fault.device not in culprits
+        if fault.reason == REBOOT_REQUIRED and culprits and fault.device not in culprits
         else fault
         for fault in found
     ]
@@ -228,23 +243,18 @@ def _after_reset(health: Health, devices: Collection[str]) -> Health:
     )
 
 
-def _source(fault: Fault) -> str:
-    return "plugin" if fault.reason == WITHDRAWN else "sysfs" if fault.kind == "nic" else "nvml"
-
-
 def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health:
     showing = {key(finding.fault) for finding in poll.findings}
     sick = {finding.fault.device for finding in poll.findings if finding.fault.wants_fence}
-    if poll.source == "nvml":
-        back = {f.device for f in health.faults if f.reason == xids.GPU_LOST and f.severity == "failed"}
-        health = _after_reset(health, (poll.no_reset_due | (back & poll.answered)) - sick)
+    lost = (f for f in health.faults if f.reason == GPU_LOST and f.severity == "failed" and f.ended_by == poll.source)
+    health = _after_reset(health, (poll.no_reset_due | ({fault.device for fault in lost} & poll.answered)) - sick)
     kept, well_since, ended = [], dict(health.well_since), set()
     for fault in health.faults:
         name = key(fault)
         if fault.clears == "quiet":
             if now - health.last_seen.get(name, now) >= settings.forget_after:
                 continue
-        elif _source(fault) == poll.source and fault.reason != faults.DRILL:
+        elif fault.ended_by == poll.source and fault.reason != faults.DRILL:
             if fault.kind == "switch" or (fault.device == WHOLE_NODE and fault.clears == "repair"):
                 well = WHOLE_NODE in poll.answered and not sick
             elif fault.reason == nics.PORT_MISSING:

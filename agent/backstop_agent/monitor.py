@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import itertools
 import os
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -12,28 +11,30 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
-from backstop_agent import health
-from backstop_agent.checks import holders, kernel_log, log_formats, nics
+from backstop_agent import health, kernel_log
+from backstop_agent.checks import holders, log_formats
 from backstop_agent.health import Health
 from backstop_agent.node.node_patch import Node, is_drilling
-from backstop_agent.nvidia import gpus
 from backstop_agent.nvidia.nvml import Prober
+from backstop_agent.nvidia.source import NvmlSource
 from backstop_agent.readings import Logged
 from backstop_agent.sources import kmsg, sysfs
+from backstop_agent.sources.base import Situation, Source
 from backstop_agent.sources.kubelet import Kubelet, KubeletError
-from backstop_core import names, quantity
+from backstop_agent.sources.ports import ERROR_COUNTERS_EVERY as ERROR_COUNTERS_EVERY
+from backstop_agent.sources.ports import PortSource
+from backstop_agent.sources.ports import port_counters as port_counters
+from backstop_core import quantity
 from backstop_core.errors import BackstopError
 from backstop_core.faults import Fault
 from backstop_core.service import wait_for_event
-from backstop_core.settings import Detection, Settings
+from backstop_core.settings import Settings
 from backstop_core.settings_file import LiveSettings
 
 URGENT_KUBELET_SECONDS = 0.25
 """The most that a fence waits for the names of the pods."""
 KUBELET_SECONDS = 5
 FIRST_PORTS_SECONDS = 5
-ERROR_COUNTERS_EVERY = 6
-"""Polls. They are judged by the hour, and each read is a command to the card."""
 
 log = structlog.get_logger()
 
@@ -45,10 +46,6 @@ class Paths:
     proc: Path
     pod_resources: Path
     driver_roots: tuple[Path, ...]
-
-
-def port_counters(settings: Detection) -> list[str]:
-    return [*nics.DROP_COUNTERS, *nics.ERRORS_PER_HOUR, *settings.port_errors_per_hour]
 
 
 class Monitor:
@@ -63,12 +60,17 @@ class Monitor:
         self._booted_at = time.time() - uptime
         self.health = health.start(node.record, node.fence is not None, boot_id, time.time())
         self._node = node
-        self._gpu_memory = gpus.Memory(self._booted_at)
-        self._port_memory: nics.Memory = {}
         self._kubelet = Kubelet(paths.pod_resources, paths.sysfs)
-        self._prober = Prober(paths.driver_roots, self._on_nvml_xid)
-        self._name_pods, self._poll_pods, self._probe = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._ports_read = asyncio.Event()
+        prober = Prober(paths.driver_roots, self._on_nvml_xid)
+        self._sources: list[Source] = [
+            NvmlSource(prober, paths.sysfs, self._booted_at, self._situation),
+            PortSource(paths.sysfs, self._booted_at, self._situation),
+        ]
+        self._poll_now = {source.name: asyncio.Event() for source in self._sources}
+        self._name_pods, self._poll_pods, self._ports_read = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    def _situation(self) -> Situation:
+        return Situation(self.health, self._node.metadata.labels, self.settings.detection)
 
     @property
     def settings(self) -> Settings:
@@ -77,18 +79,21 @@ class Monitor:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for loop in (self._log_loop, self._nvml_loop, self._port_loop, self._pod_loop, self._naming_loop):
-                    tasks.create_task(loop())
+                polling = map(self._poll_loop, self._sources)
+                for loop in (self._log_loop(), *polling, self._pod_loop(), self._naming_loop()):
+                    tasks.create_task(loop)
         finally:
-            await self._prober.stop()
+            for source in self._sources:
+                await source.close()
             await self._kubelet.close()
 
     def on_node(self, node: Node) -> None:
         before, self._node = self._node, node
         if (theirs := node.record) and theirs.cleared_at > self.health.record.cleared_at:
-            self._gpu_memory, self._port_memory = gpus.Memory(self._gpu_memory.driver_since), {}
             self._update(health.on_clear(self.health, theirs))
-            self._probe.set()
+            for source in self._sources:
+                source.forget()
+                self._poll_now[source.name].set()
         if node.status.allocatable != before.status.allocatable:
             self._poll_pods.set()
         self._follow_drill()
@@ -181,45 +186,25 @@ class Monitor:
         if item := kernel_log.from_xid(device, xid, "", self.settings.detection):
             self._update(health.on_log(self.health, item, time.time(), self.settings.detection))
 
-    async def _nvml_loop(self) -> None:
-        drivers = await asyncio.to_thread(sysfs.gpu_drivers, self._paths.sysfs)
+    async def _poll_loop(self, source: Source) -> None:
         while True:
+            poll = await source.poll()
+            record, inventory = self.health.record, self.health.record.inventory
+            if poll.ports is not None:
+                inventory = replace(inventory, ports=poll.ports)
+                self._ports_read.set()
+            if poll.gpus is not None:
+                inventory = replace(inventory, gpus=poll.gpus)
+                well = not any(fault.wants_fence for fault in (*record.faults, *(f.fault for f in poll.findings)))
+                if well and poll.answered:
+                    inventory = replace(inventory, resources=self._capacity() or inventory.resources)
             detection = self.settings.detection
-            probe = await self._prober.probe(detection.probe_timeout, listen=bool(self.health.blind.get("kmsg")))
-            if sum(not gpu.error for gpu in probe.gpus) != len(drivers):
-                drivers = await asyncio.to_thread(sysfs.gpu_drivers, self._paths.sysfs)
-            record, now = self.health.record, time.time()
-            label = self._node.metadata.labels.get(names.EXPECTED_GPUS_LABEL, "")
-            expected = int(label) if label.isdecimal() else detection.expected_gpus
-            known = gpus.Known(record.inventory.gpus, expected, record.contained, drivers)
-            poll, found, self._gpu_memory = gpus.judge(probe, known, self._gpu_memory, now, detection)
-            inventory = replace(record.inventory, gpus=found)
-            well = not any(fault.wants_fence for fault in (*record.faults, *(f.fault for f in poll.findings)))
-            if well and poll.answered:
-                inventory = replace(inventory, resources=self._capacity() or inventory.resources)
-            self._update(health.on_poll(self.health.with_record(inventory=inventory), poll, now, detection))
-            await wait_for_event(self._probe, detection.poll_interval)
+            self._update(health.on_poll(self.health.with_record(inventory=inventory), poll, time.time(), detection))
+            await wait_for_event(self._poll_now[source.name], detection.poll_interval)
 
     def _capacity(self) -> Mapping[str, int]:
         capacity = quantity.parse_all(self._node.status.capacity)
         return {name: count for name, count in capacity.items() if count and self.settings.is_accelerator(name)}
-
-    async def _port_loop(self) -> None:
-        for turn in itertools.count():
-            await self._read_ports(errors=turn % ERROR_COUNTERS_EVERY == 0)
-            self._ports_read.set()
-            await asyncio.sleep(self.settings.detection.poll_interval)
-
-    async def _read_ports(self, errors: bool) -> None:
-        detection, root = self.settings.detection, self._paths.sysfs
-        counters = port_counters(detection) if errors else nics.DROP_COUNTERS
-        # In a thread, since a counter read waits for the card's firmware.
-        readings, on_bus = await asyncio.to_thread(lambda: (sysfs.ports(root, counters), sysfs.on_bus(root)))
-        inventory, now = self.health.record.inventory, time.time()
-        known = nics.Known(inventory.ports, self._booted_at, on_bus, self.health.history.lent)
-        poll, found, self._port_memory = nics.judge(readings, known, self._port_memory, now, detection)
-        new = self.health.with_record(inventory=replace(inventory, ports=found))
-        self._update(health.on_poll(new, poll, now, detection))
 
 
 def _suspects(faults: Collection[Fault]) -> set[str]:

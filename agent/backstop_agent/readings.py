@@ -7,9 +7,19 @@ from typing import Literal
 
 import msgspec
 
-from backstop_core.faults import Fault
+from backstop_core.faults import Fault, Gpu, Port
 
 _PCI = re.compile(r"([0-9a-f]{4,8}):([0-9a-f]{2}):([0-9a-f]{2})(?:\.[0-7])?", re.IGNORECASE)
+
+GPU_LOST = "GpuLost"
+REBOOT_REQUIRED = "RebootRequired"
+ACTION_REASONS = frozenset(
+    {REBOOT_REQUIRED, "ResetRequired", "BusResetRequired", "DrainAndReset", "DrainPeerToPeer", "RecoverImexDomain"}
+    | {"RecoveryAction"}
+)
+"""The reasons of faults in which a driver asks for a repair. The driver can also show that it was done."""
+CONTAINED_XID = 94
+"""The code of an uncorrectable memory error that harmed only one application."""
 
 
 def pci_device(address: str) -> str | None:
@@ -93,12 +103,15 @@ class Finding:
 class Poll:
     """One round of one source. With nothing in `answered` the source is blind."""
 
-    source: Literal["nvml", "sysfs", "plugin"]
+    source: str
     findings: tuple[Finding, ...] = ()
     answered: frozenset[str] = frozenset()
     no_reset_due: frozenset[str] = frozenset()
     """GPUs whose driver says that no recovery action is needed."""
     blind: str = ""
+    gpus: tuple[Gpu, ...] | None = None
+    ports: tuple[Port, ...] | None = None
+    """Each replaces that part of the inventory, unless it is None."""
 
 
 @dataclass(frozen=True, slots=True)

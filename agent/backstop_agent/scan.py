@@ -8,8 +8,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from backstop_agent import health
-from backstop_agent.checks import kernel_log, log_formats, nics
+from backstop_agent import health, kernel_log
+from backstop_agent.checks import log_formats, nics
 from backstop_agent.health import Health
 from backstop_agent.nvidia import gpus, xids
 from backstop_agent.nvidia.nvml import Prober

@@ -29,7 +29,7 @@ def doctor(
     volcano_version: Annotated[
         str | None, typer.Option(metavar="VERSION", help="Default: the setting, or the tag of its scheduler's image.")
     ] = None,
-    volcano_namespace: Annotated[str, typer.Option(help="Where its scheduler's ConfigMap is.")] = "volcano-system",
+    volcano_namespace: options.VolcanoNamespace = options.VOLCANO_NAMESPACE,
     namespace: options.Filter = None,
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
@@ -47,6 +47,7 @@ def doctor(
     # A large dump is millions of objects with no cycle among them.
     gc.disable()
     collector = from_files.collect(files) if files else asyncio.run(_live(kubeconfig, context, volcano_namespace))
+    collector.scheduler_namespace = volcano_namespace
     subject = collector.subject(live=not files)
     if files and not (subject.snapshot.queues or subject.snapshot.volcano):
         raise BackstopError(f"{listed(map(str, files))}: no queue of Kueue or Volcano, so there is nothing to judge")

@@ -19,6 +19,7 @@ def reconciler(
     identity: Annotated[str, typer.Option(envvar="POD_NAME", help="Its name in the Lease. No two may share one.")] = "",
     volcano_configmap: options.VolcanoConfigMap = options.VOLCANO_CONFIGMAP,
     kubeconfig: options.Kubeconfig = None,
+    volcano_namespace: options.VolcanoNamespace = options.VOLCANO_NAMESPACE,
 ) -> None:
     """Run the reconciler."""
     import uuid
@@ -28,5 +29,7 @@ def reconciler(
     from backstop_reconciler import service
 
     log_as_json()
-    chosen = service.Options(listen, identity or str(uuid.uuid4()), metrics, tls_dir, volcano_configmap)
+    chosen = service.Options(
+        listen, identity or str(uuid.uuid4()), metrics, tls_dir, volcano_configmap, volcano_namespace
+    )
     run_until_signal(service.run(LiveSettings(config, last_good), kubeconfig, chosen))

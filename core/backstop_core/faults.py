@@ -1,8 +1,12 @@
 """Faults, and the record of them that an agent keeps in its Node's annotation."""
 
+import json
 from typing import Literal
 
-import msgspec
+from msgspec.structs import replace
+
+from backstop_core import stored
+from backstop_core.stored import Stored as Stored
 
 VERSION = 1
 WHOLE_NODE = "node"
@@ -16,10 +20,6 @@ MAX_DRILL_SECONDS = 3600
 Severity = Literal["info", "degraded", "failed"]
 Kind = Literal["gpu", "nic", "switch"]
 RANK: dict[Severity, int] = {"info": 0, "degraded": 1, "failed": 2}
-
-
-class Stored(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
-    """The base of everything that we keep as JSON on the API server."""
 
 
 class Fault(Stored, frozen=True):
@@ -39,6 +39,18 @@ class Fault(Stored, frozen=True):
     """What ends it: a reboot or reset, its check passing again, or not recurring."""
     repair: Literal["none", "awaited", "seen"] = "none"
     """`awaited`: NVML has shown the damage, so NVML can also show the repair."""
+    source: str = ""
+    """The source whose polls can end it, if that is not the usual one for its kind."""
+
+    @property
+    def ended_by(self) -> str:
+        usual = {"gpu": "nvml", "switch": "nvml", "nic": "sysfs"}.get(self.kind, "")
+        return self.source or ("plugin" if self.reason == WITHDRAWN else usual)
+
+    @property
+    def rank(self) -> int:
+        """A severity that we do not know ranks as degraded."""
+        return RANK.get(self.severity, RANK["degraded"])
 
     @property
     def id(self) -> str:
@@ -121,19 +133,23 @@ class HealthRecord(Stored, frozen=True):
     """The taint is lifted because the device plugin withholds every bad GPU."""
     cleared_at: float = 0
 
+    @property
+    def has_unread_faults(self) -> bool:
+        """A later release recorded a fault, and we cannot tell how grave it is."""
+        return "faults" in self.unread_fields() or any(fault.severity not in RANK for fault in self.faults)
+
     def encode(self) -> str:
-        return msgspec.json.encode(self, order="deterministic").decode()
+        return stored.write(self)
 
 
 def decode_record(text: str | None) -> HealthRecord | None:
-    """None for what is absent, damaged or of a later format: unknown, which is not healthy."""
-    try:
-        record = msgspec.json.decode(text or "", type=HealthRecord)
-    except msgspec.DecodeError:
-        return None
-    return record if record.version == VERSION else None
+    """None if it is absent, damaged or of another format version. The node's health is then unknown."""
+    record = stored.read(text, HealthRecord)
+    return record if record and record.version == VERSION else None
 
 
 def cleared(record: HealthRecord, now: float) -> HealthRecord:
     """The record of a node declared repaired. What it has now becomes its inventory."""
-    return HealthRecord(VERSION, record.boot_id, record.cursor, contained=record.contained, cleared_at=round(now, 3))
+    fresh = HealthRecord(VERSION, record.boot_id, record.cursor, contained=record.contained, cleared_at=round(now, 3))
+    kept = {key: value for key, value in record.unread_fields().items() if key not in ("faults", "holders")}
+    return replace(fresh, unread=json.dumps(kept, sort_keys=True) if kept else "")

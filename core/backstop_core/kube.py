@@ -7,7 +7,7 @@ import os
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 from urllib.parse import urlencode
 
 import aiohttp
@@ -17,14 +17,14 @@ from kubernetes.aio.config.incluster_config import load_incluster_config
 from kubernetes.aio.config.kube_config import load_kube_config
 
 from backstop_core import names
+from backstop_core.api import APPLY as APPLY
+from backstop_core.api import JSON as JSON
+from backstop_core.api import MERGE as MERGE
+from backstop_core.api import STRATEGIC as STRATEGIC
+from backstop_core.api import Json as Json
 from backstop_core.errors import BackstopError
 from backstop_core.text import printable
 
-Json = dict[str, Any]
-MERGE = "application/merge-patch+json"
-STRATEGIC = "application/strategic-merge-patch+json"
-APPLY = "application/apply-patch+yaml"
-JSON = "application/json"
 REQUEST_SECONDS = 30
 KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 """A watch on a machine that died without a word breaks within 30 s. Not every system has all these options."""

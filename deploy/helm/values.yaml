@@ -63,6 +63,8 @@ volcano:
   enabled: false
   # Its scheduler's ConfigMap: <release>-scheduler-configmap, if Helm installed it.
   configMap: volcano-scheduler-configmap
+  # Where its scheduler and that ConfigMap are.
+  namespace: volcano-system
 
 networkPolicy:
   enabled: true

@@ -9,6 +9,8 @@ from backstop_reconciler.model import actions
 from backstop_reconciler.model.actions import Action, Plan
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import Recovery
+from backstop_reconciler.planning.planner import FLEET
+from backstop_reconciler.planning.supported import SCHEDULERS
 
 RECOVERY_BUCKETS = (0.25, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
 PLAN_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 5)
@@ -63,7 +65,11 @@ class ReconcilerMetrics(Metrics):
         )
         self.writes = counter("writes_total", "Actions applied.", "result", "ok", "conflict", "failed")
         self.plan_failures = counter(
-            "plan_failures_total", "Plans in which a bug cost a scheduler's part.", "scheduler", "kueue", "volcano"
+            "plan_failures_total",
+            "Plans in which a bug cost a scheduler's part, or the shared `fleet` part.",
+            "scheduler",
+            *SCHEDULERS,
+            FLEET,
         )
         self.planning = self.histogram("plan_seconds", "Time to make one plan.", PLAN_BUCKETS)
 
@@ -94,7 +100,7 @@ class ReconcilerMetrics(Metrics):
         if isinstance(action, actions.SaveState):
             for key, new in action.state.restarts.items():
                 if new != (old := action.before.restarts.get(key)):
-                    self._advanced(old, new, evicts=new.phase == "requeuing")
+                    self._advanced(old, new, evicts=new.is_requeuing)
         elif isinstance(action, actions.Advance):
             self._advanced(
                 action.workload.recovery, action.recovery, action.active is False and action.workload.admitted
@@ -102,11 +108,11 @@ class ReconcilerMetrics(Metrics):
             self._evictions.labels("preempted").inc(action.preempts)
 
     def _advanced(self, old: Recovery | None, new: Recovery, evicts: bool) -> None:
-        if old and old.phase not in ("done", new.phase):
+        if old and not old.is_over and old.phase != new.phase:
             self._recovery.labels(old.phase).observe(new.phase_since - old.phase_since)
-        if new.phase == "done":
+        if new.is_over:
             self._outcomes.labels(new.outcome).inc()
             if new.outcome == "Recovered":
                 self._recovery.labels("total").observe(new.phase_since - new.since)
         elif evicts:
-            self._evictions.labels("parked" if new.phase == "parked" else "failure").inc()
+            self._evictions.labels("parked" if new.is_parked else "failure").inc()

@@ -46,6 +46,7 @@ class Options:
     http: str | None
     tls_folder: Path | None
     volcano_configmap: str
+    volcano_namespace: str = ""
 
 
 class Reconciler:
@@ -54,7 +55,7 @@ class Reconciler:
         self._changed, self._urgent = asyncio.Event(), asyncio.Event()
         self._metrics, self._plan, self._started = ReconcilerMetrics(), Plan(), False
         self._quiet_until = 0.0
-        self._cache = Cache(kube, self._wake, options.volcano_configmap)
+        self._cache = Cache(kube, self._wake, options.volcano_configmap, options.volcano_namespace)
         self._elector = Elector(kube, options.identity, lambda: settings.current.reconciler.lease_duration)
         self._leader_kube = kube.writing_while(lambda: self._elector.leads)
         self._keeper = Keeper(self._leader_kube, settings, options.tls_folder)
@@ -95,14 +96,15 @@ class Reconciler:
     async def _lead(self) -> None:
         events = EventWriter(self._leader_kube, names.RECONCILER, lambda n: self._metrics.events.labels(n.reason).inc())
         applier = Applier(self._leader_kube, self._cache, events, self._metrics)
-        async with asyncio.TaskGroup() as tasks:
+        async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
+            stack.callback(applier.cancel)
             for work in (events.run(), self._keeper.run(), self._serve()):
                 tasks.create_task(work)
             while True:
                 # A plan from a stale view could evict the wrong job, so a broken watch stops all planning.
-                cost, watchful = await self._step(applier, events) if self._cache.synced else (0, False)
+                cost, needs_timer = await self._step(applier, events) if self._cache.synced else (0, False)
                 await wait_for_event(self._urgent, cost * REST_FACTOR)
-                await wait_for_event(self._changed, TICK_SECONDS if watchful else IDLE_SECONDS)
+                await wait_for_event(self._changed, TICK_SECONDS if needs_timer else IDLE_SECONDS)
                 self._urgent.clear()
 
     async def _serve(self) -> None:
@@ -125,7 +127,7 @@ class Reconciler:
         unusable = self._cache.unusable(SETTINGS_REF)
         for notice in (*refused, *unusable, *self._server.unrecorded({node.name: node for node in snapshot.nodes})):
             events.post(notice)
-        return cost, plan.watchful or bool(plan.actions)
+        return cost, plan.needs_timer or bool(plan.actions)
 
     def _planning_failed(self, scheduler: str, error: Exception) -> None:
         self._metrics.plan_failures.labels(scheduler).inc()

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from backstop_agent import health, monitor
-from backstop_agent.checks import kernel_log, nics
+from backstop_agent import health, kernel_log, monitor
+from backstop_agent.checks import nics
 from backstop_agent.node import node_patch
 from backstop_agent.nvidia import gpus
 from backstop_agent.sources import sysfs

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backstop_agent.checks import kernel_log, log_formats
+from backstop_agent import kernel_log
+from backstop_agent.checks import log_formats
 from backstop_agent.sources import kmsg
 from backstop_core.faults import Fault
 from backstop_core.settings import Detection

@@ -11,6 +11,11 @@ from tests.e2e.world import on, prioritised
 QUEUES = [*queue("standard", 32), *queue("besteffort", 0, reclaim="Never")]
 IGNORE_DISRUPTION = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
 FAIL_ON_ERROR = {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": [0]}}
+# Kueue refuses to start if a gate that depends on topology-aware scheduling stays on.
+TOPOLOGY_GATES = """TopologyAwareScheduling TASProfileMixed TASHandleOverlappingFlavors TASFailedNodeReplacement
+    TASFailedNodeReplacementFailFast TASReplaceNodeOnPodTermination TASReplaceNodeOnNodeTaints TASMultiLayerTopology
+    TASRecomputeAssignmentWithinSchedulingCycle"""
+NO_TOPOLOGY = dict.fromkeys(TOPOLOGY_GATES.split(), False)
 
 
 def replicated(kind, name, replicas=2):
@@ -48,7 +53,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("annotated", [True, False], ids=["annotated", "plain"])
 async def test_it_gets_its_gpus_back(world, kind, annotated):
-    await world.start(*QUEUES, kueue=None if annotated else {"featureGates": {"TopologyAwareScheduling": False}})
+    await world.start(*QUEUES, kueue=None if annotated else {"featureGates": NO_TOPOLOGY})
     await world.apply(KINDS[kind])
     await world.until("its pods", lambda: len(nodes(world, "app")) == 2)
     assert all(

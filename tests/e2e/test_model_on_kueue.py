@@ -86,7 +86,8 @@ def outcome(workload):
 
 @pytest.mark.parametrize("kueue", [{}, FAIR], ids=["classical", "fair sharing"])
 async def test_fresh_random_cohorts(world, kueue):
-    await world.start(flavor("other"), kueue=kueue)
+    # With this gate on, Kueue writes no verdict on a Workload that is like one that it has refused.
+    await world.start(flavor("other"), kueue={**kueue, "featureGates": {"SchedulingEquivalenceHashing": False}})
     chance = random.Random(f"{SEED} {kueue}")
     cases = [Case(f"c{index}", chance) for index in range(COHORTS)]
 

@@ -295,7 +295,10 @@ async def test_a_hold_that_gets_evicted_is_made_again(scene, world):
     await world.until("it to be deleted", lambda: first["metadata"]["uid"] not in world.seen.workloads.items)
     await world.until("another", lambda: world.seen.held() == {"standard": 8})
     await world.runs("gang", 2)
-    assert scene.evicted() in (["b1", "gang"], ["b2", "gang"])
+    assert [name for name in scene.evicted_once() if name != first["metadata"]["name"]] in (
+        ["b1", "gang"],
+        ["b2", "gang"],
+    )
     await world.finish()
 
 

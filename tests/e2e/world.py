@@ -36,6 +36,12 @@ def prioritised(item, priority):
     return item
 
 
+def _request(workload):
+    spec = workload["spec"]
+    pods = [(pod_set["count"], pod_set["template"]["spec"]["containers"]) for pod_set in spec["podSets"]]
+    return spec["queueName"], spec.get("priority"), pods
+
+
 async def call(box, *command, status=0):
     env = child_env(KUBECONFIG=str(box.plane.kubeconfig), HOME=str(box.plane.folder))
     process = await asyncio.create_subprocess_exec(*command, env=env, stdout=PIPE, stderr=STDOUT)
@@ -157,12 +163,19 @@ class World:
         return held is None or any(id_ in machine.hardware.withdrawn for ids in held.values() for id_ in ids)
 
     def refused(self, job):
-        """Whether Kueue has considered this active job, and given it no quota."""
+        """Whether Kueue has considered this active job, and given it no quota.
+
+        From 0.18 on, Kueue writes its refusal on only one of several Workloads that ask for the same.
+        """
         workload = self.seen.workload(job)
-        found = {c["type"]: c for c in (workload or {}).get("status", {}).get("conditions", ())}
-        verdict = found.get("QuotaReserved", {})
-        considered = verdict.get("status") == "False" and "deactivated" not in verdict["message"]
-        return considered and workload["spec"]["active"]
+        if not workload or condition(workload, "QuotaReserved") or not workload["spec"]["active"]:
+            return False
+        twins = (other for other in self.seen.workloads.items.values() if _request(other) == _request(workload))
+        return any(
+            found["type"] == "QuotaReserved" and found["status"] == "False" and "deactivated" not in found["message"]
+            for twin in twins
+            for found in twin.get("status", {}).get("conditions", ())
+        )
 
     async def waits(self, *jobs):
         await self.until(f"{jobs} to wait in the queue", lambda: all(map(self.refused, jobs)), 40)

@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from backstop_agent.checks import counters
 from backstop_agent.readings import Finding, Poll, PortReading, pci_device
 from backstop_core.faults import WHOLE_NODE, Fault, Port, Severity
@@ -50,7 +52,9 @@ def judge(
     booting = now < known.booted_at + settings.boot_grace
     ports = {(p.device, p.port): p for p in readings if not _named(p, settings.ignored_ports)}
     inventory = {(p.device, p.port): p for p in known.inventory if not _named(p, settings.ignored_ports)}
-    inventory |= {key: Port(p.device, p.port, p.name) for key, p in ports.items() if p.state == "up"}
+    for key, port in ports.items():
+        if port.state == "up":
+            inventory[key] = replace(inventory.get(key, Port(port.device, port.port, "")), name=port.name)
     judged = {key: p for key, p in ports.items() if key in inventory or _named(p, settings.expected_ports)}
     memory = {} if booting else {key: _remember(p, memory.get(key), now, settings) for key, p in judged.items()}
 

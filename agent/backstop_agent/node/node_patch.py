@@ -7,9 +7,9 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 
-from backstop_agent.health import Health
-from backstop_core import names
-from backstop_core.faults import MAX_DRILL_SECONDS, RANK, VERSION, Drill, Fault, HealthRecord, decode_record
+from backstop_agent.health import OWN_RECORD, Health
+from backstop_core import names, stored
+from backstop_core.faults import MAX_DRILL_SECONDS, VERSION, Drill, Fault, HealthRecord, decode_record
 from backstop_core.notices import Notice, Ref
 from backstop_core.settings import Settings
 from backstop_core.text import printable, timestamp
@@ -54,9 +54,7 @@ def path(name: str) -> str:
 
 
 def is_drilling(node: Node, now: float) -> bool:
-    try:
-        drill = msgspec.json.decode(node.metadata.annotations.get(names.DRILL_ANNOTATION, ""), type=Drill)
-    except msgspec.DecodeError:
+    if not (drill := stored.read(node.metadata.annotations.get(names.DRILL_ANNOTATION), Drill)):
         return False
     # The minute allows for the clock of whoever asked.
     return drill.version == VERSION and 0 < drill.until - now <= MAX_DRILL_SECONDS + 60
@@ -64,8 +62,11 @@ def is_drilling(node: Node, now: float) -> bool:
 
 def wanted_fence(node: Node, record: HealthRecord, settings: Settings) -> str | None:
     kinds = {fault.kind for fault in record.faults if fault.fences}
-    if not kinds or record.withheld or node.metadata.labels.get(names.IGNORE_LABEL) == "true":
+    if node.metadata.labels.get(names.IGNORE_LABEL) == "true":
         return None
+    if not kinds or record.withheld:
+        # A fault that we cannot judge neither adds a fence nor lifts one.
+        return node.fence if record.has_unread_faults else None
     if settings.mode == "observe":
         return node.fence
     return "nic" if kinds == {"nic"} else "gpu"
@@ -73,10 +74,10 @@ def wanted_fence(node: Node, record: HealthRecord, settings: Settings) -> str | 
 
 def main_patch(node: Node, record: HealthRecord, settings: Settings, now: float) -> Json | None:
     """One merge patch for the taint and the annotation. The version guards other people's taints."""
-    stored, fence = node.record, wanted_fence(node, record, settings)
+    written, fence = node.record, wanted_fence(node, record, settings)
     spent = names.DRILL_ANNOTATION in node.metadata.annotations and not is_drilling(node, now)
     # The cursor moves with every kernel message, so it is saved only along with something else.
-    if stored and replace(stored, cursor=record.cursor) == record and fence == node.fence and not spent:
+    if written and replace(written, cursor=record.cursor) == record and fence == node.fence and not spent:
         return None
     annotations = {names.HEALTH_ANNOTATION: record.encode(), **({names.DRILL_ANNOTATION: None} if spent else {})}
     patch: Json = {"metadata": {"resourceVersion": node.metadata.resource_version, "annotations": annotations}}
@@ -91,7 +92,8 @@ def status_patch(node: Node, health: Health, now: float) -> Json | None:
     changed = []
     for kind, source, nic in ((names.GPU_CONDITION, "nvml", False), (names.NIC_CONDITION, "sysfs", True)):
         found = [fault for fault in health.stored().faults if (fault.kind == "nic") == nic]
-        wanted = _condition(found, health.blind.get(source))
+        unread = health.blind.get(OWN_RECORD) if health.record.has_unread_faults else None
+        wanted = _condition(found, unread or health.blind.get(source))
         old = next((condition for condition in node.status.conditions if condition["type"] == kind), {})
         if wanted and any(old.get(name) != value for name, value in wanted.items()):
             since = old.get("lastTransitionTime") if old.get("status") == wanted["status"] else None
@@ -101,7 +103,7 @@ def status_patch(node: Node, health: Health, now: float) -> Json | None:
 
 
 def _condition(found: Sequence[Fault], blind: str | None) -> dict[str, str] | None:
-    worst = sorted(found, key=lambda fault: (-RANK[fault.severity], not fault.drain, fault.since))
+    worst = sorted(found, key=lambda fault: (-fault.rank, not fault.drain, fault.since))
     listed = printable("; ".join(f"{fault.device}: {fault.message}" for fault in worst), 600)
     if worst and worst[0].wants_fence:
         return {"status": "True", "reason": worst[0].reason, "message": listed}

@@ -147,7 +147,7 @@ def _absent(probe: Probe, known: Known) -> Iterator[Finding]:
 def _baseline(device: str, gpu: GpuReading, before: Gpu | None) -> Gpu:
     same = before if before and before.uuid == gpu.uuid else Gpu(device, "")
     nvlinks, width = max(same.nvlinks, gpu.nvlinks or 0), max(same.pcie_width, gpu.pcie_width or 0)
-    return Gpu(device, gpu.uuid or "", gpu.minor, gpu.mig, nvlinks, width)
+    return replace(same, uuid=gpu.uuid or "", minor=gpu.minor, mig=gpu.mig, nvlinks=nvlinks, pcie_width=width)
 
 
 def _memory_errors(device: str, gpu: GpuReading, first_ecc: int, contained: bool) -> Iterator[Finding]:

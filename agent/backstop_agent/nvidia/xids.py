@@ -2,10 +2,12 @@
 
 from typing import Literal, NamedTuple
 
+from backstop_agent.readings import ACTION_REASONS as ACTION_REASONS
+from backstop_agent.readings import CONTAINED_XID as CONTAINED_XID
+from backstop_agent.readings import GPU_LOST as GPU_LOST
+from backstop_agent.readings import REBOOT_REQUIRED as REBOOT_REQUIRED
 from backstop_core.faults import Fault, Severity
 
-GPU_LOST = "GpuLost"
-CONTAINED_XID = 94
 RECOVERY_XID = 154
 
 
@@ -74,7 +76,6 @@ class Action(NamedTuple):
     meaning: str
 
 
-REBOOT_REQUIRED = "RebootRequired"
 ACTIONS = {
     1: Action("ResetRequired", "failed", False, "the GPU must be reset"),
     2: Action(REBOOT_REQUIRED, "failed", False, "the node must be rebooted"),
@@ -85,7 +86,6 @@ ACTIONS = {
     7: Action(REBOOT_REQUIRED, "failed", False, "the system must be rebooted"),
 }
 UNKNOWN_ACTION = Action("RecoveryAction", "degraded", False, "the driver asks for an unknown recovery action")
-ACTION_REASONS = frozenset(action.reason for action in (*ACTIONS.values(), UNKNOWN_ACTION))
 
 ALWAYS_FATAL_SXIDS = frozenset({12020, 22003, 22011, *range(23001, 23018)})
 CORRECTED_SXIDS = frozenset(

@@ -4,51 +4,34 @@ import asyncio
 import contextlib
 import itertools
 import time
-from typing import Any, assert_never
+from collections.abc import Iterable
 
 import structlog
 
-from backstop_core import names
+from backstop_core.api import APPLY, JSON, STRATEGIC, Write
 from backstop_core.events import EventWriter
-from backstop_core.kube import APPLY, STRATEGIC, ApiError, Json, Kube
-from backstop_core.mirror import Mirror
+from backstop_core.kube import ApiError, Kube
 from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable, timestamp
-from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH, Cache
+from backstop_reconciler.cluster.cache import Cache
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model import Pod, Queue, Workload, actions, stored
+from backstop_reconciler.model import actions, stored
 from backstop_reconciler.model.actions import Action, Plan, Steps
-from backstop_reconciler.schedulers.kueue import checks, decode
-from backstop_reconciler.schedulers.kueue.holds import objects as holds
+from backstop_reconciler.planning import supported
 
 VERDICT_SECONDS = 0.25
-"""How long a new hold waits for Kueue's "pending", which would undo an admission written before it."""
+"""How long a new hold waits for Kueue to mark it pending. If that mark came later, it would undo our admission."""
+PATIENCE_SECONDS = 2
+"""How long the next plan waits for this plan's writes. Slower ones go on in the background."""
 CONCURRENCY = 16
 MAX_RETRY_SECONDS = 30
 
 log = structlog.get_logger()
 
 
-def _path(ref: Ref) -> str:
-    namespace = f"/namespaces/{ref.namespace}" if ref.namespace else ""
-    return f"{KUEUE_PATH}{namespace}/{ref.kind.lower()}s/{ref.name}"
-
-
-def _pod_path(pod: Pod) -> str:
-    return f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}"
-
-
-def _target(action: Action) -> Ref:
-    match action:
-        case actions.SaveState():
-            return Ref("v1", "ConfigMap", names.NAMESPACE, stored.STATE_CONFIGMAP, "")
-        case actions.AddHold():
-            return action.queue.ref
-        case actions.Delete() | actions.ActivateCheck():
-            return action.ref
-        case actions.MarkPod(pod) | actions.TagPod(pod) | actions.DeletePod(pod):
-            return Ref("v1", "Pod", pod.namespace, pod.name, pod.uid)
-    return action.workload.ref
+def _names(steps: Steps) -> set[tuple[str, str, str]]:
+    """The objects that these steps write. A hold that is being made has no UID yet, so names are used."""
+    return {(action.target.kind, action.target.namespace, action.target.name) for action in steps}
 
 
 class Applier:
@@ -57,23 +40,49 @@ class Applier:
         self._turns = asyncio.Semaphore(CONCURRENCY)
         self._failures: dict[Ref, tuple[int, float]] = {}
         """By target: failures in a row, and when to try again."""
+        self._in_flight: dict[asyncio.Task[bool], Steps] = {}
 
     async def apply(self, plan: Plan) -> None:
-        targets = {_target(action) for action in plan.actions}
+        targets = {action.target for action in plan.actions}
         self._failures = {ref: entry for ref, entry in self._failures.items() if ref in targets}
-        await asyncio.gather(self._hold_then(plan), *map(self._run, plan.steps))
+        self._forget_finished()
+        busy, lifted = set().union(*map(_names, self._in_flight.values())), self._cache.fences_lifted
+
+        def start(planned: Iterable[Steps]) -> list[asyncio.Task[bool]]:
+            started = {asyncio.create_task(self._run(s)): s for s in planned if busy.isdisjoint(_names(s))}
+            self._in_flight |= started
+            return list(started)
+
+        holds, others = start(plan.holds), start(plan.steps)
+        held = await self._wait(holds) and len(holds) == len(plan.holds)
+        # Holds take a while. A node that is repaired meanwhile calls for a new plan, not for this one's evictions.
+        if held and lifted == self._cache.fences_lifted:
+            others += start(plan.after_holds)
+        await self._wait(others)
+        self._forget_finished()
         for notice in plan.notices:
             self._events.post(notice)
 
-    async def _hold_then(self, plan: Plan) -> None:
-        # Holds take a while. A node that is repaired meanwhile calls for a new plan, not for this one's evictions.
-        lifted = self._cache.fences_lifted
-        if all(await asyncio.gather(*map(self._run, plan.holds))) and lifted == self._cache.fences_lifted:
-            await asyncio.gather(*map(self._run, plan.after_holds))
+    def cancel(self) -> None:
+        """Stops the writes that are still going on, when this replica stops leading."""
+        for task in self._in_flight:
+            task.cancel()
+
+    @staticmethod
+    async def _wait(tasks: list[asyncio.Task[bool]]) -> bool:
+        """Returns whether all succeeded in time."""
+        if tasks:
+            await asyncio.wait(tasks, timeout=PATIENCE_SECONDS)
+        return all(task.done() and task.result() for task in tasks)
+
+    def _forget_finished(self) -> None:
+        for task in [task for task in self._in_flight if task.done()]:
+            del self._in_flight[task]
+            task.result()  # Raises if it ended in a bug.
 
     async def _run(self, steps: Steps) -> bool:
-        # Steps that are bound to stop half-way are not begun.
-        if any(time.monotonic() < self._failures.get(_target(action), (0, 0))[1] for action in steps):
+        # If one of the steps is still backing off from a failure, none is begun.
+        if any(time.monotonic() < self._failures.get(action.target, (0, 0))[1] for action in steps):
             return False
         async with self._turns:
             # Holds do not depend on each other, and each must wait for Kueue.
@@ -89,135 +98,89 @@ class Applier:
         except ApiError as error:
             self._failed(action, error)
             return False
+        log.info("wrote", action=type(action).__name__, object=str(action.target))
+        self._metrics.applied(action)
+        for notice in getattr(action, "notices", ()):
+            self._events.post(notice)
         return True
 
     def _failed(self, action: Action, error: ApiError) -> None:
-        target = _target(action)
-        count = self._failures.get(target, (0, 0))[0]
-        # A conflict only means that our copy was old, and the watch is about to say so.
+        count = self._failures.get(action.target, (0, 0))[0]
+        # A conflict only means that our copy was old, and the watch is about to bring the new one.
         stale = error.status in (404, 409) and count < 5
-        self._failures[target] = (
-            count + 1,
-            time.monotonic() + (0 if stale else min(0.1 * 2**count, MAX_RETRY_SECONDS)),
-        )
+        pause = 0 if stale else min(0.1 * 2**count, MAX_RETRY_SECONDS)
+        self._failures[action.target] = count + 1, time.monotonic() + pause
         self._metrics.writes.labels("conflict" if stale else "failed").inc()
         if not stale:
             log.warning("write failed; will try again", action=type(action).__name__, cause=str(error))
             if count >= 3 and error.status:
-                self._events.post(Notice(target, "WriteFailed", str(error), type(action).__name__))
+                about = action.queue.ref if isinstance(action, actions.AddHold) else action.target
+                self._events.post(Notice(about, "WriteFailed", str(error), type(action).__name__))
 
     async def _do(self, action: Action) -> None:
+        target, now = action.target, time.time()
         match action:
-            case actions.SaveState(state):
-                await self._save(state)
+            case actions.SaveState():
+                await self._save(action)
             case actions.AddHold():
                 await self._add_hold(action)
-            case actions.AdmitHold(workload, queue):
-                await self._admit(workload, queue)
-            case actions.ShrinkHold(workload, to):
-                assert workload.hold
-                await self._patch(workload, "/status", {"status": holds.shrunk(workload.hold, to)})
-            case actions.Delete(ref):
-                await self._delete(ref)
-            case actions.MarkPod():
-                await self._mark(action)
-            case actions.TagPod(pod, key):
+            case actions.Delete():
+                await self._delete(target)
+            case actions.MarkPod(_, why):
+                condition = {"type": "DisruptionTarget", "status": "True", "reason": "EvictionByGpuBackstop"}
+                condition |= {"message": printable(why), "lastTransitionTime": timestamp(now)}
+                body = {"metadata": {"uid": target.uid}, "status": {"conditions": [condition]}}
+                await self._send(Write("PATCH", target, body, "/status", STRATEGIC))
+            case actions.TagPod(_, key):
                 # The status subresource takes annotations, which spares us the right to patch a pod's spec.
-                body = {"metadata": {"uid": pod.uid, "annotations": {key: "true"}}}
-                self._cache.pods.wrote(await self._kube.patch(f"{_pod_path(pod)}/status", body))
-            case actions.DeletePod(pod):
-                self._cache.pods.wrote(
-                    await self._kube.request("DELETE", _pod_path(pod), {"preconditions": {"uid": pod.uid}})
-                )
-            case actions.Advance(workload, recovery, active):
-                await self._annotate(workload, names.RECOVERY_ANNOTATION, recovery, active)
-            case actions.SetUnfit(workload, unfit, active):
-                await self._annotate(workload, names.UNFIT_ANNOTATION, unfit, active)
-            case actions.Answer():
-                await self._answer(action)
-            case actions.ActivateCheck(ref):
-                self._cache.checks.wrote(await self._kube.patch(f"{_path(ref)}/status", checks.active(time.time())))
+                metadata = {"uid": target.uid, "annotations": {key: "true"}}
+                await self._send(Write("PATCH", target, {"metadata": metadata}, "/status"))
+            case actions.DeletePod():
+                await self._send(Write("DELETE", target, {"preconditions": {"uid": target.uid}}))
             case _:
-                assert_never(action)
-        log.info("wrote", action=type(action).__name__, object=str(_target(action)))
-        self._metrics.applied(action)
-        for notice in getattr(action, "notices", ()):
-            self._events.post(notice)
+                [write] = supported.owning(target).writes(action, now)
+                await self._send(write)
 
-    async def _annotate(
-        self, workload: Workload, key: str, value: stored.Recovery | stored.Unfit, active: bool | None
-    ) -> None:
-        spec = {} if active is None else {"spec": {"active": active}}
-        await self._patch(workload, "", {"metadata": {"annotations": {key: stored.encode(value)}}, **spec})
-
-    async def _answer(self, action: actions.Answer) -> None:
-        # A merge patch would replace the list, and with it other controllers' answers.
-        path, body = f"{_path(action.workload.ref)}/status", checks.answer(action, time.time())
-        self._cache.workloads.wrote(
-            await self._kube.request("PATCH", path, body, content_type=APPLY, query={"force": "true"})
-        )
-
-    async def _patch(self, workload: Workload, part: str, body: Json) -> None:
-        """Only if the Workload is still as the planner saw it."""
-        metadata = {**body.get("metadata", {}), "resourceVersion": workload.version}
-        self._cache.workloads.wrote(await self._kube.patch(_path(workload.ref) + part, {**body, "metadata": metadata}))
-
-    async def _create(self, mirror: Mirror[Any], path: str, body: Json) -> bytes:
-        reply = await self._kube.request("POST", path, body)
-        mirror.wrote(reply)
+    async def _send(self, write: Write) -> bytes:
+        content_type = write.content_type if write.method == "PATCH" else JSON
+        query = {"force": "true"} if content_type == APPLY else None
+        reply = await self._kube.request(write.method, write.path, write.body, content_type=content_type, query=query)
+        self._cache.mirrors[write.about.kind].wrote(reply)
         return reply
 
-    async def _save(self, state: stored.State) -> None:
-        body: Json = {"metadata": {"name": stored.STATE_CONFIGMAP}, "data": {stored.STATE_KEY: stored.encode(state)}}
-        if self._cache.state.items:
-            self._cache.state.wrote(await self._kube.patch(f"{CONFIGMAPS}/{stored.STATE_CONFIGMAP}", body))
+    async def _save(self, action: actions.SaveState) -> None:
+        """It succeeds only if the state is still as the planner saw it."""
+        target, data = action.target, {stored.STATE_KEY: stored.encode(action.state)}
+        if not self._cache.state.items:
+            await self._send(Write("POST", target, {"metadata": {"name": target.name}, "data": data}))
+        elif action.before in self._cache.state.items.values():
+            metadata = {"resourceVersion": self._cache.state_version}
+            await self._send(Write("PATCH", target, {"metadata": metadata, "data": data}))
         else:
-            await self._create(self._cache.state, CONFIGMAPS, body)
+            raise ApiError(409, "the state has changed since this plan was made")
 
     async def _add_hold(self, action: actions.AddHold) -> None:
-        cache, queue, ours = self._cache, action.queue, f"{KUEUE_PATH}/namespaces/{names.NAMESPACE}"
-        if queue.ours and all(found.name != queue.name for found in cache.queues.items.values()):
-            await self._create(cache.queues, f"{KUEUE_PATH}/clusterqueues", holds.cluster_queue(queue))
-        locals_ = (found.ref for found in cache.local_queues.items.values())
-        if all((ref.namespace, ref.name) != (names.NAMESPACE, holds.local_name(queue.name)) for ref in locals_):
-            await self._create(cache.local_queues, f"{ours}/localqueues", holds.local_queue(queue.name))
-        made = decode.workload(
-            await self._create(cache.workloads, f"{ours}/workloads", holds.workload(action.name, action.hold))
-        )
+        scheduler, workloads = supported.owning(action.target), self._cache.mirrors[action.target.kind]
+        *queues, create = scheduler.writes(action, time.time())
+        for write in queues:
+            there = (found.ref for found in self._cache.mirrors[write.about.kind].items.values())
+            if all((ref.namespace, ref.name) != (write.about.namespace, write.about.name) for ref in there):
+                await self._send(write)
+        made = scheduler.decoder(action.target.kind)(await self._send(create))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(VERDICT_SECONDS):
-                while not cache.workloads.items.get(made.uid, made).considered:
+                while not workloads.items.get(made.uid, made).considered:
                     await asyncio.sleep(0.005)
-        await self._admit(made, queue)
+        await self._do(actions.AdmitHold(made, action.queue))
         if not action.hold.earmark_for:
-            self._events.post(
-                Notice(made.ref, "Held", f"Holds {action.hold} in {queue.name}: {action.why}", warning=False)
-            )
-
-    async def _admit(self, workload: Workload, queue: Queue) -> None:
-        assert workload.hold
-        # Kueue may write meanwhile, which is no reason to fail, so only the UID must match.
-        body = {"metadata": {"uid": workload.uid}, "status": holds.admission(workload.hold, queue, time.time())}
-        self._cache.workloads.wrote(await self._kube.patch(f"{_path(workload.ref)}/status", body))
+            message = f"Holds {action.hold} in {action.queue.name}: {action.why}"
+            self._events.post(Notice(made.ref, "Held", message, warning=False))
 
     async def _delete(self, ref: Ref) -> None:
+        write = Write("DELETE", ref, {"preconditions": {"uid": ref.uid}})
         try:
-            await self._kube.request("DELETE", _path(ref), {"preconditions": {"uid": ref.uid}})
+            await self._kube.request(write.method, write.path, write.body)
         except ApiError as error:
             if error.status != 404:
                 raise
-        cache = self._cache
-        for mirror in (cache.workloads, cache.local_queues, cache.queues):
-            mirror.deleted(ref.uid)
-
-    async def _mark(self, action: actions.MarkPod) -> None:
-        pod = action.pod
-        condition = {
-            "type": "DisruptionTarget",
-            "status": "True",
-            "reason": "EvictionByGpuBackstop",
-            "message": printable(action.why),
-            "lastTransitionTime": timestamp(time.time()),
-        }
-        body = {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}
-        self._cache.pods.wrote(await self._kube.patch(f"{_pod_path(pod)}/status", body, STRATEGIC))
+        self._cache.mirrors[ref.kind].deleted(ref.uid)

@@ -13,12 +13,12 @@ from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import UNSERVED_RETRY_SECONDS, Mirror
 from backstop_core.notices import Notice, Ref
 from backstop_reconciler import model
-from backstop_reconciler.cluster import discovery
+from backstop_reconciler.cluster import building, discovery
 from backstop_reconciler.cluster.watches import Watches
 from backstop_reconciler.model import decode, stored
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.snapshot import Snapshot
-from backstop_reconciler.schedulers.kueue import decode as kueue
+from backstop_reconciler.planning.supported import SCHEDULERS
 
 KUEUE_PATH = f"/apis/{model.KUEUE}"
 CONFIGMAPS = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps"
@@ -32,24 +32,30 @@ log = structlog.get_logger()
 class Cache:
     """`changed` is told whether a change is urgent: a node's health, or one of our own Workloads."""
 
-    def __init__(self, kube: Kube, changed: Callable[[bool], None], volcano_configmap: str) -> None:
+    def __init__(
+        self, kube: Kube, changed: Callable[[bool], None], volcano_configmap: str, volcano_namespace: str = ""
+    ) -> None:
         self._kube, self._changed, self._index = kube, changed, Index()
         self.nodes = Mirror(kube, "/api/v1/nodes", decode.node, self._node_changed)
         self.pods = Mirror(kube, "/api/v1/pods", decode.pod, self._pod_changed)
         only_state = {"fieldSelector": f"metadata.name={stored.STATE_CONFIGMAP}"}
-        self.state = Mirror(kube, CONFIGMAPS, decode.state, self._other_changed, query=only_state)
-        self.workloads = Mirror(kube, f"{KUEUE_PATH}/workloads", kueue.workload, self._workload_changed)
-        self.queues = Mirror(kube, f"{KUEUE_PATH}/clusterqueues", kueue.queue, self._other_changed)
-        self.cohorts = Mirror(kube, f"{KUEUE_PATH}/cohorts", kueue.queue, self._other_changed)
-        self.local_queues = Mirror(kube, f"{KUEUE_PATH}/localqueues", kueue.local_queue, self._other_changed)
-        self.flavors = Mirror(kube, f"{KUEUE_PATH}/resourceflavors", kueue.flavor, self._other_changed)
-        self.checks = Mirror(kube, f"{KUEUE_PATH}/admissionchecks", kueue.admission_check, self._other_changed)
+        self.state = Mirror(kube, CONFIGMAPS, self._decode_state, self._other_changed, query=only_state)
+        self.state_version = ""
+        self._namespaces = Mirror(kube, "/api/v1/namespaces", decode.metadata, self._other_changed, metadata_only=True)
         self._core: list[Mirror[Any]] = [self.nodes, self.pods, self.state]
-        self._volcano = Watches(kube, volcano_configmap, self._other_changed)
-        self._kinds: dict[str, list[Mirror[Any]]] = {
-            "volcano": self._volcano.mirrors,
-            "kueue": [self.workloads, self.queues, self.cohorts, self.local_queues, self.flavors, self.checks],
+        self._watches = {
+            name: Watches(kube, volcano_configmap, self._other_changed, name, volcano_namespace) for name in SCHEDULERS
         }
+        self._kinds = {name: watches.mirrors for name, watches in self._watches.items()}
+        self.mirrors: dict[str, Mirror[Any]] = {
+            **{kind: mirror for watches in self._watches.values() for kind, mirror in watches.by_kind.items()},
+            "Pod": self.pods,
+            "ConfigMap": self.state,
+        }
+        """By kind, for the replies to our writes."""
+        self.workloads, self.queues, self.cohorts = (self.mirrors[k] for k in ("Workload", "ClusterQueue", "Cohort"))
+        self.local_queues, self.flavors = self.mirrors["LocalQueue"], self.mirrors["ResourceFlavor"]
+        self.checks = self.mirrors["AdmissionCheck"]
         self._served: dict[str, str] | None = None
         """By scheduler: why its version is refused, or nothing."""
         self._owners: dict[tuple[str, str], Mirror[model.Owner] | None] = {}
@@ -61,7 +67,7 @@ class Cache:
     async def run(self) -> None:
         async with self._tasks:
             await discovery.require_kubernetes(self._kube)
-            for mirror in self._core:
+            for mirror in (*self._core, self._namespaces):
                 self._tasks.create_task(mirror.run())
             await self._discover()
 
@@ -108,7 +114,7 @@ class Cache:
     def tried(self) -> bool:
         """Everything that is served has been read, or refused."""
         wanted = (mirror for name, why in (self._served or {}).items() if not why for mirror in self._kinds[name])
-        return self._served is not None and self.synced and all(mirror.answered for mirror in wanted)
+        return self._served is not None and self.synced and all(m.answered for m in (*wanted, self._namespaces))
 
     def pods_on(self, node: str) -> Collection[model.Pod]:
         return self._index.pods_on[node]
@@ -117,22 +123,21 @@ class Cache:
         """Good until the next await: its index is the live one."""
         now = time.time()
         self._deleted = {name: gone for name, gone in self._deleted.items() if now - gone[1] < DELETED_NODE_SECONDS}
-        self._index.settle()
-        if not self.schedulers.get("volcano"):
-            self._volcano.rest()
-        return Snapshot(
-            list(self.nodes.items.values()),
+        ready = {name for name, usable in self.schedulers.items() if usable}
+        for name in self._watches.keys() - ready:
+            self._watches[name].rest()
+        return building.snapshot(
+            self.nodes.items.values(),
             self._index,
-            list(self.queues.items.values()),
-            list(self.cohorts.items.values()),
-            list(self.local_queues.items.values()),
-            list(self.flavors.items.values()),
-            list(self.checks.items.values()),
+            next(iter(self.state.items.values()), None),
+            {name: self._watches[name].objects(self._index) for name in ready},
+            {meta.name: meta.labels for meta in self._namespaces.items.values() if self._namespaces.synced},
             list(self._deleted.values()),
-            next(iter(self.state.items.values()), stored.State(stored.VERSION)),
-            frozenset(name for name, ready in self.schedulers.items() if ready),
-            self._volcano.snapshot(self._index) if self.schedulers.get("volcano") else None,
         )
+
+    def _decode_state(self, raw: bytes) -> stored.State:
+        self.state_version = decode.metadata(raw).resource_version
+        return decode.state(raw)
 
     def _node_changed(self, old: model.Node | None, new: model.Node | None) -> None:
         if new:
@@ -144,7 +149,8 @@ class Cache:
 
     def _pod_changed(self, old: model.Pod | None, new: model.Pod | None) -> None:
         self._index.put_pod(old, new)
-        self._volcano.put_pod(old, new)
+        for watches in self._watches.values():
+            watches.put_pod(old, new)
         if new and new.owner and new.may_be_a_job:
             self._follow([new.owner])
         self._changed(False)
@@ -153,17 +159,21 @@ class Cache:
         self._index.put_workload(old, new)
         if new:
             self._follow(new.owners)
-        self._changed(bool(new and (new.hold or new.phase != "done" or (new.checks and new.is_unusual))))
+        self._changed(bool(new and (new.hold or new.in_recovery or (new.checks and new.is_unusual))))
 
     def _owner_changed(self, old: model.Owner | None, new: model.Owner | None) -> None:
         self._index.put_owner(old, new)
-        self._volcano.put_owner(old, new)
+        for watches in self._watches.values():
+            watches.put_owner(old, new)
         if new and new.parent:
             self._follow([new.parent])
         self._changed(False)
 
-    def _other_changed(self, old: object, new: object) -> None:
-        self._changed(False)
+    def _other_changed(self, old: Any, new: Any) -> None:
+        if isinstance(old or new, model.Workload):
+            self._workload_changed(old, new)
+        else:
+            self._changed(False)
 
     def _follow(self, owners: Iterable[Ref]) -> None:
         """Watches a kind of owner from the first time that one is named, so absent kinds cost nothing."""

@@ -8,15 +8,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
 
 from backstop_core import names
+from backstop_core.api import Json
 from backstop_core.errors import BackstopError
-from backstop_core.kube import STRATEGIC, ApiError, Json, Kube
+from backstop_core.kube import STRATEGIC, ApiError, Kube
 from backstop_core.mirror import pages
 from backstop_core.text import listed
 from backstop_reconciler.cluster import election
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH
 from backstop_reconciler.model import Workload, stored
+from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.recovery import survival
-from backstop_reconciler.schedulers.kueue import closing, decode
 
 SERVICES = "app.kubernetes.io/name=gpu-backstop,app.kubernetes.io/component in (agent,reconciler)"
 NODE_ANNOTATIONS = (names.HEALTH_ANNOTATION, names.DRILL_ANNOTATION)
@@ -112,9 +113,10 @@ class Cleanup:
 
     async def _restore_workload(self, path: str, item: Json) -> None:
         if _annotated(item, WORKLOAD_ANNOTATIONS):
-            workload = decode.workload(json.dumps(item).encode())
-            stopped = workload.phase in closing.OPEN or (workload.unfit and workload.unfit.waiting)
-            ours = stopped and not workload.active and not workload.deactivated_by_others
+            workload: Workload = SCHEDULERS["kueue"].decoder("Workload")(json.dumps(item).encode())
+            # Even if our annotation is damaged, the API server's record of who set the field still shows that we did.
+            damaged = names.RECOVERY_ANNOTATION in item["metadata"]["annotations"] and not workload.recovery
+            ours = workload.deactivated_by_us or (damaged and not (workload.active or workload.deactivated_by_others))
             if ours and not self._dry_run:
                 await self._await_killed_pods(workload)
             await self._patch(path, item, WORKLOAD_ANNOTATIONS, {"active": True} if ours else {})

@@ -11,7 +11,8 @@ from typing import Any
 import structlog
 
 from backstop_core import names
-from backstop_core.kube import ApiError, Json, Kube
+from backstop_core.api import Json
+from backstop_core.kube import ApiError, Kube
 
 LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{names.NAMESPACE}/leases"
 LEASE = f"{LEASES}/{names.RECONCILER}"

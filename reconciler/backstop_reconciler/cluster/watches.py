@@ -1,27 +1,44 @@
-"""The watches that Volcano's back end needs."""
+"""The watches of one scheduler's kinds."""
 
+import functools
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
+from backstop_core.api import collection_path
 from backstop_core.kube import Kube
 from backstop_core.mirror import Mirror
+from backstop_reconciler.cluster import building
 from backstop_reconciler.model import Owner, Pod
 from backstop_reconciler.model.index import Index
-from backstop_reconciler.model.volcano import BATCH, SCHEDULING, Group, Volcano
-from backstop_reconciler.schedulers.volcano import decode
+from backstop_reconciler.model.volcano import Volcano
+from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.schedulers.base import Kind, Objects
 
 
 class Watches:
-    def __init__(self, kube: Kube, configmap: str, changed: Callable[[object, object], None]) -> None:
-        self._changed = changed
+    """`configmap` and `namespace` say where the scheduler's configuration is, if it has one that we read."""
+
+    def __init__(
+        self,
+        kube: Kube,
+        configmap: str,
+        changed: Callable[[object, object], None],
+        scheduler: str = "volcano",
+        namespace: str = "",
+    ) -> None:
+        self._scheduler, self._changed, self._namespace = SCHEDULERS[scheduler], changed, namespace
         self._index: Index | None = None
-        self._groups = Mirror(kube, f"/apis/{SCHEDULING}/podgroups", decode.group, self._group_changed)
-        self._queues = Mirror(kube, f"/apis/{SCHEDULING}/queues", decode.queue, changed)
-        self._jobs = Mirror(kube, f"/apis/{BATCH}/jobs", decode.job, changed)
-        query = {"fieldSelector": f"metadata.name={configmap}"}
-        self._config = Mirror(kube, "/api/v1/configmaps", decode.configmap, changed, query=query)
-        self.mirrors: list[Mirror[Any]] = [self._groups, self._queues, self._jobs, self._config]
+        self.by_kind: dict[str, Mirror[Any]] = {
+            kind.kind: Mirror(
+                kube,
+                collection_path(kind.api_version, kind.kind),
+                kind.decode,
+                functools.partial(self._put, kind),
+                query={"fieldSelector": f"metadata.name={configmap}"} if kind.is_configuration else None,
+            )
+            for kind in self._scheduler.kinds
+        }
+        self.mirrors = list(self.by_kind.values())
 
     def put_pod(self, old: Pod | None, new: Pod | None) -> None:
         if self._index:
@@ -31,21 +48,24 @@ class Watches:
         if self._index:
             self._index.put_owner(old, new)
 
-    def _group_changed(self, old: Group | None, new: Group | None) -> None:
-        if self._index:
-            self._index.put_workload(old.workload if old else None, new.workload if new else None)
+    def _put(self, kind: Kind, old: object, new: object) -> None:
+        if self._index and kind.as_job:
+            self._index.put_workload(kind.as_job(old) if old else None, kind.as_job(new) if new else None)
         self._changed(old, new)
 
     def rest(self) -> None:
-        """An index that no one settles would only grow."""
+        """Drops the index while the scheduler is not served, since its list of changes would only grow."""
         self._index = None
 
-    def snapshot(self, whole: Index) -> Volcano:
-        """The index is made at the first call, so a cluster without Volcano does not pay for it."""
-        if not self._index:
-            workloads = (group.workload for group in self._groups.items.values())
-            self._index = Index(whole.pods.values(), workloads, whole.owners.values(), attrgetter("group"))
-        self._index.settle()
-        queues = {queue.name: queue for queue in self._queues.items.values()}
-        config = next(iter(self._config.items.values()), None)
-        return Volcano(self._index, self._groups.items, self._jobs.items, queues, config)
+    def objects(self, whole: Index) -> Objects:
+        """A scheduler's own index is made at the first call, so a cluster without that scheduler pays nothing."""
+        found, job_of_pod = {kind: m.items.values() for kind, m in self.by_kind.items()}, self._scheduler.job_of_pod
+        if job_of_pod and not self._index:
+            jobs = (kind.as_job(item) for kind in self._scheduler.kinds if kind.as_job for item in found[kind.kind])
+            self._index = Index(whole.pods.values(), jobs, whole.owners.values(), job_of_pod)
+        if self._index:
+            self._index.settle()
+        return Objects(found, self._namespace, self._index)
+
+    def snapshot(self, whole: Index) -> Volcano | None:
+        return building.snapshot((), whole, None, {self._scheduler.name: self.objects(whole)}, {}).volcano

@@ -15,6 +15,7 @@ HOST_PORT = "host port "
 """A host port is modelled as a resource of which every node has one."""
 HOLD_PRIORITY = 2**31 - 1
 KILL_CODES = (137, 143)
+SCHEDULER_IMAGE = "vc-scheduler"
 
 
 class FlavorResource(NamedTuple):
@@ -117,6 +118,8 @@ class Pod:
     """Its controller has been asked to replace it."""
     accepted: bool = True
     """Its kubelet has answered. Until then it may still be refused its devices."""
+    scheduler_image: str = ""
+    """Its image, if it runs a scheduler whose rules differ by version."""
 
     @property
     def occupies(self) -> bool:
@@ -233,7 +236,30 @@ class Workload:
     @property
     def returns(self) -> bool:
         """It is active, or we mean to make it so."""
-        return self.active or self.phase != "done"
+        return self.active or self.in_recovery
+
+    @property
+    def in_recovery(self) -> bool:
+        return bool(self.recovery and not self.recovery.is_over)
+
+    @property
+    def parked(self) -> bool:
+        return bool(self.recovery and self.recovery.is_parked)
+
+    @property
+    def requeued(self) -> bool:
+        """We put it back in its queue, and its pods are not all placed yet."""
+        return bool(self.recovery and self.recovery.is_queued)
+
+    @property
+    def deactivated_by_us(self) -> bool:
+        ours = (self.recovery and self.recovery.is_stopped_by_us) or (self.unfit and self.unfit.waiting)
+        return bool(ours) and not self.active and not self.deactivated_by_others
+
+    @property
+    def has_stopped(self) -> bool:
+        """Kueue has acted on our deactivation, so reactivating it no longer cancels the eviction."""
+        return self.evicted_at is not None or not self.queue
 
     @property
     def is_unusual(self) -> bool:

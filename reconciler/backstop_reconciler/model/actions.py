@@ -1,22 +1,54 @@
-"""What a plan is made of. Each action is one write, apart from the few that it takes to make a hold."""
+"""What a plan is made of. Each action is one write, except that making a hold takes a few.
+
+Every action has a `target`, the object that it writes, and says whether it `disrupts`: whether it can stop a job
+or keep one from starting. Observe mode lets through only those that say they do not.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import ClassVar
 
+from backstop_core import names
+from backstop_core._aliases import renamed_field
 from backstop_core.notices import Notice, Ref
-from backstop_reconciler.model import Hold, Pod, Queue, Workload
-from backstop_reconciler.model.stored import Recovery, State, Unfit
+from backstop_reconciler.model import KUEUE, Hold, Pod, Queue, Workload
+from backstop_reconciler.model.routes import Pool, Route
+from backstop_reconciler.model.stored import STATE_REF, Recovery, State, Unfit
 
-if TYPE_CHECKING:
-    from backstop_reconciler.schedulers.kueue.holds.capacity import Pool
-    from backstop_reconciler.schedulers.kueue.routing.routes import Route
+
+@dataclass(frozen=True, slots=True)
+class _OnWorkload:
+    workload: Workload
+
+    @property
+    def target(self) -> Ref:
+        return self.workload.ref
+
+
+@dataclass(frozen=True, slots=True)
+class _OnPod:
+    pod: Pod
+
+    @property
+    def target(self) -> Ref:
+        return Ref("v1", "Pod", self.pod.namespace, self.pod.name, self.pod.uid)
+
+
+@dataclass(frozen=True, slots=True)
+class _OnRef:
+    ref: Ref
+
+    @property
+    def target(self) -> Ref:
+        return self.ref
 
 
 @dataclass(frozen=True, slots=True)
 class SaveState:
     state: State
     before: State
+    disrupts: ClassVar[bool] = False
+    target: ClassVar[Ref] = STATE_REF
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,51 +57,55 @@ class AddHold:
     hold: Hold
     queue: Queue
     why: str
+    disrupts: ClassVar[bool] = True
+
+    @property
+    def target(self) -> Ref:
+        return Ref(KUEUE, "Workload", names.NAMESPACE, self.name, "")
 
 
 @dataclass(frozen=True, slots=True)
-class AdmitHold:
+class AdmitHold(_OnWorkload):
     """For a hold that was made but is not admitted: we died in between, or Kueue's verdict overwrote ours."""
 
-    workload: Workload
     queue: Queue
+    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
-class ShrinkHold:
-    workload: Workload
+class ShrinkHold(_OnWorkload):
     to: int
+    disrupts: ClassVar[bool] = False
 
 
 @dataclass(frozen=True, slots=True)
-class Delete:
+class Delete(_OnRef):
     """One of our holds or queues."""
 
-    ref: Ref
+    disrupts: ClassVar[bool] = False
 
 
 @dataclass(frozen=True, slots=True)
-class MarkPod:
-    pod: Pod
+class MarkPod(_OnPod):
     why: str
+    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
-class TagPod:
-    pod: Pod
+class TagPod(_OnPod):
     annotation: str
+    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
-class DeletePod:
-    pod: Pod
+class DeletePod(_OnPod):
+    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
-class Advance:
+class Advance(_OnWorkload):
     """Writes a Workload's recovery annotation and, in the same patch, `spec.active` unless that is None."""
 
-    workload: Workload
     recovery: Recovery
     active: bool | None = None
     notices: tuple[Notice, ...] = ()
@@ -77,31 +113,41 @@ class Advance:
     preempts: int = 0
     """How many Workloads Kueue is expected to preempt for it."""
 
+    @property
+    def disrupts(self) -> bool:
+        return self.active is False
+
 
 @dataclass(frozen=True, slots=True)
-class ActivateCheck:
-    ref: Ref
+class ActivateCheck(_OnRef):
+    disrupts: ClassVar[bool] = False
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(_OnWorkload):
     """Sets our admission checks on a Workload."""
 
-    workload: Workload
     checks: tuple[str, ...]
     state: str
     message: str
     notices: tuple[Notice, ...] = ()
 
+    @property
+    def disrupts(self) -> bool:
+        return self.state != "Ready"
+
 
 @dataclass(frozen=True, slots=True)
-class SetUnfit:
+class SetUnfit(_OnWorkload):
     """As Advance, for the node-fit check's annotation."""
 
-    workload: Workload
     unfit: Unfit
     active: bool | None
     notices: tuple[Notice, ...] = ()
+
+    @property
+    def disrupts(self) -> bool:
+        return self.active is False
 
 
 Action = (
@@ -122,6 +168,7 @@ Steps = tuple[Action, ...]
 """Done in order. If one fails, the rest wait for the next plan."""
 
 
+@renamed_field("watchful", "needs_timer")
 @dataclass(frozen=True, slots=True)
 class Plan:
     """Within each group, the Steps are independent of each other."""
@@ -133,11 +180,11 @@ class Plan:
     notices: tuple[Notice, ...] = ()
     grants: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """Fault ids by node."""
-    watchful: bool = False
+    needs_timer: bool = False
     """Time alone may change the plan."""
-    routes: Mapping[str, "Route"] = field(default_factory=dict)
+    routes: Mapping[str, Route] = field(default_factory=dict)
     """For those who explain: the way back of each Workload that moves, by UID."""
-    pools: tuple["Pool", ...] = ()
+    pools: tuple[Pool, ...] = ()
 
     def joined(self, other: "Plan") -> "Plan":
         return Plan(
@@ -146,7 +193,7 @@ class Plan:
             self.steps + other.steps,
             self.notices + other.notices,
             {**self.grants, **other.grants},
-            self.watchful or other.watchful,
+            self.needs_timer or other.needs_timer,
             {**self.routes, **other.routes},
             self.pools + other.pools,
         )
@@ -156,6 +203,8 @@ class Plan:
         return [action for steps in (*self.holds, *self.after_holds, *self.steps) for action in steps]
 
 
-def tell(workload: Workload, reason: str, message: str, key: object = "", warning: bool = True) -> tuple[Notice, ...]:
+def job_events(
+    workload: Workload, reason: str, message: str, key: object = "", warning: bool = True
+) -> tuple[Notice, ...]:
     """A notice on the Workload and on its job, where its owner is likelier to look."""
     return tuple(Notice(about, reason, message, str(key), warning) for about in (workload.ref, *workload.owners[:1]))

@@ -136,6 +136,7 @@ def pod(raw: bytes) -> model.Pod:
         critical=meta.namespace == "kube-system" or spec.priority_class_name in CRITICAL_CLASSES,
         tagged=names.OUT_OF_SYNC in meta.annotations,
         accepted=status.phase != "Pending" or bool(status.container_statuses),
+        scheduler_image=next((c.image for c in spec.containers if model.SCHEDULER_IMAGE in c.image), ""),
     )
 
 
@@ -194,6 +195,14 @@ def owner(api_version: str, kind: str, raw: bytes) -> model.Owner:
         dies_unmarked=bool(unmarked & {"FailJob", "FailIndex"}),
         saved_by_mark=policy.actions(marked=True) == {"Ignore"} != unmarked,
     )
+
+
+class _Named(Wire, frozen=True):
+    metadata: Meta
+
+
+def metadata(raw: bytes) -> Meta:
+    return msgspec.json.decode(raw, type=_Named).metadata
 
 
 class _ConfigMap(Wire, frozen=True):

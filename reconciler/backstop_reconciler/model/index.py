@@ -86,6 +86,7 @@ class Index:
         self._names = names
         """Gives the name by which a pod refers to its Workload."""
         self.pods: dict[str, Pod] = {}
+        self.scheduler_pods: dict[str, Pod] = {}
         self.owners: dict[str, Owner] = {}
         self.workloads: dict[str, Workload] = {}
         """By UID, without our holds."""
@@ -135,6 +136,8 @@ class Index:
         for pod, value in ((old, None), (new, new)):
             if pod:
                 _set(self.pods, pod.uid, value)
+                if pod.scheduler_image:
+                    _set(self.scheduler_pods, pod.uid, value)
                 self.pods_on.set(pod.node, pod.uid, value)
                 for key in (pod.owner and pod.owner.uid, self._names(pod) and (pod.namespace, self._names(pod))):
                     if key:

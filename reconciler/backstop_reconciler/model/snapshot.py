@@ -1,6 +1,6 @@
 """All that the planner knows of the cluster at one moment."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from backstop_reconciler.model import AdmissionCheck, Flavor, LocalQueue, Node, Queue
@@ -24,3 +24,5 @@ class Snapshot:
     schedulers: frozenset[str] = frozenset({"kueue"})
     """Those whose objects here are current."""
     volcano: Volcano | None = None
+    namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """Labels by name, of those that could be read."""

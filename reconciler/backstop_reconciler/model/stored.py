@@ -1,20 +1,24 @@
 """What the reconciler keeps on the API server: a Workload's recovery, and its own state."""
 
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
-import msgspec
-
-from backstop_core.faults import Stored
+from backstop_core import names, stored
+from backstop_core.notices import Ref
+from backstop_core.stored import Stored
 
 VERSION = 1
 STATE_CONFIGMAP = "gpu-backstop-state"
 STATE_KEY = "state.json"
+STATE_REF = Ref("v1", "ConfigMap", names.NAMESPACE, STATE_CONFIGMAP, "")
+
+Phase = Literal["requeuing", "parked", "queued", "done"]
+Cause = Literal["Withdrawn", "NotReady", "Cordoned", "Deleted"]
 
 
 class Recovery(Stored, frozen=True):
     version: int
-    phase: Literal["requeuing", "parked", "queued", "done"]
-    """In the first two we have deactivated the Workload. `queued` lasts until its gang is placed."""
+    phase: Phase
+    """Only recovery/machine.py sets it."""
     since: float = 0
     """When this recovery, or this parking, began."""
     phase_since: float = 0
@@ -39,7 +43,33 @@ class Recovery(Stored, frozen=True):
     parking_since: float = 0
     parking_rounds: int = 0
     job: str = ""
-    """Whose it is, where it is not kept on that object."""
+    """The job's namespace and name, if the record is kept in our state and not on the job."""
+
+    @property
+    def is_over(self) -> bool:
+        return self.phase == "done"
+
+    @property
+    def is_parked(self) -> bool:
+        return self.phase == "parked"
+
+    @property
+    def is_requeuing(self) -> bool:
+        return self.phase == "requeuing"
+
+    @property
+    def is_queued(self) -> bool:
+        """It competes for room again, until its gang is placed."""
+        return self.phase == "queued"
+
+    @property
+    def is_stopped_by_us(self) -> bool:
+        """Also in a phase that we do not know, since a later release may have stopped the job in it."""
+        return not (self.is_queued or self.is_over)
+
+    @property
+    def has_known_phase(self) -> bool:
+        return self.phase in get_args(Phase)
 
 
 class Unfit(Stored, frozen=True):
@@ -55,15 +85,19 @@ class Unfit(Stored, frozen=True):
     """As in a Recovery: Kueue shows them only for an active Workload."""
 
 
-class Gap(Stored, frozen=True):
-    """Capacity that a node lost with no agent's word for it."""
+class CapacityDrop(Stored, frozen=True):
+    """Capacity that a node lost, though no agent reported a fault."""
 
     node: str
-    cause: Literal["Withdrawn", "NotReady", "Cordoned", "Deleted"]
+    cause: Cause
     since: float
     inventory: dict[str, int]
     labels: dict[str, str] = {}
     """Of a deleted node: those that flavors select on."""
+
+    @property
+    def has_known_cause(self) -> bool:
+        return self.cause in get_args(Cause)
 
 
 class Backoff(Stored, frozen=True):
@@ -73,7 +107,7 @@ class Backoff(Stored, frozen=True):
 
 class State(Stored, frozen=True):
     version: int
-    gaps: tuple[Gap, ...] = ()
+    gaps: tuple[CapacityDrop, ...] = ()
     breaker_from: float | None = None
     """While the breaker is open: the start of the window that opened it."""
     requeues: dict[str, dict[str, float]] = {}
@@ -90,13 +124,9 @@ T = TypeVar("T", Recovery, Unfit, State)
 
 
 def decode(text: str | None, kind: type[T]) -> T | None:
-    """None for what is absent, damaged or of a later format."""
-    try:
-        value = msgspec.json.decode(text or "", type=kind)
-    except msgspec.DecodeError:
-        return None
-    return value if value.version == VERSION else None
+    """None if it is absent or damaged. Any version is read, since a dropped record would leave its job inactive."""
+    return stored.read(text, kind)
 
 
 def encode(value: Recovery | Unfit | State) -> str:
-    return msgspec.json.encode(value, order="deterministic").decode()
+    return stored.write(value)

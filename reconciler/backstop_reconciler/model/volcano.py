@@ -73,6 +73,8 @@ class Config:
     actions: tuple[str, ...] = ()
     tiers: tuple[tuple[Plugin, ...], ...] = ()
     error: str = ""
+    namespace: str = ""
+    """That of its ConfigMap, if it came in one."""
 
     def plugins(self) -> Iterator[Plugin]:
         return (plugin for tier in self.tiers for plugin in tier)

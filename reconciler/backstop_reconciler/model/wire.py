@@ -117,6 +117,7 @@ class Container(Wire, frozen=True):
     restart_policy: str = ""
     ports: tuple[ContainerPort, ...] = ()
     security_context: SecurityContext = SecurityContext()
+    image: str = ""
 
 
 class Expression(Wire, frozen=True):

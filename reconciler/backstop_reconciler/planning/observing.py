@@ -4,21 +4,25 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from backstop_core.notices import Notice
-from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Advance, MarkPod, Plan, Steps
+from backstop_core.settings import Settings
+from backstop_reconciler.model.actions import Action, AddHold, Advance, Plan, Steps
+
+
+def for_mode(plan: Plan, settings: Settings) -> Plan:
+    return only_undoing(plan) if settings.mode == "observe" else plan
 
 
 def only_undoing(plan: Plan) -> Plan:
-    """Keeps the steps that release what enforce mode left behind."""
+    """Keeps the steps that disrupt nothing, such as those that finish what was begun in enforce mode."""
     would = tuple(notice for action in plan.actions for notice in _in_words(action))
-    return Plan(_undoing(plan.holds), (), _undoing(plan.steps), plan.notices + would)
+    return dataclasses.replace(
+        plan, holds=_harmless(plan.holds), after_holds=(), steps=_harmless(plan.steps), notices=plan.notices + would
+    )
 
 
-def _undoing(planned: Iterable[Steps]) -> tuple[Steps, ...]:
-    return tuple(steps for steps in planned if not any(map(_takes_away, steps)))
-
-
-def _takes_away(action: Action) -> bool:
-    return isinstance(action, AddHold | AdmitHold | MarkPod) or (isinstance(action, Advance) and action.active is False)
+def _harmless(planned: Iterable[Steps]) -> tuple[Steps, ...]:
+    """An action that does not say whether it disrupts is taken to."""
+    return tuple(steps for steps in planned if not any(getattr(action, "disrupts", True) for action in steps))
 
 
 def _in_words(action: Action) -> Iterator[Notice]:
@@ -26,7 +30,7 @@ def _in_words(action: Action) -> Iterator[Notice]:
         message = f"Observe mode, so not done: hold {action.hold} in {action.queue.name}, since {action.why}"
         yield Notice(action.queue.ref, "WouldHold", message, str(action.hold))
     elif isinstance(action, Advance) and action.active is False:
-        reason = "WouldPark" if action.recovery.phase == "parked" else "WouldRequeue"
+        reason = "WouldPark" if action.recovery.is_parked else "WouldRequeue"
         key = f"{action.workload.reserved_at} {action.recovery.cause}"
         for notice in action.notices:
             message = f"Observe mode, so not done: {notice.message}"

@@ -1,44 +1,66 @@
-"""Snapshot in, plan out. Level-triggered: the same snapshot gives the same plan, whoever died before."""
+"""Turns a snapshot into a plan. It remembers nothing, so a new reconciler makes the same plan as the last."""
 
 import dataclasses
 from collections.abc import Callable
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from backstop_core.settings import Settings
-from backstop_reconciler.fleet import losses
+from backstop_reconciler.fleet import breaker, grants, losses, reporting
+from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import Plan, SaveState
 from backstop_reconciler.model.snapshot import Snapshot
-from backstop_reconciler.schedulers.kueue import reclaiming, reporting
-from backstop_reconciler.schedulers.kueue.view import View
-from backstop_reconciler.schedulers.volcano import restarts
+from backstop_reconciler.model.stored import State
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.planning import observing
+from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.signals import capacity
 
-BACK_ENDS = {"kueue": reclaiming.plan, "volcano": restarts.plan}
+BACK_ENDS = {name: scheduler.plan for name, scheduler in SCHEDULERS.items()}
+FLEET = "fleet"
+"""The name given to `failed` for the part that all schedulers share."""
+
+T = TypeVar("T")
 
 
 def plan(
     snapshot: Snapshot, settings: Settings, now: float, failed: Callable[[str, Exception], None] | None = None
 ) -> Plan:
-    """With `failed`, a bug in one scheduler's part is reported to it, and costs only that part of this plan."""
-    gaps = losses.gaps(snapshot, settings, now)
-    lost = losses.find(snapshot, gaps, settings, now)
-    breaker = losses.breaker(snapshot, lost, settings, now)
-    is_open = breaker.open_from is not None
-    ungranted = any(fault.needs_grant for node in snapshot.nodes if node.record for fault in node.record.faults)
-    result = Plan(
-        notices=tuple(reporting.fleet(snapshot.state, breaker, lost)),
-        grants={} if is_open or not ungranted else losses.grants(snapshot, settings, now),
-        watchful=ungranted or bool(gaps),
-    )
-    view, state = View(snapshot, settings, now), replace(snapshot.state, gaps=gaps, breaker_from=breaker.open_from)
-    for name in sorted(snapshot.schedulers):
+    """With `failed`, a bug in one part is reported to it. The other parts go on, and so do all deadlines."""
+
+    def guarded(name: str, part: Callable[..., T], *arguments: object) -> T | None:
         try:
-            part, state = BACK_ENDS[name](view, lost, is_open, state)
+            return part(*arguments)
         except Exception as error:
             if not failed:
                 raise
             failed(name, error)
-            part = Plan(watchful=True)
-        result = result.joined(part)
-    saving = ((SaveState(state, snapshot.state),),) if state != snapshot.state else ()
-    return dataclasses.replace(result, steps=result.steps + saving)
+            return None
+
+    view, retry = ClusterView(snapshot, settings, now), Plan(needs_timer=True)
+    result, state, lost = guarded(FLEET, _plan_fleet, view) or (retry, snapshot.state, None)
+    for name in sorted(snapshot.schedulers):
+        is_open = state.breaker_from is not None
+        planned = None if lost is None else guarded(name, BACK_ENDS[name], view, lost, is_open, state)
+        if not planned:
+            result, planned = result.joined(retry), guarded(name, SCHEDULERS[name].deadlines, view, state)
+        if planned:
+            result, state = result.joined(planned[0]), planned[1]
+    if state != snapshot.state:
+        result = dataclasses.replace(result, steps=(*result.steps, (SaveState(state, snapshot.state),)))
+    return observing.for_mode(result, settings)
+
+
+def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]:
+    snapshot, settings, now = view.snapshot, view.settings, view.now
+    drops = capacity.drops(snapshot, settings, now)
+    lost = losses.find(snapshot, drops, settings, now)
+    circuit = breaker.breaker(snapshot, lost, settings, now)
+    ungranted = any(fault.needs_grant for node in snapshot.nodes if node.record for fault in node.record.faults)
+    result = Plan(
+        notices=(*reporting.fleet(snapshot.state, circuit, lost), *reporting.not_understood(view)),
+        grants=grants.grants(snapshot, settings, now) if ungranted and circuit.open_from is None else {},
+        needs_timer=ungranted or any(drop.has_known_cause for drop in drops),
+    )
+    return result, replace(snapshot.state, gaps=drops, breaker_from=circuit.open_from), lost

@@ -7,8 +7,8 @@ from backstop_core.faults import DRILL, Fault
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.index import total
+from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit, matching
-from backstop_reconciler.schedulers.kueue.view import View
 
 CLOCK_SLACK = 2
 """Between a node's clock and the API server's."""
@@ -17,7 +17,7 @@ STATUS_LAG = 30
 
 
 @dataclass(frozen=True, slots=True)
-class Hit:
+class AffectedJob:
     workload: Workload
     cause: str
     nodes: tuple[str, ...]
@@ -27,7 +27,7 @@ class Hit:
     """Nothing of it is broken, but a pod has no node to go to."""
 
 
-def hits(view: View, losses: Mapping[str, Loss]) -> dict[str, Hit]:
+def hits(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJob]:
     """By Workload's UID: once, however many pods it has on however many failed devices."""
     found: dict[str, list[tuple[bool, Pod, str]]] = {}
     for _, loss in sorted(losses.items()):
@@ -40,11 +40,11 @@ def hits(view: View, losses: Mapping[str, Loss]) -> dict[str, Hit]:
         entries = [entry for entry in entries if entry[0]] or entries
         pods = tuple({pod.uid: pod for _, pod, _ in entries}.values())
         nodes = tuple(sorted({pod.node for pod in pods}))
-        result[uid] = Hit(view.workloads[uid], entries[0][2], nodes, pods, certain=entries[0][0])
+        result[uid] = AffectedJob(view.workloads[uid], entries[0][2], nodes, pods, certain=entries[0][0])
     return result
 
 
-def _is_current(view: View, workload: Workload, pod: Pod) -> bool:
+def _is_current(view: ClusterView, workload: Workload, pod: Pod) -> bool:
     """Whether this pod's misfortune is still the Workload's."""
     recovery = workload.recovery
     if recovery and pod.uid in recovery.pods:
@@ -59,7 +59,7 @@ def _is_current(view: View, workload: Workload, pod: Pod) -> bool:
     return pod.state == "live"
 
 
-def _is_replaced(view: View, workload: Workload, failed: Pod) -> bool:
+def _is_replaced(view: ClusterView, workload: Workload, failed: Pod) -> bool:
     """A failed pod stays for good, while a job stops being whole as soon as it begins to finish."""
     key = "newest pod", workload.uid
     if key not in view.worked_out:
@@ -68,7 +68,7 @@ def _is_replaced(view: View, workload: Workload, failed: Pod) -> bool:
     return failed.troubled_at is not None and bool(view.worked_out[key] > failed.troubled_at)
 
 
-def _suspects(view: View, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
+def _suspects(view: ClusterView, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
     """Whether it is certain, the pod, and the cause in words."""
     node = loss.node
     pods = sorted(view.pods_on[node.name], key=lambda pod: pod.uid)
@@ -80,14 +80,14 @@ def _suspects(view: View, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
     if loss.gone:
         state = "was deleted" if loss.gone.cause == "Deleted" else "is not ready"
         yield from ((True, pod, f"Node {node.name} {state}") for pod in pods)
-    if gap := loss.withdrawn:
-        for resource, count in gap.inventory.items():
+    if drop := loss.withdrawn:
+        for resource, count in drop.inventory.items():
             offered = node.allocatable.get(resource, 0)
             cause = f"Node {node.name} offers only {offered} of its {count} {resource}"
             # A pod that came later was given a good GPU.
-            users = [pod for pod in pods if pod.requests.get(resource) and pod.bound_at <= gap.since]
+            users = [pod for pod in pods if pod.requests.get(resource) and pod.bound_at <= drop.since]
             for pod in users if offered < count - _accounted_for(loss, count) else ():
-                if pod.troubled_at is not None and pod.troubled_at >= gap.since - STATUS_LAG:
+                if pod.troubled_at is not None and pod.troubled_at >= drop.since - STATUS_LAG:
                     yield True, pod, f"{cause}, and pod {pod.name} there failed, restarted or turned unready"
                 elif view.settings.recovery.trust_allocatable and not loss.explained:
                     mine = view.workload_of(pod)
@@ -104,7 +104,7 @@ def _accounted_for(loss: Loss, count: int) -> int:
     return len(named) * max(1, count // (len(record.inventory.gpus) or count))
 
 
-def _on_device(view: View, loss: Loss, fault: Fault, pods: list[Pod]) -> Iterator[tuple[bool, Pod]]:
+def _on_device(view: ClusterView, loss: Loss, fault: Fault, pods: list[Pod]) -> Iterator[tuple[bool, Pod]]:
     assert loss.node.record
     named = loss.node.record.holders.get(fault.device)
     holders = {holder.pod: holder for holder in named or ()}
@@ -132,7 +132,7 @@ def _on_device(view: View, loss: Loss, fault: Fault, pods: list[Pod]) -> Iterato
         yield certain or has_all or crashed, pod
 
 
-def stranded(view: View, losses: Mapping[str, Loss], room: fit.Room) -> dict[str, Hit]:
+def stranded(view: ClusterView, losses: Mapping[str, Loss], room: fit.Room) -> dict[str, AffectedJob]:
     """Admitted Workloads with a pod that fits nowhere, but would on a lost node; or that are recovering."""
     found = {}
     patience = view.settings.recovery.stranded_for
@@ -143,15 +143,15 @@ def stranded(view: View, losses: Mapping[str, Loss], room: fit.Room) -> dict[str
         refused = [pod.unschedulable_since for pod in view.pods_of[uid] if not pod.node and pod.state == "live"]
         if not any(since is not None and view.now - since >= patience for since in refused):
             continue
-        if workload.recovery and workload.phase == "queued":
-            found[uid] = Hit(workload, workload.recovery.cause, workload.recovery.nodes, stranded=True)
+        if workload.recovery and workload.requeued:
+            found[uid] = AffectedJob(workload, workload.recovery.cause, workload.recovery.nodes, stranded=True)
         elif nodes := tuple(_would_take(view, losses.values(), shape)):
             cause = f"A pod fits no healthy node, since node {nodes[0]} lost capacity"
-            found[uid] = Hit(workload, cause, nodes[:8], stranded=True)
+            found[uid] = AffectedJob(workload, cause, nodes[:8], stranded=True)
     return found
 
 
-def _would_take(view: View, losses: Iterable[Loss], shape: fit.Shape) -> Iterator[str]:
+def _would_take(view: ClusterView, losses: Iterable[Loss], shape: fit.Shape) -> Iterator[str]:
     for loss in sorted(losses, key=lambda loss: loss.node.name):
         node = loss.node
         tenants = total(pod.requests for pod in view.pods_on[node.name] if pod.placed)

@@ -3,20 +3,30 @@
 import dataclasses
 
 from backstop_core.notices import Notice
-from backstop_reconciler.model.actions import tell
-from backstop_reconciler.recovery.affected import Hit
+from backstop_reconciler.model import Workload
+from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.recovery.survival import Survival
-from backstop_reconciler.schedulers.kueue import recovering
-from backstop_reconciler.schedulers.kueue.view import View
+
+HOUR = 3600
 
 
-def left_alone(hit: Hit, reason: str, why: str) -> tuple[Notice, ...]:
+def recent_requeues(view: ClusterView, workload: Workload, replaced_by: str) -> tuple[float, ...]:
+    """When it was requeued in the last hour, counting the earlier Workloads of the owner `replaced_by`."""
+    own = workload.recovery.requeues if workload.recovery else ()
+    earlier = view.snapshot.state.requeues.get(replaced_by, {})
+    times = (*own, *(at for uid, at in earlier.items() if uid != workload.uid))
+    return tuple(at for at in times if view.now - at < HOUR)
+
+
+def left_alone(hit: AffectedJob, reason: str, why: str) -> tuple[Notice, ...]:
     key = (hit.workload.reserved_at, hit.nodes)
-    told = tell(hit.workload, reason, f"{hit.cause}. The job is not requeued: {why}", key)
+    told = job_events(hit.workload, reason, f"{hit.cause}. The job is not requeued: {why}", key)
     return tuple(dataclasses.replace(notice, why=why) for notice in told)
 
 
-def refusal(view: View, hit: Hit, verdict: Survival, breaker_open: bool) -> tuple[str, str] | None:
+def refusal(view: ClusterView, hit: AffectedJob, verdict: Survival, breaker_open: bool) -> tuple[str, str] | None:
     workload = hit.workload
     if workload.finished:
         return "KilledByFault", "it had already failed for good. A higher backoffLimit would have saved it"
@@ -27,6 +37,6 @@ def refusal(view: View, hit: Hit, verdict: Survival, breaker_open: bool) -> tupl
     if breaker_open:
         return "BreakerOpen", "too many nodes failed at once, and the circuit breaker is open"
     limit = view.settings.recovery.max_requeues_per_hour
-    if len(recovering.recent_requeues(view, workload, verdict.replaced_by)) >= limit:
+    if len(recent_requeues(view, workload, verdict.replaced_by)) >= limit:
         return ("RequeueLimit", f"it has had the {limit} requeues that an hour allows (does it tolerate our taint?)")
     return None

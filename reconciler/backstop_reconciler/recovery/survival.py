@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from backstop_core import names
 from backstop_reconciler.model import Pod, Workload
-from backstop_reconciler.schedulers.kueue.view import View
+from backstop_reconciler.model.view import ClusterView
 
 KUBEFLOW = frozenset({"JAXJob", "MPIJob", "PaddleJob", "PyTorchJob", "TFJob", "XGBoostJob"})
 RESTARTABLE = KUBEFLOW | (
@@ -24,7 +24,7 @@ class Survival:
     """If deactivation deletes the Workload: the UID of the owner that makes another."""
 
 
-def assess(view: View, workload: Workload) -> Survival:
+def assess(view: ClusterView, workload: Workload) -> Survival:
     pods, seen = list(view.pods_of[workload.uid]), view.index.owners
     starts = {*(owner for owner in workload.owners if owner.kind != "Pod"), *(pod.owner for pod in pods)}
     chain = sorted({ref for start in starts for ref in view.index.chain(start)}, key=lambda ref: ref.uid)
@@ -60,7 +60,7 @@ def assess(view: View, workload: Workload) -> Survival:
     return Survival(marks=marks, replaced_by=replaced_by)
 
 
-def lingering(view: View, workload: Workload) -> Pod | None:
+def lingering(view: ClusterView, workload: Workload) -> Pod | None:
     """A pod that must be gone before its job resumes.
 
     Kubeflow takes a killed pod that it still finds for a failure of the job. A kind that we do not know may too.

@@ -5,13 +5,12 @@ from typing import Any
 from backstop_core import names
 from backstop_core.errors import BackstopError
 from backstop_reconciler.model import actions
+from backstop_reconciler.model.routes import intent
+from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import rehearsal
-from backstop_reconciler.schedulers.kueue import recovering
-from backstop_reconciler.schedulers.kueue.routing.routes import Way
-from backstop_reconciler.schedulers.kueue.view import View
 
 
-def preview(view: View, name: str) -> dict[str, Any]:
+def preview(view: ClusterView, name: str) -> dict[str, Any]:
     if not (node := view.nodes.get(name)):
         raise BackstopError(f"there is no node named {name}")
     if node.ignored:
@@ -20,6 +19,9 @@ def preview(view: View, name: str) -> dict[str, Any]:
     here = {w.uid: w for pod in view.pods_on[name] if (w := view.workload_of(pod))}
     routes = {view.workloads[uid].ref: route for uid, route in plan.routes.items() if uid in here}
     refs = {workload.ref for workload in here.values()} - routes.keys()
+    volcano = view.snapshot.volcano
+    groups = (volcano.index.workload_of.get(pod.uid) for pod in view.pods_on[name]) if volcano else ()
+    gangs = {volcano.index.workloads[uid].ref for uid in groups if volcano and uid}
     holds = (a for a in plan.actions if isinstance(a, actions.AddHold) and not a.hold.earmark_for)
     before = view.snapshot.state.restarts
     saved = (r for a in plan.actions if isinstance(a, actions.SaveState) for r in a.state.restarts.items())
@@ -29,13 +31,13 @@ def preview(view: View, name: str) -> dict[str, Any]:
         "mode": view.settings.mode,
         "holds": [{"queue": action.queue.name, "holds": str(action.hold)} for action in holds],
         "requeues": [
-            {"workload": str(ref), "recovers": (recovers := route.way in (Way.KUEUE, Way.PARK))}
-            | {"victims": [str(v.ref) for v in route.verdict.victims if recovers], "plan": recovering.intent(route)}
+            {"workload": str(ref), "recovers": (recovers := route.has_room)}
+            | {"victims": [str(v.ref) for v in route.verdict.victims if recovers], "plan": intent(route)}
             for ref, route in routes.items()
         ],
         "leftAlone": [
             {"workload": str(notice.about), "why": notice.why or notice.message}
             for notice in plan.notices
-            if notice.about in refs or (notice.about.kind == "PodGroup" and name in notice.message)
+            if notice.about in refs or notice.about in gangs
         ],
     }

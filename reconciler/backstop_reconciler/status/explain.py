@@ -8,22 +8,20 @@ from backstop_core.notices import Ref
 from backstop_core.text import listed, timestamp
 from backstop_reconciler.model import Workload
 from backstop_reconciler.model.findings import Subject
-from backstop_reconciler.planning import planner
+from backstop_reconciler.model.routes import intent
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.planning import planner, supported
 from backstop_reconciler.recovery import survival
-from backstop_reconciler.schedulers.kueue import outlook, recovering
-from backstop_reconciler.schedulers.kueue.doctor import pending
-from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
-from backstop_reconciler.schedulers.kueue.view import View
 from backstop_reconciler.status.overview import state_of
 
 
-def _names(view: View, workload: Workload) -> Iterator[Ref]:
+def _names(view: ClusterView, workload: Workload) -> Iterator[Ref]:
     yield workload.ref
     for start in (*workload.owners, *{pod.owner for pod in view.pods_of[workload.uid]}):
         yield from view.index.chain(start)
 
 
-def find(view: View, wanted: str, namespace: str) -> Workload:
+def find(view: ClusterView, wanted: str, namespace: str) -> Workload:
     """By NAME, KIND/NAME or NAMESPACE/NAME, of the Workload or of any job above its pods."""
     prefix, _, name = wanted.rpartition("/")
     kind = prefix.partition(".")[0].lower()
@@ -45,7 +43,7 @@ def find(view: View, wanted: str, namespace: str) -> Workload:
 def _state(workload: Workload) -> str:
     if workload.finished:
         return workload.finished
-    if workload.phase in ("requeuing", "parked"):
+    if workload.recovery and workload.recovery.is_stopped_by_us:
         return workload.phase
     if not workload.active:
         return "turned back" if workload.unfit and workload.unfit.waiting else "inactive"
@@ -60,28 +58,16 @@ def _state(workload: Workload) -> str:
     )
 
 
-def story(subject: Subject, view: View, workload: Workload) -> dict[str, Any]:
-    snapshot, settings, now = view.snapshot, view.settings, view.now
-    leaving, queue, recovery = outlook.leavers(view), view.queue_of(workload), workload.recovery
-    returning = [workload] if workload.uid in leaving or not workload.has_quota else []
-    guarantor = (
-        Guarantors(view, outlook.ledger(view, leaving), returning).of(workload) if view.claim(workload) else None
-    )
-    plan = planner.plan(snapshot, settings, now)
-    route, verdict, findings = plan.routes.get(workload.uid), None, []
-    if not workload.queue and not workload.over:
-        judged, found = pending.Judge(view, subject).judge(workload)
-        verdict = {"outcome": judged.outcome, "victims": judged.victims, "reasons": judged.reasons}
-        findings = [{"code": f.code, "message": f.message, "fix": f.fix} for f in found]
+def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, Any]:
+    plan, recovery = planner.plan(view.snapshot, view.settings, view.now), workload.recovery
+    route = plan.routes.get(workload.uid)
     return {
         "workload": str(workload.ref),
         "job": next((f"{owner.kind}/{owner.name}" for owner in workload.owners), ""),
         "state": _state(workload),
-        "queue": queue.name if queue else "",
+        **supported.owning(workload.ref).standing(view, subject, workload),
         "priority": workload.priority,
         "gpus": view.gpus(workload.demand),
-        "guaranteedBy": guarantor.name if guarantor else "",
-        "borrowing": bool(view.claim(workload)) and not guarantor,
         "leftAloneBecause": survival.assess(view, workload).why,
         "pods": [
             {"name": pod.name, "state": pod.state, "node": pod.node}
@@ -96,9 +82,5 @@ def story(subject: Subject, view: View, workload: Workload) -> dict[str, Any]:
             "cause": recovery.cause,
         },
         "turnedBackBecause": workload.unfit.why if workload.unfit and workload.unfit.waiting else "",
-        "kueue": verdict,
-        "findings": findings,
-        "next": recovering.intent(route)
-        if route
-        else next((n.message for n in plan.notices if n.about == workload.ref), ""),
+        "next": intent(route) if route else next((n.message for n in plan.notices if n.about == workload.ref), ""),
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 from backstop_core.text import timestamp
 from backstop_reconciler.model import Node
-from backstop_reconciler.schedulers.kueue.view import View
+from backstop_reconciler.model.view import ClusterView
 
 STATES = {"fenced": "X", "failed": "!", "degraded": "~", "away": "-", "no agent": "?", "healthy": "."}
 """The worst first."""
@@ -18,7 +18,7 @@ def state_of(node: Node) -> str:
     tests = (
         node.fenced,
         any(f.wants_fence for f in found),
-        found,
+        found or (node.record and node.record.has_unread_faults),
         node.cordoned or not node.ready,
         not node.record,
         True,
@@ -30,7 +30,7 @@ def _naturally(node: Node) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", node.name)]
 
 
-def status(view: View, namespace: str | None = None) -> dict[str, Any]:
+def status(view: ClusterView, namespace: str | None = None) -> dict[str, Any]:
     nodes = [node for node in view.snapshot.nodes if view.gpus(node.capacity) or node.record or node.fenced]
     nodes.sort(key=_naturally)
     jobs = [w for w in view.unusual if namespace in (None, w.ref.namespace) and not w.over]
@@ -59,7 +59,7 @@ def status(view: View, namespace: str | None = None) -> dict[str, Any]:
         ],
         "recoveries": [
             {"workload": name, "phase": r.phase, "outcome": r.outcome, "since": timestamp(r.since), "cause": r.cause}
-            for name, r in sorted(recoveries, key=lambda entry: (entry[1].phase == "done", -entry[1].since))
+            for name, r in sorted(recoveries, key=lambda entry: (entry[1].is_over, -entry[1].since))
         ],
         "turnedBack": [{"workload": str(w.ref), "why": w.unfit.why} for w in jobs if w.unfit and w.unfit.waiting],
     }

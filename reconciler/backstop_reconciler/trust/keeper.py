@@ -8,8 +8,9 @@ from pathlib import Path
 import structlog
 
 from backstop_core import names
+from backstop_core.api import Json
 from backstop_core.errors import BackstopError
-from backstop_core.kube import Json, Kube
+from backstop_core.kube import Kube
 from backstop_core.service import wait_for_event
 from backstop_core.settings_file import LiveSettings
 from backstop_reconciler.trust import certificates

@@ -33,6 +33,7 @@ spec:
             - --listen=[::]:9440
             - --metrics=:9441
             - --volcano-configmap={{ .Values.volcano.configMap }}
+            - --volcano-namespace={{ .Values.volcano.namespace | default "volcano-system" }}
             {{- if .Values.reconciler.tlsSecret }}
             - --tls-dir=/etc/gpu-backstop/tls
             {{- end }}

@@ -12,6 +12,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [list, watch]
+  # For their labels, which a ClusterQueue's namespaceSelector tests.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
   # To mark a pod DisruptionTarget, so that its Job spends no retry.
   - apiGroups: [""]
     resources: [pods/status]

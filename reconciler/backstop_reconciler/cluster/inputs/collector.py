@@ -10,34 +10,31 @@ from typing import Any, TypeVar
 import msgspec
 
 from backstop_core import documents, names, settings_file
+from backstop_core.api import Json
 from backstop_core.errors import BackstopError
-from backstop_core.kube import Json
 from backstop_core.notices import Ref
 from backstop_core.settings import Settings
 from backstop_reconciler import model
+from backstop_reconciler.cluster import building
 from backstop_reconciler.cluster.inputs import mistakes, normal, partial
 from backstop_reconciler.cluster.inputs.normal import at, listed_at
 from backstop_reconciler.model import decode, stored
-from backstop_reconciler.model import volcano as volcano_model
 from backstop_reconciler.model.findings import Finding, Subject
 from backstop_reconciler.model.index import Index
-from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.recovery.survival import RESTARTABLE
-from backstop_reconciler.schedulers.kueue import decode as kueue
-from backstop_reconciler.schedulers.volcano import collecting
-from backstop_reconciler.schedulers.volcano import decode as volcano
+from backstop_reconciler.schedulers.base import Objects
 
 KUEUE_GROUP = model.KUEUE.partition("/")[0]
 DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
     ("", "Node"): decode.node,
     ("", "Pod"): decode.pod,
-    (KUEUE_GROUP, "ClusterQueue"): kueue.queue,
-    (KUEUE_GROUP, "Cohort"): kueue.queue,
-    (KUEUE_GROUP, "LocalQueue"): kueue.local_queue,
-    (KUEUE_GROUP, "ResourceFlavor"): kueue.flavor,
-    (KUEUE_GROUP, "AdmissionCheck"): kueue.admission_check,
-    (KUEUE_GROUP, "Workload"): kueue.workload,
-    **collecting.DECODERS,
+    **{
+        (kind.api_version.partition("/")[0], kind.kind): kind.decode
+        for scheduler in SCHEDULERS.values()
+        for kind in scheduler.kinds
+        if not kind.is_configuration
+    },
 }
 NEEDS_SPEC = {"ClusterQueue", "LocalQueue", "Workload", "Pod"}
 TOP_LEVEL = {"apiVersion", "kind", "metadata", "spec", "status"}
@@ -60,13 +57,15 @@ class Collector:
         self._priorities: dict[str, int] = {}
         self._namespaces: dict[str, dict[str, str]] = {}
         self._kueue_config: Any = None
-        self._volcano_config: volcano_model.Config | None = None
-        self._volcano_version: volcano_model.Version | None = None
+        self._configurations: dict[str, list[Any]] = defaultdict(list)
+        """By scheduler."""
+        self._images: dict[str, str] = {}
+        self.scheduler_namespace = ""
         self._state = stored.State(stored.VERSION)
 
     def add(self, item: Any, place: str) -> None:
-        if isinstance(item, dict) and "kind" not in item and volcano.is_config(item):
-            self._volcano_config = volcano.config(place, item)
+        if isinstance(item, dict) and "kind" not in item:
+            self._add_configuration(item, place)
         if not isinstance(item, dict) or not isinstance(kind := item.get("kind"), str):
             return
         api_version = str(item.get("apiVersion") or "")
@@ -83,9 +82,9 @@ class Collector:
         if not at(item, "metadata", "name"):
             item = {**item, "metadata": {**item["metadata"], "name": f"{name}{len(self._later)}"}}
         item = normal.with_identity(item)
-        for container in listed_at(at(item, "spec", "template") or item, "spec", "containers"):
-            if "vc-scheduler" in (image := str(at(container, "image"))):
-                self._volcano_version = volcano_model.version(image)
+        for container in listed_at(item, "spec", "template", "spec", "containers"):
+            if model.SCHEDULER_IMAGE in (image := str(at(container, "image"))):
+                self._images[str(item["metadata"]["namespace"])] = image
         if (group, kind) in DECODERS:
             self._add_known(group, item, place)
             if kind == "Job":
@@ -146,8 +145,6 @@ class Collector:
         name, ours = item["metadata"]["name"], item["metadata"]["namespace"] == names.NAMESPACE
         if isinstance(text := at(item, "data", KUEUE_CONFIG_KEY), str):
             self._kueue_config = next(iter(documents.parse(text, f"{place} (data.{KUEUE_CONFIG_KEY})")), None)
-        elif at(item, "data", volcano.CONFIG_KEY) is not None:
-            self._volcano_config = _decoded(volcano.configmap, item, place)
         elif name == settings_file.CONFIGMAP and isinstance(text := at(item, "data", settings_file.KEY), str):
             try:
                 self.settings = settings_file.parse(text, settings_file.KEY)
@@ -155,6 +152,13 @@ class Collector:
                 self.notes.append(Finding("bad-settings", f"ConfigMap/{name}", str(error), "Correct that line"))
         elif ours and name == stored.STATE_CONFIGMAP:
             self._state = _decoded(decode.state, item, place)
+        else:
+            _decoded(lambda raw: self._add_configuration(msgspec.json.decode(raw), place), item, place)
+
+    def _add_configuration(self, item: Json, place: str) -> None:
+        for name, scheduler in SCHEDULERS.items():
+            if found := scheduler.configuration(item, place):
+                self._configurations[name].append(found)
 
     def owner_kinds(self) -> set[tuple[str, str]]:
         """The API version and kind of each owner that the jobs seen so far name."""
@@ -175,7 +179,7 @@ class Collector:
             is_job = item["kind"] == "Job"
             if not (is_job and (item["metadata"]["namespace"], item["metadata"]["name"]) in owned):
                 workload = normal.completed(normal.workload_of_job(item) if is_job else item, self._priorities)
-                self._keep(workload, _decoded(kueue.workload, workload, place, item))
+                self._keep(workload, _decoded(DECODERS[KUEUE_GROUP, "Workload"], workload, place, item))
                 unsubmitted += [workload["metadata"]["uid"]] if is_job else []
                 if (name := normal.priority_class(workload)) and name not in self._priorities:
                     notes.append(partial.missing_priority(name))
@@ -198,20 +202,15 @@ class Collector:
             notes += more
         if not live and not flavors:
             flavors = partial.flavors(queues)
-        snapshot = Snapshot(
-            of("Node"),
-            index,
-            queues,
-            of("Cohort"),
-            local_queues,
-            flavors,
-            of("AdmissionCheck"),
-            state=self._state,
-            schedulers=frozenset({"kueue", "volcano"}),
-            volcano=collecting.assembled(
-                self.found, self._owners.values(), self._volcano_config, self._volcano_version
-            ),
-        )
+        found = {kind: of(kind) for _, kind in DECODERS}
+        found |= {"ClusterQueue": queues, "LocalQueue": local_queues, "ResourceFlavor": flavors}
+        objects = {
+            name: Objects(
+                found | {"ConfigMap": self._configurations[name]}, self.scheduler_namespace, None, self._images
+            )
+            for name in SCHEDULERS
+        }
+        snapshot = building.snapshot(of("Node"), index, self._state, objects, self._namespaces)
         return Subject(snapshot, live, (*self.notes, *notes), tuple(unsubmitted), self._namespaces)
 
     def _configured(

@@ -1,5 +1,6 @@
 """Manifests and dumps, from files and folders."""
 
+import graphlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,7 +9,6 @@ from backstop_core import documents
 from backstop_core.errors import BackstopError
 from backstop_reconciler.cluster.inputs.collector import Collector
 from backstop_reconciler.model.findings import Finding
-from backstop_reconciler.schedulers.kueue.quota.ledger import Tree
 
 MAX_BYTES = 512 << 20
 SUFFIXES = (".yaml", ".yml", ".json", "scheduler.conf")
@@ -44,8 +44,11 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def _refuse_cycles(collector: Collector) -> None:
-    tree = Tree((), collector.found["Cohort"].values())
-    for account in tree.cohorts.values():
-        if account.in_cycle:
-            ring = " -> ".join([account.name, *(a.name for a in tree.cohorts[account.spec.cohort].path())])
-            raise BackstopError(f"{collector.places['Cohort', account.name]}: the Cohorts form a cycle: {ring}")
+    parents = {cohort.name: cohort.cohort for cohort in collector.found["Cohort"].values()}
+    try:
+        graphlib.TopologicalSorter({name: [parent] for name, parent in sorted(parents.items(), reverse=True)}).prepare()
+    except graphlib.CycleError as error:
+        ring = error.args[1][::-1]
+        raise BackstopError(
+            f"{collector.places['Cohort', ring[0]]}: the Cohorts form a cycle: {' -> '.join(ring)}"
+        ) from error

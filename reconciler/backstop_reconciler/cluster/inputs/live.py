@@ -6,6 +6,7 @@ from collections.abc import Collection
 import msgspec
 
 from backstop_core import names
+from backstop_core.api import collection_path
 from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import pages
@@ -13,10 +14,11 @@ from backstop_reconciler.cluster import discovery, election
 from backstop_reconciler.cluster.cache import CONFIGMAPS, MAX_OWNER_KINDS
 from backstop_reconciler.cluster.inputs.collector import KUEUE_GROUP, Collector
 from backstop_reconciler.model.findings import Finding
-from backstop_reconciler.model.volcano import BATCH, SCHEDULING
-from backstop_reconciler.schedulers.volcano.collecting import GROUP as VOLCANO_GROUP
+from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.schedulers.base import Scheduler
 
-KUEUE_KINDS = ("ClusterQueue", "LocalQueue", "ResourceFlavor", "Workload")
+VOLCANO_GROUP = SCHEDULERS["volcano"].group
+KUEUE_KINDS = tuple(kind.kind for kind in SCHEDULERS["kueue"].kinds if kind.required)
 KUEUE_CONFIG = "/api/v1/namespaces/kueue-system/configmaps"
 CLOCK_SLACK = 60
 """Between the leader's clock and this machine's."""
@@ -42,26 +44,33 @@ RIGHTS = {
 class Reader:
     def __init__(self, kube: Kube, volcano_namespace: str = "volcano-system") -> None:
         self.kube, self.collector, self._volcano_namespace = kube, Collector(), volcano_namespace
+        self.collector.scheduler_namespace = volcano_namespace
         self.groups: dict[str, list[str]] = {}
 
     async def read(self, pods: bool = True) -> Collector:
         self.groups = await discovery.groups(self.kube)
         await self._list("/api/v1/nodes", optional=pods)
         await self._list(CONFIGMAPS, optional=True)
-        if versions := self.groups.get(KUEUE_GROUP):
-            root = f"/apis/{KUEUE_GROUP}/{'v1beta2' if 'v1beta2' in versions else 'v1beta1'}"
-            for kind in (*KUEUE_KINDS, "Cohort", "AdmissionCheck"):
-                await self._list(f"{root}/{kind.lower()}s", optional=kind not in KUEUE_KINDS)
-        if pods and VOLCANO_GROUP in self.groups:
-            for path in (f"/apis/{SCHEDULING}/queues", f"/apis/{SCHEDULING}/podgroups", f"/apis/{BATCH}/jobs"):
-                await self._list(path, optional=True)
-            await self._list(f"/api/v1/namespaces/{self._volcano_namespace}/configmaps", optional=True, quiet=True)
+        for scheduler in SCHEDULERS.values():
+            # Jobs that are known only through their pods are of no use without them.
+            if scheduler.group in self.groups and (pods or not scheduler.job_of_pod):
+                await self._list_kinds(scheduler)
         if pods:
             await self._list("/api/v1/pods", optional=True)
             await self._list("/api/v1/namespaces", optional=True, quiet=True)
             await self._list(KUEUE_CONFIG, optional=True, quiet=True)
             await self._list_owners()
         return self.collector
+
+    async def _list_kinds(self, scheduler: Scheduler) -> None:
+        # The doctor also judges a Kueue that is too old for the reconciler.
+        served = scheduler.api_version.partition("/")[2] in self.groups[scheduler.group]
+        for kind in scheduler.kinds:
+            if kind.is_configuration:
+                await self._list(collection_path("v1", kind.kind, self._volcano_namespace), optional=True, quiet=True)
+            else:
+                version = kind.api_version if served else f"{scheduler.group}/v1beta1"
+                await self._list(collection_path(version, kind.kind), optional=not kind.required)
 
     async def _list(self, path: str, optional: bool, quiet: bool = False) -> None:
         try:
@@ -128,5 +137,5 @@ class Reader:
         return lacking
 
     def require_scheduler(self) -> None:
-        if self.groups.keys().isdisjoint((KUEUE_GROUP, VOLCANO_GROUP)):
+        if self.groups.keys().isdisjoint(scheduler.group for scheduler in SCHEDULERS.values()):
             raise BackstopError("this cluster has neither Kueue nor Volcano")

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from backstop_core.kube import Json
+from backstop_core.api import Json
 from backstop_reconciler.cluster.inputs.normal import RENAMED, at, listed_at
 from backstop_reconciler.model import KUEUE
 

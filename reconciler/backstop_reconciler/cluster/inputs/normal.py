@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from backstop_core.kube import Json
+from backstop_core.api import Json
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"

@@ -12,13 +12,14 @@ from msgspec.structs import replace
 
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Workload
-from backstop_reconciler.model.actions import Action, ActivateCheck, Advance, Answer, SetUnfit, tell
+from backstop_reconciler.model.actions import Action, ActivateCheck, Advance, Answer, SetUnfit, job_events
+from backstop_reconciler.model.routes import Way
 from backstop_reconciler.model.stored import VERSION, Unfit
 from backstop_reconciler.placement import fit
-from backstop_reconciler.recovery import survival
-from backstop_reconciler.schedulers.kueue import closing, outlook
+from backstop_reconciler.recovery import machine, survival
+from backstop_reconciler.schedulers.kueue import outlook
 from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
-from backstop_reconciler.schedulers.kueue.routing.routes import Router, Way
+from backstop_reconciler.schedulers.kueue.routing.routes import Router
 from backstop_reconciler.schedulers.kueue.view import View
 
 ARRIVAL_SECONDS = 120
@@ -39,7 +40,7 @@ def concerns(view: View, workload: Workload) -> bool:
 def actions(view: View, losses: Mapping[str, Loss], busy: Collection[str], breaker_open: bool) -> Iterator[Action]:
     """`busy` has the UIDs of the Workloads that a recovery writes to in the same plan."""
     yield from (ActivateCheck(check.ref) for check in view.snapshot.checks if check.ours and not check.active)
-    unusual = sorted((w for w in view.unusual if w.uid not in busy), key=lambda w: w.phase != "queued")
+    unusual = sorted((w for w in view.unusual if w.uid not in busy), key=lambda w: not w.requeued)
     asking = [w for w in unusual if asks(view, w)]
     turned_back = [w for w in unusual if w.unfit and w.unfit.waiting and not w.over]
     if asking or turned_back:
@@ -64,7 +65,7 @@ class _Gate:
                 passed = w.checks and any(c.name in view.our_checks and c.since > since for c in w.checks)
                 recent = passed or w.reserved_at > since or not w.admitted
                 # The room already has recovering jobs in it.
-                if recent and w.running and w.uid not in asking and w.phase != "queued":
+                if recent and w.running and w.uid not in asking and not w.requeued:
                     yield w
 
     def _shapes(self, workload: Workload) -> list[fit.Shape]:
@@ -97,7 +98,7 @@ class _Gate:
             return self._say(workload, "Ready", f"Every pod fits on healthy nodes{unknown}")
         why = "terminating pods did not leave in time" if fits else fit.why_not(self._later, shapes)
         if view.settings.mode == "observe":
-            would = () if fits else tell(workload, "WouldTurnBack", f"Observe mode, so it is passed, but {why}")
+            would = () if fits else job_events(workload, "WouldTurnBack", f"Observe mode, so it is passed, but {why}")
             return Answer(workload, self._ours(workload), "Ready", "Observe mode", would)
         if fits and view.now - workload.reserved_at <= view.settings.recovery.max_park:
             self._later = later
@@ -116,10 +117,10 @@ class _Gate:
 
     def _turn_back(self, workload: Workload, why: str) -> Action | None:
         view, now, recovery = self._view, round(self._view.now, 3), workload.recovery
-        if recovery and recovery.phase == "queued":
+        if recovery and recovery.is_queued:
             # Its recovery knows how to make room.
-            ripe = not self._breaker_open and now - recovery.phase_since >= view.settings.recovery.stranded_for
-            return Advance(workload, replace(recovery, phase="requeuing", phase_since=now), False) if ripe else None
+            due = not self._breaker_open and now - recovery.phase_since >= view.settings.recovery.stranded_for
+            return Advance(workload, machine.stop_again(recovery, now), False) if due else None
         if workload.owners and all(owner.kind == "Pod" for owner in workload.owners):
             message = "Its pods fit no healthy nodes. It keeps its quota, since giving that up would delete them"
             return self._say(workload, "Pending", message)
@@ -128,9 +129,9 @@ class _Gate:
         message = f"Not admitted, since {why}. It is inactive, and holds no quota, until there is room"
         return SetUnfit(
             workload,
-            Unfit(VERSION, True, now, count, why, workload.charges),
+            Unfit(VERSION, True, now, count, why, workload.charges, unread=before.unread if before else ""),
             False,
-            tell(workload, "NoNodeFits", message, now),
+            job_events(workload, "NoNodeFits", message, now),
         )
 
     def _ours(self, workload: Workload) -> tuple[str, ...]:
@@ -158,6 +159,8 @@ class _Gate:
                 yield SetUnfit(workload, over, None)
             elif not checked:
                 yield SetUnfit(workload, over, True)
-            elif closing.has_stopped(workload) and rested and router.route(workload, False).way == Way.KUEUE:
-                notices = tell(workload, "RoomFound", "Its pods now fit, so it is back in the queue", over.since, False)
+            elif workload.has_stopped and rested and router.route(workload, False).way == Way.KUEUE:
+                notices = job_events(
+                    workload, "RoomFound", "Its pods now fit, so it is back in the queue", over.since, False
+                )
                 yield SetUnfit(workload, over, True, notices)

@@ -3,31 +3,32 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Node, Workload
+from backstop_reconciler.fleet.losses import Loss, open_nodes
+from backstop_reconciler.model import Workload
 from backstop_reconciler.model.index import NOBODY
+from backstop_reconciler.model.routes import Pool, Route, Way
 from backstop_reconciler.placement import fit
-from backstop_reconciler.recovery.affected import Hit
+from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue.holds import capacity, hold_changes, hold_places
 from backstop_reconciler.schedulers.kueue.holds.hold_places import Place, Victim
 from backstop_reconciler.schedulers.kueue.quota.ledger import Ledger, Tree
 from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
-from backstop_reconciler.schedulers.kueue.routing.routes import Route, Router, Way
+from backstop_reconciler.schedulers.kueue.routing.routes import Router
 from backstop_reconciler.schedulers.kueue.view import View
 
 
 @dataclass(frozen=True, slots=True)
-class Mover:
+class RecoveringJob:
     """A Workload that is about to be requeued (it has a hit), or was and has no quota again yet."""
 
     workload: Workload
-    hit: Hit | None = None
+    hit: AffectedJob | None = None
     may_park: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Outlook:
-    pools: list[capacity.Pool]
+    pools: list[Pool]
     holds: Mapping[Place, int]
     routes: Mapping[str, Route]
     guarantors: Guarantors
@@ -68,10 +69,6 @@ def ledger_with_holds(
     return ledger(view, leaving, tree, [*hold_changes.as_workloads(wanted, view.now), *kept])
 
 
-def open_nodes(view: View, losses: Mapping[str, Loss]) -> Iterable[Node]:
-    return (node for node in view.snapshot.nodes if capacity.is_open(node, losses.get(node.name)))
-
-
 def room(view: View, losses: Mapping[str, Loss], leaving: Collection[str], as_now: bool = False) -> fit.Room:
     found = fit.Room(open_nodes(view, losses), view.index, as_now, view.snapshot.nodes)
     found.evict(leaving)
@@ -81,18 +78,18 @@ def room(view: View, losses: Mapping[str, Loss], leaving: Collection[str], as_no
     )
     for workload in view.unusual:
         # Readmitted a moment ago: its pods are on their way.
-        landing = workload.phase == "queued" and workload.has_quota and workload.uid not in leaving
+        landing = workload.requeued and workload.has_quota and workload.uid not in leaving
         if landing and not any(pod.state == "live" for pod in view.pods_of[workload.uid]):
             found.seat_all(workload.uid, fit.admitted_gang(workload, view.flavors))
     return found
 
 
-def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, Mover]) -> Outlook:
+def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, RecoveringJob]) -> Outlook:
     """Looks again after each round of parking: a borrower may leave GPUs on a lost node, which grows the hold."""
     parking: dict[str, Route] = {}
     while True:
         found = _survey(view, losses, movers, parking)
-        if vain := next((uid for uid in parking if found.routes[uid].way not in (Way.KUEUE, Way.PARK)), None):
+        if vain := next((uid for uid in parking if not found.routes[uid].has_room), None):
             movers, parking = {**movers, vain: replace(movers[vain], may_park=False)}, {}
         elif not found.parked:
             return replace(found, routes={**found.routes, **parking})
@@ -105,7 +102,7 @@ def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, Mover]) 
 
 
 def _survey(
-    view: View, losses: Mapping[str, Loss], movers: Mapping[str, Mover], parking: Mapping[str, Route]
+    view: View, losses: Mapping[str, Loss], movers: Mapping[str, RecoveringJob], parking: Mapping[str, Route]
 ) -> Outlook:
     leaving = leavers(view, (*movers, *_parked(parking.values())))
     staying = ledger(view, leaving)
@@ -117,7 +114,7 @@ def _survey(
         hit = movers[workload.uid].hit if workload.uid in movers else None
         nodes = (*(hit.nodes if hit else ()), *(workload.recovery.nodes if workload.recovery else ()))
         if (queue := view.queue_of(workload)) and not losses.keys().isdisjoint(nodes):
-            recovering = workload.uid in movers or workload.phase == "queued"
+            recovering = workload.uid in movers or workload.requeued
             victims.append(Victim(workload, queue, guarantors.of(workload), view.claim(workload), nodes, recovering))
     holds: Mapping[Place, int] = {}
     if view.settings.recovery.holds and pools:
@@ -130,7 +127,7 @@ def _survey(
         promised = {w.hold.earmark_for for w in view.holds if w.hold} | parking.keys()
         promised |= {w.recovery.parked_for for w in view.unusual if w.recovery}
 
-        def turn(mover: Mover) -> tuple[object, ...]:
+        def turn(mover: RecoveringJob) -> tuple[object, ...]:
             return mover.workload.uid not in promised, not guarantors.of(mover.workload), mover.workload.rank
 
         routes = {m.workload.uid: router.route(m.workload, m.may_park) for m in sorted(movers.values(), key=turn)}

@@ -9,34 +9,49 @@ from backstop_reconciler.fleet import losses
 from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import Advance, Delete, Plan, Steps
 from backstop_reconciler.model.stored import State
-from backstop_reconciler.planning import observing
-from backstop_reconciler.recovery import affected, survival
-from backstop_reconciler.schedulers.kueue import closing, movers, node_fit, recovering, reporting
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.recovery import affected, refusals, survival
+from backstop_reconciler.schedulers.kueue import choosing, closing, node_fit, recovering, reporting
 from backstop_reconciler.schedulers.kueue.holds import hold_changes
-from backstop_reconciler.schedulers.kueue.outlook import Mover, Outlook
-from backstop_reconciler.schedulers.kueue.routing.routes import Way
+from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.view import View
 
 
-def plan(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
-    snapshot = view.snapshot
+def plan(whole: ClusterView, lost: Mapping[str, losses.Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
+    view, snapshot = View.of(whole), whole.snapshot
     requeues = {
         owner: recent
         for owner, times in state.requeues.items()
-        if (recent := {uid: at for uid, at in times.items() if view.now - at < recovering.HOUR})
+        if (recent := {uid: at for uid, at in times.items() if view.now - at < refusals.HOUR})
     }
     state = replace(state, requeues=requeues, unheld_since=None)
     busy = (
         bool(lost or view.holds)
-        or any(workload.phase != "done" for workload in view.unusual)
+        or any(workload.in_recovery for workload in view.unusual)
         or any(local.ours for local in snapshot.local_queues)
         or any(queue.ours for queue in snapshot.queues)
     )
     result, state = _recover(view, lost, breaker_open, state) if busy else (Plan(), state)
     taken = {action.workload.uid for action in result.actions if isinstance(action, Advance)}
     gating = tuple((action,) for action in node_fit.actions(view, lost, taken, breaker_open))
-    watchful = busy or any(node_fit.concerns(view, workload) for workload in view.unusual)
-    return dataclasses.replace(result, steps=result.steps + gating, watchful=watchful), state
+    needs_timer = busy or any(node_fit.concerns(view, workload) for workload in view.unusual)
+    return dataclasses.replace(result, steps=result.steps + gating, needs_timer=needs_timer), state
+
+
+def deadlines(whole: ClusterView, state: State) -> tuple[Plan, State]:
+    """No room can be made without a full plan, so stopped jobs go back to their queue, as when the breaker opens."""
+    view = View.of(whole)
+    endings = closing.endings(view, (), halted=True)
+    view = view.after(endings.values())
+    earmarks = ((Delete(w.ref),) for w in view.holds if w.hold and w.hold.earmark_for)
+    unparking = _unpark(view, (w for w in _in_recovery(view) if w.parked), set())
+    return Plan(steps=(*earmarks, *((step,) for step in endings.values()), *unparking)), state
+
+
+def _in_recovery(view: View) -> list[Workload]:
+    """Leaves out the Workloads that our deactivation deletes, and those in a phase that we do not know."""
+    found = (w for w in view.unusual if w.in_recovery and not w.deleting)
+    return [w for w in found if w.recovery and w.recovery.has_known_phase and not w.recovery.disposable]
 
 
 def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
@@ -45,12 +60,11 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     hits = affected.hits(view, lost)
     endings = closing.endings(view, hits.keys(), halted)
     view = view.after(endings.values())
-    going = [w for w in view.unusual if w.recovery and w.phase != "done" and not w.deleting]
-    going = [w for w in going if w.recovery and not w.recovery.disposable]
-    parked = [w for w in going if w.phase == "parked"]
+    going = _in_recovery(view)
+    parked = [w for w in going if w.parked]
     held_up = {w.uid: closing.held_up(view, w) for w in going}
-    underway = [w for w in going if w.phase != "parked" and not w.running and not held_up[w.uid]]
-    moving, survey, notices = movers.choose(view, lost, hits, underway, breaker_open)
+    underway = [w for w in going if not w.parked and not w.running and not held_up[w.uid]]
+    moving, survey, notices = choosing.choose(view, lost, hits, underway, breaker_open)
     notices += [notice for told in held_up.values() for notice in told]
     notices += reporting.kept_waiting(view, survey, moving.keys())
     holds = hold_changes.changes(view, survey.holds, survey.pools)
@@ -79,17 +93,15 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
 
     unheld_since, removals = hold_changes.idle_queues(view, bool(survey.holds))
     result = Plan(holds.steps, tuple(filter(None, after_holds)), (*filter(None, steps), *removals), tuple(notices))
-    if observes:
-        result = observing.only_undoing(result)
     result = dataclasses.replace(result, routes=survey.routes, pools=tuple(survey.pools))
-    requeues = _note_disposals(view, result, state)
+    requeues = state.requeues if observes else _note_disposals(view, result, state)
     return result, replace(state, requeues=requeues, evicted_holds=holds.backoffs, unheld_since=unheld_since)
 
 
-def _served(going: Iterable[Workload], moving: Mapping[str, Mover], survey: Outlook) -> set[str]:
+def _served(going: Iterable[Workload], moving: Mapping[str, RecoveringJob], survey: Outlook) -> set[str]:
     """The recoveries that have room, or are about to: their borrowers stay parked."""
-    landing = {w.uid for w in going if w.phase == "queued" and w.running and w.uid not in moving}
-    return landing | {uid for uid, route in survey.routes.items() if route.way in (Way.KUEUE, Way.PARK)}
+    landing = {w.uid for w in going if w.requeued and w.running and w.uid not in moving}
+    return landing | {uid for uid, route in survey.routes.items() if route.has_room}
 
 
 def _unpark(view: View, parked: Iterable[Workload], served: set[str]) -> list[Steps]:
@@ -101,7 +113,7 @@ def _note_disposals(view: View, result: Plan, state: State) -> dict[str, dict[st
     """A Workload that its requeue deletes cannot keep count itself."""
     requeues = dict(state.requeues)
     for action in result.actions:
-        if isinstance(action, Advance) and action.recovery.disposable and action.recovery.phase == "requeuing":
+        if isinstance(action, Advance) and action.recovery.disposable and action.recovery.is_requeuing:
             owner = survival.assess(view, action.workload).replaced_by
             requeues[owner] = {action.workload.uid: round(view.now, 3), **requeues.get(owner, {})}
     return requeues

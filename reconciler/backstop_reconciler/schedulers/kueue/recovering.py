@@ -6,19 +6,17 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from backstop_core.notices import Notice
-from backstop_core.text import counted, listed
 from backstop_reconciler.model import Hold, Workload
-from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Advance, Delete, MarkPod, Steps, tell
-from backstop_reconciler.model.stored import VERSION, Recovery
-from backstop_reconciler.recovery import survival
-from backstop_reconciler.recovery.affected import Hit
+from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Advance, Delete, MarkPod, Steps, job_events
+from backstop_reconciler.model.routes import Route, Way, intent
+from backstop_reconciler.model.stored import Recovery
+from backstop_reconciler.recovery import machine, refusals, survival
+from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue import closing
 from backstop_reconciler.schedulers.kueue.holds import hold_changes
-from backstop_reconciler.schedulers.kueue.outlook import Mover, Outlook
-from backstop_reconciler.schedulers.kueue.routing.routes import Route, Way
+from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.view import View
 
-HOUR = 3600
 MAX_REMEMBERED_PODS = 64
 
 
@@ -29,27 +27,24 @@ class Progress:
     keeps_earmark: bool = False
 
 
-def recent_requeues(view: View, workload: Workload, replaced_by: str) -> tuple[float, ...]:
-    own = workload.recovery.requeues if workload.recovery else ()
-    forerunners = view.snapshot.state.requeues.get(replaced_by, {})
-    times = (*own, *(at for uid, at in forerunners.items() if uid != workload.uid))
-    return tuple(at for at in times if view.now - at < HOUR)
-
-
 def advance(
-    view: View, mover: Mover, outlook: Outlook, parked: Sequence[Workload], earmark: Workload | None
+    view: View, mover: RecoveringJob, outlook: Outlook, parked: Sequence[Workload], earmark: Workload | None
 ) -> Progress:
     workload, route = mover.workload, outlook.routes[mover.workload.uid]
-    waiting = _waiting(view, workload, outlook, route) if route.way in (Way.QUEUE, Way.WAIT) else ()
+    waiting = _waiting(view, workload, outlook, route) if not route.has_room else ()
     if route.way == Way.PARK:
         steps = (*_earmark(view, workload, route, earmark), *_park(view, mover, route, outlook))
         return Progress(steps, keeps_earmark=True)
     if mover.hit:
         return Progress(tuple(_deactivate(view, mover, route, outlook)))
     if workload.active:
-        stop = tuple(_deactivate(view, mover, route, outlook)) if route.way == Way.WAIT and not workload.queue else ()
+        stop = (
+            tuple(_deactivate(view, mover, route, outlook))
+            if route.way == Way.STAY_INACTIVE and not workload.queue
+            else ()
+        )
         return Progress(stop or tuple(_time_preemption(view, workload, route)), waiting)
-    if not closing.has_stopped(workload) or route.way == Way.WAIT or route.yields:
+    if not workload.has_stopped or route.way == Way.STAY_INACTIVE or route.yields:
         return Progress(notices=waiting, keeps_earmark=route.way == Way.KUEUE)
     lingers = survival.lingering(view, workload)
     if route.way == Way.KUEUE and (lingers or ((parked or earmark) and not _have_left(view, workload, parked))):
@@ -98,32 +93,30 @@ def _earmark(view: View, workload: Workload, route: Route, existing: Workload | 
         yield AdmitHold(existing, queue.spec)
 
 
-def _opened(view: View, hit: Hit, outlook: Outlook) -> Recovery:
-    workload, now = hit.workload, round(view.now, 3)
+def _opened(view: View, hit: AffectedJob, outlook: Outlook) -> Recovery:
+    workload, before = hit.workload, hit.workload.recovery
     replaced_by = survival.assess(view, workload).replaced_by
-    before = workload.recovery or Recovery(VERSION, "done")
-    # A second try, or a second failure, goes on within the deadlines of the first.
-    base = before if before.phase == "queued" else Recovery(VERSION, "done", since=now)
-    # Holds stay beside the job for as long as an earlier node of its own is lost.
-    still_lost = (node for node in before.nodes if any(node in pool.lost for pool in outlook.pools))
+    base = machine.begin(before, view.now)
+    # While a node that it lost earlier is still down, that node's hold stays in this job's cohort.
+    still_lost = (node for node in (before.nodes if before else ()) if any(node in pool.lost for pool in outlook.pools))
     return replace(
         base,
         cause=hit.cause,
         nodes=tuple(dict.fromkeys((*hit.nodes, *base.nodes, *still_lost)))[:MAX_REMEMBERED_PODS],
         pods=tuple(pod.uid for pod in hit.pods[:MAX_REMEMBERED_PODS]),
-        requeues=(*recent_requeues(view, workload, replaced_by), now),
+        requeues=(*refusals.recent_requeues(view, workload, replaced_by), round(view.now, 3)),
         usage=tuple((*what, amount) for what, amount in sorted(workload.usage.items())),
         charges=workload.charges,
         disposable=bool(replaced_by),
     )
 
 
-def _deactivate(view: View, mover: Mover, route: Route, outlook: Outlook) -> Iterator[Action]:
+def _deactivate(view: View, mover: RecoveringJob, route: Route, outlook: Outlook) -> Iterator[Action]:
     workload, hit, now = mover.workload, mover.hit, round(view.now, 3)
     recovery = _opened(view, hit, outlook) if hit else workload.recovery
     assert recovery
     if workload.active:
-        recovery = replace(recovery, phase="requeuing", phase_since=now, preemption_due=0)
+        recovery = machine.stop_again(recovery, now)
     if route.way == Way.PARK:
         since, rounds = recovery.parking_since or now, recovery.parking_rounds + 1
         recovery = replace(recovery, parking_since=since, parking_rounds=rounds)
@@ -131,23 +124,13 @@ def _deactivate(view: View, mover: Mover, route: Route, outlook: Outlook) -> Ite
     if hit:
         yield from _marks(view, workload, hit.cause)
         role = "guaranteed" if outlook.guarantors.of(workload) else "borrowing"
-        notices = tell(workload, "Requeued", f"{hit.cause}. This {role} job is requeued: {intent(route)}", now)
+        notices = job_events(workload, "Requeued", f"{hit.cause}. This {role} job is requeued: {intent(route)}", now)
     elif route.way == Way.PARK:
-        notices = tell(workload, "MakingRoom", intent(route), now)
+        notices = job_events(workload, "MakingRoom", intent(route), now)
     yield Advance(workload, recovery, False if workload.active else None, notices)
 
 
-def intent(route: Route) -> str:
-    victims = route.verdict.victims
-    named = listed(str(victim.ref) for victim in victims)
-    if route.way == Way.PARK:
-        return f"{route.why}, so room is made by parking {counted(len(victims), 'borrower')} ({named})"
-    if route.way == Way.KUEUE:
-        return f"Kueue will preempt {named} for it" if victims else "Kueue will place it on healthy nodes"
-    return f"it must wait, since {route.why}"
-
-
-def _park(view: View, mover: Mover, route: Route, outlook: Outlook) -> Iterator[Action]:
+def _park(view: View, mover: RecoveringJob, route: Route, outlook: Outlook) -> Iterator[Action]:
     workload, now = mover.workload, round(view.now, 3)
     yield from _deactivate(view, mover, route, outlook)
     cause = mover.hit.cause if mover.hit else workload.recovery.cause if workload.recovery else ""
@@ -156,25 +139,21 @@ def _park(view: View, mover: Mover, route: Route, outlook: Outlook) -> Iterator[
             f"Parked, since it runs on borrowed quota that the guaranteed job {workload.ref} needs back. "
             f"It returns to the queue once that job is placed. {cause}"
         )
-        recovery = Recovery(
-            VERSION,
-            "parked",
-            since=now,
-            phase_since=now,
-            cause=cause,
-            requeues=borrower.recovery.requeues if borrower.recovery else (),
-            disposable=bool(survival.assess(view, borrower).replaced_by),
-            parked_for=workload.uid,
-        )
+        disposable = bool(survival.assess(view, borrower).replaced_by)
+        recovery = replace(machine.park(borrower.recovery, workload.uid, now), cause=cause, disposable=disposable)
         yield from _marks(view, borrower, f"Making room for {workload.ref}")
-        yield Advance(borrower, recovery, False, tell(borrower, "Parked", message, now))
+        yield Advance(borrower, recovery, False, job_events(borrower, "Parked", message, now))
 
 
 def _waiting(view: View, workload: Workload, outlook: Outlook, route: Route) -> tuple[Notice, ...]:
     needs = view.gpu_usage(view.claim(workload))
     pools = [p for p in outlook.pools if any(w.resource == p.resource and w.flavor in p.flavors for w in needs)]
     asked = " and ".join(f"{amount} {what.resource}" for what, amount in needs.items())
-    where = "stays inactive, so that no one is preempted in vain" if route.way == Way.WAIT else "waits in the queue"
+    where = (
+        "stays inactive, so that no one is preempted in vain"
+        if route.way == Way.STAY_INACTIVE
+        else "waits in the queue"
+    )
     message = "; ".join([f"It needs {asked or 'room'}", *map(str, pools)]) + f". It {where}: {route.why}"
     key = (workload.recovery and workload.recovery.since, route.way.name, [pool.usable for pool in pools])
-    return tell(workload, "WaitingForCapacity", message, key)
+    return job_events(workload, "WaitingForCapacity", message, key)

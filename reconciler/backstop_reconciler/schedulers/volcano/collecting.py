@@ -1,24 +1,47 @@
-"""Volcano's objects among the inputs of the commands that only read."""
+"""Puts Volcano's objects together, whether they came from watches, lists or files."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
-from backstop_reconciler.model import Owner, Pod
+from backstop_reconciler.model import Owner
 from backstop_reconciler.model import volcano as model
 from backstop_reconciler.model.index import Index, total
+from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.schedulers.base import Kind, Objects
 from backstop_reconciler.schedulers.volcano import decode, victims
 
 GROUP = model.SCHEDULING.partition("/")[0]
-DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
-    (GROUP, "Queue"): decode.queue,
-    (GROUP, "PodGroup"): decode.group,
-    (model.BATCH.partition("/")[0], "Job"): decode.job,
-}
+KINDS = (
+    Kind(model.SCHEDULING, "Queue", decode.queue),
+    Kind(model.SCHEDULING, "PodGroup", decode.group, as_job=attrgetter("workload")),
+    Kind(model.BATCH, "Job", decode.job),
+    Kind("v1", "ConfigMap", decode.configmap),
+)
+DECODERS = {(kind.api_version.partition("/")[0], kind.kind): kind.decode for kind in KINDS if not kind.is_configuration}
+NAMESPACE = "volcano-system"
 ENDED = ("Completed", "Failed", "Terminated", "Aborted")
+
+T = TypeVar("T")
+
+
+def assemble(snapshot: Snapshot, objects: Objects) -> Snapshot:
+    namespace, index = objects.namespace or NAMESPACE, snapshot.index
+    config = _its_own({found.namespace or namespace: found for found in objects.by_kind["ConfigMap"]}, namespace)
+    pods = sorted((pod for pod in index.scheduler_pods.values() if pod.state == "live"), key=attrgetter("created"))
+    image = _its_own({**objects.images, **{pod.namespace: pod.scheduler_image for pod in pods}}, namespace)
+    found = {kind: dict(enumerate(items)) for kind, items in objects.by_kind.items()}
+    everything: dict[str, Mapping[Any, Any]] = {**found, "Pod": index.pods}
+    volcano = assembled(everything, index.owners.values(), config, model.version(image or ""), objects.index)
+    return dataclasses.replace(snapshot, volcano=volcano)
+
+
+def _its_own(by_namespace: Mapping[str, T], namespace: str) -> T | None:
+    """Anyone can make a namesake elsewhere. Another namespace counts only if it is the only candidate."""
+    return next(iter(by_namespace.values())) if len(by_namespace) == 1 else by_namespace.get(namespace)
 
 
 def assembled(
@@ -26,20 +49,19 @@ def assembled(
     owners: Iterable[Owner],
     config: model.Config | None,
     version: model.Version | None,
+    index: Index | None = None,
 ) -> model.Volcano | None:
+    """With no `index` the objects may be manifests, so each job gets the PodGroup that Volcano would make for it."""
     queues, groups, jobs = (list(found.get(kind, {}).values()) for kind in ("Queue", "PodGroup", "Job"))
-    if not (queues or groups or jobs or config):
-        return None
-    grouped = {(group.workload.ref.namespace, owner.name) for group in groups for owner in group.workload.owners}
-    groups += [
-        _group_of(job) for job in jobs if (job.ref.namespace, job.ref.name) not in grouped and job.phase not in ENDED
-    ]
-    pods: Iterable[Pod] = found.get("Pod", {}).values()
-    index = Index(pods, (group.workload for group in groups), owners, attrgetter("group"))
-    by_name = {"default": model.Queue("default")} | {queue.name: queue for queue in queues}
-    return model.Volcano(
-        index, {g.workload.uid: g for g in groups}, {job.ref.uid: job for job in jobs}, by_name, config, version
-    )
+    if not index:
+        if not (queues or groups or jobs or config):
+            return None
+        grouped = {(group.workload.ref.namespace, owner.name) for group in groups for owner in group.workload.owners}
+        groups += [_group_of(j) for j in jobs if (j.ref.namespace, j.ref.name) not in grouped and j.phase not in ENDED]
+        index = Index(found.get("Pod", {}).values(), (group.workload for group in groups), owners, attrgetter("group"))
+        queues.insert(0, model.Queue("default"))
+    by_uid, by_name = {group.workload.uid: group for group in groups}, {queue.name: queue for queue in queues}
+    return model.Volcano(index, by_uid, {job.ref.uid: job for job in jobs}, by_name, config, version)
 
 
 def _group_of(job: model.Job) -> model.Group:

@@ -184,6 +184,17 @@ def configmap(raw: bytes) -> model.Config:
     item = msgspec.json.decode(raw, type=_ConfigMap)
     name = f"ConfigMap/{item.metadata.name}"
     try:
-        return config(name, next(iter(documents.parse(item.data.get(CONFIG_KEY, ""), CONFIG_KEY)), {}))
+        found = config(name, next(iter(documents.parse(item.data.get(CONFIG_KEY, ""), CONFIG_KEY)), {}))
     except BackstopError as error:
-        return model.Config(name, error=str(error))
+        found = model.Config(name, error=str(error))
+    return dataclasses.replace(found, namespace=item.metadata.namespace)
+
+
+def from_document(document: dict[Any, Any], place: str) -> model.Config | None:
+    """None unless it is the scheduler's own file, or a ConfigMap that holds one."""
+    if "kind" not in document:
+        return config(place, document) if is_config(document) else None
+    data = document.get("data")
+    if document["kind"] == "ConfigMap" and isinstance(data, dict) and data.get(CONFIG_KEY) is not None:
+        return configmap(msgspec.json.encode(document))
+    return None

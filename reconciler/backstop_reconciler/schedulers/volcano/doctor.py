@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.findings import Finding, Guarantee, Pending, Report
+from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import NEWEST, Group, Volcano
-from backstop_reconciler.schedulers.kueue.view import View
 from backstop_reconciler.schedulers.volcano import configuration, restarts, views
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
 
-def examine(whole: View, volcano: Volcano, losses: Mapping[str, Loss], knows_pods: bool) -> Report:
+def examine(whole: ClusterView, volcano: Volcano, losses: Mapping[str, Loss], knows_pods: bool) -> Report:
     view, volcano = views.of_groups(whole, volcano)
     unseen = any(group.phase == "Running" and not view.pods_of[uid] for uid, group in volcano.groups.items())
     forecaster = Forecaster(view, volcano, views.room(view, losses) if knows_pods and not unseen else None)
@@ -44,7 +44,7 @@ def examine(whole: View, volcano: Volcano, losses: Mapping[str, Loss], knows_pod
     return Report((*findings, *_set_up(view, volcano, forecaster)), tuple(pending), tuple(guarantees))
 
 
-def _set_up(view: View, volcano: Volcano, forecaster: Forecaster) -> Iterator[Finding]:
+def _set_up(view: ClusterView, volcano: Volcano, forecaster: Forecaster) -> Iterator[Finding]:
     config, owners = forecaster.config, [queue for queue in volcano.queues.values() if view.gpus(queue.deserved)]
     if not volcano.config:
         message = "The scheduler's configuration was not found, so a sound one is assumed"

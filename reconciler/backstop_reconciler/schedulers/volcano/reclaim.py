@@ -13,9 +13,9 @@ from backstop_core.text import listed
 from backstop_reconciler.model import Pod
 from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.model.index import total
+from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import NEWEST, Group, Queue, Volcano
 from backstop_reconciler.placement import fit
-from backstop_reconciler.schedulers.kueue.view import View
 from backstop_reconciler.schedulers.volcano import configuration
 from backstop_reconciler.schedulers.volcano.victims import Candidate, Offer, Rules, asked, proportional
 from backstop_reconciler.schedulers.volcano.walk import walk
@@ -42,7 +42,7 @@ def _blocked(*causes: Finding | str) -> Verdict:
 class Forecaster:
     """`room` is None where it is not known how full the nodes are."""
 
-    def __init__(self, view: View, volcano: Volcano, room: fit.Room | None) -> None:
+    def __init__(self, view: ClusterView, volcano: Volcano, room: fit.Room | None) -> None:
         self._view, self._volcano, self._room = view, volcano, room
         self.version = volcano.version or NEWEST
         self.config = configuration.in_force(volcano.config, self.version)

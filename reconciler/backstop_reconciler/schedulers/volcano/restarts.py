@@ -13,15 +13,15 @@ from msgspec.structs import replace
 
 from backstop_core import names
 from backstop_core.notices import Notice
-from backstop_core.text import duration, listed
+from backstop_core.text import listed
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import KILL_CODES, Pod, Workload
-from backstop_reconciler.model.actions import DeletePod, MarkPod, Plan, Steps, TagPod, tell
-from backstop_reconciler.model.stored import VERSION, Recovery, State
+from backstop_reconciler.model.actions import DeletePod, MarkPod, Plan, Steps, TagPod, job_events
+from backstop_reconciler.model.stored import Recovery, State
+from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import BATCH, Job, Volcano
-from backstop_reconciler.recovery import affected, refusals, survival
-from backstop_reconciler.schedulers.kueue import closing, recovering
-from backstop_reconciler.schedulers.kueue.view import View
+from backstop_reconciler.recovery import affected, machine, refusals, survival
+from backstop_reconciler.recovery.machine import Facts, Intent
 from backstop_reconciler.schedulers.volcano import views
 from backstop_reconciler.schedulers.volcano.reclaim import NO_ROOM, Forecaster, Verdict
 
@@ -44,7 +44,7 @@ class Method:
     may_delete: bool = True
 
 
-def method(view: View, volcano: Volcano, workload: Workload) -> Method:
+def method(view: ClusterView, volcano: Volcano, workload: Workload) -> Method:
     verdict, queue = survival.assess(view, workload), volcano.queues.get(workload.queue)
     if verdict.code:
         return Method(verdict.code, verdict.why)
@@ -104,66 +104,71 @@ def _short(pod: Pod) -> str:
     return pod.uid[-12:]
 
 
-def plan(view: View, losses: Mapping[str, Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
+def plan(view: ClusterView, losses: Mapping[str, Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
     if not (view.snapshot.volcano and (losses or state.restarts)):
         return Plan(), state
     restarts = _Restarts(view, view.snapshot.volcano, losses, breaker_open)
-    return restarts.plan(), replace(state, restarts=restarts.records)
+    restarts.begin_new(restarts.follow_open())
+    return restarts.result(state)
+
+
+def deadlines(view: ClusterView, state: State) -> tuple[Plan, State]:
+    if not view.snapshot.volcano:
+        return Plan(), state
+    restarts = _Restarts(view, view.snapshot.volcano, {}, breaker_open=False)
+    restarts.follow_open()
+    return restarts.result(state)
 
 
 class _Restarts:
-    """`whole` is the view with Kueue's Workloads. Pods that belong to one are Kueue's affair."""
+    """`whole` is the view with Kueue's Workloads. A pod that belongs to one of those is recovered through Kueue."""
 
-    def __init__(self, whole: View, volcano: Volcano, losses: Mapping[str, Loss], breaker_open: bool) -> None:
+    def __init__(self, whole: ClusterView, volcano: Volcano, losses: Mapping[str, Loss], breaker_open: bool) -> None:
         self._whole, self._losses, self._breaker_open = whole, losses, breaker_open
         self._view, self._volcano = views.of_groups(whole, volcano)
-        self._now, self._observes = round(whole.now, 3), whole.settings.mode == "observe"
+        self._now = round(whole.now, 3)
         self._steps: list[Steps] = []
         self._notices: list[Notice] = []
-        stored = whole.snapshot.state.restarts
-        self.records = {key: r for key, r in stored.items() if self._now - r.phase_since < recovering.HOUR}
-        """What the state should hold once the plan is made."""
+        # A record that is over is kept only as long as it counts towards the limit on requeues.
+        self._records = {
+            key: record
+            for key, record in whole.snapshot.state.restarts.items()
+            if not record.is_over or self._now - record.phase_since < refusals.HOUR
+        }
 
     @functools.cached_property
     def _forecaster(self) -> Forecaster:
         return Forecaster(self._view, self._volcano, views.room(self._view, self._losses))
 
-    def plan(self) -> Plan:
-        view, index = self._view, self._view.index
-        for key, stored in self.records.items():
-            if stored.phase != "done" and (job := self._volcano.jobs.get(key)) and job.phase in ENDED_PHASES:
-                self.records[key] = self._ended(job, stored)
-        recorded = {
-            workload.uid: dataclasses.replace(workload, recovery=record)
-            for key, record in self.records.items()
-            for workload in (*index.owned_by(key), index.workloads.get(key))
-            if workload
-        }
+    def result(self, state: State) -> tuple[Plan, State]:
+        needs_timer = not all(record.is_over for record in self._records.values())
+        made = Plan(steps=tuple(self._steps), notices=tuple(self._notices), needs_timer=needs_timer)
+        return made, replace(state, restarts=self._records)
+
+    def follow_open(self) -> dict[str, Workload]:
+        """Advances each open restart. Returns the PodGroups that have a record, with the record that they had."""
+        index, recorded = self._view.index, dict[str, Workload]()
+        for key, record in list(self._records.items()):
+            groups = [w for w in (*index.owned_by(key), index.workloads.get(key)) if w]
+            groups = [dataclasses.replace(group, recovery=record) for group in groups]
+            recorded |= {group.uid: group for group in groups}
+            if not record.is_over:
+                self._follow(key, record, next((group for group in groups if not group.deleting), None))
+        return recorded
+
+    def begin_new(self, recorded: dict[str, Workload]) -> None:
         for workload in recorded.values():
-            # Its job may make another group, and the record then goes on with that one.
-            if workload.phase != "done" and not workload.deleting:
-                self._follow(workload)
-        present = set(map(_key, recorded.values())) | self._volcano.jobs.keys()
-        for key in [key for key, record in self.records.items() if record.phase != "done" and key not in present]:
-            self.records[key] = replace(self.records[key], phase="done", phase_since=self._now, outcome="Finished")
-        for hit in affected.hits(view.replacing(recorded), self._losses).values():
-            # A pod that was told to go counts once, however long it takes.
+            self._report_blocked(workload)
+        for hit in affected.hits(self._view.replacing(recorded), self._losses).values():
+            # A pod that we have already stopped begins no second restart, however long it takes to go.
             record = hit.workload.recovery
-            again = record and record.outcome != "EvictionTimedOut" and set(map(_short, hit.pods)) <= set(record.pods)
-            if not (again or hit.workload.phase == "requeuing" or any(map(self._whole.workload_of, hit.pods))):
+            stopped = (
+                record and record.outcome != machine.NOT_EVICTED and set(map(_short, hit.pods)) <= set(record.pods)
+            )
+            if not (stopped or (record and record.is_stopped_by_us) or any(map(self._whole.workload_of, hit.pods))):
                 self._consider(hit)
-        watchful = any(record.phase != "done" for record in self.records.values())
-        return Plan(steps=tuple(self._steps), notices=tuple(self._notices), watchful=watchful)
 
-    def _ended(self, job: Job, record: Recovery) -> Recovery:
-        """Volcano deletes the PodGroup of a job that ends, so only the job can tell how."""
-        outcome = "FailedInRecovery" if job.phase == "Failed" else "Finished"
-        if job.phase == "Failed":
-            pods = (pod for pod in self._view.index.pods.values() if pod.owner and pod.owner.uid == job.ref.uid)
-            self._notices.append(Notice(job.ref, outcome, closing.failure(pods), str(record.since)))
-        return replace(record, phase="done", phase_since=self._now, outcome=outcome)
-
-    def _consider(self, hit: affected.Hit) -> None:
+    def _consider(self, hit: affected.AffectedJob) -> None:
         view, workload = self._view, hit.workload
         way = method(view, self._volcano, workload)
         if refusal := refusals.refusal(view, hit, survival.Survival(way.code, way.why), self._breaker_open):
@@ -176,64 +181,73 @@ class _Restarts:
             )
             return
         message = f"{hit.cause}. The gang is restarted: {intent(verdict)}"
-        if self._observes:
-            self._notices += tell(workload, "WouldRequeue", f"Observe mode, so not done: {message}", hit.cause)
+        if view.settings.mode == "observe":
+            self._notices += job_events(workload, "WouldRequeue", f"Observe mode, so not done: {message}", hit.cause)
             return
         whole_gang = self._volcano.groups[workload.uid].min_member > 1
         pods = [pod for pod in (view.pods_of[workload.uid] if whole_gang else hit.pods) if pod.state != "succeeded"]
-        self.records[_key(workload)] = Recovery(
-            VERSION,
-            "requeuing",
-            self._now,
-            self._now,
-            message,
+        self._records[_key(workload)] = replace(
+            machine.begin(None, self._now),
+            cause=message,
             nodes=hit.nodes[:8],
             pods=tuple(sorted(map(_short, pods))),
-            requeues=(*recovering.recent_requeues(view, workload, ""), self._now),
+            requeues=(*refusals.recent_requeues(view, workload, ""), self._now),
             job=str(next(iter(workload.owners), workload.ref)),
+            unread=workload.recovery.unread if workload.recovery else "",
         )
 
-    def _follow(self, workload: Workload) -> None:
-        view, record, limits = self._view, workload.recovery, self._view.settings.recovery
-        assert record
-        waited, pods = self._now - record.since, list(view.pods_of[workload.uid])
-        doomed = record.pods if record.phase == "requeuing" else ()
+    def _follow(self, key: str, record: Recovery, group: Workload | None) -> None:
+        """`group` is None between two PodGroups of one job, and once the job has ended."""
+        job, pods = self._volcano.jobs.get(key), self._view.pods_of[group.uid] if group else ()
+        doomed = record.pods if record.is_requeuing else ()
         old = [pod for pod in pods if _short(pod) in doomed and pod.state != "terminating"]
-        whole = view.is_whole(dataclasses.replace(workload, recovery=None))
-
-        def advance(phase: str, outcome: str = "", message: str = "") -> None:
-            self.records[_key(workload)] = replace(record, phase=phase, phase_since=self._now, outcome=outcome)
-            self._notices += tell(workload, outcome, message, record.since, outcome != "Recovered") if message else ()
-
-        self._notices += tell(workload, "Requeued", record.cause, record.since)
-        # Volcano also calls a group completed for as long as all that it has are the pods that we killed.
-        if workload.finished and any(pod.state == "succeeded" and _short(pod) not in record.pods for pod in pods):
-            advance("done", "Finished")
-        elif old and waited > limits.eviction_timeout:
-            advance(
-                "done", "EvictionTimedOut", f"Its pods were not replaced within {duration(limits.eviction_timeout)}"
+        facts = self._facts(record, job, group, stopped=not old if group else not record.is_requeuing)
+        step = machine.advance(record, facts, self._view.settings.recovery, self._now)
+        self._records[key] = step.record
+        if group and not facts.ended:
+            self._notices += job_events(group, "Requeued", record.cause, record.since)
+        about = [group.ref, *group.owners[:1]] if group else [job.ref] if job else []
+        if step.message:
+            self._notices += (
+                Notice(r, step.record.outcome, step.message, str(record.since), step.warning) for r in about
             )
-        elif old:
-            self._steps += self._stop(workload, old, waited)
-        elif record.phase == "requeuing":
-            advance("queued")
+        if group and step.intent == Intent.STOP:
+            self._steps += self._stop(group, old, self._now - record.since)
+
+    def _facts(self, record: Recovery, job: Job | None, group: Workload | None, stopped: bool) -> Facts:
+        # Volcano deletes the PodGroup of a job that ends, so only the job can tell how it ended.
+        if job and job.phase == "Failed":
+            pods = tuple(pod for pod in self._view.index.pods.values() if pod.owner and pod.owner.uid == job.ref.uid)
+            return Facts(stopped, "failed", pods)
+        if (job and job.phase in ENDED_PHASES) or not (job or group):
+            return Facts(stopped, "succeeded")
+        if not group:
+            return Facts(stopped)
+        pods = tuple(self._view.pods_of[group.uid])
+        # Volcano also calls a group completed for as long as all that it has are the pods that we killed.
+        finished = group.finished and any(pod.state == "succeeded" and _short(pod) not in record.pods for pod in pods)
         # A kubelet refuses a pod whose GPUs another scheduler has just given away, or that have failed.
-        elif whole and all(pod.accepted for pod in pods if pod.placed):
-            advance("done", "Recovered", f"All its pods are placed again after {waited:.1f} s")
-        elif waited > limits.max_wait:
-            advance("done", "RecoveryTimedOut", f"It found no room within {duration(limits.max_wait)}")
-        elif waited > limits.stranded_for and not (
-            whole or workload.over or any(pod.state == "terminating" for pod in pods)
-        ):
-            verdict = self._forecaster.judge(self._volcano.groups[workload.uid])
+        placed = self._is_whole(group) and all(pod.accepted for pod in pods if pod.placed)
+        return Facts(stopped, "succeeded" if finished else "", placed=placed, resume_now=True)
+
+    def _is_whole(self, group: Workload) -> bool:
+        return self._view.is_whole(dataclasses.replace(group, recovery=None))
+
+    def _report_blocked(self, group: Workload) -> None:
+        record, view = group.recovery, self._view
+        waiting = record and record.is_queued and self._records.get(_key(group)) == record and not group.over
+        if not (record and waiting and self._now - record.since > view.settings.recovery.stranded_for):
+            return
+        if not (self._is_whole(group) or any(pod.state == "terminating" for pod in view.pods_of[group.uid])):
+            verdict = self._forecaster.judge(self._volcano.groups[group.uid])
             if verdict.outcome == "blocked":
                 fixes = "".join(f". Fix: {finding.fix}" for finding in verdict.findings[:1])
-                self._notices += tell(workload, "ReclaimBlocked", "; ".join(verdict.reasons) + fixes, record.since)
+                self._notices += job_events(group, "ReclaimBlocked", "; ".join(verdict.reasons) + fixes, record.since)
 
     def _stop(self, workload: Workload, pods: list[Pod], waited: float) -> Iterator[Steps]:
         """Half a gang is of no use, so one that was begun is finished even if the breaker opens."""
         way = method(self._view, self._volcano, workload)
-        for pod in pods if not (self._observes or way.code) else ():
+        for pod in pods if not way.code else ():
             if way.tags and not pod.tagged:
                 yield (TagPod(pod, names.OUT_OF_SYNC),)
             elif way.may_delete and (not way.tags or waited > TAG_SECONDS):

@@ -3,23 +3,22 @@
 import dataclasses
 from collections.abc import Mapping
 
-from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.fleet.losses import Loss, open_nodes
 from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import Volcano, version
 from backstop_reconciler.placement import fit
-from backstop_reconciler.schedulers.kueue import outlook
-from backstop_reconciler.schedulers.kueue.view import View
 
 
-def of_groups(view: View, volcano: Volcano) -> tuple[View, Volcano]:
+def of_groups(view: ClusterView, volcano: Volcano) -> tuple[ClusterView, Volcano]:
     """The setting names the version where the cluster does not."""
     stated = version(view.settings.volcano.version)
     volcano = dataclasses.replace(volcano, version=stated or volcano.version)
-    return View(
+    return ClusterView(
         Snapshot(view.snapshot.nodes, volcano.index, state=view.snapshot.state), view.settings, view.now
     ), volcano
 
 
-def room(view: View, losses: Mapping[str, Loss]) -> fit.Room:
+def room(view: ClusterView, losses: Mapping[str, Loss]) -> fit.Room:
     """Volcano does not seat waiting pods in order of arrival, so none is seated here."""
-    return fit.Room(outlook.open_nodes(view, losses), view.index, fleet=view.snapshot.nodes)
+    return fit.Room(open_nodes(view, losses), view.index, fleet=view.snapshot.nodes)

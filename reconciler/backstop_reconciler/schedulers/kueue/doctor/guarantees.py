@@ -5,19 +5,21 @@ from collections.abc import Collection, Iterator
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Node, Workload
 from backstop_reconciler.model.findings import Guarantee
+from backstop_reconciler.model.routes import Pool, Route, Way, intent
 from backstop_reconciler.placement import fit
-from backstop_reconciler.planning import rehearsal
-from backstop_reconciler.schedulers.kueue import outlook, recovering
+from backstop_reconciler.schedulers.base import Rehearse
+from backstop_reconciler.schedulers.kueue import outlook
 from backstop_reconciler.schedulers.kueue.doctor import queues
 from backstop_reconciler.schedulers.kueue.holds import hold_places
-from backstop_reconciler.schedulers.kueue.holds.capacity import Pool
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
-from backstop_reconciler.schedulers.kueue.routing.routes import Route, Router, Way
+from backstop_reconciler.schedulers.kueue.routing.routes import Router
 from backstop_reconciler.schedulers.kueue.view import View
 
 
-def rehearse(view: View, ledger: Ledger, guarantors: Guarantors, knows_pods: bool) -> Iterator[Guarantee]:
+def judge(
+    view: View, ledger: Ledger, guarantors: Guarantors, knows_pods: bool, rehearse: Rehearse
+) -> Iterator[Guarantee]:
     def size(workload: Workload) -> tuple[int, int, str]:
         per_pod = max((sum(view.gpus(pod_set.requests).values()) for pod_set in workload.pod_sets), default=0)
         return per_pod, sum(view.gpu_usage(workload.usage).values()), str(workload.ref)
@@ -26,19 +28,19 @@ def rehearse(view: View, ledger: Ledger, guarantors: Guarantors, knows_pods: boo
         if queues.owned_gpus(view, queue):
             jobs = (w for w in ledger.members(queue) if not w.hold and view.gpu_usage(w.usage) and guarantors.of(w))
             if job := max(jobs, key=size, default=None):
-                yield _under(view, queue, job, guarantors, knows_pods)
+                yield _under(view, queue, job, guarantors, rehearse if knows_pods else None)
             else:
                 yield Guarantee(queue.name, "idle", "It runs no guaranteed GPU job")
 
 
-def _under(view: View, queue: Account, job: Workload, guarantors: Guarantors, knows_pods: bool) -> Guarantee:
+def _under(view: View, queue: Account, job: Workload, guarantors: Guarantors, rehearse: Rehearse | None) -> Guarantee:
     pods = [p for p in view.pods_of[job.uid] if p.placed and p.node in view.nodes and view.gpus(p.requests)]
-    if not (knows_pods and pods):
+    if not (rehearse and pods):
         return _told(
             queue, job, "", _by_quota(view, queue, job, guarantors), " (by quota alone: its pods are not known)"
         )
     pod = min(pods, key=lambda pod: (-sum(view.gpus(pod.requests).values()), pod.node))
-    plan = rehearsal.of_gpu_under(view.snapshot, view.settings, view.now, pod)
+    plan = rehearse(view.snapshot, view.settings, view.now, pod)
     if route := plan.routes.get(job.uid):
         return _told(queue, job, pod.node, route)
     told = next((notice.why for notice in plan.notices if notice.about == job.ref), "")
@@ -48,7 +50,7 @@ def _under(view: View, queue: Account, job: Workload, guarantors: Guarantors, kn
 
 
 def _told(queue: Account, job: Workload, node: str, route: Route, caveat: str = "") -> Guarantee:
-    recovers, words = route.way in (Way.KUEUE, Way.PARK), recovering.intent(route)
+    recovers, words = route.has_room, intent(route)
     victims = tuple(str(victim.ref) for victim in route.verdict.victims) if recovers else ()
     return Guarantee(queue.name, "recovers" if recovers else "waits", words + caveat, str(job.ref), node, victims)
 

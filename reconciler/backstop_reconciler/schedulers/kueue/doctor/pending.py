@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model import Workload
 from backstop_reconciler.model.findings import Finding, Pending, Subject
-from backstop_reconciler.placement import fit, matching
+from backstop_reconciler.model.routes import Verdict
+from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue import outlook
 from backstop_reconciler.schedulers.kueue.doctor import fixes, nodes, queues
 from backstop_reconciler.schedulers.kueue.holds import capacity
 from backstop_reconciler.schedulers.kueue.quota import forecast
-from backstop_reconciler.schedulers.kueue.quota.forecast import Verdict
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger, Tree
+from backstop_reconciler.schedulers.kueue.routing import admission
 from backstop_reconciler.schedulers.kueue.view import View
 
 DIAGNOSES_PER_QUEUE = 3
@@ -25,10 +26,9 @@ def ledger_of(view: View, tree: Tree | None = None) -> Ledger:
 
 class Judge:
     def __init__(self, view: View, subject: Subject) -> None:
-        self._view, self._namespaces, self._ledger = view, subject.namespaces, ledger_of(view)
-        # One look cannot wait to see whether a dip in allocatable lasts.
-        gaps = losses.gaps(view.snapshot, view.settings, view.now - view.settings.recovery.withdrawn_for - 1)
-        self.lost = losses.find(view.snapshot, gaps, view.settings, view.now)
+        self._view, self._ledger = view, ledger_of(view)
+        self._namespaces = subject.namespaces or view.snapshot.namespaces
+        self.lost = losses.at_one_look(view)
         self._open = outlook.room(view, self.lost, outlook.leavers(view)) if view.nodes else None
         self.room = self._open if subject.knows_pods else None
         """None where it is not known how full the nodes are."""
@@ -57,7 +57,7 @@ class Judge:
             )
             finding = Finding("queue-missing", f"Workload/{workload.ref}", f"{name} does not exist", "Create it")
             return Verdict("blocked", reasons=(finding.message,)), [finding]
-        if barred := self._barred(workload, queue, local.stopped):
+        if barred := admission.barrier(view, workload, queue, self._heads.get(queue), self._namespaces):
             return Verdict("blocked", reasons=(barred,)), []
         age = workload.created if queue.spec.policy.within_queue == "LowerOrNewerEqualPriority" else 0
         sets = ((p.count, p.min_count, p.placement, *p.requests.items(), *p.charge.items()) for p in workload.pod_sets)
@@ -68,24 +68,10 @@ class Judge:
             self._heads[queue] = workload
         return self._alike[key]
 
-    def _barred(self, workload: Workload, queue: Account, local_stopped: bool) -> str:
-        namespace, selector = workload.ref.namespace, queue.spec.namespaces
-        labels = self._namespaces.get(namespace)
-        known = labels or {"kubernetes.io/metadata.name": namespace}
-        if local_stopped:
-            return f"LocalQueue {workload.local_queue} is stopped"
-        if selector is None or not all(matching.holds(rule, known) for rule in selector if labels or rule.key in known):
-            return f"the namespaceSelector of ClusterQueue {queue.name} does not match namespace {namespace}"
-        if head := self._heads.get(queue):
-            return f"it is behind {head.ref} in the StrictFIFO ClusterQueue {queue.name}"
-        return ""
-
     def _decide(self, workload: Workload, queue: Account) -> tuple[Verdict, list[Finding]]:
         view = self._view
-        verdict = forecast.forecast(self._ledger, workload, queue, view.flavors)
-        if verdict.outcome == "blocked" and any(pod_set.min_count for pod_set in workload.pod_sets):
-            partial = forecast.forecast(self._ledger, workload.at_fewest(), queue, view.flavors)
-            workload, verdict = (workload, verdict) if partial.outcome == "blocked" else (workload.at_fewest(), partial)
+        foreseen = admission.foresee(view, self._ledger, self._open, workload, queue)
+        verdict, room, shapes, sees_nodes = foreseen.verdict, foreseen.room, foreseen.shapes, foreseen.sees_nodes
         if verdict.outcome == "blocked":
             short = (
                 p
@@ -94,28 +80,17 @@ class Judge:
             )
             reasons = (*verdict.reasons, *map(str, short))
             return dataclasses.replace(verdict, reasons=reasons), list(self._causes(workload, queue))
-        base = self._open
-        if not base or not {name for chosen in verdict.flavors for name in chosen.values()}.isdisjoint(
-            view.settings.recovery.autoscaled_flavors
-        ):
+        flavors = sorted({name for chosen in verdict.flavors for name in chosen.values()})
+        if not room or foreseen.pods_fit or not set(flavors).isdisjoint(view.settings.recovery.autoscaled_flavors):
             return verdict, []
-        room, shapes = base.fork(), fit.gang(workload, verdict.flavors, view.flavors)
-        room.evict({victim.uid for victim in verdict.victims})
-        if room.fork().seat_all(workload.uid, shapes):
-            return verdict, []
-        sees_nodes = any(view.flavors[name].topology for chosen in verdict.flavors for name in chosen.values())
-        checked = not view.our_checks.isdisjoint(queue.spec.checks)
-        result = (
-            "It stays in the queue" if sees_nodes or checked else "Kueue will admit it, and its pods will sit Pending"
-        )
+        stays = sees_nodes or foreseen.checked
+        result = "It stays in the queue" if stays else "Kueue will admit it, and its pods will sit Pending"
         finding = nodes.no_room(view, room, workload, shapes, result)
-        findings = [finding] if finding.code == "pod-fits-no-node" or not (sees_nodes or checked) else []
+        findings = [finding] if finding.code == "pod-fits-no-node" or not stays else []
         # With a topology, Kueue goes on to preempt by node, which frees room if the victims are there.
         if sees_nodes and verdict.outcome == "fits":
-            flavors = ", ".join(sorted({name for chosen in verdict.flavors for name in chosen.values()}))
-            return Verdict(
-                "blocked", reasons=(f"Kueue picks flavor {flavors}, where {fit.why_not(room, shapes)}",)
-            ), findings
+            reason = f"Kueue picks flavor {', '.join(flavors)}, where {fit.why_not(room, shapes)}"
+            return Verdict("blocked", reasons=(reason,)), findings
         return verdict, findings
 
     def _causes(self, workload: Workload, queue: Account) -> Iterator[Finding]:

@@ -1,31 +1,12 @@
 """Lost and usable GPUs, for each set of flavors that share nodes."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
-from backstop_core.text import listed
-from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.fleet.losses import Loss, is_open
 from backstop_reconciler.model import FlavorResource, Node
 from backstop_reconciler.model.index import NOBODY, VACANT
+from backstop_reconciler.model.routes import Pool
 from backstop_reconciler.schedulers.kueue.view import View
-
-
-@dataclass(frozen=True, slots=True)
-class Pool:
-    resource: str
-    flavors: tuple[str, ...]
-    quota: int
-    usable: int
-    lost: Mapping[str, int]
-    """By node."""
-
-    def __str__(self) -> str:
-        nodes, lost = listed(self.lost), sum(self.lost.values())
-        return f"{self.usable} {self.resource} are usable for a quota of {self.quota}, with {lost} lost on {nodes}"
-
-
-def is_open(node: Node, loss: Loss | None) -> bool:
-    return node.ready and not node.cordoned and not (loss and loss.closed)
 
 
 def pools(

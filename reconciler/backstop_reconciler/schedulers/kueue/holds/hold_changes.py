@@ -10,8 +10,8 @@ from backstop_core import names
 from backstop_core.notices import Ref
 from backstop_reconciler.model import HOLD_PRIORITY, KUEUE, FlavorResource, Hold, Queue, Workload
 from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Delete, ShrinkHold, Steps
+from backstop_reconciler.model.routes import Pool
 from backstop_reconciler.model.stored import Backoff
-from backstop_reconciler.schedulers.kueue.holds.capacity import Pool
 from backstop_reconciler.schedulers.kueue.holds.hold_places import Place
 from backstop_reconciler.schedulers.kueue.view import View
 

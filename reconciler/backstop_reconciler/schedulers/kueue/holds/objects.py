@@ -5,7 +5,7 @@ from collections import defaultdict
 import msgspec
 
 from backstop_core import names, quantity
-from backstop_core.kube import Json
+from backstop_core.api import Json
 from backstop_core.text import timestamp
 from backstop_reconciler.model import HOLD_PRIORITY, KUEUE, Hold, Queue, stored
 from backstop_reconciler.schedulers.kueue.decode import FOR_DEFAULT, HOLD_ANNOTATION, StoredHold

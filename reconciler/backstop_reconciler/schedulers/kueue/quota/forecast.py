@@ -2,25 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from backstop_core import quantity
 from backstop_reconciler.model import Flavor, FlavorResource, PodSet, Policy, ResourceGroup, Usage, Workload
+from backstop_reconciler.model.routes import Verdict
 from backstop_reconciler.placement import matching
 from backstop_reconciler.schedulers.kueue.quota import preemption
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
-
-
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    outcome: Literal["fits", "reclaims", "blocked"]
-    victims: tuple[Workload, ...] = ()
-    flavors: tuple[Mapping[str, str], ...] = ()
-    """For each pod set, by resource."""
-    usage: Usage = field(default_factory=dict)
-    reasons: tuple[str, ...] = ()
 
 
 class Mode(IntEnum):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from backstop_reconciler.model import Usage, Workload
+from backstop_reconciler.model.routes import Verdict
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue.quota import forecast
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
@@ -22,7 +23,7 @@ NODES_COMPARED = 16
 @dataclass(frozen=True, slots=True)
 class Parking:
     borrowers: tuple[Workload, ...]
-    verdict: forecast.Verdict
+    verdict: Verdict
     """Kueue's, once they have gone."""
 
 
@@ -52,7 +53,7 @@ class _Search:
         queue: Account,
         borrowers: Borrowers,
         eligible: Callable[[str], bool],
-        aim: forecast.Verdict,
+        aim: Verdict,
     ) -> None:
         self.view, self.claimant, self.queue, self.eligible = view, claimant, queue, eligible
         self.borrowers, self.cost = borrowers, borrowers.cost

@@ -2,39 +2,19 @@
 
 import dataclasses
 from collections.abc import Collection
-from dataclasses import dataclass
-from enum import Enum
 
 from backstop_reconciler.model import Workload
+from backstop_reconciler.model.routes import Route, Verdict, Way
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
-from backstop_reconciler.schedulers.kueue.quota import forecast
-from backstop_reconciler.schedulers.kueue.quota.forecast import Verdict
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
-from backstop_reconciler.schedulers.kueue.routing import parking
+from backstop_reconciler.schedulers.kueue.routing import admission, parking
 from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers
 from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.view import View
 
 PREEMPTION_SECONDS = 15
 """Kueue takes a moment. But v0.17.0 can wait for ever on a preemption that it believes it has issued."""
-
-
-class Way(Enum):
-    KUEUE = "Kueue admits it, preempting if it must, and the gang then fits"
-    PARK = "we park borrowers first"
-    QUEUE = "nothing fits, and it can wait in the queue without harm"
-    WAIT = "nothing fits, and in the queue it would make Kueue preempt in vain"
-
-
-@dataclass(frozen=True, slots=True)
-class Route:
-    way: Way
-    verdict: Verdict
-    """Its victims are Kueue's, or with PARK the borrowers to park."""
-    why: str = ""
-    yields: bool = False
-    """It has no room, and must not take what a recovery ahead of it is about to get."""
 
 
 class Router:
@@ -54,16 +34,20 @@ class Router:
 
     def route(self, workload: Workload, may_park: bool) -> Route:
         """Decides for one Workload, and books what it will take."""
-        known = self._view.queue_of(workload)
-        local = self._view.local_queues.get((workload.ref.namespace, workload.local_queue))
-        if not known or not local or local.stopped:
-            return Route(Way.QUEUE, Verdict("blocked"), f"LocalQueue {workload.local_queue} is missing or stopped")
+        view, known = self._view, self._view.queue_of(workload)
+        if not known:
+            return Route(
+                Way.WAIT_IN_QUEUE,
+                Verdict("blocked"),
+                f"LocalQueue {workload.local_queue} or its ClusterQueue is missing",
+            )
         queue = self._ledger.tree.queues[known.name]
-        if head := self._head_of_line(workload, queue):
-            why = f"it is behind {head.ref} in the StrictFIFO ClusterQueue {queue.name}"
-            return Route(Way.QUEUE, Verdict("blocked"), why, yields=queue.root in self._served)
+        if why := admission.barrier(
+            view, workload, queue, self._head_of_line(workload, queue), view.snapshot.namespaces
+        ):
+            return Route(Way.WAIT_IN_QUEUE, Verdict("blocked"), why, yields=queue.root in self._served)
         route = self._choose(workload, queue, may_park)
-        if route.way in (Way.KUEUE, Way.PARK):
+        if route.has_room:
             for victim in route.verdict.victims:
                 self._ledger.remove(victim)
             self._ledger.charge(queue, route.verdict.usage)
@@ -71,7 +55,7 @@ class Router:
             self._room.seat_all(workload.uid, fit.gang(workload, route.verdict.flavors, self._view.flavors))
             self._served.add(queue.root)
             return route
-        if route.way == Way.QUEUE and route.verdict.outcome == "blocked":
+        if route.way == Way.WAIT_IN_QUEUE and route.verdict.outcome == "blocked":
             self._heads.setdefault(queue, workload)
         return dataclasses.replace(route, yields=queue.root in self._served)
 
@@ -84,20 +68,24 @@ class Router:
 
     def _choose(self, workload: Workload, queue: Account, may_park: bool) -> Route:
         view = self._view
-        verdict = forecast.forecast(self._ledger, workload, queue, view.flavors)
+        foreseen = admission.foresee(view, self._ledger, self._room, workload, queue)
+        verdict, sees_nodes = foreseen.whole, foreseen.sees_nodes
         admits = verdict.outcome != "blocked"
-        sees_nodes = any(view.flavors[name].topology for chosen in verdict.flavors for name in chosen.values())
         unsure = next((p.placement.unknown for p in workload.pod_sets if p.placement.unknown), "")
-        seated = admits and self._seats(workload, verdict)
+        # A preempted hold frees quota, but no GPU.
+        pods_fit = foreseen.pods_fit and not any(victim.hold for victim in foreseen.verdict.victims)
+        seated = admits and pods_fit
         owns_all = self._ledger.owner_of(queue, verdict.usage) is queue and queue.spec.policy.reclaim != "Never"
 
         if admits and sees_nodes and (seated or owns_all):
             return Route(Way.KUEUE, verdict)
         if seated and verdict.victims and unsure and view.settings.recovery.when_unsure == "wait":
-            return Route(Way.WAIT, verdict, f"its pods have {unsure}, so it cannot be told whether they would fit")
-        gentle = not any(survival.assess(view, victim).code for victim in verdict.victims if not victim.hold)
+            return Route(
+                Way.STAY_INACTIVE, verdict, f"its pods have {unsure}, so it cannot be told whether they would fit"
+            )
+        victims_survive = not any(survival.assess(view, victim).code for victim in verdict.victims if not victim.hold)
         overdue = bool(verdict.victims) and self._is_overdue(workload)
-        if seated and gentle and not overdue:
+        if seated and victims_survive and not overdue:
             return Route(Way.KUEUE, verdict)
         may_park = may_park and not unsure and queue.spec.policy.reclaim != "Never" and bool(self._guarantor(workload))
         if may_park and (found := parking.search(view, self._ledger, self._room, workload, queue, self._borrowers)):
@@ -107,33 +95,20 @@ class Router:
             # No gentler choice exists, and the queue's own policy allows this one.
             return Route(Way.KUEUE, verdict)
         if not admits:
-            return self._blocked(workload, queue, verdict)
+            why = "; ".join(verdict.reasons)
+            # With partial admission, Kueue would go on to preempt for fewer pods.
+            in_vain = foreseen.verdict.victims and not pods_fit
+            return (
+                Route(Way.STAY_INACTIVE, foreseen.verdict, why) if in_vain else Route(Way.WAIT_IN_QUEUE, verdict, why)
+            )
         why = "no set of healthy nodes has room for all its pods"
         # In a queue with our admission check it would be turned back, again and again.
-        harms = verdict.victims or not view.our_checks.isdisjoint(queue.spec.checks)
-        return Route(Way.WAIT if harms and not sees_nodes else Way.QUEUE, verdict, why)
+        harms = verdict.victims or foreseen.checked
+        return Route(Way.STAY_INACTIVE if harms and not sees_nodes else Way.WAIT_IN_QUEUE, verdict, why)
 
     def _is_overdue(self, workload: Workload) -> bool:
         due = workload.recovery.preemption_due if workload.recovery and workload.pending else 0
         return bool(due) and self._view.now - due >= PREEMPTION_SECONDS
-
-    def _blocked(self, workload: Workload, queue: Account, verdict: Verdict) -> Route:
-        why = "; ".join(verdict.reasons)
-        if any(pod_set.min_count for pod_set in workload.pod_sets):
-            # Kueue would go on to try fewer pods.
-            smaller = workload.at_fewest()
-            partial = forecast.forecast(self._ledger, smaller, queue, self._view.flavors)
-            if partial.victims and not self._seats(smaller, partial):
-                return Route(Way.WAIT, partial, why)
-        return Route(Way.QUEUE, verdict, why)
-
-    def _seats(self, workload: Workload, verdict: Verdict) -> bool:
-        # A preempted hold frees quota, but no GPU.
-        if any(victim.hold for victim in verdict.victims):
-            return False
-        room = self._room.fork()
-        room.evict({victim.uid for victim in verdict.victims})
-        return room.seat_all(workload.uid, fit.gang(workload, verdict.flavors, self._view.flavors))
 
 
 def _why_not_kueue(verdict: Verdict, seated: bool) -> str:

@@ -5,29 +5,35 @@ from collections.abc import Iterable, Mapping
 from backstop_core.notices import Notice
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Workload
+from backstop_reconciler.model.routes import Route, Way
 from backstop_reconciler.recovery import affected, refusals, survival
-from backstop_reconciler.recovery.affected import Hit
+from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue import outlook
-from backstop_reconciler.schedulers.kueue.outlook import Mover, Outlook
-from backstop_reconciler.schedulers.kueue.routing.routes import Route, Way
+from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.view import View
 
 MAX_PARKING_ROUNDS = 10
 
 
 def choose(
-    view: View, losses: Mapping[str, Loss], hits: Mapping[str, Hit], underway: Iterable[Workload], breaker_open: bool
-) -> tuple[dict[str, Mover], Outlook, list[Notice]]:
-    movers = {w.uid: Mover(w, None, _may_park(view, w) and not breaker_open) for w in underway}
+    view: View,
+    losses: Mapping[str, Loss],
+    hits: Mapping[str, AffectedJob],
+    underway: Iterable[Workload],
+    breaker_open: bool,
+) -> tuple[dict[str, RecoveringJob], Outlook, list[Notice]]:
+    movers = {w.uid: RecoveringJob(w, None, _may_park(view, w) and not breaker_open) for w in underway}
     notices: list[Notice] = []
 
-    def consider(found: Iterable[Hit]) -> None:
+    def consider(found: Iterable[AffectedJob]) -> None:
         for hit in found:
             if refusal := refusals.refusal(view, hit, survival.assess(view, hit.workload), breaker_open):
                 notices.extend(refusals.left_alone(hit, *refusal))
             else:
                 disposable = survival.assess(view, hit.workload).replaced_by
-                movers[hit.workload.uid] = Mover(hit.workload, hit, _may_park(view, hit.workload) and not disposable)
+                movers[hit.workload.uid] = RecoveringJob(
+                    hit.workload, hit, _may_park(view, hit.workload) and not disposable
+                )
 
     consider(hits.values())
     if any(pod.unschedulable_since is not None for pod in view.pods_on[""]):
@@ -49,17 +55,17 @@ def _may_park(view: View, workload: Workload) -> bool:
     limits, recovery = view.settings.recovery, workload.recovery
     if not (limits.park_borrowers and limits.holds):
         return False
-    if not recovery or workload.phase == "done" or not recovery.parking_since:
+    if not recovery or recovery.is_over or not recovery.parking_since:
         return True
     return recovery.parking_rounds < MAX_PARKING_ROUNDS and view.now - recovery.parking_since <= limits.max_park
 
 
-def _is_futile(view: View, hit: Hit, route: Route) -> bool:
-    if route.way in (Way.KUEUE, Way.PARK):
+def _is_futile(view: View, hit: AffectedJob, route: Route) -> bool:
+    if route.has_room:
         return False
     if not hit.stranded:
         # The pod that replaces it would be queued at once, and we could not keep it waiting.
-        return route.way == Way.WAIT and bool(survival.assess(view, hit.workload).replaced_by)
+        return route.way == Way.STAY_INACTIVE and bool(survival.assess(view, hit.workload).replaced_by)
     # With no way back, only a job that has no work to lose gives up its quota.
-    idle = hit.workload.phase == "queued" or not any(pod.placed for pod in view.pods_of[hit.workload.uid])
+    idle = hit.workload.requeued or not any(pod.placed for pod in view.pods_of[hit.workload.uid])
     return not (idle and route.verdict.outcome == "blocked")

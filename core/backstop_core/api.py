@@ -1,0 +1,31 @@
+"""Requests to the API server as plain values, so that code with no I/O can build them. kube.py sends them."""
+
+from typing import Any, NamedTuple
+
+from backstop_core.notices import Ref
+
+Json = dict[str, Any]
+MERGE = "application/merge-patch+json"
+STRATEGIC = "application/strategic-merge-patch+json"
+APPLY = "application/apply-patch+yaml"
+JSON = "application/json"
+
+
+def collection_path(api_version: str, kind: str, namespace: str = "") -> str:
+    """Right only for a kind whose plural adds an s, as it does for all kinds that we watch by name."""
+    root = f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
+    return f"{root}{f'/namespaces/{namespace}' if namespace else ''}/{kind.lower()}s"
+
+
+class Write(NamedTuple):
+    method: str
+    about: Ref
+    body: Json
+    subresource: str = ""
+    content_type: str = MERGE
+    """Of a PATCH."""
+
+    @property
+    def path(self) -> str:
+        collection = collection_path(self.about.api_version, self.about.kind, self.about.namespace)
+        return collection if self.method == "POST" else f"{collection}/{self.about.name}{self.subresource}"

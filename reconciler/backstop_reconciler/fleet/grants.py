@@ -1,0 +1,16 @@
+"""Grants: our leave for an agent to fence a node on a sign that could be false across the whole fleet."""
+
+from backstop_core.settings import Settings
+from backstop_reconciler.model.snapshot import Snapshot
+
+
+def grants(snapshot: Snapshot, settings: Settings, now: float) -> dict[str, frozenset[str]]:
+    """Fault ids by node. Each waits one poll, so that a sign on many nodes opens the breaker first."""
+    found = {}
+    for node in snapshot.nodes:
+        if not (node.record and node.record.faults):
+            continue
+        waiting = [f for f in node.record.faults if f.needs_grant and f.repair != "seen"]
+        if confirmed := frozenset(f.id for f in waiting if now - f.since >= settings.detection.poll_interval):
+            found[node.name] = confirmed
+    return found

@@ -1,0 +1,39 @@
+"""Events about the fleet: the breaker, lost capacity, and stored values that this release does not know."""
+
+from collections.abc import Iterator, Mapping
+
+from backstop_core import stored
+from backstop_core.notices import Notice, Ref
+from backstop_core.text import listed
+from backstop_reconciler.fleet.breaker import Breaker
+from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model.stored import STATE_REF, VERSION, Recovery, State, Unfit
+from backstop_reconciler.model.view import ClusterView
+
+
+def fleet(before: State, breaker: Breaker, lost: Mapping[str, Loss]) -> Iterator[Notice]:
+    # The Event waits until the state is saved. Its key is the saved start, so it is posted only once.
+    if before.breaker_from is not None and breaker.open_from is not None:
+        message = (
+            f"{len(breaker.faulty)} of {breaker.fleet} GPU nodes failed within one window "
+            f"({', '.join(breaker.faulty[:10])}). Nothing is requeued, parked or granted until fewer are faulty"
+        )
+        yield Notice(STATE_REF, "BreakerOpened", message, str(before.breaker_from))
+    elif before.breaker_from is not None:
+        yield Notice(STATE_REF, "BreakerClosed", "Recoveries resume", str(before.breaker_from), warning=False)
+    for loss in lost.values():
+        if (drop := loss.withdrawn) and not loss.explained:
+            short = {name: (loss.node.allocatable.get(name, 0), count) for name, count in drop.inventory.items()}
+            amounts = ", ".join(f"{has} of {had} {name}" for name, (has, had) in short.items() if has < had)
+            yield Notice(loss.node.ref, "CapacityLost", f"It offers only {amounts}", str(drop.since))
+
+
+def not_understood(view: ClusterView) -> Iterator[Notice]:
+    """For our state and the Workloads' annotations. Each agent reports on its own Node's."""
+    documents: list[tuple[Ref, State | Recovery | Unfit | None]] = [(STATE_REF, view.snapshot.state)]
+    documents += [(w.ref, document) for w in view.unusual for document in (w.recovery, w.unfit)]
+    for about, document in documents:
+        if document:
+            later = [f"version: {document.version}"] if document.version != VERSION else []
+            if parts := sorted({*later, *stored.not_understood(document)}):
+                yield Notice(about, "NotUnderstood", stored.describe(parts), listed(parts))

@@ -1,0 +1,72 @@
+"""How a recovering job is expected to get back to running, and the lost GPUs behind that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Literal
+
+from backstop_core.text import counted, listed
+from backstop_reconciler.model import Usage, Workload
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What Kueue would do with a pending Workload."""
+
+    outcome: Literal["fits", "reclaims", "blocked"]
+    victims: tuple[Workload, ...] = ()
+    flavors: tuple[Mapping[str, str], ...] = ()
+    """For each pod set, by resource."""
+    usage: Usage = field(default_factory=dict)
+    reasons: tuple[str, ...] = ()
+
+
+class Way(Enum):
+    KUEUE = "Kueue admits it, preempting if it must, and the gang then fits"
+    PARK = "we park borrowers first"
+    WAIT_IN_QUEUE = "nothing fits, and it can wait in the queue without harm"
+    STAY_INACTIVE = "nothing fits, and in the queue it would make Kueue preempt in vain"
+    # The names in earlier releases.
+    QUEUE = WAIT_IN_QUEUE
+    WAIT = STAY_INACTIVE
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    way: Way
+    verdict: Verdict
+    """Its victims are those that Kueue would preempt, or with PARK the borrowers to park."""
+    why: str = ""
+    yields: bool = False
+    """There is no room for it, and it stays inactive so that it cannot take the room of a recovery ahead of it."""
+
+    @property
+    def has_room(self) -> bool:
+        return self.way in (Way.KUEUE, Way.PARK)
+
+
+def intent(route: Route) -> str:
+    """The route in words, for Events and commands."""
+    victims = route.verdict.victims
+    named = listed(str(victim.ref) for victim in victims)
+    if route.way == Way.PARK:
+        return f"{route.why}, so room is made by parking {counted(len(victims), 'borrower')} ({named})"
+    if route.way == Way.KUEUE:
+        return f"Kueue will preempt {named} for it" if victims else "Kueue will place it on healthy nodes"
+    return f"it must wait, since {route.why}"
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """One GPU resource on the nodes that some flavors share."""
+
+    resource: str
+    flavors: tuple[str, ...]
+    quota: int
+    usable: int
+    lost: Mapping[str, int]
+    """By node."""
+
+    def __str__(self) -> str:
+        nodes, lost = listed(self.lost), sum(self.lost.values())
+        return f"{self.usable} {self.resource} are usable for a quota of {self.quota}, with {lost} lost on {nodes}"

@@ -1,0 +1,54 @@
+"""A snapshot with the settings and the time, and the look-ups that planning needs under any scheduler."""
+
+import copy
+import functools
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any, Self
+
+from backstop_core.quantity import Amounts
+from backstop_core.settings import Settings
+from backstop_reconciler.model import FlavorResource, Node, Pod, Usage, Workload
+from backstop_reconciler.model.snapshot import Snapshot
+
+
+class ClusterView:
+    def __init__(self, snapshot: Snapshot, settings: Settings, now: float) -> None:
+        self.snapshot, self.settings, self.now, self.index = snapshot, settings, now, snapshot.index
+        self.holds = sorted(self.index.holds.values(), key=lambda w: (w.created, w.ref.name))
+        self.workloads: Mapping[str, Workload] = self.index.workloads
+        self.unusual = sorted(self.index.unusual.values(), key=lambda w: w.rank)
+        self.pods_of, self.pods_on = self.index.pods_of, self.index.pods_on
+        self.worked_out: dict[object, Any] = {}
+        """A cache for results that take a pass over every node, and that one plan needs several times."""
+
+    @functools.cached_property
+    def nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in self.snapshot.nodes}
+
+    def replacing(self, changed: dict[str, Workload]) -> Self:
+        if not changed:
+            return self
+        later = copy.copy(self)
+        later.workloads = ChainMap(changed, self.index.workloads)
+        later.unusual = [changed.get(workload.uid, workload) for workload in self.unusual]
+        return later
+
+    def workload_of(self, pod: Pod) -> Workload | None:
+        uid = self.index.workload_of.get(pod.uid)
+        return self.workloads[uid] if uid else None
+
+    def gpus(self, amounts: Amounts) -> dict[str, int]:
+        return {name: count for name, count in amounts.items() if count and self.settings.is_accelerator(name)}
+
+    def gpu_usage(self, usage: Usage) -> dict[FlavorResource, int]:
+        return {what: count for what, count in usage.items() if self.settings.is_accelerator(what.resource)}
+
+    def is_whole(self, workload: Workload) -> bool:
+        """Whether every GPU pod that it was admitted for is on a node."""
+        wanted = sum(pod_set.admitted_count or 0 for pod_set in workload.pod_sets if self.gpus(pod_set.requests))
+        old = workload.recovery.pods if workload.recovery else ()
+        placed = [pod for pod in self.pods_of[workload.uid] if pod.placed and pod.uid not in old]
+        if not wanted:
+            return len(placed) >= sum(pod_set.admitted_count or 0 for pod_set in workload.pod_sets)
+        return sum(bool(self.gpus(pod.requests)) for pod in placed) >= wanted

@@ -1,0 +1,161 @@
+"""The phases and deadlines of a recovery. No other module sets a phase.
+
+    begin -> requeuing -> queued -> done          park -> parked -> done
+                 ^----------'  (stop_again)
+
+A scheduler's code says what it sees, as Facts, and carries out the Intent that comes back.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from backstop_core.settings import Recovery as Limits
+from backstop_core.text import duration
+from backstop_reconciler.model import Pod
+from backstop_reconciler.model.stored import VERSION, Phase, Recovery
+
+RECOVERED = "Recovered"
+NOT_EVICTED = "EvictionTimedOut"
+ABANDONED = "RecoveryAbandoned"
+TIMED_OUT = "RecoveryTimedOut"
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    stopped: bool
+    """The scheduler has acted on our request to stop the job."""
+    ended: Literal["", "succeeded", "failed"] = ""
+    pods: tuple[Pod, ...] = ()
+    """Needed only once it has failed, to say where."""
+    changed_by_others: Literal["", "deactivated", "reactivated"] = ""
+    keeps_quota: bool = False
+    """It was evicted long ago, and its quota was never released."""
+    placed: bool = False
+    """All its new pods are on nodes."""
+    surviving_pod: str = ""
+    """A broken pod that still runs, although the job was admitted again."""
+    old_pods_remain: bool = False
+    """Killed pods that must be gone before the job may resume."""
+    resume_now: bool = False
+    """We will make no room for it, so it need not stay stopped."""
+    room_needed: bool | None = None
+    """Of a parked borrower: whether the job that it made room for still needs that room. None if not known yet."""
+    why_not_stopped: str = "Its pods were not replaced within {}"
+
+
+class Intent(Enum):
+    WAIT = "write nothing but the record"
+    STOP = "go on stopping the job"
+    RESUME = "undo our stop, if the job is still stopped by us"
+
+
+class Transition(NamedTuple):
+    record: Recovery
+    intent: Intent = Intent.WAIT
+    message: str = ""
+    """For an Event whose reason is the record's outcome."""
+    warning: bool = True
+
+
+def _enter(record: Recovery, phase: Phase, now: float) -> Recovery:
+    return replace(record, phase=phase, phase_since=round(now, 3), preemption_due=0)
+
+
+def _new(before: Recovery | None, phase: Phase, now: float) -> Recovery:
+    return Recovery(VERSION, phase, round(now, 3), round(now, 3), unread=before.unread if before else "")
+
+
+def begin(before: Recovery | None, now: float) -> Recovery:
+    """If the job was still waiting to be placed, the deadlines of that recovery keep running."""
+    return stop_again(before, now) if before and before.is_queued else _new(before, "requeuing", now)
+
+
+def stop_again(record: Recovery, now: float) -> Recovery:
+    return _enter(record, "requeuing", now)
+
+
+def resume(record: Recovery, now: float) -> Recovery:
+    return _enter(record, "queued", now)
+
+
+def park(before: Recovery | None, for_uid: str, now: float) -> Recovery:
+    return replace(_new(before, "parked", now), parked_for=for_uid, requeues=before.requeues if before else ())
+
+
+def end(record: Recovery, now: float, outcome: str, message: str = "", warning: bool = True) -> Transition:
+    ended = replace(_enter(record, "done", now), outcome=outcome, parked_for="")
+    return Transition(ended, Intent.RESUME if record.is_stopped_by_us else Intent.WAIT, message, warning)
+
+
+def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Transition:
+    """The next step of a recovery that is not over."""
+    overdue, stop_overdue = now - record.since > limits.max_wait, now - record.phase_since > limits.eviction_timeout
+    if facts.changed_by_others == "deactivated":
+        return end(record, now, ABANDONED, "Someone else deactivated it, so it is left inactive")
+    if record.disposable:
+        # Stopping the job deletes this record with its Workload, so only a deadline can end it.
+        return end(record, now, TIMED_OUT, "Its pod was never deleted") if overdue else Transition(record)
+    if facts.ended == "failed":
+        return end(record, now, "FailedInRecovery", failure(facts.pods))
+    if facts.ended:
+        return end(record, now, "Finished")
+    if not record.has_known_phase:
+        if facts.old_pods_remain and not overdue:
+            return Transition(record)
+        message = f"This release does not know the phase '{record.phase}', so the job is left to its scheduler"
+        return _end_and_retry(record, now, ABANDONED, message)
+    if facts.changed_by_others and record.is_parked:
+        return end(record, now, "Unparked", "Someone else reactivated it", warning=False)
+    if facts.changed_by_others:
+        return end(record, now, ABANDONED, "Someone else reactivated it, so it is left to Kueue")
+    if record.is_stopped_by_us and not facts.stopped:
+        message = facts.why_not_stopped.format(duration(limits.eviction_timeout))
+        return _end_and_retry(record, now, NOT_EVICTED, message) if stop_overdue else Transition(record, Intent.STOP)
+    if record.is_parked:
+        return _advance_parked(record, facts, limits, now)
+    if facts.keeps_quota:
+        message = f"It was evicted, but Kueue has not released its quota in {duration(limits.eviction_timeout)}"
+        return end(record, now, "QuotaNotReleased", message)
+    if record.is_queued and facts.placed:
+        return end(record, now, RECOVERED, f"All its pods are placed again after {now - record.since:.1f} s", False)
+    # A job's controller can miss a short suspension. The long wait rules out that it is our own watch that lags.
+    if record.is_queued and facts.surviving_pod and stop_overdue:
+        message = f"Kueue admitted it again, but its pod {facts.surviving_pod} was never stopped"
+        return _end_and_retry(record, now, NOT_EVICTED, message)
+    if overdue:
+        why = "Its old pods did not go" if facts.old_pods_remain else "It found no room"
+        return end(record, now, TIMED_OUT, f"{why} within {duration(limits.max_wait)}, and it is now left to its queue")
+    if record.is_stopped_by_us and facts.resume_now and not facts.old_pods_remain:
+        return Transition(resume(record, now), Intent.RESUME)
+    return Transition(record)
+
+
+def _advance_parked(record: Recovery, facts: Facts, limits: Limits, now: float) -> Transition:
+    waited = now - record.since
+    if facts.room_needed is None or (facts.old_pods_remain and waited <= limits.max_wait):
+        return Transition(record)
+    if not facts.room_needed:
+        return end(record, now, "Unparked", "It is back in the queue", warning=False)
+    if waited > limits.max_park:
+        within = duration(limits.max_park)
+        message = f"The job that it made room for was not placed within {within}; it is back in the queue"
+        return end(record, now, "ParkingTimedOut", message)
+    return Transition(record)
+
+
+def _end_and_retry(record: Recovery, now: float, outcome: str, message: str) -> Transition:
+    """Forgets which pods were dealt with, so that any still on the failed device begin a new recovery."""
+    return end(replace(record, pods=()), now, outcome, message)
+
+
+def failure(pods: Iterable[Pod]) -> str:
+    """The message of FailedInRecovery, for a job with these pods."""
+    message = "It failed for good before it was placed again"
+    if failed := [pod for pod in pods if pod.state == "failed" and pod.node]:
+        last = max(failed, key=lambda pod: (pod.created, pod.name))
+        message += f". Its pod {last.name} failed on node {last.node}"
+    return message

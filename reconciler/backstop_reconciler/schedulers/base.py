@@ -1,0 +1,82 @@
+"""What the rest of the reconciler needs from a scheduler. Every function here is pure."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from backstop_core.api import Json, Write
+from backstop_core.settings import Settings
+from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model import Pod, Workload
+from backstop_reconciler.model.actions import Action, Plan
+from backstop_reconciler.model.findings import Report, Subject
+from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.model.stored import State
+from backstop_reconciler.model.view import ClusterView
+
+Rehearse = Callable[[Snapshot, Settings, float, Pod], Plan]
+"""Gives the plan that a GPU failure under this pod would get."""
+
+
+class Kind(NamedTuple):
+    """A kind of object that is watched, listed and read from files."""
+
+    api_version: str
+    kind: str
+    decode: Callable[[bytes], Any]
+    required: bool = False
+    """A command fails if it may not list this kind."""
+    as_job: Callable[[Any], Workload] | None = None
+    """Set for the kind that stands for a job, if the scheduler keeps its jobs in an index of its own."""
+
+    @property
+    def is_configuration(self) -> bool:
+        return self.kind == "ConfigMap"
+
+
+@dataclass(frozen=True, slots=True)
+class Objects:
+    """One scheduler's decoded objects, whether they came from watches, lists or files."""
+
+    by_kind: Mapping[str, Collection[Any]]
+    namespace: str = ""
+    """Where the scheduler is said to be installed. Empty means its usual place."""
+    index: Index | None = None
+    """Its own index of jobs, where watches keep one current."""
+    images: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Its image by namespace, from manifests of pods that do not exist yet."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scheduler:
+    name: str
+    api_version: str
+    """That of its jobs. The scheduler counts as installed while this is served."""
+    oldest_release: str
+    """The first that serves that version."""
+    kinds: Sequence[Kind]
+    assemble: Callable[[Snapshot, Objects], Snapshot]
+    """Adds its objects to a snapshot."""
+    plan: Callable[[ClusterView, Mapping[str, Loss], bool, State], tuple[Plan, State]]
+    """From the losses by node, whether the breaker is open, and the state: its steps, and the state to save."""
+    deadlines: Callable[[ClusterView, State], tuple[Plan, State]]
+    """Only the steps that end recoveries. It needs no losses and no forecast, so it works when `plan` fails."""
+    examine: Callable[[ClusterView, Subject, Rehearse], Report]
+    """The doctor's checks."""
+    writes: Callable[[Action, float], Sequence[Write]] = lambda action, now: ()
+    """The requests for an action on its own kinds."""
+    standing: Callable[[ClusterView, Subject, Workload], Json] = lambda view, subject, workload: {}
+    """What `explain` says of a job's place in its queue."""
+    job_of_pod: Callable[[Pod], str] | None = None
+    """With an index of its own: the name by which a pod refers to its job."""
+    configuration: Callable[[Json, str], Any] = lambda document, place: None
+    """Decodes a document if it is the scheduler's configuration, bare or in a ConfigMap."""
+
+    @property
+    def group(self) -> str:
+        return self.api_version.partition("/")[0]
+
+    def decoder(self, kind: str) -> Callable[[bytes], Any]:
+        return next(found.decode for found in self.kinds if found.kind == kind)

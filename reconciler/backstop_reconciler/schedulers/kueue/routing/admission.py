@@ -1,0 +1,61 @@
+"""What Kueue alone would do with a waiting Workload, and whether its pods would then fit on nodes.
+
+Recovery and the doctor both ask here, so they cannot disagree.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from backstop_reconciler.model import Workload
+from backstop_reconciler.model.routes import Verdict
+from backstop_reconciler.placement import fit, matching
+from backstop_reconciler.schedulers.kueue.quota import forecast
+from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
+from backstop_reconciler.schedulers.kueue.view import View
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    whole: Verdict
+    """For all its pods."""
+    verdict: Verdict
+    """The same, unless Kueue would admit it only with fewer pods."""
+    shapes: list[fit.Shape]
+    room: fit.Room | None
+    """The nodes once the victims have gone. None if it is blocked, or if the nodes are not known."""
+    pods_fit: bool
+    sees_nodes: bool
+    """Its flavor has a Topology, so Kueue itself checks that the pods fit."""
+    checked: bool
+    """Its queue has our node-fit check."""
+
+
+def barrier(
+    view: View, workload: Workload, queue: Account, ahead: Workload | None, namespaces: Mapping[str, Mapping[str, str]]
+) -> str:
+    """Why Kueue would not even weigh it, or nothing. `ahead` is a job that blocks its StrictFIFO queue."""
+    namespace, selector = workload.ref.namespace, queue.spec.namespaces
+    local = view.local_queues.get((namespace, workload.local_queue))
+    if not local or local.stopped:
+        return f"LocalQueue {workload.local_queue} is {'stopped' if local else 'missing'}"
+    # Where the Namespace cannot be read, only a rule about its name can be judged.
+    labels = namespaces.get(namespace)
+    known = labels or {"kubernetes.io/metadata.name": namespace}
+    if selector is None or not all(matching.holds(rule, known) for rule in selector if labels or rule.key in known):
+        return f"the namespaceSelector of ClusterQueue {queue.name} does not match namespace {namespace}"
+    return f"it is behind {ahead.ref} in the StrictFIFO ClusterQueue {queue.name}" if ahead else ""
+
+
+def foresee(view: View, ledger: Ledger, room: fit.Room | None, workload: Workload, queue: Account) -> Admission:
+    verdict = whole = forecast.forecast(ledger, workload, queue, view.flavors)
+    if whole.outcome == "blocked" and any(pod_set.min_count for pod_set in workload.pod_sets):
+        partial = forecast.forecast(ledger, workload.at_fewest(), queue, view.flavors)
+        if partial.outcome != "blocked":
+            workload, verdict = workload.at_fewest(), partial
+    sees_nodes = any(view.flavors[name].topology for chosen in verdict.flavors for name in chosen.values())
+    checked = not view.our_checks.isdisjoint(queue.spec.checks)
+    if verdict.outcome == "blocked" or not room:
+        return Admission(whole, verdict, [], None, False, sees_nodes, checked)
+    after, shapes = room.fork(), fit.gang(workload, verdict.flavors, view.flavors)
+    after.evict({victim.uid for victim in verdict.victims})
+    return Admission(whole, verdict, shapes, after, after.fork().seat_all(workload.uid, shapes), sees_nodes, checked)

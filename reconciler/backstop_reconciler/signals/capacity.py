@@ -1,0 +1,76 @@
+"""The signal from Kubernetes itself: a node offers fewer GPUs, is not ready, is cordoned or was deleted."""
+
+from collections.abc import Iterator, Mapping
+
+from backstop_core.quantity import Amounts
+from backstop_core.settings import Settings
+from backstop_reconciler.model import Node
+from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.model.stored import CapacityDrop
+from backstop_reconciler.signals.evidence import Evidence, accelerators, inventory
+
+
+def evidence(node: Node, drops: Mapping[str, CapacityDrop], settings: Settings, now: float) -> Evidence:
+    confirmed = {cause: drop for cause, drop in drops.items() if now - drop.since >= settings.recovery.withdrawn_for}
+    return Evidence(
+        lost=bool(confirmed),
+        closed=bool(confirmed.keys() - {"Withdrawn"}),
+        gone=confirmed.get("Deleted") or confirmed.get("NotReady"),
+        withdrawn=confirmed.get("Withdrawn"),
+    )
+
+
+def drops(snapshot: Snapshot, settings: Settings, now: float) -> tuple[CapacityDrop, ...]:
+    """The drops to remember, also those that have not yet lasted long enough to count."""
+    found = [drop for drop in snapshot.state.gaps if not drop.has_known_cause]
+    before: dict[tuple[str, str], CapacityDrop] = {(drop.node, drop.cause): drop for drop in snapshot.state.gaps}
+    remembered, other_causes = {drop.node for drop in before.values()}, bool(settings.recovery.lost_nodes)
+    # Nodes that are alike share one mapping of amounts, so each pair of mappings is compared only once.
+    short: dict[tuple[int, int], bool] = {}
+    for node in snapshot.nodes:
+        amounts = id(node.capacity), id(node.allocatable)
+        if amounts not in short:
+            short[amounts] = _is_short(node, settings)
+        suspect = short[amounts] or node.name in remembered or (other_causes and (node.cordoned or not node.ready))
+        if suspect and not node.ignored:
+            found += _node_drops(node, before, settings, now)
+    if "Deleted" in settings.recovery.lost_nodes:
+        keys = {key for flavor in snapshot.flavors for key in flavor.labels}
+        deleted = {drop.node: drop for drop in before.values() if drop.cause == "Deleted"}
+        for node, at in snapshot.deleted_nodes:
+            if (had := inventory(node, settings)) and not node.ignored:
+                labels = {key: value for key, value in node.labels.items() if key in keys}
+                deleted.setdefault(node.name, CapacityDrop(node.name, "Deleted", round(at, 3), had, labels))
+        present, keep = {node.name for node in snapshot.nodes}, settings.recovery.forget_deleted_after
+        found += [drop for drop in deleted.values() if drop.node not in present and now - drop.since < keep]
+    return tuple(sorted(found, key=lambda drop: (drop.node, drop.cause)))
+
+
+def _is_short(node: Node, settings: Settings) -> bool:
+    return any(node.allocatable.get(name, 0) < n for name, n in accelerators(node.capacity, settings).items())
+
+
+def _node_drops(
+    node: Node, before: Mapping[tuple[str, str], CapacityDrop], settings: Settings, now: float
+) -> Iterator[CapacityDrop]:
+    old = before.get((node.name, "Withdrawn"))
+    capacity = accelerators(node.capacity, settings)
+    short = _is_short(node, settings)
+    # A kubelet lowers capacity too once a plugin has been away for minutes, or comes back without a GPU.
+    shrunk = old and (not capacity or any(0 < capacity.get(name, 0) < n for name, n in old.inventory.items()))
+    if old and (short or not node.ready or (shrunk and not _is_intended(node, old, capacity))):
+        yield old
+    elif short and node.ready:
+        yield CapacityDrop(node.name, "Withdrawn", round(now, 3), capacity)
+    for cause in settings.recovery.lost_nodes:
+        applies = {"NotReady": not node.ready, "Cordoned": node.cordoned}.get(cause)
+        if applies and (had := inventory(node, settings)):
+            yield before.get((node.name, cause)) or CapacityDrop(node.name, cause, round(now, 3), had)
+
+
+def _is_intended(node: Node, drop: CapacityDrop, capacity: Amounts) -> bool:
+    """A lower capacity is the new normal once an operator runs `clear`, or the agent finds no fault at that size."""
+    if not node.record:
+        return False
+    healthy = bool(capacity) and not node.record.faults and node.record.inventory.resources == capacity
+    return healthy or node.record.cleared_at > drop.since
