@@ -41,7 +41,7 @@ MOVED = {
     "planning.movers": "schedulers.kueue.choosing",
     "planning.node_fit": "schedulers.kueue.node_fit",
     "planning.outlook": "schedulers.kueue.outlook Mover=RecoveringJob",
-    "planning.parking": "schedulers.kueue.routing.parking",
+    "planning.parking": "schedulers.kueue.routing.parking schedulers.kueue.routing.trial",
     "planning.preemption": "schedulers.kueue.quota.preemption",
     "planning.quota": "schedulers.kueue.quota.ledger",
     "planning.reclaiming": "_released plan=kueue_plan",

@@ -86,6 +86,9 @@ class Trial:
         cluster = self.cluster
         cluster.now += 1
         plan = cluster.plan()
+        self.uses = Counter()
+        for workload in cluster.workloads.values():
+            self.uses[workload.local_queue] += gpus(workload) if workload.running and not workload.hold else 0
         for action in plan.actions:
             self.check(action)
         for action in plan.actions:
@@ -109,7 +112,9 @@ class Trial:
             policy = self.policy[claimant.local_queue]
             assert policy == "Any" or (policy == "LowerPriority" and workload.priority < claimant.priority), "2"
             assert claimant.local_queue != workload.local_queue, "2"
-            assert not self.guaranteed(workload.uid), "2: not a true borrower"
+            uses = self.uses[workload.local_queue]
+            assert uses > self.nominal[workload.local_queue], "2: its queue does not borrow"
+            self.uses[workload.local_queue] = uses - gpus(workload)
             assert self.guaranteed(claimant.uid), "2: parked for a borrower"
             self.seen["parked"] += 1
         elif action.active is False:

@@ -38,11 +38,15 @@ class Route:
     """Its victims are those that Kueue would preempt, or with PARK the borrowers to park."""
     why: str = ""
     yields: bool = False
-    """There is no room for it, and it stays inactive so that it cannot take the room of a recovery ahead of it."""
+    """It stays inactive for now, so that it cannot take room that is meant for another recovery."""
 
     @property
     def has_room(self) -> bool:
         return self.way in (Way.KUEUE, Way.PARK)
+
+    @property
+    def parks_now(self) -> bool:
+        return self.way == Way.PARK and not self.yields
 
 
 def intent(route: Route) -> str:

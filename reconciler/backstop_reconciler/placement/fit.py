@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import heapq
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -78,6 +79,8 @@ class Room:
         self._presumed = functools.cache(functools.partial(matching.presumed_tolerations, fleet or self.nodes.values()))
         self.waiting: list[tuple[str, Shape]] = []
         """Unbound pods that fit nowhere yet. They are first in line when room appears."""
+        self._reversed: Room | None = None
+        """The same room had the waiting pods been seated smallest first. We cannot know the scheduler's order."""
         self._changed: dict[str, Tenancy] = {}
         self._homes: dict[str, frozenset[str]] = {}
         self._suits: dict[Placement, dict[str, bool]] = {}
@@ -86,6 +89,7 @@ class Room:
     def fork(self) -> "Room":
         other = copy.copy(self)
         other._changed, other._homes = dict(self._changed), dict(self._homes)
+        other._reversed = self._reversed and self._reversed.fork()
         return other
 
     def tenancy(self, node: str) -> Tenancy:
@@ -128,13 +132,45 @@ class Room:
         return left
 
     def seat_all(self, tenant: str, shapes: Iterable[Shape]) -> bool:
-        return all(self.seat(tenant, shape) == 0 for shape in shapes)
+        """Whether all fit, in whichever order the waiting pods were seated."""
+        shapes = list(shapes)
+        return all(room.seat(tenant, shape) == 0 for room in (self, self._reversed) if room for shape in shapes)
+
+    def book(self, tenant: str, shapes: Iterable[Shape]) -> None:
+        """Seats pods where the scheduler is likely to put them, which matters to those that come after."""
+        for shape, room in itertools.product(shapes, filter(None, (self, self._reversed))):
+            room._spread(tenant, shape, None)
+
+    def _spread(self, tenant: str, shape: Shape, among: Collection[str] | None) -> int:
+        """As `seat`, but each pod goes to the emptiest node, as kube-scheduler does by default."""
+        suits, scarce = (
+            self.suitable(shape.placement),
+            min(shape.requests, key=lambda name: "/" not in name, default=""),
+        )
+
+        def entry(node: str) -> tuple[int, str]:
+            return self.tenancy(node).used.get(scarce, 0) - self.nodes[node].allocatable.get(scarce, 0), node
+
+        nodes = {*self._with_room(shape), *self._changed} if among is None else among
+        heap = sorted(entry(node) for node in nodes if node in self.nodes and self.slots(node, shape) and suits(node))
+        left = shape.count
+        while left and heap:
+            _, node = heapq.heappop(heap)
+            self._add(tenant, node, shape.requests)
+            left -= 1
+            if self.slots(node, shape):
+                heapq.heappush(heap, entry(node))
+        return left
 
     def line_up(self, pods: Iterable[tuple[str, Pod]]) -> None:
         """Seats unbound pods, each given with its tenant. Those left over wait."""
         alike = Counter((tenant, tuple(pod.requests.items()), pod.placement) for tenant, pod in pods)
         shapes = [(tenant, Shape(n, dict(requests), placement)) for (tenant, requests, placement), n in alike.items()]
-        self.waiting = sorted(shapes, key=lambda entry: entry[0])
+        self.waiting = sorted(shapes, key=lambda entry: (_difficulty(entry[1]), entry[0]), reverse=True)
+        if len({_difficulty(shape) for _, shape in shapes}) > 1:
+            self._reversed = self.fork()
+            self._reversed.waiting = self.waiting[::-1]
+            self._reversed._seat_waiting(None)
         self._seat_waiting(None)
 
     def evict(self, tenants: Collection[str]) -> frozenset[str]:
@@ -148,6 +184,8 @@ class Room:
             self._changed[node] = Tenancy(staying, total(staying.values()), total((before.departing, *going)))
         self.waiting = [entry for entry in self.waiting if entry[0] not in tenants]
         self._seat_waiting(freed)
+        if self._reversed:
+            self._reversed.evict(tenants)
         return freed
 
     def _with_room(self, shape: Shape) -> list[str]:
@@ -164,7 +202,7 @@ class Room:
         return self._roomy[key]
 
     def _seat_waiting(self, among: Collection[str] | None) -> None:
-        left = ((tenant, shape, self.seat(tenant, shape, among)) for tenant, shape in self.waiting)
+        left = ((tenant, shape, self._spread(tenant, shape, among)) for tenant, shape in self.waiting)
         self.waiting = [(tenant, dataclasses.replace(shape, count=count)) for tenant, shape, count in left if count]
 
     def _add(self, tenant: str, node: str, amounts: Amounts) -> None:

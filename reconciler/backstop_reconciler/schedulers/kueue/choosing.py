@@ -38,17 +38,42 @@ def choose(
     consider(hits.values())
     if any(pod.unschedulable_since is not None for pod in view.pods_on[""]):
         stranded = affected.stranded(view, losses, outlook.room(view, losses, outlook.leavers(view, movers)))
-        consider(hit for uid, hit in stranded.items() if uid not in hits)
+        # A job that only lacks a node waits for the broken ones, since its plan would upset theirs.
+        later = _broken_jobs_are_moving(view, movers)
+        consider(hit for uid, hit in stranded.items() if uid not in hits and (hit.workload.requeued or not later))
     while True:
         survey = outlook.survey(view, losses, movers)
         futile = [m.hit for uid, m in movers.items() if m.hit and _is_futile(view, m.hit, survey.routes[uid])]
         if not futile:
-            return movers, survey, notices
+            return *_without_later_turns(view, losses, movers, survey), notices
         # They stay after all, which changes the room and the holds for the rest.
         for hit in futile:
             why = f"a requeue would not help: {survey.routes[hit.workload.uid].why}"
             notices.extend(refusals.left_alone(hit, "Stranded" if hit.stranded else "WaitingForCapacity", why))
             del movers[hit.workload.uid]
+
+
+def _without_later_turns(
+    view: View, losses: Mapping[str, Loss], movers: dict[str, RecoveringJob], survey: Outlook
+) -> tuple[dict[str, RecoveringJob], Outlook]:
+    """A guaranteed job that must wait its turn is not stopped yet, so that the backlog cannot take its quota and its nodes.
+
+    It is stopped at once only if those ahead of it need what it leaves.
+    """
+    later = {uid for uid, route in survey.routes.items() if route.yields and route.has_room and movers[uid].hit}
+    later = {uid for uid in later if survey.guarantors.of(movers[uid].workload)}
+    if not later:
+        return movers, survey
+    first = {uid: job for uid, job in movers.items() if uid not in later}
+    without = outlook.survey(view, losses, first)
+    no_worse = outlook.is_no_worse(outlook.price(view, without, first), outlook.price(view, survey, first))
+    return (first, without) if no_worse else (movers, survey)
+
+
+def _broken_jobs_are_moving(view: View, movers: Mapping[str, RecoveringJob]) -> bool:
+    since = view.now - view.settings.recovery.eviction_timeout
+    recent = (w.recovery for w in view.unusual if w.in_recovery)
+    return any(job.hit for job in movers.values()) or any(r and r.pods and r.since > since for r in recent)
 
 
 def _may_park(view: View, workload: Workload) -> bool:

@@ -1,20 +1,27 @@
 """Given who moves: the capacity that is left, the holds that it calls for, and each mover's route."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from backstop_reconciler.fleet.losses import Loss, open_nodes
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model import FlavorResource, Usage, Workload
 from backstop_reconciler.model.index import NOBODY
-from backstop_reconciler.model.routes import Pool, Route, Way
+from backstop_reconciler.model.routes import Pool, Route
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue.holds import capacity, hold_changes, hold_places
 from backstop_reconciler.schedulers.kueue.holds.hold_places import Place, Victim
 from backstop_reconciler.schedulers.kueue.quota.ledger import Ledger, Tree
+from backstop_reconciler.schedulers.kueue.routing.borrowers import gpus_in_use
 from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.routing.routes import Router
+from backstop_reconciler.schedulers.kueue.routing.turns import pod_gpus, taking_turns
 from backstop_reconciler.schedulers.kueue.view import View
+
+REORDER_UP_TO = 4
+"""Recoveries at once. With more, a second order is not tried, since that would double a long plan."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +31,12 @@ class RecoveringJob:
     workload: Workload
     hit: AffectedJob | None = None
     may_park: bool = False
+
+    @property
+    def was_broken(self) -> bool:
+        """A fault broke one of its pods. Otherwise it only lacks a node."""
+        recovery = self.workload.recovery if self.workload.in_recovery else None
+        return bool((self.hit and self.hit.pods) or (recovery and recovery.pods))
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +54,7 @@ class Outlook:
 
 
 def _parked(routes: Iterable[Route]) -> frozenset[str]:
-    return frozenset(w.uid for route in routes if route.way == Way.PARK for w in route.verdict.victims)
+    return frozenset(w.uid for route in routes if route.parks_now for w in route.verdict.victims)
 
 
 def leavers(view: View, moving: Iterable[str] = ()) -> dict[str, Workload]:
@@ -80,29 +93,83 @@ def room(view: View, losses: Mapping[str, Loss], leaving: Collection[str], as_no
         # Readmitted a moment ago: its pods are on their way.
         landing = workload.requeued and workload.has_quota and workload.uid not in leaving
         if landing and not any(pod.state == "live" for pod in view.pods_of[workload.uid]):
-            found.seat_all(workload.uid, fit.admitted_gang(workload, view.flavors))
+            found.book(workload.uid, fit.admitted_gang(workload, view.flavors))
     return found
 
 
+class _Approach(NamedTuple):
+    unplaced: Mapping[str, Usage] = {}
+    """An admitted pod that has no node uses quota but no GPU, so a full hold leaves less quota free than there are
+    free GPUs. The hold is smaller by this usage, by Workload's UID."""
+    largest_first: bool = False
+    """Jobs with large pods choose first, so that small pods do not break up the nodes that they need."""
+
+
 def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, RecoveringJob]) -> Outlook:
+    """Holds and routes for these jobs. Another approach is taken only if it brings more back, or costs less."""
+    best = _settled(view, losses, movers, _Approach())
+    if not any(price(view, best, movers)):
+        return best
+    unplaced = _unplaced(view, leavers(view, movers))
+    approaches = [_Approach(unplaced)] if unplaced else []
+    if 1 < len(movers) <= REORDER_UP_TO:
+        approaches += [_Approach(found.unplaced, largest_first=True) for found in (_Approach(), *approaches)]
+    for approach in approaches:
+        other = _settled(view, losses, movers, approach)
+        new, old = price(view, other, movers), price(view, best, movers)
+        best = other if new != old and is_no_worse(new, old) else best
+    return best
+
+
+def price(view: View, found: Outlook, movers: Mapping[str, RecoveringJob]) -> tuple[set[str], int]:
+    """The guaranteed jobs that must wait, and how many GPUs others lose for the rest."""
+    routes = {uid: found.routes[uid] for uid, job in movers.items() if found.guarantors.of(job.workload)}
+    victims = (victim for route in routes.values() if route.has_room for victim in route.verdict.victims)
+    return {uid for uid, route in routes.items() if not route.has_room}, sum(gpus_in_use(view, v) for v in victims)
+
+
+def is_no_worse(new: tuple[set[str], int], old: tuple[set[str], int]) -> bool:
+    """Compares two prices. No job may be made to wait for the sake of another, or of a lower cost."""
+    return new[0] < old[0] or (new[0] == old[0] and new[1] <= old[1])
+
+
+def _unplaced(view: View, leaving: Collection[str]) -> dict[str, Usage]:
+    """By Workload's UID: the GPU quota of its pods that have no node. A recovering job's are about to get one."""
+    found: dict[str, Counter[FlavorResource]] = {}
+    for pod in view.pods_on[""]:
+        workload = view.workload_of(pod)
+        if pod.state == "live" and workload and workload.uid not in leaving and not workload.in_recovery:
+            for what in view.gpu_usage(workload.usage):
+                found.setdefault(workload.uid, Counter())[what] += pod.requests.get(what.resource, 0)
+    return dict(found)
+
+
+def _settled(
+    view: View, losses: Mapping[str, Loss], movers: Mapping[str, RecoveringJob], approach: _Approach
+) -> Outlook:
     """Looks again after each round of parking: a borrower may leave GPUs on a lost node, which grows the hold."""
     parking: dict[str, Route] = {}
     while True:
-        found = _survey(view, losses, movers, parking)
-        if vain := next((uid for uid in parking if not found.routes[uid].has_room), None):
-            movers, parking = {**movers, vain: replace(movers[vain], may_park=False)}, {}
+        found = _survey(view, losses, movers, parking, approach)
+        if parking_did_not_help := next((uid for uid in parking if not found.routes[uid].has_room), None):
+            movers = {**movers, parking_did_not_help: replace(movers[parking_did_not_help], may_park=False)}
+            parking = {}
         elif not found.parked:
             return replace(found, routes={**found.routes, **parking})
         else:
             for uid, route in found.routes.items():
-                if route.way == Way.PARK:
+                if route.parks_now:
                     earlier = parking[uid].verdict.victims if uid in parking else ()
                     verdict = replace(route.verdict, victims=earlier + route.verdict.victims)
                     parking[uid] = replace(parking.get(uid, route), verdict=verdict)
 
 
 def _survey(
-    view: View, losses: Mapping[str, Loss], movers: Mapping[str, RecoveringJob], parking: Mapping[str, Route]
+    view: View,
+    losses: Mapping[str, Loss],
+    movers: Mapping[str, RecoveringJob],
+    parking: Mapping[str, Route],
+    approach: _Approach,
 ) -> Outlook:
     leaving = leavers(view, (*movers, *_parked(parking.values())))
     staying = ledger(view, leaving)
@@ -118,17 +185,33 @@ def _survey(
             victims.append(Victim(workload, queue, guarantors.of(workload), view.claim(workload), nodes, recovering))
     holds: Mapping[Place, int] = {}
     if view.settings.recovery.holds and pools:
-        holds = hold_places.place(view, pools, losses, staying, victims, leaving.values())
-    routes = {}
+        idle = sum(
+            (Counter(usage) for uid, usage in approach.unplaced.items() if uid not in leaving),
+            Counter[FlavorResource](),
+        )
+        backed = [
+            replace(p, usable=p.usable + sum(idle[FlavorResource(f, p.resource)] for f in p.flavors)) for p in pools
+        ]
+        holds = hold_places.place(view, backed, losses, staying, victims, leaving.values())
+    routes: dict[str, Route] = {}
     if movers:
         book = ledger_with_holds(view, leaving, holds)
-        router = Router(view, book, room(view, losses, leaving), guarantors, movers.keys())
+        open_room = room(view, losses, leaving)
+        router = Router(view, book, open_room.fork(), guarantors, movers.keys())
         # Room that borrowers have already given up for one job is not handed to another.
         promised = {w.hold.earmark_for for w in view.holds if w.hold} | parking.keys()
         promised |= {w.recovery.parked_for for w in view.unusual if w.recovery}
 
         def turn(mover: RecoveringJob) -> tuple[object, ...]:
-            return mover.workload.uid not in promised, not guarantors.of(mover.workload), mover.workload.rank
+            workload = mover.workload
+            size = -pod_gpus(view, workload) if approach.largest_first else 0
+            return workload.uid not in promised, not guarantors.of(workload), not mover.was_broken, size, workload.rank
 
-        routes = {m.workload.uid: router.route(m.workload, m.may_park) for m in sorted(movers.values(), key=turn)}
+        # A job that only lacks a node may not displace a recovered one, or two jobs could take turns for ever.
+        settled = frozenset(v.workload.uid for v in victims if v.workload.uid not in movers)
+        for job in sorted(movers.values(), key=turn):
+            routes[job.workload.uid] = router.route(
+                job.workload, job.may_park, frozenset() if job.was_broken else settled
+            )
+        routes = taking_turns(view, routes, open_room, guarantors)
     return Outlook(pools, holds, routes, guarantors, staying)

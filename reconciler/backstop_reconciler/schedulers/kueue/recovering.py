@@ -32,7 +32,7 @@ def advance(
 ) -> Progress:
     workload, route = mover.workload, outlook.routes[mover.workload.uid]
     waiting = _waiting(view, workload, outlook, route) if not route.has_room else ()
-    if route.way == Way.PARK:
+    if route.parks_now:
         steps = (*_earmark(view, workload, route, earmark), *_park(view, mover, route, outlook))
         return Progress(steps, keeps_earmark=True)
     if mover.hit:
@@ -45,7 +45,7 @@ def advance(
         )
         return Progress(stop or tuple(_time_preemption(view, workload, route)), waiting)
     if not workload.has_stopped or route.way == Way.STAY_INACTIVE or route.yields:
-        return Progress(notices=waiting, keeps_earmark=route.way == Way.KUEUE)
+        return Progress(notices=waiting, keeps_earmark=route.has_room)
     lingers = survival.lingering(view, workload)
     if route.way == Way.KUEUE and (lingers or ((parked or earmark) and not _have_left(view, workload, parked))):
         return Progress(tuple(_earmark(view, workload, route, earmark)), keeps_earmark=True)
@@ -103,7 +103,7 @@ def _opened(view: View, hit: AffectedJob, outlook: Outlook) -> Recovery:
         base,
         cause=hit.cause,
         nodes=tuple(dict.fromkeys((*hit.nodes, *base.nodes, *still_lost)))[:MAX_REMEMBERED_PODS],
-        pods=tuple(pod.uid for pod in hit.pods[:MAX_REMEMBERED_PODS]),
+        pods=tuple(pod.uid for pod in hit.pods[:MAX_REMEMBERED_PODS]) or base.pods,
         requeues=(*refusals.recent_requeues(view, workload, replaced_by), round(view.now, 3)),
         usage=tuple((*what, amount) for what, amount in sorted(workload.usage.items())),
         charges=workload.charges,
@@ -117,7 +117,7 @@ def _deactivate(view: View, mover: RecoveringJob, route: Route, outlook: Outlook
     assert recovery
     if workload.active:
         recovery = machine.stop_again(recovery, now)
-    if route.way == Way.PARK:
+    if route.parks_now:
         since, rounds = recovery.parking_since or now, recovery.parking_rounds + 1
         recovery = replace(recovery, parking_since=since, parking_rounds=rounds)
     notices: tuple[Notice, ...] = ()
@@ -125,7 +125,7 @@ def _deactivate(view: View, mover: RecoveringJob, route: Route, outlook: Outlook
         yield from _marks(view, workload, hit.cause)
         role = "guaranteed" if outlook.guarantors.of(workload) else "borrowing"
         notices = job_events(workload, "Requeued", f"{hit.cause}. This {role} job is requeued: {intent(route)}", now)
-    elif route.way == Way.PARK:
+    elif route.parks_now:
         notices = job_events(workload, "MakingRoom", intent(route), now)
     yield Advance(workload, recovery, False if workload.active else None, notices)
 

@@ -105,10 +105,10 @@ class _Placer:
             self._want(view.tree.queues.get(local.queue if local else ""), demand, 1)
         for workload in leaving:
             self._want(view.queue_of(workload), workload.demand, workload.returns)
-        for victim in victims:
-            if victim.guarantor and (ledger.lacks(victim.workload) or not victim.workload.has_quota):
-                self.book.charge(victim.queue, victim.usage)
-                self._want(victim.queue, victim.workload.demand, -1)
+        self.returning = [v for v in victims if v.guarantor and (ledger.lacks(v.workload) or not v.workload.has_quota)]
+        for victim in self.returning:
+            self.book.charge(victim.queue, victim.usage)
+            self._want(victim.queue, victim.workload.demand, -1)
         self.existing = Counter[tuple[str, FlavorResource]]()
         for workload in view.holds:
             if workload.hold and not workload.hold.earmark_for:
@@ -157,7 +157,8 @@ class _Placer:
         owned = _owned(self.book, account, what) - (self.placed[place] if account.is_cohort else 0)
         unused = self.book.unused(account, what)
         if tier == Tier.OWN:
-            claimed = sum(v.usage.get(what, 0) for v in self.victims if v.guarantor is account)
+            # Only quota that was set aside for a victim. Taking that of one that runs again would make it a borrower.
+            claimed = sum(v.usage.get(what, 0) for v in self.returning if v.guarantor is account)
             return min(owned, unused + claimed)
         # Kueue charges reserved quota first, so a hold beside unused reserve would take that instead.
         mine = set(victim.queue.path()) if victim and victim.guarantor else set()

@@ -105,6 +105,7 @@ class Ledger:
         self._used: Counter[tuple[Account, FlavorResource]] = Counter()
         self._members: dict[str, tuple[Workload, ...]] = {}
         self._removed: set[str] = set()
+        self._holds = more = [workload for workload in more if workload.queue in tree.queues]
         for name, (members, usage, _) in (*(rosters or {}).items(), *((w.queue, roster([w])) for w in more)):
             if queue := tree.queues.get(name):
                 self._members[name] = self._members.get(name, ()) + members
@@ -113,6 +114,14 @@ class Ledger:
     def fork(self) -> "Ledger":
         copy = Ledger(self.tree)
         copy._used, copy._members, copy._removed = self._used.copy(), self._members, set(self._removed)
+        copy._holds = self._holds
+        return copy
+
+    def without_holds(self) -> "Ledger":
+        copy = self.fork()
+        for workload in self._holds:
+            if workload.hold and not self.lacks(workload):
+                copy.remove(workload)
         return copy
 
     def members(self, queue: Account) -> Iterator[Workload]:

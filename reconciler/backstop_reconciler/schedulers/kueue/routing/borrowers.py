@@ -1,10 +1,14 @@
-"""Who may be parked for whom, and at what cost."""
+"""Who may be parked for whom, and at what cost.
 
+A borrower is any job of a queue that is above its nominal GPU quota at the moment the job is chosen, as in Kueue.
+"""
+
+import copy
 import functools
 import heapq
 from collections.abc import Callable, Iterable, Iterator
 
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model import FlavorResource, Usage, Workload
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.kueue.quota import preemption
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
@@ -27,7 +31,7 @@ class Borrowers:
 
     def order(self, workload: Workload) -> tuple[Cost, str]:
         if workload.uid not in self._costs:
-            gpus = sum(self._view.gpu_usage(workload.usage).values())
+            gpus = gpus_in_use(self._view, workload)
             self._costs[workload.uid] = gpus, workload.priority, self._view.now - workload.reserved_at
         return self._costs[workload.uid], workload.uid
 
@@ -35,20 +39,72 @@ class Borrowers:
         gpus, priorities, times = zip(*([self.order(w)[0] for w in group] or [(0, 0, 0)]), strict=True)
         return sum(gpus), max(priorities), sum(times)
 
-    def open_to(self, claimant: Workload, queue: Account, ledger: Ledger) -> Callable[[str], bool]:
-        """Whether the claimant's queue may reclaim from one: outside its guarantor, with no guarantee against it."""
-        shared, guarantor = set(queue.path()), self._guarantor(claimant)
+    def open_to(
+        self, claimant: Workload, queue: Account, ledger: Ledger, spared: frozenset[str] = frozenset()
+    ) -> Callable[[str], bool]:
+        """Whether the claimant's queue has a policy that lets it displace a job, and the job would survive."""
+        shared, guarantor, policy = set(queue.path()), self._guarantor(claimant), queue.spec.policy
 
         @functools.cache
         def eligible(uid: str) -> bool:
-            other = self._view.workloads.get(uid)
+            other = None if uid in spared else self._view.workloads.get(uid)
             if not (other and other.running and other.queue in ledger.tree.queues) or ledger.lacks(other):
                 return False
-            if not preemption.allowed(queue.spec.policy.reclaim, claimant, other):
+            own, path = other.queue == queue.name, list(ledger.tree.queues[other.queue].path())
+            # A Cohort's quota guarantees the claimant only against queues outside that Cohort.
+            if path[-1] not in shared or (guarantor in path and not own):
                 return False
-            path = list(ledger.tree.queues[other.queue].path())
-            if path[-1] not in shared or guarantor in path or (self._guarantor(other) or queue) not in shared:
-                return False
-            return not survival.assess(self._view, other).code
+            allowed = preemption.allowed(policy.within_queue if own else policy.reclaim, claimant, other)
+            return allowed and not survival.assess(self._view, other).code
 
         return eligible
+
+
+def gpus_in_use(view: View, workload: Workload) -> int:
+    """Its GPUs, less those of pods that have no node, since stopping such a pod destroys no work."""
+    waiting = (pod for pod in view.pods_of[workload.uid] if not pod.node and pod.state == "live")
+    unplaced = sum(sum(view.gpus(pod.requests).values()) for pod in waiting)
+    return max(0, sum(view.gpu_usage(workload.usage).values()) - unplaced)
+
+
+class Excess:
+    """What each queue uses beyond its nominal quota, and so how many of its jobs may be parked.
+
+    A queue may lose jobs until it no longer borrows. The largest can be chosen last, so a set of its jobs is allowed
+    if the queue still borrows without all the others. Our holds do not make a queue a borrower.
+    """
+
+    def __init__(self, view: View, ledger: Ledger, queue: Account, usage: Usage) -> None:
+        self._view, self._queue, self._usage = view, queue, usage
+        self.ledger = ledger.without_holds()
+        """With the claimant in it, since its own queue may borrow too."""
+        self.ledger.charge(queue, usage)
+        self._taken: dict[tuple[Account, FlavorResource], tuple[int, int]] = {}
+        """The sum and the largest of the jobs chosen so far."""
+
+    def after(self, group: Iterable[Workload]) -> "Excess | None":
+        """What is left once these are chosen too. None if one of them would not be a borrower."""
+        later, tests = copy.copy(self), []
+        later._taken = dict(self._taken)
+        for borrower in group:
+            home = self.ledger.tree.queues[borrower.queue]
+            contested = self._usage.keys() & borrower.usage.keys()
+            for account in home.below_fork(self._queue) or [home]:
+                for what, amount in borrower.usage.items():
+                    total, largest = later._taken.get((account, what), (0, 0))
+                    later._taken[account, what] = total + amount, max(largest, amount)
+                # It must borrow GPUs, if the job has any, and something that the claimant needs.
+                tests += [(account, self._view.gpu_usage(borrower.usage).keys() or contested), (account, contested)]
+        return later if all(any(later._borrowed(account, what) for what in among) for account, among in tests) else None
+
+    def _borrowed(self, account: Account, what: FlavorResource) -> bool:
+        total, largest = self._taken[account, what]
+        return total - largest < -self.ledger.unused(account, what)
+
+    @property
+    def overdrawn(self) -> bool:
+        """Whether the jobs chosen leave a queue below its nominal GPU quota."""
+        return any(
+            total > -self.ledger.unused(account, what) and self._view.settings.is_accelerator(what.resource)
+            for (account, what), (total, _) in self._taken.items()
+        )

@@ -1,176 +1,184 @@
-"""The cheapest borrowers to park so that a guaranteed gang gets both its nodes and its quota."""
+"""The cheapest borrowers to park so that a guaranteed gang gets both its nodes and its quota.
+
+A greedy search clears the cheapest node, then the next. It scales, but an early choice can use up what a queue
+borrows on the wrong node. So if it fails, or costs more than a node, a bounded search backtracks.
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
 
-from backstop_reconciler.model import Usage, Workload
-from backstop_reconciler.model.routes import Verdict
+from backstop_reconciler.model import Workload
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue.quota import forecast
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
-from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers
+from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers, Excess
+from backstop_reconciler.schedulers.kueue.routing.trial import Parking, Trial
 from backstop_reconciler.schedulers.kueue.view import View
-
-EXHAUSTIVE_UP_TO = 8
-"""Borrowers on one node. With more, the cheapest are taken until a pod fits."""
 
 NODES_COMPARED = 16
 """In a large cluster only the nodes of the smallest borrowers are compared, this many more than the pods."""
-
-
-@dataclass(frozen=True, slots=True)
-class Parking:
-    borrowers: tuple[Workload, ...]
-    verdict: Verdict
-    """Kueue's, once they have gone."""
+BACKTRACK_CANDIDATES = 64
+BACKTRACK_TRIES = 500
+"""Backtracking looks only at the smallest borrowers, and tries only so many sets of them."""
+BACKTRACK_PODS = 16
+"""It is skipped for a gang with more pods than this left to place, since so few tries would not help."""
 
 
 def search(
-    view: View, ledger: Ledger, room: fit.Room, claimant: Workload, queue: Account, borrowers: Borrowers
+    view: View,
+    ledger: Ledger,
+    room: fit.Room,
+    claimant: Workload,
+    queue: Account,
+    borrowers: Borrowers,
+    spared: frozenset[str] = frozenset(),
 ) -> Parking | None:
     # The flavors that Kueue would pick with no borrower in the way, or else those that it had.
-    eligible, emptied = borrowers.open_to(claimant, queue, ledger), Ledger(ledger.tree)
+    eligible, emptied = borrowers.open_to(claimant, queue, ledger, spared), Ledger(ledger.tree)
     if any(len(group.flavors) > 1 for group in queue.spec.groups):
         emptied = ledger.fork()
         for borrower in borrowers.in_order(ledger):
             if eligible(borrower.uid):
                 emptied.remove(borrower)
     options = [forecast.forecast(book, claimant, queue, view.flavors) for book in (ledger, emptied)]
-    aims = {repr(verdict.flavors): verdict for verdict in options if verdict.flavors}.values()
-    found = (_Search(view, ledger, room, claimant, queue, borrowers, eligible, aim).run() for aim in aims)
-    return min(filter(None, found), key=lambda parking: borrowers.cost(parking.borrowers), default=None)
+    found = []
+    for aim in {repr(verdict.flavors): verdict for verdict in options if verdict.flavors}.values():
+        trial = Trial(view, ledger, room, claimant, queue, borrowers, eligible, aim)
+        best = _Greedy(trial).run()
+        if not best or borrowers.cost(best.borrowers)[0] > node_gpus(view, claimant):
+            best = _Backtracking(trial, best).run()
+        found += [(trial.price(best.borrowers), best)] if best else []
+    return min(found, key=lambda entry: entry[0])[1] if found else None
 
 
-class _Search:
-    def __init__(
-        self,
-        view: View,
-        ledger: Ledger,
-        room: fit.Room,
-        claimant: Workload,
-        queue: Account,
-        borrowers: Borrowers,
-        eligible: Callable[[str], bool],
-        aim: Verdict,
-    ) -> None:
-        self.view, self.claimant, self.queue, self.eligible = view, claimant, queue, eligible
-        self.borrowers, self.cost = borrowers, borrowers.cost
-        self.start = ledger, room
-        self.ledger, self.room = ledger.fork(), room.fork()
-        self.usage: Usage = aim.usage
-        self.shapes = fit.gang(claimant, aim.flavors, view.flavors)
+def node_gpus(view: View, claimant: Workload) -> int:
+    """How many GPUs a node of the kind that it runs on has. A plan that costs no more is not worth improving."""
+    own = (pod.node for pod in view.pods_of[claimant.uid])
+    names = itertools.chain(own, claimant.recovery.nodes if claimant.recovery else ())
+    return next((sum(view.gpus(view.nodes[name].capacity).values()) for name in names if name in view.nodes), 0)
+
+
+class _Greedy:
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.ledger, self.room, self.excess = trial, trial.ledger.fork(), trial.room.fork(), trial.excess
         self.chosen: list[Workload] = []
 
     def run(self) -> Parking | None:
-        if not (all(map(self._clear_nodes, self.shapes)) and self._free_quota()):
-            return None
-        result = self._check(self.chosen)
-        for borrower in sorted(self.chosen, key=lambda w: self.cost([w]), reverse=True):
-            if result and (smaller := self._check([w for w in result.borrowers if w is not borrower])):
-                result = smaller
-        return result
+        found = all(map(self._clear_nodes, self.trial.shapes)) and self._free_quota()
+        return self.trial.trimmed(self.chosen) if found else None
 
-    def _check(self, group: Sequence[Workload]) -> Parking | None:
-        ledger, room = self.start[0].fork(), self.start[1].fork()
-        for borrower in group:
-            ledger.remove(borrower)
-        if not ledger.fits(self.queue, self.usage):
-            return None
-        verdict = forecast.forecast(ledger, self.claimant, self.queue, self.view.flavors)
-        if verdict.outcome != "fits":
-            return None
-        room.evict({borrower.uid for borrower in group})
-        seated = room.seat_all(self.claimant.uid, fit.gang(self.claimant, verdict.flavors, self.view.flavors))
-        return Parking(tuple(group), verdict) if seated else None
+    def _left_after(self, group: Sequence[Workload]) -> Excess | None:
+        return None if any(map(self.ledger.lacks, group)) else self.excess.after(group)
 
-    def _still_borrow(self, group: Sequence[Workload]) -> bool:
-        """Whether each, in turn, is over its quota in something that the claimant needs."""
-        removed = []
-        for borrower in group:
-            contested = self.usage.keys() & borrower.usage.keys()
-            path = self.ledger.tree.queues[borrower.queue].below_fork(self.queue)
-            if not all(self.ledger.borrows(account, contested) for account in path):
-                break
-            self.ledger.remove(borrower)
-            removed.append(borrower)
-        for borrower in removed:
-            self.ledger.restore(borrower)
-        return len(removed) == len(group)
-
-    def _take(self, group: Sequence[Workload]) -> Collection[str]:
+    def _take(self, group: Sequence[Workload], left: Excess) -> Collection[str]:
         for borrower in group:
             self.ledger.remove(borrower)
         self.chosen += group
+        self.excess = left
         return self.room.evict({borrower.uid for borrower in group})
 
     def _clear_nodes(self, shape: fit.Shape) -> bool:
         suits = self.room.suitable(shape.placement)
-        options: dict[str, list[tuple[list[Workload], int]]] = {}
+        options: dict[str, list[tuple[Sequence[Workload], int]]] = {}
         unseen = filter(suits, self._nodes())
         changed: Collection[str] | None = None
-        while left := self.room.seat(self.claimant.uid, shape, changed):
+        while left := self.room.seat(self.trial.claimant.uid, shape, changed):
             shape = dataclasses.replace(shape, count=left)
-            stale = {node for node, found in options.items() if any(self._is_stale(g) for g, _ in found)}
-            options |= {node: self._options(node, shape) for node in (*(changed or ()), *stale) if suits(node)}
-            options = {node: found for node, found in options.items() if found}
-            while len(options) < NODES_COMPARED + left and (node := next(unseen, None)):
-                if found := self._options(node, shape):
-                    options[node] = found
-            ranked = [
-                ((cost[0] / min(gain, left), *cost[1:]), node, group)
-                for node, found in options.items()
-                for group, gain in found
-                if (cost := self.cost(group))
-            ]
-            if not ranked:
-                return False
-            changed = self._take(min(ranked, key=lambda option: option[:2])[2])
+            options |= {node: self._options(node, shape) for node in changed or () if suits(node)}
+            while True:
+                options = {node: found for node, found in options.items() if found}
+                while len(options) < NODES_COMPARED + left and (node := next(unseen, None)):
+                    if found := self._options(node, shape):
+                        options[node] = found
+                ranked = [(self._rank(g, min(gain, left)), node, g) for node in options for g, gain in options[node]]
+                if not ranked:
+                    return False
+                _, node, group = min(ranked, key=lambda option: option[:2])
+                if excess := self._left_after(group):
+                    break
+                # Earlier choices have used up what these jobs' queue borrows.
+                options[node] = self._options(node, shape)
+            changed = self._take(group, excess)
         return True
 
-    def _candidates(self) -> Iterator[Workload]:
-        found = self.borrowers.in_order(self.start[0])
-        return (self.view.workloads[borrower.uid] for borrower in found if self.eligible(borrower.uid))
+    def _rank(self, group: Sequence[Workload], pods: int) -> tuple[float, ...]:
+        gpus, *rest = self.trial.price(group, self._left_after(group))
+        return gpus / pods, *rest
 
     def _nodes(self) -> Iterator[str]:
         seen: set[str] = set()
-        for borrower in self._candidates():
+        for borrower in self.trial.candidates():
             yield from sorted((homes := self.room.homes(borrower.uid)) - seen)
             seen |= homes
 
-    def _is_stale(self, group: Sequence[Workload]) -> bool:
-        return any(map(self.ledger.lacks, group)) or not self._still_borrow(group)
-
-    def _options(self, node: str, shape: fit.Shape) -> list[tuple[list[Workload], int]]:
+    def _options(self, node: str, shape: fit.Shape) -> list[tuple[Sequence[Workload], int]]:
         """For each number of pods that a set of this node's borrowers makes room for, the cheapest set."""
-        tenants = filter(self.eligible, self.room.tenancy(node).tenants)
-        here = sorted((self.view.workloads[uid] for uid in tenants), key=self.borrowers.order)
-        if not self.room.slots(node, shape, {w.uid for w in here}):
-            return []
-        sizes = range(1, len(here) + 1)
-        groups = (
-            (list(group) for size in sizes for group in itertools.combinations(here, size))
-            if len(here) <= EXHAUSTIVE_UP_TO
-            else (here[:size] for size in sizes)
-        )
-        best: dict[int, list[Workload]] = {}
-        suits = self.room.suitable(shape.placement)
-        for group in groups:
+        best: dict[int, Sequence[Workload]] = {}
+        suits, cost = self.room.suitable(shape.placement), self.trial.borrowers.cost
+        for group in self.trial.groups_on(self.room, node, shape):
             uids = {w.uid for w in group}
-            if self.room.slots(node, shape, uids):
-                touched = {name for uid in uids for name in self.room.homes(uid)}
-                gain = sum(self.room.slots(name, shape, uids) for name in filter(suits, touched))
-                if (gain not in best or self.cost(group) < self.cost(best[gain])) and self._still_borrow(group):
-                    best[gain] = group
+            touched = {name for uid in uids for name in self.room.homes(uid)}
+            gain = sum(self.room.slots(name, shape, uids) for name in filter(suits, touched))
+            may_win = gain not in best or cost(group)[0] <= cost(best[gain])[0]
+            if may_win and self._left_after(group):
+                best[gain] = min(best.get(gain, group), group, key=lambda found: self._rank(found, 1))
         return [(group, gain) for gain, group in best.items()]
 
     def _free_quota(self) -> bool:
-        for borrower in () if self.ledger.fits(self.queue, self.usage) else self._candidates():
-            short = [what for what, n in self.usage.items() if not self.ledger.fits(self.queue, {what: n})]
+        queue, usage = self.trial.queue, self.trial.usage
+        for borrower in () if self.ledger.fits(queue, usage) else self.trial.candidates():
+            short = [what for what, amount in usage.items() if not self.ledger.fits(queue, {what: amount})]
             if not short:
                 break
-            helps = not self.ledger.lacks(borrower) and any(what in borrower.usage for what in short)
-            if helps and self._still_borrow([borrower]):
-                self._take([borrower])
-        return self.ledger.fits(self.queue, self.usage)
+            if any(what in borrower.usage for what in short) and (left := self._left_after([borrower])):
+                self._take([borrower], left)
+        return self.ledger.fits(queue, usage)
+
+
+class _Backtracking:
+    """Depth first. Each step adds borrowers that make room for one more pod or, once all fit, that free quota."""
+
+    def __init__(self, trial: Trial, best: Parking | None) -> None:
+        self.trial, self.best = trial, best
+        self.candidates = list(itertools.islice(trial.candidates(), BACKTRACK_CANDIDATES))
+        self.tried: set[frozenset[str]] = set()
+
+    def run(self) -> Parking | None:
+        self._extend((), self.trial.excess)
+        return self.best
+
+    def _extend(self, chosen: tuple[Workload, ...], excess: Excess) -> None:
+        trial, cost = self.trial, self.trial.borrowers.cost
+        if found := trial.trimmed(chosen):
+            self.best = min(filter(None, (self.best, found)), key=lambda plan: trial.price(plan.borrowers))
+            return
+        for more in sorted(self._steps(chosen), key=cost):
+            group = chosen + more
+            if len(self.tried) >= BACKTRACK_TRIES or (self.best and cost(group)[0] >= cost(self.best.borrowers)[0]):
+                return
+            if (key := frozenset(w.uid for w in group)) not in self.tried and (left := excess.after(more)):
+                self.tried.add(key)
+                self._extend(group, left)
+
+    def _steps(self, chosen: tuple[Workload, ...]) -> Iterator[tuple[Workload, ...]]:
+        trial, room, uids = self.trial, self.trial.room.fork(), {w.uid for w in chosen}
+        room.evict(uids)
+        others = [borrower for borrower in self.candidates if borrower.uid not in uids]
+        for shape in trial.shapes:
+            if left := room.seat(trial.claimant.uid, shape):
+                nodes = {node for borrower in others if left <= BACKTRACK_PODS for node in room.homes(borrower.uid)}
+                for node in sorted(filter(room.suitable(shape.placement), nodes)):
+                    yield from _minimal(trial.groups_on(room, node, shape))
+                return
+        yield from ((borrower,) for borrower in others)
+
+
+def _minimal(groups: Iterator[tuple[Workload, ...]]) -> Iterator[tuple[Workload, ...]]:
+    """Leaves out each group that contains an earlier one."""
+    kept: list[set[str]] = []
+    for group in groups:
+        uids = {w.uid for w in group}
+        if not any(smaller <= uids for smaller in kept):
+            kept.append(uids)
+            yield group

@@ -24,7 +24,6 @@ class Router:
         self._view, self._ledger, self._room, self._moving = view, ledger, room, moving
         self._guarantors = guarantors
         self._borrowers = Borrowers(view, ledger, self._guarantor)
-        self._served: set[Account] = set()
         self._heads: dict[Account, Workload] = {}
 
     def _guarantor(self, workload: Workload) -> Account | None:
@@ -32,8 +31,8 @@ class Router:
         found, tree = self._guarantors.of(workload), self._ledger.tree
         return found and (tree.cohorts if found.is_cohort else tree.queues)[found.name]
 
-    def route(self, workload: Workload, may_park: bool) -> Route:
-        """Decides for one Workload, and books what it will take."""
+    def route(self, workload: Workload, may_park: bool, spared: frozenset[str] = frozenset()) -> Route:
+        """Decides for one Workload, and books what it will take. `spared` has the UIDs that it may not displace."""
         view, known = self._view, self._view.queue_of(workload)
         if not known:
             return Route(
@@ -45,19 +44,17 @@ class Router:
         if why := admission.barrier(
             view, workload, queue, self._head_of_line(workload, queue), view.snapshot.namespaces
         ):
-            return Route(Way.WAIT_IN_QUEUE, Verdict("blocked"), why, yields=queue.root in self._served)
-        route = self._choose(workload, queue, may_park)
+            return Route(Way.WAIT_IN_QUEUE, Verdict("blocked"), why)
+        route = self._choose(workload, queue, may_park, spared)
         if route.has_room:
             for victim in route.verdict.victims:
                 self._ledger.remove(victim)
             self._ledger.charge(queue, route.verdict.usage)
             self._room.evict({victim.uid for victim in route.verdict.victims})
-            self._room.seat_all(workload.uid, fit.gang(workload, route.verdict.flavors, self._view.flavors))
-            self._served.add(queue.root)
-            return route
-        if route.way == Way.WAIT_IN_QUEUE and route.verdict.outcome == "blocked":
+            self._room.book(workload.uid, fit.gang(workload, route.verdict.flavors, self._view.flavors))
+        elif route.way == Way.WAIT_IN_QUEUE and route.verdict.outcome == "blocked":
             self._heads.setdefault(queue, workload)
-        return dataclasses.replace(route, yields=queue.root in self._served)
+        return route
 
     def _head_of_line(self, workload: Workload, queue: Account) -> Workload | None:
         if not queue.spec.policy.strict_fifo:
@@ -66,14 +63,16 @@ class Router:
         ahead = (other for other in pending if other.uid not in self._moving and other.rank[:2] < workload.rank[:2])
         return self._heads.get(queue) or min(ahead, key=lambda other: other.rank, default=None)
 
-    def _choose(self, workload: Workload, queue: Account, may_park: bool) -> Route:
+    def _choose(self, workload: Workload, queue: Account, may_park: bool, spared: frozenset[str]) -> Route:
         view = self._view
         foreseen = admission.foresee(view, self._ledger, self._room, workload, queue)
         verdict, sees_nodes = foreseen.whole, foreseen.sees_nodes
         admits = verdict.outcome != "blocked"
         unsure = next((p.placement.unknown for p in workload.pod_sets if p.placement.unknown), "")
         # A preempted hold frees quota, but no GPU.
-        pods_fit = foreseen.pods_fit and not any(victim.hold for victim in foreseen.verdict.victims)
+        pods_fit = foreseen.pods_fit and not any(
+            victim.hold or victim.uid in spared for victim in foreseen.verdict.victims
+        )
         seated = admits and pods_fit
         owns_all = self._ledger.owner_of(queue, verdict.usage) is queue and queue.spec.policy.reclaim != "Never"
 
@@ -85,14 +84,20 @@ class Router:
             )
         victims_survive = not any(survival.assess(view, victim).code for victim in verdict.victims if not victim.hold)
         overdue = bool(verdict.victims) and self._is_overdue(workload)
-        if seated and victims_survive and not overdue:
+        acceptable = seated and victims_survive and not overdue
+        cost = self._borrowers.cost(verdict.victims)[0]
+        # Once the job is back in the queue, Kueue may already be preempting, and a second choice would add to that.
+        if acceptable and (workload.pending or cost <= parking.node_gpus(view, workload)):
             return Route(Way.KUEUE, verdict)
-        may_park = may_park and not unsure and queue.spec.policy.reclaim != "Never" and bool(self._guarantor(workload))
-        if may_park and (found := parking.search(view, self._ledger, self._room, workload, queue, self._borrowers)):
-            why = "Kueue has not preempted for it" if seated and overdue else _why_not_kueue(verdict, seated)
-            return Route(Way.PARK, dataclasses.replace(found.verdict, victims=found.borrowers), why)
+        policy = queue.spec.policy
+        may_park = may_park and not unsure and (policy.reclaim, policy.within_queue) != ("Never", "Never")
+        if may_park and self._guarantor(workload):
+            found = parking.search(view, self._ledger, self._room, workload, queue, self._borrowers, spared)
+            if found and not (acceptable and self._borrowers.cost(found.borrowers)[0] >= cost):
+                why = _why_not_kueue(verdict, seated, victims_survive, overdue)
+                return Route(Way.PARK, dataclasses.replace(found.verdict, victims=found.borrowers), why)
         if seated:
-            # No gentler choice exists, and the queue's own policy allows this one.
+            # We have no better choice, and the queue's own policy allows Kueue's.
             return Route(Way.KUEUE, verdict)
         if not admits:
             why = "; ".join(verdict.reasons)
@@ -111,9 +116,11 @@ class Router:
         return bool(due) and self._view.now - due >= PREEMPTION_SECONDS
 
 
-def _why_not_kueue(verdict: Verdict, seated: bool) -> str:
+def _why_not_kueue(verdict: Verdict, seated: bool, victims_survive: bool, overdue: bool) -> str:
+    if seated and overdue:
+        return "Kueue has not preempted for it"
     if seated:
-        return "Kueue would preempt work that does not survive it"
+        return f"Kueue would preempt {'more than is needed' if victims_survive else 'work that does not survive it'}"
     if verdict.outcome == "blocked":
         return f"Kueue would not reclaim for it ({verdict.reasons[0]})"
     return "Kueue's own choice would leave no nodes on which all its pods fit"

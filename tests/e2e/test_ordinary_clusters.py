@@ -1,0 +1,39 @@
+"""Clusters that no one arranged for us, on real Kueue."""
+
+import pytest
+
+from backstop_sandbox.objects import job, queue
+from tests.e2e.world import on
+from tests.generated import judging, real, recipes
+
+SEEDS = [seed for seed in range(100) if recipes.draw(seed).nodes == 4][:4]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_a_generated_cluster(world, seed):
+    tally = await real.run(world, recipes.draw(seed))
+    assert tally.keys() & set(judging.WRONG) == set()
+    assert any(" room: " in key for key in tally), "no guaranteed job was broken"
+
+
+async def test_a_borrowing_queue_gives_up_a_node_although_each_has_one_of_its_oldest_jobs(world):
+    policy = {"preemption": {"reclaimWithinCohort": "Any", "withinClusterQueue": "LowerPriority"}}
+    await world.start(*(item for name in ("llm", "serve", "research") for item in queue(name, 16, **policy)), nodes=6)
+    await world.run(job("gang", "llm", pods=2))
+    free = sorted(world.box.machines.keys() - set(world.seen.nodes_of("gang")))
+    for age in ("old", "young"):
+        await world.run(*(job(f"{age}-{node}", "research", gpus=4, pod=on(node)) for node in free))
+        await world.next_second()
+    await world.apply(*(job(f"waiting-{index}", "research", gpus=4) for index in range(2)))
+    await world.waits("waiting-0", "waiting-1")
+
+    await world.fail_under("gang", 119)
+
+    await world.runs("gang", 2)
+    [taken] = set(free) & set(world.seen.nodes_of("gang"))
+    assert [name for name in world.evicted() if not name.startswith("waiting")] == [
+        "gang",
+        f"old-{taken}",
+        f"young-{taken}",
+    ]
+    await world.finish()

@@ -1,0 +1,136 @@
+"""Runs a recipe through the pure planner. Kueue is the planner's model of it, and the scheduler spreads pods."""
+
+import random
+from collections import Counter, defaultdict
+
+from backstop_reconciler.model import actions
+from backstop_reconciler.schedulers.kueue import outlook
+from backstop_reconciler.schedulers.kueue.quota import forecast
+from backstop_reconciler.schedulers.kueue.view import View
+from backstop_sandbox.objects import queue
+from tests.generated import judging
+from tests.generated.oracle import Job, State
+from tests.generated.recipes import NODE_GPUS
+from tests.planning.build import GPU, Cluster
+
+TURNS, ADMISSIONS = 30, 100
+PAUSE = 6
+"""Seconds between turns: more than `strandedFor`, so that a wrong forecast is noticed."""
+
+
+def queues(recipe, preempting=True):
+    for team in recipe.teams:
+        policy = {"reclaimWithinCohort": team.reclaim, "withinClusterQueue": team.within} if preempting else {}
+        yield from queue(team.name, team.quota, cpu=999, preemption=policy)
+
+
+class Simulation:
+    def __init__(self, recipe):
+        self.recipe, self.chance = recipe, random.Random(recipe.seed)
+        self.cluster = Cluster(*queues(recipe), nodes=recipe.nodes, breaker={"nodes": 99})
+        self.stopped_for, self.placed = defaultdict(list), set()
+        left = sum(team.quota for team in recipe.teams)
+        for order in recipe.orders:
+            self.cluster.now += 1
+            self.cluster.job(order.name, order.team, order.pods, order.size, order.priority, age=0)
+            if order.pods * order.size <= left:
+                left -= order.pods * order.size
+                self._admit(order.name)
+        self._kueue()
+
+    def _admit(self, name):
+        self.cluster.admit(name, [""] * self.cluster.workloads[name].pod_sets[0].count)
+        self._schedule(name)
+
+    def _schedule(self, newest=None):
+        """As kube-scheduler does by default: each pod on the emptiest node. Those that were waiting go first."""
+        free = {name: NODE_GPUS for name, node in self.cluster.nodes.items() if not node.fenced}
+        for pod in self.cluster.pods.values():
+            if pod.node in free:
+                free[pod.node] -= pod.requests[GPU]
+        waiting = [pod for pod in self.cluster.pods.values() if not pod.node]
+        for pod in sorted(waiting, key=lambda pod: (pod.workload == newest, self.chance.random())):
+            if (most := max(free.values())) >= pod.requests[GPU]:
+                node = self.chance.choice([name for name, left in free.items() if left == most])
+                free[node] -= pod.requests[GPU]
+                self.cluster.edit_pod(pod.name, node=node, unschedulable_since=None, bound_at=self.cluster.now)
+                if all(other.node for other in self.cluster.pods.values() if other.workload == pod.workload):
+                    self.placed.add(pod.workload)
+
+    def _kueue(self):
+        """Admits until no one else fits, and returns whether anyone did. A recovering job never loses a race."""
+        cluster, admitted = self.cluster, False
+        # Some policies make Kueue preempt in a circle, with or without a fault.
+        for _ in range(ADMISSIONS):
+            view = View(cluster.take(), cluster.settings, cluster.now)
+            ledger = outlook.ledger(view, {}, holds=view.holds)
+            for workload in sorted(
+                (w for w in view.workloads.values() if w.pending), key=lambda w: (not w.requeued, w.rank)
+            ):
+                verdict = forecast.forecast(ledger, workload, view.queue_of(workload), view.flavors)
+                if verdict.outcome != "blocked":
+                    break
+            else:
+                return admitted
+            for victim in verdict.victims:
+                self.stopped_for[workload.uid].append(victim.uid)
+                cluster.evict(victim.uid)
+            self._admit(workload.uid)
+            admitted = True
+            # Victims take time to stop, and the reconciler plans meanwhile.
+            if verdict.victims and any(w.in_recovery for w in cluster.workloads.values()):
+                self._plan()
+        return False
+
+    def _plan(self):
+        """The reconciler is quick: it acts on each eviction before Kueue's next cycle."""
+        for plans in range(TURNS):
+            if not (planned := self.cluster.step().actions):
+                return bool(plans)
+            for action in planned:
+                if isinstance(action, actions.Advance) and action.active is False and action.recovery.parked_for:
+                    self.stopped_for[action.recovery.parked_for].append(action.workload.uid)
+            self.cluster.evict_inactive()
+            self._schedule()
+        raise AssertionError(f"the planner never comes to rest: {planned}")
+
+    def state(self):
+        cluster, nodes = self.cluster, defaultdict(tuple)
+        for pod in cluster.pods.values():
+            nodes[pod.workload] += (pod.node,)
+        jobs = (
+            Job(w.uid, w.queue, w.priority, (w.created,), w.pod_sets[0].requests[GPU], nodes[w.uid])
+            for w in cluster.workloads.values()
+            if w.queue and not w.hold
+        )
+        healthy = tuple(name for name, node in cluster.nodes.items() if not node.fenced)
+        return State({team.name: team for team in self.recipe.teams}, healthy, tuple(jobs))
+
+    def incident(self, faults):
+        cluster, before = self.cluster, self.state()
+        cluster.now += 100
+        picked = judging.pick_faults(before, faults, self.chance)
+        for node, name in picked.items():
+            cluster.fail(node, next(p.name for p in cluster.pods.values() if (p.workload, p.node) == (name, node)))
+        self.stopped_for.clear()
+        self.placed.clear()
+        for _ in range(TURNS):
+            acted = self._plan()
+            cluster.now += 1
+            if not self._kueue() and not acted and not any(w.requeued and w.queue for w in cluster.workloads.values()):
+                break
+            cluster.now += PAUSE
+        after = self.state()
+        return judging.Incident(
+            before._replace(healthy=after.healthy), tuple(picked.values()), after, self.stopped_for, self.placed
+        )
+
+
+def run(recipe):
+    simulation, tally = Simulation(recipe), Counter()
+    for faults in recipe.waves:
+        tally += judging.judge(simulation.incident(faults))
+        # The oracle does not know of a job that still waits from an earlier fault.
+        if any(workload.in_recovery for workload in simulation.cluster.workloads.values()):
+            break
+    return tally

@@ -1,0 +1,54 @@
+"""`make soak`: any number of generated clusters, through the planner alone and on real Kueue."""
+
+import argparse
+import asyncio
+import multiprocessing
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from backstop_sandbox import tools
+from tests.e2e.lending import new_world
+from tests.generated import judging, real, recipes, simulated
+
+
+def report(title, tallies):
+    """Prints the counts, with the seeds of each breach. Returns whether there was one."""
+    total = sum(tallies.values(), Counter())
+    print(f"\n{title}: {len(tallies)} clusters")
+    for key, count in sorted(total.items()):
+        seeds = [seed for seed, tally in tallies.items() if key in tally and key.endswith(judging.WRONG)]
+        print(f"{count:7}  {key}" + (f" (seeds {seeds[:20]})" if seeds else ""), flush=True)
+    return any(total[key] for key in judging.WRONG)
+
+
+async def on_real_kueue(drawn):
+    tallies = {}
+    async with new_world(await tools.install(), Path(tempfile.mkdtemp(prefix="soak-"))) as world:
+        print(f"\nThe sandbox's logs are in {world.folder}")
+        # Adding a node takes seconds, so clusters of one size run together.
+        for recipe in sorted(drawn, key=lambda recipe: recipe.nodes):
+            await world.reset()
+            tallies[recipe.seed] = await real.run(world, recipe)
+            print(f"{len(tallies)} of {len(drawn)}, seed {recipe.seed}: {dict(tallies[recipe.seed])}", flush=True)
+        world.check_log()
+    return tallies
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag in ("--clusters", "--real", "--seed"):
+        parser.add_argument(flag, type=int, default=0)
+    options = parser.parse_args()
+    seeds = range(options.seed, options.seed + options.clusters)
+    with multiprocessing.Pool() as pool:
+        tallies = dict(zip(seeds, pool.map(simulated.run, map(recipes.draw, seeds), 50), strict=True))
+    wrong = report("The planner alone", tallies)
+    if drawn := [recipes.draw(options.seed + index) for index in range(options.real)]:
+        wrong |= report("Real Kueue", asyncio.run(on_real_kueue(drawn)))
+    sys.exit(wrong)
+
+
+if __name__ == "__main__":
+    main()

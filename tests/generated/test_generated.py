@@ -1,0 +1,66 @@
+"""Generated clusters through the planner, and checks of the oracle that judges them."""
+
+from collections import Counter
+
+import pytest
+
+from tests.generated import judging, oracle, recipes, simulated
+from tests.generated.oracle import Job, State
+from tests.generated.recipes import Team
+
+CLUSTERS, BATCH = 2000, 100
+
+
+@pytest.mark.parametrize("first", range(0, CLUSTERS, BATCH))
+def test_the_gang_comes_back_wherever_the_oracle_finds_room(first):
+    tallies = {seed: simulated.run(recipes.draw(seed)) for seed in range(first, first + BATCH)}
+    assert {seed: tally for seed, tally in tallies.items() if tally.keys() & set(judging.WRONG)} == {}
+    total = sum(tallies.values(), Counter())
+    assert total["sure room: back"] > 60
+    assert total["no room: waits"] > 5
+
+
+def state(*jobs, lender=0, reclaim="Any"):
+    teams = {"own": Team("own", 32, reclaim, "Never"), "lend": Team("lend", lender, "Never", "Never")}
+    return State(teams, ("n0", "n1"), jobs)
+
+
+def borrower(name, size, *nodes, priority=0):
+    return Job(name, "lend", priority, (name,), size, nodes)
+
+
+GANG = Job("gang", "own", 1, ("a",), 8, ("lost",))
+HALVES = [borrower(f"b{index}", 4, f"n{index % 2}") for index in range(4)]
+PENDING = Job("pending", "own", 0, ("b",), 4, ("",))
+ANSWERS = {
+    "a free node": (state(borrower("b", 8, "n0")), 0, 0),
+    "the cheaper node": (state(borrower("b", 8, "n0"), borrower("c", 2, "n1")), 2, 2),
+    "a gang goes whole": (state(borrower("b", 3, "n0", "n1")), 6, 6),
+    "a queue gives until it no longer borrows": (state(*HALVES, lender=11), 8, 8),
+    "and no further": (state(*HALVES, lender=12), None, None),
+    "the policy forbids it": (state(*HALVES, reclaim="Never"), None, None),
+    "only lower priorities": (
+        state(borrower("b", 2, "n0", priority=1), borrower("c", 8, "n1"), reclaim="LowerPriority"),
+        8,
+        8,
+    ),
+    "a Pending pod may take one node": (state(*HALVES, PENDING), 16, 8),
+}
+
+
+@pytest.mark.parametrize(("cluster", "sure", "possible"), ANSWERS.values(), ids=ANSWERS)
+def test_the_oracle(cluster, sure, possible):
+    assert (oracle.cheapest(cluster, [GANG], True), oracle.cheapest(cluster, [GANG], False)) == (sure, possible)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "stopped", "back", "breach"),
+    [
+        (state(*HALVES, GANG), [], set(), judging.MISSED),
+        (state(*HALVES, GANG, lender=12), ["b0"], set(), judging.IN_VAIN),
+        (state(borrower("b", 5, "n0", "lost"), GANG), ["b"], {"gang"}, judging.TOO_COSTLY),
+    ],
+)
+def test_the_judge_notices_each_breach(cluster, stopped, back, breach):
+    tally = judging.judge(judging.Incident(cluster, ("gang",), cluster, {"gang": stopped}, back))
+    assert tally.keys() & set(judging.WRONG) == {breach}
