@@ -38,10 +38,11 @@ check: lint
 test: lint proto-check tools
 	$(PYTEST) $(BY_FILE)
 
-# The tests that need a cluster, on the older Kueue.
+# The tests that need a cluster, on the older Kueue; then an upgrade from the last release, which needs git.
 test-versions: setup
 	$(call install_tools,"$(OLD_KUEUE)")
 	$(PYTEST) $(BY_FILE) -m cluster --kueue-version=$(OLD_KUEUE)
+	$(PYTEST) tests/upgrade
 
 # Generated clusters: CLUSTERS through the planner alone, then REAL on real Kueue, counting up from SEED.
 soak: setup

@@ -16,20 +16,10 @@ from backstop_core.kube import APPLY
 from backstop_reconciler.trust import tokens
 from backstop_sandbox import manifests
 from bench import fleet
+from tests.stub_kube import merged
 
 GROUPS = {"groups": [{"name": "kueue.x-k8s.io", "versions": [{"version": "v1beta2"}]}]}
 encode, decode = msgspec.json.encode, msgspec.json.decode
-
-
-def merged(old, patch):
-    if not isinstance(patch, dict):
-        return patch
-    old = old if isinstance(old, dict) else {}
-    return {
-        key: merged(old.get(key), patch[key]) if key in patch else old[key]
-        for key in old | patch
-        if patch.get(key, 0) is not None
-    }
 
 
 class Store:

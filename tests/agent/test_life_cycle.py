@@ -6,9 +6,9 @@ import pytest
 from backstop_agent import health
 from backstop_agent.node import node_patch
 from backstop_agent.node.node_patch import Meta, Node, Spec, Status
-from backstop_agent.readings import Allocation, GpuReading, Probe
+from backstop_agent.readings import Allocation, Finding, GpuReading, Poll, Probe
 from backstop_core import faults, names
-from backstop_core.settings import Settings
+from backstop_core.settings import Detection, Settings
 from tests.agent.rig import Rig
 
 GPUS = ("0000:3b:00", "0000:5d:00")
@@ -209,3 +209,13 @@ def test_any_history_keeps_the_promises(seed):
         assert faults.decode_record(rig.health.stored().encode()) == rig.health.stored()
     rig.restart(reboot=True)
     assert not rig.fence or seconds_to_clear(rig, probe()) <= 20 << health.MAX_DOUBLINGS
+
+
+@pytest.mark.parametrize(("reporter", "ends"), [("amdsmi", True), ("nvml", False)])
+def test_a_fault_is_ended_by_the_source_that_raised_it(reporter, ends):
+    settings, fault = Detection(), faults.Fault(GPUS[0], "gpu", "failed", "Hang", "it hangs")
+    state = health.on_poll(health.start(None, False, "boot", 0), Poll("amdsmi", (Finding(fault),)), 0, settings)
+    state = health.start(faults.decode_record(state.stored().encode()), True, "next boot", 10)
+    for now in (20, 200):
+        state = health.on_poll(state, Poll(reporter, answered=frozenset({GPUS[0]})), now, settings)
+    assert (not state.faults) == ends

@@ -1,11 +1,16 @@
 """Which gangs are restarted, how, and only once."""
 
-import dataclasses
+import json
+from collections import defaultdict
 
 import pytest
 
-from backstop_reconciler.cluster.inputs.collector import Collector
-from backstop_reconciler.model import Taint, actions
+from backstop_reconciler.cluster import building
+from backstop_reconciler.cluster.inputs import normal
+from backstop_reconciler.model import Taint, actions, decode
+from backstop_reconciler.model.index import Index
+from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.schedulers.base import Objects
 from tests.planning.build import Cluster
 from tests.volcano import build
 from tests.volcano.build import GPU, configmap, group, queue, running
@@ -28,10 +33,18 @@ class Gangs(Cluster):
         return running("gang", "own", ["n0", "n1"], 8, **spec)
 
     def take(self):
-        collector = Collector()
+        """As the reconciler does: with an index of PodGroups, and nothing made up for what is missing."""
+        volcano, found, pods, owners = SCHEDULERS["volcano"], {}, [], []
         for item in self.items:
-            collector.add(item, "test")
-        return dataclasses.replace(collector.subject(False).snapshot, nodes=list(self.nodes.values()), state=self.state)
+            text = json.dumps(normal.with_identity(item)).encode()
+            pods += [decode.pod(text)] if item["kind"] == "Pod" else []
+            owners += [decode.owner(item["apiVersion"], "Job", text)] if item["kind"] == "Job" else []
+            for kind in volcano.kinds:
+                matches = (kind.api_version, kind.kind) == (item["apiVersion"], item["kind"])
+                found.setdefault(kind.kind, []).extend([kind.decode(text)] if matches else [])
+        groups = Index(pods, (group.workload for group in found["PodGroup"]), owners, volcano.job_of_pod)
+        objects = {"kueue": Objects(defaultdict(list)), "volcano": Objects(found, index=groups)}
+        return building.snapshot(self.nodes.values(), Index(pods, (), owners), self.state, objects, {})
 
     def apply(self, action):
         if isinstance(action, actions.TagPod | actions.DeletePod):
@@ -125,6 +138,23 @@ LEFT_ALONE = {
 def test_left_alone(set_up, reason):
     cluster = Gangs(**set_up)
     assert (cluster.run(), list(cluster.told("gang"))) == ([], [reason])
+
+
+def test_the_version_in_the_schedulers_image_protects_the_last_retry():
+    cluster = Gangs(Gangs.gang(policies=[RESTART], status={"retryCount": 2}))
+    metadata, container = {"name": "scheduler", "namespace": "volcano-system"}, {"image": "vc-scheduler:v1.12.1"}
+    cluster.items.append({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}})
+    assert (cluster.run(), list(cluster.told("gang"))) == ([], ["WouldNotSurvive"])
+
+
+def test_a_record_lasts_as_long_as_its_gang_may_wait():
+    cluster = Gangs(recovery={"maxWait": "4h"})
+    cluster.run()
+    cluster.replace_pods("", "")
+    cluster.run(7200)
+    assert [record.phase for record in cluster.state.restarts.values()] == ["queued"]
+    cluster.run(7201)
+    assert "RecoveryTimedOut" in cluster.told("gang")
 
 
 def test_blocked_reclaim_is_told_with_its_fix():

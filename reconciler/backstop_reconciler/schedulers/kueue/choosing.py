@@ -56,7 +56,7 @@ def choose(
 def _without_later_turns(
     view: View, losses: Mapping[str, Loss], movers: dict[str, RecoveringJob], survey: Outlook
 ) -> tuple[dict[str, RecoveringJob], Outlook]:
-    """A guaranteed job that must wait its turn is not stopped yet, so that the backlog cannot take its quota and its nodes.
+    """A guaranteed job that must wait its turn is not stopped yet, or the backlog could take its quota and nodes.
 
     It is stopped at once only if those ahead of it need what it leaves.
     """

@@ -1,0 +1,123 @@
+import asyncio
+import json
+
+import pytest
+
+from backstop_core.kube import ApiError
+from backstop_reconciler.cluster import applier
+from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH, Cache
+from backstop_reconciler.metrics import ReconcilerMetrics
+from backstop_reconciler.model import FlavorResource, Hold, Queue
+from backstop_reconciler.model.actions import AddHold, Advance, Plan, SaveState
+from backstop_reconciler.model.stored import STATE_CONFIGMAP, Recovery, State
+from backstop_sandbox.objects import kueue_object
+from tests.stub_kube import StubKube, in_background, until
+
+HOLD = AddHold("hold", Hold("q", {FlavorResource("gpu", "nvidia.com/gpu"): 8}), Queue("q"), "why")
+STATE = f"{CONFIGMAPS}/{STATE_CONFIGMAP}"
+
+
+class Rig(list):
+    """It is also the list of the Events that were posted."""
+
+    post = list.append
+
+    def __init__(self):
+        self.kube = StubKube(*(kueue_object("Workload", name, {"active": True}, "default") for name in "ab"))
+        self.cache = Cache(self.kube, lambda urgent: None, "")
+        self.applier = applier.Applier(self.kube, self.cache, self, ReconcilerMetrics())
+        self.apply = self.applier.apply
+
+    def stop(self, name):
+        workload = next(w for w in self.cache.workloads.items.values() if w.ref.name == name)
+        return Advance(workload, Recovery(1, "requeuing"), False)
+
+    def inactive(self):
+        return sorted(w.ref.name for w in self.cache.workloads.items.values() if not w.active)
+
+    def hang(self, ending):
+        """Returns the paths that were tried, and the event that lets them through."""
+        tried, release = [], asyncio.Event()
+
+        async def hang(method, path):
+            if path.endswith(ending):
+                tried.append(path)
+                await release.wait()
+
+        self.kube.before_write = hang
+        return tried, release
+
+
+@pytest.fixture
+async def rig(monkeypatch):
+    monkeypatch.setattr(applier, "VERDICT_SECONDS", 0)
+    made = Rig()
+    async with in_background(made.cache.run()):
+        await until("the cache", lambda: made.cache.tried)
+        yield made
+        made.applier.cancel()
+
+
+async def test_a_hold_is_made_and_admitted_before_the_job_is_stopped(rig):
+    await rig.apply(Plan(holds=((HOLD,),), after_holds=((rig.stop("a"),),)))
+    assert [f"{method} {path.removeprefix(f'{KUEUE_PATH}/namespaces/')}" for method, path in rig.kube.writes] == [
+        "POST gpu-backstop/localqueues",
+        "POST gpu-backstop/workloads",
+        "PATCH gpu-backstop/workloads/hold/status",
+        "PATCH default/workloads/a",
+    ]
+    assert [notice.reason for notice in rig] == ["Held"]
+
+
+async def test_if_a_hold_fails_only_what_does_not_need_it_goes_on(rig):
+    async def refuse(method, path):
+        if method == "POST":
+            raise ApiError(500, "no")
+
+    rig.kube.before_write = refuse
+    await rig.apply(Plan(holds=((HOLD,),), after_holds=((rig.stop("a"),),), steps=((rig.stop("b"),),)))
+    assert rig.inactive() == ["b"]
+
+
+async def test_a_write_from_an_old_view_changes_nothing_and_ends_its_steps(rig):
+    stale = rig.stop("a")
+    await rig.kube.patch(f"{KUEUE_PATH}/namespaces/default/workloads/a", {"spec": {"priority": 1}})
+    await rig.apply(Plan(steps=((stale, rig.stop("b")),)))
+    assert rig.inactive() == []
+
+
+async def test_a_hung_write_holds_up_no_other_job_and_is_not_sent_twice(rig, monkeypatch):
+    monkeypatch.setattr(applier, "PATIENCE_SECONDS", 0.01)
+    tried, release = rig.hang("/a")
+    await rig.apply(Plan(steps=((rig.stop("a"),),)))
+    await rig.apply(Plan(steps=((rig.stop("a"),), (rig.stop("b"),))))
+    await until("the other job", lambda: rig.inactive() == ["b"])
+    assert len(tried) == 1
+    release.set()
+    await until("the hung write", lambda: rig.inactive() == ["a", "b"])
+
+
+async def test_no_job_is_stopped_while_its_hold_hangs(rig, monkeypatch):
+    monkeypatch.setattr(applier, "PATIENCE_SECONDS", 0.01)
+    _, release = rig.hang("/hold/status")
+    for _ in range(2):
+        await rig.apply(Plan(holds=((HOLD,),), after_holds=((rig.stop("a"),),)))
+    release.set()
+    await until("the hold", lambda: rig)
+    assert rig.inactive() == []
+
+
+@pytest.mark.parametrize("seen", [True, False], ids=["the watch has brought it", "it has not"])
+async def test_a_late_save_does_not_overwrite_a_newer_state(rig, seen):
+    first, newer = State(1, breaker_from=1.0), '{"version":1,"breakerFrom":3.0}'
+    await rig.apply(Plan(steps=((SaveState(first, State(1)),),)))
+    rig.kube.put({**rig.kube.find(STATE), "data": {"state.json": newer}}, "/api/v1/configmaps", tell=seen)
+    await until("the watch", lambda: (rig.cache.snapshot().state != first) == seen)
+    await rig.apply(Plan(steps=((SaveState(State(1, breaker_from=2.0), first),),)))
+    assert rig.kube.find(STATE)["data"]["state.json"] == newer
+
+
+async def test_the_state_is_saved_again_and_again(rig):
+    for at in (1.0, 2.0, 3.0):
+        await rig.apply(Plan(steps=((SaveState(State(1, breaker_from=at), rig.cache.snapshot().state),),)))
+    assert json.loads(rig.kube.find(STATE)["data"]["state.json"])["breakerFrom"] == 3
