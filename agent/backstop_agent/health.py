@@ -1,4 +1,4 @@
-"""The state machine: findings and time in, the node's health out. Unknown neither raises nor clears."""
+"""Turns findings and the time into the node's health. A source that cannot be read raises and ends no fault."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
@@ -77,7 +77,7 @@ def start(record: HealthRecord | None, fenced: bool, boot_id: str, now: float) -
 
 
 def on_clear(health: Health, theirs: HealthRecord) -> Health:
-    """An operator declared the node repaired. What the log has said so far is settled."""
+    """An operator declared the node repaired. Log lines that were read before raise no fault again."""
     record = faults.cleared(health.record, theirs.cleared_at)
     blind = {source: cause for source, cause in health.blind.items() if source != OWN_RECORD}
     return Health(record, blind=blind, history=health.history)
@@ -209,7 +209,7 @@ def _raise(health: Health, new: Fault, now: float) -> Health:
 
 
 def _repeats(health: Health, old: Fault, new: Fault) -> bool:
-    """The short way for a storm of one line: nothing is new, and nothing had begun to heal."""
+    """A fast path for one log line repeated many times: nothing is new, and no fault had begun to clear."""
     same = _weight(new) <= _weight(old) and (new.xid, new.repair) == (old.xid, old.repair) and not old.needs_grant
     spreads = new.repair == "awaited" and any(f.device == new.device and f.repair == "none" for f in health.faults)
     return same and not spreads and not health.well_since and all(fault.repair != "seen" for fault in health.faults)
@@ -287,7 +287,7 @@ def _offences(record: HealthRecord, device: str, at: float, settings: Detection)
 
 
 def _settle(record: HealthRecord, kept: list[Fault], ended: set[str], settings: Detection, now: float) -> HealthRecord:
-    """The record once only `kept` remain. A device offends once, when the last of its faults ends."""
+    """The record with only the faults in `kept`. A device's count of offences rises when its last fault ends."""
     offences = dict(record.offences)
     for device in ended - {fault.device for fault in kept if fault.fences}:
         began = min(fault.since for fault in record.faults if fault.device == device and fault.fences)

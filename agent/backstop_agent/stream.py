@@ -26,7 +26,7 @@ MAX_BACKOFF_SECONDS = 10
 OPTIONS = (
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 10_000),
-    # Without this a new channel inherits the old one's backoff, and ours would not be the only one.
+    # Otherwise a new channel inherits gRPC's backoff from the old one, on top of our own.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
     ("grpc.http2.bdp_probe", 0),
@@ -87,7 +87,7 @@ class Stream:
             before_sleep=self._log_failure,
         )
         while True:
-            # A stream that worked returns, so that the backoff starts from the bottom again.
+            # A stream that worked returns normally, which resets the backoff.
             await retrying(self._find_leader, current, granted)
             await asyncio.sleep(random.random())
 

@@ -82,7 +82,7 @@ def _from_yaml(text: str, place: str) -> list[tuple[str, Any]]:
 
 
 def _hint(text: str, error: yaml.MarkedYAMLError) -> str:
-    """What pasting does. An unclosed quote swallows lines up to the next quote, and the parser stumbles only there."""
+    """Names a likely slip from pasting. The parser reports an unclosed quote only at the next quote, lines later."""
     last = error.problem_mark.line if error.problem_mark else 0
     recent = list(enumerate(text.split("\n", last + 1)[: last + 1], 1))[-200:]
     for sign, hint in (("```", "a Markdown fence"), ("\t", "a tab"), ("\xa0", "a no-break space")):

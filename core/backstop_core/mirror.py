@@ -48,7 +48,7 @@ class _Event(msgspec.Struct, gc=False):
 
 
 def next_delay(delay: float, error: ApiError, watched: float) -> float:
-    """Nothing is planned meanwhile, so only breaks in quick succession add up, not those after a steady watch."""
+    """The pause before the next try. It grows only if the watch keeps breaking, since nothing is planned meanwhile."""
     return min(2 * (FIRST_DELAY if watched >= STEADY_SECONDS else delay), UNSERVED_RETRY_SECONDS if error.status else 3)
 
 
@@ -89,7 +89,7 @@ class Mirror(Generic[V]):
 
     @property
     def answered(self) -> bool:
-        """It is current, or the API server has said that it will not be, or has failed it for a while."""
+        """There is no point in waiting for it: it is current, was refused, or has failed several times in a row."""
         status = self.error.status if self.error else 0
         return self.synced or status in (403, 404) or (status not in (0, 410) and self._failures >= GIVEN_UP_AFTER)
 

@@ -143,7 +143,7 @@ class Reconciler(Section):
 class Volcano(Section):
     version: Annotated[str, Field(pattern=r"^(v?\d{1,4}\.\d{1,4}(\.\d{1,4})?)?$")] = Field(
         default="",
-        description="Such as `v1.12.1`, since its rules differ by version. Default: the newest that we know.",
+        description="Such as `v1.12.1`, since its rules differ by version. Default: from its scheduler's image.",
     )
 
 

@@ -130,7 +130,7 @@ class LiveSettings:
             pause = min(RELOAD_SECONDS, self.current.detection.poll_interval)
             await asyncio.sleep(pause if settling == self._stamp else 0.05)
             stamp = self._stat()
-            # A file caught half-written must not pass for the defaults, so it is read once it is still.
+            # A half-written file could be read as the defaults, so it is read only once it has stopped changing.
             if stamp == settling != self._stamp:
                 self._stamp = stamp
                 try:

@@ -27,7 +27,7 @@ MOVED = {
     "kueue.decode": "schedulers.kueue.decode",
     "kueue.holds": "schedulers.kueue.holds.objects",
     "planning.actions": "model.actions tell=job_events",
-    "planning.affected": "recovery.affected Hit=AffectedJob",
+    "planning.affected": "recovery.affected Hit=AffectedJob hits=broken",
     "planning.borrowers": "schedulers.kueue.routing.borrowers",
     "planning.capacity": "schedulers.kueue.holds.capacity",
     "planning.closing": "schedulers.kueue.closing recovery.machine _released",

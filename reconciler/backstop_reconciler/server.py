@@ -1,6 +1,6 @@
 """The agents' streams: reports in, grants out.
 
-Nothing is evicted on the word of a report. The planner acts on the Node's annotation, which an agent can
+A report alone evicts no one. The planner acts on the Node's annotation, which an agent can
 write only on its own Node.
 """
 

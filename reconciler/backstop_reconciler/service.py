@@ -33,7 +33,7 @@ IDLE_SECONDS = 30
 REST_FACTOR = 10
 """Ordinary changes wait this many times the last plan's cost, which bounds the CPU on a busy cluster."""
 FULL_COLLECTION_EVERY = 200
-"""Middle collections, not Python's 10: a full one walks every stream, which takes 0.2 s at 5,000 nodes."""
+"""For the garbage collector; Python's default is 10. A full collection takes 0.2 s at 5,000 nodes."""
 SETTINGS_REF = Ref("v1", "ConfigMap", names.NAMESPACE, CONFIGMAP, "")
 
 log = structlog.get_logger()
@@ -69,7 +69,7 @@ class Reconciler:
             while not self._cache.tried:
                 await wait_for_event(self._changed, None)
             self._cache.snapshot()
-            # The cache has no cycles, and walking it would stall a recovery for a large part of a second.
+            # The cache has no reference cycles, and collecting garbage in it would stall a recovery noticeably.
             gc.freeze()
             gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
             self._started = True
@@ -87,7 +87,7 @@ class Reconciler:
         self._wake()
 
     async def _stand_by(self) -> None:
-        """Keeps the index settled, so that taking over costs nothing."""
+        """Keeps the index up to date, so that this replica can take over at once."""
         while True:
             await asyncio.sleep(5)
             if not self._elector.leads:

@@ -90,7 +90,7 @@ def _offered(allocation: Allocation, gpus: tuple[Gpu, ...], settings: Settings) 
 
 
 def withheld(devices: set[str], allocation: Allocation, gpus: tuple[Gpu, ...], settings: Settings) -> bool:
-    """Whether a live device plugin offers no part of these GPUs."""
+    """Whether the device plugin is running, and offers no part of these GPUs."""
     offered = _offered(allocation, gpus, settings)
     return bool(offered) and devices <= {gpu.device for gpu in gpus} and not offered & {UNRESOLVED, *devices}
 

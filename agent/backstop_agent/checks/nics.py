@@ -62,7 +62,7 @@ def judge(
     faults += _slower([port for port in judged.values() if port.state == "up"])
     faults += [fault for key, past in memory.items() for fault in _history(judged[key], past, settings)]
     faults += _absent([port for key, port in inventory.items() if key not in ports], readings, known, settings)
-    # A card that is no longer judged must be able to clear, or ignoring it would fence for ever.
+    # A card that is now ignored counts as answering, or its old fault would keep the node fenced for ever.
     unread = {port.device for port in judged.values() if port.state == "unreadable"}
     answered = frozenset({WHOLE_NODE, *(port.device for port in readings)} - unread)
     findings = tuple(Finding(fault, confirm=True, muted=booting) for fault in faults)

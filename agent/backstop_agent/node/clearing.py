@@ -1,4 +1,4 @@
-"""An operator's word that a node is repaired. It works whether or not the agent is running."""
+"""Carries out `clear`, by which an operator declares a node repaired. The agent need not be running."""
 
 import time
 
@@ -19,10 +19,10 @@ async def clear(kube: Kube, name: str) -> tuple[faults.Fault, ...]:
     for attempt in range(1, ATTEMPTS + 1):
         node = msgspec.json.decode(await kube.request("GET", path), type=node_patch.Node)
         before = node.record or faults.HealthRecord(faults.VERSION)
-        # The agent takes a later time as the order, whatever our clock says.
+        # The agent acts only on a time later than the last `clear`, so this must be later even if our clock is behind.
         record = faults.cleared(before, max(time.time(), before.cleared_at + 1))
         try:
-            # At the end of time, a drill is over too.
+            # Passing infinity as the time also ends any drill.
             await kube.patch(path, node_patch.main_patch(node, record, Settings(), float("inf")) or {})
             break
         except ApiError as error:

@@ -42,7 +42,7 @@ class Prober:
         if self._child is None or self._child.returncode is not None:
             await self._start()
         elif self._killed:
-            # It is stuck in the driver, where no signal reaches. Another would only join it.
+            # The child is stuck in the driver, where it cannot be killed. A new child would get stuck too.
             return Probe(hung_on=self._hung_on)
         assert self._child
         assert self._child.stdin

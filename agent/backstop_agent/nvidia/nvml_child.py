@@ -80,7 +80,7 @@ class Links:
             self._most[uuid] = max(len(links), self._most.get(uuid, 0))
             if False in states.values():
                 return len(links)
-            # A link that is absent for one probe must not seem so for all that it takes to confirm it.
+            # If a link is missing, the next probe looks at all links again. A cached list would confirm a mere blip.
             if len(links) < self._most[uuid]:
                 return len(links) or None
         self._whole[uuid] = links, trusted - 1

@@ -120,7 +120,7 @@ class Cache:
         return self._index.pods_on[node]
 
     def snapshot(self) -> Snapshot:
-        """Good until the next await: its index is the live one."""
+        """It is valid only until the next await, since it shares the index that the watches change."""
         now = time.time()
         self._deleted = {name: gone for name, gone in self._deleted.items() if now - gone[1] < DELETED_NODE_SECONDS}
         ready = {name for name, usable in self.schedulers.items() if usable}

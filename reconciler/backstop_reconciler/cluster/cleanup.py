@@ -1,4 +1,4 @@
-"""Removes all that we wrote, jobs first, so that a run that stops half-way has stranded no one."""
+"""Removes all that we wrote. Jobs are reactivated first, in case the run stops half-way."""
 
 import asyncio
 import contextlib
@@ -124,7 +124,7 @@ class Cleanup:
                 self._say(f"Reactivate Workload {workload.ref}")
 
     async def _await_killed_pods(self, workload: Workload) -> None:
-        """Kubeflow would take one that it still finds for a failure of the job."""
+        """Kubeflow fails a job that resumes while one of its killed pods still exists."""
         for owner in (owner for owner in workload.owners if owner.kind in survival.KUBEFLOW):
             path, its = f"/api/v1/namespaces/{owner.namespace}/pods", f"training.kubeflow.org/job-name={owner.name}"
             while [pod async for pod in self._each(path, labelSelector=its)]:

@@ -17,14 +17,14 @@ from backstop_core.kube import ApiError, Kube
 LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{names.NAMESPACE}/leases"
 LEASE = f"{LEASES}/{names.RECONCILER}"
 TRUSTED_PART = 2 / 3
-"""Of the lease. The rest allows for writes on their way, and for clocks that run at different rates."""
+"""We write for this part of the lease. The rest allows for slow writes and for clocks that drift."""
 TRIES_PER_LEASE = 7
 
 log = structlog.get_logger()
 
 
 def holder(lease: Json, now: float) -> str:
-    """For onlookers, who must trust the holder's clock: who leads, if anyone."""
+    """Who leads, if anyone. It trusts the leader's clock, so it is for commands and not for the election."""
     spec = lease.get("spec", {})
     renewed = datetime.fromisoformat(spec["renewTime"]).timestamp() if spec.get("renewTime") else 0
     return str(spec.get("holderIdentity") or "") if now < renewed + spec.get("leaseDurationSeconds", 0) else ""
@@ -90,7 +90,7 @@ class Elector:
         spec = lease.get("spec", {})
         if spec != self._seen[0]:
             self._seen = spec, time.monotonic()
-        # A restarted container has its pod's name, and its forerunner is certainly dead.
+        # If the Lease has our name, it is from before this container restarted, so we need not wait for it.
         if (holder := spec.get("holderIdentity")) != self._identity:
             if holder and time.monotonic() - self._seen[1] < spec.get("leaseDurationSeconds", duration):
                 return False

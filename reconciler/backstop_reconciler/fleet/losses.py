@@ -24,9 +24,9 @@ class Loss:
     closed: bool
     """It takes no new work at all. Otherwise only what is no longer allocatable is lost."""
     faults: tuple[Fault, ...] = ()
-    """Those that move jobs."""
+    """The faults for which jobs are moved."""
     gone: CapacityDrop | None = None
-    """Why nothing runs on it any more."""
+    """Set if the node is not ready or was deleted, so that nothing runs on it any more."""
     withdrawn: CapacityDrop | None = None
     explained: bool = False
     """The agent knows why the device plugin withholds a GPU."""

@@ -55,7 +55,7 @@ class Placement:
     unknown: str = ""
     """A rule that the model cannot judge."""
     extended: tuple[str, ...] = ()
-    """Of a template: the extended resources that it asks for. Its pods may be given tolerations for them."""
+    """For a pod template: the extended resources that it asks for. Its pods may get tolerations for them."""
 
 
 ANYWHERE = Placement()
@@ -144,7 +144,7 @@ class Owner:
     dies_unmarked: bool = False
     """Its pod failure policy fails it when its pods are killed."""
     saved_by_mark: bool = False
-    """Its pod failure policy ignores a killed pod that is a DisruptionTarget."""
+    """Its pod failure policy ignores a killed pod that has the condition DisruptionTarget."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -222,7 +222,7 @@ class Workload:
 
     @property
     def running(self) -> bool:
-        """It has quota, and is not on its way out."""
+        """It has quota, and is not being evicted, finished or deleted."""
         return bool(self.queue) and self.active and self.evicted_at is None and not self.over
 
     @property
@@ -235,7 +235,7 @@ class Workload:
 
     @property
     def returns(self) -> bool:
-        """It is active, or we mean to make it so."""
+        """It is active, or we will reactivate it."""
         return self.active or self.in_recovery
 
     @property
@@ -281,12 +281,12 @@ class Workload:
 
     @property
     def devices(self) -> int:
-        """Its use of extended resources: a stand-in for its GPUs that needs no settings."""
+        """Its use of extended resources. For sorting by size where the settings that name GPUs are not at hand."""
         return sum(amount for what, amount in self.usage.items() if "/" in what.resource)
 
     @property
     def expendability(self) -> tuple[int, float, str]:
-        """Kueue preempts the lowest first."""
+        """A sort key: Kueue preempts the Workload with the lowest first."""
         return self.priority, -self.reserved_at, self.ref.uid
 
     @property
@@ -335,12 +335,12 @@ class Queue:
     stopped: str = ""
     """Why it admits nothing."""
     drains: bool = False
-    """It evicts or cannot keep what it has admitted."""
+    """It evicts what it has admitted, or is being deleted."""
     checks: tuple[str, ...] = ()
     ours: bool = False
     uid: str = ""
     namespaces: tuple[Requirement, ...] | None = ()
-    """Which it admits from. None matches no namespace."""
+    """Its namespaceSelector. None matches no namespace."""
 
     @property
     def ref(self) -> Ref:

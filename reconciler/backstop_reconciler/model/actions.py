@@ -66,7 +66,7 @@ class AddHold:
 
 @dataclass(frozen=True, slots=True)
 class AdmitHold(_OnWorkload):
-    """For a hold that was made but is not admitted: we died in between, or Kueue's verdict overwrote ours."""
+    """For a hold that exists but is not admitted: we died after making it, or Kueue overwrote our admission."""
 
     queue: Queue
     disrupts: ClassVar[bool] = True
@@ -181,9 +181,9 @@ class Plan:
     grants: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """Fault ids by node."""
     needs_timer: bool = False
-    """Time alone may change the plan."""
+    """The plan can change with time alone, so it must be made again soon even if no object changes."""
     routes: Mapping[str, Route] = field(default_factory=dict)
-    """For those who explain: the way back of each Workload that moves, by UID."""
+    """For `explain`, `drill` and `doctor`: the route of each recovering Workload, by UID."""
     pools: tuple[Pool, ...] = ()
 
     def joined(self, other: "Plan") -> "Plan":

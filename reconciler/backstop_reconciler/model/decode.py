@@ -77,7 +77,7 @@ class _PodStatus(Wire, frozen=True):
     container_statuses: tuple[_ContainerStatus, ...] = ()
 
     def troubles(self) -> Iterator[float]:
-        """When the pod failed, restarted or turned unready; for ever if it does not say when."""
+        """The times at which the pod failed, restarted or turned unready. Infinity if its status gives no time."""
         started = 0.0
         for container in self.container_statuses:
             began = wire.seconds(container.state.running.started_at) if container.state.running else 0
@@ -126,7 +126,7 @@ def pod(raw: bytes) -> model.Pod:
         # A PodGroup has no template, so its pods stand for their replacements.
         placement=model.ANYWHERE if spec.node_name and not group else spec.placement(),
         unschedulable_since=refused.since if refused and refused.reason == "Unschedulable" else None,
-        # A pod that was told to stop is not in trouble, however it exits.
+        # A pod that was told to stop has not crashed, whatever its exit code.
         troubled_at=None if meta.deletion_timestamp else max(status.troubles(), default=None),
         host_devices=spec.host_network or any(c.security_context.privileged for c in spec.containers),
         marked=wire.condition(status.conditions, "DisruptionTarget") is not None,
@@ -141,7 +141,7 @@ def pod(raw: bytes) -> model.Pod:
 
 
 def is_shielded(meta: Meta) -> bool:
-    """Anything but one of Go's words for true counts as false."""
+    """Whether Volcano may not preempt it. Volcano reads any value but Go's words for true as false."""
     key = "volcano.sh/preemptable"
     return meta.annotations.get(key, meta.labels.get(key, "true")) not in ("1", "t", "T", "true", "True", "TRUE")
 

@@ -15,7 +15,7 @@ from backstop_reconciler.model import FlavorResource, Owner, Pod, Usage, Workloa
 
 MAX_OWNER_DEPTH = 8
 NOBODY = ""
-"""The tenant of pods that belong to no Workload."""
+"""Stands for the Workload's UID, for pods that belong to no Workload."""
 
 V = TypeVar("V")
 
@@ -36,14 +36,14 @@ class Groups(Generic[V]):
 
 
 class Tenancy(NamedTuple):
-    """What is taken of one node."""
+    """What the pods on one node request. A tenant is a Workload that has pods there."""
 
     tenants: Mapping[str, Amounts]
     """By the UID of a Workload with quota, or NOBODY."""
     used: Amounts
     """Their sum."""
     departing: Amounts
-    """What pods on their way out still take."""
+    """What terminating pods, and those of Workloads with no quota, still take."""
 
 
 VACANT = Tenancy({}, {}, {})
@@ -92,7 +92,7 @@ class Index:
         """By UID, without our holds."""
         self.holds: dict[str, Workload] = {}
         self.unusual: dict[str, Workload] = {}
-        """Those that are neither simply running nor simply waiting."""
+        """The few that need a closer look: in or after a recovery, being evicted, or with a check not yet Ready."""
         self.waiting: Groups[Workload] = Groups()
         """Those without quota, by namespace and LocalQueue."""
         self.pods_on: Groups[Pod] = Groups()
@@ -102,7 +102,7 @@ class Index:
         self.tenancies: dict[str, Tenancy] = {}
         self.rosters: dict[str, Roster] = {}
         self.demands: dict[tuple[str, str], Amounts] = {}
-        """What those who wait ask for, by namespace and LocalQueue."""
+        """What the waiting Workloads ask for, by namespace and LocalQueue."""
         self._by_name: dict[tuple[str, str], str] = {}
         self._by_owner: Groups[Workload] = Groups()
         self._members: Groups[Workload] = Groups()
@@ -164,7 +164,7 @@ class Index:
         uid, name = workload.uid, (workload.ref.namespace, workload.ref.name)
         _set(self.workloads, uid, value)
         _set(self.unusual, uid, value if workload.is_unusual else None)
-        # A namesake may have arrived before this one's deletion.
+        # A new Workload with the same name may have arrived before this one's deletion.
         if value or self._by_name.get(name) == uid:
             _set(self._by_name, name, uid if value else None)
         self._touch_below(name)

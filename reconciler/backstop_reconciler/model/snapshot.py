@@ -19,10 +19,10 @@ class Snapshot:
     flavors: Sequence[Flavor] = ()
     checks: Sequence[AdmissionCheck] = ()
     deleted_nodes: Sequence[tuple[Node, float]] = ()
-    """Those that this process saw go, and when."""
+    """The nodes that this process saw being deleted, and when."""
     state: State = field(default_factory=lambda: State(VERSION))
     schedulers: frozenset[str] = frozenset({"kueue"})
-    """Those whose objects here are current."""
+    """The schedulers whose objects in this snapshot are current."""
     volcano: Volcano | None = None
     namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Labels by name, of those that could be read."""

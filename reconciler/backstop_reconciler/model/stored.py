@@ -25,7 +25,7 @@ class Recovery(Stored, frozen=True):
     cause: str = ""
     outcome: str = ""
     nodes: tuple[str, ...] = ()
-    """The nodes whose loss it suffered."""
+    """The lost nodes that it had pods on."""
     pods: tuple[str, ...] = ()
     """UIDs of the pods that it was requeued for."""
     requeues: tuple[float, ...] = ()
@@ -82,7 +82,7 @@ class Unfit(Stored, frozen=True):
     count: int = 1
     why: str = ""
     charges: dict[str, dict[str, int]] = {}
-    """As in a Recovery: Kueue shows them only for an active Workload."""
+    """As in a Recovery. They are kept because Kueue shows them only for an active Workload."""
 
 
 class CapacityDrop(Stored, frozen=True):
@@ -117,7 +117,7 @@ class State(Stored, frozen=True):
     evicted_holds: dict[str, Backoff] = {}
     """By ClusterQueue."""
     unheld_since: float | None = None
-    """Since when our queues have had no hold in them."""
+    """Since when there has been no hold in the queues that we made."""
 
 
 T = TypeVar("T", Recovery, Unfit, State)

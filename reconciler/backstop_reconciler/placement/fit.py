@@ -69,9 +69,9 @@ def slots(requests: Amounts, allocatable: Amounts, used: Amounts) -> int:
 
 
 class Room:
-    """The open nodes and who is on them. Scratch space, like the Ledger: `fork` to try something.
+    """The nodes that take new pods, and what runs on them. It can be changed, so `fork` it to try something.
 
-    With `as_now`, pods that are on their way out still take their room. `fleet` has the closed nodes too.
+    With `as_now`, terminating pods still take their room. `fleet` also has the nodes that take no new pods.
     """
 
     def __init__(self, nodes: Iterable[Node], index: Index, as_now: bool = False, fleet: Collection[Node] = ()) -> None:
@@ -80,7 +80,7 @@ class Room:
         self.waiting: list[tuple[str, Shape]] = []
         """Unbound pods that fit nowhere yet. They are first in line when room appears."""
         self._reversed: Room | None = None
-        """The same room had the waiting pods been seated smallest first. We cannot know the scheduler's order."""
+        """A copy in which waiting pods are placed smallest first, not largest first. We cannot know the real order."""
         self._changed: dict[str, Tenancy] = {}
         self._homes: dict[str, frozenset[str]] = {}
         self._suits: dict[Placement, dict[str, bool]] = {}
@@ -163,7 +163,7 @@ class Room:
         return left
 
     def line_up(self, pods: Iterable[tuple[str, Pod]]) -> None:
-        """Seats unbound pods, each given with its tenant. Those left over wait."""
+        """Places pods that have no node yet, each given with its Workload's UID. Those left over wait."""
         alike = Counter((tenant, tuple(pod.requests.items()), pod.placement) for tenant, pod in pods)
         shapes = [(tenant, Shape(n, dict(requests), placement)) for (tenant, requests, placement), n in alike.items()]
         self.waiting = sorted(shapes, key=lambda entry: (_difficulty(entry[1]), entry[0]), reverse=True)
@@ -174,7 +174,7 @@ class Room:
         self._seat_waiting(None)
 
     def evict(self, tenants: Collection[str]) -> frozenset[str]:
-        """Returns the nodes that they left."""
+        """Takes these Workloads' pods off their nodes, and returns those nodes."""
         freed = frozenset(node for tenant in tenants for node in self.homes(tenant))
         self._homes |= dict.fromkeys(tenants, frozenset[str]())
         for node in freed:

@@ -33,7 +33,8 @@ def tolerates(tolerations: Iterable[Toleration], taint: Taint) -> bool:
 def presumed_tolerations(fleet: Collection[Node], extended: Iterable[str]) -> tuple[Toleration, ...]:
     """The API server's ExtendedResourceToleration plugin adds these to pods, and not to their templates.
 
-    Whether it is on cannot be read. But where every node with a resource has its taint, no pod could run without.
+    We cannot read whether it is on. We assume so if every node with a resource has that resource's taint, since
+    otherwise no pod could run there.
     """
 
     def is_guarded(name: str) -> bool:

@@ -11,7 +11,7 @@ from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit, matching
 
 CLOCK_SLACK = 2
-"""Between a node's clock and the API server's."""
+"""Seconds by which a node's clock may differ from the API server's."""
 STATUS_LAG = 30
 """A pod may crash this long before the kubelet reports the GPU that did it."""
 
@@ -27,8 +27,8 @@ class AffectedJob:
     """Nothing of it is broken, but a pod has no node to go to."""
 
 
-def hits(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJob]:
-    """By Workload's UID: once, however many pods it has on however many failed devices."""
+def broken(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJob]:
+    """The Workloads with a pod on a failed device, by UID. Each appears once, however many such pods it has."""
     found: dict[str, list[tuple[bool, Pod, str]]] = {}
     for _, loss in sorted(losses.items()):
         for certain, pod, cause in _suspects(view, loss):
@@ -45,7 +45,7 @@ def hits(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJob
 
 
 def _is_current(view: ClusterView, workload: Workload, pod: Pod) -> bool:
-    """Whether this pod's misfortune is still the Workload's."""
+    """Whether this pod belongs to the Workload's current run."""
     recovery = workload.recovery
     if recovery and pod.uid in recovery.pods:
         return False
@@ -60,7 +60,7 @@ def _is_current(view: ClusterView, workload: Workload, pod: Pod) -> bool:
 
 
 def _is_replaced(view: ClusterView, workload: Workload, failed: Pod) -> bool:
-    """A failed pod stays for good, while a job stops being whole as soon as it begins to finish."""
+    """Whether a newer pod has taken its place. Counting running pods cannot tell this once the job is finishing."""
     key = "newest pod", workload.uid
     if key not in view.worked_out:
         started = (pod.created for pod in view.pods_of[workload.uid] if pod.placed or pod.state == "succeeded")
@@ -69,7 +69,7 @@ def _is_replaced(view: ClusterView, workload: Workload, failed: Pod) -> bool:
 
 
 def _suspects(view: ClusterView, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
-    """Whether it is certain, the pod, and the cause in words."""
+    """For each pod that the loss may have broken: whether that is certain, the pod, and the cause in words."""
     node = loss.node
     pods = sorted(view.pods_on[node.name], key=lambda pod: pod.uid)
     for fault in loss.faults:
@@ -97,7 +97,7 @@ def _suspects(view: ClusterView, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
 
 
 def _accounted_for(loss: Loss, count: int) -> int:
-    """How many of a resource's units are on failed GPUs whose pods the agent has named. No one else had those."""
+    """How many missing units belong to failed GPUs whose pods the agent has named. Those cannot be another pod's."""
     if not (record := loss.node.record):
         return 0
     named = {f.device for f in loss.faults if f.kind == "gpu" and ":" in f.device and f.device in record.holders}
@@ -113,7 +113,7 @@ def _on_device(view: ClusterView, loss: Loss, fault: Fault, pods: list[Pod]) -> 
         if not workload or (fault.fabric and sum(view.gpu_usage(workload.usage).values()) == 1):
             continue
         holder = holders.get(f"{pod.namespace}/{pod.name}")
-        # After a requeue a namesake may be back within the slack.
+        # After a requeue, a new pod with the same name may start within the slack, so none is allowed.
         slack = 0 if workload.recovery and workload.recovery.since >= fault.since else CLOCK_SLACK
         if holder and pod.created <= holder.at + slack:
             certain = holder.certain
@@ -133,7 +133,7 @@ def _on_device(view: ClusterView, loss: Loss, fault: Fault, pods: list[Pod]) -> 
 
 
 def stranded(view: ClusterView, losses: Mapping[str, Loss], room: fit.Room) -> dict[str, AffectedJob]:
-    """Admitted Workloads with a pod that fits nowhere, but would on a lost node; or that are recovering."""
+    """Admitted Workloads with a pod that fits nowhere, if they are recovering or if a lost node would take it."""
     found = {}
     patience = view.settings.recovery.stranded_for
     for uid, shape in room.waiting:

@@ -63,7 +63,7 @@ def assess(view: ClusterView, workload: Workload) -> Survival:
 def lingering(view: ClusterView, workload: Workload) -> Pod | None:
     """A pod that must be gone before its job resumes.
 
-    Kubeflow takes a killed pod that it still finds for a failure of the job. A kind that we do not know may too.
+    Kubeflow fails a job that resumes while one of its killed pods still exists. An unknown kind may do so too.
     """
     if all(owner.kind == "Pod" for owner in workload.owners):
         return None

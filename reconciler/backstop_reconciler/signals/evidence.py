@@ -17,9 +17,9 @@ class Evidence:
     closed: bool = False
     """It takes no new work at all."""
     faults: tuple[Fault, ...] = ()
-    """Those that move jobs."""
+    """The faults for which jobs are moved."""
     gone: CapacityDrop | None = None
-    """Why nothing runs on it any more."""
+    """Set if the node is not ready or was deleted, so that nothing runs on it any more."""
     withdrawn: CapacityDrop | None = None
     explained: bool = False
     """The cause of a drop in allocatable is known."""

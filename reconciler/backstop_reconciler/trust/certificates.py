@@ -30,7 +30,7 @@ def expiry(files: Files) -> float:
 
 
 def renewed(files: Files, lifetime: float, now: float) -> Files:
-    """The same files while the certificate has over a third of the lifetime left, and no more than all of it."""
+    """New files if the certificate has under a third of `lifetime` left, or more than `lifetime`. Else the same."""
     try:
         if lifetime / 3 < expiry(files) - now <= lifetime + BACKDATED.total_seconds():
             return files

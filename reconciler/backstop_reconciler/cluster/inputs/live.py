@@ -21,7 +21,7 @@ VOLCANO_GROUP = SCHEDULERS["volcano"].group
 KUEUE_KINDS = tuple(kind.kind for kind in SCHEDULERS["kueue"].kinds if kind.required)
 KUEUE_CONFIG = "/api/v1/namespaces/kueue-system/configmaps"
 CLOCK_SLACK = 60
-"""Between the leader's clock and this machine's."""
+"""Seconds by which the leader's clock may differ from this machine's."""
 RIGHTS = {
     "agent": [("", "nodes", "", "patch"), ("", "nodes/status", "", "patch"), ("", "events", "default", "create")],
     "reconciler": [

@@ -1,4 +1,4 @@
-"""People hand in part of a set-up. What is absent is taken to be as plain as can be."""
+"""For files that hold only part of a set-up. Missing LocalQueues and flavors get defaults."""
 
 from collections.abc import Sequence
 

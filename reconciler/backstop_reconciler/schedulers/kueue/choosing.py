@@ -46,7 +46,7 @@ def choose(
         futile = [m.hit for uid, m in movers.items() if m.hit and _is_futile(view, m.hit, survey.routes[uid])]
         if not futile:
             return *_without_later_turns(view, losses, movers, survey), notices
-        # They stay after all, which changes the room and the holds for the rest.
+        # These jobs are not moved after all, which changes the room and the holds for the rest.
         for hit in futile:
             why = f"a requeue would not help: {survey.routes[hit.workload.uid].why}"
             notices.extend(refusals.left_alone(hit, "Stranded" if hit.stranded else "WaitingForCapacity", why))
@@ -91,6 +91,6 @@ def _is_futile(view: View, hit: AffectedJob, route: Route) -> bool:
     if not hit.stranded:
         # The pod that replaces it would be queued at once, and we could not keep it waiting.
         return route.way == Way.STAY_INACTIVE and bool(survival.assess(view, hit.workload).replaced_by)
-    # With no way back, only a job that has no work to lose gives up its quota.
+    # Where there is no room, a job is requeued only if it has no running work to lose.
     idle = hit.workload.requeued or not any(pod.placed for pod in view.pods_of[hit.workload.uid])
     return not (idle and route.verdict.outcome == "blocked")

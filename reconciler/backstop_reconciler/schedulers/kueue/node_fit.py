@@ -118,7 +118,7 @@ class _Gate:
     def _turn_back(self, workload: Workload, why: str) -> Action | None:
         view, now, recovery = self._view, round(self._view.now, 3), workload.recovery
         if recovery and recovery.is_queued:
-            # Its recovery knows how to make room.
+            # Stop it again, so that its recovery can make room.
             due = not self._breaker_open and now - recovery.phase_since >= view.settings.recovery.stranded_for
             return Advance(workload, machine.stop_again(recovery, now), False) if due else None
         if workload.owners and all(owner.kind == "Pod" for owner in workload.owners):

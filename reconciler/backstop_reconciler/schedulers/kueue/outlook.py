@@ -1,4 +1,4 @@
-"""Given who moves: the capacity that is left, the holds that it calls for, and each mover's route."""
+"""For a set of recovering jobs: the capacity that is left, the holds that are needed, and each job's route."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -26,7 +26,7 @@ REORDER_UP_TO = 4
 
 @dataclass(frozen=True, slots=True)
 class RecoveringJob:
-    """A Workload that is about to be requeued (it has a hit), or was and has no quota again yet."""
+    """A Workload that is about to be requeued (`hit` says why), or that was and has not been admitted again."""
 
     workload: Workload
     hit: AffectedJob | None = None
@@ -58,7 +58,7 @@ def _parked(routes: Iterable[Route]) -> frozenset[str]:
 
 
 def leavers(view: View, moving: Iterable[str] = ()) -> dict[str, Workload]:
-    """Those with quota who are about to give it up."""
+    """The Workloads that have quota and are about to give it up, by UID."""
     evicted = (w for w in view.unusual if not (w.running or view.is_stuck(w)))
     return {w.uid: w for w in (*evicted, *(view.workloads[uid] for uid in moving)) if w.has_quota}
 

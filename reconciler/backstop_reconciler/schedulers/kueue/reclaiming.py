@@ -57,7 +57,7 @@ def _in_recovery(view: View) -> list[Workload]:
 def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
     observes = view.settings.mode == "observe"
     halted = breaker_open or observes
-    hits = affected.hits(view, lost)
+    hits = affected.broken(view, lost)
     endings = closing.endings(view, hits.keys(), halted)
     view = view.after(endings.values())
     going = _in_recovery(view)
@@ -99,7 +99,7 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
 
 
 def _served(going: Iterable[Workload], moving: Mapping[str, RecoveringJob], survey: Outlook) -> set[str]:
-    """The recoveries that have room, or are about to: their borrowers stay parked."""
+    """The UIDs of the jobs that have room, or are about to get it. Their borrowers stay parked."""
     landing = {w.uid for w in going if w.requeued and w.running and w.uid not in moving}
     return landing | {uid for uid, route in survey.routes.items() if route.has_room}
 
@@ -110,7 +110,7 @@ def _unpark(view: View, parked: Iterable[Workload], served: set[str]) -> list[St
 
 
 def _note_disposals(view: View, result: Plan, state: State) -> dict[str, dict[str, float]]:
-    """A Workload that its requeue deletes cannot keep count itself."""
+    """Counts requeues in our state for Workloads that a requeue deletes, since their annotation goes with them."""
     requeues = dict(state.requeues)
     for action in result.actions:
         if isinstance(action, Advance) and action.recovery.disposable and action.recovery.is_requeuing:

@@ -1,4 +1,4 @@
-"""The next steps for one mover: mark, earmark, deactivate, park, reactivate."""
+"""The next writes for one recovering job: mark its pods, keep quota for it, deactivate, park, reactivate."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ def advance(
 
 
 def _time_preemption(view: View, workload: Workload, route: Route) -> Iterator[Advance]:
-    """Nothing is written in the first seconds, in which Kueue nearly always acts."""
+    """Records since when Kueue has failed to preempt for it. Kueue nearly always acts within the first seconds."""
     recovery = workload.recovery
     assert recovery
     late = view.now - recovery.phase_since >= view.settings.recovery.stranded_for
@@ -82,7 +82,7 @@ def _marks(view: View, workload: Workload, why: str) -> Iterator[MarkPod]:
 
 
 def _earmark(view: View, workload: Workload, route: Route, existing: Workload | None) -> Iterator[Action]:
-    """A hold of the job's own size, which keeps the backlog off each piece of quota as it is freed."""
+    """An earmark is a hold of the job's own size. It keeps the backlog from taking quota as that is freed."""
     queue = view.queue_of(workload)
     assert queue
     if not existing:

@@ -31,7 +31,7 @@ def invalid(config: Config, version: Version) -> str:
 
 
 def in_force(config: Config | None, version: Version) -> Config:
-    """An invalid one gives way to the built-in one. With none in sight, a sound one is assumed."""
+    """Volcano replaces an invalid configuration with its built-in one. With none found, we assume it reclaims."""
     if not config:
         return Config("", ("enqueue", "allocate", "reclaim"), (tuple(map(Plugin, _SOUND_TIER)),))
     if not invalid(config, version):

@@ -251,7 +251,7 @@ class Forecaster:
 def _as_walked(
     least: Verdict, group: Group, pods: Sequence[Pod], others: Sequence[Candidate], rules: Rules, room: fit.Room
 ) -> Verdict:
-    """`least` uses idle nodes first. Volcano does not, so it takes more victims or none."""
+    """`least` is the verdict if idle nodes were used first. Volcano skips them, so it takes more victims or none."""
     placed, victims = walk(pods, _evictable(others, room), rules, room)
     if placed == len(pods):
         return dataclasses.replace(least, victims=_names(victims))

@@ -1,7 +1,7 @@
 """Restarts the gangs that a loss has broken, so that Volcano's own reclaim serves them.
 
 A restart is first recorded, with its pods, and then carried out on exactly those pods. So it happens once,
-whoever dies in between. No Command is used: it would spend a retry, and could be executed twice.
+even if the reconciler dies half-way. Volcano's Command object is not used: it spends a retry, and can run twice.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ from backstop_reconciler.schedulers.volcano import views
 from backstop_reconciler.schedulers.volcano.reclaim import NO_ROOM, Forecaster, Verdict
 
 TAG_SECONDS = 15
-"""After this, the controller is taken not to know names.OUT_OF_SYNC."""
+"""If an annotated pod is still there after this long, Volcano is too old to know names.OUT_OF_SYNC."""
 RAISED = frozenset({"*", "PodEvicted", "PodFailed", "TaskFailed", "TaskCompleted", "Unknown", "PodPending"})
 """The events that killing a gang's pods, and then waiting for nodes, can raise."""
 FATAL = ("AbortJob", "TerminateJob", "CompleteJob")
@@ -69,7 +69,7 @@ def _for_job(job: Job, volcano: Volcano) -> Method:
     if job.phase not in SETTLED_PHASES:
         return Method("AlreadyStopping", f"Volcano has it in phase {job.phase}")
     tripped = [p for p in job.policies if p.events & RAISED or p.exit_code in KILL_CODES]
-    # A task completes only by pods that exit well, and that policy is in nearly every job with a launcher.
+    # TaskCompleted needs pods that exit with 0, so a kill cannot raise it. Most jobs with a launcher have that policy.
     tripped_anyhow = [p for p in tripped if p.events & RAISED != {"TaskCompleted"} or p.exit_code]
     if fatal := next((policy.action for policy in tripped_anyhow if policy.action in FATAL), None):
         return Method("WouldNotSurvive", f"its policy answers a killed or waiting pod with {fatal}")
@@ -96,7 +96,7 @@ def intent(verdict: Verdict) -> str:
 
 
 def _key(workload: Workload) -> str:
-    """A vcjob outlives its PodGroups."""
+    """The key of its record: the vcjob's UID if it has one, since a vcjob outlives its PodGroups."""
     return next((owner.uid for owner in workload.owners), workload.uid)
 
 
@@ -159,7 +159,7 @@ class _Restarts:
     def begin_new(self, recorded: dict[str, Workload]) -> None:
         for workload in recorded.values():
             self._report_blocked(workload)
-        for hit in affected.hits(self._view.replacing(recorded), self._losses).values():
+        for hit in affected.broken(self._view.replacing(recorded), self._losses).values():
             # A pod that we have already stopped begins no second restart, however long it takes to go.
             record = hit.workload.recovery
             stopped = (

@@ -56,7 +56,7 @@ def _told(queue: Account, job: Workload, node: str, route: Route, caveat: str = 
 
 
 class _Anywhere(fit.Room):
-    """Nodes of which nothing is known have room for everything."""
+    """Used when the nodes are not known: every pod is taken to fit."""
 
     def seat(self, tenant: str, shape: fit.Shape, among: Collection[str] | None = None) -> int:
         return 0

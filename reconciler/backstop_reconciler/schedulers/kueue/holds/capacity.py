@@ -63,7 +63,7 @@ def _groups(
 
 
 def _count(view: View, node: Node, loss: Loss | None, resource: str, leaving: Collection[str]) -> tuple[int, int]:
-    """Usable and lost. What pods outside Kueue hold is neither."""
+    """The node's usable and lost GPUs. Those that pods outside Kueue use count as neither."""
     tenants = view.index.tenancies.get(node.name, VACANT).tenants
     foreign = tenants[NOBODY].get(resource, 0) if NOBODY in tenants else 0
     # An unexplained dip that has not lasted may be a device plugin restart.

@@ -19,7 +19,7 @@ MAX_UNITS = 2**31 - 1
 MAX_BACKOFF = 60
 FORGIVEN_AFTER = 600
 UNHELD_QUEUE_SECONDS = 60
-"""Kueue needs a deleted hold's LocalQueue to wake those who wait, so our queues outlive their holds a while."""
+"""Kueue wakes waiting Workloads only if a deleted hold's LocalQueue still exists, so we keep it this long."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,12 +28,12 @@ class Changes:
     unsettled: frozenset[str]
     """The flavors whose holds are not yet as they should be."""
     delayed: frozenset[str]
-    """Those that these steps will not settle either, since an evicted hold is not remade at once."""
+    """The flavors that will still be wrong after these steps, since an evicted hold is remade only after a pause."""
     backoffs: dict[str, Backoff]
 
 
 def is_evicted(hold: Workload) -> bool:
-    """Nothing else releases its quota, since it has no job to stop."""
+    """An evicted hold must be deleted: it has no job to stop, so Kueue never releases its quota."""
     return hold.evicted_at is not None or not hold.active or bool(hold.finished)
 
 
@@ -50,7 +50,7 @@ def as_workloads(wanted: Mapping[Place, int], now: float) -> list[Workload]:
 
 
 def free_name(view: View, prefix: str, identity: object) -> str:
-    """The same for the same snapshot, so that a repeated create is refused."""
+    """A name for a new hold. The same snapshot gives the same name, so a repeated create is refused."""
     stem = f"{prefix}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:10]}"
     taken = {workload.ref.name for workload in view.holds}
     return next(name for number in itertools.count() if (name := f"{stem}-{number}") not in taken)
@@ -114,7 +114,7 @@ def _adjust(
 
 
 def idle_queues(view: View, holding: bool) -> tuple[float | None, list[Steps]]:
-    """Since when our queues have been without holds, and once that is long enough their removal."""
+    """Since when our queues have had no hold, and the steps that delete them once that has lasted long enough."""
     ours = [local.ref for local in view.snapshot.local_queues if local.ours]
     ours += [queue.ref for queue in view.snapshot.queues if queue.ours and not queue.drains]
     if holding or view.holds or not ours:

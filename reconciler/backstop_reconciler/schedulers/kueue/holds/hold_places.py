@@ -31,7 +31,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Victim:
-    """A Workload that one of today's losses has moved."""
+    """A Workload that was moved because of a node that is still lost."""
 
     workload: Workload
     queue: Account
@@ -45,10 +45,10 @@ class Tier(IntEnum):
     IDLE = 0
     """Unused quota that nothing waits for."""
     FREE_ELSEWHERE = 1
-    """In another cohort tree on the same nodes, and not even borrowed."""
+    """Quota in another cohort tree on the same nodes, which no one uses or borrows."""
     WANTED = 2
     OWN = 3
-    """What the victim itself needs: it must then wait, or borrow."""
+    """The quota that the victim itself needs. It must then wait, or borrow."""
 
 
 def place(
@@ -87,7 +87,7 @@ def _shares(
     for what, lost, victim in claims:
         shares.append((what, min(lost, left), victim))
         left -= min(lost, left)
-    # Quota that no hardware ever backed would let the victim in with no reclaim.
+    # If quota exceeded the hardware all along, Kueue would admit the victim into that excess and preempt no one.
     first = claims[0][2] if len(claims) == len(pool.lost) else None
     if left and first and first.recovering and first.guarantor:
         shares.append((claims[0][0], left, first))
@@ -160,7 +160,7 @@ class _Placer:
             # Only quota that was set aside for a victim. Taking that of one that runs again would make it a borrower.
             claimed = sum(v.usage.get(what, 0) for v in self.returning if v.guarantor is account)
             return min(owned, unused + claimed)
-        # Kueue charges reserved quota first, so a hold beside unused reserve would take that instead.
+        # Kueue charges a queue's unlendable quota first, so a hold here would take that and not lendable quota.
         mine = set(victim.queue.path()) if victim and victim.guarantor else set()
         if any(self.book.unused_reserve(a, what) for a in account.path() if a not in mine):
             return 0
@@ -174,7 +174,7 @@ class _Placer:
 
 
 def _owned(book: Ledger, account: Account, what: FlavorResource) -> int:
-    """Its nominal quota, with what its draining queues lend: they can keep no hold of their own."""
+    """Its nominal quota, plus what its draining queues lend. A hold in those queues would be evicted."""
     draining = [child for child in account.children if child.spec.drains]
     lent = sum(max(0, book.unused(child, what) - book.unused_reserve(child, what)) for child in draining)
     return account.quota(what).nominal + lent

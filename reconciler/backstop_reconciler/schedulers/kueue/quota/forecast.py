@@ -58,7 +58,7 @@ def forecast(ledger: Ledger, claimant: Workload, queue: Account, flavors: Mappin
 
 
 def _why_no_victims(ledger: Ledger, queue: Account, usage: Usage, short: Set[FlavorResource]) -> list[str]:
-    """Kueue's own message names what is short, which is often not what stops it from reclaiming."""
+    """Kueue's own message names the resource that is short, which is often not what stops it from reclaiming."""
     policy = queue.spec.policy
     borrowed = [what for what, amount in usage.items() if amount > ledger.unused(queue, what)]
     if borrowed and policy.reclaim != "Never" and not (policy.fair_sharing and borrowed == [*short]):

@@ -56,7 +56,7 @@ class Account:
             yield from child.queues()
 
     def below_fork(self, other: "Account") -> list["Account"]:
-        """Its path up to, and without, the lowest Cohort that it shares with `other`."""
+        """Itself and the Cohorts above it, stopping before the first that is also above `other`."""
         shared = set(other.path())
         return [account for account in self.path() if account not in shared]
 
@@ -98,7 +98,7 @@ def _add_up(account: Account) -> None:
 
 
 class Ledger:
-    """Who uses what. It is scratch space: a caller that wants to try something takes a `fork`."""
+    """How much quota each queue and Cohort uses. It can be changed, so `fork` it to try something."""
 
     def __init__(self, tree: Tree, rosters: Mapping[str, Roster] | None = None, more: Iterable[Workload] = ()) -> None:
         self.tree = tree

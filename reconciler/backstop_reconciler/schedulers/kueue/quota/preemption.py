@@ -29,7 +29,7 @@ def allowed(policy: str, claimant: Workload, other: Workload) -> bool:
 
 
 def victims(ledger: Ledger, request: Request) -> list[Workload]:
-    """None if no choice of victims makes room."""
+    """Empty if no choice of victims makes room."""
     return (_fair if request.queue.spec.policy.fair_sharing else _classical)(ledger, request)
 
 
@@ -51,7 +51,7 @@ def _candidates(ledger: Ledger, request: Request, queue: Account) -> Iterator[Wo
 
 
 def _spare(ledger: Ledger, chosen: list[Workload], enough: Callable[[], bool]) -> list[Workload]:
-    """Gives back, latest first, each victim that later ones made needless."""
+    """Drops each victim that is not needed once the later ones are gone, the latest first."""
     needed = chosen[-1:]
     for workload in reversed(chosen[:-1]):
         ledger.restore(workload)
@@ -68,7 +68,7 @@ def _classical(ledger: Ledger, request: Request) -> list[Workload]:
     def over_quota(book: Ledger, queue: Account) -> bool:
         return all(book.borrows(account, request.short) for account in queue.below_fork(home))
 
-    # Those outside the account that owns the quota can be reclaimed from outright.
+    # Queues outside the account that owns the quota can be reclaimed from whatever their priority.
     peers = [q for q in home.root.queues() if q is not home and ledger.borrows(q, request.short)]
     peers = [queue for queue in peers if over_quota(ledger, queue) and any(_candidates(ledger, request, queue))]
     outside = [queue for queue in peers if owner and owner not in queue.path()]
@@ -117,7 +117,7 @@ def _classical(ledger: Ledger, request: Request) -> list[Workload]:
 
 
 def _share(ledger: Ledger, account: Account) -> Share:
-    """The largest fraction of a lendable resource that it borrows, over its weight. No weight ranks last."""
+    """The largest fraction that it borrows of any resource, divided by its weight. With weight 0 it ranks highest."""
     borrowed: Counter[str] = Counter()
     lendable: Counter[str] = Counter()
     if account.parent:

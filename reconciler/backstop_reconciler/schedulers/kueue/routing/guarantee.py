@@ -1,4 +1,4 @@
-"""Guaranteed or opportunistic: which account's nominal quota, if any, each Workload fits in."""
+"""Which queue's or Cohort's nominal quota, if any, guarantees each Workload."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from backstop_reconciler.schedulers.kueue.view import View
 
 
 class Guarantors:
-    """Ranks by priority, then age, the members of a ledger and those who are on their way back to it."""
+    """Ranks the admitted Workloads, and the recovering ones in `returning`, by priority and then age."""
 
     def __init__(self, view: View, ledger: Ledger, returning: Iterable[Workload] = ()) -> None:
         self._view, self._ledger = view, ledger
@@ -19,7 +19,7 @@ class Guarantors:
         self._branches: dict[Account, dict[str, Account]] = {}
 
     def of(self, workload: Workload) -> Account | None:
-        """Its own queue, or a Cohort below the root: the root lends to all, so it guarantees against no one."""
+        """Its own queue, a Cohort below the root, or None. The root's quota is everyone's, so it is no guarantee."""
         if not (queue := self._view.queue_of(workload)):
             return None
         branch = queue

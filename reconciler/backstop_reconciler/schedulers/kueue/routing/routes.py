@@ -1,4 +1,4 @@
-"""The way back for each recovering Workload, in order of priority, with no room counted twice."""
+"""Chooses a route for each recovering Workload in turn, so that no room is counted twice."""
 
 import dataclasses
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.view import View
 
 PREEMPTION_SECONDS = 15
-"""Kueue takes a moment. But v0.17.0 can wait for ever on a preemption that it believes it has issued."""
+"""How long we wait for Kueue to preempt. Before 0.16.9, 0.17.4 and 0.18 it can stall on a preemption for ever."""
 
 
 class Router:
