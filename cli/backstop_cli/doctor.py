@@ -29,7 +29,7 @@ def doctor(
     volcano_version: Annotated[
         str | None, typer.Option(metavar="VERSION", help="Default: the setting, or the tag of its scheduler's image.")
     ] = None,
-    volcano_namespace: options.VolcanoNamespace = options.VOLCANO_NAMESPACE,
+    volcano_namespace: options.VolcanoNamespace = "",
     namespace: options.Filter = None,
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
@@ -71,7 +71,7 @@ async def _live(kubeconfig: Path | None, context: str | None, volcano_namespace:
     from backstop_reconciler.cluster.inputs.live import Reader
 
     async with await Kube.connect(kubeconfig, context) as kube:
-        reader = Reader(kube, volcano_namespace)
+        reader = Reader(kube, volcano_namespace) if volcano_namespace else Reader(kube)
         await reader.read()
         reader.require_scheduler()
         await reader.check_leader(time.time())

@@ -25,8 +25,9 @@ ClusterConfig = Annotated[
 ]
 Filter = Annotated[str | None, typer.Option("--namespace", "-n", help="Only this namespace's Workloads. Default: all.")]
 VOLCANO_CONFIGMAP = "volcano-scheduler-configmap"
-VOLCANO_NAMESPACE = "volcano-system"
-VolcanoNamespace = Annotated[str, typer.Option(metavar="NAME", help="Where Volcano's scheduler and its ConfigMap are.")]
+VolcanoNamespace = Annotated[
+    str, typer.Option(metavar="NAME", help="Where Volcano's scheduler and its ConfigMap are. Default: volcano-system.")
+]
 VolcanoConfigMap = Annotated[str, typer.Option(metavar="NAME", help="The ConfigMap of Volcano's scheduler.")]
 LastGood = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings to start with if --config is invalid.")]
 Metrics = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serves /metrics, /healthz and /readyz.")]

@@ -19,7 +19,7 @@ def reconciler(
     identity: Annotated[str, typer.Option(envvar="POD_NAME", help="Its name in the Lease. No two may share one.")] = "",
     volcano_configmap: options.VolcanoConfigMap = options.VOLCANO_CONFIGMAP,
     kubeconfig: options.Kubeconfig = None,
-    volcano_namespace: options.VolcanoNamespace = options.VOLCANO_NAMESPACE,
+    volcano_namespace: options.VolcanoNamespace = "",
 ) -> None:
     """Run the reconciler."""
     import uuid

@@ -39,7 +39,7 @@ def read(text: str | None, kind: type[T]) -> T | None:
     """None if the text is absent, is not a JSON object, or lacks a required field."""
     with contextlib.suppress(msgspec.DecodeError, RecursionError):
         # Nearly every document is one that this release wrote.
-        if write(value := msgspec.json.decode(text or "", type=kind)) == text:
+        if text and _UNREAD not in text and _encode(value := msgspec.json.decode(text, type=kind)) == text:
             return value
     try:
         return _read_struct(msgspec.json.decode(text or ""), kind)
@@ -48,10 +48,15 @@ def read(text: str | None, kind: type[T]) -> T | None:
 
 
 def write(value: Stored) -> str:
-    text = msgspec.json.encode(value, order="deterministic").decode()
-    if f'"{_UNREAD}"' not in text:
+    text = _encode(value)
+    if _UNREAD not in text:
         return text
-    return msgspec.json.encode(json.loads(text, object_hook=_with_unread)).decode()
+    _add_unread(value, written := json.loads(text))
+    return msgspec.json.encode(written).decode()
+
+
+def _encode(value: Stored) -> str:
+    return msgspec.json.encode(value, order="deterministic").decode()
 
 
 def not_understood(value: object, path: str = "") -> Iterator[str]:
@@ -72,14 +77,22 @@ def describe(parts: Iterable[str]) -> str:
     return printable(f"A later release stored what this one does not know. It is kept as it is: {listed(parts)}")
 
 
-def _with_unread(written: dict[str, Any]) -> dict[str, Any]:
-    for key, unread in json.loads(written.pop(_UNREAD, "{}")).items():
-        ours = written.setdefault(key, unread)
-        if ours is not unread and isinstance(ours, list) and isinstance(unread, list):
-            written[key] = ours + unread
-        elif isinstance(ours, dict) and isinstance(unread, dict):
-            written[key] = unread | ours
-    return written
+def _add_unread(value: object, written: Any) -> None:
+    """Puts what was not read back into the JSON form of `value`. Where we have since set a value, ours wins."""
+    if isinstance(value, tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _add_unread(item, written[key])
+    elif isinstance(value, Stored):
+        written.pop(_UNREAD, None)
+        for field in _fields(type(value)):
+            if field.encode_name in written:
+                _add_unread(getattr(value, field.name), written[field.encode_name])
+        for key, unread in value.unread_fields().items():
+            ours = written.setdefault(key, unread)
+            if ours is not unread and isinstance(ours, list) and isinstance(unread, list):
+                written[key] = ours + unread
+            elif isinstance(ours, dict) and isinstance(unread, dict):
+                written[key] = unread | ours
 
 
 def _read_struct(raw: object, kind: type[T]) -> T:

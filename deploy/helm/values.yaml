@@ -63,8 +63,8 @@ volcano:
   enabled: false
   # Its scheduler's ConfigMap: <release>-scheduler-configmap, if Helm installed it.
   configMap: volcano-scheduler-configmap
-  # Where its scheduler and that ConfigMap are.
-  namespace: volcano-system
+  # Where its scheduler and that ConfigMap are. Empty means volcano-system, or the only namespace that has them.
+  namespace: ""
 
 networkPolicy:
   enabled: true

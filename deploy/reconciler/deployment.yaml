@@ -57,7 +57,6 @@ spec:
             - --listen=[::]:9440
             - --metrics=:9441
             - --volcano-configmap=volcano-scheduler-configmap
-            - --volcano-namespace=volcano-system
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}

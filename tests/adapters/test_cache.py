@@ -77,6 +77,7 @@ INSTALLS = {
     "a namesake listed last": ((*REAL, *OTHER), "", (("reclaim",), (1, 12, 1))),
     "the namespace is given": ((*REAL, *OTHER), "other", (("allocate",), (1, 15, 0))),
     "the only one is elsewhere": (OTHER, "", (("allocate",), (1, 15, 0))),
+    "the only one is not where it was said to be": (OTHER, "volcano-system", (None, None)),
     "two, and neither is Volcano's": ((*REAL, *OTHER), "third", (None, None)),
 }
 

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from backstop_reconciler.model.findings import Subject
+from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.status import examination
 from backstop_sandbox.objects import queue
 from tests.planning.build import Cluster
@@ -88,20 +89,46 @@ def test_a_hold_never_makes_a_recovered_job_a_borrower():
     assert cluster.held == {"idle": 8, "a": 8}
 
 
-def test_a_small_pod_waits_until_the_large_one_has_its_node():
-    cluster = Cluster(*queue("own", 40), *queue("lend", 0), nodes=5)
+def large_and_small(**settings):
+    cluster = Cluster(*queue("own", 40), *queue("lend", 0), nodes=5, **settings)
     cluster.job("large", "own", ["n0"], age=200)
     cluster.job("small", "own", ["n1"], gpus=2)
     cluster.job("borrower", "lend", ["n4"], gpus=4)
     cluster.fail("n0", "large-0")
     cluster.fail("n1", "small-0")
+    return cluster
+
+
+def test_a_job_that_cannot_be_stopped_holds_up_another_only_for_a_while():
+    cluster = large_and_small()
+    assert list(cluster.plan().routes) == ["large"]
+    cluster.now += 121
+    assert list(cluster.plan().routes) == ["large", "small"]
+
+
+def test_observe_mode_tells_of_both():
+    cluster = large_and_small(mode="observe")
     cluster.step()
-    assert cluster.inactive == ["large"]
+    assert [list(cluster.told(name)) for name in ("large", "small")] == [["WouldRequeue"]] * 2
+
+
+def test_a_small_pod_waits_until_the_large_one_has_its_node():
+    cluster = large_and_small()
+    cluster.step()
+    assert (cluster.inactive, list(cluster.told("small"))) == (["large"], ["WaitingItsTurn"])
     cluster.evict("large")
     cluster.step()
     cluster.admit("large", ["n2"], at=cluster.now + 1)
     cluster.step(1)
     assert cluster.inactive == ["small"]
+
+
+def test_a_borrower_that_has_recovered_still_gives_way_to_a_stranded_guaranteed_job():
+    cluster = Cluster(*queue("own", 16), *queue("lend", 0), nodes=2)
+    cluster.job("borrower", "lend", ["n1"], recovery=Recovery(1, "done", nodes=("n0",), outcome="Recovered"))
+    cluster.job("stranded", "own", [""])
+    cluster.fail("n0")
+    assert [victim.uid for victim in cluster.step().routes["stranded"].verdict.victims] == ["borrower"]
 
 
 @pytest.mark.parametrize(("team", "inactive"), [("ml", ["gang", "young"]), ("web", ["gang"])])

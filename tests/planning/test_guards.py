@@ -58,13 +58,13 @@ def step_with_bug(cluster, after):
 
 
 @pytest.mark.parametrize(("module", "name", "part"), [(hold_places, "place", "kueue"), (losses, "find", "fleet")])
-@pytest.mark.parametrize("after", [1, 9999], ids=["at once", "past every deadline"])
-def test_a_bug_in_planning_leaves_no_job_stopped(monkeypatch, module, name, part, after):
+def test_deadlines_run_in_spite_of_a_bug_in_planning(monkeypatch, module, name, part):
     cluster = failed(*CPU_BORROWER)
     cluster.step()
     cluster.evict_inactive()
     monkeypatch.setattr(module, name, lambda *_: {}["bug"])
-    assert step_with_bug(cluster, after) == [part]
+    for after, inactive in ((1, ["gang", "young"]), (600, ["gang"]), (1200, [])):
+        assert (step_with_bug(cluster, after), cluster.inactive) == ([part], inactive)
     assert (cluster.inactive, cluster.earmarks, cluster.held) == ([], [], {"own": 8})
 
 

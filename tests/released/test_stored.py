@@ -82,6 +82,18 @@ def test_whatever_a_later_release_changes_is_written_back(name):
     assert opened > 40
 
 
+@pytest.mark.parametrize("odd", [{"_unread": "1"}, {"_unread": "x"}, {"charges": {"_unread": {"cpu": 1}}}])
+def test_our_own_name_for_the_unread_part_is_just_another_key(odd):
+    document = {"version": 1, "phase": "done", **odd}
+    assert json.loads(stored.write(stored.read(json.dumps(document, separators=(",", ":")), Recovery))) == document
+
+
+def test_an_agent_that_replaces_an_unreadable_value_writes_once():
+    record = replace(faults.decode_record(later("health: healthy", withheld="partly")), withheld=True)
+    node = node_patch.Node(node_patch.Meta("n", annotations={names.HEALTH_ANNOTATION: record.encode()}))
+    assert node_patch.main_patch(node, record, Settings(), NOW) is None
+
+
 def later(name, **changes):
     return json.dumps(json.loads(WRITTEN[name]) | changes)
 

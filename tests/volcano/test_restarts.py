@@ -157,6 +157,14 @@ def test_a_record_lasts_as_long_as_its_gang_may_wait():
     assert "RecoveryTimedOut" in cluster.told("gang")
 
 
+def test_a_job_between_two_groups_has_been_stopped_however_late_we_look():
+    cluster = Gangs()
+    cluster.run(0, 0)
+    cluster.items.remove(next(item for item in cluster.items if item["kind"] == "PodGroup"))
+    cluster.run(121)
+    assert [record.phase for record in cluster.state.restarts.values()] == ["queued"]
+
+
 def test_blocked_reclaim_is_told_with_its_fix():
     cluster = Gangs(conf=build.FIRST_SUGGESTION)
     cluster.run()

@@ -77,7 +77,8 @@ def main_patch(node: Node, record: HealthRecord, settings: Settings, now: float)
     written, fence = node.record, wanted_fence(node, record, settings)
     spent = names.DRILL_ANNOTATION in node.metadata.annotations and not is_drilling(node, now)
     # The cursor moves with every kernel message, so it is saved only along with something else.
-    if written and replace(written, cursor=record.cursor) == record and fence == node.fence and not spent:
+    same = written and (replace(written, cursor=record.cursor) == record or _reads_back_as(record, written))
+    if same and fence == node.fence and not spent:
         return None
     annotations = {names.HEALTH_ANNOTATION: record.encode(), **({names.DRILL_ANNOTATION: None} if spent else {})}
     patch: Json = {"metadata": {"resourceVersion": node.metadata.resource_version, "annotations": annotations}}
@@ -85,6 +86,11 @@ def main_patch(node: Node, record: HealthRecord, settings: Settings, now: float)
         ours = [{"key": names.TAINT, "value": fence, "effect": "NoSchedule"}] if fence else []
         patch["spec"] = {"taints": [taint for taint in node.spec.taints if taint["key"] != names.TAINT] + ours}
     return patch
+
+
+def _reads_back_as(record: HealthRecord, written: HealthRecord) -> bool:
+    """A value that we set replaces one that we could not read, so such a record changes as it is written."""
+    return bool(record.unread) and decode_record(replace(record, cursor=written.cursor).encode()) == written
 
 
 def status_patch(node: Node, health: Health, now: float) -> Json | None:

@@ -31,6 +31,11 @@ class Loss:
     explained: bool = False
     """The agent knows why the device plugin withholds a GPU."""
 
+    @property
+    def since(self) -> float:
+        """When its latest fault or drop began."""
+        return max((cause.since for cause in (*self.faults, self.gone, self.withdrawn) if cause), default=0)
+
 
 def find(snapshot: Snapshot, known: tuple[CapacityDrop, ...], settings: Settings, now: float) -> dict[str, Loss]:
     by_node: dict[str, dict[str, CapacityDrop]] = {}

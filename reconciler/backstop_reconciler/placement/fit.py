@@ -85,6 +85,7 @@ class Room:
         self._homes: dict[str, frozenset[str]] = {}
         self._suits: dict[Placement, dict[str, bool]] = {}
         self._roomy: dict[tuple[tuple[str, int], ...], list[str]] = {}
+        self._emptiest: dict[tuple[tuple[str, int], ...], list[str]] = {}
 
     def fork(self) -> "Room":
         other = copy.copy(self)
@@ -148,18 +149,27 @@ class Room:
             min(shape.requests, key=lambda name: "/" not in name, default=""),
         )
 
-        def entry(node: str) -> tuple[int, str]:
-            return self.tenancy(node).used.get(scarce, 0) - self.nodes[node].allocatable.get(scarce, 0), node
+        def entry(node: str, used: Amounts) -> tuple[int, str]:
+            return used.get(scarce, 0) - self.nodes[node].allocatable.get(scarce, 0), node
 
-        nodes = {*self._with_room(shape), *self._changed} if among is None else among
-        heap = sorted(entry(node) for node in nodes if node in self.nodes and self.slots(node, shape) and suits(node))
-        left = shape.count
+        def has_room(node: str) -> bool:
+            return node in self.nodes and bool(self.slots(node, shape)) and suits(node)
+
+        nodes = set(self._changed if among is None else among)
+        if among is None:
+            # The rest are as in the index, so they are sorted only once however many jobs are placed.
+            if (key := tuple(shape.requests.items())) not in self._emptiest:
+                used = {node: self._index.tenancies.get(node, VACANT).used for node in self._with_room(shape)}
+                self._emptiest[key] = sorted(used, key=lambda node: entry(node, used[node]))
+            unchanged = (node for node in self._emptiest[key] if node not in self._changed and has_room(node))
+            nodes.update(itertools.islice(unchanged, shape.count))
+        heap, left = sorted(entry(node, self.tenancy(node).used) for node in nodes if has_room(node)), shape.count
         while left and heap:
             _, node = heapq.heappop(heap)
             self._add(tenant, node, shape.requests)
             left -= 1
             if self.slots(node, shape):
-                heapq.heappush(heap, entry(node))
+                heapq.heappush(heap, entry(node, self.tenancy(node).used))
         return left
 
     def line_up(self, pods: Iterable[tuple[str, Pod]]) -> None:

@@ -33,7 +33,9 @@ spec:
             - --listen=[::]:9440
             - --metrics=:9441
             - --volcano-configmap={{ .Values.volcano.configMap }}
-            - --volcano-namespace={{ .Values.volcano.namespace | default "volcano-system" }}
+            {{- with .Values.volcano.namespace }}
+            - --volcano-namespace={{ . }}
+            {{- end }}
             {{- if .Values.reconciler.tlsSecret }}
             - --tls-dir=/etc/gpu-backstop/tls
             {{- end }}

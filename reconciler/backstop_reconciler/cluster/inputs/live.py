@@ -44,7 +44,6 @@ RIGHTS = {
 class Reader:
     def __init__(self, kube: Kube, volcano_namespace: str = "volcano-system") -> None:
         self.kube, self.collector, self._volcano_namespace = kube, Collector(), volcano_namespace
-        self.collector.scheduler_namespace = volcano_namespace
         self.groups: dict[str, list[str]] = {}
 
     async def read(self, pods: bool = True) -> Collector:

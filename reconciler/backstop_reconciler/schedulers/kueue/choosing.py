@@ -5,11 +5,13 @@ from collections.abc import Iterable, Mapping
 from backstop_core.notices import Notice
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Workload
+from backstop_reconciler.model.actions import job_events
 from backstop_reconciler.model.routes import Route, Way
 from backstop_reconciler.recovery import affected, refusals, survival
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue import outlook
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
+from backstop_reconciler.schedulers.kueue.routing.turns import is_recent
 from backstop_reconciler.schedulers.kueue.view import View
 
 MAX_PARKING_ROUNDS = 10
@@ -39,13 +41,17 @@ def choose(
     if any(pod.unschedulable_since is not None for pod in view.pods_on[""]):
         stranded = affected.stranded(view, losses, outlook.room(view, losses, outlook.leavers(view, movers)))
         # A job that only lacks a node waits for the broken ones, since its plan would upset theirs.
-        later = _broken_jobs_are_moving(view, movers)
+        later = _broken_jobs_are_moving(view, losses, movers)
         consider(hit for uid, hit in stranded.items() if uid not in hits and (hit.workload.requeued or not later))
     while True:
         survey = outlook.survey(view, losses, movers)
         futile = [m.hit for uid, m in movers.items() if m.hit and _is_futile(view, m.hit, survey.routes[uid])]
         if not futile:
-            return *_without_later_turns(view, losses, movers, survey), notices
+            first, survey = _without_later_turns(view, losses, movers, survey)
+            for hit in (job.hit for uid, job in movers.items() if job.hit and uid not in first):
+                message = f"{hit.cause}. The job will be requeued once another recovery in its cohort is placed"
+                notices += job_events(hit.workload, "WaitingItsTurn", message, hit.workload.reserved_at)
+            return first, survey, notices
         # These jobs are not moved after all, which changes the room and the holds for the rest.
         for hit in futile:
             why = f"a requeue would not help: {survey.routes[hit.workload.uid].why}"
@@ -62,7 +68,7 @@ def _without_later_turns(
     """
     later = {uid for uid, route in survey.routes.items() if route.yields and route.has_room and movers[uid].hit}
     later = {uid for uid in later if survey.guarantors.of(movers[uid].workload)}
-    if not later:
+    if not later or view.settings.mode == "observe":
         return movers, survey
     first = {uid: job for uid, job in movers.items() if uid not in later}
     without = outlook.survey(view, losses, first)
@@ -70,10 +76,10 @@ def _without_later_turns(
     return (first, without) if no_worse else (movers, survey)
 
 
-def _broken_jobs_are_moving(view: View, movers: Mapping[str, RecoveringJob]) -> bool:
-    since = view.now - view.settings.recovery.eviction_timeout
-    recent = (w.recovery for w in view.unusual if w.in_recovery)
-    return any(job.hit for job in movers.values()) or any(r and r.pods and r.since > since for r in recent)
+def _broken_jobs_are_moving(view: View, losses: Mapping[str, Loss], movers: Mapping[str, RecoveringJob]) -> bool:
+    broken = [(w, None) for w in view.unusual if w.in_recovery and w.recovery and w.recovery.pods]
+    beginning = [(job.workload, job.hit) for job in movers.values() if job.hit]
+    return any(is_recent(view, losses, workload, hit) for workload, hit in (*broken, *beginning))
 
 
 def _may_park(view: View, workload: Workload) -> bool:

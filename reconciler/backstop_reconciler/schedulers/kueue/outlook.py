@@ -17,7 +17,7 @@ from backstop_reconciler.schedulers.kueue.quota.ledger import Ledger, Tree
 from backstop_reconciler.schedulers.kueue.routing.borrowers import gpus_in_use
 from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.routing.routes import Router
-from backstop_reconciler.schedulers.kueue.routing.turns import pod_gpus, taking_turns
+from backstop_reconciler.schedulers.kueue.routing.turns import is_recent, pod_gpus, taking_turns
 from backstop_reconciler.schedulers.kueue.view import View
 
 REORDER_UP_TO = 4
@@ -207,11 +207,12 @@ def _survey(
             size = -pod_gpus(view, workload) if approach.largest_first else 0
             return workload.uid not in promised, not guarantors.of(workload), not mover.was_broken, size, workload.rank
 
-        # A job that only lacks a node may not displace a recovered one, or two jobs could take turns for ever.
-        settled = frozenset(v.workload.uid for v in victims if v.workload.uid not in movers)
+        # A job that only lacks a node may not displace a guaranteed one that has recovered. They could swap for ever.
+        settled = frozenset(v.workload.uid for v in victims if v.guarantor and v.workload.uid not in movers)
         for job in sorted(movers.values(), key=turn):
             routes[job.workload.uid] = router.route(
                 job.workload, job.may_park, frozenset() if job.was_broken else settled
             )
-        routes = taking_turns(view, routes, open_room, guarantors)
+        old = {uid for uid, job in movers.items() if not is_recent(view, losses, job.workload, job.hit)}
+        routes = taking_turns(view, routes, open_room, guarantors, old)
     return Outlook(pools, holds, routes, guarantors, staying)

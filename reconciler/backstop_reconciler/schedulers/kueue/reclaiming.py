@@ -39,12 +39,13 @@ def plan(whole: ClusterView, lost: Mapping[str, losses.Loss], breaker_open: bool
 
 
 def deadlines(whole: ClusterView, state: State) -> tuple[Plan, State]:
-    """No room can be made without a full plan, so stopped jobs go back to their queue, as when the breaker opens."""
     view = View.of(whole)
-    endings = closing.endings(view, (), halted=True)
+    endings = closing.endings(view, (), halted=False)
     view = view.after(endings.values())
-    earmarks = ((Delete(w.ref),) for w in view.holds if w.hold and w.hold.earmark_for)
-    unparking = _unpark(view, (w for w in _in_recovery(view) if w.parked), set())
+    going = _in_recovery(view)
+    uids = {workload.uid for workload in going}
+    earmarks = ((Delete(w.ref),) for w in view.holds if w.hold and w.hold.earmark_for not in ("", *uids))
+    unparking = _unpark(view, (w for w in going if w.parked), uids)
     return Plan(steps=(*earmarks, *((step,) for step in endings.values()), *unparking)), state
 
 

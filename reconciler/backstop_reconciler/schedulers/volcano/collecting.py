@@ -30,9 +30,11 @@ T = TypeVar("T")
 
 def assemble(snapshot: Snapshot, objects: Objects) -> Snapshot:
     namespace, index = objects.namespace or NAMESPACE, snapshot.index
-    config = _its_own({found.namespace or namespace: found for found in objects.by_kind["ConfigMap"]}, namespace)
+    config = _its_own(
+        {found.namespace or namespace: found for found in objects.by_kind["ConfigMap"]}, objects.namespace
+    )
     pods = sorted((pod for pod in index.scheduler_pods.values() if pod.state == "live"), key=attrgetter("created"))
-    image = _its_own({**objects.images, **{pod.namespace: pod.scheduler_image for pod in pods}}, namespace)
+    image = _its_own({**objects.images, **{pod.namespace: pod.scheduler_image for pod in pods}}, objects.namespace)
     found = {kind: dict(enumerate(items)) for kind, items in objects.by_kind.items()}
     everything: dict[str, Mapping[Any, Any]] = {**found, "Pod": index.pods}
     volcano = assembled(everything, index.owners.values(), config, model.version(image or ""), objects.index)
@@ -40,8 +42,10 @@ def assemble(snapshot: Snapshot, objects: Objects) -> Snapshot:
 
 
 def _its_own(by_namespace: Mapping[str, T], namespace: str) -> T | None:
-    """Anyone can make a namesake elsewhere. Another namespace counts only if it is the only candidate."""
-    return next(iter(by_namespace.values())) if len(by_namespace) == 1 else by_namespace.get(namespace)
+    """Anyone can make a namesake elsewhere. If no namespace was given, a lone candidate counts wherever it is."""
+    if len(by_namespace) == 1 and not namespace:
+        return next(iter(by_namespace.values()))
+    return by_namespace.get(namespace or NAMESPACE)
 
 
 def assembled(

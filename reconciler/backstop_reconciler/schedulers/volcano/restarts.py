@@ -6,7 +6,8 @@ even if the reconciler dies half-way. Volcano's Command object is not used: it s
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -104,6 +105,12 @@ def _short(pod: Pod) -> str:
     return pod.uid[-12:]
 
 
+def _still_running(record: Recovery, pods: Iterable[Pod]) -> list[Pod]:
+    """Those that the restart has yet to stop."""
+    doomed = set(record.pods) if record.is_requeuing else ()
+    return [pod for pod in (pods if doomed else ()) if _short(pod) in doomed and pod.state != "terminating"]
+
+
 def plan(view: ClusterView, losses: Mapping[str, Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
     if not (view.snapshot.volcano and (losses or state.restarts)):
         return Plan(), state
@@ -153,7 +160,9 @@ class _Restarts:
             groups = [dataclasses.replace(group, recovery=record) for group in groups]
             recorded |= {group.uid: group for group in groups}
             if not record.is_over:
-                self._follow(key, record, next((group for group in groups if not group.deleting), None))
+                current = [group for group in groups if not group.deleting]
+                broken = (group for group in current if _still_running(record, index.pods_of[group.uid]))
+                self._follow(key, record, next(itertools.chain(broken, current), None))
         return recorded
 
     def begin_new(self, recorded: dict[str, Workload]) -> None:
@@ -198,10 +207,9 @@ class _Restarts:
 
     def _follow(self, key: str, record: Recovery, group: Workload | None) -> None:
         """`group` is None between two PodGroups of one job, and once the job has ended."""
-        job, pods = self._volcano.jobs.get(key), self._view.pods_of[group.uid] if group else ()
-        doomed = record.pods if record.is_requeuing else ()
-        old = [pod for pod in pods if _short(pod) in doomed and pod.state != "terminating"]
-        facts = self._facts(record, job, group, stopped=not old if group else not record.is_requeuing)
+        job, index = self._volcano.jobs.get(key), self._view.index
+        old = _still_running(record, index.pods_of[group.uid] if group else index.pods.values())
+        facts = self._facts(record, job, group, stopped=not old)
         step = machine.advance(record, facts, self._view.settings.recovery, self._now)
         self._records[key] = step.record
         if group and not facts.ended:

@@ -5,7 +5,9 @@ borrows on the wrong node. So if it fails, or costs more than a node, a bounded 
 """
 
 import dataclasses
+import heapq
 import itertools
+import math
 from collections.abc import Collection, Iterator, Sequence
 
 from backstop_reconciler.model import Workload
@@ -46,7 +48,8 @@ def search(
     for aim in {repr(verdict.flavors): verdict for verdict in options if verdict.flavors}.values():
         trial = Trial(view, ledger, room, claimant, queue, borrowers, eligible, aim)
         best = _Greedy(trial).run()
-        if not best or borrowers.cost(best.borrowers)[0] > node_gpus(view, claimant):
+        cost = borrowers.cost(best.borrowers)[0] if best else math.inf
+        if cost > node_gpus(view, claimant) and cost > trial.missing_gpus():
             best = _Backtracking(trial, best).run()
         found += [(trial.price(best.borrowers), best)] if best else []
     return min(found, key=lambda entry: entry[0])[1] if found else None
@@ -143,17 +146,19 @@ class _Backtracking:
         self.trial, self.best = trial, best
         self.candidates = list(itertools.islice(trial.candidates(), BACKTRACK_CANDIDATES))
         self.tried: set[frozenset[str]] = set()
+        self.groups: dict[object, list[tuple[Workload, ...]]] = {}
+        """For each node, as full as it was seen. Listing them is dear, and most nodes are the same in every try."""
 
     def run(self) -> Parking | None:
         self._extend((), self.trial.excess)
-        return self.best
+        return self.best and self.trial.trimmed(self.best.borrowers)
 
     def _extend(self, chosen: tuple[Workload, ...], excess: Excess) -> None:
         trial, cost = self.trial, self.trial.borrowers.cost
-        if found := trial.trimmed(chosen):
+        if found := trial.check(chosen):
             self.best = min(filter(None, (self.best, found)), key=lambda plan: trial.price(plan.borrowers))
             return
-        for more in sorted(self._steps(chosen), key=cost):
+        for more in heapq.nsmallest(BACKTRACK_CANDIDATES, self._steps(chosen), key=cost):
             group = chosen + more
             if len(self.tried) >= BACKTRACK_TRIES or (self.best and cost(group)[0] >= cost(self.best.borrowers)[0]):
                 return
@@ -165,11 +170,14 @@ class _Backtracking:
         trial, room, uids = self.trial, self.trial.room.fork(), {w.uid for w in chosen}
         room.evict(uids)
         others = [borrower for borrower in self.candidates if borrower.uid not in uids]
-        for shape in trial.shapes:
+        for number, shape in enumerate(trial.shapes):
             if left := room.seat(trial.claimant.uid, shape):
                 nodes = {node for borrower in others if left <= BACKTRACK_PODS for node in room.homes(borrower.uid)}
                 for node in sorted(filter(room.suitable(shape.placement), nodes)):
-                    yield from _minimal(trial.groups_on(room, node, shape))
+                    key = number, node, *room.tenancy(node).tenants, *room.tenancy(node).used.values()
+                    if key not in self.groups:
+                        self.groups[key] = list(_minimal(trial.groups_on(room, node, shape)))
+                    yield from self.groups[key]
                 return
         yield from ((borrower,) for borrower in others)
 

@@ -62,6 +62,16 @@ class Trial:
                 if room.slots(node, shape, {w.uid for w in group}):
                     yield group
 
+    def missing_gpus(self) -> int:
+        """The GPUs that it needs beyond all that are free. No plan can cost less."""
+        room, gpus = self.room, self.view.gpu_usage(self.usage)
+        free = (
+            max(0, node.allocatable.get(what.resource, 0) - room.tenancy(name).used.get(what.resource, 0))
+            for name, node in room.nodes.items()
+            for what in gpus
+        )
+        return sum(gpus.values()) - sum(free)
+
     def price(self, group: Sequence[Workload], left: Excess | None = None) -> Price:
         gpus, priority, running = self.borrowers.cost(group)
         left = left or self.excess.after(group)
