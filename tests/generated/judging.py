@@ -1,5 +1,6 @@
 """Holds what happened after a fault against the oracle. The simulated and the real runs share it."""
 
+import itertools
 from collections import Counter
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ class Incident(NamedTuple):
     """By broken job: the jobs that we parked, or that Kueue preempted, for it."""
     came_back: set[str]
     """The jobs whose pods were all placed again. Kueue may since have preempted one, as its policy allows."""
+    stopped_in: dict[str, State] = {}
+    """By broken job, where it is known: the other jobs at the moment when the first was stopped for it."""
 
 
 def pick_faults(state, count, chance):
@@ -37,7 +40,7 @@ def pick_faults(state, count, chance):
 
 def judge(incident):
     """Counts each guaranteed gang under what became of it, and each breach under one of WRONG."""
-    before, broken, after, stopped_for, came_back = incident
+    before, broken, after, stopped_for, came_back, stopped_in = incident
     jobs, tally = {job.name: job for job in before.jobs}, Counter()
     gangs = [jobs[name] for name in sorted(set(broken)) if oracle.is_guaranteed(before, jobs[name])]
     rest = before._replace(jobs=tuple(job for job in before.jobs if job.name not in broken))
@@ -53,7 +56,15 @@ def judge(incident):
             tally["both fitted at first, and one came back"] += oracle.cheapest(rest, gangs, sure=True) is not None
         tally[f"{room}: {'back' if gang in back else 'waits'}"] += 1
         tally[MISSED] += room == "sure room" and gang not in back
-        tally[IN_VAIN] += bool(stopped_for.get(gang.name)) and (gang not in back or (not possible and len(back) == 1))
+        if stopped_for.get(gang.name):
+            # What is stopped for another job at the same time may be part of this one's room.
+            then, theirs = (
+                stopped_in.get(gang.name, rest),
+                {*itertools.chain(*stopped_for.values())} - {*stopped_for[gang.name]},
+            )
+            states = then, then._replace(jobs=tuple(job for job in then.jobs if job.name not in theirs))
+            had_room = any(oracle.cheapest(state, [gang], sure=False) is not None for state in states)
+            tally[IN_VAIN] += gang not in back or not had_room
     least = oracle.cheapest(rest, back, sure=True) if back else None
     if least is not None:
         stopped = {name for gang in back for name in stopped_for.get(gang.name, ()) if name in jobs} - set(broken)

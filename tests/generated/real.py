@@ -137,7 +137,7 @@ class Run:
             (len(since) - since[::-1].index(g.name) if g.name in self.came_back else len(since) for g in gangs),
             default=0,
         )
-        raced = any(name in self.orders and name not in broken for name in since[:last])
+        raced = any(name in self.orders and name not in {gang.name for gang in gangs} for name in since[:last])
         return judging.Incident(before, broken, self.state(), self.stopped_for, self.came_back), raced
 
 

@@ -28,7 +28,7 @@ class Simulation:
     def __init__(self, recipe):
         self.recipe, self.chance = recipe, random.Random(recipe.seed)
         self.cluster = Cluster(*queues(recipe), nodes=recipe.nodes, breaker={"nodes": 99})
-        self.stopped_for, self.placed = defaultdict(list), set()
+        self.stopped_for, self.stopped_in, self.placed = defaultdict(list), {}, set()
         left = sum(team.quota for team in recipe.teams)
         for order in recipe.orders:
             self.cluster.now += 1
@@ -57,6 +57,13 @@ class Simulation:
                 if all(other.node for other in self.cluster.pods.values() if other.workload == pod.workload):
                     self.placed.add(pod.workload)
 
+    def _note_stop(self, claimant, victim):
+        if claimant not in self.stopped_in:
+            now, workloads = self.state(), self.cluster.workloads
+            others = (job for job in now.jobs if workloads[job.name].active or workloads[job.name].parked)
+            self.stopped_in[claimant] = now._replace(jobs=tuple(others))
+        self.stopped_for[claimant].append(victim)
+
     def _kueue(self):
         """Admits until no one else fits, and returns whether anyone did. A recovering job never loses a race."""
         cluster, admitted = self.cluster, False
@@ -73,7 +80,7 @@ class Simulation:
             else:
                 return admitted
             for victim in verdict.victims:
-                self.stopped_for[workload.uid].append(victim.uid)
+                self._note_stop(workload.uid, victim.uid)
                 cluster.evict(victim.uid)
             self._admit(workload.uid)
             admitted = True
@@ -89,7 +96,7 @@ class Simulation:
                 return bool(plans)
             for action in planned:
                 if isinstance(action, actions.Advance) and action.active is False and action.recovery.parked_for:
-                    self.stopped_for[action.recovery.parked_for].append(action.workload.uid)
+                    self._note_stop(action.recovery.parked_for, action.workload.uid)
             self.cluster.evict_inactive()
             self._schedule()
         raise AssertionError(f"the planner never comes to rest: {planned}")
@@ -113,6 +120,7 @@ class Simulation:
         for node, name in picked.items():
             cluster.fail(node, next(p.name for p in cluster.pods.values() if (p.workload, p.node) == (name, node)))
         self.stopped_for.clear()
+        self.stopped_in.clear()
         self.placed.clear()
         for _ in range(TURNS):
             acted = self._plan()
@@ -122,7 +130,12 @@ class Simulation:
             cluster.now += PAUSE
         after = self.state()
         return judging.Incident(
-            before._replace(healthy=after.healthy), tuple(picked.values()), after, self.stopped_for, self.placed
+            before._replace(healthy=after.healthy),
+            tuple(picked.values()),
+            after,
+            self.stopped_for,
+            self.placed,
+            self.stopped_in,
         )
 
 

@@ -106,18 +106,18 @@ class _Approach(NamedTuple):
 
 
 def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, RecoveringJob]) -> Outlook:
-    """Holds and routes for these jobs. Another approach is taken only if it brings more back, or costs less."""
+    """Holds and routes for these jobs. Another approach is taken only if it is no worse for any of them."""
     best = _settled(view, losses, movers, _Approach())
-    if not any(price(view, best, movers)):
-        return best
-    unplaced = _unplaced(view, leavers(view, movers))
+    unplaced = _unplaced(view, leavers(view, movers)) if any(price(view, best, movers)) else {}
     approaches = [_Approach(unplaced)] if unplaced else []
-    if 1 < len(movers) <= REORDER_UP_TO:
+    if len(movers) <= REORDER_UP_TO and len({pod_gpus(view, job.workload) for job in movers.values()}) > 1:
         approaches += [_Approach(found.unplaced, largest_first=True) for found in (_Approach(), *approaches)]
     for approach in approaches:
         other = _settled(view, losses, movers, approach)
         new, old = price(view, other, movers), price(view, best, movers)
-        best = other if new != old and is_no_worse(new, old) else best
+        # If all fit either way, large pods go first: small ones fit in more places if the forecast is off.
+        safer = approach.largest_first and not (approach.unplaced or new[0])
+        best = other if is_no_worse(new, old) and (new != old or safer) else best
     return best
 
 

@@ -230,7 +230,7 @@ class _Restarts:
         if (job and job.phase in ENDED_PHASES) or not (job or group):
             return Facts(stopped, "succeeded")
         if not group:
-            return Facts(stopped)
+            return Facts(stopped, resume_now=True)
         pods = tuple(self._view.pods_of[group.uid])
         # Volcano also calls a group completed for as long as all that it has are the pods that we killed.
         finished = group.finished and any(pod.state == "succeeded" and _short(pod) not in record.pods for pod in pods)

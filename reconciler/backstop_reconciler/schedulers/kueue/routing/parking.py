@@ -5,7 +5,6 @@ borrows on the wrong node. So if it fails, or costs more than a node, a bounded 
 """
 
 import dataclasses
-import heapq
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -21,8 +20,9 @@ from backstop_reconciler.schedulers.kueue.view import View
 NODES_COMPARED = 16
 """In a large cluster only the nodes of the smallest borrowers are compared, this many more than the pods."""
 BACKTRACK_CANDIDATES = 64
-BACKTRACK_TRIES = 500
-"""Backtracking looks only at the smallest borrowers, and tries only so many sets of them."""
+"""Backtracking looks only at the nodes of this many borrowers, the smallest."""
+BACKTRACK_STEPS = 2000
+"""It gives up after weighing this many next steps, since the search is repeated in every plan while a job waits."""
 BACKTRACK_PODS = 16
 """It is skipped for a gang with more pods than this left to place, since so few tries would not help."""
 
@@ -145,6 +145,7 @@ class _Backtracking:
     def __init__(self, trial: Trial, best: Parking | None) -> None:
         self.trial, self.best = trial, best
         self.candidates = list(itertools.islice(trial.candidates(), BACKTRACK_CANDIDATES))
+        self.steps_left = BACKTRACK_STEPS
         self.tried: set[frozenset[str]] = set()
         self.groups: dict[object, list[tuple[Workload, ...]]] = {}
         """For each node, as full as it was seen. Listing them is dear, and most nodes are the same in every try."""
@@ -158,9 +159,11 @@ class _Backtracking:
         if found := trial.check(chosen):
             self.best = min(filter(None, (self.best, found)), key=lambda plan: trial.price(plan.borrowers))
             return
-        for more in heapq.nsmallest(BACKTRACK_CANDIDATES, self._steps(chosen), key=cost):
+        steps = sorted(self._steps(chosen), key=cost)
+        self.steps_left -= len(steps)
+        for more in steps:
             group = chosen + more
-            if len(self.tried) >= BACKTRACK_TRIES or (self.best and cost(group)[0] >= cost(self.best.borrowers)[0]):
+            if self.steps_left < 0 or (self.best and cost(group)[0] >= cost(self.best.borrowers)[0]):
                 return
             if (key := frozenset(w.uid for w in group)) not in self.tried and (left := excess.after(more)):
                 self.tried.add(key)
