@@ -14,7 +14,7 @@ FAIL_ON_ERROR = {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "valu
 # Kueue refuses to start if a gate that depends on topology-aware scheduling stays on.
 TOPOLOGY_GATES = """TopologyAwareScheduling TASProfileMixed TASHandleOverlappingFlavors TASFailedNodeReplacement
     TASFailedNodeReplacementFailFast TASReplaceNodeOnPodTermination TASReplaceNodeOnNodeTaints TASMultiLayerTopology
-    TASRecomputeAssignmentWithinSchedulingCycle"""
+    TASRecomputeAssignmentWithinSchedulingCycle TASReplaceNodeDueToNotReadyOverFixedTime"""
 NO_TOPOLOGY = dict.fromkeys(TOPOLOGY_GATES.split(), False)
 
 

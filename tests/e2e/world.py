@@ -245,7 +245,7 @@ class World:
                 await self.until(
                     "the watch", lambda: int(self.seen.node(name)["metadata"]["resourceVersion"]) >= int(at)
                 )
-                await self.until("a new inventory", lambda: self.record(name).inventory.gpus)
+                await self.until("a new inventory", lambda: (found := self.record(name).inventory).gpus and found.ports)
                 return not self.record(name).faults
 
             if name not in self._agentless:

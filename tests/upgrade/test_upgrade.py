@@ -58,7 +58,6 @@ async def test_a_recovery_that_one_release_began_is_finished_by_the_other(
         await world.until("the borrower's return to the queue", lambda: not world.inactive())
         assert (world.evicted(), len(world.seen.holds())) == (["b1", "gang"], 1)
         # A NIC is fenced only on a grant, which goes over the old agent's stream.
-        world.box.machines[node].hardware.mend()
         await world.mend(node)
         world.box.machines[node].hardware.fail_nic(0)
         await world.until("the granted fence", lambda: world.seen.fenced() == {node})
