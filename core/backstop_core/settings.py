@@ -107,15 +107,32 @@ class Recovery(Section):
     stranded_for: Duration = Field(
         default=5, description="How long an admitted job's pod must be unschedulable before the job is moved."
     )
+    requeue_by: Literal["eviction", "deactivation"] = Field(
+        default="eviction",
+        description="`eviction` sets the condition `Evicted` with the reason `NodeFailures`, which leaves the backlog "
+        "no gap. `deactivation` turns `spec.active` off and on.",
+    )
+    deactivate_after: Interval = Field(
+        default=10, description="If Kueue has not acted on that condition by then, the Workload is deactivated."
+    )
     eviction_timeout: Interval = Field(
         default=120, description="Deadline for Kueue to evict a deactivated Workload and release its quota."
+    )
+    scheduler_lag: Duration = Field(
+        default=120,
+        description="How long kube-scheduler may miss new fences after the API server was away. In that time a job "
+        "is requeued only once a probe pod shows that it has seen the fence. 0 turns this off.",
+    )
+    keep_room_for: Duration = Field(
+        default=600, description="How long quota that comes free is kept for a guaranteed job that must wait."
     )
     max_park: Interval = Field(default=600, description="Deadline for a gang to be placed while borrowers are parked.")
     max_wait: Interval = Field(default=1800, description="Deadline of a whole recovery. Then the job is left to Kueue.")
     when_unsure: Literal["wait", "requeue"] = Field(
         default="wait",
         description="For a gang with placement rules that we cannot judge, where Kueue would preempt: "
-        "keep it inactive until there is free room, or let Kueue preempt.",
+        "keep it inactive until there is free room, or let Kueue preempt. "
+        "The annotation `gpu-backstop/when-unsure` on a job overrides it.",
     )
     restartable_kinds: tuple[Name, ...] = Field(
         default=(), description="More kinds of job, or of pod owner, that survive a requeue."

@@ -1,6 +1,8 @@
 """Every watch that the planner needs, and snapshots of them."""
 
 import asyncio
+import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -14,6 +16,7 @@ from backstop_core.mirror import UNSERVED_RETRY_SECONDS, Mirror
 from backstop_core.notices import Notice, Ref
 from backstop_reconciler import model
 from backstop_reconciler.cluster import building, discovery
+from backstop_reconciler.cluster.fence_doubts import FenceDoubts
 from backstop_reconciler.cluster.watches import Watches
 from backstop_reconciler.model import decode, stored
 from backstop_reconciler.model.index import Index
@@ -36,15 +39,19 @@ class Cache:
         self, kube: Kube, changed: Callable[[bool], None], volcano_configmap: str, volcano_namespace: str = ""
     ) -> None:
         self._kube, self._changed, self._index = kube, changed, Index()
+        self._deferred: list[Callable[[], None]] | None = None
+        self._memo: dict[Any, Any] = {}
+        self.fence_doubts = FenceDoubts()
         self.nodes = Mirror(kube, "/api/v1/nodes", decode.node, self._node_changed)
-        self.pods = Mirror(kube, "/api/v1/pods", decode.pod, self._pod_changed)
+        self.pods = Mirror(kube, "/api/v1/pods", decode.pod, self._deferring(self._pod_changed))
         only_state = {"fieldSelector": f"metadata.name={stored.STATE_CONFIGMAP}"}
         self.state = Mirror(kube, CONFIGMAPS, self._decode_state, self._other_changed, query=only_state)
         self.state_version = ""
         self._namespaces = Mirror(kube, "/api/v1/namespaces", decode.metadata, self._other_changed, metadata_only=True)
         self._core: list[Mirror[Any]] = [self.nodes, self.pods, self.state]
         self._watches = {
-            name: Watches(kube, volcano_configmap, self._other_changed, name, volcano_namespace) for name in SCHEDULERS
+            name: Watches(kube, volcano_configmap, self._other_changed, name, volcano_namespace, self._deferring)
+            for name in SCHEDULERS
         }
         self._kinds = {name: watches.mirrors for name, watches in self._watches.items()}
         self.mirrors: dict[str, Mirror[Any]] = {
@@ -119,14 +126,36 @@ class Cache:
     def pods_on(self, node: str) -> Collection[model.Pod]:
         return self._index.pods_on[node]
 
-    def snapshot(self) -> Snapshot:
-        """It is valid only until the next await, since it shares the index that the watches change."""
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Keeps the watches from changing the index, so that a snapshot stays valid while another thread reads it."""
+        self._deferred = []
+        try:
+            yield
+        finally:
+            deferred, self._deferred = self._deferred, None
+            for change in deferred:
+                change()
+
+    def _deferring(self, changed: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        """Every callback that changes an index must be wrapped in this."""
+
+        def now_or_later(old: Any, new: Any) -> None:
+            if self._deferred is None:
+                changed(old, new)
+            else:
+                self._deferred.append(functools.partial(changed, old, new))
+
+        return now_or_later
+
+    def snapshot(self, scheduler_lag: float = 0) -> Snapshot:
+        """It shares the index that the watches change, so outside `frozen` it is valid only until the next await."""
         now = time.time()
         self._deleted = {name: gone for name, gone in self._deleted.items() if now - gone[1] < DELETED_NODE_SECONDS}
         ready = {name for name, usable in self.schedulers.items() if usable}
         for name in self._watches.keys() - ready:
             self._watches[name].rest()
-        return building.snapshot(
+        found = building.snapshot(
             self.nodes.items.values(),
             self._index,
             next(iter(self.state.items.values()), None),
@@ -134,6 +163,8 @@ class Cache:
             {meta.name: meta.labels for meta in self._namespaces.items.values() if self._namespaces.synced},
             list(self._deleted.values()),
         )
+        doubted = self.fence_doubts.doubted(scheduler_lag, time.monotonic()) if scheduler_lag else frozenset()
+        return dataclasses.replace(found, doubted_fences=doubted, memo=self._memo)
 
     def _decode_state(self, raw: bytes) -> stored.State:
         self.state_version = decode.metadata(raw).resource_version
@@ -144,6 +175,10 @@ class Cache:
             self._deleted.pop(new.name, None)
         elif old:
             self._deleted[old.name] = old, time.time()
+        if not (node := new or old):
+            self.fence_doubts.watch_changed(self.nodes.synced, self.nodes.error is not None, time.monotonic())
+        elif bool(old and old.fenced) != bool(new and new.fenced):
+            self.fence_doubts.fence_changed(node.name, bool(new and new.fenced))
         self.fences_lifted += bool(old and new and old.fenced and not new.fenced)
         self._changed(bool(old and new and (old.record, old.fenced) != (new.record, new.fenced)))
 
@@ -194,8 +229,7 @@ class Cache:
             await asyncio.sleep(UNSERVED_RETRY_SECONDS)
         convert = functools.partial(decode.owner, api_version, kind)
         whole = (api_version, kind) == ("batch/v1", "Job")
-        mirror = Mirror(
-            self._kube, f"/apis/{api_version}/{plural}", convert, self._owner_changed, metadata_only=not whole
-        )
+        path, changed = f"/apis/{api_version}/{plural}", self._deferring(self._owner_changed)
+        mirror = Mirror(self._kube, path, convert, changed, metadata_only=not whole)
         self._owners[api_version, kind] = mirror
         await mirror.run()

@@ -14,6 +14,8 @@ from backstop_reconciler.model.volcano import Volcano
 from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.schedulers.base import Kind, Objects
 
+Changed = Callable[[Any, Any], None]
+
 
 class Watches:
     """`configmap` and `namespace` say where the scheduler's configuration is, if it has one that we read."""
@@ -22,9 +24,10 @@ class Watches:
         self,
         kube: Kube,
         configmap: str,
-        changed: Callable[[object, object], None],
+        changed: Changed,
         scheduler: str = "volcano",
         namespace: str = "",
+        deferring: Callable[[Changed], Changed] = lambda changed: changed,
     ) -> None:
         self._scheduler, self._changed, self._namespace = SCHEDULERS[scheduler], changed, namespace
         self._index: Index | None = None
@@ -33,7 +36,7 @@ class Watches:
                 kube,
                 collection_path(kind.api_version, kind.kind),
                 kind.decode,
-                functools.partial(self._put, kind),
+                deferring(functools.partial(self._put, kind)),
                 query={"fieldSelector": f"metadata.name={configmap}"} if kind.is_configuration else None,
             )
             for kind in self._scheduler.kinds

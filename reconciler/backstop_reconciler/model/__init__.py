@@ -13,6 +13,8 @@ from backstop_reconciler.model.stored import Recovery, Unfit
 KUEUE = "kueue.x-k8s.io/v1beta2"
 HOST_PORT = "host port "
 """A host port is modelled as a resource of which every node has one."""
+OUR_EVICTION = "Evicted by gpu-backstop"
+"""How the message of our condition Evicted begins."""
 HOLD_PRIORITY = 2**31 - 1
 KILL_CODES = (137, 143)
 SCHEDULER_IMAGE = "vc-scheduler"
@@ -145,6 +147,8 @@ class Owner:
     """Its pod failure policy fails it when its pods are killed."""
     saved_by_mark: bool = False
     """Its pod failure policy ignores a killed pod that has the condition DisruptionTarget."""
+    when_unsure: str = ""
+    """The value of its annotation that overrides the setting of that name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,6 +163,8 @@ class PodSet:
     min_count: int | None = None
     flavors: Mapping[str, str] = field(default_factory=dict)
     admitted_count: int | None = None
+    grace: int = 0
+    """The seconds that a pod may take to stop."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,6 +213,16 @@ class Workload:
     hold: Hold | None = None
     checks: tuple[CheckState, ...] = ()
     unfit: Unfit | None = None
+    when_unsure: str = ""
+    """As on an Owner."""
+    our_eviction: str = ""
+    """The message of its condition Evicted, true or since turned false, if we wrote it."""
+    preempted_for: str = ""
+    """While it is evicted: the UID of the Workload for which Kueue preempted it."""
+    held_back: bool = False
+    """Kueue took its quota for our eviction, but did not put it back in its queue."""
+    has_leftovers: bool = False
+    """Its status has parts that only an eviction by Kueue itself clears, such as an admission check's pod updates."""
 
     @property
     def uid(self) -> str:
@@ -259,7 +275,23 @@ class Workload:
     @property
     def has_stopped(self) -> bool:
         """Kueue has acted on our deactivation, so reactivating it no longer cancels the eviction."""
-        return self.evicted_at is not None or not self.queue
+        return (self.evicted_at is not None and not self.our_eviction) or not self.queue
+
+    @property
+    def awaits_eviction(self) -> bool:
+        """Its record says that we evict it, but we have not yet written the condition Evicted.
+
+        Kueue may admit it again before we look, even within the same second, but it then keeps our message.
+        """
+        recovery = self.recovery
+        due = recovery and recovery.is_queued and self.running and 0 < recovery.evicts == self.reserved_at
+        return bool(recovery and due and recovery.eviction_stamp not in self.our_eviction)
+
+    @property
+    def evicted_for(self) -> str:
+        """The UID of the Workload for which it is preempted or parked, once Kueue has evicted it."""
+        parked_for = self.recovery.parked_for if self.recovery else ""
+        return "" if self.evicted_at is None or self.hold else parked_for or self.preempted_for
 
     @property
     def is_unusual(self) -> bool:

@@ -194,6 +194,7 @@ def owner(api_version: str, kind: str, raw: bytes) -> model.Owner:
         item.metadata.ignored,
         dies_unmarked=bool(unmarked & {"FailJob", "FailIndex"}),
         saved_by_mark=policy.actions(marked=True) == {"Ignore"} != unmarked,
+        when_unsure=item.metadata.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
     )
 
 

@@ -95,6 +95,8 @@ class Index:
         """The few that need a closer look: in or after a recovery, being evicted, or with a check not yet Ready."""
         self.waiting: Groups[Workload] = Groups()
         """Those without quota, by namespace and LocalQueue."""
+        self.evicted_for: Groups[Workload] = Groups()
+        """By UID: the Workloads that were evicted for it, as they were then. While it recovers, none is forgotten."""
         self.pods_on: Groups[Pod] = Groups()
         self.pods_of: Groups[Pod] = Groups()
         self.workload_of: dict[str, str] = {}
@@ -159,6 +161,17 @@ class Index:
                 _set(self.holds, workload.uid, value)
             elif workload:
                 self._file(workload, value)
+        self._note_victims(old, new)
+
+    def _note_victims(self, old: Workload | None, new: Workload | None) -> None:
+        if old and old.evicted_for and not ((served := self.workloads.get(old.evicted_for)) and served.in_recovery):
+            self.evicted_for.set(old.evicted_for, old.uid, None)
+        if new and new.evicted_for:
+            self.evicted_for.set(new.evicted_for, new.uid, new)
+        if old and old.in_recovery and not (new and new.in_recovery):
+            for victim in list(self.evicted_for[old.uid]):
+                now = self.workloads.get(victim.uid)
+                self.evicted_for.set(old.uid, victim.uid, now if now and now.evicted_for == old.uid else None)
 
     def _file(self, workload: Workload, value: Workload | None) -> None:
         uid, name = workload.uid, (workload.ref.namespace, workload.ref.name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from backstop_reconciler.model import AdmissionCheck, Flavor, LocalQueue, Node, Queue
 from backstop_reconciler.model.index import Index
@@ -26,3 +27,7 @@ class Snapshot:
     volcano: Volcano | None = None
     namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Labels by name, of those that could be read."""
+    doubted_fences: frozenset[str] = frozenset()
+    """The nodes whose fence kube-scheduler may not have seen yet."""
+    memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+    """Results of long searches. The reconciler hands the same dict to each plan; it only saves time."""

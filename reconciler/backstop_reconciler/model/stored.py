@@ -1,5 +1,6 @@
 """What the reconciler keeps on the API server: a Workload's recovery, and its own state."""
 
+from datetime import UTC, datetime
 from typing import Literal, TypeVar, get_args
 
 from backstop_core import names, stored
@@ -44,6 +45,12 @@ class Recovery(Stored, frozen=True):
     parking_rounds: int = 0
     job: str = ""
     """The job's namespace and name, if the record is kept in our state and not on the job."""
+    evicts: float = 0
+    """If it is requeued by the condition Evicted: when Kueue reserved the quota that this is to end."""
+    fell_back: bool = False
+    """Kueue did not act on that condition, so this recovery goes on by deactivation."""
+    takes_gpus: int = 0
+    """The GPUs of the jobs that are to make room for it."""
 
     @property
     def is_over(self) -> bool:
@@ -66,6 +73,11 @@ class Recovery(Stored, frozen=True):
     def is_stopped_by_us(self) -> bool:
         """Also in a phase that we do not know, since a later release may have stopped the job in it."""
         return not (self.is_queued or self.is_over)
+
+    @property
+    def eviction_stamp(self) -> str:
+        """In the message of our condition Evicted, it tells this eviction from earlier ones."""
+        return datetime.fromtimestamp(self.phase_since, UTC).isoformat(timespec="milliseconds")
 
     @property
     def has_known_phase(self) -> bool:

@@ -171,6 +171,7 @@ class PodSpec(Wire, frozen=True):
     topology_spread_constraints: tuple[Spread, ...] = ()
     resource_claims: tuple[Opaque, ...] = ()
     scheduling_gates: tuple[Opaque, ...] = ()
+    termination_grace_period_seconds: int = 30
 
     def charge(self) -> dict[str, int]:
         """The pod's effective requests: init containers run one by one, sidecars beside the rest."""

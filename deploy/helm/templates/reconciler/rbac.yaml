@@ -39,6 +39,12 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [clusterqueues]
     verbs: [create, delete]
+  {{- if ne (dig "recovery" "requeueBy" "" .Values.settings) "deactivation" }}
+  # To requeue by the condition Evicted.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads/status]
+    verbs: [patch]
+  {{- end }}
   {{- if .Values.kueue.nodeFit }}
   # For the node-fit admission check.
   - apiGroups: [kueue.x-k8s.io]
@@ -76,6 +82,14 @@ rules:
     resources: [workloads/status]
     verbs: [patch]
   {{- end }}
+  # The pod that shows whether kube-scheduler has seen a fence. The policy below allows no other.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [pods]
+    resourceNames: [gpu-backstop-probe]
+    verbs: [delete]
   # What must survive a restart and fits on no other object, and what every pod mounts.
   - apiGroups: [""]
     resources: [configmaps]
@@ -107,13 +121,25 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [kueue.x-k8s.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [clusterqueues]}
+      - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [pods]}
   matchConditions:
     - name: reconciler
       expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
   validations:
     - message: the reconciler may create and delete only its own ClusterQueues
       reason: Forbidden
-      expression: "'gpu-backstop/hold' in (object == null ? oldObject : object).metadata.?labels.orValue({})"
+      expression: >-
+        request.resource.resource != 'clusterqueues' ||
+        'gpu-backstop/hold' in (object == null ? oldObject : object).metadata.?labels.orValue({})
+    # No registry can serve an image from the domain .invalid, so this pod never runs.
+    - message: the reconciler may create only its probe pod
+      reason: Forbidden
+      expression: >-
+        request.resource.resource != 'pods' || (
+          object.metadata.name == 'gpu-backstop-probe' &&
+          object.spec.serviceAccountName == 'default' &&
+          object.spec.containers.all(c, c.image == 'gpu-backstop.invalid/probe') &&
+          !has(object.spec.initContainers) && !has(object.spec.volumes))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

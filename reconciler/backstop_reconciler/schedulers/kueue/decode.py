@@ -1,5 +1,6 @@
 """Kueue's v1beta2 objects, from JSON into the model."""
 
+import re
 from collections import Counter
 from datetime import datetime
 from typing import Literal
@@ -14,6 +15,8 @@ from backstop_reconciler.model.wire import Condition, Meta, Quantity, Wire
 HOLD_ANNOTATION = "gpu-backstop/hold"
 FOR_DEFAULT = "gpu-backstop-default"
 """Our LocalQueue for a ClusterQueue named default. Under that name, Kueue would queue our own pods in it."""
+PREEMPTOR = re.compile(r"\(UID: ([^,)]+)")
+"""Kueue names the preempting Workload only in its message."""
 
 
 class StoredHold(msgspec.Struct, rename="camel", omit_defaults=True):
@@ -82,12 +85,18 @@ class _CheckState(Wire, frozen=True):
     state: str = "Pending"
     message: str = ""
     last_transition_time: datetime | None = None
+    pod_set_updates: tuple[wire.Opaque, ...] = ()
+
+
+class _Condition(Condition, frozen=True):
+    message: str = ""
 
 
 class _WorkloadStatus(Wire, frozen=True):
     admission_checks: tuple[_CheckState, ...] = ()
     admission: _Admission | None = None
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[_Condition, ...] = ()
+    unhealthy_nodes: tuple[wire.Opaque, ...] = ()
     reclaimable_pods: tuple[_Reclaimable, ...] = ()
     resource_requests: tuple[_Requested, ...] = ()
 
@@ -123,7 +132,15 @@ def _pod_set(
     pod = spec.template.spec
     flavors = assigned.flavors if assigned else {}
     return model.PodSet(
-        spec.name, count, pod.requests(), charge, pod.template_placement(unknown), spec.min_count, flavors, admitted
+        spec.name,
+        count,
+        pod.requests(),
+        charge,
+        pod.template_placement(unknown),
+        spec.min_count,
+        flavors,
+        admitted,
+        pod.termination_grace_period_seconds,
     )
 
 
@@ -167,6 +184,9 @@ def workload(raw: bytes) -> model.Workload:
     others = not spec.active and any(
         entry.manager != names.FIELD_MANAGER and _owns_active(bytes(entry.fields_v1)) for entry in meta.managed_fields
     )
+    eviction = next((found.message for found in status.conditions if found.type == "Evicted"), "")
+    preemptor = PREEMPTOR.search(eviction) if evicted and evicted.reason == "Preempted" else None
+    not_requeued = next((c.message for c in status.conditions if (c.type, c.status) == ("Requeued", "False")), "")
     return model.Workload(
         meta.ref(KUEUE, "Workload"),
         meta.resource_version,
@@ -193,6 +213,11 @@ def workload(raw: bytes) -> model.Workload:
             for check in status.admission_checks
         ),
         unfit=unfit,
+        when_unsure=meta.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
+        our_eviction=eviction if model.OUR_EVICTION in eviction else "",
+        preempted_for=preemptor[1] if preemptor else "",
+        held_back=model.OUR_EVICTION in not_requeued and not reserved,
+        has_leftovers=bool(status.unhealthy_nodes) or any(check.pod_set_updates for check in status.admission_checks),
     )
 
 
