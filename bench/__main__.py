@@ -11,7 +11,7 @@ from pathlib import Path
 from backstop_core.service import run_until_signal
 from bench.common import OUT
 
-PARTS = ("recovery", "scale", "agent", "year", "endurance", "doctor")
+PARTS = ("recovery", "planning", "scale", "agent", "year", "endurance", "doctor")
 EXTRAS = ("picture",)
 
 

@@ -1,7 +1,7 @@
 """Kueue's quota arithmetic over a tree of Cohorts and ClusterQueues."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
 from backstop_reconciler.model import FlavorResource, Queue, Quota, Usage, Workload
@@ -102,7 +102,7 @@ class Ledger:
 
     def __init__(self, tree: Tree, rosters: Mapping[str, Roster] | None = None, more: Iterable[Workload] = ()) -> None:
         self.tree = tree
-        self._used: Counter[tuple[Account, FlavorResource]] = Counter()
+        self._used: dict[tuple[Account, FlavorResource], int] = {}
         self._members: dict[str, tuple[Workload, ...]] = {}
         self._removed: set[str] = set()
         self._holds = more = [workload for workload in more if workload.queue in tree.queues]
@@ -128,6 +128,15 @@ class Ledger:
         """In the order in which Kueue preempts."""
         return (w for w in self._members.get(queue.name, ()) if w.ref.uid not in self._removed)
 
+    @property
+    def removed(self) -> Set[str]:
+        return self._removed
+
+    @property
+    def held(self) -> frozenset[tuple[str, FlavorResource, int]]:
+        """What each hold takes, and in which queue."""
+        return frozenset((w.queue, *entry) for w in self._holds for entry in w.usage.items())
+
     def lacks(self, workload: Workload) -> bool:
         return workload.uid in self._removed
 
@@ -142,21 +151,24 @@ class Ledger:
     def charge(self, start: Account, usage: Usage, sign: int = 1) -> None:
         """A parent sees only what a child uses beyond its reserved quota."""
         for what, amount in usage.items():
-            change = sign * amount
-            for account in start.path():
-                before, reserved = self._used[account, what], account.reserved(what)
+            account, change = start, sign * amount
+            while True:
+                before = self._used.get((account, what), 0)
                 self._used[account, what] = before + change
-                change = max(0, before + change - reserved) - max(0, before - reserved)
+                if not account.parent:
+                    break
+                reserved = account.reserved(what)
+                account, change = account.parent, max(0, before + change - reserved) - max(0, before - reserved)
 
     def used(self, account: Account, what: FlavorResource) -> int:
-        return self._used[account, what]
+        return self._used.get((account, what), 0)
 
     def unused(self, account: Account, what: FlavorResource) -> int:
         """Negative while it borrows."""
-        return account.total[what] - self._used[account, what]
+        return account.total[what] - self._used.get((account, what), 0)
 
     def unused_reserve(self, account: Account, what: FlavorResource) -> int:
-        return max(0, account.reserved(what) - self._used[account, what])
+        return max(0, account.reserved(what) - self.used(account, what))
 
     def available(self, account: Account, what: FlavorResource) -> int:
         """What it can take now, borrowing included. Negative where the tree is over its quota."""

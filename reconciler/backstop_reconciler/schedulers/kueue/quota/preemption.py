@@ -1,5 +1,6 @@
 """Whom Kueue preempts to make room for a request, with classical preemption or fair sharing."""
 
+import functools
 import heapq
 import itertools
 from collections import Counter
@@ -43,8 +44,9 @@ def _candidates(ledger: Ledger, request: Request, queue: Account) -> Iterator[Wo
     rule = policy.within_queue if own else policy.reclaim
     if rule == "Never" or (not own and (queue.spec.stopped or not ledger.borrows(queue, request.short))):
         return
+    highest = request.claimant.priority - (rule == "LowerPriority")
     for workload in ledger.members(queue):
-        if rule != "Any" and workload.priority > request.claimant.priority:
+        if rule != "Any" and workload.priority > highest:
             return
         if not request.short.isdisjoint(workload.usage) and allowed(rule, request.claimant, workload):
             yield workload
@@ -65,8 +67,10 @@ def _classical(ledger: Ledger, request: Request) -> list[Workload]:
     home, policy = request.queue, request.queue.spec.policy
     owner = ledger.owner_of(home, request.usage)
 
+    below_fork = functools.cache(lambda queue: queue.below_fork(home))
+
     def over_quota(book: Ledger, queue: Account) -> bool:
-        return all(book.borrows(account, request.short) for account in queue.below_fork(home))
+        return all(book.borrows(account, request.short) for account in below_fork(queue))
 
     # Queues outside the account that owns the quota can be reclaimed from whatever their priority.
     peers = [q for q in home.root.queues() if q is not home and ledger.borrows(q, request.short)]
@@ -88,12 +92,16 @@ def _classical(ledger: Ledger, request: Request) -> list[Workload]:
             yield from heapq.merge(*(line(queue, may_borrow) for queue in inside), key=_order)
         yield from _candidates(ledger, request, home)
 
-    def could_be_within(what: FlavorResource, amount: int) -> bool:
+    def could_be_within(what: FlavorResource, amount: int, may_borrow: bool) -> bool:
+        """Whether its own queue's quota or borrowing limit leaves any hope. Other queues' victims cannot help there."""
+        limit = home.quota(what).borrowing_limit if may_borrow else 0
+        if limit is None or not amount:
+            return True
         own = (workload.usage.get(what, 0) for workload in _candidates(ledger, request, home))
-        return any(amount <= room for room in itertools.accumulate(own, initial=ledger.unused(home, what)))
+        return any(amount <= room + limit for room in itertools.accumulate(own, initial=ledger.unused(home, what)))
 
     def attempt(may_borrow: bool) -> list[Workload]:
-        if not (may_borrow or all(could_be_within(what, amount) for what, amount in request.usage.items())):
+        if not all(could_be_within(what, amount, may_borrow) for what, amount in request.usage.items()):
             return []
         book, chosen = ledger.fork(), []
 

@@ -6,12 +6,13 @@ A borrower is any job of a queue that is above its nominal GPU quota at the mome
 import copy
 import functools
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from backstop_reconciler.model import FlavorResource, Usage, Workload
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.kueue.quota import preemption
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
+from backstop_reconciler.schedulers.kueue.routing.failures import Failures
 from backstop_reconciler.schedulers.kueue.view import View
 
 Cost = tuple[float, float, float]
@@ -19,43 +20,55 @@ Cost = tuple[float, float, float]
 
 
 class Borrowers:
+    """For one round of jobs that book room in turn."""
+
     def __init__(self, view: View, ledger: Ledger, guarantor: Callable[[Workload], Account | None]) -> None:
         self._view, self._guarantor = view, guarantor
         self._queues = [q for q in ledger.tree.queues.values() if q.name in view.index.rosters]
-        self._costs: dict[str, Cost] = {}
+        self._orders: dict[str, tuple[Cost, str]] = {}
+        self._survives = functools.cache(lambda uid: not survival.assess(view, view.workloads[uid]).code)
+        self.failures = Failures(view, ledger)
+        self.second_looks = 0
+        """How many searches have gone on to look for a cheaper plan."""
 
-    def in_order(self, ledger: Ledger) -> Iterator[Workload]:
+    def queues(self, ledger: Ledger) -> list[Account]:
+        return [queue for queue in self._queues if ledger.borrows(queue, queue.spec.quotas)]
+
+    def in_order(self, ledger: Ledger, among: Container[str] | None = None) -> Iterator[Workload]:
         """The members of the queues that borrow, the smallest first. Lazily, since a few of thousands are enough."""
-        rosters = [self._view.index.rosters[q.name].by_size for q in self._queues if ledger.borrows(q, q.spec.quotas)]
+        names = [queue.name for queue in self.queues(ledger) if among is None or queue.name in among]
+        rosters = [self._view.index.rosters[name].by_size for name in names]
         return heapq.merge(*rosters, key=lambda workload: (workload.devices, workload.expendability))
 
     def order(self, workload: Workload) -> tuple[Cost, str]:
-        if workload.uid not in self._costs:
+        if (uid := workload.uid) not in self._orders:
             gpus = gpus_in_use(self._view, workload)
-            self._costs[workload.uid] = gpus, workload.priority, self._view.now - workload.reserved_at
-        return self._costs[workload.uid], workload.uid
+            self._orders[uid] = (gpus, workload.priority, self._view.now - workload.reserved_at), uid
+        return self._orders[uid]
 
     def cost(self, group: Iterable[Workload]) -> Cost:
         gpus, priorities, times = zip(*([self.order(w)[0] for w in group] or [(0, 0, 0)]), strict=True)
         return sum(gpus), max(priorities), sum(times)
 
+    def rules(self, claimant: Workload, queue: Account) -> dict[str, str]:
+        """By name, the queues whose jobs the claimant may displace, each with the policy that says which jobs."""
+        guarantor, policy, root = self._guarantor(claimant), queue.spec.policy, queue.root
+        # A Cohort's quota guarantees the claimant only against queues outside that Cohort.
+        found = {q.name: policy.reclaim for q in self._queues if q.root is root and guarantor not in [*q.path()]}
+        return {name: rule for name, rule in (found | {queue.name: policy.within_queue}).items() if rule != "Never"}
+
     def open_to(
         self, claimant: Workload, queue: Account, ledger: Ledger, spared: frozenset[str] = frozenset()
     ) -> Callable[[str], bool]:
         """Whether the claimant's queue has a policy that lets it displace a job, and the job would survive."""
-        shared, guarantor, policy = set(queue.path()), self._guarantor(claimant), queue.spec.policy
+        rules = self.rules(claimant, queue)
 
         @functools.cache
         def eligible(uid: str) -> bool:
             other = None if uid in spared else self._view.workloads.get(uid)
-            if not (other and other.running and other.queue in ledger.tree.queues) or ledger.lacks(other):
+            if not (other and other.running and other.queue in rules) or ledger.lacks(other):
                 return False
-            own, path = other.queue == queue.name, list(ledger.tree.queues[other.queue].path())
-            # A Cohort's quota guarantees the claimant only against queues outside that Cohort.
-            if path[-1] not in shared or (guarantor in path and not own):
-                return False
-            allowed = preemption.allowed(policy.within_queue if own else policy.reclaim, claimant, other)
-            return allowed and not survival.assess(self._view, other).code
+            return preemption.allowed(rules[other.queue], claimant, other) and self._survives(uid)
 
         return eligible
 
@@ -81,20 +94,29 @@ class Excess:
         self.ledger.charge(queue, usage)
         self._taken: dict[tuple[Account, FlavorResource], tuple[int, int]] = {}
         """The sum and the largest of the jobs chosen so far."""
+        self._terms = functools.cache(self._work_out_terms)
+
+    def _work_out_terms(
+        self, queue: str, used: tuple[FlavorResource, ...]
+    ) -> tuple[list[Account], set[tuple[Account, frozenset[FlavorResource]]]]:
+        """For such a job: the accounts that it borrows through, and the sets of which each must borrow something."""
+        home = self.ledger.tree.queues[queue]
+        accounts, contested = home.below_fork(self._queue) or [home], frozenset(self._usage.keys() & used)
+        # It must borrow GPUs, if the job has any, and something that the claimant needs.
+        gpus = frozenset(self._view.gpu_usage(dict.fromkeys(used, 0))) or contested
+        return accounts, {(account, among) for account in accounts for among in (gpus, contested)}
 
     def after(self, group: Iterable[Workload]) -> "Excess | None":
         """What is left once these are chosen too. None if one of them would not be a borrower."""
-        later, tests = copy.copy(self), []
+        later, tests = copy.copy(self), set()
         later._taken = dict(self._taken)
         for borrower in group:
-            home = self.ledger.tree.queues[borrower.queue]
-            contested = self._usage.keys() & borrower.usage.keys()
-            for account in home.below_fork(self._queue) or [home]:
+            accounts, its_tests = self._terms(borrower.queue, tuple(borrower.usage))
+            tests |= its_tests
+            for account in accounts:
                 for what, amount in borrower.usage.items():
                     total, largest = later._taken.get((account, what), (0, 0))
                     later._taken[account, what] = total + amount, max(largest, amount)
-                # It must borrow GPUs, if the job has any, and something that the claimant needs.
-                tests += [(account, self._view.gpu_usage(borrower.usage).keys() or contested), (account, contested)]
         return later if all(any(later._borrowed(account, what) for what in among) for account, among in tests) else None
 
     def _borrowed(self, account: Account, what: FlavorResource) -> bool:

@@ -1,9 +1,9 @@
 """Which queue's or Cohort's nominal quota, if any, guarantees each Workload."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from backstop_reconciler.model import Usage, Workload
+from backstop_reconciler.model import FlavorResource, Usage, Workload
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -14,8 +14,10 @@ class Guarantors:
     def __init__(self, view: View, ledger: Ledger, returning: Iterable[Workload] = ()) -> None:
         self._view, self._ledger = view, ledger
         self._returning: dict[Account | None, list[Workload]] = defaultdict(list)
+        self._claims: dict[Account | None, Counter[FlavorResource]] = defaultdict(Counter)
         for workload in returning:
-            self._returning[view.queue_of(workload)].append(workload)
+            self._returning[queue := view.queue_of(workload)].append(workload)
+            self._claims[queue].update(view.claim(workload))
         self._branches: dict[Account, dict[str, Account]] = {}
 
     def of(self, workload: Workload) -> Account | None:
@@ -29,8 +31,7 @@ class Guarantors:
         usage = self._counted(workload)
         if branch is queue and any(amount > queue.total[what] for what, amount in usage.items()):
             return None
-        claims = [self._view.claim(other) for other in self._returning[queue]]
-        if all(sum(claim.get(what, 0) for claim in claims) <= self._ledger.unused(queue, what) for what in usage):
+        if all(self._claims[queue][what] <= self._ledger.unused(queue, what) for what in usage):
             return queue
         if branch not in self._branches:
             self._branches[branch] = self._rank(branch)

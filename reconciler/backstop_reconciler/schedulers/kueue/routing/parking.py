@@ -5,26 +5,33 @@ borrows on the wrong node. So if it fails, or costs more than a node, a bounded 
 """
 
 import dataclasses
+import heapq
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model import FlavorResource, Workload
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue.quota import forecast
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers, Excess
-from backstop_reconciler.schedulers.kueue.routing.trial import Parking, Trial
+from backstop_reconciler.schedulers.kueue.routing.failures import is_large
+from backstop_reconciler.schedulers.kueue.routing.trial import Parking, Trial, slots_without
 from backstop_reconciler.schedulers.kueue.view import View
 
 NODES_COMPARED = 16
 """In a large cluster only the nodes of the smallest borrowers are compared, this many more than the pods."""
+NODES_REVISITED = 8
+"""Of the nodes that earlier choices have partly emptied, this many are compared anew in each step: the emptiest."""
 BACKTRACK_CANDIDATES = 64
-"""Backtracking looks only at the nodes of this many borrowers, the smallest."""
+"""Backtracking looks only at this many borrowers, the smallest, and at this many of their nodes."""
 BACKTRACK_STEPS = 2000
-"""It gives up after weighing this many next steps, since the search is repeated in every plan while a job waits."""
+"""It gives up after weighing this many next steps. Seating 8 pods counts as one."""
 BACKTRACK_PODS = 16
 """It is skipped for a gang with more pods than this left to place, since so few tries would not help."""
+SECOND_LOOKS = 4
+"""In a large cluster, only this many of the jobs that recover at once backtrack to improve a plan that they have."""
 
 
 def search(
@@ -39,20 +46,58 @@ def search(
     # The flavors that Kueue would pick with no borrower in the way, or else those that it had.
     eligible, emptied = borrowers.open_to(claimant, queue, ledger, spared), Ledger(ledger.tree)
     if any(len(group.flavors) > 1 for group in queue.spec.groups):
-        emptied = ledger.fork()
-        for borrower in borrowers.in_order(ledger):
-            if eligible(borrower.uid):
-                emptied.remove(borrower)
+        emptied = _emptied(ledger, claimant, queue, borrowers, eligible)
     options = [forecast.forecast(book, claimant, queue, view.flavors) for book in (ledger, emptied)]
     found = []
     for aim in {repr(verdict.flavors): verdict for verdict in options if verdict.flavors}.values():
         trial = Trial(view, ledger, room, claimant, queue, borrowers, eligible, aim)
-        best = _Greedy(trial).run()
-        cost = borrowers.cost(best.borrowers)[0] if best else math.inf
-        if cost > node_gpus(view, claimant) and cost > trial.missing_gpus():
+        for_nodes = trial.question(), spared
+        for_quota = for_nodes, queue.name, tuple(aim.usage.items()), ledger.held
+        if any(borrowers.failures.has(question, claimant, ledger, aim.usage) for question in (for_nodes, for_quota)):
+            continue
+        best = (greedy := _Greedy(trial)).run()
+        if _is_worth_backtracking(trial, best):
+            borrowers.second_looks += bool(best)
             best = _Backtracking(trial, best).run()
-        found += [(trial.price(best.borrowers), best)] if best else []
+        if best:
+            found.append((trial.price(best.borrowers), best))
+        else:
+            borrowers.failures.add(for_quota if greedy.has_nodes else for_nodes, claimant, ledger, aim.usage)
     return min(found, key=lambda entry: entry[0])[1] if found else None
+
+
+def _is_worth_backtracking(trial: Trial, best: Parking | None) -> bool:
+    if max(trial.unseated, default=0) > BACKTRACK_PODS:
+        return False
+    if not best:
+        return True
+    if is_large(trial.view) and trial.borrowers.second_looks >= SECOND_LOOKS:
+        return False
+    cost = trial.borrowers.cost(best.borrowers)[0]
+    return cost > node_gpus(trial.view, trial.claimant) and cost > trial.missing_gpus()
+
+
+def _emptied(
+    ledger: Ledger, claimant: Workload, queue: Account, borrowers: Borrowers, eligible: Callable[[str], bool]
+) -> Ledger:
+    """Without the borrowers, as far as that can change the claimant's flavors."""
+    book, rules = ledger.fork(), borrowers.rules(claimant, queue)
+    demand = {**claimant.demand, "pods": sum(pod_set.count for pod_set in claimant.pod_sets)}
+    lenders = [lender for lender in borrowers.queues(ledger) if lender.name in rules]
+    above = [account for account in queue.path() if any(account in lender.path() for lender in lenders)]
+
+    def is_tight(what: FlavorResource) -> bool:
+        room = min((book.unused(account, what) for account in above), default=0)
+        return room < demand.get(what.resource, -math.inf) and any(book.used(lender, what) for lender in lenders)
+
+    tight = set(filter(is_tight, queue.spec.quotas))
+    for borrower in borrowers.in_order(ledger, rules):
+        if not tight:
+            break
+        if not tight.isdisjoint(borrower.usage) and eligible(borrower.uid):
+            book.remove(borrower)
+            tight = set(filter(is_tight, tight))
+    return book
 
 
 def node_gpus(view: View, claimant: Workload) -> int:
@@ -66,10 +111,13 @@ class _Greedy:
     def __init__(self, trial: Trial) -> None:
         self.trial, self.ledger, self.room, self.excess = trial, trial.ledger.fork(), trial.room.fork(), trial.excess
         self.chosen: list[Workload] = []
+        self.has_nodes = False
+        self._slots: dict[str, dict[frozenset[str], int]] = {}
+        """By node, for the shape in hand: how many pods fit without these of its tenants."""
 
     def run(self) -> Parking | None:
-        found = all(map(self._clear_nodes, self.trial.shapes)) and self._free_quota()
-        return self.trial.trimmed(self.chosen) if found else None
+        self.has_nodes = all(map(self._clear_nodes, self.trial.shapes))
+        return self.trial.trimmed(self.chosen) if self.has_nodes and self._free_quota() else None
 
     def _left_after(self, group: Sequence[Workload]) -> Excess | None:
         return None if any(map(self.ledger.lacks, group)) else self.excess.after(group)
@@ -82,61 +130,156 @@ class _Greedy:
         return self.room.evict({borrower.uid for borrower in group})
 
     def _clear_nodes(self, shape: fit.Shape) -> bool:
-        suits = self.room.suitable(shape.placement)
-        options: dict[str, list[tuple[Sequence[Workload], int]]] = {}
-        unseen = filter(suits, self._nodes())
+        suits, offers, unseen = self.room.suitable(shape.placement), _Offers(), self._nodes(shape)
         changed: Collection[str] | None = None
+        self._slots.clear()
         while left := self.room.seat(self.trial.claimant.uid, shape, changed):
             shape = dataclasses.replace(shape, count=left)
-            options |= {node: self._options(node, shape) for node in changed or () if suits(node)}
+            for node in filter(suits, changed or ()):
+                self._slots.pop(node, None)
+                offers.put_aside(node, self._load(node))
             while True:
-                options = {node: found for node, found in options.items() if found}
-                while len(options) < NODES_COMPARED + left and (node := next(unseen, None)):
-                    if found := self._options(node, shape):
-                        options[node] = found
-                ranked = [(self._rank(g, min(gain, left)), node, g) for node in options for g, gain in options[node]]
-                if not ranked:
+                for node in offers.taken_up(NODES_REVISITED):
+                    offers.put(node, self._options(node, shape))
+                while len(offers) < NODES_COMPARED + left and (fresh := offers.next_aside() or next(unseen, None)):
+                    offers.put(fresh, self._options(fresh, shape))
+                if not offers:
                     return False
-                _, node, group = min(ranked, key=lambda option: option[:2])
-                if excess := self._left_after(group):
+                node, (rank, group, gain) = offers.best()
+                # Ranks only get worse as the search goes on, so it is enough that the best one is up to date.
+                if (excess := self._left_after(group)) and rank == self._rank(group, excess, min(gain, left)):
                     break
-                # Earlier choices have used up what these jobs' queue borrows.
-                options[node] = self._options(node, shape)
+                offers.put(node, self._options(node, shape))
             changed = self._take(group, excess)
         return True
 
-    def _rank(self, group: Sequence[Workload], pods: int) -> tuple[float, ...]:
-        gpus, *rest = self.trial.price(group, self._left_after(group))
+    def _rank(self, group: Sequence[Workload], left: Excess, pods: int) -> tuple[float, ...]:
+        gpus, *rest = self.trial.price(group, left)
         return gpus / pods, *rest
 
-    def _nodes(self) -> Iterator[str]:
-        seen: set[str] = set()
-        for borrower in self.trial.candidates():
-            yield from sorted((homes := self.room.homes(borrower.uid)) - seen)
-            seen |= homes
+    def _load(self, node: str) -> float:
+        """The GPUs that emptying it would cost, on whichever nodes."""
+        known, order = self.trial.view.index.workloads, self.trial.borrowers.order
+        tenants = (uid for uid in self.room.tenancy(node).tenants if uid in known and uid != self.trial.claimant.uid)
+        return sum(order(known[uid])[0][0] for uid in tenants)
 
-    def _options(self, node: str, shape: fit.Shape) -> list[tuple[Sequence[Workload], int]]:
-        """For each number of pods that a set of this node's borrowers makes room for, the cheapest set."""
-        best: dict[int, Sequence[Workload]] = {}
-        suits, cost = self.room.suitable(shape.placement), self.trial.borrowers.cost
-        for group in self.trial.groups_on(self.room, node, shape):
+    def _nodes(self, shape: fit.Shape) -> Iterator[str]:
+        trial, suits, seen = self.trial, self.room.suitable(shape.placement), set[str]()
+        for member in trial.members():
+            if unseen := self.room.homes(member.uid) - seen:
+                hopeful = {node for node in unseen if suits(node) and trial.might_clear(self.room, node, shape)}
+                seen |= unseen - hopeful
+                if hopeful and trial.is_candidate(member):
+                    seen |= hopeful
+                    yield from sorted(hopeful)
+
+    def _options(self, node: str, shape: fit.Shape) -> "_Offer | None":
+        """The set of this node's borrowers that costs least for each pod that it makes room for."""
+        groups = list(self.trial.groups_on(self.room, node, shape))
+        gain, cost = self._gains({w.uid for group in groups for w in group}, shape), self.trial.borrowers.cost
+        best = None
+        weighed = ((cost(group)[0] / min(pods, shape.count), pods, group) for group in groups if (pods := gain(group)))
+        for each, pods, group in sorted(weighed, key=lambda entry: entry[0]):
+            if best and each > best.rank[0]:
+                break
+            if left := self._left_after(group):
+                offer = _Offer(self._rank(group, left, min(pods, shape.count)), group, pods)
+                best = offer if not best or offer.rank < best.rank else best
+        return best
+
+    def _gains(self, borrowers: Collection[str], shape: fit.Shape) -> Callable[[Sequence[Workload]], int]:
+        """Counts the pods that some of these borrowers make room for, on all their nodes."""
+        tenants: dict[str, frozenset[str]] = {}
+        for uid in borrowers:
+            alone = frozenset((uid,))
+            for node in self.room.homes(uid):
+                tenants[node] = tenants[node] | alone if node in tenants else alone
+        # Most nodes gain nothing even if all go, and the others fall into a few kinds.
+        alike: dict[frozenset[str], list[str]] = {}
+        for node in filter(self.room.suitable(shape.placement), tenants):
+            if self._slots_without(node, shape, tenants[node]):
+                alike.setdefault(tenants[node], []).append(node)
+
+        def gain(group: Sequence[Workload]) -> int:
             uids = {w.uid for w in group}
-            touched = {name for uid in uids for name in self.room.homes(uid)}
-            gain = sum(self.room.slots(name, shape, uids) for name in filter(suits, touched))
-            may_win = gain not in best or cost(group)[0] <= cost(best[gain])[0]
-            if may_win and self._left_after(group):
-                best[gain] = min(best.get(gain, group), group, key=lambda found: self._rank(found, 1))
-        return [(group, gain) for gain, group in best.items()]
+            going = ((nodes, gone) for there, nodes in alike.items() if (gone := there & uids))
+            return sum(self._slots_without(node, shape, gone) for nodes, gone in going for node in nodes)
+
+        return gain
+
+    def _slots_without(self, node: str, shape: fit.Shape, uids: frozenset[str]) -> int:
+        if uids not in (known := self._slots.setdefault(node, {})):
+            known[uids] = slots_without(self.room, node, shape, uids)
+        return known[uids]
 
     def _free_quota(self) -> bool:
-        queue, usage = self.trial.queue, self.trial.usage
-        for borrower in () if self.ledger.fits(queue, usage) else self.trial.candidates():
-            short = [what for what, amount in usage.items() if not self.ledger.fits(queue, {what: amount})]
+        trial, spent = self.trial, set[Hashable]()
+
+        def lacking() -> set[FlavorResource]:
+            return {what for what, amount in trial.usage.items() if not self.ledger.fits(trial.queue, {what: amount})}
+
+        short = lacking()
+        for member in trial.members():
             if not short:
                 break
-            if any(what in borrower.usage for what in short) and (left := self._left_after([borrower])):
-                self._take([borrower], left)
-        return self.ledger.fits(queue, usage)
+            if short.isdisjoint(member.usage) or (kind := (member.queue, *member.usage.items())) in spent:
+                continue
+            if trial.is_candidate(member) and not self.ledger.lacks(member):
+                if left := self.excess.after([member]):
+                    self._take([trial.view.workloads[member.uid]], left)
+                    short = lacking()
+                else:
+                    spent.add(kind)
+        return not short
+
+
+class _Offer(NamedTuple):
+    rank: tuple[float, ...]
+    group: Sequence[Workload]
+    pods: int
+
+
+class _Offers:
+    """The best offer of each node that is being compared, and the nodes that have changed since they made one."""
+
+    def __init__(self) -> None:
+        self._offers: dict[str, _Offer] = {}
+        self._ranks: list[tuple[tuple[float, ...], str]] = []
+        self._aside: dict[str, float] = {}
+        self._loads: list[tuple[float, str]] = []
+
+    def __len__(self) -> int:
+        return len(self._offers)
+
+    def put(self, node: str, offer: _Offer | None) -> None:
+        self._offers.pop(node, None)
+        if offer:
+            self._offers[node] = offer
+            heapq.heappush(self._ranks, (offer.rank, node))
+
+    def best(self) -> tuple[str, _Offer]:
+        while True:
+            rank, node = self._ranks[0]
+            if (offer := self._offers.get(node)) and offer.rank == rank:
+                return node, offer
+            heapq.heappop(self._ranks)
+
+    def put_aside(self, node: str, load: float) -> None:
+        self._offers.pop(node, None)
+        self._aside[node] = load
+        heapq.heappush(self._loads, (load, node))
+
+    def next_aside(self) -> str | None:
+        """The one with the least load."""
+        while self._loads:
+            load, node = heapq.heappop(self._loads)
+            if self._aside.get(node) == load:
+                del self._aside[node]
+                return node
+        return None
+
+    def taken_up(self, count: int) -> Iterator[str]:
+        return itertools.islice(iter(self.next_aside, None), count)
 
 
 class _Backtracking:
@@ -145,6 +288,7 @@ class _Backtracking:
     def __init__(self, trial: Trial, best: Parking | None) -> None:
         self.trial, self.best = trial, best
         self.candidates = list(itertools.islice(trial.candidates(), BACKTRACK_CANDIDATES))
+        self.homes = {borrower.uid: sorted(trial.room.homes(borrower.uid)) for borrower in self.candidates}
         self.steps_left = BACKTRACK_STEPS
         self.tried: set[frozenset[str]] = set()
         self.groups: dict[object, list[tuple[Workload, ...]]] = {}
@@ -160,7 +304,7 @@ class _Backtracking:
             self.best = min(filter(None, (self.best, found)), key=lambda plan: trial.price(plan.borrowers))
             return
         steps = sorted(self._steps(chosen), key=cost)
-        self.steps_left -= len(steps)
+        self.steps_left -= len(steps) + trial.pods // 8
         for more in steps:
             group = chosen + more
             if self.steps_left < 0 or (self.best and cost(group)[0] >= cost(self.best.borrowers)[0]):
@@ -175,8 +319,9 @@ class _Backtracking:
         others = [borrower for borrower in self.candidates if borrower.uid not in uids]
         for number, shape in enumerate(trial.shapes):
             if left := room.seat(trial.claimant.uid, shape):
-                nodes = {node for borrower in others if left <= BACKTRACK_PODS for node in room.homes(borrower.uid)}
-                for node in sorted(filter(room.suitable(shape.placement), nodes)):
+                homes = (node for borrower in others for node in self.homes[borrower.uid])
+                nodes = dict.fromkeys(filter(room.suitable(shape.placement), homes if left <= BACKTRACK_PODS else ()))
+                for node in sorted(itertools.islice(nodes, BACKTRACK_CANDIDATES)):
                     key = number, node, *room.tenancy(node).tenants, *room.tenancy(node).used.values()
                     if key not in self.groups:
                         self.groups[key] = list(_minimal(trial.groups_on(room, node, shape)))

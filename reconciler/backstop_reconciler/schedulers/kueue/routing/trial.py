@@ -1,7 +1,7 @@
 """Tries out sets of borrowers for one claimant. Both searches for room are built on it."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from backstop_reconciler.model import Workload
@@ -10,10 +10,15 @@ from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue.quota import forecast
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers, Excess
+from backstop_reconciler.schedulers.kueue.routing.failures import is_large
 from backstop_reconciler.schedulers.kueue.view import View
 
 EXHAUSTIVE_UP_TO = 8
 """Borrowers on one node. With more, only the cheapest one, the cheapest two, and so on are tried."""
+GROUPS_KEPT = 9
+"""In a large cluster, only this many sets of one node's borrowers are tried, the cheapest."""
+TRIM_WORK = 10_000
+"""Sparing needless borrowers stops once its checks have placed this many pods and borrowers. One check is the rule."""
 
 Price = tuple[float, bool, float, float]
 """GPUs lost, then whether a queue ends below its nominal quota, then priority, then running time."""
@@ -25,6 +30,17 @@ class Parking:
     """The smallest first, so that each is still a borrower if we die after parking only some."""
     verdict: Verdict
     """Kueue's, once they have gone."""
+
+
+def slots_without(room: fit.Room, node: str, shape: fit.Shape, tenants: Collection[str]) -> int:
+    """As `Room.slots`, but quick where these tenants of the node leave too few devices, as most do."""
+    held, used = room.tenancy(node).tenants, room.tenancy(node).used
+    for name, amount in shape.requests.items():
+        if "/" in name:
+            freed = sum([held[uid].get(name, 0) for uid in tenants])
+            if amount and room.nodes[node].allocatable.get(name, 0) - used.get(name, 0) + freed < amount:
+                return 0
+    return room.slots(node, shape, tenants)
 
 
 class Trial:
@@ -44,23 +60,75 @@ class Trial:
         self.borrowers, self._eligible, self.usage = borrowers, eligible, aim.usage
         self.shapes = fit.gang(claimant, aim.flavors, view.flavors)
         self.excess = Excess(view, ledger, queue, aim.usage)
+        self.pods = sum(shape.count for shape in self.shapes)
+        self._borrows: dict[Hashable, bool] = {}
+        """By queue and size: whether such a job is a borrower when it is chosen first."""
+        rules = borrowers.rules(claimant, queue)
+        self._rules = {q.name: rules[q.name] for q in borrowers.queues(self.excess.ledger) if q.name in rules}
+        seated = room.fork()
+        self.unseated = [seated.seat(claimant.uid, shape) for shape in self.shapes]
+        """For each shape, how many pods do not fit as things are."""
+
+    def question(self) -> Hashable:
+        """Claimants for which this is equal can have the same nodes cleared."""
+        rules, claimant = set(self._rules.values()), self.claimant
+        return (
+            tuple((tuple(shape.requests.items()), shape.placement) for shape in self.shapes),
+            tuple(self.unseated),
+            frozenset(self.usage),
+            len(self.room.nodes),
+            tuple(self._rules.items()),
+            (self.queue.name, *self.usage.values()) if self.queue.name in self._rules else self.queue.spec.cohort,
+            claimant.priority if rules != {"Any"} else None,
+            claimant.created if "LowerOrNewerEqualPriority" in rules else None,
+        )
+
+    def members(self) -> Iterator[Workload]:
+        """The jobs of the borrowing queues that it may take from, the smallest first. Not all are candidates."""
+        return self.borrowers.in_order(self.excess.ledger, self._rules)
+
+    def is_candidate(self, member: Workload) -> bool:
+        if member.queue not in self._rules:
+            return False
+        if (kind := (member.queue, *member.usage.items())) not in self._borrows:
+            self._borrows[kind] = bool(self.excess.after([member]))
+        return self._borrows[kind] and self._eligible(member.uid)
 
     def candidates(self) -> Iterator[Workload]:
-        found = (
-            self.view.workloads[w.uid] for w in self.borrowers.in_order(self.excess.ledger) if self._eligible(w.uid)
-        )
-        return (borrower for borrower in found if self.excess.after([borrower]))
+        return (self.view.workloads[member.uid] for member in self.members() if self.is_candidate(member))
+
+    def might_clear(self, room: fit.Room, node: str, shape: fit.Shape) -> bool:
+        """A quick test that rules out most nodes in a search that will fail."""
+        known = self.view.index.workloads
+        going = {uid for uid in room.tenancy(node).tenants if uid in known and known[uid].queue in self._rules}
+        return bool(going and room.slots(node, shape, going))
 
     def groups_on(self, room: fit.Room, node: str, shape: fit.Shape) -> Iterator[tuple[Workload, ...]]:
-        """The sets of this node's borrowers that make room there for one more such pod."""
-        tenants = filter(self._eligible, room.tenancy(node).tenants)
-        here = sorted((self.view.workloads[uid] for uid in tenants), key=self.borrowers.order)
-        if not (here and room.slots(node, shape, {w.uid for w in here})):
+        """The sets of this node's borrowers that make room there for one more such pod, the smallest first.
+
+        Of borrowers that differ only in running time, a set has those that have run least.
+        """
+        held, large = room.tenancy(node).tenants, is_large(self.view)
+        tenants = filter(None, map(self.view.workloads.get, held))
+        here = sorted(filter(self.is_candidate, tenants), key=self.borrowers.order)
+        uids = tuple(w.uid for w in here)
+        if not (here and room.slots(node, shape, uids)):
             return
-        for size in range(1, len(here) + 1):
-            for group in itertools.combinations(here, size) if len(here) <= EXHAUSTIVE_UP_TO else [tuple(here[:size])]:
-                if room.slots(node, shape, {w.uid for w in group}):
-                    yield group
+        if len(here) > EXHAUSTIVE_UP_TO:
+            yield from (tuple(here[:size]) for size in range(1, len(here) + 1) if room.slots(node, shape, uids[:size]))
+            return
+        groups, last_of_kind = [uids], dict[Hashable, str]()
+        gpus = {w.uid: self.borrowers.order(w)[0][0] for w in here}
+        for w, uid in zip(reversed(here), reversed(uids), strict=True):
+            alone = len(self.view.pods_of[uid]) == 1
+            kind = (w.queue, w.priority, *w.usage.items(), *held[uid].items()) if alone else uid
+            dearer, last_of_kind[kind] = last_of_kind.get(kind), uid
+            fewer = [tuple(other for other in group if other != uid) for group in groups if dearer not in group]
+            groups += [group for group in fewer if group and slots_without(room, node, shape, group)]
+            if large and len(groups) > GROUPS_KEPT:
+                groups = sorted(groups, key=lambda group: sum(map(gpus.__getitem__, group)))[:GROUPS_KEPT]
+        for places in sorted(([*map(uids.index, group)] for group in groups), key=lambda found: (len(found), found)):
+            yield tuple(here[place] for place in places)
 
     def missing_gpus(self) -> int:
         """The GPUs that it needs beyond all that are free. No plan can cost less."""
@@ -93,8 +161,47 @@ class Trial:
 
     def trimmed(self, group: Sequence[Workload]) -> Parking | None:
         """As `check`, but spares each borrower that the others make needless, the dearest first."""
-        result = self.check(group)
-        for borrower in sorted(group, key=self.borrowers.order, reverse=True):
-            if result and (smaller := self.check([w for w in result.borrowers if w is not borrower])):
+        result, left = self.check(group), sorted(group, key=self.borrowers.order, reverse=True)
+        checks, batch = max(4, TRIM_WORK // (len(group) + self.pods or 1)), len(group)
+        while result and checks and (guess := self._seem_needless(result.borrowers, left)[:batch]):
+            checks, spared = checks - 1, {w.uid for w in guess}
+            if smaller := self.check([w for w in result.borrowers if w.uid not in spared]):
                 result = smaller
+            if smaller or len(guess) == 1:
+                left = left[left.index(guess[-1]) + 1 :]
+            batch = 2 * len(guess) if smaller else max(1, len(guess) // 2)
         return result
+
+    def _seem_needless(self, group: Sequence[Workload], among: Sequence[Workload]) -> list[Workload]:
+        """Those that can stay, one after the other, going by quota and by a count of the places on each node."""
+        room, ledger, going = self.room, self.ledger.fork(), {w.uid for w in group}
+        for borrower in group:
+            ledger.remove(borrower)
+        homes = {uid: room.homes(uid) for uid in going}
+        shapes = {(*shape.requests.items(), shape.placement): shape for shape in self.shapes}
+        suits = {kind: room.suitable(shape.placement) for kind, shape in shapes.items()}
+
+        def places(nodes: Collection[str], without: Set[str]) -> Counter[Hashable]:
+            found: Counter[Hashable] = Counter()
+            for kind, shape in shapes.items():
+                for node in filter(suits[kind], nodes):
+                    found[kind] += slots_without(
+                        room, node, shape, [t for t in room.tenancy(node).tenants if t in without]
+                    )
+            return found
+
+        touched = frozenset[str]().union(*homes.values())
+        to_spare, found = places(touched, going) - places(touched, frozenset()), []
+        for shape, count in zip(self.shapes, self.unseated, strict=True):
+            to_spare -= Counter({(*shape.requests.items(), shape.placement): count})
+        for borrower in among:
+            uid, before = borrower.uid, places(homes[borrower.uid], going)
+            going.remove(uid)
+            ledger.restore(borrower)
+            if ledger.fits(self.queue, self.usage) and (lost := before - places(homes[uid], going)) <= to_spare:
+                to_spare -= lost
+                found.append(borrower)
+            else:
+                going.add(uid)
+                ledger.remove(borrower)
+        return found
