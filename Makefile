@@ -9,7 +9,7 @@ OLD_KUEUE := 0.17.8
 PYTEST := $(BIN)/pytest -q --numprocesses=2 --shuffle="$(SHUFFLE)"
 BY_FILE := --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo tools check test test-versions test-operators soak lint bench manifests docs proto proto-check lock
+.PHONY: setup demo tools check test test-versions test-operators soak soak-backlog lint bench manifests docs proto proto-check lock
 
 setup: .venv/.ready
 
@@ -47,6 +47,10 @@ test-versions: setup
 # Generated clusters: CLUSTERS through the planner alone, then REAL on real Kueue, counting up from SEED.
 soak: setup
 	$(BIN)/python -m tests.generated.soak --clusters=$(or $(CLUSTERS),5000) --real=$(or $(REAL),50) --seed=$(or $(SEED),0)
+
+# RECOVERIES on each Kueue version while new borrowers arrive, half of them with every core kept busy.
+soak-backlog: setup
+	$(BIN)/python -m tests.e2e.backlog --recoveries=$(or $(RECOVERIES),50)
 
 test-operators: setup
 	$(BIN)/pytest -q tests/operators

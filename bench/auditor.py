@@ -61,11 +61,11 @@ class Auditor:
         evicted = (condition(new, "Evicted") or {}).get("reason") if not condition(old, "Evicted") else None
         if job in self._untouchable and old["spec"]["active"] != new["spec"]["active"]:
             yield "4, 7: it was not ours to touch"
-        if stopped and recovery.get("phase") == "requeuing":
+        if (stopped and recovery.get("phase") == "requeuing") or evicted == "NodeFailures":
             yield from self._requeue(new["metadata"]["uid"], recovery)
         if job in self._guaranteed and (evicted == "Preempted" or (stopped and recovery.get("phase") == "parked")):
             yield "2: a guaranteed job made room for another"
-        if job in self._guaranteed and stopped and job not in excused:
+        if job in self._guaranteed and (stopped or evicted == "NodeFailures") and job not in excused:
             yield "2: a healthy job was requeued"
         if names.HOLD_LABEL in new["metadata"].get("labels", {}) and evicted == "Preempted":
             yield "3: a hold was preempted"

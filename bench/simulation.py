@@ -217,7 +217,9 @@ class Ours(Requeue):
                 if isinstance(action, actions.Advance) and action.active is False and action.workload.queue:
                     self.tally["parked"] += bool(action.recovery.parked_for)
                     self.stop(action.workload.uid, action.recovery.parked_for)
-            # Kueue wakes the backlog a second after quota is freed, and by then we have reactivated the job.
+                elif isinstance(action, actions.Evict):
+                    self.stop(action.workload.uid)
+            # Kueue wakes the backlog a second after quota is freed, and by then the job has competed for it.
             self.turn(backlog=not plan.actions)
             if not plan.actions:
                 if not self.idle_gpus()[0]:

@@ -24,6 +24,8 @@ class Write(NamedTuple):
     subresource: str = ""
     content_type: str = MERGE
     """Of a PATCH."""
+    manager: str = ""
+    """A field manager of its own. An apply withdraws whatever the same manager applied before."""
 
     @property
     def path(self) -> str:

@@ -102,9 +102,10 @@ class ReconcilerMetrics(Metrics):
                 if new != (old := action.before.restarts.get(key)):
                     self._advanced(old, new, evicts=new.is_requeuing)
         elif isinstance(action, actions.Advance):
-            self._advanced(
-                action.workload.recovery, action.recovery, action.active is False and action.workload.admitted
-            )
+            before = action.workload.recovery
+            # Falling back to deactivation is not a second eviction.
+            again = action.workload.in_recovery and bool(before and 0 < before.evicts == action.workload.reserved_at)
+            self._advanced(before, action.recovery, action.disrupts and action.workload.admitted and not again)
             self._evictions.labels("preempted").inc(action.preempts)
 
     def _advanced(self, old: Recovery | None, new: Recovery, evicts: bool) -> None:

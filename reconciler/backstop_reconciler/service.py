@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import resource
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +20,11 @@ from backstop_core.settings_file import CONFIGMAP, LiveSettings
 from backstop_reconciler.cluster.applier import Applier
 from backstop_reconciler.cluster.cache import Cache
 from backstop_reconciler.cluster.election import Elector
+from backstop_reconciler.cluster.prober import Prober
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.snapshot import Snapshot
-from backstop_reconciler.planning import planner
+from backstop_reconciler.planning import observing, planner
 from backstop_reconciler.server import HealthServer
 from backstop_reconciler.trust import certificates
 from backstop_reconciler.trust.keeper import Keeper
@@ -34,6 +36,8 @@ REST_FACTOR = 10
 """Ordinary changes wait this many times the last plan's cost, which bounds the CPU on a busy cluster."""
 FULL_COLLECTION_EVERY = 200
 """For the garbage collector; Python's default is 10. A full collection takes 0.2 s at 5,000 nodes."""
+SWITCH_SECONDS = 0.001
+"""How long the planner's thread may keep the event loop waiting after each of its system calls. Python's is 5 ms."""
 SETTINGS_REF = Ref("v1", "ConfigMap", names.NAMESPACE, CONFIGMAP, "")
 
 log = structlog.get_logger()
@@ -72,6 +76,7 @@ class Reconciler:
             # The cache has no reference cycles, and collecting garbage in it would stall a recovery noticeably.
             gc.freeze()
             gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
+            sys.setswitchinterval(SWITCH_SECONDS)
             self._started = True
             log.info("ready")
             tasks.create_task(self._stand_by())
@@ -96,13 +101,14 @@ class Reconciler:
     async def _lead(self) -> None:
         events = EventWriter(self._leader_kube, names.RECONCILER, lambda n: self._metrics.events.labels(n.reason).inc())
         applier = Applier(self._leader_kube, self._cache, events, self._metrics)
+        prober = Prober(self._leader_kube, self._cache, events, self._wake)
         async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
             stack.callback(applier.cancel)
-            for work in (events.run(), self._keeper.run(), self._serve()):
+            for work in (events.run(), prober.run(), self._keeper.run(), self._serve()):
                 tasks.create_task(work)
             while True:
                 # A plan from a stale view could evict the wrong job, so a broken watch stops all planning.
-                cost, needs_timer = await self._step(applier, events) if self._cache.synced else (0, False)
+                cost, needs_timer = await self._step(applier, prober, events) if self._cache.synced else (0, False)
                 await wait_for_event(self._urgent, cost * REST_FACTOR)
                 await wait_for_event(self._changed, TICK_SECONDS if needs_timer else IDLE_SECONDS)
                 self._urgent.clear()
@@ -114,11 +120,18 @@ class Reconciler:
             log.info("serving agents")
             await asyncio.Future()
 
-    async def _step(self, applier: Applier, events: EventWriter) -> tuple[float, bool]:
-        started = time.monotonic()
-        snapshot = self._cache.snapshot()
-        self._plan = plan = planner.plan(snapshot, self._settings.current, time.time(), self._planning_failed)
+    async def _step(self, applier: Applier, prober: Prober, events: EventWriter) -> tuple[float, bool]:
+        started, settings, lifted = time.monotonic(), self._settings.current, self._cache.fences_lifted
+        # In a thread, so that the lease and the streams are served however long a plan takes.
+        with self._cache.frozen():
+            snapshot = self._cache.snapshot(settings.recovery.scheduler_lag)
+            plan = await asyncio.to_thread(planner.plan, snapshot, settings, time.time(), self._planning_failed)
         self._metrics.planning.observe(cost := time.monotonic() - started)
+        if not self._cache.synced or lifted != self._cache.fences_lifted or settings is not self._settings.current:
+            # The plan's reasons to evict may have ended while it was made.
+            plan = observing.without_disruption(plan)
+        self._plan = plan
+        prober.ask(plan.probe)
         if plan.actions:
             log.info("planned", seconds=round(cost, 3), actions=len(plan.actions))
         self._server.grant(plan.grants)

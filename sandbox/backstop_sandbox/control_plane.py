@@ -82,8 +82,8 @@ class ControlPlane:
         await self.start_controllers()
         await self.start_scheduler()
 
-    async def start_scheduler(self) -> None:
-        await self._run_client("kube-scheduler")
+    async def start_scheduler(self, kubeconfig: Path | None = None) -> None:
+        await self._run_client("kube-scheduler", f"--kubeconfig={kubeconfig or self.kubeconfig}")
 
     async def start_controllers(self) -> None:
         await self._run_client("kube-controller-manager", "--controllers=*,-serviceaccount-token")

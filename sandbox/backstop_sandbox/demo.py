@@ -63,7 +63,7 @@ class _Story:
             self._box.fail(node, FAILED_GPU, XID),
             self._when(seen.fenced, lambda: f"The agent fences {node} with the taint {names.TAINT}"),
             self._when(seen.held, lambda: f"The reconciler holds the quota of {sum(seen.held().values())} lost GPUs"),
-            self._when(lambda: (GANG, "Deactivated") in seen.evictions, lambda: f"It requeues {GANG}"),
+            self._when(lambda: (GANG, "NodeFailures") in seen.evictions, lambda: f"It requeues {GANG}"),
             self._when(preempted, lambda: f"Kueue preempts {', '.join(preempted())}"),
             self._when(
                 lambda: len(seen.nodes_of(GANG)) == 2 and node not in seen.nodes_of(GANG),

@@ -22,6 +22,9 @@ class ApiProxy:
         self._streams: set[aiohttp.ClientResponse] = set()
         self._last_words = b""
         self.refuses: Callable[[web.Request], bool] = lambda request: False
+        self.headers: dict[str, str] = {}
+        """Added to each request. Go's client sends no credentials over plain HTTP."""
+        self.rewrites: Callable[[bytes], bytes] = lambda body: body
         self.wrote: Callable[[web.Request], Awaitable[None]] | None = None
         """Called when a write has succeeded, before the client learns of it."""
 
@@ -40,16 +43,17 @@ class ApiProxy:
             stream.close()
 
     async def forward(self, request: web.Request) -> web.StreamResponse:
-        body = await request.read()
+        body = self.rewrites(await request.read())
         if self.refuses(request):
             return web.Response(status=503, text="cut off")
-        headers = {name: request.headers[name] for name in FORWARDED if name in request.headers}
+        headers = {name: request.headers[name] for name in FORWARDED if name in request.headers} | self.headers
         url, reply = self._plane.server + request.raw_path, web.StreamResponse(status=502)
         with contextlib.suppress(aiohttp.ClientError, ConnectionError):
             async with self._session.request(request.method, url, data=body, headers=headers) as upstream:
                 if request.method != "GET" and upstream.ok and self.wrote:
                     await self.wrote(request)
                 reply.set_status(upstream.status)
+                reply.headers["Content-Type"] = upstream.headers.get("Content-Type", "application/json")
                 await reply.prepare(request)
                 chunk = b"\n"
                 if "watch" in request.query:

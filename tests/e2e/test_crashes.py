@@ -21,14 +21,16 @@ class Executioner:
         self._box, self._kubeconfig = box, proxy.kubeconfig(account)
         self._dead = asyncio.Event()
         self.allowed, self.then, self.deaths = float("inf"), float("inf"), []
+        self.refuses_evictions = False
         proxy.refuses, proxy.wrote = self._refuses, self._wrote
 
     @staticmethod
     def _counts(request):
-        return request.method != "GET" and ("kueue" in request.path or "/pods/" in request.path)
+        return request.method != "GET" and ("kueue" in request.path or "/default/pods/" in request.path)
 
     def _refuses(self, request):
-        return self._counts(request) and self.allowed <= 0
+        evicts = request.query.get("fieldManager") == "gpu-backstop-evicted"
+        return (evicts and self.refuses_evictions) or (self._counts(request) and self.allowed <= 0)
 
     async def _wrote(self, request):
         if self._counts(request):
@@ -70,8 +72,10 @@ async def recovers(world):
     await world.finish()
 
 
-async def test_killed_after_each_write_of_a_recovery_with_parking_in_turn(world, executioner):
-    settings = {"recovery": {"maxRequeuesPerHour": 99}}
+@pytest.mark.parametrize("path", ["NodeFailures", "Deactivated"], ids=["eviction", "fallback"])
+async def test_killed_after_each_write_of_a_recovery_with_parking_in_turn(world, executioner, path):
+    executioner.refuses_evictions = path == "Deactivated"
+    settings = {"recovery": {"maxRequeuesPerHour": 99, "deactivateAfter": "1h" if path == "NodeFailures" else "100ms"}}
     await world.start(*queue("standard", 32, cpu=0), *BORROWING, settings=settings)
     await world.run(job("gang", "standard", pods=2))
     await world.run(*(prioritised(job(f"b{i}", "besteffort"), i) for i in (1, 2)))
@@ -87,12 +91,19 @@ async def test_killed_after_each_write_of_a_recovery_with_parking_in_turn(world,
             break
 
     kinds = {(death.split()[0], "earmark" in death, death.endswith("/status")) for death in executioner.deaths}
-    assert {("POST", False, False), ("PATCH", True, True), ("PATCH", False, False), ("DELETE", True, False)} <= kinds
-    assert len(executioner.deaths) >= 10
+    assert {("POST", False, False), ("PATCH", False, True), ("PATCH", False, False)} <= kinds
+    assert ({("PATCH", True, True), ("DELETE", True, False)} <= kinds) == (path == "Deactivated")
+    assert len(executioner.deaths) >= (11 if path == "Deactivated" else 7)
+    assert {why for name, why in world.seen.evictions if name == "gang"} == {path}
 
 
 async def test_killed_after_every_write_of_one_recovery_through_a_cohort(world, executioner):
-    await world.start(cohort("team", 32, 256, parentName="all"), *queue("standard", 0, 0, cohort="team"), *BORROWING)
+    await world.start(
+        cohort("team", 32, 256, parentName="all"),
+        *queue("standard", 0, 0, cohort="team"),
+        *BORROWING,
+        settings={"recovery": {"deactivateAfter": "1h"}},
+    )
     await world.run(job("gang", "standard", pods=2))
     await world.run(job("b1", "besteffort"), job("b2", "besteffort"))
     executioner.allowed = executioner.then = 1

@@ -12,4 +12,4 @@ async def test_faults_and_repairs_under_every_upset(world):
             await run.fault(upset)
         assert await run.end() == []
     assert run.tally["faults"] == 6
-    assert {"gang", "solo"} & {*world.evicted("Deactivated")}
+    assert {"gang", "solo"} & {*world.evicted("NodeFailures")}

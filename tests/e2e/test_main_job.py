@@ -33,7 +33,7 @@ async def test_kueue_reclaims_and_repair_undoes_it(world):
     assert "Xid 79" in await world.told(node, "GPUFailed")
     assert f"GPU 0000:1a:00 on node {node} failed" in await world.told("gang", "Requeued")
     assert world.seen.held() == {"standard": 8}
-    assert world.evicted("Deactivated") == ["gang"]
+    assert world.evicted("NodeFailures") == ["gang"]
     [borrower] = world.evicted("Preempted")
 
     await world.finish(reboot=True)
@@ -50,7 +50,7 @@ async def test_control_without_holds_the_pod_stays_pending(world):
     await world.told("gang", "Stranded")
     assert condition(world.seen.workload("gang"), "Admitted")
     assert len(world.seen.pods("gang")) == len(world.seen.pods("gang", "Pending")) == 1
-    assert world.seen.evictions == [("gang", "Deactivated")]
+    assert world.seen.evictions == [("gang", "NodeFailures")]
     assert not world.seen.holds()
     await world.finish()
 
@@ -62,7 +62,7 @@ async def test_two_guaranteed_queues_one_idle(world):
     await world.runs("gang", 2)
     assert world.seen.held() == {"idle": 8}
     assert len(world.evicted("Preempted")) == 1
-    assert world.evicted("Deactivated") == ["gang"]
+    assert world.evicted("NodeFailures") == ["gang"]
     await world.finish()
 
 
@@ -84,7 +84,7 @@ async def test_topology_aware_flavor_gets_no_hold(world):
     await world.fail_under("gang")
     await world.runs("gang", 2)
     assert len(world.evicted("Preempted")) == 1
-    assert world.evicted("Deactivated") == ["gang"]
+    assert world.evicted("NodeFailures") == ["gang"]
     await world.finish()
     assert not await world.events("Held")
 
@@ -151,7 +151,7 @@ async def check_50_and_42(world):
     await world.until("borrowers to be down to 42", lambda: gpus_of_borrowers(world) == 42)
     assert len(world.seen.pods("small")) == 1
     assert world.seen.held() == {"standard": 8}
-    assert world.evicted("Deactivated") == ["gang"]
+    assert world.evicted("NodeFailures") == ["gang"]
     assert len(world.evicted("Preempted")) == 1
     await world.finish()
     await world.until("borrowers to have 50 again", lambda: gpus_of_borrowers(world) == 50)

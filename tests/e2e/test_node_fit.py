@@ -75,5 +75,5 @@ async def test_a_recovery_waits_for_terminating_pods(world):
 
     await world.until("the wait", lambda: "terminating" in str(world.seen.workload("gang")["status"]))
     await world.runs("gang", 2)
-    assert (len(world.evicted("Preempted")), world.evicted("Deactivated")) == (1, ["gang"])
+    assert (len(world.evicted("Preempted")), world.evicted("NodeFailures")) == (1, ["gang"])
     await world.finish()

@@ -37,7 +37,7 @@ async def test_the_other_replica_finishes_a_dead_leaders_recovery(world, standby
     assert (await world.box.measure("leader"), await world.box.measure("leader", "standby")) == (1, 0)
 
     await world.fail_under("gang")
-    await world.until("the parking", lambda: world.inactive() == ["b1", "gang"])
+    await world.until("the parking", lambda: world.evicted() == ["b1", "gang"])
     await world.box.processes.stop("reconciler")
 
     await world.told("gang", "Recovered")
@@ -152,7 +152,7 @@ async def test_the_plain_manifests_and_the_charts_options_are_accepted(world):
 
 async def test_an_uninstall_in_the_middle_of_a_recovery_leaves_nothing(world):
     team = cohort("team", 32, 0, parentName="all"), *queue("standard", 0, 0, cohort="team")
-    await needs_parking(world, *team, grace=3)
+    await needs_parking(world, *team, grace=3, settings={"recovery": {"requeueBy": "deactivation"}})
     await world.apply(job("theirs", "besteffort"))
     await world.waits("theirs")
     await world.kube.patch(manifests.path_of(world.seen.workload("theirs")), {"spec": {"active": False}})

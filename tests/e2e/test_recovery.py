@@ -56,7 +56,7 @@ class Scenario:
         await self.world.runs("gang", 2)
         await self.world.until(f"holds of {held}", lambda: self.world.seen.held() == held)
         assert len(self.evicted("Preempted")) == 1
-        assert self.evicted("Deactivated") == ["gang"]
+        assert self.evicted("NodeFailures") == ["gang"]
         await self.world.finish()
 
 
@@ -205,7 +205,7 @@ async def test_quota_on_a_cohort(scene, world):
     assert amount == 8
     assert (await world.kube.get(manifests.path(KUEUE, "ClusterQueue", name=ours)))["spec"]["cohortName"] == "team"
     assert len(scene.evicted("Preempted")) == 1
-    assert scene.evicted("Deactivated") == ["gang"]
+    assert scene.evicted("NodeFailures") == ["gang"]
     await world.finish()
 
 

@@ -24,7 +24,7 @@ async def test_observe_mode_only_tells_until_it_is_turned_off(world):
 
     node = await world.fail_under("gang")
 
-    assert "Kueue will preempt" in await world.told("gang", "WouldRequeue")
+    assert "Kueue is expected to preempt" in await world.told("gang", "WouldRequeue")
     assert "hold 8 nvidia.com/gpu" in await world.told("standard", "WouldHold")
     assert "not fenced" in await world.told(node, "GPUFailed")
     assert not any((world.seen.fenced(), world.seen.holds(), world.evicted(), world.recovery("gang")))
@@ -204,16 +204,7 @@ async def test_a_job_that_a_lagging_scheduler_sends_back_to_the_fenced_node_is_r
 
 
 async def test_a_hold_shrinks_in_place_and_passes_admission_checks(world):
-    check = kueue_object("AdmissionCheck", "theirs", {"controllerName": "example.com/theirs"})
-    await world.apply(check)
-    active = {
-        "type": "Active",
-        "status": "True",
-        "reason": "A",
-        "message": "",
-        "lastTransitionTime": "2025-01-01T00:00:00Z",
-    }
-    await world.kube.patch(f"{manifests.path_of(check)}/status", {"status": {"conditions": [active]}})
+    await world.activate_check(kueue_object("AdmissionCheck", "theirs", {"controllerName": "example.com/theirs"}))
     checked = queue("standard", 32, admissionChecksStrategy={"admissionChecks": [{"name": "theirs"}]})
     await world.start(*checked, agents=False, settings={"recovery": {"withdrawnFor": "1s"}})
     machine = world.box.machines["gpu-0"]

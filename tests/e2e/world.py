@@ -129,6 +129,12 @@ class World:
     async def measures(self, series, value, process="reconciler"):
         return await self.box.measure(series, process) == value
 
+    async def activate_check(self, check):
+        """As the controller of someone else's AdmissionCheck does."""
+        await self.apply(check)
+        active = {"type": "Active", "status": "True", "reason": "A", "message": "", "lastTransitionTime": timestamp(0)}
+        await self.kube.patch(f"{manifests.path_of(check)}/status", {"status": {"conditions": [active]}})
+
     async def cordon(self, node):
         self._cordoned.add(node)
         await self.kube.patch(f"/api/v1/nodes/{node}", {"spec": {"unschedulable": True}})

@@ -60,7 +60,8 @@ class Simulation:
     def _note_stop(self, claimant, victim):
         if claimant not in self.stopped_in:
             now, workloads = self.state(), self.cluster.workloads
-            others = (job for job in now.jobs if workloads[job.name].active or workloads[job.name].parked)
+            moving = {uid for uid, w in workloads.items() if w.awaits_eviction} | {*self.cluster.stopped}
+            others = (job for job in now.jobs if job.name not in moving or workloads[job.name].parked)
             self.stopped_in[claimant] = now._replace(jobs=tuple(others))
         self.stopped_for[claimant].append(victim)
 
@@ -81,7 +82,7 @@ class Simulation:
                 return admitted
             for victim in verdict.victims:
                 self._note_stop(workload.uid, victim.uid)
-                cluster.evict(victim.uid)
+                cluster.evict(victim.uid, by=workload.uid)
             self._admit(workload.uid)
             admitted = True
             # Victims take time to stop, and the reconciler plans meanwhile.
@@ -97,7 +98,7 @@ class Simulation:
             for action in planned:
                 if isinstance(action, actions.Advance) and action.active is False and action.recovery.parked_for:
                     self._note_stop(action.recovery.parked_for, action.workload.uid)
-            self.cluster.evict_inactive()
+            self.cluster.evict_stopped()
             self._schedule()
         raise AssertionError(f"the planner never comes to rest: {planned}")
 

@@ -108,6 +108,7 @@ class Cluster:
         pod_set = dataclasses.replace(pod_set, flavors=dict.fromkeys(pod_set.charge, flavor), admitted_count=len(on))
         usage = {FlavorResource(flavor, resource): n * len(on) for resource, n in pod_set.charge.items()}
         changes = {"pod_sets": (pod_set,), "usage": usage, "reserved_at": at, "admitted": True, "evicted_at": None}
+        changes["preempted_for"] = ""
         self.edit(name, queue=workload.local_queue, **changes)
         for index, node in enumerate(on):
             pod = model.Pod("default", f"{name}-{index}", f"{name}-{index}@{at}", pod_set.requests, node, at, at)
@@ -121,7 +122,7 @@ class Cluster:
 
     def edit(self, name, **changes):
         before = self.workloads[name]
-        self.workloads[name] = dataclasses.replace(before, version=f"{before.version}+", **changes)
+        self.workloads[name] = dataclasses.replace(before, **{"version": f"{before.version}+", **changes})
 
     def edit_pod(self, name, **changes):
         self.pods[name] = dataclasses.replace(self.pods[name], **changes)
@@ -188,6 +189,11 @@ class Cluster:
                 self.snapshot = dataclasses.replace(self.snapshot, queues=queues)
             case actions.MarkPod(pod):
                 self.edit_pod(pod.name, marked=True)
+            case actions.Evict(workload, message):
+                assert self.workloads[workload.uid].running
+                self.edit(workload.uid, evicted_at=self.now, our_eviction=message)
+            case actions.Wake(workload):
+                self.edit(workload.uid, held_back=False, version=workload.version)
             case actions.Advance(workload, recovery, active, notices):
                 assert self.workloads[workload.uid].version == workload.version, "the resourceVersion would conflict"
                 recovery = stored.decode(stored.encode(recovery), stored.Recovery)
@@ -200,9 +206,11 @@ class Cluster:
             case _:
                 raise AssertionError(f"the test's cluster cannot apply {action}")
 
-    def evict(self, name, release=True):
-        """Kueue's part."""
-        self.edit(name, evicted_at=self.now)
+    def evict(self, name, release=True, by=""):
+        """Kueue's part. `by` is the job for which it preempts."""
+        before = self.workloads[name]
+        ours = before.our_eviction if before.active and before.evicted_at is not None else ""
+        self.edit(name, evicted_at=self.now, our_eviction=ours, preempted_for=by)
         if release:
             pod_sets = tuple(
                 dataclasses.replace(p, flavors={}, admitted_count=None) for p in self.workloads[name].pod_sets
@@ -211,14 +219,22 @@ class Cluster:
             for key in [key for key, pod in self.pods.items() if pod.workload == name]:
                 del self.pods[key]
 
-    def evict_inactive(self):
-        for name in self.inactive:
+    def evict_stopped(self):
+        for name in self.stopped:
             if self.workloads[name].queue:
                 self.evict(name)
 
     @property
     def inactive(self):
         return sorted(name for name, workload in self.workloads.items() if not workload.active)
+
+    @property
+    def stopped(self):
+        """The jobs that we have deactivated, or evicted by the condition. Kueue may not have acted yet."""
+        evicted = (
+            name for name, w in self.workloads.items() if w.our_eviction and w.evicted_at is not None and w.queue
+        )
+        return sorted({*self.inactive, *evicted})
 
     @property
     def held(self):

@@ -5,6 +5,7 @@ from tests.planning.build import GPU, Cluster
 
 QUEUES = (*queue("own", 32), *queue("lend", 0))
 CPU_BORROWER = (*queue("own", 32, cpu=0), *queue("lend", 0))
+DEACTIVATING = {"requeueBy": "deactivation"}
 
 
 def standard(*queues, **settings):

@@ -15,7 +15,7 @@ class TestAffected:
     def test_the_requeue_waits_for_the_hold(self):
         plan = failed().plan()
         assert [type(a) for steps in plan.holds for a in steps] == [actions.AddHold]
-        assert [(a.workload.uid, a.active) for steps in plan.after_holds for a in steps] == [("gang", False)]
+        assert [type(a) for steps in plan.after_holds for a in steps] == [actions.Advance, actions.Evict]
         assert plan.steps == ()
 
     @pytest.mark.parametrize(
@@ -27,13 +27,13 @@ class TestAffected:
         cluster = standard()
         cluster.fail("n0", "gang-0", **fault)
         cluster.step()
-        assert cluster.inactive == []
+        assert cluster.stopped == []
 
     def test_a_namesake_that_came_later_is_not_the_holder(self):
         cluster = failed()
         cluster.edit_pod("gang-0", created=NOW + 5, bound_at=NOW + 5)
         cluster.step(10)
-        assert cluster.inactive == []
+        assert cluster.stopped == []
 
     @pytest.mark.parametrize(("gpus", "crashed", "moved"), [(4, False, False), (4, True, True), (8, False, True)])
     @pytest.mark.parametrize("how", [{"certain": False}, {"named": False}])
@@ -51,7 +51,7 @@ class TestAffected:
         cluster.job("two", "own", ["n0"], gpus=2)
         cluster.fail("n0", "one-0", "two-0", kind="switch", fabric=True)
         cluster.step()
-        assert cluster.inactive == ["two"]
+        assert cluster.stopped == ["two"]
 
     def test_a_nic_moves_host_network_gangs_that_span_nodes(self):
         cluster = Cluster(*QUEUES)
@@ -64,7 +64,7 @@ class TestAffected:
             cluster.edit_pod(f"{name}-0", host_devices=host)
         cluster.fail("n0", kind="nic")
         cluster.step()
-        assert cluster.inactive == ["wide"]
+        assert cluster.stopped == ["wide"]
 
     def test_thousands_of_dead_pods_are_one_requeue(self):
         cluster = failed()
@@ -84,7 +84,7 @@ class TestAffected:
         cluster.edit_pod("gang-0", state="failed")
         cluster.fail("n0", "gang-0")
         cluster.step()
-        assert cluster.inactive == ([] if replaced else ["gang"])
+        assert cluster.stopped == ([] if replaced else ["gang"])
 
     def test_a_pod_that_was_replaced_long_ago_does_not_count_as_the_job_finishes(self):
         cluster = Cluster(*QUEUES)
@@ -97,7 +97,7 @@ class TestAffected:
         for name in ("gang-1", "new"):
             cluster.edit_pod(name, state="succeeded")
             cluster.step(3600)
-            assert cluster.inactive == []
+            assert cluster.stopped == []
 
     def test_a_recovered_job_is_not_requeued_for_the_old_fault(self):
         cluster = failed()
@@ -117,23 +117,23 @@ class TestAffected:
         cluster.edit_pod("gang-0", state="failed")
         cluster.edit("gang", finished="failed", queue="", usage={})
         cluster.step()
-        assert (cluster.inactive, list(cluster.told("gang"))) == ([], ["KilledByFault"])
+        assert (cluster.stopped, list(cluster.told("gang"))) == ([], ["KilledByFault"])
 
     def test_a_stranded_job_is_moved_only_after_a_while(self):
         cluster = standard()
         cluster.fail("n0")
         cluster.admit("gang", ["", "n1"])
         cluster.step(4)
-        assert cluster.inactive == []
+        assert cluster.stopped == []
         cluster.step(1)
-        assert cluster.inactive == ["gang"]
+        assert cluster.stopped == ["gang"]
 
     def test_a_pod_that_no_lost_node_would_take_is_not_our_affair(self):
         cluster = standard()
         cluster.job("picky", "own", [""], pod={"nodeSelector": {"zone": "moon"}})
         cluster.fail("n0")
         cluster.step(60)
-        assert (cluster.inactive, cluster.told("picky")) == ([], {})
+        assert (cluster.stopped, cluster.told("picky")) == ([], {})
 
 
 class TestAllocatable:
@@ -154,7 +154,7 @@ class TestAllocatable:
         cluster.step()
         cluster.node("n0", capacity=cluster.nodes["n0"].allocatable)
         cluster.step(600)
-        assert (cluster.inactive, cluster.held) == ([], {"own": 2})
+        assert (cluster.stopped, cluster.held) == ([], {"own": 2})
 
     @pytest.mark.parametrize(("gpus", "moved"), [(7, []), (8, ["job"])])
     def test_trust_moves_only_a_job_that_must_hold_the_gpu(self, gpus, moved):
@@ -163,7 +163,7 @@ class TestAllocatable:
         withdraw(cluster, "n0", 7)
         cluster.step()
         cluster.step(60)
-        assert cluster.inactive == moved
+        assert cluster.stopped == moved
 
     @pytest.mark.parametrize("change", [{"bound_at": NOW + 30, "troubled_at": NOW + 40}, {"troubled_at": NOW - 99}])
     def test_trouble_that_the_withdrawal_cannot_have_caused(self, change):
@@ -173,7 +173,7 @@ class TestAllocatable:
         withdraw(cluster, "n0", 7)
         cluster.step()
         cluster.step(60)
-        assert (cluster.inactive, cluster.held) == ([], {"own": 1})
+        assert (cluster.stopped, cluster.held) == ([], {"own": 1})
 
     @pytest.mark.parametrize(
         ("units", "left", "moved"),
@@ -191,7 +191,7 @@ class TestAllocatable:
         cluster.step()
         cluster.edit_pod("neighbour-0", troubled_at=NOW + 7200)
         cluster.step(7200)
-        assert cluster.inactive == moved
+        assert cluster.stopped == moved
 
     @pytest.mark.parametrize(
         ("now_has", "record", "lost"),
@@ -225,4 +225,4 @@ class TestAllocatable:
         cluster.deleted = []
         cluster.step(60)
         expected = ([], {"own": 2}) if state == "Cordoned" else (["job"], {"own": 8})
-        assert (cluster.inactive, cluster.held) == (expected if opted_in else ([], {}))
+        assert (cluster.stopped, cluster.held) == (expected if opted_in else ([], {}))

@@ -29,7 +29,7 @@ def halves(research_quota):
 def test_any_job_may_go_while_its_queue_still_borrows(quota, parked):
     cluster = halves(quota)
     cluster.step()
-    assert cluster.inactive == ["gang", *parked]
+    assert cluster.stopped == ["gang", *parked]
 
 
 def test_of_equal_plans_the_one_that_leaves_its_queue_at_nominal_is_chosen():
@@ -39,7 +39,7 @@ def test_of_equal_plans_the_one_that_leaves_its_queue_at_nominal_is_chosen():
     cluster.job("b", "plenty", ["n2"], priority=5)
     cluster.fail("n0", "gang-0")
     cluster.step()
-    assert cluster.inactive == ["b", "gang"]
+    assert cluster.stopped == ["b", "gang"]
 
 
 def test_a_queue_that_borrows_only_cpu_is_no_borrower():
@@ -48,7 +48,7 @@ def test_a_queue_that_borrows_only_cpu_is_no_borrower():
     cluster.job("other", "other", ["n1"])
     cluster.fail("n0", "gang-0")
     cluster.step()
-    assert cluster.inactive == ["gang"]
+    assert cluster.stopped == ["gang"]
 
 
 @pytest.mark.parametrize(("policy", "parked"), [(WITHIN, ["low1", "low2"]), ({}, [])])
@@ -60,7 +60,7 @@ def test_its_own_queues_borrowers_go_if_the_policy_within_the_queue_allows(polic
     cluster.edit("low4", ignored=True)
     cluster.fail("n0", "gang-0")
     cluster.step()
-    assert cluster.inactive == ["gang", *parked]
+    assert cluster.stopped == ["gang", *parked]
 
 
 def test_a_small_borrower_is_parked_where_kueue_would_preempt_a_large_one():
@@ -70,7 +70,7 @@ def test_a_small_borrower_is_parked_where_kueue_would_preempt_a_large_one():
     cluster.job("small", "lend", ["n4"], age=99)
     cluster.fail("n0", "gang-0")
     cluster.step()
-    assert cluster.inactive == ["gang", "small"]
+    assert cluster.stopped == ["gang", "small"]
     assert "more than is needed" in cluster.told("gang")["Requeued"]
 
 
@@ -115,12 +115,12 @@ def test_observe_mode_tells_of_both():
 def test_a_small_pod_waits_until_the_large_one_has_its_node():
     cluster = large_and_small()
     cluster.step()
-    assert (cluster.inactive, list(cluster.told("small"))) == (["large"], ["WaitingItsTurn"])
+    assert (cluster.stopped, list(cluster.told("small"))) == (["large"], ["WaitingItsTurn"])
     cluster.evict("large")
     cluster.step()
     cluster.admit("large", ["n2"], at=cluster.now + 1)
     cluster.step(1)
-    assert cluster.inactive == ["small"]
+    assert cluster.stopped == ["small"]
 
 
 def test_a_borrower_that_has_recovered_still_gives_way_to_a_stranded_guaranteed_job():
@@ -139,5 +139,5 @@ def test_recovery_and_the_doctor_agree_on_a_namespace_selector(team, inactive):
     cluster.job("next", "own", 1)
     [waiting] = examination.examine(Subject(cluster.take()), cluster.settings, cluster.now).pending
     cluster.step()
-    assert cluster.inactive == inactive
+    assert cluster.stopped == inactive
     assert ("namespaceSelector" in waiting.reasons[0]) == (team == "web")

@@ -11,7 +11,7 @@ from backstop_reconciler.model import actions
 from backstop_reconciler.model.stored import Recovery, Unfit
 from backstop_reconciler.planning import observing, planner
 from backstop_reconciler.schedulers.kueue.holds import hold_places
-from tests.planning.scenes import CPU_BORROWER, failed
+from tests.planning.scenes import CPU_BORROWER, DEACTIVATING, failed
 from tests.volcano.test_restarts import Gangs
 
 
@@ -59,13 +59,13 @@ def step_with_bug(cluster, after):
 
 @pytest.mark.parametrize(("module", "name", "part"), [(hold_places, "place", "kueue"), (losses, "find", "fleet")])
 def test_deadlines_run_in_spite_of_a_bug_in_planning(monkeypatch, module, name, part):
-    cluster = failed(*CPU_BORROWER)
+    cluster = failed(*CPU_BORROWER, recovery=DEACTIVATING)
     cluster.step()
-    cluster.evict_inactive()
+    cluster.evict_stopped()
     monkeypatch.setattr(module, name, lambda *_: {}["bug"])
     for after, inactive in ((1, ["gang", "young"]), (600, ["gang"]), (1200, [])):
-        assert (step_with_bug(cluster, after), cluster.inactive) == ([part], inactive)
-    assert (cluster.inactive, cluster.earmarks, cluster.held) == ([], [], {"own": 8})
+        assert (step_with_bug(cluster, after), cluster.stopped) == ([part], inactive)
+    assert (cluster.stopped, cluster.earmarks, cluster.held) == ([], [], {"own": 8})
 
 
 def test_a_bug_in_finding_losses_leaves_no_gang_half_restarted(monkeypatch):

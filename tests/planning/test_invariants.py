@@ -95,7 +95,8 @@ class Trial:
             cluster.apply(action)
         for action in plan.actions:
             self.check_outcome(action)
-        assert cluster.plan().actions == [], "planning again adds something"
+        again = cluster.plan().actions
+        assert all(isinstance(action, actions.Evict) for action in again), "planning again adds something"
 
     def check(self, action):
         cluster = self.cluster
@@ -117,15 +118,15 @@ class Trial:
             self.uses[workload.local_queue] = uses - gpus(workload)
             assert self.guaranteed(claimant.uid), "2: parked for a borrower"
             self.seen["parked"] += 1
-        elif action.active is False:
+        elif action.disrupts:
             stranded = any(not pod.node for pod in cluster.pods.values() if pod.workload == workload.uid)
             assert workload.uid in self.broken or stranded, "2: a healthy job"
 
     def check_outcome(self, action):
-        if not isinstance(action, actions.Advance) or action.active is not False:
+        if not isinstance(action, actions.Advance) or not action.disrupts:
             return
         cluster = self.cluster
-        leaving = {name for name, w in cluster.workloads.items() if not w.running}
+        leaving = {name for name, w in cluster.workloads.items() if not w.running or w.awaits_eviction}
         if action.recovery.phase == "parked":
             gang = cluster.workloads[action.recovery.parked_for].pod_sets[0]
             # Recoveries ahead of it may have Kueue preempt others, which only adds room.
@@ -137,7 +138,8 @@ class Trial:
                 p.requests[GPU] for p in cluster.pods.values() if p.node in fenced and p.workload not in leaving
             )
             lost = 8 * len(fenced) - staying
-            needed = min(lost, max(0, sum(self.nominal.values()) - (8 * len(cluster.nodes) - lost)))
+            unplaced = sum(p.requests[GPU] for p in cluster.pods.values() if not p.node and p.workload not in leaving)
+            needed = min(lost, max(0, sum(self.nominal.values()) - unplaced - (8 * len(cluster.nodes) - lost)))
             assert fenced, "1: requeued before the fence"
             assert sum(cluster.held.values()) >= needed, "1: requeued before the hold"
             self.seen["requeued"] += 1
@@ -145,7 +147,7 @@ class Trial:
     def kueue(self):
         """Evicts the inactive, then gives each recovering job its turn, by the model that real Kueue checks."""
         cluster = self.cluster
-        cluster.evict_inactive()
+        cluster.evict_stopped()
         queued = [w for w in cluster.workloads.values() if w.pending and w.phase == "queued"]
         for workload in sorted(queued, key=lambda w: (not self.guaranteed(w.uid), w.rank)):
             found = verdict(cluster.take(), workload.uid)
@@ -177,9 +179,9 @@ def run(seed):
     trial.cluster.now += 1800
     for _ in range(2):
         trial.cluster.step()
-        trial.cluster.evict_inactive()
+        trial.cluster.evict_stopped()
     assert not any(workload.hold for workload in trial.cluster.workloads.values())
-    assert all(trial.cluster.workloads[name].deactivated_by_others for name in trial.cluster.inactive)
+    assert all(trial.cluster.workloads[name].deactivated_by_others for name in trial.cluster.stopped)
     return trial.seen
 
 

@@ -40,7 +40,7 @@ class TestKinds:
         cluster = failed()
         cluster.owners["Job gang"] = job_owner(*rules)
         cluster.step()
-        assert (cluster.pods["gang-1"].marked, cluster.inactive == ["gang"]) == (marked, moved)
+        assert (cluster.pods["gang-1"].marked, cluster.stopped == ["gang"]) == (marked, moved)
 
     @pytest.mark.parametrize("kinds", CHAINS.values(), ids=CHAINS)
     @pytest.mark.parametrize("ignored", [False, True])
@@ -73,7 +73,7 @@ class TestKinds:
         cluster = failed()
         del cluster.owners["Job gang"]
         cluster.step()
-        assert (cluster.inactive, list(cluster.told("gang"))) == ([], ["OwnerUnknown"])
+        assert (cluster.stopped, list(cluster.told("gang"))) == ([], ["OwnerUnknown"])
 
     def test_the_cap_follows_a_deployment_across_its_workloads(self):
         cluster = Cluster(*QUEUES)
@@ -113,27 +113,27 @@ class TestAKubeflowJobResumesOnlyOnceItsKilledPodsAreGone:
         del cluster.pods["gang-0"]
         cluster.edit_pod("gang-1", state="failed")
         cluster.step(30)
-        assert (cluster.inactive, cluster.earmarks) == (["gang"], ["gang"])
+        assert (cluster.stopped, cluster.earmarks) == (["gang"], ["gang"])
         del cluster.pods["gang-1"]
         cluster.step()
-        assert (cluster.inactive, cluster.earmarks) == ([], [])
+        assert (cluster.stopped, cluster.earmarks) == ([], [])
 
     def test_a_stuck_pod_is_named_and_waited_for_up_to_the_deadline(self):
         cluster = requeued_pytorch_job()
         cluster.step(121)
-        assert (cluster.inactive, cluster.earmarks) == (["gang"], [])
+        assert (cluster.stopped, cluster.earmarks) == (["gang"], [])
         assert "gang-0" in cluster.told("gang")["PodLingers"]
         cluster.step(1800)
-        assert (cluster.inactive, "old pods" in cluster.told("gang")["RecoveryTimedOut"]) == ([], True)
+        assert (cluster.stopped, "old pods" in cluster.told("gang")["RecoveryTimedOut"]) == ([], True)
 
     def test_no_one_stays_parked_for_a_job_with_a_stuck_pod(self):
         cluster = requeued_pytorch_job()
         recovery = Recovery(1, "parked", cluster.now, cluster.now, parked_for="gang")
         cluster.job("parked", "lend", 1, active=False, recovery=recovery)
         cluster.step(1)
-        assert cluster.inactive == ["gang", "parked"]
+        assert cluster.stopped == ["gang", "parked"]
         plan = cluster.step(121)
-        assert (cluster.inactive, dict(plan.routes)) == (["gang"], {})
+        assert (cluster.stopped, dict(plan.routes)) == (["gang"], {})
 
     @pytest.mark.parametrize(("state", "inactive"), [("terminating", ["gang"]), ("gated", []), ("succeeded", [])])
     def test_a_kind_from_the_settings_waits_only_for_pods_that_still_run(self, state, inactive):
@@ -141,13 +141,13 @@ class TestAKubeflowJobResumesOnlyOnceItsKilledPodsAreGone:
         for name in ("gang-0", "gang-1"):
             cluster.edit_pod(name, state=state)
         cluster.step(1)
-        assert cluster.inactive == inactive
+        assert cluster.stopped == inactive
 
     def test_also_in_observe_mode(self):
         cluster = requeued_pytorch_job()
         cluster.settings = Settings(mode="observe")
         cluster.step(1)
-        assert cluster.inactive == ["gang"]
+        assert cluster.stopped == ["gang"]
 
     @pytest.mark.parametrize(("kind", "inactive"), [("PyTorchJob", ["parked"]), ("Job", [])])
     def test_also_as_a_parked_borrower(self, kind, inactive):
@@ -156,4 +156,4 @@ class TestAKubeflowJobResumesOnlyOnceItsKilledPodsAreGone:
         cluster.job("parked", "lend", ["n0"], kind=kind, active=False, recovery=recovery)
         terminating(cluster, "parked")
         cluster.step(121)
-        assert (cluster.inactive, "PodLingers" in cluster.told("parked")) == (inactive, bool(inactive))
+        assert (cluster.stopped, "PodLingers" in cluster.told("parked")) == (inactive, bool(inactive))

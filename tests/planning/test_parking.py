@@ -4,7 +4,7 @@ import pytest
 
 from backstop_sandbox.objects import cohort, queue
 from tests.planning.build import NOW, Cluster
-from tests.planning.scenes import CPU_BORROWER, QUEUES, failed
+from tests.planning.scenes import CPU_BORROWER, DEACTIVATING, QUEUES, failed
 
 
 class TestParking:
@@ -27,10 +27,10 @@ class TestParking:
         cluster.job("b", "lend", **n3)
         cluster.fail("n0", "gang-0")
         cluster.step()
-        assert cluster.inactive == [parked, "gang"]
+        assert cluster.stopped == [parked, "gang"]
 
     def test_the_earmark_lasts_until_all_have_left_and_parking_until_the_gang_is_placed(self):
-        cluster = failed(*CPU_BORROWER)
+        cluster = failed(*CPU_BORROWER, recovery=DEACTIVATING)
         assert [type(a).__name__ for a in cluster.step().actions] == ["AddHold", "AddHold", "Advance", "Advance"]
         cluster.evict("gang")
         cluster.evict("young", release=False)
@@ -39,10 +39,10 @@ class TestParking:
         assert [type(a).__name__ for a in cluster.step().actions] == ["Delete", "Advance"]
         cluster.admit("gang", ["n1", ""])
         cluster.step()
-        assert cluster.inactive == ["young"]
+        assert cluster.stopped == ["young"]
         cluster.edit_pod("gang-1", node="n3", unschedulable_since=None)
         cluster.step()
-        assert (cluster.inactive, cluster.earmarks) == ([], [])
+        assert (cluster.stopped, cluster.earmarks) == ([], [])
 
     def test_a_wrong_forecast_is_mended(self):
         cluster = Cluster(*QUEUES)
@@ -57,7 +57,7 @@ class TestParking:
             cluster.evict(name)
         cluster.admit("gang", ["n1", ""], at=NOW + 1)
         cluster.step(6)
-        assert cluster.inactive == ["b1", "gang"]
+        assert cluster.stopped == ["b1", "gang"]
 
     @pytest.mark.parametrize(
         ("queues", "settings"),
@@ -71,20 +71,20 @@ class TestParking:
     def test_no_one_is_parked(self, queues, settings):
         cluster = failed(*queues, **settings)
         cluster.step()
-        assert cluster.inactive == ["gang"]
+        assert cluster.stopped == ["gang"]
 
     def test_no_one_is_parked_for_a_job_that_is_behind_another_in_a_strict_queue(self):
         cluster = failed(*queue("own", 32, cpu=0, queueingStrategy="StrictFIFO"), *queue("lend", 0))
         cluster.job("head", "own", 4, priority=9)
         cluster.step()
-        assert cluster.inactive == ["gang"]
+        assert cluster.stopped == ["gang"]
         assert "behind default/head" in cluster.told("gang")["Requeued"]
 
     def test_a_borrower_that_would_not_survive_is_spared_where_another_will_do(self):
         cluster = failed()
         cluster.job("young", "lend", ["n3"], age=50, kind=None)
         cluster.step()
-        assert cluster.inactive == ["gang", "old"]
+        assert cluster.stopped == ["gang", "old"]
 
     @pytest.mark.parametrize(("setting", "inactive"), [("wait", ["gang"]), ("requeue", [])])
     def test_rules_that_cannot_be_judged_take_the_cautious_path(self, setting, inactive):
@@ -93,7 +93,7 @@ class TestParking:
         cluster.step()
         cluster.evict("gang")
         cluster.step()
-        assert cluster.inactive == inactive
+        assert cluster.stopped == inactive
 
     def test_the_only_room_goes_to_the_higher_priority(self):
         cluster = Cluster(*queue("own", 24), *queue("lend", 0), nodes=3)
@@ -103,13 +103,13 @@ class TestParking:
         cluster.fail("n0", "low-0")
         cluster.fail("n1", "high-0")
         cluster.step()
-        cluster.evict_inactive()
+        cluster.evict_stopped()
         cluster.step()
-        assert cluster.inactive == ["low"]
+        assert cluster.stopped == ["low"]
         cluster.evict("borrower")
         cluster.admit("high", ["n2"])
         cluster.step()
-        assert cluster.inactive == []
+        assert cluster.stopped == []
 
 
 class TestKueueDoesNotPreempt:
@@ -126,22 +126,22 @@ class TestKueueDoesNotPreempt:
     def test_the_borrower_is_parked_instead_and_once(self):
         cluster = self.queued()
         cluster.step(14)
-        assert cluster.inactive == []
+        assert cluster.stopped == []
         cluster.step(1)
-        assert cluster.inactive == ["gang", "young"]
+        assert cluster.stopped == ["gang", "young"]
         cluster.evict("young")
         for _ in range(3):
             cluster.step(20)
-            assert cluster.inactive == ["young"]
+            assert cluster.stopped == ["young"]
         cluster.admit("gang", ["n1", "n3"])
         cluster.step()
-        assert (cluster.inactive, cluster.workloads["gang"].recovery.outcome) == ([], "Recovered")
+        assert (cluster.stopped, cluster.workloads["gang"].recovery.outcome) == ([], "Recovered")
 
     def test_a_victim_that_is_slow_to_stop_stops_the_clock(self):
         cluster = self.queued()
         cluster.evict("young", release=False)
         cluster.step(60)
-        assert (cluster.inactive, cluster.workloads["gang"].recovery.preemption_due) == ([], 0)
+        assert (cluster.stopped, cluster.workloads["gang"].recovery.preemption_due) == ([], 0)
 
     def test_not_where_parking_is_off(self):
         cluster = self.queued(recovery={"parkBorrowers": False})

@@ -8,7 +8,7 @@ from backstop_reconciler.model import stored
 from backstop_reconciler.schedulers.kueue import decode
 from backstop_sandbox.objects import queue
 from tests.planning.build import GPU, NOW, Cluster, raw
-from tests.planning.scenes import CPU_BORROWER, QUEUES, failed
+from tests.planning.scenes import CPU_BORROWER, DEACTIVATING, QUEUES, failed
 
 
 class TestSafety:
@@ -28,10 +28,10 @@ class TestSafety:
     def test_a_halt_gives_everyone_back_and_keeps_the_hold(self, halt):
         cluster = failed(*CPU_BORROWER)
         cluster.step()
-        cluster.evict_inactive()
+        cluster.evict_stopped()
         cluster.settings = type(cluster.settings).model_validate(halt)
         cluster.step()
-        assert (cluster.inactive, cluster.earmarks, cluster.held) == ([], [], {"own": 8})
+        assert (cluster.stopped, cluster.earmarks, cluster.held) == ([], [], {"own": 8})
 
     @pytest.mark.parametrize(
         ("fleet", "faulty", "is_open"), [(10, 3, False), (10, 4, True), (40, 6, False), (40, 7, True), (0, 0, False)]
@@ -52,10 +52,10 @@ class TestSafety:
             cluster.fail(f"n{index}", "gang-0")
         cluster.step()
         cluster.step(3600)
-        assert (cluster.inactive, list(cluster.told("gang")), cluster.held) == ([], ["BreakerOpen"], {"own": 24})
+        assert (cluster.stopped, list(cluster.told("gang")), cluster.held) == ([], ["BreakerOpen"], {"own": 24})
         cluster.repair("n3")
         cluster.step()
-        assert (cluster.inactive, cluster.held) == (["gang"], {"own": 24})
+        assert (cluster.stopped, cluster.held) == (["gang"], {"own": 24})
         assert list(cluster.told(stored.STATE_CONFIGMAP)) == ["BreakerOpened", "BreakerClosed"]
 
     def test_faults_spread_over_time_do_not_open_it(self):
@@ -69,27 +69,27 @@ class TestSafety:
         cluster = failed()
         cluster.edit("gang", recovery=stored.Recovery(1, "done", requeues=(NOW - 3000, NOW - 20, NOW - 10)))
         cluster.step()
-        assert (cluster.inactive, list(cluster.told("gang"))) == ([], ["RequeueLimit"])
+        assert (cluster.stopped, list(cluster.told("gang"))) == ([], ["RequeueLimit"])
         cluster.step(600)
-        assert cluster.inactive == ["gang"]
+        assert cluster.stopped == ["gang"]
 
     @pytest.mark.parametrize("name", ["gang", "young"])
     def test_what_someone_else_deactivated_stays_inactive(self, name):
         cluster = failed(*CPU_BORROWER)
         cluster.step()
-        cluster.evict_inactive()
-        cluster.edit(name, deactivated_by_others=True)
+        cluster.evict_stopped()
+        cluster.edit(name, active=False, deactivated_by_others=True)
         cluster.repair("n0")
         for after in (0, 0, 9999):
             cluster.step(after)
-        assert (cluster.inactive, cluster.earmarks) == ([name], [])
+        assert (cluster.stopped, cluster.earmarks) == ([name], [])
 
     def test_deadline_for_the_eviction(self):
-        cluster = failed()
+        cluster = failed(recovery=DEACTIVATING)
         cluster.step()
         cluster.step(121)
         assert "EvictionTimedOut" in cluster.told("gang")
-        assert cluster.inactive == []
+        assert cluster.stopped == []
 
     def test_a_pod_that_outlives_the_requeue_earns_another_at_the_deadline(self):
         cluster = failed()
@@ -99,11 +99,11 @@ class TestSafety:
         cluster.step()
         cluster.edit("gang", evicted_at=None, reserved_at=cluster.now, usage=usage)
         cluster.step(119)
-        assert (cluster.pods, cluster.inactive, list(cluster.told("gang"))) == (pods, [], ["Requeued"])
+        assert (cluster.pods, cluster.stopped, list(cluster.told("gang"))) == (pods, [], ["Requeued"])
         cluster.step(2)
         cluster.step()
         assert "was never stopped" in cluster.told("gang")["EvictionTimedOut"]
-        assert cluster.inactive == ["gang"]
+        assert cluster.stopped == ["gang"]
 
     @pytest.mark.parametrize(
         ("pod", "finished", "outcome"),
@@ -126,7 +126,8 @@ class TestSafety:
     def test_deadline_for_the_quota_and_no_second_eviction(self):
         cluster = failed()
         cluster.step()
-        cluster.evict("gang", release=False)
+        for pod in ("gang-0", "gang-1"):
+            cluster.edit_pod(pod, state="terminating")
         for after in (0, 121, 0, 9999):
             cluster.step(after)
             assert cluster.inactive == []
@@ -135,13 +136,13 @@ class TestSafety:
     def test_deadlines_for_parking_and_for_the_whole_recovery(self):
         cluster = failed(*CPU_BORROWER)
         cluster.step()
-        cluster.evict_inactive()
+        cluster.evict_stopped()
         cluster.step()
         cluster.step(601)
-        assert (cluster.inactive, list(cluster.told("young"))) == ([], ["Parked", "ParkingTimedOut"])
+        assert (cluster.stopped, list(cluster.told("young"))) == ([], ["Parked", "ParkingTimedOut"])
         cluster.admit("young", ["n3"])
         cluster.step()
-        assert cluster.inactive == []
+        assert cluster.stopped == []
         cluster.step(1200)
         assert cluster.workloads["gang"].recovery.outcome == "RecoveryTimedOut"
 

@@ -68,7 +68,7 @@ def kueue_story(seed):
     for _ in range(8):
         yield trial.cluster.step(trial.chance.choice(PAUSES))
         if trial.chance.random() < 0.5:
-            trial.cluster.evict_inactive()
+            trial.cluster.evict_stopped()
         if trial.cluster.workloads:
             tear_kueue(trial.cluster, trial.chance)
 

@@ -47,10 +47,10 @@ def test_a_recovery_that_it_began_is_finished(phase):
     for name in ("gang", "young"):
         cluster.evict(name)
     cluster.step(2)
-    assert cluster.inactive == ["young"]
+    assert cluster.stopped == ["young"]
     cluster.admit("gang", ["n1", "n3"])
     cluster.step(1)
-    assert (cluster.inactive, cluster.workloads["gang"].recovery.outcome) == ([], "Recovered")
+    assert (cluster.stopped, cluster.workloads["gang"].recovery.outcome) == ([], "Recovered")
 
 
 def places(value):
@@ -107,7 +107,7 @@ def test_a_job_stopped_in_an_unknown_phase_is_reactivated_and_reported(version):
     assert workload.deactivated_by_us, "cleanup goes by this"
     cluster.edit("gang", recovery=workload.recovery, active=False)
     cluster.step()
-    assert cluster.inactive == []
+    assert cluster.stopped == []
     assert "phase: replacing" in cluster.told("gang")["NotUnderstood"]
     assert json.loads(stored.write(cluster.workloads["gang"].recovery))["budget"] == {"pods": 1}
 
@@ -118,7 +118,7 @@ def test_an_unknown_field_outlives_a_new_recovery_and_a_parking():
         cluster.edit(name, recovery=stored.read(later("recovery: done after parking", note=name), Recovery))
     cluster.step()
     found = [json.loads(stored.write(cluster.workloads[name].recovery)) for name in ("gang", "young")]
-    assert [(record["phase"], record["note"]) for record in found] == [("requeuing", "gang"), ("parked", "young")]
+    assert [(record["phase"], record["note"]) for record in found] == [("queued", "gang"), ("parked", "young")]
 
 
 def test_the_state_keeps_an_unknown_cause_and_field_and_acts_on_neither():

@@ -50,7 +50,7 @@ async def test_a_recovery_that_one_release_began_is_finished_by_the_other(
         # With no controller to stop b1's pod, the recovery cannot get past its first step.
         await world.box.processes.stop("kube-controller-manager")
         node = await world.fail_under("gang")
-        await world.until("the parking", lambda: world.inactive() == ["b1", "gang"])
+        await world.until("the parking", lambda: world.evicted() == ["b1", "gang"])
         await start_reconciler(old=direction == "rollback")
         await world.box.plane.start_controllers()
 

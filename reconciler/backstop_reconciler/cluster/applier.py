@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import time
 from collections.abc import Iterable
@@ -15,12 +16,14 @@ from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable, timestamp
 from backstop_reconciler.cluster.cache import Cache
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model import actions, stored
+from backstop_reconciler.model import Queue, actions, decode, stored
 from backstop_reconciler.model.actions import Action, Plan, Steps
 from backstop_reconciler.planning import supported
 
 VERDICT_SECONDS = 0.25
 """How long a new hold waits for Kueue to mark it pending. If that mark came later, it would undo our admission."""
+SURE_VERDICT_SECONDS = 5
+"""The same, in a queue that Kueue serves. There the mark is sure to come, if late on a busy cluster."""
 PATIENCE_SECONDS = 2
 """How long the next plan waits for this plan's writes. Slower ones go on in the background."""
 CONCURRENCY = 16
@@ -84,20 +87,26 @@ class Applier:
         # If one of the steps is still backing off from a failure, none is begun.
         if any(time.monotonic() < self._failures.get(action.target, (0, 0))[1] for action in steps):
             return False
+        versions: dict[Ref, str] = {}
         async with self._turns:
             # Holds do not depend on each other, and each must wait for Kueue.
             adding = list(itertools.takewhile(lambda a: isinstance(a, actions.AddHold | actions.AdmitHold), steps))
             for together in (adding, *([action] for action in steps[len(adding) :])):
-                if not all(await asyncio.gather(*map(self._try, together))):
+                if not all(await asyncio.gather(*(self._try(action, versions) for action in together))):
                     return False
         return True
 
-    async def _try(self, action: Action) -> bool:
+    async def _try(self, action: Action, versions: dict[Ref, str]) -> bool:
+        """`versions` has those that earlier writes of the same steps left, which the planner could not know."""
+        if isinstance(action, actions.Advance | actions.Evict | actions.Wake) and action.target in versions:
+            workload = dataclasses.replace(action.workload, version=versions[action.target])
+            action = dataclasses.replace(action, workload=workload)
         try:
-            await self._do(action)
+            if reply := await self._do(action):
+                versions[action.target] = decode.metadata(reply).resource_version
         except ApiError as error:
             self._failed(action, error)
-            return False
+            return isinstance(action, actions.Wake) and error.status == 403
         log.info("wrote", action=type(action).__name__, object=str(action.target))
         self._metrics.applied(action)
         for notice in getattr(action, "notices", ()):
@@ -117,7 +126,7 @@ class Applier:
                 about = action.queue.ref if isinstance(action, actions.AddHold) else action.target
                 self._events.post(Notice(about, "WriteFailed", str(error), type(action).__name__))
 
-    async def _do(self, action: Action) -> None:
+    async def _do(self, action: Action) -> bytes | None:
         target, now = action.target, time.time()
         match action:
             case actions.SaveState():
@@ -139,11 +148,13 @@ class Applier:
                 await self._send(Write("DELETE", target, {"preconditions": {"uid": target.uid}}))
             case _:
                 [write] = supported.owning(target).writes(action, now)
-                await self._send(write)
+                return await self._send(write)
+        return None
 
     async def _send(self, write: Write) -> bytes:
         content_type = write.content_type if write.method == "PATCH" else JSON
-        query = {"force": "true"} if content_type == APPLY else None
+        query = {"force": "true"} if content_type == APPLY else {}
+        query |= {"fieldManager": write.manager} if write.manager else {}
         reply = await self._kube.request(write.method, write.path, write.body, content_type=content_type, query=query)
         self._cache.mirrors[write.about.kind].wrote(reply)
         return reply
@@ -168,13 +179,18 @@ class Applier:
                 await self._send(write)
         made = scheduler.decoder(action.target.kind)(await self._send(create))
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(VERDICT_SECONDS):
-                while not workloads.items.get(made.uid, made).considered:
+            async with asyncio.timeout(SURE_VERDICT_SECONDS if self._is_served(action.queue) else VERDICT_SECONDS):
+                while not workloads.items.get(made.uid, made).weighed:
                     await asyncio.sleep(0.005)
         await self._do(actions.AdmitHold(made, action.queue))
         if not action.hold.earmark_for:
             message = f"Holds {action.hold} in {action.queue.name}: {action.why}"
             self._events.post(Notice(made.ref, "Held", message, warning=False))
+
+    def _is_served(self, queue: Queue) -> bool:
+        """A queue of ours may have been made just now, so its cohort's other queues speak for it."""
+        peers = (other for other in self._cache.queues.items.values() if queue.ours and other.cohort == queue.cohort)
+        return queue.served or any(other.served for other in peers)
 
     async def _delete(self, ref: Ref) -> None:
         write = Write("DELETE", ref, {"preconditions": {"uid": ref.uid}})

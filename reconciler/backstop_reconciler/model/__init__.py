@@ -223,6 +223,8 @@ class Workload:
     """Kueue took its quota for our eviction, but did not put it back in its queue."""
     has_leftovers: bool = False
     """Its status has parts that only an eviction by Kueue itself clears, such as an admission check's pod updates."""
+    weighed: bool = False
+    """The verdict on it comes from Kueue's scheduler, and not from its controller, which may speak first."""
 
     @property
     def uid(self) -> str:
@@ -373,6 +375,8 @@ class Queue:
     uid: str = ""
     namespaces: tuple[Requirement, ...] | None = ()
     """Its namespaceSelector. None matches no namespace."""
+    served: bool = False
+    """Kueue has marked it active."""
 
     @property
     def ref(self) -> Ref:

@@ -11,7 +11,7 @@ from typing import ClassVar
 from backstop_core import names
 from backstop_core._aliases import renamed_field
 from backstop_core.notices import Notice, Ref
-from backstop_reconciler.model import KUEUE, Hold, Pod, Queue, Workload
+from backstop_reconciler.model import KUEUE, Hold, Node, Pod, Queue, Workload
 from backstop_reconciler.model.routes import Pool, Route
 from backstop_reconciler.model.stored import STATE_REF, Recovery, State, Unfit
 
@@ -112,10 +112,30 @@ class Advance(_OnWorkload):
     """Posted once the write has succeeded."""
     preempts: int = 0
     """How many Workloads Kueue is expected to preempt for it."""
+    evicts: bool = False
+    """The record announces an Evict."""
 
     @property
     def disrupts(self) -> bool:
-        return self.active is False
+        return self.active is False or self.evicts
+
+
+@dataclass(frozen=True, slots=True)
+class Evict(_OnWorkload):
+    """Sets the condition Evicted. Kueue then frees the job's quota and queues it again in one step."""
+
+    message: str
+    disrupts: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, slots=True)
+class Wake(_OnWorkload):
+    """Sets the condition Requeued, so that Kueue weighs the job at once and not with the backlog a second later.
+
+    It only saves time, so the steps after it go on if we lack the right to do it.
+    """
+
+    disrupts: ClassVar[bool] = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,12 +180,23 @@ Action = (
     | TagPod
     | DeletePod
     | Advance
+    | Evict
+    | Wake
     | ActivateCheck
     | Answer
     | SetUnfit
 )
 Steps = tuple[Action, ...]
 """Done in order. If one fails, the rest wait for the next plan."""
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Asks whether kube-scheduler has seen the fences of these nodes."""
+
+    nodes: tuple[Node, ...]
+    notices: tuple[Notice, ...]
+    """Posted if it has not."""
 
 
 @renamed_field("watchful", "needs_timer")
@@ -185,6 +216,7 @@ class Plan:
     routes: Mapping[str, Route] = field(default_factory=dict)
     """For `explain`, `drill` and `doctor`: the route of each recovering Workload, by UID."""
     pools: tuple[Pool, ...] = ()
+    probe: Probe | None = None
 
     def joined(self, other: "Plan") -> "Plan":
         return Plan(
@@ -196,6 +228,7 @@ class Plan:
             self.needs_timer or other.needs_timer,
             {**self.routes, **other.routes},
             self.pools + other.pools,
+            self.probe or other.probe,
         )
 
     @property

@@ -39,6 +39,10 @@ class Route:
     why: str = ""
     yields: bool = False
     """It stays inactive for now, so that it cannot take room that is meant for another recovery."""
+    keeps: Usage = field(default_factory=dict)
+    """Of a guaranteed job that must wait: the quota that is kept for it meanwhile."""
+    may_get_room: bool = False
+    """It must wait, but only for other jobs to leave."""
 
     @property
     def has_room(self) -> bool:
@@ -56,7 +60,8 @@ def intent(route: Route) -> str:
     if route.way == Way.PARK:
         return f"{route.why}, so room is made by parking {counted(len(victims), 'borrower')} ({named})"
     if route.way == Way.KUEUE:
-        return f"Kueue will preempt {named} for it" if victims else "Kueue will place it on healthy nodes"
+        forecast = f"Kueue is expected to preempt {named} for it" if victims else "it is expected to fit as things are"
+        return f"{forecast}, although {route.why}" if route.why else forecast
     return f"it must wait, since {route.why}"
 
 

@@ -15,9 +15,11 @@ def for_mode(plan: Plan, settings: Settings) -> Plan:
 def only_undoing(plan: Plan) -> Plan:
     """Keeps the steps that disrupt nothing, such as those that finish what was begun in enforce mode."""
     would = tuple(notice for action in plan.actions for notice in _in_words(action))
-    return dataclasses.replace(
-        plan, holds=_harmless(plan.holds), after_holds=(), steps=_harmless(plan.steps), notices=plan.notices + would
-    )
+    return dataclasses.replace(without_disruption(plan), notices=plan.notices + would)
+
+
+def without_disruption(plan: Plan) -> Plan:
+    return dataclasses.replace(plan, holds=_harmless(plan.holds), after_holds=(), steps=_harmless(plan.steps))
 
 
 def _harmless(planned: Iterable[Steps]) -> tuple[Steps, ...]:
@@ -29,7 +31,7 @@ def _in_words(action: Action) -> Iterator[Notice]:
     if isinstance(action, AddHold) and not action.hold.earmark_for:
         message = f"Observe mode, so not done: hold {action.hold} in {action.queue.name}, since {action.why}"
         yield Notice(action.queue.ref, "WouldHold", message, str(action.hold))
-    elif isinstance(action, Advance) and action.active is False:
+    elif isinstance(action, Advance) and action.disrupts:
         reason = "WouldPark" if action.recovery.is_parked else "WouldRequeue"
         key = f"{action.workload.reserved_at} {action.recovery.cause}"
         for notice in action.notices:

@@ -3,6 +3,8 @@
     begin -> requeuing -> queued -> done          park -> parked -> done
                  ^----------'  (stop_again)
 
+A job that is evicted by a condition is never stopped by us, so its record is first written in the phase queued.
+
 A scheduler's code says what it sees, as Facts, and carries out the Intent that comes back.
 """
 
@@ -75,7 +77,11 @@ def begin(before: Recovery | None, now: float) -> Recovery:
 
 
 def stop_again(record: Recovery, now: float) -> Recovery:
-    return _enter(record, "requeuing", now)
+    return replace(_enter(record, "requeuing", now), evicts=0)
+
+
+def evict(record: Recovery, reserved_at: float, now: float) -> Recovery:
+    return replace(_enter(record, "queued", now), evicts=reserved_at)
 
 
 def resume(record: Recovery, now: float) -> Recovery:
@@ -124,7 +130,7 @@ def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Trans
         return end(record, now, RECOVERED, f"All its pods are placed again after {now - record.since:.1f} s", False)
     # A job's controller can miss a short suspension. The long wait rules out that it is our own watch that lags.
     if record.is_queued and facts.surviving_pod and stop_overdue:
-        message = f"Kueue admitted it again, but its pod {facts.surviving_pod} was never stopped"
+        message = f"It is still admitted, and its pod {facts.surviving_pod} was never stopped"
         return _end_and_retry(record, now, NOT_EVICTED, message)
     if overdue:
         why = "Its old pods did not go" if facts.old_pods_remain else "It found no room"

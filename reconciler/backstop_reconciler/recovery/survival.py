@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from backstop_core import names
+from backstop_core.notices import Ref
 from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.view import ClusterView
 
@@ -11,6 +12,7 @@ RESTARTABLE = KUBEFLOW | (
     {"Job", "JobSet", "TrainJob", "AppWrapper", "StatefulSet", "LeaderWorkerSet", "RayCluster", "RayJob", "RayService"}
 )
 """Kinds that make their pods anew when Kueue admits them again."""
+RUN_AS_POD_GROUPS = frozenset({"Pod", "StatefulSet", "LeaderWorkerSet"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +26,15 @@ class Survival:
     """If deactivation deletes the Workload: the UID of the owner that makes another."""
 
 
-def assess(view: ClusterView, workload: Workload) -> Survival:
-    pods, seen = list(view.pods_of[workload.uid]), view.index.owners
+def owners_above(view: ClusterView, workload: Workload) -> list[Ref]:
+    """The owners of the Workload and of its pods, and theirs."""
+    pods = view.pods_of[workload.uid]
     starts = {*(owner for owner in workload.owners if owner.kind != "Pod"), *(pod.owner for pod in pods)}
-    chain = sorted({ref for start in starts for ref in view.index.chain(start)}, key=lambda ref: ref.uid)
+    return sorted({ref for start in starts for ref in view.index.chain(start)}, key=lambda ref: ref.uid)
+
+
+def assess(view: ClusterView, workload: Workload) -> Survival:
+    pods, seen, chain = list(view.pods_of[workload.uid]), view.index.owners, owners_above(view, workload)
     owners = [seen[ref.uid] for ref in chain if ref.uid in seen]
     if workload.ignored or any(item.ignored for item in pods) or any(owner.ignored for owner in owners):
         return Survival("OptedOut", f"it has the label {names.IGNORE_LABEL}")
@@ -74,6 +81,11 @@ def lingering(view: ClusterView, workload: Workload) -> Pod | None:
         if pod.owner and (pod.owner.kind in KUBEFLOW or (pod.occupies and pod.owner.kind in unknown))
     )
     return min(found, key=lambda pod: pod.name, default=None)
+
+
+def returns_only_when_gone(view: ClusterView, workload: Workload) -> bool:
+    """Whether it competes again only once its old pods have gone. Kueue keeps a pod group's quota until then."""
+    return bool(lingering(view, workload)) or any(owner.kind in RUN_AS_POD_GROUPS for owner in workload.owners)
 
 
 def _is_group(workload: Workload, pods: list[Pod]) -> bool:

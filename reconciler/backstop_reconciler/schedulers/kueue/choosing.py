@@ -15,6 +15,7 @@ from backstop_reconciler.schedulers.kueue.routing.turns import is_recent
 from backstop_reconciler.schedulers.kueue.view import View
 
 MAX_PARKING_ROUNDS = 10
+AWAITS_SCHEDULER = "WaitingForScheduler"
 
 
 def choose(
@@ -24,25 +25,27 @@ def choose(
     underway: Iterable[Workload],
     breaker_open: bool,
 ) -> tuple[dict[str, RecoveringJob], Outlook, list[Notice]]:
-    movers = {w.uid: RecoveringJob(w, None, _may_park(view, w) and not breaker_open) for w in underway}
+    movers = {w.uid: RecoveringJob(w) if breaker_open else _mover(view, w, None) for w in underway}
     notices: list[Notice] = []
+    doubts = view.snapshot.doubted_fences and view.settings.mode == "enforce"
 
     def consider(found: Iterable[AffectedJob]) -> None:
         for hit in found:
             if refusal := refusals.refusal(view, hit, survival.assess(view, hit.workload), breaker_open):
                 notices.extend(refusals.left_alone(hit, *refusal))
+            elif doubts:
+                why = "kube-scheduler may not have seen the fence yet, and could put its new pods on that node"
+                notices.extend(refusals.left_alone(hit, AWAITS_SCHEDULER, why))
             else:
-                disposable = survival.assess(view, hit.workload).replaced_by
-                movers[hit.workload.uid] = RecoveringJob(
-                    hit.workload, hit, _may_park(view, hit.workload) and not disposable
-                )
+                movers[hit.workload.uid] = _mover(view, hit.workload, hit)
 
     consider(hits.values())
     if any(pod.unschedulable_since is not None for pod in view.pods_on[""]):
         stranded = affected.stranded(view, losses, outlook.room(view, losses, outlook.leavers(view, movers)))
         # A job that only lacks a node waits for the broken ones, since its plan would upset theirs.
         later = _broken_jobs_are_moving(view, losses, movers)
-        consider(hit for uid, hit in stranded.items() if uid not in hits and (hit.workload.requeued or not later))
+        fresh = stranded.keys() - hits.keys() - movers.keys()
+        consider(hit for uid, hit in stranded.items() if uid in fresh and (hit.workload.requeued or not later))
     while True:
         survey = outlook.survey(view, losses, movers)
         futile = [m.hit for uid, m in movers.items() if m.hit and _is_futile(view, m.hit, survey.routes[uid])]
@@ -80,6 +83,19 @@ def _broken_jobs_are_moving(view: View, losses: Mapping[str, Loss], movers: Mapp
     broken = [(w, None) for w in view.unusual if w.in_recovery and w.recovery and w.recovery.pods]
     beginning = [(job.workload, job.hit) for job in movers.values() if job.hit]
     return any(is_recent(view, losses, workload, hit) for workload, hit in (*broken, *beginning))
+
+
+def _mover(view: View, workload: Workload, hit: AffectedJob | None) -> RecoveringJob:
+    if hit and survival.assess(view, workload).replaced_by:
+        # Another Workload takes its place, and we cannot tell which.
+        return RecoveringJob(workload, hit)
+    return RecoveringJob(workload, hit, _may_park(view, workload), may_keep_room(view, workload))
+
+
+def may_keep_room(view: View, workload: Workload) -> bool:
+    limits = view.settings.recovery
+    since = workload.recovery.since if workload.recovery and workload.in_recovery else view.now
+    return limits.holds and view.now - since < limits.keep_room_for
 
 
 def _may_park(view: View, workload: Workload) -> bool:

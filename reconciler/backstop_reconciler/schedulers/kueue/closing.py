@@ -8,6 +8,7 @@ from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.actions import Advance, job_events
 from backstop_reconciler.recovery import machine, survival
 from backstop_reconciler.recovery.machine import Facts, Intent, Transition
+from backstop_reconciler.schedulers.kueue import reporting
 from backstop_reconciler.schedulers.kueue.view import View
 
 
@@ -49,6 +50,8 @@ def write(workload: Workload, transition: Transition) -> Advance:
 def _advance(view: View, workload: Workload, seen: Facts) -> Advance | None:
     assert workload.recovery
     transition = machine.advance(workload.recovery, seen, view.settings.recovery, view.now)
+    if transition.message and transition.record.is_over and not workload.parked:
+        transition = transition._replace(message=f"{transition.message}. {reporting.who_paid(view, workload)}")
     return None if transition.record == workload.recovery else write(workload, transition)
 
 

@@ -15,6 +15,8 @@ from backstop_reconciler.model.wire import Condition, Meta, Quantity, Wire
 HOLD_ANNOTATION = "gpu-backstop/hold"
 FOR_DEFAULT = "gpu-backstop-default"
 """Our LocalQueue for a ClusterQueue named default. Under that name, Kueue would queue our own pods in it."""
+PRELIMINARY = ("Inadmissible", "Misconfigured", "Suspended", "PendingEvaluation")
+"""The reasons that Kueue's controller gives before its scheduler has seen a Workload."""
 PREEMPTOR = re.compile(r"\(UID: ([^,)]+)")
 """Kueue names the preempting Workload only in its message."""
 
@@ -217,6 +219,7 @@ def workload(raw: bytes) -> model.Workload:
         our_eviction=eviction if model.OUR_EVICTION in eviction else "",
         preempted_for=preemptor[1] if preemptor else "",
         held_back=model.OUR_EVICTION in not_requeued and not reserved,
+        weighed=any(found.type == "QuotaReserved" and found.reason not in PRELIMINARY for found in status.conditions),
         has_leftovers=bool(status.unhealthy_nodes) or any(check.pod_set_updates for check in status.admission_checks),
     )
 
@@ -347,6 +350,7 @@ def queue(raw: bytes) -> model.Queue:
         ours=names.HOLD_LABEL in meta.labels,
         uid=meta.uid,
         namespaces=spec.namespace_selector.requirements() if spec.namespace_selector else None,
+        served=wire.condition(item.status.conditions, "Active") is not None,
     )
 
 

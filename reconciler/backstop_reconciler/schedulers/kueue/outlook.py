@@ -8,7 +8,7 @@ from typing import NamedTuple
 from backstop_reconciler.fleet.losses import Loss, open_nodes
 from backstop_reconciler.model import FlavorResource, Usage, Workload
 from backstop_reconciler.model.index import NOBODY
-from backstop_reconciler.model.routes import Pool, Route
+from backstop_reconciler.model.routes import Pool, Route, Way
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue.holds import capacity, hold_changes, hold_places
@@ -31,6 +31,8 @@ class RecoveringJob:
     workload: Workload
     hit: AffectedJob | None = None
     may_park: bool = False
+    may_keep_room: bool = False
+    """If it must wait, quota that comes free may be kept for it."""
 
     @property
     def was_broken(self) -> bool:
@@ -164,6 +166,23 @@ def _settled(
                     parking[uid] = replace(parking.get(uid, route), verdict=verdict)
 
 
+def _keeping_room(
+    view: View, router: Router, routes: Mapping[str, Route], movers: Mapping[str, RecoveringJob]
+) -> dict[str, Route]:
+    """The routes of the guaranteed jobs that wait without quota, with what is kept for them.
+
+    Nothing is kept while another guaranteed job of the cohort is on its way to quota, since that could block it.
+    """
+    roots = {uid: queue.root for uid in routes if (queue := view.queue_of(movers[uid].workload))}
+    busy = {roots[uid] for uid, route in routes.items() if route.has_room}
+    return {
+        uid: replace(route, keeps=router.keep(movers[uid].workload))
+        for uid, route in routes.items()
+        if route.may_get_room and movers[uid].may_keep_room and roots[uid] not in busy
+        if route.way == Way.STAY_INACTIVE or route.verdict.outcome == "blocked"
+    }
+
+
 def _survey(
     view: View,
     losses: Mapping[str, Loss],
@@ -199,20 +218,22 @@ def _survey(
         open_room = room(view, losses, leaving)
         router = Router(view, book, open_room.fork(), guarantors, movers.keys())
         # Room that borrowers have already given up for one job is not handed to another.
-        promised = {w.hold.earmark_for for w in view.holds if w.hold} | parking.keys()
-        promised |= {w.recovery.parked_for for w in view.unusual if w.recovery}
+        promised = {w.recovery.parked_for for w in view.unusual if w.recovery} | parking.keys()
 
         def turn(mover: RecoveringJob) -> tuple[object, ...]:
             workload = mover.workload
             size = -pod_gpus(view, workload) if approach.largest_first else 0
-            return workload.uid not in promised, not guarantors.of(workload), not mover.was_broken, size, workload.rank
+            return workload.uid not in promised, not mover.was_broken, size, workload.rank
 
         # A job that only lacks a node may not displace a guaranteed one that has recovered. They could swap for ever.
         settled = frozenset(v.workload.uid for v in victims if v.guarantor and v.workload.uid not in movers)
-        for job in sorted(movers.values(), key=turn):
-            routes[job.workload.uid] = router.route(
-                job.workload, job.may_park, frozenset() if job.was_broken else settled
-            )
+        ordered = sorted(movers.values(), key=turn)
+        for job in (job for job in ordered if guarantors.of(job.workload)):
+            spared = frozenset() if job.was_broken else settled
+            routes[job.workload.uid] = router.route(job.workload, job.may_park, spared)
+        routes |= _keeping_room(view, router, routes, movers)
+        for job in (job for job in ordered if job.workload.uid not in routes):
+            routes[job.workload.uid] = router.route(job.workload, False, frozenset() if job.was_broken else settled)
         old = {uid for uid, job in movers.items() if not is_recent(view, losses, job.workload, job.hit)}
         routes = taking_turns(view, routes, open_room, guarantors, old)
     return Outlook(pools, holds, routes, guarantors, staying)

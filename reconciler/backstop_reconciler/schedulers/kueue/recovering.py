@@ -1,4 +1,4 @@
-"""The next writes for one recovering job: mark its pods, keep quota for it, deactivate, park, reactivate."""
+"""The next writes for one recovering job: mark its pods, keep quota for it, park, and evict or deactivate it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,18 +6,32 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from backstop_core.notices import Notice
-from backstop_reconciler.model import Hold, Workload
-from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Advance, Delete, MarkPod, Steps, job_events
+from backstop_core.text import duration
+from backstop_reconciler.model import OUR_EVICTION, Hold, Usage, Workload
+from backstop_reconciler.model.actions import (
+    Action,
+    AddHold,
+    AdmitHold,
+    Advance,
+    Delete,
+    Evict,
+    MarkPod,
+    Steps,
+    Wake,
+    job_events,
+)
 from backstop_reconciler.model.routes import Route, Way, intent
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.recovery import machine, refusals, survival
 from backstop_reconciler.recovery.affected import AffectedJob
-from backstop_reconciler.schedulers.kueue import closing
+from backstop_reconciler.schedulers.kueue import closing, surplus
 from backstop_reconciler.schedulers.kueue.holds import hold_changes
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.view import View
 
 MAX_REMEMBERED_PODS = 64
+TURN_SECONDS = 2
+"""How long an eviction waits for that of another job in the same ClusterQueue."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,40 +39,93 @@ class Progress:
     steps: Steps = ()
     notices: tuple[Notice, ...] = ()
     keeps_earmark: bool = False
+    """The earmark stays, or these steps delete it themselves."""
 
 
 def advance(
-    view: View, mover: RecoveringJob, outlook: Outlook, parked: Sequence[Workload], earmark: Workload | None
+    view: View,
+    mover: RecoveringJob,
+    outlook: Outlook,
+    parked: Sequence[Workload],
+    earmark: Workload | None,
+    behind_another: bool = False,
 ) -> Progress:
+    """`behind_another`: a job of its ClusterQueue has been evicted, and is about to get quota again."""
     workload, route = mover.workload, outlook.routes[mover.workload.uid]
     waiting = _waiting(view, workload, outlook, route) if not route.has_room else ()
-    if route.parks_now:
-        steps = (*_earmark(view, workload, route, earmark), *_park(view, mover, route, outlook))
-        return Progress(steps, keeps_earmark=True)
-    if mover.hit:
-        return Progress(tuple(_deactivate(view, mover, route, outlook)))
+    # Once our eviction has freed its quota, Kueue would at once preempt in vain.
+    harms = route.way == Way.STAY_INACTIVE and workload.active and (not workload.queue or workload.our_eviction)
+    if mover.hit or route.parks_now or workload.awaits_eviction or harms or _was_ignored(view, workload):
+        return _stop(view, mover, outlook, earmark, behind_another)
+    if not route.has_room:
+        kept = tuple(_earmark(view, workload, route.keeps, earmark))
+        stays = route.way == Way.STAY_INACTIVE or route.yields or not workload.has_stopped
+        joins = not (workload.active or stays or survival.lingering(view, workload))
+        steps = (closing.requeued(view, workload),) if joins else tuple(_time_preemption(view, workload, route))
+        return Progress((*kept, *steps), waiting, bool(route.keeps))
     if workload.active:
-        stop = (
-            tuple(_deactivate(view, mover, route, outlook))
-            if route.way == Way.STAY_INACTIVE and not workload.queue
-            else ()
-        )
-        return Progress(stop or tuple(_time_preemption(view, workload, route)), waiting)
-    if not workload.has_stopped or route.way == Way.STAY_INACTIVE or route.yields:
-        return Progress(notices=waiting, keeps_earmark=route.has_room)
-    lingers = survival.lingering(view, workload)
-    if route.way == Way.KUEUE and (lingers or ((parked or earmark) and not _have_left(view, workload, parked))):
-        return Progress(tuple(_earmark(view, workload, route, earmark)), keeps_earmark=True)
-    if lingers:
-        return Progress(notices=waiting)
-    # The job joins the queue at once, while Kueue wakes the backlog only a second after the earmark goes.
-    release = (Delete(earmark.ref),) if earmark else ()
-    marks = [
-        step for victim in route.verdict.victims for step in _marks(view, victim, f"Making room for {workload.ref}")
-    ]
-    return Progress(
-        (*marks, *release, closing.requeued(view, workload, len(route.verdict.victims))), waiting, keeps_earmark=True
-    )
+        if earmark:
+            return Progress(
+                (*_victim_marks(view, workload, route), Delete(earmark.ref), *_wake(view, workload)), (), True
+            )
+        return Progress(tuple(_time_preemption(view, workload, route)))
+    if route.yields or not workload.has_stopped:
+        return Progress(keeps_earmark=not route.yields or bool(parked))
+    if survival.lingering(view, workload) or ((parked or earmark) and not _have_left(view, workload, parked)):
+        return Progress(tuple(_earmark(view, workload, route.verdict.usage, earmark)), keeps_earmark=True)
+    # Woken first, it joins the queue with the very write after the one that frees the quota.
+    release = (*_wake(view, workload), Delete(earmark.ref)) if earmark else ()
+    back = closing.requeued(view, workload, len(route.verdict.victims))
+    return Progress((*_victim_marks(view, workload, route), *release, back), keeps_earmark=True)
+
+
+def _stop(view: View, mover: RecoveringJob, outlook: Outlook, earmark: Workload | None, behind: bool) -> Progress:
+    """Room is made while the job still has its quota, or an earmark stands in for that."""
+    workload, route = mover.workload, outlook.routes[mover.workload.uid]
+    evicts = _can_evict(view, workload, route)
+    lasts = outlook.guarantors.of(workload) and not survival.assess(view, workload).replaced_by
+    needs_earmark = route.has_room and lasts and view.settings.recovery.holds and not (evicts or route.yields)
+    kept = route.verdict.usage if needs_earmark else route.keeps
+    steps = list(_earmark(view, workload, kept, earmark))
+    record = _record(view, mover, outlook, evicts)
+    if mover.hit:
+        steps += _marks(view, workload, mover.hit.cause)
+    if record.recovery != workload.recovery:
+        steps.append(record)
+    if route.parks_now:
+        steps += _park(view, workload, route, record.recovery.cause)
+    # Kueue admits one job of a ClusterQueue in each cycle, and would give the second one's quota to a borrower.
+    if evicts and not (behind and route.has_room and view.now - record.recovery.phase_since < TURN_SECONDS):
+        message = f"{OUR_EVICTION} at {record.recovery.eviction_stamp}: {record.recovery.cause}"
+        steps += (*_victim_marks(view, workload, route), Evict(workload, message))
+    return Progress(tuple(steps), keeps_earmark=bool(kept))
+
+
+def _uses_conditions(view: View, workload: Workload) -> bool:
+    fell_back = workload.recovery and workload.in_recovery and workload.recovery.fell_back
+    return view.settings.recovery.requeue_by == "eviction" and not fell_back
+
+
+def _can_evict(view: View, workload: Workload, route: Route) -> bool:
+    """An evicted job competes again at once. One that must not, or that Kueue must reset, is deactivated."""
+    competes = route.way != Way.STAY_INACTIVE and not route.yields and not survival.lingering(view, workload)
+    plain = workload.running and workload.reserved_at > 0 and not workload.has_leftovers
+    lasts = not survival.assess(view, workload).replaced_by
+    return competes and plain and lasts and _uses_conditions(view, workload) and not _was_ignored(view, workload)
+
+
+def _was_ignored(view: View, workload: Workload) -> bool:
+    """Whether the job still has its quota and its pods, well after we set out to evict it."""
+    recovery = workload.recovery
+    if not (recovery and workload.requeued and workload.has_quota and 0 < recovery.evicts == workload.reserved_at):
+        return False
+    unheeded = workload.evicted_at is not None and any(pod.state == "live" for pod in view.pods_of[workload.uid])
+    overdue = view.now - recovery.phase_since > view.settings.recovery.deactivate_after
+    return overdue and (workload.awaits_eviction or unheeded)
+
+
+def _wake(view: View, workload: Workload) -> Steps:
+    return (Wake(workload),) if _uses_conditions(view, workload) and not workload.queue else ()
 
 
 def _time_preemption(view: View, workload: Workload, route: Route) -> Iterator[Advance]:
@@ -81,14 +148,21 @@ def _marks(view: View, workload: Workload, why: str) -> Iterator[MarkPod]:
         yield from (MarkPod(pod, why) for pod in survival.assess(view, workload).marks)
 
 
-def _earmark(view: View, workload: Workload, route: Route, existing: Workload | None) -> Iterator[Action]:
-    """An earmark is a hold of the job's own size. It keeps the backlog from taking quota as that is freed."""
-    queue = view.queue_of(workload)
-    assert queue
-    if not existing:
-        usage = {what: amount for what, amount in route.verdict.usage.items() if what.resource != "pods"}
+def _victim_marks(view: View, workload: Workload, route: Route) -> Iterator[MarkPod]:
+    """For the jobs that Kueue is expected to preempt."""
+    for victim in route.verdict.victims if route.way == Way.KUEUE else ():
+        yield from _marks(view, victim, f"Making room for {workload.ref}")
+
+
+def _earmark(view: View, workload: Workload, usage: Usage, existing: Workload | None) -> Iterator[Action]:
+    """An earmark is a hold in the job's own queue. It keeps the backlog from taking quota as that is freed."""
+    queue, usage = view.queue_of(workload), {what: n for what, n in usage.items() if what.resource != "pods"}
+    if not (queue and usage):
+        return
+    if not (existing and existing.hold and view.gpu_usage(existing.hold.usage) == view.gpu_usage(usage)):
         name = hold_changes.free_name(view, "earmark", workload.uid)
         yield AddHold(name, Hold(queue.name, usage, workload.uid), queue.spec, f"kept for {workload.ref}")
+        yield from [Delete(existing.ref)] if existing else ()
     elif not existing.running:
         yield AdmitHold(existing, queue.spec)
 
@@ -111,29 +185,42 @@ def _opened(view: View, hit: AffectedJob, outlook: Outlook) -> Recovery:
     )
 
 
-def _deactivate(view: View, mover: RecoveringJob, route: Route, outlook: Outlook) -> Iterator[Action]:
+def _record(view: View, mover: RecoveringJob, outlook: Outlook, evicts: bool) -> Advance:
+    """The write of the job's record. Unless the job is to be evicted, the same write deactivates it."""
     workload, hit, now = mover.workload, mover.hit, round(view.now, 3)
-    recovery = _opened(view, hit, outlook) if hit else workload.recovery
+    route, recovery = outlook.routes[workload.uid], _opened(view, hit, outlook) if hit else workload.recovery
     assert recovery
-    if workload.active:
+    if hit and evicts:
+        recovery = machine.evict(recovery, workload.reserved_at, now)
+    elif workload.active and not evicts:
         recovery = machine.stop_again(recovery, now)
+    recovery = replace(recovery, takes_gpus=surplus.taken_gpus(view, workload, route))
     if route.parks_now:
         since, rounds = recovery.parking_since or now, recovery.parking_rounds + 1
         recovery = replace(recovery, parking_since=since, parking_rounds=rounds)
     notices: tuple[Notice, ...] = ()
     if hit:
-        yield from _marks(view, workload, hit.cause)
-        role = "guaranteed" if outlook.guarantors.of(workload) else "borrowing"
-        notices = job_events(workload, "Requeued", f"{hit.cause}. This {role} job is requeued: {intent(route)}", now)
+        message = f"{hit.cause}. {_role(bool(outlook.guarantors.of(workload)), route)} is requeued: {intent(route)}"
+        notices = job_events(workload, "Requeued", message, now)
     elif route.parks_now:
         notices = job_events(workload, "MakingRoom", intent(route), now)
-    yield Advance(workload, recovery, False if workload.active else None, notices)
+    if _was_ignored(view, workload):
+        recovery, waited = replace(recovery, fell_back=True), duration(view.settings.recovery.deactivate_after)
+        message = f"The condition Evicted did not stop it within {waited}, so it is deactivated instead"
+        notices += job_events(workload, "EvictionIgnored", message, now)
+    preempts = len(route.verdict.victims) if hit and evicts and route.way == Way.KUEUE else 0
+    return Advance(workload, recovery, False if workload.active and not evicts else None, notices, preempts, evicts)
 
 
-def _park(view: View, mover: RecoveringJob, route: Route, outlook: Outlook) -> Iterator[Action]:
-    workload, now = mover.workload, round(view.now, 3)
-    yield from _deactivate(view, mover, route, outlook)
-    cause = mover.hit.cause if mover.hit else workload.recovery.cause if workload.recovery else ""
+def _role(guaranteed: bool, route: Route) -> str:
+    """A job that its queue's policy gives no room is not called guaranteed."""
+    if not guaranteed:
+        return "This borrowing job"
+    return "This guaranteed job" if route.has_room else "This job, which fits in nominal quota,"
+
+
+def _park(view: View, workload: Workload, route: Route, cause: str) -> Iterator[Action]:
+    now = round(view.now, 3)
     for borrower in route.verdict.victims:
         message = (
             f"Parked, since it runs on borrowed quota that the guaranteed job {workload.ref} needs back. "
@@ -155,5 +242,9 @@ def _waiting(view: View, workload: Workload, outlook: Outlook, route: Route) -> 
         else "waits in the queue"
     )
     message = "; ".join([f"It needs {asked or 'room'}", *map(str, pools)]) + f". It {where}: {route.why}"
+    if route.keeps:
+        message += (
+            f". Quota that comes free is kept for it, for {duration(view.settings.recovery.keep_room_for)} at most"
+        )
     key = (workload.recovery and workload.recovery.since, route.way.name, [pool.usable for pool in pools])
     return job_events(workload, "WaitingForCapacity", message, key)

@@ -1,11 +1,41 @@
-"""Events for jobs that a hold keeps waiting."""
+"""Events for the jobs that pay for a recovery: those that are evicted, and those that a hold keeps waiting."""
 
 from collections.abc import Collection, Iterator
 
 from backstop_core.notices import Notice
+from backstop_core.text import listed
+from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.recovery.affected import CLOCK_SLACK
 from backstop_reconciler.schedulers.kueue.outlook import Outlook
 from backstop_reconciler.schedulers.kueue.view import View
+
+MOST_NAMED = 12
+
+
+def _victims(view: View, workload: Workload) -> list[Workload]:
+    """Those that Kueue has evicted for this recovery. It may have evicted others when it first admitted the job."""
+    assert workload.recovery
+    since = int(workload.recovery.since) - CLOCK_SLACK
+    found = (victim for victim in view.index.evicted_for[workload.uid] if (victim.evicted_at or 0) >= since)
+    return sorted(found, key=lambda victim: str(victim.ref))
+
+
+def who_paid(view: View, workload: Workload) -> str:
+    victims = _victims(view, workload)
+    named = (f"{victim.ref} ({'parked' if victim.parked else 'preempted'})" for victim in victims)
+    return f"Evicted for it: {listed(named, MOST_NAMED)}" if victims else "No other job was evicted for it"
+
+
+def preempted(view: View) -> Iterator[Notice]:
+    """For each job that Kueue has preempted for a recovery. A parked one has had its Event."""
+    for workload in view.unusual:
+        if (recovery := workload.recovery) and workload.in_recovery:
+            job = next((f"{owner.kind} {owner}" for owner in workload.owners if owner.kind != "Pod"), "the job")
+            message = f"Kueue preempted it to make room for {job} (Workload {workload.ref}). {recovery.cause}"
+            for victim in _victims(view, workload):
+                if not victim.parked:
+                    yield from job_events(victim, "PreemptedForRecovery", message, recovery.since)
 
 
 def kept_waiting(view: View, survey: Outlook, moving: Collection[str]) -> Iterator[Notice]:

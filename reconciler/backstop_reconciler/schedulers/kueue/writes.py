@@ -8,6 +8,9 @@ from backstop_reconciler.model import KUEUE, Workload, actions, stored
 from backstop_reconciler.model.actions import Action, Answer
 from backstop_reconciler.schedulers.kueue.holds import objects as holds
 
+NODE_FAILURES = "NodeFailures"
+"""Apart from Preempted, the only reason for an eviction after which Kueue queues a Workload again at once."""
+
 
 def active(now: float) -> Json:
     said = {"reason": "Active", "message": "gpu-backstop answers this check", "lastTransitionTime": timestamp(now)}
@@ -15,14 +18,27 @@ def active(now: float) -> Json:
 
 
 def answer(action: Answer, now: float) -> Json:
-    ref, version = action.workload.ref, action.workload.version
     said = {"state": action.state, "message": printable(action.message, 1000), "lastTransitionTime": timestamp(now)}
-    return {
-        "apiVersion": ref.api_version,
-        "kind": ref.kind,
-        "metadata": {"name": ref.name, "namespace": ref.namespace, "resourceVersion": version},
-        "status": {"admissionChecks": [{"name": name, **said} for name in action.checks]},
-    }
+    return _status(action.workload, {"admissionChecks": [{"name": name, **said} for name in action.checks]})
+
+
+def _status(workload: Workload, status: Json) -> Json:
+    ref = workload.ref
+    metadata = {"name": ref.name, "namespace": ref.namespace, "resourceVersion": workload.version}
+    return {"apiVersion": ref.api_version, "kind": ref.kind, "metadata": metadata, "status": status}
+
+
+def _condition(workload: Workload, kind: str, message: str, now: float, more: Json) -> Write:
+    said = {"reason": NODE_FAILURES, "message": printable(message, 1000), "lastTransitionTime": timestamp(now)}
+    body = _status(workload, {"conditions": [{"type": kind, "status": "True", **said}], **more})
+    return Write("PATCH", workload.ref, body, "/status", APPLY, f"{names.FIELD_MANAGER}-{kind.lower()}")
+
+
+def _evict(workload: Workload, message: str, now: float) -> Write:
+    """As in Kueue's own evictions, every admission check must answer anew."""
+    said = {"state": "Pending", "message": "Reset for the eviction", "lastTransitionTime": timestamp(now)}
+    checks = [{"name": check.name, **said} for check in workload.checks]
+    return _condition(workload, "Evicted", message, now, {"admissionChecks": checks} if checks else {})
 
 
 def of(action: Action, now: float) -> list[Write]:
@@ -30,7 +46,8 @@ def of(action: Action, now: float) -> list[Write]:
     match action:
         case actions.AddHold(name, hold, queue):
             bodies = [holds.cluster_queue(queue)] if queue.ours else []
-            return [_create(body) for body in (*bodies, holds.local_queue(queue.name), holds.workload(name, hold))]
+            bodies += holds.local_queue(queue.name), holds.workload(name, hold, 1 + int(now * 1000) % 100_000)
+            return [_create(body) for body in bodies]
         case actions.AdmitHold(workload, queue) if workload.hold:
             # Kueue may write meanwhile, which is no reason to fail, so only the UID must match.
             body = {"metadata": {"uid": workload.uid}, "status": holds.admission(workload.hold, queue, now)}
@@ -40,6 +57,11 @@ def of(action: Action, now: float) -> list[Write]:
             return [Write("PATCH", workload.ref, body, "/status")]
         case actions.Advance(workload, recovery, is_active):
             return [_annotate(workload, names.RECOVERY_ANNOTATION, stored.encode(recovery), is_active)]
+        case actions.Evict(workload, message):
+            return [_evict(workload, message, now)]
+        case actions.Wake(workload):
+            # Kueue looks again only if the condition has changed, so the message has the time.
+            return [_condition(workload, "Requeued", f"Woken by gpu-backstop at {now:.3f}", now, {})]
         case actions.SetUnfit(workload, unfit, is_active):
             return [_annotate(workload, names.UNFIT_ANNOTATION, stored.encode(unfit), is_active)]
         case Answer(workload):

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from backstop_core import names
@@ -13,6 +13,7 @@ from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Delete
 from backstop_reconciler.model.routes import Pool
 from backstop_reconciler.model.stored import Backoff
 from backstop_reconciler.schedulers.kueue.holds.hold_places import Place
+from backstop_reconciler.schedulers.kueue.quota.ledger import Account
 from backstop_reconciler.schedulers.kueue.view import View
 
 MAX_UNITS = 2**31 - 1
@@ -56,15 +57,36 @@ def free_name(view: View, prefix: str, identity: object) -> str:
     return next(name for number in itertools.count() if (name := f"{stem}-{number}") not in taken)
 
 
-def changes(view: View, wanted: Mapping[Place, int], pools: Sequence[Pool]) -> Changes:
+def by_tree(
+    view: View, wanted: Mapping[Place, int], pools: Sequence[Pool], earmark_for: str = ""
+) -> dict[Account | None, Changes]:
+    """For each cohort tree, by its root, so that a hold that cannot be made stops the recoveries of no other tree."""
+    existing: dict[Account | None, list[Workload]] = {place.account.root: [] for place in wanted}
+    for workload in view.holds:
+        queue = view.tree.queues.get(workload.hold.queue if workload.hold else "")
+        existing.setdefault(queue.root if queue else None, []).append(workload)
+    return {
+        root: changes(view, {p: n for p, n in wanted.items() if p.account.root is root}, pools, holds, earmark_for)
+        for root, holds in existing.items()
+    }
+
+
+def changes(
+    view: View,
+    wanted: Mapping[Place, int],
+    pools: Sequence[Pool],
+    among: Sequence[Workload] | None = None,
+    earmark_for: str = "",
+) -> Changes:
+    """For the holds with this `earmark_for`: by default, those of lost GPUs."""
     backoffs = {q: b for q, b in view.snapshot.state.evicted_holds.items() if view.now < b.until + FORGIVEN_AFTER}
     steps: list[Steps] = []
     existing: dict[tuple[str, FlavorResource], list[Workload]] = defaultdict(list)
     unsettled, delayed = set(), set()
-    for workload in view.holds:
+    for workload in view.holds if among is None else among:
         assert workload.hold
         hold = workload.hold
-        if hold.earmark_for or workload.deleting:
+        if hold.earmark_for != earmark_for or workload.deleting:
             continue
         if is_evicted(workload) or len(hold.usage) != 1:
             steps.append((Delete(workload.ref),))
@@ -82,7 +104,7 @@ def changes(view: View, wanted: Mapping[Place, int], pools: Sequence[Pool]) -> C
         queue, amount = targets.get((name, what), (Queue(name), 0))
         why = next((str(pool) for pool in pools if what.flavor in pool.flavors and pool.resource == what.resource), "")
         waits = name in backoffs and view.now < backoffs[name].until
-        for action in _adjust(view, existing[name, what], queue, what, amount, why):
+        for action in _adjust(view, existing[name, what], queue, what, amount, why, earmark_for):
             unsettled.add(what.flavor)
             if waits and isinstance(action, AddHold):
                 delayed.add(what.flavor)
@@ -94,7 +116,7 @@ def changes(view: View, wanted: Mapping[Place, int], pools: Sequence[Pool]) -> C
 
 
 def _adjust(
-    view: View, holds: Sequence[Workload], queue: Queue, what: FlavorResource, amount: int, why: str
+    view: View, holds: Sequence[Workload], queue: Queue, what: FlavorResource, amount: int, why: str, earmark_for: str
 ) -> Iterator[Action]:
     for workload in holds:
         assert workload.hold
@@ -109,8 +131,14 @@ def _adjust(
         else:
             yield Delete(workload.ref)
     if amount:
-        hold = Hold(queue.name, {what: amount}, units=amount if amount <= MAX_UNITS else 1)
-        yield AddHold(free_name(view, "hold", (queue.name, *what)), hold, queue, why)
+        hold = Hold(queue.name, {what: amount}, earmark_for, amount if amount <= MAX_UNITS else 1)
+        yield AddHold(free_name(view, "kept" if earmark_for else "hold", (queue.name, *what)), hold, queue, why)
+
+
+def backoffs_of(view: View, found: Iterable[Changes]) -> dict[str, Backoff]:
+    """Those that are not yet forgiven, with the later of each queue's."""
+    entries = [entry for changed in (changes(view, {}, (), ()), *found) for entry in changed.backoffs.items()]
+    return dict(sorted(entries, key=lambda entry: entry[1].until))
 
 
 def idle_queues(view: View, holding: bool) -> tuple[float | None, list[Steps]]:

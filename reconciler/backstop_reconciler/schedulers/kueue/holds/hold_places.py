@@ -67,6 +67,14 @@ def place(
     return placer.placed
 
 
+def place_surplus(view: View, ledger: Ledger, amounts: Mapping[Place, int], earmark_for: str) -> Counter[Place]:
+    """Places free quota, given by the root of its tree. The ledger has all that will be admitted, holds too."""
+    placer = _Placer(view, ledger, (), (), earmark_for)
+    for (root, what), amount in amounts.items():
+        placer.put(what, amount, None, root)
+    return placer.placed
+
+
 def _shares(
     view: View, pool: Pool, losses: Mapping[str, Loss], victims: Sequence[Victim]
 ) -> list[tuple[FlavorResource, int, Victim | None]]:
@@ -95,7 +103,9 @@ def _shares(
 
 
 class _Placer:
-    def __init__(self, view: View, ledger: Ledger, victims: Sequence[Victim], leaving: Iterable[Workload]) -> None:
+    def __init__(
+        self, view: View, ledger: Ledger, victims: Sequence[Victim], leaving: Iterable[Workload], earmark_for: str = ""
+    ) -> None:
         self.view, self.victims = view, victims
         self.placed: Counter[Place] = Counter()
         self.book = ledger.fork()
@@ -111,17 +121,17 @@ class _Placer:
             self._want(victim.queue, victim.workload.demand, -1)
         self.existing = Counter[tuple[str, FlavorResource]]()
         for workload in view.holds:
-            if workload.hold and not workload.hold.earmark_for:
+            if workload.hold and workload.hold.earmark_for == earmark_for:
                 self.existing.update({(workload.hold.queue, what): n for what, n in workload.hold.usage.items()})
 
     def _want(self, queue: Account | None, demand: Amounts, times: int) -> None:
         if queue:
             self.wanted.update({(queue, name): amount * times for name, amount in demand.items()})
 
-    def put(self, what: FlavorResource, amount: int, victim: Victim | None) -> None:
+    def put(self, what: FlavorResource, amount: int, victim: Victim | None, root: Account | None = None) -> None:
         for tier in Tier:
             # Holds that exist stay where they are, unless a better tier has room.
-            accounts = self._accounts(what, tier, victim) if amount else []
+            accounts = [a for a in self._accounts(what, tier, victim) if root in (None, a.root)] if amount else []
             for keep, account in itertools.product((True, False), accounts):
                 place = Place(account, what)
                 take = min(amount, self.existing[place.queue().name, what] - self.placed[place]) if keep else amount

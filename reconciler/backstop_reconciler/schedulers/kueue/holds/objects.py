@@ -48,11 +48,12 @@ def _by_flavor(hold: Hold) -> list[tuple[str, str, dict[str, int]]]:
     return [(f"held-{index}", flavor, found) for index, (flavor, found) in enumerate(amounts.items())]
 
 
-def workload(name: str, hold: Hold) -> Json:
+def workload(name: str, hold: Hold, salt: int = 1) -> Json:
+    """Kueue gives no verdict on a Workload that is like one it has refused, so `salt` makes each hold differ."""
     pod_sets = []
     for pod_set, _, amounts in _by_flavor(hold):
         requests = {resource: quantity.show(resource, amount // hold.units) for resource, amount in amounts.items()}
-        container = {"name": "hold", "resources": {"requests": {**requests, UNCOVERED: "1"}}}
+        container = {"name": "hold", "resources": {"requests": {**requests, UNCOVERED: str(salt)}}}
         pod_sets.append({"name": pod_set, "count": hold.units, "template": {"spec": {"containers": [container]}}})
     spec = {"queueName": local_name(hold.queue), "priority": HOLD_PRIORITY, "podSets": pod_sets}
     body = _object("Workload", name, "earmark" if hold.earmark_for else "lost", spec)

@@ -3,18 +3,20 @@
 import dataclasses
 from collections.abc import Collection
 
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model import Usage, Workload
 from backstop_reconciler.model.routes import Route, Verdict, Way
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
-from backstop_reconciler.schedulers.kueue.routing import admission, parking
+from backstop_reconciler.schedulers.kueue.routing import admission, parking, unsure
 from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers
 from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.view import View
 
 PREEMPTION_SECONDS = 15
 """How long we wait for Kueue to preempt. Before 0.16.9, 0.17.4 and 0.18 it can stall on a preemption for ever."""
+SHORT_GRACE = 2
+"""Seconds. Waiting for two such grace periods in turn is not worth taking the choice of victims from Kueue."""
 
 
 class Router:
@@ -56,6 +58,21 @@ class Router:
             self._heads.setdefault(queue, workload)
         return route
 
+    def keep(self, workload: Workload) -> Usage:
+        """Books the quota that is kept for a job that must wait, and returns it."""
+        known, claim = self._view.queue_of(workload), self._view.claim(workload)
+        assert known
+        queue, unheld = self._ledger.tree.queues[known.name], self._ledger.without_holds()
+        kept = {what: amount for what, amount in claim.items() if what.resource != "pods"}
+        for what, amount in self._view.gpu_usage(claim).items():
+            # Beside a hold it could turn the queue into a borrower, and expose its healthy jobs to preemption.
+            if amount <= unheld.unused(queue, what):
+                kept[what] = min(amount, self._ledger.unused(queue, what))
+        if not any(amount > 0 for amount in self._view.gpu_usage(kept).values()):
+            return {}
+        self._ledger.charge(queue, kept := {what: amount for what, amount in kept.items() if amount > 0})
+        return kept
+
     def _head_of_line(self, workload: Workload, queue: Account) -> Workload | None:
         if not queue.spec.policy.strict_fifo:
             return None
@@ -68,7 +85,9 @@ class Router:
         foreseen = admission.foresee(view, self._ledger, self._room, workload, queue)
         verdict, sees_nodes = foreseen.whole, foreseen.sees_nodes
         admits = verdict.outcome != "blocked"
-        unsure = next((p.placement.unknown for p in workload.pod_sets if p.placement.unknown), "")
+        doubt = unsure.doubt(
+            view, workload, next((p.placement.unknown for p in workload.pod_sets if p.placement.unknown), "")
+        )
         # A preempted hold frees quota, but no GPU.
         pods_fit = foreseen.pods_fit and not any(
             victim.hold or victim.uid in spared for victim in foreseen.verdict.victims
@@ -78,47 +97,54 @@ class Router:
 
         if admits and sees_nodes and (seated or owns_all):
             return Route(Way.KUEUE, verdict)
-        if seated and verdict.victims and unsure and view.settings.recovery.when_unsure == "wait":
-            return Route(
-                Way.STAY_INACTIVE, verdict, f"its pods have {unsure}, so it cannot be told whether they would fit"
-            )
+        if seated and verdict.victims and doubt.blocks:
+            return Route(Way.STAY_INACTIVE, verdict, doubt.why, may_get_room=True)
         victims_survive = not any(survival.assess(view, victim).code for victim in verdict.victims if not victim.hold)
         overdue = bool(verdict.victims) and self._is_overdue(workload)
         acceptable = seated and victims_survive and not overdue
         cost = self._borrowers.cost(verdict.victims)[0]
         # Once the job is back in the queue, Kueue may already be preempting, and a second choice would add to that.
-        if acceptable and (workload.pending or cost <= parking.node_gpus(view, workload)):
-            return Route(Way.KUEUE, verdict)
+        competes = workload.pending or (workload.requeued and not workload.running)
+        late = bool(verdict.victims) and self._preempts_late(workload)
+        if acceptable and (competes or (cost <= parking.node_gpus(view, workload) and not late)):
+            return Route(Way.KUEUE, verdict, doubt.why)
         policy = queue.spec.policy
-        may_park = may_park and not unsure and (policy.reclaim, policy.within_queue) != ("Never", "Never")
+        may_park = may_park and not doubt.blocks and (policy.reclaim, policy.within_queue) != ("Never", "Never")
         if may_park and self._guarantor(workload):
             found = parking.search(view, self._ledger, self._room, workload, queue, self._borrowers, spared)
-            if found and not (acceptable and self._borrowers.cost(found.borrowers)[0] >= cost):
-                why = _why_not_kueue(verdict, seated, victims_survive, overdue)
+            saves = cost - self._borrowers.cost(found.borrowers)[0] if found else 0
+            if found and (not acceptable or saves > 0 or (late and saves == 0)):
+                why = _why_not_kueue(verdict, seated, victims_survive, overdue, saves > 0)
                 return Route(Way.PARK, dataclasses.replace(found.verdict, victims=found.borrowers), why)
         if seated:
             # We have no better choice, and the queue's own policy allows Kueue's.
-            return Route(Way.KUEUE, verdict)
-        if not admits:
-            why = "; ".join(verdict.reasons)
+            return Route(Way.KUEUE, verdict, doubt.why)
+        if admits:
+            why = "no set of healthy nodes has room for all its pods"
+            # In a queue with our admission check it would be turned back, again and again.
+            harms = bool(verdict.victims or foreseen.checked) and not sees_nodes
+        else:
             # With partial admission, Kueue would go on to preempt for fewer pods.
-            in_vain = foreseen.verdict.victims and not pods_fit
-            return (
-                Route(Way.STAY_INACTIVE, foreseen.verdict, why) if in_vain else Route(Way.WAIT_IN_QUEUE, verdict, why)
-            )
-        why = "no set of healthy nodes has room for all its pods"
-        # In a queue with our admission check it would be turned back, again and again.
-        harms = verdict.victims or foreseen.checked
-        return Route(Way.STAY_INACTIVE if harms and not sees_nodes else Way.WAIT_IN_QUEUE, verdict, why)
+            why, harms = "; ".join(verdict.reasons), bool(foreseen.verdict.victims) and not pods_fit
+        way, verdict = (Way.STAY_INACTIVE, foreseen.verdict) if harms else (Way.WAIT_IN_QUEUE, verdict)
+        why = f"{why}; {doubt.why}" if doubt.blocks else why
+        return Route(way, verdict, why, may_get_room=not queue.spec.stopped)
+
+    def _preempts_late(self, workload: Workload) -> bool:
+        """Whether the grace period of Kueue's victims would begin only once the job's own has ended."""
+        slow = workload.running and any(pod_set.grace > SHORT_GRACE for pod_set in workload.pod_sets)
+        return slow and survival.returns_only_when_gone(self._view, workload)
 
     def _is_overdue(self, workload: Workload) -> bool:
         due = workload.recovery.preemption_due if workload.recovery and workload.pending else 0
         return bool(due) and self._view.now - due >= PREEMPTION_SECONDS
 
 
-def _why_not_kueue(verdict: Verdict, seated: bool, victims_survive: bool, overdue: bool) -> str:
+def _why_not_kueue(verdict: Verdict, seated: bool, victims_survive: bool, overdue: bool, cheaper: bool) -> str:
     if seated and overdue:
         return "Kueue has not preempted for it"
+    if seated and victims_survive and not cheaper:
+        return "Kueue would preempt only once its own pods have gone"
     if seated:
         return f"Kueue would preempt {'more than is needed' if victims_survive else 'work that does not survive it'}"
     if verdict.outcome == "blocked":

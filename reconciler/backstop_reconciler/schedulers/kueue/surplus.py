@@ -1,0 +1,69 @@
+"""Keeps from the backlog the quota that a recovery frees beyond its job's own.
+
+A borrower of 16 GPUs may make room for a pod of 8. A waiting job that got the other 8 at once would have its pods
+Pending beside the gang's, and could split the node that was cleared. So that quota is held until the gang is placed.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from backstop_reconciler.model import Workload
+from backstop_reconciler.model.routes import Route
+from backstop_reconciler.schedulers.kueue import choosing
+from backstop_reconciler.schedulers.kueue.holds import hold_places
+from backstop_reconciler.schedulers.kueue.holds.hold_places import Place
+from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
+from backstop_reconciler.schedulers.kueue.routing.turns import is_recent
+from backstop_reconciler.schedulers.kueue.view import View
+
+SURPLUS = "surplus"
+"""The `earmark_for` of these holds, which serve all recoveries of their cohort tree."""
+
+
+def taken_gpus(view: View, workload: Workload, route: Route | None) -> int:
+    """The GPUs of all that are evicted for it. Its route no longer shows those that are already leaving."""
+    victims = route.verdict.victims if route and route.has_room else ()
+    recorded = workload.recovery.takes_gpus if workload.recovery and workload.in_recovery else 0
+    return max(recorded, sum(sum(view.gpu_usage(victim.usage).values()) for victim in victims))
+
+
+def wanted(
+    view: View, survey: Outlook, moving: Mapping[str, RecoveringJob], going: Iterable[Workload]
+) -> Counter[Place]:
+    jobs = {w.uid: w for w in going if w.requeued and w.running} | {uid: job.workload for uid, job in moving.items()}
+    most: Counter[Place] = Counter()
+    for workload, amount in _claims(view, survey, jobs.values(), moving) if view.settings.recovery.holds else ():
+        if amount and (queue := view.queue_of(workload)) and survey.guarantors.of(workload):
+            route = survey.routes.get(workload.uid)
+            for what in view.gpu_usage(route.verdict.usage if route and route.has_room else view.claim(workload)):
+                most[Place(queue.root, what)] += amount
+    if not most:
+        return most
+    book = survey.staying.fork()
+    for (account, what), amount in survey.holds.items():
+        book.charge(account, {what: amount})
+    for uid, route in survey.routes.items():
+        for victim in route.verdict.victims if route.has_room else ():
+            if not (victim.hold or book.lacks(victim)):
+                book.remove(victim)
+        if queue := view.queue_of(jobs[uid]):
+            gets_quota = route.has_room or (route.verdict.outcome == "fits" and not route.keeps)
+            book.charge(queue, route.verdict.usage if gets_quota else route.keeps)
+    free = Counter({place: min(amount, book.unused(*place)) for place, amount in most.items()})
+    return hold_places.place_surplus(view, book, +free, SURPLUS)
+
+
+def _claims(
+    view: View, survey: Outlook, jobs: Iterable[Workload], moving: Mapping[str, RecoveringJob]
+) -> Iterator[tuple[Workload, int]]:
+    """The most that is held for each job, so that a large cohort with quota to spare does not stand still."""
+    lacks_nodes: Collection[str] = {view.index.workload_of.get(pod.uid, "") for pod in view.pods_on[""]}
+    for workload in jobs:
+        route, own = survey.routes.get(workload.uid), sum(view.gpu_usage(view.claim(workload)).values())
+        if route and not route.has_room:
+            # Free quota that it cannot use lies in pieces too small for its pods. Those must not be filled again.
+            yield workload, own if route.may_get_room and moving[workload.uid].may_keep_room else 0
+        elif (route and moving[workload.uid].hit) or is_recent(view, {}, workload, None):
+            yield workload, taken_gpus(view, workload, route)
+        elif workload.uid in lacks_nodes and choosing.may_keep_room(view, workload):
+            yield workload, own
