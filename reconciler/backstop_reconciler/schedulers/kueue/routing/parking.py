@@ -288,7 +288,6 @@ class _Backtracking:
     def __init__(self, trial: Trial, best: Parking | None) -> None:
         self.trial, self.best = trial, best
         self.candidates = list(itertools.islice(trial.candidates(), BACKTRACK_CANDIDATES))
-        self.homes = {borrower.uid: sorted(trial.room.homes(borrower.uid)) for borrower in self.candidates}
         self.steps_left = BACKTRACK_STEPS
         self.tried: set[frozenset[str]] = set()
         self.groups: dict[object, list[tuple[Workload, ...]]] = {}
@@ -319,7 +318,7 @@ class _Backtracking:
         others = [borrower for borrower in self.candidates if borrower.uid not in uids]
         for number, shape in enumerate(trial.shapes):
             if left := room.seat(trial.claimant.uid, shape):
-                homes = (node for borrower in others for node in self.homes[borrower.uid])
+                homes = (node for borrower in others for node in sorted(room.homes(borrower.uid)))
                 nodes = dict.fromkeys(filter(room.suitable(shape.placement), homes if left <= BACKTRACK_PODS else ()))
                 for node in sorted(itertools.islice(nodes, BACKTRACK_CANDIDATES)):
                     key = number, node, *room.tenancy(node).tenants, *room.tenancy(node).used.values()
