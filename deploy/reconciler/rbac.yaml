@@ -17,6 +17,10 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
+  # To know which nodes can use a job's volumes.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims, persistentvolumes]
+    verbs: [list, watch]
   # To mark a pod DisruptionTarget, so that its Job spends no retry.
   - apiGroups: [""]
     resources: [pods/status]

@@ -20,6 +20,7 @@ def snapshot(
 ) -> Snapshot:
     """`objects` has, by name, the schedulers whose objects are current."""
     index.settle()
+    index.surroundings.namespaces = namespaces
     found = Snapshot(
         list(nodes),
         index,

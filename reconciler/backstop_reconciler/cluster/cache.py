@@ -25,6 +25,7 @@ from backstop_reconciler.planning.supported import SCHEDULERS
 
 KUEUE_PATH = f"/apis/{model.KUEUE}"
 CONFIGMAPS = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps"
+CLAIMS, VOLUMES = "/api/v1/persistentvolumeclaims", "/api/v1/persistentvolumes"
 DELETED_NODE_SECONDS = 600
 MAX_OWNER_KINDS = 64
 DISCOVERY_SECONDS = 3
@@ -48,6 +49,11 @@ class Cache:
         self.state = Mirror(kube, CONFIGMAPS, self._decode_state, self._other_changed, query=only_state)
         self.state_version = ""
         self._namespaces = Mirror(kube, "/api/v1/namespaces", decode.metadata, self._other_changed, metadata_only=True)
+        around = self._index.surroundings
+        self._claims = Mirror(kube, CLAIMS, decode.claim, self._telling(around.put_claim))
+        volumes = Mirror(kube, VOLUMES, decode.volume, self._telling(around.put_volume))
+        self._optional: list[Mirror[Any]] = [self._namespaces, self._claims, volumes]
+        """Without the right to read these, the rules that need them are unknown."""
         self._core: list[Mirror[Any]] = [self.nodes, self.pods, self.state]
         self._watches = {
             name: Watches(kube, volcano_configmap, self._other_changed, name, volcano_namespace, self._deferring)
@@ -74,7 +80,7 @@ class Cache:
     async def run(self) -> None:
         async with self._tasks:
             await discovery.require_kubernetes(self._kube)
-            for mirror in (*self._core, self._namespaces):
+            for mirror in (*self._core, *self._optional):
                 self._tasks.create_task(mirror.run())
             await self._discover()
 
@@ -121,7 +127,7 @@ class Cache:
     def tried(self) -> bool:
         """Everything that is served has been read, or refused."""
         wanted = (mirror for name, why in (self._served or {}).items() if not why for mirror in self._kinds[name])
-        return self._served is not None and self.synced and all(m.answered for m in (*wanted, self._namespaces))
+        return self._served is not None and self.synced and all(m.answered for m in (*wanted, *self._optional))
 
     def pods_on(self, node: str) -> Collection[model.Pod]:
         return self._index.pods_on[node]
@@ -148,6 +154,13 @@ class Cache:
 
         return now_or_later
 
+    def _telling(self, put: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        def changed(old: Any, new: Any) -> None:
+            put(old, new)
+            self._changed(False)
+
+        return self._deferring(changed)
+
     def snapshot(self, scheduler_lag: float = 0) -> Snapshot:
         """It shares the index that the watches change, so outside `frozen` it is valid only until the next await."""
         now = time.time()
@@ -155,6 +168,7 @@ class Cache:
         ready = {name for name, usable in self.schedulers.items() if usable}
         for name in self._watches.keys() - ready:
             self._watches[name].rest()
+        self._index.surroundings.reads_claims = self._claims.synced
         found = building.snapshot(
             self.nodes.items.values(),
             self._index,

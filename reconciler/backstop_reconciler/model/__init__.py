@@ -8,6 +8,7 @@ from backstop_core import names
 from backstop_core.faults import HealthRecord
 from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
+from backstop_reconciler.model.labels import NO_LABELS, Labels
 from backstop_reconciler.model.stored import Recovery, Unfit
 
 KUEUE = "kueue.x-k8s.io/v1beta2"
@@ -18,6 +19,12 @@ OUR_EVICTION = "Evicted by gpu-backstop"
 HOLD_PRIORITY = 2**31 - 1
 KILL_CODES = (137, 143)
 SCHEDULER_IMAGE = "vc-scheduler"
+ZONE_LABELS = {
+    f"{prefix}.kubernetes.io/{name}": f"topology.kubernetes.io/{name}"
+    for prefix in ("topology", "failure-domain.beta")
+    for name in ("zone", "region")
+}
+"""The labels that tie a volume to nodes, each with its current name."""
 
 
 class FlavorResource(NamedTuple):
@@ -49,6 +56,97 @@ class Requirement(NamedTuple):
     """It tests the node's name, not a label."""
 
 
+class Peers(NamedTuple):
+    """The pods that a term of pod affinity or a spread constraint is about. It counts them by domain."""
+
+    key: str
+    """A domain is the nodes that have one value of this label."""
+    selector: tuple[Requirement, ...] | None
+    """None matches no pod."""
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: tuple[Requirement, ...] | None = None
+    same: tuple[str, ...] = ()
+    """Labels in which they must be like the pod that has the rule."""
+    different: tuple[str, ...] = ()
+
+    def of(self, namespace: str, labels: Mapping[str, str]) -> "Peers":
+        """As it applies to this pod. The API server may have added the labels of this pod, or of one like it."""
+        selector = self.selector
+        if selector is not None and (self.same or self.different):
+            keys = dict.fromkeys(self.same, "In") | dict.fromkeys(self.different, "NotIn")
+            added = [Requirement(key, operator, (labels[key],)) for key, operator in keys.items() if key in labels]
+            replaced = {rule[:2] for rule in added}
+            selector = (*(rule for rule in selector if rule[:2] not in replaced), *added)
+        own = not self.namespaces and self.namespace_selector is None
+        return Peers(self.key, selector, (namespace,) if own else self.namespaces, self.namespace_selector)
+
+    @property
+    def tested(self) -> set[str]:
+        """The keys of the pod labels that it looks at."""
+        return {*(rule.key for rule in self.selector or ()), *self.same, *self.different}
+
+
+class Skew(NamedTuple):
+    """A spread constraint with DoNotSchedule."""
+
+    peers: Peers
+    most: int = 1
+    min_domains: int = 1
+    minds_affinity: bool = True
+    minds_taints: bool = False
+
+
+class Topology(NamedTuple):
+    """What a pod set requires of Kueue's topology-aware scheduling."""
+
+    key: str = ""
+    """All its pods go in one domain of this node label."""
+    group: str = ""
+    """So do those of the other pod sets with this name."""
+    slices: tuple[tuple[str, int], ...] = ()
+    """Node labels, the widest first, each with the number of pods that go together in one of its domains."""
+
+
+class Rules(NamedTuple):
+    """What ties a pod's node to other objects."""
+
+    near: tuple[Peers, ...] = ()
+    apart: tuple[Peers, ...] = ()
+    skews: tuple[Skew, ...] = ()
+    claims: tuple[str, ...] = ()
+    scratch: tuple[str, ...] = ()
+    """The names of its generic ephemeral volumes."""
+    topology: Topology | None = None
+
+    @property
+    def peers(self) -> tuple[Peers, ...]:
+        return (*self.near, *self.apart, *(skew.peers for skew in self.skews))
+
+
+NO_RULES = Rules()
+
+
+class Claim(NamedTuple):
+    namespace: str
+    name: str
+    uid: str
+    volume: str
+    """Empty until it is bound."""
+
+
+class Volume(NamedTuple):
+    name: str
+    uid: str = ""
+    any_of: tuple[tuple[Requirement, ...], ...] = ()
+    zones: tuple[Requirement, ...] = ()
+    """From its zone and region labels."""
+
+    @property
+    def is_tied(self) -> bool:
+        """Only some nodes can use it."""
+        return bool(self.any_of or self.zones)
+
+
 @dataclass(frozen=True, slots=True)
 class Placement:
     required: tuple[Requirement, ...] = ()
@@ -58,6 +156,9 @@ class Placement:
     """A rule that the model cannot judge."""
     extended: tuple[str, ...] = ()
     """For a pod template: the extended resources that it asks for. Its pods may get tolerations for them."""
+    rules: Rules = NO_RULES
+    volumes: tuple[tuple[str, Volume], ...] = ()
+    """Once its claims have been looked up: those whose volume is tied to some nodes, with that volume."""
 
 
 ANYWHERE = Placement()
@@ -102,7 +203,7 @@ class Pod:
     workload: str = ""
     """The name of its Workload, where a label or annotation gives it."""
     placement: Placement = ANYWHERE
-    """Kept only while it is unbound."""
+    """Once it is bound, only its rules are kept."""
     unschedulable_since: float | None = None
     troubled_at: float | None = None
     """When it last failed, restarted or turned unready."""
@@ -122,6 +223,7 @@ class Pod:
     """Its kubelet has answered. Until then it may still be refused its devices."""
     scheduler_image: str = ""
     """Its image, if it runs a scheduler whose rules differ by version."""
+    labels: Labels = NO_LABELS
 
     @property
     def occupies(self) -> bool:
@@ -165,6 +267,8 @@ class PodSet:
     admitted_count: int | None = None
     grace: int = 0
     """The seconds that a pod may take to stop."""
+    labels: Labels = NO_LABELS
+    """Those of its template. Its pods get more."""
 
 
 @dataclass(frozen=True, slots=True)

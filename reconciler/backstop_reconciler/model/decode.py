@@ -1,4 +1,4 @@
-"""Nodes, pods, their owners and our state, from JSON into the model."""
+"""Nodes, pods, their owners, volumes and our state, from JSON into the model."""
 
 import sys
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from backstop_core import names, quantity
 from backstop_core.faults import decode_record
 from backstop_reconciler import model
 from backstop_reconciler.model import stored, wire
+from backstop_reconciler.model.labels import share
 from backstop_reconciler.model.wire import Condition, Meta, Quantity, Wire
 
 WORKLOAD_NAME_KEYS = (
@@ -124,7 +125,7 @@ def pod(raw: bytes) -> model.Pod:
         owner=meta.controller,
         workload=next(filter(None, hints), ""),
         # A PodGroup has no template, so its pods stand for their replacements.
-        placement=model.ANYWHERE if spec.node_name and not group else spec.placement(),
+        placement=spec.bound_placement() if spec.node_name and not group else spec.placement(),
         unschedulable_since=refused.since if refused and refused.reason == "Unschedulable" else None,
         # A pod that was told to stop has not crashed, whatever its exit code.
         troubled_at=None if meta.deletion_timestamp else max(status.troubles(), default=None),
@@ -137,6 +138,7 @@ def pod(raw: bytes) -> model.Pod:
         tagged=names.OUT_OF_SYNC in meta.annotations,
         accepted=status.phase != "Pending" or bool(status.container_statuses),
         scheduler_image=next((c.image for c in spec.containers if model.SCHEDULER_IMAGE in c.image), ""),
+        labels=meta.pod_labels,
     )
 
 
@@ -196,6 +198,46 @@ def owner(api_version: str, kind: str, raw: bytes) -> model.Owner:
         saved_by_mark=policy.actions(marked=True) == {"Ignore"} != unmarked,
         when_unsure=item.metadata.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
     )
+
+
+class _ClaimSpec(Wire, frozen=True):
+    volume_name: str = ""
+
+
+class _Claim(Wire, frozen=True):
+    metadata: Meta
+    spec: _ClaimSpec = _ClaimSpec()
+
+
+def claim(raw: bytes) -> model.Claim:
+    item = msgspec.json.decode(raw, type=_Claim)
+    return model.Claim(
+        sys.intern(item.metadata.namespace), item.metadata.name, item.metadata.uid, item.spec.volume_name
+    )
+
+
+class _VolumeAffinity(Wire, frozen=True):
+    required: wire.NodeSelector = wire.NodeSelector()
+
+
+class _VolumeSpec(Wire, frozen=True):
+    node_affinity: _VolumeAffinity = _VolumeAffinity()
+
+
+class _Volume(Wire, frozen=True):
+    metadata: Meta
+    spec: _VolumeSpec = _VolumeSpec()
+
+
+def volume(raw: bytes) -> model.Volume:
+    item = msgspec.json.decode(raw, type=_Volume)
+    meta, terms = item.metadata, item.spec.node_affinity.required.node_selector_terms
+    # The scheduler tests a volume against a node's labels alone, so a term with only matchFields admits any node.
+    anywhere = any(term.match_fields and not term.match_expressions for term in terms)
+    any_of = () if anywhere else tuple(wire.requirements(term.match_expressions) for term in terms)
+    listed = ((key, tuple(meta.labels[key].split("__"))) for key in model.ZONE_LABELS if key in meta.labels)
+    zones = tuple(model.Requirement(key, "In", values) for key, values in listed if all(values))
+    return model.Volume(meta.name, meta.uid, share(any_of), share(zones))
 
 
 class _Named(Wire, frozen=True):

@@ -7,32 +7,19 @@ an Index calls `settle` before handing it to the planner, which only reads it.
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from operator import attrgetter
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
 from backstop_reconciler.model import FlavorResource, Owner, Pod, Usage, Workload
+from backstop_reconciler.model.groups import Groups
+from backstop_reconciler.model.surroundings import Surroundings
 
 MAX_OWNER_DEPTH = 8
 NOBODY = ""
 """Stands for the Workload's UID, for pods that belong to no Workload."""
 
 V = TypeVar("V")
-
-
-class Groups(Generic[V]):
-    def __init__(self) -> None:
-        self._groups: dict[Hashable, dict[str, V]] = {}
-
-    def __getitem__(self, key: Hashable) -> Collection[V]:
-        group = self._groups.get(key)
-        return group.values() if group else ()
-
-    def set(self, key: Hashable, uid: str, value: V | None) -> None:
-        if value is not None:
-            self._groups.setdefault(key, {})[uid] = value
-        elif (group := self._groups.get(key)) and group.pop(uid, None) and not group:
-            del self._groups[key]
 
 
 class Tenancy(NamedTuple):
@@ -86,6 +73,7 @@ class Index:
         self._names = names
         """Gives the name by which a pod refers to its Workload."""
         self.pods: dict[str, Pod] = {}
+        self.surroundings = Surroundings(self.pods)
         self.scheduler_pods: dict[str, Pod] = {}
         self.owners: dict[str, Owner] = {}
         self.workloads: dict[str, Workload] = {}
@@ -135,9 +123,12 @@ class Index:
         return self._by_owner[uid]
 
     def put_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if old and not new and (job := self.workloads.get(self.workload_of.get(old.uid, ""))) and not job.over:
+            self.surroundings.pod_left(job.uid, old)
         for pod, value in ((old, None), (new, new)):
             if pod:
                 _set(self.pods, pod.uid, value)
+                self.surroundings.put_pod(pod, value)
                 if pod.scheduler_image:
                     _set(self.scheduler_pods, pod.uid, value)
                 self.pods_on.set(pod.node, pod.uid, value)
@@ -162,6 +153,8 @@ class Index:
             elif workload:
                 self._file(workload, value)
         self._note_victims(old, new)
+        if old and (not new or new.over):
+            self.surroundings.former.pop(old.uid, None)
 
     def _note_victims(self, old: Workload | None, new: Workload | None) -> None:
         if old and old.evicted_for and not ((served := self.workloads.get(old.evicted_for)) and served.in_recovery):
@@ -200,12 +193,14 @@ class Index:
 
     def settle(self) -> None:
         for uid in self._stale_pods:
-            self.pods_of.set(self.workload_of.pop(uid, None), uid, None)
+            self.pods_of.set(before := self.workload_of.pop(uid, None), uid, None)
             if pod := self.pods.get(uid):
                 self._stale_nodes.add(pod.node)
                 if found := self._find_workload(pod):
                     self.workload_of[uid] = found
                     self.pods_of.set(found, uid, pod)
+                    if found != before:
+                        self.surroundings.pod_came(found, pod)
         for node in self._stale_nodes - {""}:
             _set(self.tenancies, node, self._tenancy(node) if self.pods_on[node] else None)
         for queue in self._stale_queues:

@@ -10,7 +10,9 @@ import msgspec
 
 from backstop_core import names, quantity
 from backstop_core.notices import Ref
+from backstop_reconciler import model
 from backstop_reconciler.model import HOST_PORT, Placement, Requirement, Taint, Toleration
+from backstop_reconciler.model.labels import Labels, share
 
 Quantity = str | int | float
 
@@ -50,6 +52,10 @@ class Meta(Wire, frozen=True):
     @property
     def controller(self) -> Ref | None:
         return self.owners[0] if any(owner.controller for owner in self.owner_references) else None
+
+    @property
+    def pod_labels(self) -> Labels:
+        return share(Labels(self.labels))
 
     @property
     def ignored(self) -> bool:
@@ -126,6 +132,19 @@ class Expression(Wire, frozen=True):
     values: tuple[str, ...] = ()
 
 
+def requirements(expressions: Iterable[Expression]) -> tuple[Requirement, ...]:
+    return tuple(Requirement(e.key, e.operator, e.values) for e in expressions)
+
+
+class Selector(Wire, frozen=True):
+    match_labels: dict[str, str] = {}
+    match_expressions: tuple[Expression, ...] = ()
+
+    def requirements(self) -> tuple[Requirement, ...]:
+        exact = (Requirement(key, "In", (value,)) for key, value in self.match_labels.items())
+        return (*exact, *requirements(self.match_expressions))
+
+
 class Term(Wire, frozen=True):
     match_expressions: tuple[Expression, ...] = ()
     match_fields: tuple[Expression, ...] = ()
@@ -143,8 +162,27 @@ class Opaque(Wire, frozen=True):
     pass
 
 
+class PodTerm(Wire, frozen=True):
+    topology_key: str = ""
+    label_selector: Selector | None = None
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: Selector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    mismatch_label_keys: tuple[str, ...] = ()
+
+    def peers(self) -> model.Peers:
+        return model.Peers(
+            self.topology_key,
+            self.label_selector.requirements() if self.label_selector else None,
+            self.namespaces,
+            self.namespace_selector.requirements() if self.namespace_selector else None,
+            self.match_label_keys,
+            self.mismatch_label_keys,
+        )
+
+
 class PodAffinity(Wire, frozen=True):
-    required_during_scheduling_ignored_during_execution: tuple[Opaque, ...] = ()
+    required_during_scheduling_ignored_during_execution: tuple[PodTerm, ...] = ()
 
 
 class Affinity(Wire, frozen=True):
@@ -155,6 +193,28 @@ class Affinity(Wire, frozen=True):
 
 class Spread(Wire, frozen=True):
     when_unsatisfiable: str = ""
+    topology_key: str = ""
+    label_selector: Selector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    max_skew: int = 1
+    min_domains: int = 1
+    node_affinity_policy: str = "Honor"
+    node_taints_policy: str = "Ignore"
+
+    def skew(self) -> model.Skew:
+        peers = PodTerm(self.topology_key, self.label_selector, match_label_keys=self.match_label_keys).peers()
+        honours = self.node_affinity_policy == "Honor", self.node_taints_policy == "Honor"
+        return model.Skew(peers, self.max_skew, self.min_domains, *honours)
+
+
+class ClaimSource(Wire, frozen=True):
+    claim_name: str = ""
+
+
+class PodVolume(Wire, frozen=True):
+    name: str = ""
+    persistent_volume_claim: ClaimSource | None = None
+    ephemeral: Opaque | None = None
 
 
 class PodSpec(Wire, frozen=True):
@@ -171,6 +231,7 @@ class PodSpec(Wire, frozen=True):
     topology_spread_constraints: tuple[Spread, ...] = ()
     resource_claims: tuple[Opaque, ...] = ()
     scheduling_gates: tuple[Opaque, ...] = ()
+    volumes: tuple[PodVolume, ...] = ()
     termination_grace_period_seconds: int = 30
 
     def charge(self) -> dict[str, int]:
@@ -195,11 +256,12 @@ class PodSpec(Wire, frozen=True):
         }
         return shared(tuple({**self.charge(), **ports, "pods": 1}.items()))
 
-    def template_placement(self, unknown: str = "") -> Placement:
+    def template_placement(self, unknown: str = "", topology: model.Topology | None = None) -> Placement:
         own = self.placement()
         pin = (Requirement("metadata.name", "In", (self.node_name,), on_name=True),) if self.node_name else ()
+        rules = own.rules._replace(topology=topology) if topology else own.rules
         return Placement(
-            own.required + pin, own.any_of, own.tolerations, unknown or own.unknown, extended(self.charge())
+            own.required + pin, own.any_of, own.tolerations, unknown or own.unknown, extended(self.charge()), rules
         )
 
     def placement(self) -> Placement:
@@ -207,19 +269,30 @@ class PodSpec(Wire, frozen=True):
         required = [Requirement(key, "In", (value,)) for key, value in self.node_selector.items()]
         terms = self.affinity.node_affinity.required_during_scheduling_ignored_during_execution.node_selector_terms
         any_of = tuple(
-            tuple(Requirement(e.key, e.operator, e.values) for e in term.match_expressions)
+            requirements(term.match_expressions)
             + tuple(Requirement(e.key, e.operator, e.values, on_name=True) for e in term.match_fields)
             for term in terms
         )
-        return Placement(tuple(required), any_of, tolerations(self.tolerations), self._unknown_rule())
+        unknown = "a resource claim" if self.resource_claims else ""
+        return Placement(tuple(required), any_of, tolerations(self.tolerations), unknown, rules=self.rules())
 
-    def _unknown_rule(self) -> str:
-        for affinity in (self.affinity.pod_affinity, self.affinity.pod_anti_affinity):
-            if affinity.required_during_scheduling_ignored_during_execution:
-                return "a required pod affinity or anti-affinity"
-        if any(spread.when_unsatisfiable == "DoNotSchedule" for spread in self.topology_spread_constraints):
-            return "a topology spread constraint"
-        return "a resource claim" if self.resource_claims else ""
+    def bound_placement(self) -> Placement:
+        """What still matters of a pod that has its node."""
+        rules = self.rules()
+        return model.ANYWHERE if rules is model.NO_RULES else share(Placement(rules=rules))
+
+    def rules(self) -> model.Rules:
+        near, apart = (
+            affinity.required_during_scheduling_ignored_during_execution
+            for affinity in (self.affinity.pod_affinity, self.affinity.pod_anti_affinity)
+        )
+        skews = [s.skew() for s in self.topology_spread_constraints if s.when_unsatisfiable == "DoNotSchedule"]
+        claims = [v.persistent_volume_claim.claim_name for v in self.volumes if v.persistent_volume_claim]
+        scratch = [volume.name for volume in self.volumes if volume.ephemeral]
+        if not (near or apart or skews or claims or scratch):
+            return model.NO_RULES
+        terms = (tuple(term.peers() for term in found) for found in (near, apart))
+        return share(model.Rules(next(terms), next(terms), tuple(skews), tuple(claims), tuple(scratch)))
 
 
 def extended(requests: Mapping[str, int]) -> tuple[str, ...]:

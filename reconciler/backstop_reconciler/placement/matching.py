@@ -1,8 +1,20 @@
-"""Whether a pod's selectors, node affinity and tolerations admit a node or a flavor."""
+"""Whether a pod's selectors, node affinity, tolerations and volumes admit a node or a flavor, and whom a term picks."""
 
 from collections.abc import Collection, Iterable, Mapping, Set
 
-from backstop_reconciler.model import Flavor, Node, Placement, Requirement, Taint, Toleration
+from backstop_reconciler.model import (
+    ZONE_LABELS,
+    Flavor,
+    Node,
+    Peers,
+    Placement,
+    Requirement,
+    Taint,
+    Toleration,
+    Volume,
+)
+
+NAMESPACE_NAME = "kubernetes.io/metadata.name"
 
 
 def holds(requirement: Requirement, labels: Mapping[str, str], name: str = "") -> bool:
@@ -52,8 +64,37 @@ def selects(placement: Placement, node: Node) -> bool:
     )
 
 
+def bears(placement: Placement, node: Node) -> bool:
+    return all(tolerates(placement.tolerations, taint) for taint in node.taints)
+
+
+def reaches(volume: Volume, node: Node) -> bool:
+    """A node with no zone or region label at all is in every zone."""
+    labels = node.labels
+    zones = volume.zones if any(key in labels for key in ZONE_LABELS) else ()
+    in_zone = all(labels.get(rule.key, labels.get(ZONE_LABELS[rule.key])) in rule.values for rule in zones)
+    return in_zone and selects(Placement(any_of=volume.any_of), node)
+
+
 def suits_node(placement: Placement, node: Node) -> bool:
-    return selects(placement, node) and all(tolerates(placement.tolerations, taint) for taint in node.taints)
+    if not (selects(placement, node) and bears(placement, node)):
+        return False
+    return not placement.volumes or all(reaches(volume, node) for _, volume in placement.volumes)
+
+
+def selects_namespace(selector: Iterable[Requirement], name: str, namespaces: Mapping[str, Mapping[str, str]]) -> bool:
+    """Where the Namespace cannot be read, only a rule about its name can be judged. The others are taken to hold."""
+    labels = namespaces.get(name)
+    known = labels or {NAMESPACE_NAME: name}
+    return all(holds(rule, known) for rule in selector if labels or rule.key in known)
+
+
+def picks(peers: Peers, namespace: str, labels: Mapping[str, str], namespaces: Mapping[str, Mapping[str, str]]) -> bool:
+    """`peers` is as `Peers.of` gives it."""
+    covered = namespace in peers.namespaces or (
+        peers.namespace_selector is not None and selects_namespace(peers.namespace_selector, namespace, namespaces)
+    )
+    return covered and peers.selector is not None and all(holds(rule, labels) for rule in peers.selector)
 
 
 def suits_flavor(placement: Placement, flavor: Flavor, keys: Set[str]) -> bool:

@@ -29,6 +29,8 @@ KUEUE_GROUP = model.KUEUE.partition("/")[0]
 DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
     ("", "Node"): decode.node,
     ("", "Pod"): decode.pod,
+    ("", "PersistentVolumeClaim"): decode.claim,
+    ("", "PersistentVolume"): decode.volume,
     **{
         (kind.api_version.partition("/")[0], kind.kind): kind.decode
         for scheduler in SCHEDULERS.values()
@@ -167,6 +169,11 @@ class Collector:
         refs += [owner.parent for owner in self._owners.values() if owner.parent]
         return {(ref.api_version, ref.kind) for ref in refs if "/" in ref.api_version}
 
+    def uses_volumes(self) -> bool:
+        jobs = [pod.placement for pod in self.found["Pod"].values() if pod.may_be_a_job]
+        jobs += [pod_set.placement for workload in self.found["Workload"].values() for pod_set in workload.pod_sets]
+        return any(placement.rules.claims or placement.rules.scratch for placement in jobs)
+
     def _complete_later(self) -> tuple[list[str], list[Finding]]:
         """Returns the UIDs of the Workloads that stand for Job manifests, and what could not be judged."""
         workloads, unsubmitted = self.found["Workload"].values(), []
@@ -196,6 +203,10 @@ class Collector:
             for ref in (ref for workload in workloads for ref in workload.owners if ref.kind in RESTARTABLE):
                 self._owners.setdefault(ref.uid, model.Owner(ref))
         index = Index(of("Pod"), workloads, self._owners.values())
+        for claim in of("PersistentVolumeClaim"):
+            index.surroundings.put_claim(None, claim)
+        for volume in of("PersistentVolume"):
+            index.surroundings.put_volume(None, volume)
         local_queues, flavors = of("LocalQueue"), of("ResourceFlavor")
         if not live and not local_queues:
             local_queues, more = partial.local_queues(queues, workloads)

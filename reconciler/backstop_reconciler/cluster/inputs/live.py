@@ -11,7 +11,7 @@ from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import pages
 from backstop_reconciler.cluster import discovery, election
-from backstop_reconciler.cluster.cache import CONFIGMAPS, MAX_OWNER_KINDS
+from backstop_reconciler.cluster.cache import CLAIMS, CONFIGMAPS, MAX_OWNER_KINDS, VOLUMES
 from backstop_reconciler.cluster.inputs.collector import KUEUE_GROUP, Collector
 from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.planning.supported import SCHEDULERS
@@ -28,6 +28,8 @@ RIGHTS = {
         ("", "nodes", "", "watch"),
         ("", "pods", "", "watch"),
         ("", "pods/status", "", "patch"),
+        ("", "persistentvolumeclaims", "", "watch"),
+        ("", "persistentvolumes", "", "watch"),
         ("batch", "jobs", "", "watch"),
         ("", "configmaps", names.NAMESPACE, "create"),
         ("authentication.k8s.io", "tokenreviews", "", "create"),
@@ -57,6 +59,8 @@ class Reader:
         if pods:
             await self._list("/api/v1/pods", optional=True)
             await self._list("/api/v1/namespaces", optional=True, quiet=True)
+            for path in (CLAIMS, VOLUMES):
+                await self._list(path, optional=True, quiet=not self.collector.uses_volumes())
             await self._list(KUEUE_CONFIG, optional=True, quiet=True)
             await self._list_owners()
         return self.collector

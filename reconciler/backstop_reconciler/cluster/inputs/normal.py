@@ -7,7 +7,16 @@ from backstop_core.api import Json
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
-CLUSTER_SCOPED = {"Node", "Namespace", "ClusterQueue", "Cohort", "ResourceFlavor", "AdmissionCheck", "Queue"}
+CLUSTER_SCOPED = {
+    "Node",
+    "Namespace",
+    "PersistentVolume",
+    "ClusterQueue",
+    "Cohort",
+    "ResourceFlavor",
+    "AdmissionCheck",
+    "Queue",
+}
 RENAMED = {"ClusterQueue": ("cohort", "cohortName"), "Cohort": ("parent", "parentName")}
 
 

@@ -37,12 +37,28 @@ class _WorkloadMeta(Meta, frozen=True):
 
 
 class _Template(Wire, frozen=True):
+    metadata: Meta = Meta()
     spec: wire.PodSpec = wire.PodSpec()
+
+
+class _Slices(Wire, frozen=True):
+    topology: str = ""
+    size: int = 1
 
 
 class _TopologyRequest(Wire, frozen=True):
     required: str = ""
+    pod_set_group_name: str = ""
     pod_set_slice_required_topology: str = ""
+    pod_set_slice_size: int = 1
+    podset_slice_required_topology_constraints: tuple[_Slices, ...] = ()
+
+    def topology(self, pod_set: str) -> model.Topology | None:
+        single = _Slices(self.pod_set_slice_required_topology, self.pod_set_slice_size)
+        layers = self.podset_slice_required_topology_constraints or (single,)
+        slices = tuple((layer.topology, max(layer.size, 1)) for layer in layers if layer.topology)
+        group = self.pod_set_group_name or f"pod set {pod_set}"
+        return model.Topology(self.required, group, slices) if self.required or slices else None
 
 
 class _PodSet(Wire, frozen=True):
@@ -129,8 +145,6 @@ def _pod_set(
         charge = remembered[spec.name]
     else:
         charge = per_pod(asked.resources, count) if asked else spec.template.spec.charge()
-    topology = spec.topology_request
-    unknown = "a required topology" if topology.required or topology.pod_set_slice_required_topology else ""
     pod = spec.template.spec
     flavors = assigned.flavors if assigned else {}
     return model.PodSet(
@@ -138,11 +152,12 @@ def _pod_set(
         count,
         pod.requests(),
         charge,
-        pod.template_placement(unknown),
+        pod.template_placement(topology=spec.topology_request.topology(spec.name)),
         spec.min_count,
         flavors,
         admitted,
         pod.termination_grace_period_seconds,
+        spec.template.metadata.pod_labels,
     )
 
 
@@ -275,17 +290,8 @@ class _Checks(Wire, frozen=True):
     admission_checks: tuple[_Named, ...] = ()
 
 
-class _Selector(Wire, frozen=True):
-    match_labels: dict[str, str] = {}
-    match_expressions: tuple[wire.Expression, ...] = ()
-
-    def requirements(self) -> tuple[model.Requirement, ...]:
-        exact = (model.Requirement(key, "In", (value,)) for key, value in self.match_labels.items())
-        return (*exact, *(model.Requirement(e.key, e.operator, e.values) for e in self.match_expressions))
-
-
 class _QueueSpec(Wire, frozen=True):
-    namespace_selector: _Selector | None = None
+    namespace_selector: wire.Selector | None = None
     cohort_name: str = ""
     parent_name: str = ""
     resource_groups: tuple[_Group, ...] = ()

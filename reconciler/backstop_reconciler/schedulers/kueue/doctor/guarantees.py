@@ -1,6 +1,6 @@
 """For each guaranteed queue: would it get its GPUs back if a node failed now, and at whose cost?"""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Node, Workload
@@ -60,6 +60,12 @@ class _Anywhere(fit.Room):
 
     def seat(self, tenant: str, shape: fit.Shape, among: Collection[str] | None = None) -> int:
         return 0
+
+    def seat_all(self, tenant: str, shapes: Iterable[fit.Shape]) -> bool:
+        return True
+
+    def fits(self, shapes: Iterable[fit.Shape], surely: bool = False) -> bool:
+        return True
 
 
 def _by_quota(view: View, queue: Account, job: Workload, guarantors: Guarantors) -> Route:

@@ -48,7 +48,8 @@ def no_room(view: View, room: fit.Room, workload: Workload, shapes: list[fit.Sha
         ):
             message = f"No healthy node that suits it could hold a pod of {shape}. {what_happens}"
             return Finding("pod-fits-no-node", about, message, f"Make the pod smaller. {CHECK_NODES}")
-    why = fit.why_not(room, shapes)
+    why = fit.obstacle(room, shapes) if not room.is_plain(shapes) else ""
+    why = why or fit.why_not(room, shapes)
     return Finding("no-room-on-nodes", about, f"{why[0].upper()}{why[1:]}. {what_happens}", CHECK_NODES)
 
 

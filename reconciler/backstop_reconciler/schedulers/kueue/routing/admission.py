@@ -38,10 +38,7 @@ def barrier(
     local = view.local_queues.get((namespace, workload.local_queue))
     if not local or local.stopped:
         return f"LocalQueue {workload.local_queue} is {'stopped' if local else 'missing'}"
-    # Where the Namespace cannot be read, only a rule about its name can be judged.
-    labels = namespaces.get(namespace)
-    known = labels or {"kubernetes.io/metadata.name": namespace}
-    if selector is None or not all(matching.holds(rule, known) for rule in selector if labels or rule.key in known):
+    if selector is None or not matching.selects_namespace(selector, namespace, namespaces):
         return f"the namespaceSelector of ClusterQueue {queue.name} does not match namespace {namespace}"
     return f"it is behind {ahead.ref} in the StrictFIFO ClusterQueue {queue.name}" if ahead else ""
 
@@ -58,4 +55,5 @@ def foresee(view: View, ledger: Ledger, room: fit.Room | None, workload: Workloa
         return Admission(whole, verdict, [], None, False, sees_nodes, checked)
     after, shapes = room.fork(), fit.gang(workload, verdict.flavors, view.flavors)
     after.evict({victim.uid for victim in verdict.victims})
-    return Admission(whole, verdict, shapes, after, after.fork().seat_all(workload.uid, shapes), sees_nodes, checked)
+    pods_fit = after.fits(shapes, surely=bool(verdict.victims))
+    return Admission(whole, verdict, shapes, after, pods_fit, sees_nodes, checked)
