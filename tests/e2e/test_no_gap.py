@@ -72,7 +72,7 @@ async def test_admission_checks_must_answer_again(world):
             return (
                 condition(workload, "QuotaReserved")
                 and not condition(workload, "Evicted")
-                and checks[0]["state"] == "Pending"
+                and [check["state"] for check in checks] == ["Pending"]
             )
 
         await world.until("the question", asks)
