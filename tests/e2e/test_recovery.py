@@ -295,10 +295,12 @@ async def test_a_hold_that_gets_evicted_is_made_again(scene, world):
     await world.until("it to be deleted", lambda: first["metadata"]["uid"] not in world.seen.workloads.items)
     await world.until("another", lambda: world.seen.held() == {"standard": 8})
     await world.runs("gang", 2)
-    assert [name for name in scene.evicted_once() if name != first["metadata"]["name"]] in (
-        ["b1", "gang"],
-        ["b2", "gang"],
+    assert [name for name in scene.evicted_once() if name not in (first["metadata"]["name"], "gang")] in (
+        ["b1"],
+        ["b2"],
     )
+    # Twice if Kueue admitted it again in the moment without a hold.
+    assert scene.evicted().count("gang") in (1, 2)
     await world.finish()
 
 

@@ -9,7 +9,8 @@ from tests.generated.oracle import State
 from tests.generated.recipes import NODE_GPUS
 
 MISSED, IN_VAIN, TOO_COSTLY = "MISSED: sure room, and not back", "IN VAIN: evicted with no room", "TOO COSTLY"
-WRONG = (MISSED, IN_VAIN, TOO_COSTLY)
+ONE_OF_TWO = "MISSED: sure room for both gangs, and one came back"
+WRONG = (MISSED, ONE_OF_TWO, IN_VAIN, TOO_COSTLY)
 
 
 class Incident(NamedTuple):
@@ -53,7 +54,7 @@ def judge(incident):
         room = "sure room" if sure else "possible room" if possible else "no room"
         if gang not in back and sure and back:
             room = "sure room" if has_room_now(gang, after) else "room, but none once the other gang was back"
-            tally["both fitted at first, and one came back"] += oracle.cheapest(rest, gangs, sure=True) is not None
+            tally[ONE_OF_TWO] += oracle.cheapest(rest, gangs, sure=True) is not None
         tally[f"{room}: {'back' if gang in back else 'waits'}"] += 1
         tally[MISSED] += room == "sure room" and gang not in back
         if stopped_for.get(gang.name):

@@ -101,9 +101,9 @@ def large_and_small(**settings):
 
 def test_a_job_that_cannot_be_stopped_holds_up_another_only_for_a_while():
     cluster = large_and_small()
-    assert list(cluster.plan().routes) == ["large"]
+    assert [route.yields for route in cluster.plan().routes.values()] == [False, True]
     cluster.now += 121
-    assert list(cluster.plan().routes) == ["large", "small"]
+    assert [route.yields for route in cluster.plan().routes.values()] == [False, False]
 
 
 def test_observe_mode_tells_of_both():
@@ -112,15 +112,27 @@ def test_observe_mode_tells_of_both():
     assert [list(cluster.told(name)) for name in ("large", "small")] == [["WouldRequeue"]] * 2
 
 
-def test_a_small_pod_waits_until_the_large_one_has_its_node():
+def test_a_small_pod_stops_at_once_but_starts_only_once_the_large_one_has_its_node():
     cluster = large_and_small()
     cluster.step()
-    assert (cluster.stopped, list(cluster.told("small"))) == (["large"], ["WaitingItsTurn"])
-    cluster.evict("large")
+    cluster.evict_stopped()
     cluster.step()
+    assert (cluster.inactive, cluster.earmarks) == (["small"], ["small"])
     cluster.admit("large", ["n2"], at=cluster.now + 1)
     cluster.step(1)
-    assert cluster.stopped == ["small"]
+    assert (cluster.inactive, cluster.earmarks) == ([], [])
+
+
+def test_a_job_for_which_no_quota_can_be_kept_is_not_stopped_before_its_turn():
+    cluster = Cluster(*queue("own", 32), *queue("lend", 0), recovery={"parkBorrowers": False})
+    cluster.job("large", "own", ["n0"], age=200)
+    cluster.job("small", "own", ["n1"], gpus=2)
+    cluster.job("b1", "lend", ["n2"])
+    cluster.job("b2", "lend", ["n3"])
+    cluster.fail("n0", "large-0")
+    cluster.fail("n1", "small-0")
+    cluster.step()
+    assert (cluster.stopped, list(cluster.told("small"))) == (["large"], ["WaitingItsTurn"])
 
 
 def test_a_borrower_that_has_recovered_still_gives_way_to_a_stranded_guaranteed_job():

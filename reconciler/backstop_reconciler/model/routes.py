@@ -40,17 +40,33 @@ class Route:
     yields: bool = False
     """It stays inactive for now, so that it cannot take room that is meant for another recovery."""
     keeps: Usage = field(default_factory=dict)
-    """Of a guaranteed job that must wait: the quota that is kept for it meanwhile."""
+    """Of a guaranteed job that waits or yields: the quota that is kept for it meanwhile."""
     may_get_room: bool = False
     """It must wait, but only for other jobs to leave."""
+    parks_early: bool = False
+    """Its borrowers may be parked although it yields."""
 
     @property
     def has_room(self) -> bool:
         return self.way in (Way.KUEUE, Way.PARK)
 
     @property
+    def gets_quota(self) -> bool:
+        """Kueue may admit a job whose pods do not all fit."""
+        return self.has_room or (self.way == Way.WAIT_IN_QUEUE and self.verdict.outcome == "fits")
+
+    @property
+    def keeps_its_usage(self) -> bool:
+        """Whether its quota is set aside now."""
+        return self.has_room and (bool(self.keeps) or not self.yields)
+
+    @property
     def parks_now(self) -> bool:
-        return self.way == Way.PARK and not self.yields
+        return self.way == Way.PARK and (self.parks_early or not self.yields)
+
+    @property
+    def preempts(self) -> bool:
+        return self.way == Way.KUEUE and bool(self.verdict.victims)
 
 
 def intent(route: Route) -> str:

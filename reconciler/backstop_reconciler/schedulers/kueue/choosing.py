@@ -65,18 +65,25 @@ def choose(
 def _without_later_turns(
     view: View, losses: Mapping[str, Loss], movers: dict[str, RecoveringJob], survey: Outlook
 ) -> tuple[dict[str, RecoveringJob], Outlook]:
-    """A guaranteed job that must wait its turn is not stopped yet, or the backlog could take its quota and nodes.
+    """A guaranteed job that must wait its turn is not stopped yet if no quota can be kept for it meanwhile.
 
-    It is stopped at once only if those ahead of it need what it leaves.
+    It is stopped at once only if those ahead of it need what it leaves, or would otherwise evict other jobs: the
+    room that was planned for it may depend on who goes.
     """
-    later = {uid for uid, route in survey.routes.items() if route.yields and route.has_room and movers[uid].hit}
+    later = {
+        uid for uid, route in survey.routes.items() if route.has_room and not route.keeps_its_usage and movers[uid].hit
+    }
     later = {uid for uid in later if survey.guarantors.of(movers[uid].workload)}
     if not later or view.settings.mode == "observe":
         return movers, survey
     first = {uid: job for uid, job in movers.items() if uid not in later}
     without = outlook.survey(view, losses, first)
     no_worse = outlook.is_no_worse(outlook.price(view, without, first), outlook.price(view, survey, first))
-    return (first, without) if no_worse else (movers, survey)
+    return (first, without) if no_worse and _victims(without) <= _victims(survey) else (movers, survey)
+
+
+def _victims(survey: Outlook) -> set[str]:
+    return {victim.uid for route in survey.routes.values() if route.has_room for victim in route.verdict.victims}
 
 
 def _broken_jobs_are_moving(view: View, losses: Mapping[str, Loss], movers: Mapping[str, RecoveringJob]) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from backstop_reconciler.fleet.losses import Loss, open_nodes
 from backstop_reconciler.model import FlavorResource, Usage, Workload
 from backstop_reconciler.model.index import NOBODY
-from backstop_reconciler.model.routes import Pool, Route, Way
+from backstop_reconciler.model.routes import Pool, Route
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue.holds import capacity, hold_changes, hold_places
@@ -105,21 +105,38 @@ class _Approach(NamedTuple):
     free GPUs. The hold is smaller by this usage, by Workload's UID."""
     largest_first: bool = False
     """Jobs with large pods choose first, so that small pods do not break up the nodes that they need."""
+    last_first: bool = False
+    """The order is reversed, in case the first job's choice is what keeps another waiting."""
+    prefers_parking: bool = False
 
 
 def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, RecoveringJob]) -> Outlook:
     """Holds and routes for these jobs. Another approach is taken only if it is no worse for any of them."""
-    best = _settled(view, losses, movers, _Approach())
+    chosen, best = _Approach(), _settled(view, losses, movers, _Approach())
     unplaced = _unplaced(view, leavers(view, movers)) if any(price(view, best, movers)) else {}
-    approaches = [_Approach(unplaced)] if unplaced else []
-    if len(movers) <= REORDER_UP_TO and len({pod_gpus(view, job.workload) for job in movers.values()}) > 1:
-        approaches += [_Approach(found.unplaced, largest_first=True) for found in (_Approach(), *approaches)]
-    for approach in approaches:
+    by_holds = [chosen, _Approach(unplaced)] if unplaced else [chosen]
+    few = 1 < len(movers) <= REORDER_UP_TO
+    unlike = few and len({pod_gpus(view, job.workload) for job in movers.values()}) > 1
+    for approach in by_holds[1:] + [found._replace(largest_first=True) for found in by_holds if unlike]:
         other = _settled(view, losses, movers, approach)
         new, old = price(view, other, movers), price(view, best, movers)
         # If all fit either way, large pods go first: small ones fit in more places if the forecast is off.
         safer = approach.largest_first and not (approach.unplaced or new[0])
-        best = other if is_no_worse(new, old) and (new != old or safer) else best
+        if is_no_worse(new, old) and (new != old or safer):
+            chosen, best = approach, other
+    if not (few and any(route.has_room for route in best.routes.values())):
+        return best
+    # Kueue would preempt for one job after another, and each choice could spoil the next. Parking is done at once.
+    if any(route.preempts for route in best.routes.values()) and any(
+        r.yields and r.has_room for r in best.routes.values()
+    ):
+        other = _settled(view, losses, movers, chosen._replace(prefers_parking=True))
+        best = other if is_no_worse(price(view, other, movers), price(view, best, movers)) else best
+    waiting = price(view, best, movers)[0]
+    for approach in by_holds if waiting else ():
+        other = _settled(view, losses, movers, approach._replace(last_first=True, prefers_parking=True))
+        if price(view, other, movers)[0] < waiting and not any(route.preempts for route in other.routes.values()):
+            return other
     return best
 
 
@@ -157,7 +174,11 @@ def _settled(
             movers = {**movers, parking_did_not_help: replace(movers[parking_did_not_help], may_park=False)}
             parking = {}
         elif not found.parked:
-            return replace(found, routes={**found.routes, **parking})
+            parks = {
+                uid: replace(route, yields=found.routes[uid].yields, keeps=found.routes[uid].keeps, parks_early=True)
+                for uid, route in parking.items()
+            }
+            return replace(found, routes={**found.routes, **parks})
         else:
             for uid, route in found.routes.items():
                 if route.parks_now:
@@ -174,12 +195,11 @@ def _keeping_room(
     Nothing is kept while another guaranteed job of the cohort is on its way to quota, since that could block it.
     """
     roots = {uid: queue.root for uid in routes if (queue := view.queue_of(movers[uid].workload))}
-    busy = {roots[uid] for uid, route in routes.items() if route.has_room}
+    busy = {roots[uid] for uid, route in routes.items() if route.gets_quota}
     return {
         uid: replace(route, keeps=router.keep(movers[uid].workload))
         for uid, route in routes.items()
         if route.may_get_room and movers[uid].may_keep_room and roots[uid] not in busy
-        if route.way == Way.STAY_INACTIVE or route.verdict.outcome == "blocked"
     }
 
 
@@ -216,18 +236,16 @@ def _survey(
     if movers:
         book = ledger_with_holds(view, leaving, holds)
         open_room = room(view, losses, leaving)
-        router = Router(view, book, open_room.fork(), guarantors, movers.keys())
+        router = Router(view, book, open_room.fork(), guarantors, movers.keys(), approach.prefers_parking)
         # Room that borrowers have already given up for one job is not handed to another.
         promised = {w.recovery.parked_for for w in view.unusual if w.recovery} | parking.keys()
 
-        def turn(mover: RecoveringJob) -> tuple[object, ...]:
-            workload = mover.workload
-            size = -pod_gpus(view, workload) if approach.largest_first else 0
-            return workload.uid not in promised, not mover.was_broken, size, workload.rank
-
+        ordered = sorted(movers.values(), key=lambda job: job.workload.rank, reverse=approach.last_first)
+        ordered.sort(key=lambda job: (job.workload.uid not in promised, not job.was_broken))
+        if approach.largest_first:
+            ordered.sort(key=lambda job: (not job.was_broken, -pod_gpus(view, job.workload)))
         # A job that only lacks a node may not displace a guaranteed one that has recovered. They could swap for ever.
         settled = frozenset(v.workload.uid for v in victims if v.guarantor and v.workload.uid not in movers)
-        ordered = sorted(movers.values(), key=turn)
         for job in (job for job in ordered if guarantors.of(job.workload)):
             spared = frozenset() if job.was_broken else settled
             routes[job.workload.uid] = router.route(job.workload, job.may_park, spared)

@@ -70,7 +70,8 @@ def advance(
             )
         return Progress(tuple(_time_preemption(view, workload, route)))
     if route.yields or not workload.has_stopped:
-        return Progress(keeps_earmark=not route.yields or bool(parked))
+        kept = tuple(_earmark(view, workload, route.keeps, earmark))
+        return Progress(kept, keeps_earmark=route.keeps_its_usage)
     if survival.lingering(view, workload) or ((parked or earmark) and not _have_left(view, workload, parked)):
         return Progress(tuple(_earmark(view, workload, route.verdict.usage, earmark)), keeps_earmark=True)
     # Woken first, it joins the queue with the very write after the one that frees the quota.
@@ -84,7 +85,7 @@ def _stop(view: View, mover: RecoveringJob, outlook: Outlook, earmark: Workload 
     workload, route = mover.workload, outlook.routes[mover.workload.uid]
     evicts = _can_evict(view, workload, route)
     lasts = outlook.guarantors.of(workload) and not survival.assess(view, workload).replaced_by
-    needs_earmark = route.has_room and lasts and view.settings.recovery.holds and not (evicts or route.yields)
+    needs_earmark = route.keeps_its_usage and lasts and view.settings.recovery.holds and not evicts
     kept = route.verdict.usage if needs_earmark else route.keeps
     steps = list(_earmark(view, workload, kept, earmark))
     record = _record(view, mover, outlook, evicts)

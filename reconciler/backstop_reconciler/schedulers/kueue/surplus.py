@@ -43,11 +43,11 @@ def wanted(
     for (account, what), amount in survey.holds.items():
         book.charge(account, {what: amount})
     for uid, route in survey.routes.items():
-        for victim in route.verdict.victims if route.has_room else ():
+        for victim in route.verdict.victims if route.keeps_its_usage else ():
             if not (victim.hold or book.lacks(victim)):
                 book.remove(victim)
         if queue := view.queue_of(jobs[uid]):
-            gets_quota = route.has_room or (route.verdict.outcome == "fits" and not route.keeps)
+            gets_quota = route.keeps_its_usage if route.has_room else route.gets_quota
             book.charge(queue, route.verdict.usage if gets_quota else route.keeps)
     free = Counter({place: min(amount, book.unused(*place)) for place, amount in most.items()})
     return hold_places.place_surplus(view, book, +free, SURPLUS)
@@ -60,7 +60,9 @@ def _claims(
     lacks_nodes: Collection[str] = {view.index.workload_of.get(pod.uid, "") for pod in view.pods_on[""]}
     for workload in jobs:
         route, own = survey.routes.get(workload.uid), sum(view.gpu_usage(view.claim(workload)).values())
-        if route and not route.has_room:
+        if route and route.has_room and not route.keeps_its_usage:
+            yield workload, own
+        elif route and not route.has_room:
             # Free quota that it cannot use lies in pieces too small for its pods. Those must not be filled again.
             yield workload, own if route.may_get_room and moving[workload.uid].may_keep_room else 0
         elif (route and moving[workload.uid].hit) or is_recent(view, {}, workload, None):

@@ -21,10 +21,16 @@ SHORT_GRACE = 2
 
 class Router:
     def __init__(
-        self, view: View, ledger: Ledger, room: fit.Room, guarantors: Guarantors, moving: Collection[str]
+        self,
+        view: View,
+        ledger: Ledger,
+        room: fit.Room,
+        guarantors: Guarantors,
+        moving: Collection[str],
+        prefers_parking: bool = False,
     ) -> None:
         self._view, self._ledger, self._room, self._moving = view, ledger, room, moving
-        self._guarantors = guarantors
+        self._guarantors, self._prefers_parking = guarantors, prefers_parking
         self._borrowers = Borrowers(view, ledger, self._guarantor)
         self._heads: dict[Account, Workload] = {}
 
@@ -89,8 +95,10 @@ class Router:
             view, workload, next((p.placement.unknown for p in workload.pod_sets if p.placement.unknown), "")
         )
         # A preempted hold frees quota, but no GPU.
-        pods_fit = foreseen.pods_fit and not any(
-            victim.hold or victim.uid in spared for victim in foreseen.verdict.victims
+        pods_fit = (
+            foreseen.pods_fit
+            and not any(victim.hold or victim.uid in spared for victim in foreseen.verdict.victims)
+            and not self._blames_a_hold(foreseen.verdict, queue)
         )
         seated = admits and pods_fit
         owns_all = self._ledger.owner_of(queue, verdict.usage) is queue and queue.spec.policy.reclaim != "Never"
@@ -105,7 +113,7 @@ class Router:
         cost = self._borrowers.cost(verdict.victims)[0]
         # Once the job is back in the queue, Kueue may already be preempting, and a second choice would add to that.
         competes = workload.pending or (workload.requeued and not workload.running)
-        late = bool(verdict.victims) and self._preempts_late(workload)
+        late = bool(verdict.victims) and (self._prefers_parking or self._preempts_late(workload))
         if acceptable and (competes or (cost <= parking.node_gpus(view, workload) and not late)):
             return Route(Way.KUEUE, verdict, doubt.why)
         policy = queue.spec.policy
@@ -130,6 +138,12 @@ class Router:
         why = f"{why}; {doubt.why}" if doubt.blocks else why
         return Route(way, verdict, why, may_get_room=not queue.spec.stopped)
 
+    def _blames_a_hold(self, verdict: Verdict, claimant: Account) -> bool:
+        """Whether Kueue would preempt in a queue that borrows only because one of our holds is in it."""
+        others = {victim.queue for victim in verdict.victims} - {claimant.name}
+        unheld = self._ledger.without_holds() if others else self._ledger
+        return not all(unheld.borrows(unheld.tree.queues[name], verdict.usage) for name in others)
+
     def _preempts_late(self, workload: Workload) -> bool:
         """Whether the grace period of Kueue's victims would begin only once the job's own has ended."""
         slow = workload.running and any(pod_set.grace > SHORT_GRACE for pod_set in workload.pod_sets)
@@ -144,7 +158,7 @@ def _why_not_kueue(verdict: Verdict, seated: bool, victims_survive: bool, overdu
     if seated and overdue:
         return "Kueue has not preempted for it"
     if seated and victims_survive and not cheaper:
-        return "Kueue would preempt only once its own pods have gone"
+        return "Kueue would preempt only after other pods have had their grace period"
     if seated:
         return f"Kueue would preempt {'more than is needed' if victims_survive else 'work that does not survive it'}"
     if verdict.outcome == "blocked":

@@ -2,15 +2,24 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Workload
-from backstop_reconciler.model.routes import Route, Way
+from backstop_reconciler.model.routes import Route
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account
 from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.view import View
+
+
+class _Kind(NamedTuple):
+    pod_gpus: int
+    guaranteed: bool
+    reclaim: str
+    preempts_in_own_queue: bool
+    """Kueue would sooner let such a job borrow the quota that another has just given up."""
 
 
 def pod_gpus(view: View, workload: Workload) -> int:
@@ -37,27 +46,36 @@ def taking_turns(
     The jobs in `old` hold up no one.
     """
 
-    def kind(workload: Workload, queue: Account) -> tuple[object, ...]:
-        return pod_gpus(view, workload), bool(guarantors.of(workload)), queue.spec.policy.reclaim
+    def kind(workload: Workload, queue: Account) -> _Kind:
+        route = routes.get(workload.uid)
+        at_home = bool(route and route.preempts and any(w.queue == queue.name for w in route.verdict.victims))
+        return _Kind(pod_gpus(view, workload), bool(guarantors.of(workload)), queue.spec.policy.reclaim, at_home)
 
     stuck = {uid for uid, _ in room.waiting}
     landing = (w for w in view.unusual if w.requeued and w.running and w.uid not in routes and w.uid not in stuck)
     with_room = (view.workloads[uid] for uid, route in routes.items() if route.has_room)
-    moving: dict[Account, tuple[object, ...] | None] = {}
+    moving: dict[Account, _Kind | None] = {}
     """By cohort: the kind of job whose turn it is."""
     for workload in (*(w for w in landing if not view.is_whole(w) and is_recent(view, {}, w, None)), *with_room):
         if queue := view.queue_of(workload):
             moving[queue.root] = moving.get(queue.root) or (None if workload.uid in old else kind(workload, queue))
     found = dict(routes)
+    # Quota that is set aside could make a job that is to preempt a borrower, which may not.
+    preempting = {
+        q.root for uid, route in routes.items() if route.preempts and (q := view.queue_of(view.workloads[uid]))
+    }
     for uid, route in routes.items():
         if not (queue := view.queue_of(workload := view.workloads[uid])):
             continue
-        if route.has_room:
-            yields = moving[queue.root] not in (None, kind(workload, queue))
-        else:
-            # Kueue may admit a job whose pods do not all fit. It then takes quota, and some nodes.
-            yields = queue.root in moving
-            if route.way == Way.WAIT_IN_QUEUE and route.verdict.outcome == "fits":
+        if not route.has_room:
+            found[uid] = dataclasses.replace(route, yields=queue.root in moving)
+            if route.gets_quota:
                 moving.setdefault(queue.root, None)
-        found[uid] = dataclasses.replace(route, yields=yields)
+        elif (ahead := moving[queue.root]) not in (None, mine := kind(workload, queue)):
+            # Pods that are no smaller than its own leave as much room as they take, wherever they land.
+            early = bool(ahead and ahead.pod_gpus >= mine.pod_gpus)
+            keeps = mine.guaranteed and queue.root not in preempting and (early or not route.verdict.victims)
+            found[uid] = dataclasses.replace(
+                route, yields=True, parks_early=early, keeps=route.verdict.usage if keeps else {}
+            )
     return found
