@@ -45,6 +45,8 @@ class Route:
     """It must wait, but only for other jobs to leave."""
     parks_early: bool = False
     """Its borrowers may be parked although it yields."""
+    pinned: bool = False
+    """A volume ties it to nodes that are out of service, so no eviction can help it."""
 
     @property
     def has_room(self) -> bool:

@@ -51,6 +51,8 @@ class Recovery(Stored, frozen=True):
     """Kueue did not act on that condition, so this recovery goes on by deactivation."""
     takes_gpus: int = 0
     """The GPUs of the jobs that are to make room for it."""
+    waits_from: float = 0
+    """If later than `since`: from when `maxWait` counts. It is moved on while a volume ties the job to a lost node."""
 
     @property
     def is_over(self) -> bool:

@@ -25,12 +25,12 @@ def obstacle(room: Room, shapes: Iterable[Shape]) -> str:
     # Other jobs' pods can help a spread constraint, by filling the domain that has the fewest.
     if bare.fits(shapes) or (any(shape.placement.rules.skews for shape in shapes) and room.fits(shapes)):
         return ""
-    return _volume_out_of_reach(bare, shapes) or f"even with no other job, {why_not(bare, shapes)}"
+    return volume_out_of_reach(bare, shapes) or f"even with no other job, {why_not(bare, shapes)}"
 
 
 def why_not(room: Room, shapes: Iterable[Shape]) -> str:
     shapes = list(shapes)
-    if stuck := _volume_out_of_reach(room, shapes):
+    if stuck := volume_out_of_reach(room, shapes):
         return stuck
     trial = room.fork()
     for shape in shapes:
@@ -77,7 +77,7 @@ def _rule_by_rule(shapes: Sequence[Shape]) -> Iterator[tuple[str, list[Shape]]]:
     yield f"its spread constraint on {listed({skew.peers.key for skew in skews})}{hint}", list(shapes)
 
 
-def _volume_out_of_reach(room: Room, shapes: Sequence[Shape]) -> str:
+def volume_out_of_reach(room: Room, shapes: Sequence[Shape]) -> str:
     tied = {} if room.is_plain(shapes) else {v: claim for s in room.resolve(shapes) for claim, v in s.placement.volumes}
     for volume, claim in tied.items():
         if not any(matching.reaches(volume, node) for node in room.nodes.values()):

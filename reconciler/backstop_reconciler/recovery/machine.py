@@ -99,7 +99,8 @@ def end(record: Recovery, now: float, outcome: str, message: str = "", warning: 
 
 def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Transition:
     """The next step of a recovery that is not over."""
-    overdue, stop_overdue = now - record.since > limits.max_wait, now - record.phase_since > limits.eviction_timeout
+    overdue = now - max(record.since, record.waits_from) > limits.max_wait
+    stop_overdue = now - record.phase_since > limits.eviction_timeout
     if facts.changed_by_others == "deactivated":
         return end(record, now, ABANDONED, "Someone else deactivated it, so it is left inactive")
     if record.disposable:

@@ -107,6 +107,8 @@ class _Approach(NamedTuple):
     """Jobs with large pods choose first, so that small pods do not break up the nodes that they need."""
     last_first: bool = False
     """The order is reversed, in case the first job's choice is what keeps another waiting."""
+    spared: frozenset[str] = frozenset()
+    """Borrowers that are left alone, in case others would make room for more jobs."""
     prefers_parking: bool = False
 
 
@@ -133,8 +135,12 @@ def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, Recoveri
         other = _settled(view, losses, movers, chosen._replace(prefers_parking=True))
         best = other if is_no_worse(price(view, other, movers), price(view, best, movers)) else best
     waiting = price(view, best, movers)[0]
-    for approach in by_holds if waiting else ():
-        other = _settled(view, losses, movers, approach._replace(last_first=True, prefers_parking=True))
+    victims = frozenset(w.uid for route in best.routes.values() if route.has_room for w in route.verdict.victims)
+    retries = [found._replace(last_first=True) for found in by_holds] + [chosen._replace(spared=victims)] * bool(
+        victims
+    )
+    for approach in retries if waiting else ():
+        other = _settled(view, losses, movers, approach._replace(prefers_parking=True))
         if price(view, other, movers)[0] < waiting and not any(route.preempts for route in other.routes.values()):
             return other
     return best
@@ -247,7 +253,7 @@ def _survey(
         # A job that only lacks a node may not displace a guaranteed one that has recovered. They could swap for ever.
         settled = frozenset(v.workload.uid for v in victims if v.guarantor and v.workload.uid not in movers)
         for job in (job for job in ordered if guarantors.of(job.workload)):
-            spared = frozenset() if job.was_broken else settled
+            spared = approach.spared if job.was_broken else approach.spared | settled
             routes[job.workload.uid] = router.route(job.workload, job.may_park, spared)
         routes |= _keeping_room(view, router, routes, movers)
         for job in (job for job in ordered if job.workload.uid not in routes):

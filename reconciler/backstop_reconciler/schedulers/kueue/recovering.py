@@ -61,7 +61,8 @@ def advance(
         kept = tuple(_earmark(view, workload, route.keeps, earmark))
         stays = route.way == Way.STAY_INACTIVE or route.yields or not workload.has_stopped
         joins = not (workload.active or stays or survival.lingering(view, workload))
-        steps = (closing.requeued(view, workload),) if joins else tuple(_time_preemption(view, workload, route))
+        clocks = _put_off_deadline(view, workload) if route.pinned else _time_preemption(view, workload, route)
+        steps = (closing.requeued(view, workload),) if joins else tuple(clocks)
         return Progress((*kept, *steps), waiting, bool(route.keeps))
     if workload.active:
         if earmark:
@@ -137,6 +138,14 @@ def _time_preemption(view: View, workload: Workload, route: Route) -> Iterator[A
     due = late and workload.pending and route.way == Way.KUEUE and bool(route.verdict.victims)
     if due != bool(recovery.preemption_due):
         yield Advance(workload, replace(recovery, preemption_due=round(view.now, 3) if due else 0))
+
+
+def _put_off_deadline(view: View, workload: Workload) -> Iterator[Advance]:
+    """Left to Kueue, a job that can run only on a lost node would have borrowers preempted in vain."""
+    recovery = workload.recovery
+    assert recovery
+    if view.now - max(recovery.since, recovery.waits_from) > view.settings.recovery.max_wait / 2:
+        yield Advance(workload, replace(recovery, waits_from=round(view.now, 3)))
 
 
 def _have_left(view: View, workload: Workload, parked: Sequence[Workload]) -> bool:

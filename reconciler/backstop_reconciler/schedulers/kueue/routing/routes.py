@@ -91,9 +91,11 @@ class Router:
         foreseen = admission.foresee(view, self._ledger, self._room, workload, queue)
         verdict, sees_nodes = foreseen.whole, foreseen.sees_nodes
         admits = verdict.outcome != "blocked"
-        doubt = unsure.doubt(
-            view, workload, next((p.placement.unknown for p in workload.pod_sets if p.placement.unknown), "")
-        )
+        had = {what.resource: what.flavor for what in view.claim(workload)}
+        shapes = foreseen.shapes or fit.gang(workload, verdict.flavors or [had] * len(workload.pod_sets), view.flavors)
+        if why := fit.volume_out_of_reach(self._room, shapes):
+            return Route(Way.STAY_INACTIVE, verdict, why, pinned=True)
+        doubt = unsure.doubt(view, workload, fit.unknown_rule(self._room, shapes))
         # A preempted hold frees quota, but no GPU.
         pods_fit = (
             foreseen.pods_fit
@@ -127,16 +129,12 @@ class Router:
         if seated:
             # We have no better choice, and the queue's own policy allows Kueue's.
             return Route(Way.KUEUE, verdict, doubt.why)
-        if admits:
-            why = "no set of healthy nodes has room for all its pods"
-            # In a queue with our admission check it would be turned back, again and again.
-            harms = bool(verdict.victims or foreseen.checked) and not sees_nodes
-        else:
-            # With partial admission, Kueue would go on to preempt for fewer pods.
-            why, harms = "; ".join(verdict.reasons), bool(foreseen.verdict.victims) and not pods_fit
-        way, verdict = (Way.STAY_INACTIVE, foreseen.verdict) if harms else (Way.WAIT_IN_QUEUE, verdict)
-        why = f"{why}; {doubt.why}" if doubt.blocks else why
-        return Route(way, verdict, why, may_get_room=not queue.spec.stopped)
+        route = _without_room(foreseen, pods_fit)
+        obstacle = fit.obstacle(self._room, shapes)
+        rule = fit.why_not(foreseen.room, shapes) if foreseen.room and not self._room.is_plain(shapes) else ""
+        causes = route.why, obstacle or ("" if foreseen.pods_fit else rule), doubt.why if doubt.blocks else ""
+        why = "; ".join(filter(None, causes))
+        return dataclasses.replace(route, why=why, may_get_room=not (queue.spec.stopped or obstacle))
 
     def _blames_a_hold(self, verdict: Verdict, claimant: Account) -> bool:
         """Whether Kueue would preempt in a queue that borrows only because one of our holds is in it."""
@@ -152,6 +150,18 @@ class Router:
     def _is_overdue(self, workload: Workload) -> bool:
         due = workload.recovery.preemption_due if workload.recovery and workload.pending else 0
         return bool(due) and self._view.now - due >= PREEMPTION_SECONDS
+
+
+def _without_room(foreseen: admission.Admission, pods_fit: bool) -> Route:
+    verdict = foreseen.whole
+    if verdict.outcome == "blocked":
+        # With partial admission, Kueue would go on to preempt for fewer pods.
+        why, harms = "; ".join(verdict.reasons), bool(foreseen.verdict.victims) and not pods_fit
+    else:
+        why = "no set of healthy nodes has room for all its pods"
+        # In a queue with our admission check it would be turned back, again and again.
+        harms = bool(verdict.victims or foreseen.checked) and not foreseen.sees_nodes
+    return Route(Way.STAY_INACTIVE, foreseen.verdict, why) if harms else Route(Way.WAIT_IN_QUEUE, verdict, why)
 
 
 def _why_not_kueue(verdict: Verdict, seated: bool, victims_survive: bool, overdue: bool, cheaper: bool) -> str:
