@@ -4,6 +4,7 @@ import pytest
 
 from backstop_sandbox.objects import job, queue
 from tests.e2e.world import on
+from tests.placement import specs
 from tests.generated import judging, real, recipes
 
 SEEDS = [seed for seed in range(100) if recipes.draw(seed).nodes == 4][:4]
@@ -37,3 +38,34 @@ async def test_a_borrowing_queue_gives_up_a_node_although_each_has_one_of_its_ol
         f"young-{taken}",
     ]
     await world.finish()
+
+
+OWN_PODS = specs.term(specs.HOST, {"job-name": "gang"})
+
+
+@pytest.mark.parametrize("rule", [specs.apart(OWN_PODS), specs.spread(OWN_PODS)], ids=["anti-affinity", "spread"])
+async def test_a_gang_that_keeps_its_pods_apart_takes_a_node_back(world, rule):
+    await world.start(*queue("llm", 32), *queue("research", 0))
+    await world.run(job("gang", "llm", pods=2, pod=rule))
+    await world.run(job("b1", "research"), job("b2", "research"))
+
+    await world.fail_under("gang")
+
+    await world.runs("gang", 2)
+    assert world.evicted() in (["b1", "gang"], ["b2", "gang"])
+    await world.finish()
+
+
+async def test_no_one_is_evicted_for_a_job_whose_volume_is_on_the_failed_node(world):
+    await world.start(*queue("llm", 32), *queue("research", 0), *specs.bound("scratch", "gpu-0"))
+    await world.run(job("gang", "llm", pod=specs.mounts("scratch")))
+    await world.run(*(job(f"b{index}", "research") for index in range(3)))
+
+    await world.fail_under("gang")
+
+    cause = "its volume pv-scratch (claim scratch) can be used only on node gpu-0, which is fenced"
+    assert cause in await world.told("gang", "WaitingForCapacity")
+    assert cause in (await world.json("explain", "gang"))["next"]
+    await world.finish()
+    await world.runs("gang", 1)
+    assert world.evicted() == ["gang"]

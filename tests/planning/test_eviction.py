@@ -8,6 +8,7 @@ from backstop_core import names
 from backstop_reconciler.model import CheckState, actions, decode
 from backstop_reconciler.schedulers.kueue import writes
 from backstop_sandbox.objects import queue
+from tests.placement import specs
 from tests.planning.build import NOW, Cluster, raw
 from tests.planning.scenes import CPU_BORROWER, DEACTIVATING, QUEUES, failed, standard
 
@@ -180,7 +181,7 @@ def test_nothing_moves_while_the_scheduler_may_have_missed_a_fence():
     cluster = failed()
     cluster.snapshot = dataclasses.replace(cluster.snapshot, doubted_fences=frozenset({"n0"}))
     probe = cluster.step().probe
-    assert (cluster.stopped, [node.name for node in probe.nodes]) == ([], ["n0"])
+    assert (cluster.stopped, cluster.held, [node.name for node in probe.nodes]) == ([], {"own": 8}, ["n0"])
     assert {notice.reason for notice in probe.notices} == {"WaitingForScheduler"}
 
 
@@ -248,3 +249,30 @@ class TestWaiting:
         cluster.fail("n3", "young-0")
         cluster.step()
         assert (cluster.stopped, cluster.earmarks) == (["young"], [])
+
+
+def test_a_job_that_a_volume_ties_to_the_lost_node_waits_for_the_repair_however_long_it_takes():
+    cluster = failed()
+    cluster.job("gang", "own", ["n0", "n1"], pod=specs.mounts("data"))
+    specs.add(cluster.index, specs.bound("data", "n0"))
+    cluster.step()
+    cluster.evict("gang")
+    for _ in range(10):
+        cluster.step(600)
+    assert (cluster.stopped, cluster.earmarks) == (["gang"], [])
+    assert "volume pv-data (claim data)" in cluster.told("gang")["WaitingForCapacity"]
+    cluster.repair("n0")
+    cluster.step()
+    assert (cluster.stopped, cluster.workloads["gang"].phase) == ([], "queued")
+
+
+def test_a_hold_that_cannot_be_made_stops_no_other_cohorts_recovery():
+    far = *queue("far", 16, cohort="far"), *queue("far-lend", 0, cohort="far")
+    cluster = Cluster(*queue("own", 16), *queue("lend", 0), *far)
+    for node, name in enumerate(("own", "far", "lend", "far-lend")):
+        cluster.job(name, name, [f"n{node}"])
+    cluster.fail("n0", "own-0")
+    cluster.fail("n1", "far-0")
+    [ours] = (action for steps in cluster.plan().holds for action in steps if action.queue.name == "own")
+    cluster.apply(ours)
+    assert [a.target.name for steps in cluster.plan().steps for a in steps if isinstance(a, actions.Evict)] == ["own"]

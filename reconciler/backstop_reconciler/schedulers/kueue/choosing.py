@@ -15,7 +15,6 @@ from backstop_reconciler.schedulers.kueue.routing.turns import is_recent
 from backstop_reconciler.schedulers.kueue.view import View
 
 MAX_PARKING_ROUNDS = 10
-AWAITS_SCHEDULER = "WaitingForScheduler"
 
 
 def choose(
@@ -27,15 +26,11 @@ def choose(
 ) -> tuple[dict[str, RecoveringJob], Outlook, list[Notice]]:
     movers = {w.uid: RecoveringJob(w) if breaker_open else _mover(view, w, None) for w in underway}
     notices: list[Notice] = []
-    doubts = view.snapshot.doubted_fences and view.settings.mode == "enforce"
 
     def consider(found: Iterable[AffectedJob]) -> None:
         for hit in found:
             if refusal := refusals.refusal(view, hit, survival.assess(view, hit.workload), breaker_open):
                 notices.extend(refusals.left_alone(hit, *refusal))
-            elif doubts:
-                why = "kube-scheduler may not have seen the fence yet, and could put its new pods on that node"
-                notices.extend(refusals.left_alone(hit, AWAITS_SCHEDULER, why))
             else:
                 movers[hit.workload.uid] = _mover(view, hit.workload, hit)
 

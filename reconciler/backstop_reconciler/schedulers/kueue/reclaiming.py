@@ -1,6 +1,7 @@
 """Kueue's part of a plan: holds, requeues, parking, and the node-fit check."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,7 +13,7 @@ from backstop_reconciler.model.actions import Advance, Delete, Evict, Plan, Prob
 from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery import affected, refusals, survival
-from backstop_reconciler.schedulers.kueue import choosing, closing, node_fit, recovering, reporting, surplus
+from backstop_reconciler.schedulers.kueue import choosing, closing, node_fit, recovering, reporting, sequencing, surplus
 from backstop_reconciler.schedulers.kueue.holds import hold_changes
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account
@@ -69,81 +70,29 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     held_up = {w.uid: closing.held_up(view, w) for w in going}
     underway = [w for w in going if not w.parked and (not w.running or w.awaits_eviction) and not held_up[w.uid]]
     moving, survey, left_alone = choosing.choose(view, lost, hits, underway, breaker_open)
-    probing = tuple(notice for notice in left_alone if notice.reason == choosing.AWAITS_SCHEDULER)
-    notices += [notice for notice in left_alone if notice.reason != choosing.AWAITS_SCHEDULER]
-    notices += [notice for told in held_up.values() for notice in told]
+    notices += [*left_alone, *(notice for told in held_up.values() for notice in told)]
     notices += reporting.kept_waiting(view, survey, moving.keys())
     kept = {} if halted else surplus.wanted(view, survey, moving, going)
     trees = hold_changes.by_tree(view, survey.holds, survey.pools), hold_changes.by_tree(view, kept, (), SURPLUS)
 
     acting = {uid: job for uid, job in moving.items() if uid not in endings and (job.hit or not halted)}
-    result = _move(view, acting, survey, parked, [entry for tree in trees for entry in tree.items()])
+    probe = None if observes else sequencing.probe(view, acting.values())
+    result = sequencing.in_order(view, acting, survey, parked, [entry for tree in trees for entry in tree.items()], bool(probe))
     steps: list[Steps] = [(endings[uid],) for uid in sorted(endings.keys() - survey.parked)]
     steps += _unpark(view, parked, set() if halted else _served(going, moving, survey))
     unheld_since, removals = hold_changes.idle_queues(view, bool(survey.holds or kept))
-    doubted = tuple(view.nodes[name] for name in sorted(view.snapshot.doubted_fences & view.nodes.keys()))
     result = result.joined(
         Plan(
-            steps=(*steps, *removals, *_requeue_held_back(going, result)),
+            steps=(*steps, *removals, *sequencing.wake_held_back(going, result)),
             notices=tuple(notices),
             routes=survey.routes,
             pools=tuple(survey.pools),
-            probe=Probe(doubted, probing) if probing else None,
+            probe=probe,
         )
     )
     requeues = state.requeues if observes else _note_disposals(view, result, state)
     backoffs = hold_changes.backoffs_of(view, (changes for tree in trees for changes in tree.values()))
     return result, replace(state, requeues=requeues, evicted_holds=backoffs, unheld_since=unheld_since)
-
-
-def _move(
-    view: View,
-    moving: Mapping[str, RecoveringJob],
-    survey: Outlook,
-    parked: Iterable[Workload],
-    holds: Sequence[tuple[Account | None, hold_changes.Changes]],
-) -> Plan:
-    """The changes to holds, and each recovering job's steps. Kueue does what was forecast only after the holds."""
-    earmarks = [w for w in view.holds if w.hold and w.hold.earmark_for not in ("", SURPLUS) and not w.deleting]
-    newest = {w.hold.earmark_for: w for w in earmarks if w.hold}
-    parked_for: dict[str, list[Workload]] = defaultdict(list)
-    for borrower in parked:
-        parked_for[borrower.recovery.parked_for if borrower.recovery else ""].append(borrower)
-    competing = {
-        view.queue_of(job.workload)
-        for uid, job in moving.items()
-        if job.workload.requeued and not job.workload.running and survey.routes[uid].has_room
-    }
-    progress: dict[str, recovering.Progress] = {}
-    places: dict[str, set[tuple[Account | None, str]]] = {}
-    delayed = {(root, flavor) for root, changes in holds for flavor in changes.delayed}
-    for uid in (uid for uid in survey.routes if uid in moving):
-        workload, earmark, route = moving[uid].workload, newest.get(uid), survey.routes[uid]
-        queue = view.queue_of(workload)
-        places[uid] = {(queue and queue.root, what.flavor) for what in (*view.claim(workload), *route.verdict.usage)}
-        if not (earmark and hold_changes.is_evicted(earmark)):
-            progress[uid] = recovering.Progress(keeps_earmark=True)
-            if places[uid].isdisjoint(delayed):
-                progress[uid] = recovering.advance(
-                    view, moving[uid], survey, parked_for[uid], earmark, queue in competing
-                )
-            if route.has_room and any(isinstance(action, Evict) for action in progress[uid].steps):
-                competing.add(queue)
-
-    kept = {newest[uid].uid for uid in newest.keys() & progress.keys() if progress[uid].keeps_earmark}
-    dropped = [(view.tree.queues.get(w.hold.queue), w) for w in earmarks if w.hold and w.uid not in kept]
-    unsettled = {(root, flavor) for root, changes in holds for flavor in changes.unsettled}
-    unsettled |= {(queue and queue.root, what.flavor) for queue, w in dropped for what in w.usage}
-    now = [found.steps for uid, found in progress.items() if found.steps and places[uid].isdisjoint(unsettled)]
-    later = [found.steps for uid, found in progress.items() if found.steps and not places[uid].isdisjoint(unsettled)]
-    changed = (*(steps for _, changes in holds for steps in changes.steps), *((Delete(w.ref),) for _, w in dropped))
-    return Plan(changed, tuple(later), tuple(now), tuple(n for found in progress.values() for n in found.notices))
-
-
-def _requeue_held_back(going: Iterable[Workload], result: Plan) -> list[Steps]:
-    """A Kueue that does not know our reason for an eviction would leave the job out of its queue for ever."""
-    written = {action.target for action in result.actions}
-    return [(Wake(w),) for w in going if w.held_back and w.pending and w.ref not in written]
 
 
 def _served(going: Iterable[Workload], moving: Mapping[str, RecoveringJob], survey: Outlook) -> set[str]:
