@@ -53,6 +53,13 @@ class Options:
     volcano_namespace: str = ""
 
 
+def tune_interpreter() -> None:
+    # The cache has no reference cycles, and collecting garbage in it would stall a recovery noticeably.
+    gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
+    sys.setswitchinterval(SWITCH_SECONDS)
+
+
 class Reconciler:
     def __init__(self, kube: Kube, settings: LiveSettings, options: Options) -> None:
         self._settings, self._options = settings, options
@@ -73,10 +80,7 @@ class Reconciler:
             while not self._cache.tried:
                 await wait_for_event(self._changed, None)
             self._cache.snapshot()
-            # The cache has no reference cycles, and collecting garbage in it would stall a recovery noticeably.
-            gc.freeze()
-            gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
-            sys.setswitchinterval(SWITCH_SECONDS)
+            tune_interpreter()
             self._started = True
             log.info("ready")
             tasks.create_task(self._stand_by())

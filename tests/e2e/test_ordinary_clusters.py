@@ -4,8 +4,8 @@ import pytest
 
 from backstop_sandbox.objects import job, queue
 from tests.e2e.world import on
-from tests.placement import specs
 from tests.generated import judging, real, recipes
+from tests.placement import specs
 
 SEEDS = [seed for seed in range(100) if recipes.draw(seed).nodes == 4][:4]
 

@@ -324,6 +324,7 @@ class World:
     async def reset(self):
         await self._purge_all([(*kind, "default") for kind in self.job_kinds])
         await self._purge_all([("v1", "Pod", "default"), (KUEUE, "Workload", "default")])
+        await self._purge_all([("v1", "PersistentVolumeClaim", "default"), ("v1", "PersistentVolume")])
         for name in self.tampered & self.box.machines.keys():
             await self.box.remove_machine(name)
         for name in self._cordoned - self.tampered:

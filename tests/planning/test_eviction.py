@@ -254,7 +254,9 @@ class TestWaiting:
 def test_a_job_that_a_volume_ties_to_the_lost_node_waits_for_the_repair_however_long_it_takes():
     cluster = failed()
     cluster.job("gang", "own", ["n0", "n1"], pod=specs.mounts("data"))
-    specs.add(cluster.index, specs.bound("data", "n0"))
+    volume, claim = map(raw, specs.bound("data", "n0"))
+    cluster.index.surroundings.put_volume(None, decode.volume(volume))
+    cluster.index.surroundings.put_claim(None, decode.claim(claim))
     cluster.step()
     cluster.evict("gang")
     for _ in range(10):

@@ -1,22 +1,19 @@
 """Kueue's part of a plan: holds, requeues, parking, and the node-fit check."""
 
 import dataclasses
-import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model import Workload
-from backstop_reconciler.model.actions import Advance, Delete, Evict, Plan, Probe, Steps, Wake
+from backstop_reconciler.model.actions import Advance, Delete, Evict, Plan, Steps
 from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery import affected, refusals, survival
-from backstop_reconciler.schedulers.kueue import choosing, closing, node_fit, recovering, reporting, sequencing, surplus
+from backstop_reconciler.schedulers.kueue import choosing, closing, node_fit, reporting, sequencing, surplus
 from backstop_reconciler.schedulers.kueue.holds import hold_changes
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
-from backstop_reconciler.schedulers.kueue.quota.ledger import Account
 from backstop_reconciler.schedulers.kueue.surplus import SURPLUS
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -77,7 +74,9 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
 
     acting = {uid: job for uid, job in moving.items() if uid not in endings and (job.hit or not halted)}
     probe = None if observes else sequencing.probe(view, acting.values())
-    result = sequencing.in_order(view, acting, survey, parked, [entry for tree in trees for entry in tree.items()], bool(probe))
+    result = sequencing.in_order(
+        view, acting, survey, parked, [entry for tree in trees for entry in tree.items()], bool(probe)
+    )
     steps: list[Steps] = [(endings[uid],) for uid in sorted(endings.keys() - survey.parked)]
     steps += _unpark(view, parked, set() if halted else _served(going, moving, survey))
     unheld_since, removals = hold_changes.idle_queues(view, bool(survey.holds or kept))

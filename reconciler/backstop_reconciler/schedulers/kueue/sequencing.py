@@ -1,19 +1,13 @@
 """Puts the writes of all recoveries in order: holds before evictions, and evictions only once that is safe."""
 
-import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from msgspec.structs import replace
-
-from backstop_reconciler.fleet import losses
 from backstop_reconciler.model import Workload
-from backstop_reconciler.model.actions import Advance, Delete, Evict, Plan, Probe, Steps, Wake
-from backstop_reconciler.model.stored import State
-from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.recovery import affected, refusals, survival
-from backstop_reconciler.schedulers.kueue import choosing, closing, node_fit, recovering, reporting, surplus
+from backstop_reconciler.model.actions import Delete, Evict, Plan, Probe, Steps, Wake
+from backstop_reconciler.recovery import refusals
+from backstop_reconciler.schedulers.kueue import recovering
 from backstop_reconciler.schedulers.kueue.holds import hold_changes
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account
@@ -79,5 +73,3 @@ def wake_held_back(going: Iterable[Workload], result: Plan) -> list[Steps]:
     """A Kueue that does not know our reason for an eviction would leave the job out of its queue for ever."""
     written = {action.target for action in result.actions}
     return [(Wake(w),) for w in going if w.held_back and w.pending and w.ref not in written]
-
-

@@ -1,0 +1,68 @@
+"""The reconciler's loop, and its doubts about what the scheduler has seen."""
+
+import threading
+
+import pytest
+
+from backstop_core.settings_file import LiveSettings
+from backstop_reconciler import service
+from backstop_reconciler.cluster.election import LEASE
+from backstop_reconciler.cluster.fence_doubts import FenceDoubts
+from backstop_reconciler.model.actions import Plan
+from backstop_reconciler.planning import planner
+from backstop_sandbox.objects import pod_spec
+from tests.stub_kube import StubKube, in_background, until
+
+
+async def test_a_long_plan_neither_costs_the_lease_nor_sees_the_cluster_change(monkeypatch, tmp_path):
+    seen, finish = [], threading.Event()
+
+    def plan(snapshot, *_):
+        seen.append(len(snapshot.index.pods))
+        finish.wait()
+        seen.append(len(snapshot.index.pods))
+        return Plan()
+
+    monkeypatch.setattr(planner, "plan", plan)
+    monkeypatch.setattr(service, "tune_interpreter", lambda: None)
+    (tmp_path / "settings").write_text("reconciler: {leaseDuration: 3s}")
+    kube, options = StubKube(), service.Options("127.0.0.1:0", "only", None, None, "")
+    reconciler = service.Reconciler(kube, LiveSettings(tmp_path / "settings"), options)
+    async with in_background(reconciler.run()):
+        try:
+            await until("a plan", lambda: seen)
+            pod = {"metadata": {"name": "new", "namespace": "default"}, "spec": pod_spec()}
+            kube.put({"apiVersion": "v1", "kind": "Pod", **pod})
+            before = kube.writes.count(("PATCH", LEASE))
+            await until("two renewals", lambda: kube.writes.count(("PATCH", LEASE)) >= before + 2)
+        finally:
+            finish.set()
+        await until("the next plan", lambda: len(seen) > 2)
+    assert seen[:3] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("story", "doubted"),
+    [
+        ("fence", {"n0"}),
+        ("later fence", set()),
+        ("later break fence later", {"n0"}),
+        ("later break back fence", {"n0"}),
+        ("later break back fence later", set()),
+        ("later break back fence seen", set()),
+        ("later break back fence repair", set()),
+        ("later fence break back", set()),
+    ],
+)
+def test_which_fences_the_scheduler_may_have_missed(story, doubted):
+    doubts, now = FenceDoubts(), 0
+    for step in ("back", *story.split()):
+        now += 120 * (step == "later")
+        if step in ("break", "back"):
+            doubts.watch_changed(step == "back", step == "break", now)
+        elif step in ("fence", "repair"):
+            doubts.fence_changed("n0", step == "fence")
+        elif step == "seen":
+            doubts.seen("n0")
+        found = doubts.doubted(120, now)
+    assert found == doubted
