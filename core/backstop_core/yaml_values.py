@@ -13,6 +13,9 @@ MAX_DEPTH = 100
 MAX_EXPANDED = 100_000
 EXPANSION = 100
 """Aliases may add MAX_EXPANDED values, and this many more for each value that is written out."""
+MAX_EXPANDED_TEXT = 32 << 20
+"""Aliases may add this many characters, and EXPANSION_OF_TEXT more for each one in the file."""
+EXPANSION_OF_TEXT = 4
 _NO_KEY = object()
 _MERGE = "<<"
 _TYPED = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float")}
@@ -23,6 +26,9 @@ class _Open:
     value: Any
     start: Any
     size_before: int
+    length_before: int
+    height: int = 0
+    """How deep its deepest part so far nests, with aliases expanded."""
     key: Any = _NO_KEY
 
 
@@ -34,17 +40,17 @@ def documents(text: str, lines: dict[int, int]) -> Iterator[Any]:
     """Each document. `lines` gets the first line of each mapping near the top, by the mapping's id."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(text)
     plain: dict[str, Any] = {}
-    anchors: dict[str, tuple[Any, int]] = {}
+    anchors: dict[str, tuple[Any, int, int, int]] = {}
     stack: list[_Open] = []
-    size = aliased = 0
+    size = aliased = length = aliased_length = 0
     while event := loader.get_event():
-        kind, before = type(event), size
+        kind, before, length_before, height = type(event), size, length, 0
         if kind is yaml.ScalarEvent:
-            value, size = event.value, size + 1
+            value, size, length = event.value, size + 1, length + len(event.value)
             if event.implicit[0] or event.tag in _TYPED:
                 value = plain[value] if value in plain else plain.setdefault(value, _typed(loader, event))
         elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
-            stack.append(_Open({} if kind is yaml.MappingStartEvent else [], event, size))
+            stack.append(_Open({} if kind is yaml.MappingStartEvent else [], event, size, length))
             size += 1
             if len(stack) > MAX_DEPTH:
                 raise _refuse(f"nested too deeply (the limit is {MAX_DEPTH})", event)
@@ -52,6 +58,7 @@ def documents(text: str, lines: dict[int, int]) -> Iterator[Any]:
         elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
             done = stack.pop()
             value, event, before = done.value, done.start, done.size_before
+            length_before, height = done.length_before, done.height + 1
             if kind is yaml.MappingEndEvent:
                 if _MERGE in value:
                     _merge(value, event)
@@ -60,14 +67,21 @@ def documents(text: str, lines: dict[int, int]) -> Iterator[Any]:
         elif kind is yaml.AliasEvent:
             if event.anchor not in anchors:
                 raise _refuse(f"the alias *{event.anchor} refers to itself or to nothing", event)
-            value, added = anchors[event.anchor]
+            value, added, added_length, height = anchors[event.anchor]
             size, aliased = size + added, aliased + added
             if aliased > (limit := MAX_EXPANDED + EXPANSION * (size - aliased)):
                 raise _refuse(f"an alias expands to more than {limit:,} values", event)
+            length, aliased_length = length + added_length, aliased_length + added_length
+            if aliased_length > (limit := MAX_EXPANDED_TEXT + EXPANSION_OF_TEXT * len(text)):
+                raise _refuse(f"aliases expand to more than {limit:,} characters", event)
+            if len(stack) + height > MAX_DEPTH:
+                raise _refuse(f"the alias *{event.anchor} nests too deeply (the limit is {MAX_DEPTH})", event)
         else:
             continue
         if event.anchor and kind is not yaml.AliasEvent:
-            anchors[event.anchor] = value, size - before
+            anchors[event.anchor] = value, size - before, length - length_before, height
+        if height and stack:
+            stack[-1].height = max(stack[-1].height, height)
         if not stack:
             yield value
         elif type((top := stack[-1]).value) is list:

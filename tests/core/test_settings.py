@@ -34,6 +34,10 @@ def test_ordinary_files_just_work(tmp_path, data):
 
 
 BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40))
+DEEP = "a0: &a0 []\n" + "".join(f"a{n}: &a{n} {'[' * 52}*a{n - 1}{']' * 52}\n" for n in range(1, 51))
+CHAIN = "mode:\n- &a0 {}\n" + "".join(f"- &a{n} {{k: *a{n - 1}}}\n" for n in range(1, 200))
+LONG = f"a: &a {'x' * 100_000}\nmode: [{'*a,' * 50_000}]"
+LONG_KEY = f"a: &a {{? {'x' * 100_000} : 1}}\nb: &b [*a, *a]\nmode: [{'*b,' * 500}]"
 BAD = {
     "detection: {pollIntervall: 5s}": "detection.pollIntervall: unknown key; did you mean detection.pollInterval?",
     "detection: {pollInterval: 5}": "detection.pollInterval: should be a duration with a unit",
@@ -52,6 +56,10 @@ BAD = {
     "volcano: {version: 1.12}": "volcano.version: should be a version such as v1.12.1, not 1.12",
     "a: &a [*a]": "the alias *a refers to itself",
     BOMB: "an alias expands to more than",
+    DEEP: "file:3:61: the alias *a1 nests too deeply",
+    CHAIN: "file:100:12: the alias *a97 nests too deeply",
+    LONG: "file:2:1043: aliases expand to more than 34,554,492 characters",
+    LONG_KEY: "characters",
     "#" * (2 << 20): "larger than the limit of 1 MiB",
 }
 
