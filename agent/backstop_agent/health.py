@@ -19,12 +19,12 @@ from backstop_agent.readings import (
     Recovered,
 )
 from backstop_core import faults, stored
+from backstop_core.faults import MAX_HOLDERS as MAX_HOLDERS
 from backstop_core.faults import RANK, WHOLE_NODE, WITHDRAWN, Fault, Gpu, HealthRecord, Holder, Offence
 from backstop_core.settings import Detection, Settings
 
 MAX_FAULTS = 64
-MAX_HOLDERS = 400
-"""With MAX_FAULTS, this keeps the annotation well within the 256 KiB that a Node may carry."""
+"""With MAX_HOLDERS, this keeps the annotation well within the 256 KiB that a Node may carry."""
 MAX_DOUBLINGS = 6
 OWN_RECORD = "record"
 """The name under which we report parts of the Node's annotation that this release does not know."""

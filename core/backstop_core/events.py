@@ -13,6 +13,7 @@ from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable, timestamp
 
 BACKLOG = 1000
+RETRY_SECONDS = 2
 REMEMBERED = 50_000
 REPEAT_SECONDS = 3600
 """The API server drops an Event after an hour, so one that still holds is written again."""
@@ -46,11 +47,11 @@ class EventWriter:
     async def run(self) -> None:
         while True:
             name, notice = await self._queue.get()
-            while not await self._write(name, notice):
-                await asyncio.sleep(2)
+            while pause := await self._write(name, notice):
+                await asyncio.sleep(pause)
 
-    async def _write(self, name: str, notice: Notice) -> bool:
-        """Returns False if trying again may help."""
+    async def _write(self, name: str, notice: Notice) -> float:
+        """Returns how long to wait if trying again may help, and otherwise 0."""
         about, now = notice.about, timestamp(time.time())
         body = {
             "metadata": {"name": name},
@@ -74,8 +75,9 @@ class EventWriter:
         except ApiError as error:
             if error.status != 409:
                 log.warning("cannot write an Event", cause=str(error))
-            return 400 <= error.status < 500 and error.status != 429
-        return True
+            if error.status in (401, 429) or not 400 <= error.status < 500:
+                return max(RETRY_SECONDS, error.retry_after)
+        return 0
 
 
 async def about(kube: Kube, ref: Ref) -> list[dict[str, str]]:

@@ -16,6 +16,10 @@ WITHDRAWN = "Withdrawn"
 
 DRILL = "Drill"
 MAX_DRILL_SECONDS = 3600
+MAX_HOLDERS = 400
+"""For all devices of a node together. Agents of every release stop naming pods at this many, without a word."""
+CLOCK_SLACK = 2
+"""Seconds by which a node's clock may differ from the API server's and still be taken as right."""
 
 Severity = Literal["info", "degraded", "failed"]
 Kind = Literal["gpu", "nic", "switch"]
@@ -132,6 +136,12 @@ class HealthRecord(Stored, frozen=True):
     withheld: bool = False
     """The taint is lifted because the device plugin withholds every bad GPU."""
     cleared_at: float = 0
+    clock_ahead: float = 0
+    """By how many seconds the node's clock, which stamps faults and holders, is ahead of the API server's."""
+
+    def names_all_holders(self, device: str) -> bool:
+        """Whether a pod that is not named is known not to have held this device."""
+        return device in self.holders and sum(map(len, self.holders.values())) < MAX_HOLDERS
 
     @property
     def has_unread_faults(self) -> bool:

@@ -5,7 +5,9 @@ import copy
 import json
 import os
 import socket
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Self
 from urllib.parse import urlencode
@@ -22,10 +24,13 @@ from backstop_core.api import JSON as JSON
 from backstop_core.api import MERGE as MERGE
 from backstop_core.api import STRATEGIC as STRATEGIC
 from backstop_core.api import Json as Json
+from backstop_core.credentials import Renewal
 from backstop_core.errors import BackstopError
 from backstop_core.text import printable
 
 REQUEST_SECONDS = 30
+MAX_RETRY_AFTER = 60
+"""A longer Retry-After is cut to this, so that one wrong answer cannot stop us for hours."""
 KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 """A watch on a machine that died without a word breaks within 30 s. Not every system has all these options."""
 
@@ -33,12 +38,17 @@ KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 class ApiError(BackstopError):
     """A refused request, or with status 0 one that got no answer."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
         super().__init__(printable(message, 500))
         self.status = status
+        self.retry_after = min(retry_after, MAX_RETRY_AFTER) if retry_after > 0 else 0
+        """The seconds that the server asked us to wait before the next try."""
 
 
 class Kube:
+    clock_ahead: float | None = None
+    """By how many seconds our clock is ahead of the API server's, to within one. None until it has answered."""
+
     def __init__(self, configuration: Configuration, manager: str, namespace: str = "default") -> None:
         self.namespace = namespace
         """The context's."""
@@ -46,6 +56,7 @@ class Kube:
         self._manager = manager
         self._rest = RESTClientObject(configuration)
         self._may_write: Callable[[], bool] = lambda: True
+        self._renewal: Renewal | None = None
 
     def writing_while(self, may_write: Callable[[], bool]) -> Self:
         """The same connection, refusing to send a write unless this holds."""
@@ -70,7 +81,9 @@ class Kube:
                 if not any(map(os.path.exists, source.split(os.pathsep))):
                     raise FileNotFoundError("no such file")
                 loader = await load_kube_config(source, context, configuration, persist_config=False)
-                return cls(configuration, manager, loader.current_context["context"].get("namespace") or "default")
+                kube = cls(configuration, manager, loader.current_context["context"].get("namespace") or "default")
+                kube._renewal = Renewal(loader, configuration)
+                return kube
             return cls(configuration, manager)
         except Exception as error:  # the loaders raise whatever their parsers and plugins do
             raise BackstopError(f"{source or 'service account'}: {printable(str(error))}") from error
@@ -141,25 +154,61 @@ class Kube:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         host = self._configuration.host
         headers["User-Agent"] = self._manager
-        try:
-            token = await self._configuration.get_api_key_with_prefix("BearerToken", alias="authorization")
-        except Exception as error:  # a refresh reads a file or runs a plugin, and raises whatever they do
-            raise ApiError(0, f"cannot renew the credentials for {host}: {error}") from error
-        if token:
-            headers["Authorization"] = token
-        if method != "GET" and not self._may_write():
-            raise ApiError(0, f"{method} {path}: not sent, since this replica does not lead")
         url = f"{host}{path}?{urlencode(query)}" if query else f"{host}{path}"
+
+        async def send(token: str | None) -> aiohttp.ClientResponse:
+            if method != "GET" and not self._may_write():
+                raise ApiError(0, f"{method} {path}: not sent, since this replica does not lead")
+            sent, signed = time.time(), headers | ({"Authorization": token} if token else {})
+            reply = await self._rest.request(method, url, signed, body, _request_timeout=timeout)
+            response: aiohttp.ClientResponse = reply.response
+            # The header has whole seconds, and a slow answer does not show when it was stamped.
+            if (theirs := _moment(response.headers.get("Date", ""))) and 0 <= (took := time.time() - sent) < 1:
+                self.clock_ahead = sent + took / 2 - (theirs + 0.5)
+            return response
+
         try:
-            reply = await self._rest.request(method, url, headers, body, _request_timeout=timeout)
-            async with reply.response as response:
+            response = await send(token := await self._token())
+            if response.status == 401 and token:
+                async with response:
+                    refusal = await _refusal(response, f"{method} {path}")
+                if (renewed := await self._token(refused=token)) == token:
+                    raise refusal
+                response = await send(renewed)
+            async with response:
                 if response.status >= 300:
-                    raise ApiError(response.status, f"{method} {path}: {_cause(await response.read())}")
+                    raise await _refusal(response, f"{method} {path}")
                 if response.content_type == "text/html":
                     raise ApiError(0, f"{host} answered with a web page; is a proxy in the way?")
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ApiError(0, f"no answer from {host}: {str(error) or type(error).__name__}") from error
+
+    async def _token(self, refused: str | None = None) -> str | None:
+        try:
+            if self._renewal:
+                await (self._renewal.after_refusal(refused) if refused else self._renewal.if_due())
+            return await self._configuration.get_api_key_with_prefix("BearerToken", alias="authorization")
+        except Exception as error:  # a refresh reads a file or runs a plugin, and raises whatever they do
+            cause = str(error) or type(error).__name__
+            raise ApiError(0, f"cannot renew the credentials for {self._configuration.host}: {cause}") from error
+
+
+async def _refusal(response: aiohttp.ClientResponse, request: str) -> ApiError:
+    """Retry-After holds seconds or a date."""
+    asked = response.headers.get("Retry-After", "")
+    try:
+        wait = float(asked)
+    except ValueError:
+        wait = _moment(asked) - (_moment(response.headers.get("Date", "")) or time.time())
+    return ApiError(response.status, f"{request}: {_cause(await response.read())}", wait)
+
+
+def _moment(header: str) -> float:
+    try:
+        return parsedate_to_datetime(header).timestamp()
+    except (ValueError, OverflowError):
+        return 0
 
 
 def _keep_alive(response: aiohttp.ClientResponse) -> None:

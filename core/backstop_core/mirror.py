@@ -1,6 +1,7 @@
 """A local copy of one kind of object, kept current by list and watch."""
 
 import asyncio
+import contextlib
 import random
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -19,6 +20,10 @@ FIRST_DELAY = 0.1
 STEADY_SECONDS = 2
 GIVEN_UP_AFTER = 6
 """Failures in a row, which take about 5 s."""
+CATCH_UP_SECONDS = 3
+"""The API server sends a bookmark 2 s before a watch ends, so one this short gets it within about a second."""
+CATCH_UP_WATCHES = 3
+PAGE_TRIES = 5
 
 log = structlog.get_logger()
 
@@ -31,8 +36,16 @@ class _Meta(msgspec.Struct, rename="camel", gc=False):
 
 class _Object(msgspec.Struct, gc=False):
     metadata: _Meta
+
+
+class _Details(msgspec.Struct, rename="camel", gc=False):
+    retry_after_seconds: float = 0
+
+
+class _Status(msgspec.Struct, gc=False):
     code: int = 0
     message: str = ""
+    details: _Details | None = None
 
 
 class Page(msgspec.Struct, rename="camel", gc=False):
@@ -57,10 +70,26 @@ async def pages(
 ) -> AsyncIterator[Page]:
     query = {**(query or {}), "limit": str(PAGE)}
     while True:
-        yield (page := msgspec.json.decode(await kube.request("GET", path, accept=accept, query=query), type=Page))
+        yield (page := await _page(kube, path, query, accept))
         if not page.metadata.next_page:
             return
         query["continue"] = page.metadata.next_page
+
+
+async def _page(kube: Kube, path: str, query: Mapping[str, str], accept: str) -> Page:
+    """If the server is too busy for a later page, we wait for it. Starting over would add to its load."""
+    tries = PAGE_TRIES if "continue" in query else 1
+    while True:
+        try:
+            return msgspec.json.decode(await kube.request("GET", path, accept=accept, query=query), type=Page)
+        except ApiError as error:
+            if not (error.retry_after and (tries := tries - 1)):
+                raise
+            await asyncio.sleep(error.retry_after)
+
+
+async def _only(page: Page) -> AsyncIterator[Page]:
+    yield page
 
 
 class Mirror(Generic[V]):
@@ -83,7 +112,7 @@ class Mirror(Generic[V]):
         self._query = dict(query or {})
         partial = "application/json;g=meta.k8s.io;v=v1;as=PartialObjectMetadata"
         self._accept_one, self._accept_list = (partial, partial + "List") if metadata_only else (JSON, JSON)
-        self._position, self._synced_at, self._failures = 0, 0.0, 0
+        self._position, self._synced_at, self._failures, self._must_list = 0, 0.0, 0, True
         self._ahead: dict[str, float] = {}
         """Versions of our own writes that the watch has yet to deliver."""
 
@@ -107,26 +136,55 @@ class Mirror(Generic[V]):
             self._put(uid, None)
 
     async def run(self) -> None:
-        delay, self.synced, self.error = FIRST_DELAY, False, None
+        delay, self.synced, self.error, self._must_list = FIRST_DELAY, False, None, True
         while True:
             try:
-                # After a break, a watch would catch up event by event with no sign of when it is done.
-                if not self.synced:
-                    await self._list()
+                if not self.synced and (self._must_list or not await self._catch_up()):
+                    await self._list(pages(self._kube, self._path, self._query, self._accept_list))
                 await self._watch()
-                delay = FIRST_DELAY
+                delay, least = FIRST_DELAY, 0.0
             except ApiError as error:
                 if error.status != 410 and str(error) != str(self.error):
                     log.warning("cannot watch", path=self._path, cause=str(error))
                 delay = next_delay(delay, error, time.monotonic() - self._synced_at if self.synced else 0)
                 self._failures = 1 if self.synced else self._failures + 1
-                self.error, self.synced = error, False
+                self.error, self.synced, least = error, False, error.retry_after
+                self._must_list |= not self._can_resume_after(error)
                 self._changed(None, None)
-            await asyncio.sleep(delay * random.uniform(0.5, 1))
+            await asyncio.sleep(max(delay * random.uniform(0.5, 1), least * random.uniform(1, 1.25)))
 
-    async def _list(self) -> None:
-        gone = set(self.items)
-        async for page in pages(self._kube, self._path, self._query, self._accept_list):
+    def _can_resume_after(self, error: ApiError) -> bool:
+        """A server error that persists may come from one event in the history, which only a list gets past."""
+        return error.status in (0, 401, 429) or (error.status >= 500 and self._failures < GIVEN_UP_AFTER)
+
+    async def _catch_up(self) -> bool:
+        """Replays what was missed. Returns whether `items` is proved to be as new as the server was at the call.
+
+        A watch gives no sign that it has reached the present. So we ask for the server's version first, and watch
+        until an event or a bookmark has that version or a later one.
+        """
+        page = await _page(self._kube, self._path, {**self._query, "limit": "1"}, self._accept_list)
+        if not page.metadata.next_page:
+            await self._list(_only(page))
+            return True
+        if (present := int(page.metadata.resource_version)) <= self._position:
+            # A lower version means that etcd was restored, and that we hold things which it never had.
+            return present == self._position
+        for _ in range(CATCH_UP_WATCHES):
+            before = self._position
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(CATCH_UP_SECONDS), self._lines(CATCH_UP_SECONDS) as lines:
+                    async for line in lines:
+                        self._take(msgspec.json.decode(line, type=_Event))
+                        if self._position >= present:
+                            return True
+            if self._position == before:
+                break
+        return False
+
+    async def _list(self, listed: AsyncIterator[Page]) -> None:
+        gone, self._must_list = set(self.items), True
+        async for page in listed:
             for raw in page.items or ():
                 uid = msgspec.json.decode(raw, type=_Object).metadata.uid
                 gone.discard(uid)
@@ -134,10 +192,9 @@ class Mirror(Generic[V]):
         for uid in gone:
             self._put(uid, None)
         self._ahead.clear()
-        self._position = int(page.metadata.resource_version)
+        self._position, self._must_list = int(page.metadata.resource_version), False
 
-    async def _watch(self) -> None:
-        seconds = round(WATCH_SECONDS * random.uniform(1, 1.5))
+    def _lines(self, seconds: int) -> contextlib.AbstractAsyncContextManager[AsyncIterator[bytes]]:
         query = {
             **self._query,
             "watch": "true",
@@ -145,7 +202,10 @@ class Mirror(Generic[V]):
             "resourceVersion": str(self._position),
             "timeoutSeconds": str(seconds),
         }
-        async with self._kube.lines(self._path, query, self._accept_one, seconds + 30) as lines:
+        return self._kube.lines(self._path, query, self._accept_one, seconds + 30)
+
+    async def _watch(self) -> None:
+        async with self._lines(round(WATCH_SECONDS * random.uniform(1, 1.5))) as lines:
             if not self.synced:
                 self.error, self.synced, self._synced_at = None, True, time.monotonic()
                 self._changed(None, None)
@@ -153,9 +213,11 @@ class Mirror(Generic[V]):
                 self._take(msgspec.json.decode(line, type=_Event))
 
     def _take(self, event: _Event) -> None:
-        head = msgspec.json.decode(event.object, type=_Object)
         if event.type == "ERROR":
-            raise ApiError(head.code, f"watch {self._path}: {head.message}")
+            status = msgspec.json.decode(event.object, type=_Status)
+            wait = status.details.retry_after_seconds if status.details else 0
+            raise ApiError(status.code, f"watch {self._path}: {status.message}", wait)
+        head = msgspec.json.decode(event.object, type=_Object)
         uid, self._position = head.metadata.uid, int(head.metadata.resource_version)
         if event.type == "DELETED":
             self._ahead.pop(uid, None)

@@ -1,4 +1,6 @@
 import asyncio
+import itertools
+import time
 
 from backstop_core.kube import ApiError
 from backstop_reconciler.cluster.election import LEASE, Elector
@@ -69,3 +71,15 @@ async def test_a_leader_that_cannot_renew_stops_working():
         kube.before_write = refuse
         await until("it to stop", lambda: not replica.working)
         assert not replica.elector.leads
+
+
+async def test_it_waits_as_long_as_a_busy_server_asks():
+    async def busy(method, path):
+        tries.append(time.monotonic())
+        raise ApiError(429, "busy", 0.1)
+
+    kube, tries = StubKube(), []
+    kube.before_write = busy
+    async with in_background(Replica(kube, "only", 0.07).run()):
+        await until("three tries", lambda: len(tries) >= 3)
+    assert min(later - earlier for earlier, later in itertools.pairwise(tries)) >= 0.1

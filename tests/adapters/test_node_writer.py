@@ -1,4 +1,5 @@
 import contextlib
+import time
 
 from backstop_agent import health
 from backstop_agent.metrics import AgentMetrics
@@ -72,3 +73,32 @@ async def test_a_write_that_fails_is_tried_again():
         rig.set(LOST)
         await until("the fence", rig.taints)
         assert rig.kube.before_write is None
+
+
+async def test_no_change_cuts_short_the_wait_that_a_busy_server_asks_for():
+    async def busy_once(method, path):
+        tries.append(time.monotonic())
+        if len(tries) == 1:
+            rig.writer.wake()
+            raise ApiError(429, "busy", 0.1)
+
+    async with running() as rig:
+        rig.kube.before_write, tries = busy_once, []
+        rig.set(LOST)
+        await until("the fence", rig.taints)
+    assert tries[1] - tries[0] >= 0.1
+
+
+async def test_a_wrong_clock_is_recorded_with_the_fault_and_stays_as_long_as_that():
+    async with running() as rig:
+        rig.kube.clock_ahead = -10.2
+        rig.set(LOST)
+        await until("the fence", rig.taints)
+        assert rig.writer.node.record.clock_ahead == -10
+        rig.kube.clock_ahead = 0.4
+        rig.set(LOST, Fault("0000:4a:00", "gpu", "failed", "GpuLost", "lost too"))
+        await until("the second fault", lambda: len(rig.writer.node.record.faults) == 2)
+        assert rig.writer.node.record.clock_ahead == -10
+        rig.set()
+        await until("the fence to lift", lambda: not rig.taints())
+        assert "clockAhead" not in rig.kube.find(NODE)["metadata"]["annotations"][names.HEALTH_ANNOTATION]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from backstop_agent.health import OWN_RECORD, Health
 from backstop_core import names, stored
-from backstop_core.faults import MAX_DRILL_SECONDS, VERSION, Drill, Fault, HealthRecord, decode_record
+from backstop_core.faults import CLOCK_SLACK, MAX_DRILL_SECONDS, VERSION, Drill, Fault, HealthRecord, decode_record
 from backstop_core.notices import Notice, Ref
 from backstop_core.settings import Settings
 from backstop_core.text import printable, timestamp
@@ -56,6 +56,7 @@ def path(name: str) -> str:
 def is_drilling(node: Node, now: float) -> bool:
     if not (drill := stored.read(node.metadata.annotations.get(names.DRILL_ANNOTATION), Drill)):
         return False
+    now -= record.clock_ahead if (record := node.record) else 0
     # The minute allows for the clock of whoever asked.
     return drill.version == VERSION and 0 < drill.until - now <= MAX_DRILL_SECONDS + 60
 
@@ -70,6 +71,15 @@ def wanted_fence(node: Node, record: HealthRecord, settings: Settings) -> str | 
     if settings.mode == "observe":
         return node.fence
     return "nic" if kinds == {"nic"} else "gpu"
+
+
+def with_clock(record: HealthRecord, written: HealthRecord | None, measured: float | None) -> HealthRecord:
+    """Notes how far our clock is off. The figure stays while a grave fault does, since it dates that fault."""
+    ahead = written.clock_ahead if written else 0
+    dated = {fault.id for fault in written.faults if fault.wants_fence} if written else set()
+    if measured is not None and abs(measured - ahead) > CLOCK_SLACK and dated.isdisjoint(f.id for f in record.faults):
+        ahead = round(measured) if abs(measured) > CLOCK_SLACK else 0
+    return replace(record, clock_ahead=ahead)
 
 
 def main_patch(node: Node, record: HealthRecord, settings: Settings, now: float) -> Json | None:

@@ -77,7 +77,9 @@ class NodeWriter:
             except ApiError as error:
                 log.warning("cannot write the Node; will try again", cause=str(error))
                 self._metrics.writes.labels("failed").inc()
-                retry = 1
+                # Unlike the pause before a retry, this one is not cut short by a change.
+                await asyncio.sleep(error.retry_after)
+                retry = max(0, 1 - error.retry_after)
 
     @staticmethod
     def _urgent(node: Node, health: Health) -> bool:
@@ -90,7 +92,8 @@ class NodeWriter:
     async def _write(self, node: Node, health: Callable[[], Health]) -> bool:
         """Returns whether the annotation or taint was written."""
         settings = self._settings.current
-        if patch := node_patch.main_patch(node, health().stored(), settings, time.time()):
+        record = node_patch.with_clock(health().stored(), node.record, self._kube.clock_ahead)
+        if patch := node_patch.main_patch(node, record, settings, time.time()):
             try:
                 reply = await self._kube.patch(self._path, patch)
             except ApiError as error:

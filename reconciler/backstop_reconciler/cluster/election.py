@@ -36,7 +36,7 @@ class Elector:
         self._until = 0.0
         self._seen: tuple[object, float] = (None, 0)
         """The Lease as last seen, and since when by our own clock."""
-        self._last_error = ""
+        self._last_error, self._not_before = "", 0.0
 
     @property
     def leads(self) -> bool:
@@ -46,6 +46,7 @@ class Elector:
         """Runs `lead` for as long as we hold the Lease, and stands by in between."""
         try:
             while True:
+                await asyncio.sleep(self._not_before - time.monotonic())
                 while not await self._claim(self._duration()):
                     await self._pause()
                 log.info("leading")
@@ -58,7 +59,7 @@ class Elector:
             await self._release()
 
     async def _pause(self) -> None:
-        await asyncio.sleep(self._duration() / TRIES_PER_LEASE)
+        await asyncio.sleep(max(self._duration() / TRIES_PER_LEASE, self._not_before - time.monotonic()))
 
     async def _keep(self) -> None:
         while self.leads:
@@ -79,6 +80,7 @@ class Elector:
             if str(error) != self._last_error:
                 log.warning("cannot write the lease", cause=str(error) or "no answer")
             self._last_error = str(error)
+            self._not_before = time.monotonic() + (error.retry_after if isinstance(error, ApiError) else 0)
             return False
         self._until, self._last_error = began + duration * TRUSTED_PART, ""
         return True
