@@ -30,19 +30,23 @@ async def _read(
     from backstop_cli import cluster
     from backstop_core import events
     from backstop_core.kube import Kube
+    from backstop_reconciler.model.volcano import BATCH
     from backstop_reconciler.status import explain as report
 
     async with await Kube.connect(kubeconfig, context) as kube:
         subject, view = await cluster.look(kube, config)
         workload = report.find(view, name, namespace or kube.namespace)
-        return report.story(subject, view, workload) | {"events": await events.about(kube, workload.ref)}
+        # A vcjob outlives its PodGroups, and gets all our Events too.
+        about = next((owner for owner in workload.owners if owner.api_version == BATCH), workload.ref)
+        return report.story(subject, view, workload) | {"events": await events.about(kube, about)}
 
 
 def _show(story: dict[str, Any]) -> None:
-    page, kueue, recovery = printing.Page(), story["kueue"], story["recovery"]
+    page, recovery, is_gang = printing.Page(), story["recovery"], "volcano" in story
+    alone = story["volcano" if is_gang else "kueue"]
     facts = {
         "State": story["state"],
-        "Queue": f"{story['queue'] or 'missing'}, priority {story['priority']}",
+        "Queue": (story["queue"] or "missing") + ("" if is_gang else f", priority {story['priority']}"),
         "Asks for": ", ".join(f"{count} {name}" for name, count in story["gpus"].items()),
         "Guaranteed": "no, it borrows"
         if story["borrowing"]
@@ -50,11 +54,12 @@ def _show(story: dict[str, Any]) -> None:
         "Never moved": story["leftAloneBecause"],
         "Turned back": story["turnedBackBecause"],
         "Recovery": recovery and f"{recovery['outcome'] or recovery['phase']}; {recovery['cause']}",
-        "Kueue alone": kueue and " ".join((kueue["outcome"], listed(kueue["victims"]), "; ".join(kueue["reasons"]))),
+        f"{'Volcano' if is_gang else 'Kueue'} alone": alone
+        and " ".join((alone["outcome"], listed(alone["victims"]), "; ".join(alone["reasons"]))),
         "Next": story["next"],
     }
     page.table(
-        f"Workload {story['workload']}" + (f" of {story['job']}" if story["job"] else ""),
+        f"{'Gang' if is_gang else 'Workload'} {story['workload']}" + (f" of {story['job']}" if story["job"] else ""),
         (f for f in facts.items() if f[1]),
     )
     page.table("Findings", ((f["code"], f"{f['message']}. Fix: {f['fix']}") for f in story["findings"]))

@@ -80,7 +80,7 @@ TAGGED = [("TagPod", "gang-0"), ("TagPod", "gang-1")]
 def test_the_event_names_the_victims():
     cluster = Gangs(running("gang", "own", ["n0"], 8) + running("other", "own", ["n1"], 8))
     cluster.run()
-    assert "Volcano can reclaim from default/b" in cluster.told("gang")["Requeued"]
+    assert "Volcano can reclaim from default/b, and is expected to do so" in cluster.told("gang")["Requeued"]
 
 
 def test_it_is_recorded_first_done_once_and_closed():

@@ -1,11 +1,14 @@
 """The circuit breaker: when many nodes fail together, the cause is more likely ours than theirs."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from backstop_core.settings import Settings
+from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.signals.evidence import inventory
 
 
@@ -14,24 +17,60 @@ class Breaker:
     open_from: float | None
     faulty: tuple[str, ...] = ()
     fleet: int = 0
+    closed: float | None = None
+    """For State.breaker_closed."""
 
 
-def breaker(snapshot: Snapshot, losses: Mapping[str, Loss], settings: Settings, now: float) -> Breaker:
-    """Once open, it keeps counting the faults that opened it, and closes when few enough are left."""
-    start = snapshot.state.breaker_from
-    start = round(now - settings.breaker.window, 3) if start is None else start
-    faulty = {
-        node.name
-        for node in snapshot.nodes
-        if node.record and node.record.faults and not node.ignored
-        if any(f.wants_fence and f.repair != "seen" and f.since >= start for f in node.record.faults)
-    }
-    for name, loss in losses.items():
-        drop = loss.gone or (None if loss.explained else loss.withdrawn)
-        if drop and drop.since + settings.recovery.withdrawn_for >= start:
-            faulty.add(name)
-    if len(faulty) <= settings.breaker.nodes:
-        return Breaker(None)
+def breaker(
+    snapshot: Snapshot, losses: Mapping[str, Loss], settings: Settings, now: float, undated: Iterable[CapacityDrop] = ()
+) -> Breaker:
+    """It is open while too many of the nodes that are still faulty failed within one window of each other.
+
+    So it does not matter when we first see them. `undated` are the drops that our state has no room for. Each of
+    those may belong to any window.
+    """
+    state, limits = snapshot.state, settings.breaker
+    always = {drop.node for drop in undated if drop.cause != "Cordoned"}
+    failures = sorted(_failures(snapshot, losses, settings, now))
+    judged = None if state.breaker_closed is None else min(state.breaker_closed, now - limits.window)
+    start, faulty = _worst_window([f for f in failures if f[1] not in always], limits.window, judged) or (now, set())
+    faulty |= always
+    closed = round(now, 3) if state.breaker_from is not None else state.breaker_closed
+    closed = closed if closed is not None and failures and failures[0][0] <= closed else None
+    if len(faulty) <= limits.nodes:
+        return Breaker(None, closed=closed)
     fleet = len({node.name for node in snapshot.nodes if inventory(node, settings)} | faulty)
-    is_open = len(faulty) * 100 > settings.breaker.percent * fleet
-    return Breaker(start if is_open else None, tuple(sorted(faulty)), fleet)
+    if len(faulty) * 100 <= limits.percent * fleet:
+        return Breaker(None, tuple(sorted(faulty)), fleet, closed)
+    # Rounded down, since an older release counts the faults from this time on.
+    opened = float(int(start)) if state.breaker_from is None else state.breaker_from
+    return Breaker(opened, tuple(sorted(faulty)), fleet, state.breaker_closed)
+
+
+def _failures(
+    snapshot: Snapshot, losses: Mapping[str, Loss], settings: Settings, now: float
+) -> Iterator[tuple[float, str]]:
+    for node in snapshot.nodes:
+        if node.record and node.record.faults and not node.ignored:
+            grave = (fault for fault in node.record.faults if fault.wants_fence and fault.repair != "seen")
+            yield from ((clocks.began(node, fault, snapshot.state, now), node.name) for fault in grave)
+    for name, loss in losses.items():
+        if drop := loss.gone or (None if loss.explained else loss.withdrawn):
+            yield from ((at + settings.recovery.withdrawn_for, name) for at in drop.times)
+
+
+def _worst_window(
+    failures: Sequence[tuple[float, str]], window: float, judged: float | None
+) -> tuple[float, set[str]] | None:
+    """The start and the nodes of the window with the most nodes, of those that end after `judged`."""
+    inside, first, most, worst = Counter[str](), 0, 0, slice(0)
+    for last, (at, node) in enumerate(failures):
+        inside[node] += 1
+        while failures[first][0] < at - window:
+            inside[leaving := failures[first][1]] -= 1
+            if not inside[leaving]:
+                del inside[leaving]
+            first += 1
+        if len(inside) > most and (judged is None or at > judged):
+            most, worst = len(inside), slice(first, last + 1)
+    return (failures[worst.start][0], {node for _, node in failures[worst]}) if most else None

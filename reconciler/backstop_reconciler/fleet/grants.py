@@ -1,6 +1,7 @@
 """Grants: our leave for an agent to fence a node on a sign that could be false across the whole fleet."""
 
 from backstop_core.settings import Settings
+from backstop_reconciler.fleet import clocks
 from backstop_reconciler.model.snapshot import Snapshot
 
 
@@ -11,6 +12,7 @@ def grants(snapshot: Snapshot, settings: Settings, now: float) -> dict[str, froz
         if not (node.record and node.record.faults):
             continue
         waiting = [f for f in node.record.faults if f.needs_grant and f.repair != "seen"]
-        if confirmed := frozenset(f.id for f in waiting if now - f.since >= settings.detection.poll_interval):
+        ages = {fault.id: now - clocks.began(node, fault, snapshot.state, now) for fault in waiting}
+        if confirmed := frozenset(id_ for id_, age in ages.items() if age >= settings.detection.poll_interval):
             found[node.name] = confirmed
     return found

@@ -1,11 +1,12 @@
 """Which nodes have lost GPUs, by all signals together."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from backstop_core.faults import Fault
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
+from backstop_reconciler.fleet import clocks
 from backstop_reconciler.model import Node
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop
@@ -30,11 +31,17 @@ class Loss:
     withdrawn: CapacityDrop | None = None
     explained: bool = False
     """The agent knows why the device plugin withholds a GPU."""
+    dated: Mapping[str, float] = field(default_factory=dict)
+    """By fault id: when it began in the cluster's time."""
+
+    def began(self, fault: Fault) -> float:
+        return self.dated.get(fault.id, fault.since)
 
     @property
     def since(self) -> float:
         """When its latest fault or drop began."""
-        return max((cause.since for cause in (*self.faults, self.gone, self.withdrawn) if cause), default=0)
+        drops = (at for drop in (self.gone, self.withdrawn) if drop for at in drop.times)
+        return max((*map(self.began, self.faults), *drops), default=0)
 
 
 def find(snapshot: Snapshot, known: tuple[CapacityDrop, ...], settings: Settings, now: float) -> dict[str, Loss]:
@@ -52,14 +59,16 @@ def find(snapshot: Snapshot, known: tuple[CapacityDrop, ...], settings: Settings
         drops = by_node.get(node.name, {})
         found = [signal(node, drops, settings, now) for signal in SIGNALS]
         if any(evidence.lost for evidence in found):
+            faults = tuple(fault for evidence in found for fault in evidence.faults)
             losses[node.name] = Loss(
                 node,
                 inventory(node, settings, drops.get("Withdrawn")),
                 closed=any(evidence.closed for evidence in found),
-                faults=tuple(fault for evidence in found for fault in evidence.faults),
+                faults=faults,
                 gone=next((evidence.gone for evidence in found if evidence.gone), None),
                 withdrawn=next((evidence.withdrawn for evidence in found if evidence.withdrawn), None),
                 explained=any(evidence.explained for evidence in found),
+                dated={fault.id: clocks.began(node, fault, snapshot.state, now) for fault in faults},
             )
     return losses
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from backstop_core import stored
 from backstop_core.notices import Notice, Ref
-from backstop_core.text import listed
+from backstop_core.text import duration, listed
+from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.breaker import Breaker
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.stored import STATE_REF, VERSION, Recovery, State, Unfit
@@ -25,7 +26,21 @@ def fleet(before: State, breaker: Breaker, lost: Mapping[str, Loss]) -> Iterator
         if (drop := loss.withdrawn) and not loss.explained:
             short = {name: (loss.node.allocatable.get(name, 0), count) for name, count in drop.inventory.items()}
             amounts = ", ".join(f"{has} of {had} {name}" for name, (has, had) in short.items() if has < had)
-            yield Notice(loss.node.ref, "CapacityLost", f"It offers only {amounts}", str(drop.since))
+            yield Notice(loss.node.ref, "CapacityLost", f"It offers only {amounts}", str(max(drop.times)))
+
+
+def wrong_clocks(view: ClusterView) -> Iterator[Notice]:
+    """Only for nodes with a grave fault, since that is when their clocks matter to us."""
+    for node in view.snapshot.nodes:
+        if node.record and node.record.faults:
+            grave = (fault for fault in node.record.faults if fault.wants_fence)
+            offsets = (fault.since - clocks.began(node, fault, view.snapshot.state, view.now) for fault in grave)
+            if ahead := round(max(offsets, key=abs, default=0)):
+                message = (
+                    f"Its clock seems to be {duration(abs(ahead))} {'fast' if ahead > 0 else 'slow'}. The times of "
+                    "its faults are corrected by that much. Check its time service"
+                )
+                yield Notice(node.ref, "ClockSkew", message)
 
 
 def not_understood(view: ClusterView) -> Iterator[Notice]:

@@ -11,6 +11,8 @@ VERSION = 1
 STATE_CONFIGMAP = "gpu-backstop-state"
 STATE_KEY = "state.json"
 STATE_REF = Ref("v1", "ConfigMap", names.NAMESPACE, STATE_CONFIGMAP, "")
+MAX_NAMED_PODS = 64
+"""A Workload's annotation names no more of its broken pods. A list this long may have been cut."""
 
 Phase = Literal["requeuing", "parked", "queued", "done"]
 Cause = Literal["Withdrawn", "NotReady", "Cordoned", "Deleted"]
@@ -53,6 +55,10 @@ class Recovery(Stored, frozen=True):
     """The GPUs of the jobs that are to make room for it."""
     waits_from: float = 0
     """If later than `since`: from when `maxWait` counts. It is moved on while a volume ties the job to a lost node."""
+    tries: tuple[float, ...] = ()
+    """Of a restart: some times, well apart, at which we were at work on stopping its pods."""
+    tagged_at: float = 0
+    """Of a restart: when we last asked Volcano to replace pods."""
 
     @property
     def is_over(self) -> bool:
@@ -108,6 +114,12 @@ class CapacityDrop(Stored, frozen=True):
     inventory: dict[str, int]
     labels: dict[str, str] = {}
     """Of a deleted node: those that flavors select on."""
+    falls: tuple[tuple[str, int, float], ...] = ()
+    """Of a withdrawal, step by step: a resource, an amount, and since when the node has offered no more than that."""
+
+    @property
+    def times(self) -> set[float]:
+        return {self.since, *(since for _, _, since in self.falls)}
 
     @property
     def has_known_cause(self) -> bool:
@@ -132,6 +144,10 @@ class State(Stored, frozen=True):
     """By ClusterQueue."""
     unheld_since: float | None = None
     """Since when there has been no hold in the queues that we made."""
+    breaker_closed: float | None = None
+    """When the breaker last closed, for as long as faults from before then remain. They do not open it again."""
+    first_seen: dict[str, float] = {}
+    """By node and fault id: when we first saw a fault that was stamped in the future."""
 
 
 T = TypeVar("T", Recovery, Unfit, State)

@@ -10,6 +10,7 @@ from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
 from backstop_reconciler.model import FlavorResource, Node, Pod, Usage, Workload
 from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.model.stored import MAX_NAMED_PODS
 
 
 class ClusterView:
@@ -44,11 +45,20 @@ class ClusterView:
     def gpu_usage(self, usage: Usage) -> dict[FlavorResource, int]:
         return {what: count for what, count in usage.items() if self.settings.is_accelerator(what.resource)}
 
+    def was_requeued_for(self, workload: Workload, pod: Pod) -> bool:
+        """Whether its last recovery has dealt with this pod, which a watch that lags may still show as running."""
+        if not (recovery := workload.recovery):
+            return False
+        # If the recovery ended badly, a pod that it does not name may really have survived.
+        is_cut = len(recovery.pods) >= MAX_NAMED_PODS and (not recovery.is_over or recovery.outcome == "Recovered")
+        # A requeue stops every pod, and none gets a node before its job has quota.
+        earlier = bool(pod.node) and (recovery.is_requeuing or pod.bound_at < workload.reserved_at)
+        return (is_cut and earlier) or pod.uid in recovery.pods
+
     def is_whole(self, workload: Workload) -> bool:
         """Whether every GPU pod that it was admitted for is on a node."""
         wanted = sum(pod_set.admitted_count or 0 for pod_set in workload.pod_sets if self.gpus(pod_set.requests))
-        old = workload.recovery.pods if workload.recovery else ()
-        placed = [pod for pod in self.pods_of[workload.uid] if pod.placed and pod.uid not in old]
+        placed = [pod for pod in self.pods_of[workload.uid] if pod.placed and not self.was_requeued_for(workload, pod)]
         if not wanted:
             return len(placed) >= sum(pod_set.admitted_count or 0 for pod_set in workload.pod_sets)
         return sum(bool(self.gpus(pod.requests)) for pod in placed) >= wanted

@@ -98,6 +98,11 @@ class Volcano:
         return next((self.jobs[owner.uid] for owner in workload.owners if owner.uid in self.jobs), None)
 
 
+def record_key(group: Workload) -> str:
+    """The key of its restart in our state: the vcjob's UID if it has one, since a vcjob outlives its PodGroups."""
+    return next((owner.uid for owner in group.owners), group.uid)
+
+
 def version(text: str) -> Version | None:
     """From a release's name or an image's tag."""
     found = re.search(r"(?:^|:)v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", text.rpartition("/")[2])

@@ -7,7 +7,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from backstop_core.settings import Settings
-from backstop_reconciler.fleet import breaker, grants, losses, reporting
+from backstop_reconciler.fleet import breaker, clocks, grants, limits, losses, reporting
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import Plan, SaveState
 from backstop_reconciler.model.snapshot import Snapshot
@@ -47,6 +47,8 @@ def plan(
             result, planned = result.joined(retry), guarded(name, SCHEDULERS[name].deadlines, view, state)
         if planned:
             result, state = result.joined(planned[0]), planned[1]
+    state, cuts = guarded(FLEET, limits.trimmed, state) or (state, ())
+    result = result.joined(Plan(notices=cuts))
     if state != snapshot.state:
         result = dataclasses.replace(result, steps=(*result.steps, (SaveState(state, snapshot.state),)))
     return observing.for_mode(result, settings)
@@ -54,13 +56,19 @@ def plan(
 
 def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]:
     snapshot, settings, now = view.snapshot, view.settings, view.now
-    drops = capacity.drops(snapshot, settings, now)
+    drops, cut = limits.drops(capacity.drops(snapshot, settings, now), snapshot.state)
     lost = losses.find(snapshot, drops, settings, now)
-    circuit = breaker.breaker(snapshot, lost, settings, now)
+    circuit = breaker.breaker(snapshot, lost, settings, now, cut)
     ungranted = any(fault.needs_grant for node in snapshot.nodes if node.record for fault in node.record.faults)
     result = Plan(
-        notices=(*reporting.fleet(snapshot.state, circuit, lost), *reporting.not_understood(view)),
+        notices=(
+            *reporting.fleet(snapshot.state, circuit, lost),
+            *reporting.not_understood(view),
+            *reporting.wrong_clocks(view),
+            *limits.forgotten(cut),
+        ),
         grants=grants.grants(snapshot, settings, now) if ungranted and circuit.open_from is None else {},
         needs_timer=ungranted or any(drop.has_known_cause for drop in drops),
     )
-    return result, replace(snapshot.state, gaps=drops, breaker_from=circuit.open_from), lost
+    state = replace(snapshot.state, gaps=drops, breaker_from=circuit.open_from, breaker_closed=circuit.closed)
+    return result, replace(state, first_seen=clocks.first_seen(snapshot.nodes, state, now)), lost

@@ -3,17 +3,25 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from backstop_core.faults import DRILL, Fault
+from backstop_core.faults import CLOCK_SLACK as CLOCK_SLACK
+from backstop_core.faults import DRILL, Fault, Holder
+from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.index import total
+from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit, matching
 
-CLOCK_SLACK = 2
-"""Seconds by which a node's clock may differ from the API server's."""
 STATUS_LAG = 30
 """A pod may crash this long before the kubelet reports the GPU that did it."""
+AFTER_DROP = 40 * 60
+"""Later trouble is not put down to a drop in allocatable. A job may hang for 30 minutes before it times out."""
+AFTER_FAULT = 6 * 3600
+"""The same where the agent has found failed hardware on the node, which makes a coincidence less likely."""
+MAX_UNSTATED_SKEW = 3600
+"""A pod with a holder's name that came this long after the fault is another pod, whatever the node's clock says."""
+_NAMESAKE = ". A pod named {} held it before this one was made, by the node's clock, which may be slow"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +55,7 @@ def broken(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJ
 def _is_current(view: ClusterView, workload: Workload, pod: Pod) -> bool:
     """Whether this pod belongs to the Workload's current run."""
     recovery = workload.recovery
-    if recovery and pod.uid in recovery.pods:
+    if view.was_requeued_for(workload, pod):
         return False
     if workload.finished:
         return workload.finished == "failed" and pod.state == "failed"
@@ -74,62 +82,118 @@ def _suspects(view: ClusterView, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
     pods = sorted(view.pods_on[node.name], key=lambda pod: pod.uid)
     for fault in loss.faults:
         cause = f"{fault.kind.replace('gpu', 'GPU').replace('nic', 'NIC')} {fault.device} on node {node.name} failed"
-        for certain, pod in _on_device(view, loss, fault, pods):
-            drill = fault.reason == DRILL
-            yield certain or drill, pod, f"Node {node.name} is in a drill" if drill else f"{cause} ({fault.message})"
+        for certain, pod, doubt in _on_device(view, loss, fault, pods):
+            if fault.reason == DRILL:
+                yield True, pod, f"Node {node.name} is in a drill"
+            else:
+                yield certain, pod, f"{cause} ({fault.message}){'' if certain else doubt}"
     if loss.gone:
         state = "was deleted" if loss.gone.cause == "Deleted" else "is not ready"
         yield from ((True, pod, f"Node {node.name} {state}") for pod in pods)
-    if drop := loss.withdrawn:
-        for resource, count in drop.inventory.items():
-            offered = node.allocatable.get(resource, 0)
-            cause = f"Node {node.name} offers only {offered} of its {count} {resource}"
-            # A pod that came later was given a good GPU.
-            users = [pod for pod in pods if pod.requests.get(resource) and pod.bound_at <= drop.since]
-            for pod in users if offered < count - _accounted_for(loss, count) else ():
-                if pod.troubled_at is not None and pod.troubled_at >= drop.since - STATUS_LAG:
-                    yield True, pod, f"{cause}, and pod {pod.name} there failed, restarted or turned unready"
-                elif view.settings.recovery.trust_allocatable and not loss.explained:
-                    mine = view.workload_of(pod)
-                    held = sum(p.requests[resource] for p in users if p.placed and view.workload_of(p) is mine)
-                    if held > offered:
-                        yield True, pod, f"{cause}, and this job holds {held}"
+    if loss.withdrawn:
+        yield from _under_drop(view, loss, loss.withdrawn, pods)
+
+
+def _under_drop(view: ClusterView, loss: Loss, drop: CapacityDrop, pods: list[Pod]) -> Iterator[tuple[bool, Pod, str]]:
+    node = loss.node
+    for resource, offered, since in reversed(drop.falls):
+        count = drop.inventory.get(resource, 0)
+        cause = f"Node {node.name} offers only {offered} of its {count} {resource}"
+        # A pod that came later was given a good GPU.
+        users = [pod for pod in pods if pod.requests.get(resource) and pod.bound_at <= since]
+        for pod in users if offered < count - _accounted_for(loss, count) else ():
+            # The kubelet stamps a pod's trouble by the node's clock.
+            if near := _is_troubled(view, loss, pod, since + clocks.stated(node)):
+                yield True, pod, f"{cause}, and pod {pod.name} there failed, restarted or turned unready"
+                continue
+            if view.settings.recovery.trust_allocatable and not loss.explained:
+                mine = view.workload_of(pod)
+                held = sum(p.requests[resource] for p in users if p.placed and view.workload_of(p) is mine)
+                if held > offered:
+                    yield True, pod, f"{cause}, and this job holds {held}"
+            if near is None:
+                yield False, pod, f"{cause}, and pod {pod.name} there failed or restarted at an unknown time"
+
+
+def _is_troubled(view: ClusterView, loss: Loss, pod: Pod, at: float) -> bool | None:
+    """Whether it had trouble near this time on its node's clock. None if its status does not say when."""
+    until = at + (AFTER_FAULT if loss.faults else AFTER_DROP)
+    if pod.troubled_at == float("inf"):
+        return view.now + clocks.stated(loss.node) <= until or None
+    return pod.troubled_at is not None and at - STATUS_LAG <= pod.troubled_at <= until
 
 
 def _accounted_for(loss: Loss, count: int) -> int:
     """How many missing units belong to failed GPUs whose pods the agent has named. Those cannot be another pod's."""
     if not (record := loss.node.record):
         return 0
-    named = {f.device for f in loss.faults if f.kind == "gpu" and ":" in f.device and f.device in record.holders}
+    named = {
+        f.device for f in loss.faults if f.kind == "gpu" and ":" in f.device and record.names_all_holders(f.device)
+    }
     return len(named) * max(1, count // (len(record.inventory.gpus) or count))
 
 
-def _on_device(view: ClusterView, loss: Loss, fault: Fault, pods: list[Pod]) -> Iterator[tuple[bool, Pod]]:
-    assert loss.node.record
-    named = loss.node.record.holders.get(fault.device)
-    holders = {holder.pod: holder for holder in named or ()}
+def _on_device(view: ClusterView, loss: Loss, fault: Fault, pods: list[Pod]) -> Iterator[tuple[bool, Pod, str]]:
+    """Also gives the words for a doubt that has a cause of its own."""
+    record = loss.node.record
+    assert record
+    holders = {holder.pod: holder for holder in record.holders.get(fault.device, ())}
+    complete, since = record.names_all_holders(fault.device), loss.began(fault)
+    unnamed = ", and its agent could not name all the pods there" if fault.device in record.holders else ""
     for pod in pods:
         workload, gpus = view.workload_of(pod), view.gpus(pod.requests)
         if not workload or (fault.fabric and sum(view.gpu_usage(workload.usage).values()) == 1):
             continue
-        holder = holders.get(f"{pod.namespace}/{pod.name}")
+        holder, recovery = holders.get(f"{pod.namespace}/{pod.name}"), workload.recovery
         # After a requeue, a new pod with the same name may start within the slack, so none is allowed.
-        slack = 0 if workload.recovery and workload.recovery.since >= fault.since else CLOCK_SLACK
-        if holder and pod.created <= holder.at + slack:
+        requeued = bool(recovery and max((recovery.since, *recovery.requeues)) + CLOCK_SLACK >= since)
+        slack, doubt = 0 if requeued else CLOCK_SLACK, ""
+        if holder and _is_holder(view, loss, fault, holder, workload, pod, slack):
             certain = holder.certain
-        elif pod.bound_at > fault.since + slack or not gpus:
+        elif pod.bound_at > since + slack:
+            dealt_with = fault.reason == DRILL or (requeued and recovery and loss.node.name in recovery.nodes)
+            if holder and not dealt_with and pod.bound_at <= since + MAX_UNSTATED_SKEW:
+                yield False, pod, _NAMESAKE.format(pod.name)
             continue
-        elif fault.kind == "nic":
-            if not (pod.host_devices and len({other.node for other in view.pods_of[workload.uid]} - {""}) > 1):
-                continue
+        elif fault.kind == "nic" and gpus and pod.host_devices and _spans_nodes(view, workload):
             certain = ":" in fault.device
-        elif named is None or fault.reason == DRILL:
-            certain = fault.kind == "switch"
+        elif holder and (complete or fault.kind != "switch"):
+            certain, doubt = False, _NAMESAKE.format(pod.name)
+        elif fault.kind == "nic":
+            # The kubelet hands out NICs as extended resources too.
+            if complete or not gpus or not any("/" in name for name in pod.requests.keys() - gpus.keys()):
+                continue
+            certain, doubt = False, unnamed
+        elif gpus and (not complete or fault.reason == DRILL):
+            certain, doubt = fault.kind == "switch", unnamed
         else:
             continue
         has_all = fault.kind == "gpu" and ":" in fault.device and gpus == loss.inventory
-        crashed = pod.troubled_at is not None and pod.troubled_at >= fault.since - STATUS_LAG
-        yield certain or has_all or crashed, pod
+        yield certain or has_all or bool(_is_troubled(view, loss, pod, fault.since)), pod, doubt
+
+
+def _spans_nodes(view: ClusterView, workload: Workload) -> bool:
+    return len({pod.node for pod in view.pods_of[workload.uid]} - {""}) > 1
+
+
+def _is_holder(
+    view: ClusterView, loss: Loss, fault: Fault, holder: Holder, workload: Workload, pod: Pod, slack: float
+) -> bool:
+    """Whether the agent means this pod, and not an earlier one with the same name."""
+    seen = holder.at - (fault.since - loss.began(fault))
+    if pod.created <= seen + slack:
+        return True
+    # Holders outlast a device's first fault, so the name may be that of a pod which we have already replaced.
+    if (
+        (recovery := workload.recovery)
+        and loss.node.name in recovery.nodes
+        and seen <= recovery.since <= pod.created + 1
+    ):
+        return False
+    # The agent asks the kubelet at every poll. If the pod was there before the fault, the agent has seen this very
+    # pod, and only a slow clock makes it look earlier.
+    first = min(loss.began(other) for other in loss.faults if other.device == fault.device)
+    return pod.bound_at + view.settings.detection.poll_interval + CLOCK_SLACK <= first
 
 
 def stranded(view: ClusterView, losses: Mapping[str, Loss], room: fit.Room) -> dict[str, AffectedJob]:

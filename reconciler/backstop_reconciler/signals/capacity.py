@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
+from msgspec.structs import replace
+
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
 from backstop_reconciler.model import Node
@@ -9,14 +11,20 @@ from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.signals.evidence import Evidence, accelerators, inventory
 
+MAX_FALLS = 8
+"""For one resource of one node. The latest are kept."""
+
 
 def evidence(node: Node, drops: Mapping[str, CapacityDrop], settings: Settings, now: float) -> Evidence:
     confirmed = {cause: drop for cause, drop in drops.items() if now - drop.since >= settings.recovery.withdrawn_for}
+    if withdrawn := confirmed.get("Withdrawn"):
+        lasting = (fall for fall in withdrawn.falls if now - fall[2] >= settings.recovery.withdrawn_for)
+        withdrawn = replace(withdrawn, falls=tuple(lasting))
     return Evidence(
         lost=bool(confirmed),
         closed=bool(confirmed.keys() - {"Withdrawn"}),
         gone=confirmed.get("Deleted") or confirmed.get("NotReady"),
-        withdrawn=confirmed.get("Withdrawn"),
+        withdrawn=withdrawn,
     )
 
 
@@ -59,13 +67,26 @@ def _node_drops(
     # A kubelet lowers capacity too once a plugin has been away for minutes, or comes back without a GPU.
     shrunk = old and (not capacity or any(0 < capacity.get(name, 0) < n for name, n in old.inventory.items()))
     if old and (short or not node.ready or (shrunk and not _is_intended(node, old, capacity))):
-        yield old
+        yield _with_falls(old, node, now) if node.ready else old
     elif short and node.ready:
-        yield CapacityDrop(node.name, "Withdrawn", round(now, 3), capacity)
+        yield _with_falls(CapacityDrop(node.name, "Withdrawn", round(now, 3), capacity), node, now)
     for cause in settings.recovery.lost_nodes:
         applies = {"NotReady": not node.ready, "Cordoned": node.cordoned}.get(cause)
         if applies and (had := inventory(node, settings)):
             yield before.get((node.name, cause)) or CapacityDrop(node.name, cause, round(now, 3), had)
+
+
+def _with_falls(drop: CapacityDrop, node: Node, now: float) -> CapacityDrop:
+    """A further fall gets its own time. One that is undone, as when a device plugin restarts, leaves no trace."""
+    falls: list[tuple[str, int, float]] = []
+    for resource, count in sorted(drop.inventory.items()):
+        if (offered := node.allocatable.get(resource, 0)) < count:
+            known = [fall for fall in drop.falls if fall[0] == resource]
+            # An older release kept only the time of the first fall.
+            default = round(now, 3) if drop.falls else drop.since
+            since = min((at for _, amount, at in known if amount <= offered), default=default)
+            falls += [*(fall for fall in known if fall[1] > offered), (resource, offered, since)][-MAX_FALLS:]
+    return drop if tuple(falls) == drop.falls else replace(drop, falls=tuple(falls))
 
 
 def _is_intended(node: Node, drop: CapacityDrop, capacity: Amounts) -> bool:
@@ -73,4 +94,4 @@ def _is_intended(node: Node, drop: CapacityDrop, capacity: Amounts) -> bool:
     if not node.record:
         return False
     healthy = bool(capacity) and not node.record.faults and node.record.inventory.resources == capacity
-    return healthy or node.record.cleared_at > drop.since
+    return healthy or node.record.cleared_at > max(drop.times)

@@ -1,5 +1,6 @@
 """One job's story: where it stands, and what would happen to it."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,26 +8,60 @@ from backstop_core.errors import BackstopError
 from backstop_core.notices import Ref
 from backstop_core.text import listed, timestamp
 from backstop_reconciler.model import Workload
+from backstop_reconciler.model.actions import SaveState
 from backstop_reconciler.model.findings import Subject
+from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.routes import intent
+from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.model.volcano import BATCH, SCHEDULING, record_key
 from backstop_reconciler.planning import planner, supported
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.status.overview import state_of
 
+SHORT_NAMES = {(BATCH, "Job"): ("vcjob", "vcjobs", "vj"), (SCHEDULING, "PodGroup"): ("pg",)}
+
 
 def _names(view: ClusterView, workload: Workload) -> Iterator[Ref]:
     yield workload.ref
+    yield from workload.owners
     for start in (*workload.owners, *{pod.owner for pod in view.pods_of[workload.uid]}):
         yield from view.index.chain(start)
+
+
+def _of_gangs(view: ClusterView) -> ClusterView:
+    """The view whose Workloads are Volcano's PodGroups."""
+    index = view.snapshot.volcano.index if view.snapshot.volcano else Index()
+    return ClusterView(Snapshot(view.snapshot.nodes, index), view.settings, view.now)
+
+
+def _gangs(view: ClusterView) -> Iterator[Workload]:
+    """Each PodGroup with its restart, and a stand-in for each vcjob that has no PodGroup, as one that has ended."""
+    if volcano := view.snapshot.volcano:
+        groups = [group.workload for group in volcano.groups.values()]
+        owned = {owner.uid for group in groups for owner in group.owners}
+        for job in (job for uid, job in volcano.jobs.items() if uid not in owned):
+            groups.append(Workload(job.ref, queue=job.queue, owners=(job.ref,)))
+        yield from (dataclasses.replace(g, recovery=view.snapshot.state.restarts.get(record_key(g))) for g in groups)
+
+
+def _is_kind(ref: Ref, typed: str) -> bool:
+    """As kubectl takes it, such as job, jobs.batch or vcjob."""
+    kind, _, group = typed.lower().partition(".")
+    known = ("", ref.kind.lower(), f"{ref.kind.lower()}s", *SHORT_NAMES.get((ref.api_version, ref.kind), ()))
+    # Two groups have a kind named Job.
+    return kind in known and (not group or group.endswith("volcano.sh") == (ref.api_version in (BATCH, SCHEDULING)))
 
 
 def find(view: ClusterView, wanted: str, namespace: str) -> Workload:
     """By NAME, KIND/NAME or NAMESPACE/NAME, of the Workload or of any job above its pods."""
     prefix, _, name = wanted.rpartition("/")
-    kind = prefix.partition(".")[0].lower()
+    gangs = _of_gangs(view)
     named = [(w, ref) for w in view.workloads.values() for ref in _names(view, w) if ref.name == name]
-    here = [(w, r) for w, r in named if r.namespace == namespace and kind in ("", r.kind.lower(), f"{r.kind.lower()}s")]
+    # A job whose pods also belong to a Kueue Workload is recovered through Kueue, so that is its story.
+    taken = {ref for _, ref in named}
+    named += [(w, ref) for w in _gangs(view) for ref in _names(gangs, w) if ref.name == name and ref not in taken]
+    here = [(w, ref) for w, ref in named if ref.namespace == namespace and _is_kind(ref, prefix)]
     here = here or [(w, ref) for w, ref in named if ref.namespace == prefix]
     found = {w.uid: w for w, ref in here if ref == w.ref} or {w.uid: w for w, _ in here if not w.over}
     found = found or {w.uid: w for w, _ in here}
@@ -60,19 +95,23 @@ def _state(workload: Workload) -> str:
 
 def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, Any]:
     plan, recovery = planner.plan(view.snapshot, view.settings, view.now), workload.recovery
-    route = plan.routes.get(workload.uid)
+    route, is_gang = plan.routes.get(workload.uid), workload.ref.api_version in (BATCH, SCHEDULING)
+    scheduler = supported.SCHEDULERS["volcano"] if is_gang else supported.owning(workload.ref)
+    own = _of_gangs(view) if is_gang else view
+    saved = (a.state.restarts.get(record_key(workload)) for a in plan.actions if is_gang and isinstance(a, SaveState))
+    begun = (r.cause for r in saved if r and r.is_requeuing and not (recovery and recovery.is_requeuing))
+    told = (notice.message for notice in plan.notices if notice.about == workload.ref and notice.reason != "Requeued")
     return {
         "workload": str(workload.ref),
         "job": next((f"{owner.kind}/{owner.name}" for owner in workload.owners), ""),
         "state": _state(workload),
-        **supported.owning(workload.ref).standing(view, subject, workload),
         "priority": workload.priority,
         "gpus": view.gpus(workload.demand),
-        "leftAloneBecause": survival.assess(view, workload).why,
+        "leftAloneBecause": survival.assess(own, workload).why,
         "pods": [
             {"name": pod.name, "state": pod.state, "node": pod.node}
             | {"nodeState": state_of(view.nodes[pod.node]) if pod.node in view.nodes else ""}
-            for pod in sorted(view.pods_of[workload.uid], key=lambda pod: pod.name)
+            for pod in sorted(own.pods_of[workload.uid], key=lambda pod: pod.name)
         ],
         "recovery": recovery
         and {
@@ -82,5 +121,6 @@ def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, 
             "cause": recovery.cause,
         },
         "turnedBackBecause": workload.unfit.why if workload.unfit and workload.unfit.waiting else "",
-        "next": intent(route) if route else next((n.message for n in plan.notices if n.about == workload.ref), ""),
+        "next": intent(route) if route else next(begun, "") or next(told, ""),
+        **scheduler.standing(view, subject, workload),
     }

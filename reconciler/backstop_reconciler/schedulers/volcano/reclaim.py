@@ -3,9 +3,10 @@
 import dataclasses
 import difflib
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from backstop_core import quantity
@@ -32,6 +33,8 @@ class Verdict:
     victims: tuple[str, ...] = ()
     reasons: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
+    evicted: tuple[Candidate, ...] = field(default=(), compare=False, repr=False)
+    """The very pods of the victims."""
 
 
 def _blocked(*causes: Finding | str) -> Verdict:
@@ -84,6 +87,53 @@ class Forecaster:
         found = ((pod, g) for g in self.groups if g.workload.queue in queues for pod in self.pods[g.workload.uid])
         return [Candidate(pod, group, queues[group.workload.queue]) for pod, group in found if pod.node]
 
+    def is_within(self, group: Group) -> bool:
+        """Whether its queue stays within its share of GPUs with all of this gang placed."""
+        if not (queue := self._volcano.queues.get(group.workload.queue)):
+            return False
+        allocated, demand = self._usage
+        shares = proportional(self._view.gpus(self._total), self._volcano.queues, demand)
+        deserved = Rules(self.config, self.version, allocated, {}, shares).deserved(queue)
+        share = deserved if self.config.plugin("capacity") else shares[queue.name]
+        unbound = (pod.requests for pod in self.pods[group.workload.uid] if not pod.node)
+        needs = self._view.gpus(total((allocated.get(queue.name, {}), *unbound)))
+        return all(amount <= share.get(name, 0) for name, amount in needs.items())
+
+    def fill_up(self, group: Group) -> None:
+        """For a gang in mid-restart: the pods that it has lost will be made again, and will need nodes."""
+        uid = group.workload.uid
+        models = list(self._view.pods_of[uid]) or self.pods[uid]
+        have = [pod for pod in self._view.pods_of[uid] if pod.state in ("live", "gated")]
+        spare = itertools.cycle([pod for pod in models if pod.state not in ("live", "gated")] or models)
+        missing = itertools.islice(spare, max(0, group.min_member - len(have)))
+        self._set_pods(uid, [*have, *(dataclasses.replace(pod, node="") for pod in missing)])
+
+    def book(self, group: Group, verdict: Verdict, stopped: Collection[str] = (), lost_node: str | None = None) -> None:
+        """Takes the verdict as carried out, so that no later gang is promised the same room or victims.
+
+        `stopped` are the UIDs of the group's own pods that a restart replaces.
+        """
+        uid, evicted = group.workload.uid, {victim.pod.uid for victim in verdict.evicted}
+        for victim in dict.fromkeys(victim.group.workload.uid for victim in verdict.evicted):
+            self._unseat(victim, evicted)
+        self._unseat(uid, stopped)
+        if verdict.outcome != "blocked":
+            if self._room:
+                _seat(self._room, uid, (pod for pod in self.pods[uid] if not pod.node), lost_node)
+            self._set_pods(uid, [dataclasses.replace(pod, node=pod.node or ANYWHERE) for pod in self.pods[uid]])
+
+    def _unseat(self, uid: str, going: Collection[str]) -> None:
+        self._set_pods(uid, [dataclasses.replace(p, node="") if p.uid in going else p for p in self.pods[uid]])
+        if self._room and going:
+            self._room.evict([uid])
+            for pod in self.pods[uid]:
+                self._room.seat(uid, _shape(pod), [pod.node])
+
+    def _set_pods(self, uid: str, pods: list[Pod]) -> None:
+        self.pods[uid] = pods
+        for cached in ("_usage", "_running"):
+            vars(self).pop(cached, None)
+
     def judge(self, group: Group, lost_node: str | None = None) -> Verdict:
         """With `lost_node`, as after a restart for the loss of that node."""
         name, queues = group.workload.queue, self._volcano.queues
@@ -126,8 +176,7 @@ class Forecaster:
         if room:
             room.evict([uid] if restarts or not placed else [])
             vacated = room.fork()
-            open_nodes = room.nodes.keys() - {lost_node}
-            needed = [pod for pod in needed if room.seat(uid, _shape(pod), open_nodes)]
+            needed = _seat(room, uid, needed, lost_node)
         elif restarts:
             needed = needed[:1]
         claim = total(map(asked, needed))
@@ -199,7 +248,7 @@ class Forecaster:
                 victims += self._take(left, offer.victims, room, node)
         if not left:
             bypassed = configuration.bypassed(self.config, next(o for o, _ in offers if o.victims).deciders)
-            return Verdict("reclaims", _names(victims), (), bypassed)
+            return Verdict("reclaims", _names(victims), (), bypassed, tuple(victims))
         causes = [cause for offer, candidates in offers for cause in self._refusals(offer, candidates, rules)]
         return _blocked(*causes or [NO_ROOM])
 
@@ -254,12 +303,12 @@ def _as_walked(
     """`least` is the verdict if idle nodes were used first. Volcano skips them, so it takes more victims or none."""
     placed, victims = walk(pods, _evictable(others, room), rules, room)
     if placed == len(pods):
-        return dataclasses.replace(least, victims=_names(victims))
+        return dataclasses.replace(least, victims=_names(victims), evicted=tuple(victims))
     message = (
-        f"reclaim puts no pod on a node that has none to evict, so it finds room for only {placed} of the "
-        f"{len(pods)} pods of {group.workload.ref} and evicts no one"
+        f"reclaim puts no pod on a node that has none to evict, so it is expected to find room for only {placed} "
+        f"of the {len(pods)} pods of {group.workload.ref} and to evict no one"
     )
-    fix = f"While the gang waits, stop {listed(least.victims)}: it then fits without reclaim"
+    fix = f"While the gang waits, stop {listed(least.victims)}: it is then expected to fit without reclaim"
     return _blocked(Finding("volcano-idle-ignored", f"PodGroup/{group.workload.ref}", message, fix))
 
 
@@ -275,5 +324,14 @@ def _names(victims: Iterable[Candidate]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(victim.group.workload.ref) for victim in victims))
 
 
-def _shape(pod: Pod) -> fit.Shape:
-    return fit.Shape(1, pod.requests, pod.placement)
+def _seat(room: fit.Room, uid: str, pods: Iterable[Pod], lost_node: str | None) -> list[Pod]:
+    """Returns those that do not fit. Like pods are seated together, which takes one pass over the nodes."""
+    left, nodes = [], room.nodes.keys() - {lost_node}
+    for _, run in itertools.groupby(pods, key=lambda pod: (pod.requests, pod.placement)):
+        alike = list(run)
+        left += alike[len(alike) - room.seat(uid, _shape(alike[0], len(alike)), nodes) :]
+    return left
+
+
+def _shape(pod: Pod, count: int = 1) -> fit.Shape:
+    return fit.Shape(count, pod.requests, pod.placement)

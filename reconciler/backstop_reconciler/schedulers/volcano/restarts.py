@@ -14,20 +14,24 @@ from msgspec.structs import replace
 
 from backstop_core import names
 from backstop_core.notices import Notice
-from backstop_core.text import listed
+from backstop_core.text import counted, listed, printable
+from backstop_reconciler.fleet import limits
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import KILL_CODES, Pod, Workload
 from backstop_reconciler.model.actions import DeletePod, MarkPod, Plan, Steps, TagPod, job_events
 from backstop_reconciler.model.stored import Recovery, State
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import BATCH, Job, Volcano
+from backstop_reconciler.model.volcano import BATCH, Job, Volcano, record_key
 from backstop_reconciler.recovery import affected, machine, refusals, survival
 from backstop_reconciler.recovery.machine import Facts, Intent
 from backstop_reconciler.schedulers.volcano import views
-from backstop_reconciler.schedulers.volcano.reclaim import NO_ROOM, Forecaster, Verdict
+from backstop_reconciler.schedulers.volcano.reclaim import NO_ROOM, Verdict
+from backstop_reconciler.schedulers.volcano.turns import Turns
 
 TAG_SECONDS = 15
 """If an annotated pod is still there after this long, Volcano is too old to know names.OUT_OF_SYNC."""
+TRIES = 3
+"""A restart times out only once we have tried again this many times, spread over recovery.evictionTimeout."""
 RAISED = frozenset({"*", "PodEvicted", "PodFailed", "TaskFailed", "TaskCompleted", "Unknown", "PodPending"})
 """The events that killing a gang's pods, and then waiting for nodes, can raise."""
 FATAL = ("AbortJob", "TerminateJob", "CompleteJob")
@@ -88,17 +92,10 @@ def _for_job(job: Job, volcano: Volcano) -> Method:
 
 def intent(verdict: Verdict) -> str:
     if verdict.outcome == "blocked":
-        return f"it must wait: {'; '.join(verdict.reasons)}"
-    return (
-        f"Volcano can reclaim from {listed(verdict.victims)}"
-        if verdict.victims
-        else "Volcano will place it on healthy nodes"
-    )
-
-
-def _key(workload: Workload) -> str:
-    """The key of its record: the vcjob's UID if it has one, since a vcjob outlives its PodGroups."""
-    return next((owner.uid for owner in workload.owners), workload.uid)
+        return f"by our forecast it must wait: {'; '.join(verdict.reasons)}"
+    if verdict.victims:
+        return f"Volcano can reclaim from {listed(verdict.victims)}, and is expected to do so"
+    return "Volcano is expected to place it on healthy nodes"
 
 
 def _short(pod: Pod) -> str:
@@ -122,16 +119,23 @@ def plan(view: ClusterView, losses: Mapping[str, Loss], breaker_open: bool, stat
 def deadlines(view: ClusterView, state: State) -> tuple[Plan, State]:
     if not view.snapshot.volcano:
         return Plan(), state
-    restarts = _Restarts(view, view.snapshot.volcano, {}, breaker_open=False)
+    restarts = _Restarts(view, view.snapshot.volcano, None, breaker_open=False)
     restarts.follow_open()
     return restarts.result(state)
 
 
 class _Restarts:
-    """`whole` is the view with Kueue's Workloads. A pod that belongs to one of those is recovered through Kueue."""
+    """`whole` is the view with Kueue's Workloads. A pod that belongs to one of those is recovered through Kueue.
 
-    def __init__(self, whole: ClusterView, volcano: Volcano, losses: Mapping[str, Loss], breaker_open: bool) -> None:
-        self._whole, self._losses, self._breaker_open = whole, losses, breaker_open
+    `losses` is None if they are not known.
+    """
+
+    def __init__(
+        self, whole: ClusterView, volcano: Volcano, losses: Mapping[str, Loss] | None, breaker_open: bool
+    ) -> None:
+        self._whole, self._losses, self._breaker_open = whole, losses or {}, breaker_open
+        self._knows_losses = losses is not None
+        self._underway: list[tuple[Recovery, Workload]] = []
         self._view, self._volcano = views.of_groups(whole, volcano)
         self._now = round(whole.now, 3)
         self._steps: list[Steps] = []
@@ -144,8 +148,18 @@ class _Restarts:
         }
 
     @functools.cached_property
-    def _forecaster(self) -> Forecaster:
-        return Forecaster(self._view, self._volcano, views.room(self._view, self._losses))
+    def _turns(self) -> Turns:
+        """The gangs that were restarted earlier, and still lack nodes, come first."""
+        turns = Turns(self._view, self._volcano, views.room(self._view, self._losses))
+        for record, group in sorted(self._underway, key=lambda entry: (entry[0].since, entry[0].nodes, entry[0].job)):
+            old = _still_running(record, self._view.pods_of[group.uid])
+            if old or not self._is_whole(group):
+                turns.resume(group, old, record.nodes[0] if old and record.nodes else None)
+        return turns
+
+    @functools.cached_property
+    def _spare_bytes(self) -> int:
+        return limits.RESTARTS - sum(limits.needs(record, key) for key, record in self._records.items())
 
     def result(self, state: State) -> tuple[Plan, State]:
         needs_timer = not all(record.is_over for record in self._records.values())
@@ -183,19 +197,16 @@ class _Restarts:
         if refusal := refusals.refusal(view, hit, survival.Survival(way.code, way.why), self._breaker_open):
             self._notices += refusals.left_alone(hit, *refusal)
             return
-        verdict = self._forecaster.judge(self._volcano.groups[workload.uid], hit.nodes[0])
-        if verdict.reasons[:1] == (NO_ROOM,) and self._forecaster.version < (1, 14, 0):
+        verdict = self._turns.judge(workload, hit.nodes[0])
+        if verdict.reasons[:1] == (NO_ROOM,) and self._turns.version < (1, 14, 0):
             self._notices += refusals.left_alone(
                 hit, "WaitingForCapacity", f"{verdict.reasons[0]}, and this Volcano would evict in vain"
             )
             return
-        message = f"{hit.cause}. The gang is restarted: {intent(verdict)}"
-        if view.settings.mode == "observe":
-            self._notices += job_events(workload, "WouldRequeue", f"Observe mode, so not done: {message}", hit.cause)
-            return
+        message = printable(f"{hit.cause}. The gang is restarted: {intent(verdict)}", 1000)
         whole_gang = self._volcano.groups[workload.uid].min_member > 1
         pods = [pod for pod in (view.pods_of[workload.uid] if whole_gang else hit.pods) if pod.state != "succeeded"]
-        self._records[_key(workload)] = replace(
+        record = replace(
             machine.begin(None, self._now),
             cause=message,
             nodes=hit.nodes[:8],
@@ -204,23 +215,74 @@ class _Restarts:
             job=str(next(iter(workload.owners), workload.ref)),
             unread=workload.recovery.unread if workload.recovery else "",
         )
+        key = record_key(workload)
+        needs = limits.needs(record, key) - (limits.needs(self._records[key], key) if key in self._records else 0)
+        if self._observes:
+            self._notices += job_events(workload, "WouldRequeue", f"Observe mode, so not done: {message}", hit.cause)
+        elif needs > self._spare_bytes:
+            # Without a record, a restart could be left half done, or be done twice.
+            why = f"our state has no room to record a restart of {len(pods)} pods. It is restarted once there is room"
+            self._notices += refusals.left_alone(hit, limits.FULL, why)
+            return
+        else:
+            self._spare_bytes -= needs
+            self._records[key] = record
+        self._turns.take(workload, verdict, pods, hit.nodes[0])
 
     def _follow(self, key: str, record: Recovery, group: Workload | None) -> None:
         """`group` is None between two PodGroups of one job, and once the job has ended."""
         job, index = self._volcano.jobs.get(key), self._view.index
         old = _still_running(record, index.pods_of[group.uid] if group else index.pods.values())
-        facts = self._facts(record, job, group, stopped=not old)
-        step = machine.advance(record, facts, self._view.settings.recovery, self._now)
-        self._records[key] = step.record
-        if group and not facts.ended:
+        step = self._advance(record, self._facts(record, job, group, stopped=not old), old)
+        record = step.record
+        if group and step.intent == Intent.STOP:
+            record = self._go_on_stopping(record, group, old)
+        self._records[key] = record
+        if group and not group.over and not record.is_over:
+            self._underway.append((record, group))
+        if group and record.outcome not in ("Finished", "FailedInRecovery", machine.ABANDONED):
             self._notices += job_events(group, "Requeued", record.cause, record.since)
         about = [group.ref, *group.owners[:1]] if group else [job.ref] if job else []
         if step.message:
-            self._notices += (
-                Notice(r, step.record.outcome, step.message, str(record.since), step.warning) for r in about
-            )
-        if group and step.intent == Intent.STOP:
-            self._steps += self._stop(group, old, self._now - record.since)
+            self._notices += (Notice(r, record.outcome, step.message, str(record.since), step.warning) for r in about)
+
+    def _advance(self, record: Recovery, facts: Facts, old: list[Pod]) -> machine.Transition:
+        """Time in which we were down, or only observed, must not count against a restart."""
+        settings, now = self._view.settings.recovery, self._now
+        if record.is_requeuing and not facts.ended and now - record.phase_since > settings.eviction_timeout:
+            untouched = len(old) == len(record.pods) and not any(pod.tagged for pod in old)
+            if old and untouched and self._knows_losses and self._losses.keys().isdisjoint(record.nodes):
+                message = "Its nodes were repaired before any pod was stopped, so it is not restarted"
+                return machine.end(replace(record, pods=()), now, machine.ABANDONED, message, warning=False)
+            if old and (len(record.tries) < TRIES or not self._is_next_try(record) or self._observes):
+                return machine.Transition(record, Intent.STOP)
+        if record.is_requeuing and not old and facts.placed and now - record.since > settings.max_wait:
+            record = machine.resume(record, now)
+        return machine.advance(record, facts, settings, now)
+
+    @property
+    def _observes(self) -> bool:
+        return self._view.settings.mode == "observe"
+
+    def _is_next_try(self, record: Recovery) -> bool:
+        last = max((record.phase_since, *record.tries))
+        return self._now - last >= self._view.settings.recovery.eviction_timeout / (TRIES + 1)
+
+    def _go_on_stopping(self, record: Recovery, group: Workload, old: list[Pod]) -> Recovery:
+        if self._observes:
+            message = f"Observe mode, so not done: stop its last {counted(len(old), 'old pod')}. Enforce mode will"
+            self._notices += job_events(group, "WouldRequeue", f"{message} finish the restart", record.since)
+            return replace(record, tries=())
+        if self._now - record.since > self._view.settings.recovery.max_wait:
+            # Its wait for room has yet to begin.
+            record = replace(record, since=self._now)
+        waited = self._now - (record.tagged_at or record.phase_since)
+        steps = list(self._stop(group, old, waited))
+        self._steps += steps
+        if any(isinstance(step[0], TagPod) for step in steps) and waited > TAG_SECONDS / 3:
+            record = replace(record, tagged_at=self._now)
+        is_new = len(record.tries) < TRIES and self._is_next_try(record)
+        return replace(record, tries=(*record.tries, self._now)) if is_new else record
 
     def _facts(self, record: Recovery, job: Job | None, group: Workload | None, stopped: bool) -> Facts:
         # Volcano deletes the PodGroup of a job that ends, so only the job can tell how it ended.
@@ -243,12 +305,12 @@ class _Restarts:
 
     def _report_blocked(self, group: Workload) -> None:
         record, view = group.recovery, self._view
-        waiting = record and record.is_queued and self._records.get(_key(group)) == record and not group.over
+        waiting = record and record.is_queued and self._records.get(record_key(group)) == record and not group.over
         if not (record and waiting and self._now - record.since > view.settings.recovery.stranded_for):
             return
         if not (self._is_whole(group) or any(pod.state == "terminating" for pod in view.pods_of[group.uid])):
-            verdict = self._forecaster.judge(self._volcano.groups[group.uid])
-            if verdict.outcome == "blocked":
+            verdict = self._turns.verdicts.get(group.uid)
+            if verdict and verdict.outcome == "blocked":
                 fixes = "".join(f". Fix: {finding.fix}" for finding in verdict.findings[:1])
                 self._notices += job_events(group, "ReclaimBlocked", "; ".join(verdict.reasons) + fixes, record.since)
 

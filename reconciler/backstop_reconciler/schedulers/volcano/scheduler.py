@@ -7,7 +7,7 @@ from backstop_reconciler.model.findings import Report, Subject
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import SCHEDULING
 from backstop_reconciler.schedulers.base import Rehearse, Scheduler
-from backstop_reconciler.schedulers.volcano import collecting, decode, doctor, restarts
+from backstop_reconciler.schedulers.volcano import collecting, decode, doctor, restarts, standing
 
 
 def _examine(view: ClusterView, subject: Subject, rehearse: Rehearse) -> Report:
@@ -25,6 +25,7 @@ VOLCANO_SCHEDULER = Scheduler(
     restarts.plan,
     restarts.deadlines,
     _examine,
+    standing=standing.of,
     job_of_pod=attrgetter("group"),
     configuration=decode.from_document,
 )
