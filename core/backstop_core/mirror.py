@@ -170,6 +170,13 @@ class Mirror(Generic[V]):
         if (present := int(page.metadata.resource_version)) <= self._position:
             # A lower version means that etcd was restored, and that we hold things which it never had.
             return present == self._position
+        if len(self.items) <= PAGE:
+            # Bookmarks come from the server's cache, which an old etcd moves on only when this kind changes.
+            # One page costs less than waiting for that.
+            cached = {"limit": "1", "resourceVersion": str(self._position), "resourceVersionMatch": "NotOlderThan"}
+            page = await _page(self._kube, self._path, self._query | cached, self._accept_list)
+            if int(page.metadata.resource_version) < present:
+                return False
         for _ in range(CATCH_UP_WATCHES):
             before = self._position
             with contextlib.suppress(TimeoutError):

@@ -82,6 +82,7 @@ class Things:
     def __init__(self):
         self.version, self.history, self.held_at, self.bookmarks = 0, [], float("inf"), True
         self.requests, self.refusals, self.last_words, self.items = [], {}, None, {}
+        self.cached_at = None
         for name in "abc":
             self.put(name)
 
@@ -109,6 +110,8 @@ class Things:
         start = int(query.get("continue", 0))
         end = start + min(2, int(query["limit"]))
         metadata = {"resourceVersion": str(self.version), "continue": str(end) if end < len(self.items) else ""}
+        if "resourceVersionMatch" in query and self.cached_at:
+            metadata["resourceVersion"] = str(self.cached_at)
         return web.json_response({"metadata": metadata, "items": list(self.items.values())[start:end]})
 
     async def _stream(self, request, reply, at):
@@ -179,6 +182,14 @@ async def test_it_lists_if_it_cannot_prove_that_it_has_caught_up(monkeypatch, re
     assert (told, things.count("list")) == ([None, ["a", "b"]], 2)
 
 
+async def test_a_small_kind_does_not_wait_for_a_bookmark_that_the_server_cannot_send():
+    async with mirrored(things := Things()) as (_, told):
+        things.last_words, things.cached_at = {"code": 500}, things.version
+        things.version += 1
+        await until("it to be back", lambda: len(told) == 2)
+    assert [kind for kind, _ in things.requests[3:]] == ["probe", "probe", "list", "page", "watch"]
+
+
 async def test_a_list_that_broke_half_way_is_not_resumed_as_a_watch():
     async with mirrored(things := Things()) as (watch, _):
         things.last_words, things.refusals["page"] = {"code": 410}, web.Response(status=500)
@@ -193,7 +204,7 @@ async def test_a_watch_and_a_page_wait_for_a_busy_server():
         things.last_words, broke = {"code": 429, "details": {"retryAfterSeconds": 0.1}}, time.monotonic()
         await until("it to be back", lambda: len(told) == 2)
     kinds, times = zip(*things.requests, strict=True)
-    assert kinds == ("list", "page", "page", "watch", "probe", "watch")
+    assert kinds == ("list", "page", "page", "watch", "probe", "probe", "watch")
     assert min(times[2] - times[1], times[4] - broke) >= 0.1
 
 

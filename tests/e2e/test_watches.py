@@ -2,6 +2,7 @@
 
 import json
 
+from backstop_core import mirror
 from backstop_core.kube import Kube
 from backstop_core.mirror import Mirror
 from backstop_sandbox.proxy import proxying
@@ -10,9 +11,13 @@ from tests.stub_kube import in_background
 CONFIGMAPS = "/api/v1/namespaces/default/configmaps"
 
 
-async def test_a_cut_watch_catches_up_without_a_list(world):
+async def test_a_cut_watch_catches_up_without_a_list(world, monkeypatch):
     def refuses(request):
-        lists.extend([request.path] if request.query.get("limit", "1") != "1" else [])
+        if not away:
+            lists.extend(
+                [request.path] if request.query.get("limit") == "2" and "continue" not in request.query else []
+            )
+            watches.extend([request.path] if "watch" in request.query else [])
         return away
 
     def changed(old, new):
@@ -22,8 +27,9 @@ async def test_a_cut_watch_catches_up_without_a_list(world):
     async def make(name, **labels):
         await world.kube.request("POST", CONFIGMAPS, {"metadata": {"name": name, "labels": {"made": "here", **labels}}})
 
-    lists, views, away = [], [], False
-    for name in "ab":
+    monkeypatch.setattr(mirror, "PAGE", 2)
+    lists, watches, views, away = [], [], [], False
+    for name in "abc":
         await make(name, watched="yes")
     async with (
         proxying(world.box.plane) as proxy,
@@ -37,10 +43,12 @@ async def test_a_cut_watch_catches_up_without_a_list(world):
             proxy.cut_watches()
             await world.until("it to notice", lambda: not watch.synced)
             await world.kube.request("DELETE", f"{CONFIGMAPS}/a")
-            await make("c", watched="yes")
-            # The newest version is now that of no event of this watch, so only a bookmark can reach it.
+            await make("d", watched="yes")
             await make("other")
             away = False
+            await world.until("it to resume", lambda: len(watches) > 1)
+            # The sandbox's etcd is old, so it takes a change of this kind to move the server's bookmarks on.
+            await make("another")
             await world.until("it to catch up", lambda: watch.synced)
     await world.kube.request("DELETE", CONFIGMAPS, query={"labelSelector": "made=here"})
-    assert (views, lists) == ([["a", "b"], ["b", "c"]], [CONFIGMAPS])
+    assert (views, lists) == ([["a", "b", "c"], ["b", "c", "d"]], [CONFIGMAPS])

@@ -155,6 +155,9 @@ async def test_a_gang_is_restarted_once_with_no_retry_and_volcano_reclaims(world
         return found[0]["outcome"] == "Recovered"
 
     await world.until("the end of the recovery", recovered)
+    story = await world.json("explain", "vcjob/gang")
+    assert (story["state"], story["guaranteedBy"], story["recovery"]["outcome"]) == ("admitted", "own", "Recovered")
+    assert "Requeued" in [event["reason"] for event in story["events"]]
     state = await world.kube.get("/api/v1/namespaces/gpu-backstop/configmaps/gpu-backstop-state")
     assert {len(record["requeues"]) for record in json.loads(state["data"]["state.json"])["restarts"].values()} == {1}
     assert (await world.status("gang"))[1:] == (0, 0)
