@@ -204,7 +204,7 @@ async def test_a_watch_and_a_page_wait_for_a_busy_server():
         things.last_words, broke = {"code": 429, "details": {"retryAfterSeconds": 0.1}}, time.monotonic()
         await until("it to be back", lambda: len(told) == 2)
     kinds, times = zip(*things.requests, strict=True)
-    assert kinds == ("list", "page", "page", "watch", "probe", "probe", "watch")
+    assert kinds == ("list", "page", "page", "watch", "probe", "watch")
     assert min(times[2] - times[1], times[4] - broke) >= 0.1
 
 

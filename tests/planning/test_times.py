@@ -262,6 +262,7 @@ class TestCutLists:
         ("phase", "outcome", "readmitted", "again"),
         [
             ("requeuing", "", False, False),
+            ("queued", "", False, False),
             ("queued", "", True, False),
             ("done", "Recovered", True, False),
             ("done", "EvictionTimedOut", True, True),
@@ -272,7 +273,7 @@ class TestCutLists:
         cluster.job("gang", "own", ["n0"] * 65, gpus=1)
         cluster.fail("n0", *cluster.pods)
         named = () if again else tuple(pod.uid for pod in cluster.pods.values())[: stored.MAX_NAMED_PODS]
-        recovery = stored.Recovery(1, phase, NOW, NOW, outcome=outcome, nodes=("n0",), pods=named)
+        recovery = stored.Recovery(1, phase, NOW, NOW, outcome=outcome, nodes=("n0",), pods=named, evicts=NOW - 100)
         cluster.edit("gang", recovery=recovery, **({"reserved_at": NOW} if readmitted else {}))
         view = ClusterView(cluster.take(), cluster.settings, NOW)
         assert bool(affected.broken(view, losses.find(view.snapshot, (), view.settings, NOW))) == again

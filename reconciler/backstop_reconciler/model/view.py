@@ -52,7 +52,8 @@ class ClusterView:
         # If the recovery ended badly, a pod that it does not name may really have survived.
         is_cut = len(recovery.pods) >= MAX_NAMED_PODS and (not recovery.is_over or recovery.outcome == "Recovered")
         # A requeue stops every pod, and none gets a node before its job has quota.
-        earlier = bool(pod.node) and (recovery.is_requeuing or pod.bound_at < workload.reserved_at)
+        ending = recovery.is_requeuing or (not recovery.is_over and 0 < recovery.evicts == workload.reserved_at)
+        earlier = bool(pod.node) and (ending or pod.bound_at < workload.reserved_at)
         return (is_cut and earlier) or pod.uid in recovery.pods
 
     def is_whole(self, workload: Workload) -> bool:

@@ -273,9 +273,9 @@ class _Restarts:
             message = f"Observe mode, so not done: stop its last {counted(len(old), 'old pod')}. Enforce mode will"
             self._notices += job_events(group, "WouldRequeue", f"{message} finish the restart", record.since)
             return replace(record, tries=())
-        if self._now - record.since > self._view.settings.recovery.max_wait:
+        if self._now - max(record.since, record.waits_from) > self._view.settings.recovery.max_wait / 2:
             # Its wait for room has yet to begin.
-            record = replace(record, since=self._now)
+            record = replace(record, waits_from=self._now)
         waited = self._now - (record.tagged_at or record.phase_since)
         steps = list(self._stop(group, old, waited))
         self._steps += steps
