@@ -20,6 +20,7 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS + EXTRAS)}")
     parser.add_argument("--trace", type=Path, help="InfiniteHBD's fault_trace.json. Default: a synthetic trace")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--smoke", action="store_true", help="a few short trials, to see that recovery and scale run")
     options = parser.parse_args()
     if unknown := set(options.parts) - {*PARTS, *EXTRAS}:
         parser.error(f"no part named {unknown.pop()}")
@@ -33,7 +34,10 @@ def main() -> int:
     async def run() -> None:
         for part in options.parts or PARTS:
             print(f"Running {part}...", file=sys.stderr)
-            found = [row async for row in importlib.import_module(f"bench.{part}").run(options)]
+            found = []
+            async for row in importlib.import_module(f"bench.{part}").run(options):
+                print(f"  {row.name}: {row.value} {row.unit}", file=sys.stderr)
+                found.append(row)
             machine = {"cores": os.cpu_count(), "python": platform.python_version()}
             results[part] = {**machine, "rows": [row._asdict() for row in found]}
             file.write_text(json.dumps(results, indent=2))

@@ -32,7 +32,7 @@ def figure(name: str, value: float, unit: str = "") -> Row:
 
 
 def rounded(value: float) -> float:
-    return round(value) if abs(value) >= 100 else round(value, 2)
+    return round(value) if 100 <= abs(value) < math.inf else round(value, 2)
 
 
 def percentile(values: list[float], part: float) -> float:

@@ -16,7 +16,7 @@ NODES, PENDING = 4000, 4000
 
 
 def dump():
-    yield from fleet.queues(NODES)
+    yield from fleet.queues(NODES, gangs=False)
     yield from (item for index in range(NODES) for item in fleet.jobs(index) if item["kind"] == "Workload")
     for index in range(PENDING):
         item = fleet.workload(

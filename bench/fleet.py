@@ -1,8 +1,13 @@
-"""A large cluster as the API server would list it: for each node 6 daemon pods and 4 jobs of 2 GPUs.
+"""A large cluster as the API server would list it, with 6 daemon pods on each node and no GPU free.
 
-All queues share one cohort, which is the hardest case. Three jobs in four are guaranteed. One owner in five
+Of every 250 nodes, 50 run guaranteed gangs of whole nodes. The others have 4 one-pod jobs of 2 GPUs: on 25 nodes all
+are borrowers, and on the rest one is. All queues share one cohort, which is the hardest case. One owner in five
 has no CPU quota, so its recoveries need parking.
 """
+
+import itertools
+from collections import Counter
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,6 +18,7 @@ from backstop_sandbox.kubelet import GPU, MACHINE
 from backstop_sandbox.manifests import KUEUE
 
 OWNERS, LENDERS = 50, 10
+BLOCK, GANGS, LENT = 250, (32, 8, 4, 2, 2, 2), 25
 THEN = "2025-01-01T00:00:00Z"
 DEVICE = "0000:1a:00"
 HEALTHY = HealthRecord(
@@ -24,6 +30,31 @@ HEALTHY = HealthRecord(
         {GPU: 8},
     ),
 )
+
+
+class Gang(NamedTuple):
+    first: int
+    """The index of its first node, after which it is named."""
+    size: int
+    owner: int
+
+
+def gang_on(index):
+    block, place = divmod(index, BLOCK)
+    for number, (size, end) in enumerate(zip(GANGS, itertools.accumulate(GANGS), strict=True)):
+        if place < end:
+            return Gang(block * BLOCK + end - size, size, (block * len(GANGS) + number) % OWNERS)
+    return None
+
+
+def is_lent(index):
+    return index % BLOCK >= BLOCK - LENT
+
+
+def victim(index):
+    """The job and the pod that have the node's first GPU."""
+    first = gang.first if (gang := gang_on(index)) else index
+    return f"j{first}-0", f"j{first}-0-{index - first}"
 
 
 def conditions(*kinds, status="True", **more):
@@ -80,10 +111,10 @@ def pod(name, on, owner, gpus, workload=""):
     }
 
 
-def workload(name, queue, gpus=2, admitted=True):
-    pod_sets = [{"name": "main", "count": 1, "template": {"spec": spec(gpus)}}]
-    usage = {"cpu": "4", "memory": "32Gi", GPU: str(gpus)}
-    assignment = {"name": "main", "count": 1, "flavors": dict.fromkeys(usage, "gpu"), "resourceUsage": usage}
+def workload(name, queue, gpus=2, admitted=True, pods=1):
+    pod_sets = [{"name": "main", "count": pods, "template": {"spec": spec(gpus)}}]
+    usage = {"cpu": str(4 * pods), "memory": f"{32 * pods}Gi", GPU: str(gpus * pods)}
+    assignment = {"name": "main", "count": pods, "flavors": dict.fromkeys(usage, "gpu"), "resourceUsage": usage}
     status = {"admission": {"clusterQueue": queue, "podSetAssignments": [assignment]}}
     return {
         "apiVersion": KUEUE,
@@ -94,31 +125,38 @@ def workload(name, queue, gpus=2, admitted=True):
     }
 
 
-def queues(nodes):
+def queues(nodes, gangs=True):
     yield objects.flavor()
-    share = nodes // OWNERS
+    shares = Counter(gang.owner if gangs and (gang := gang_on(index)) else index % OWNERS for index in range(nodes))
     for name, gpus, cpu in (
-        *((f"owner-{i}", 8 * share, 0 if i % 5 == 4 else 20 * share) for i in range(OWNERS)),
+        *((f"owner-{i}", 8 * shares[i], 0 if i % 5 == 4 else 20 * shares[i]) for i in range(OWNERS)),
         *((f"lend-{i}", 0, 0) for i in range(LENDERS)),
     ):
         quotas = objects.group({"cpu": cpu, "memory": f"{16 * gpus}Gi", GPU: gpus})
         yield from objects.queue(name, 0, reclaim="Any" if gpus else "Never", resourceGroups=[quotas])
 
 
-def jobs(index):
+def job(name, queue, gpus, on):
+    item = objects.job(name, queue, len(on), template={"spec": spec(gpus)})
+    yield {**item, "metadata": metadata(name, labels=item["metadata"]["labels"])}
+    yield workload(name, queue, gpus, pods=len(on))
+    for number, index in enumerate(on):
+        yield pod(f"{name}-{number}", f"node-{index}", ("batch/v1", "Job", name), gpus, f"job-{name}")
+
+
+def jobs(index, guaranteed=3):
     for slot in range(4):
-        name = f"j{index}-{slot}"
-        queue = f"owner-{index % OWNERS}" if slot < 3 else f"lend-{index % LENDERS}"
-        job = objects.job(name, queue, template={"spec": spec(2)})
-        yield {**job, "metadata": metadata(name, labels=job["metadata"]["labels"])}
-        yield workload(name, queue)
-        yield pod(f"{name}-0", f"node-{index}", ("batch/v1", "Job", name), 2, f"job-{name}")
+        queue = f"owner-{index % OWNERS}" if slot < guaranteed else f"lend-{index % LENDERS}"
+        yield from job(f"j{index}-{slot}", queue, 2, [index])
 
 
 def of_node(index):
     yield node(index)
     yield from (pod(f"d{index}-{slot}", f"node-{index}", ("apps/v1", "DaemonSet", f"d{slot}"), 0) for slot in range(6))
-    yield from jobs(index)
+    if not (gang := gang_on(index)):
+        yield from jobs(index, 0 if is_lent(index) else 3)
+    elif gang.first == index:
+        yield from job(f"j{index}-0", f"owner-{gang.owner}", 8, range(index, index + gang.size))
 
 
 def node_patch(index, failed_at=None):
@@ -126,6 +164,8 @@ def node_patch(index, failed_at=None):
     record, taints = HEALTHY, None
     if failed_at:
         fault = Fault(DEVICE, "gpu", "failed", "GpuLost", "Xid 79: the GPU has fallen off the bus", failed_at, 79)
-        record = replace(HEALTHY, faults=(fault,), holders={DEVICE: (Holder(f"default/j{index}-0-0", failed_at),)})
+        record = replace(
+            HEALTHY, faults=(fault,), holders={DEVICE: (Holder(f"default/{victim(index)[1]}", failed_at),)}
+        )
         taints = [{"key": names.TAINT, "value": "gpu", "effect": "NoSchedule"}]
     return {"metadata": {"annotations": {names.HEALTH_ANNOTATION: record.encode()}}, "spec": {"taints": taints}}

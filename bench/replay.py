@@ -12,7 +12,7 @@ import msgspec
 from aiohttp import web
 
 from backstop_core import names
-from backstop_core.kube import APPLY
+from backstop_core.kube import APPLY, STRATEGIC
 from backstop_reconciler.trust import tokens
 from backstop_sandbox import manifests
 from bench import fleet
@@ -74,6 +74,10 @@ class Store:
         version = old["metadata"]["resourceVersion"]
         if not isinstance(body, dict) or body.get("metadata", {}).get("resourceVersion", version) != version:
             return web.Response(status=409)
+        if request.content_type in (APPLY, STRATEGIC) and "conditions" in body.get("status", ()):
+            # These kinds of patch merge conditions by type.
+            both = (*old.get("status", {}).get("conditions", ()), *body["status"]["conditions"])
+            body["status"]["conditions"] = list({found["type"]: found for found in both}.values())
         return web.Response(body=self.put(plural, merged(old, body)))
 
     async def _collection(self, request, plural, namespace):

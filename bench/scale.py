@@ -1,4 +1,4 @@
-"""The real reconciler on large clusters: 500 nodes on a real API server, then 500 and 5,000 replayed."""
+"""The real reconciler on large clusters: 10,000 and 1,000 nodes replayed, then 500 on a real API server."""
 
 import asyncio
 import contextlib
@@ -26,17 +26,20 @@ from backstop_sandbox.sandbox import PROGRAM, Sandbox
 from bench import fleet
 from bench.common import at_most, cpu_seconds, figure, logs, memory_mib, percentile
 
-REST_SECONDS, SAMPLES, BURST = 30, 100, 100
+NODES, REST_SECONDS, SAMPLES, BURST, GANG_BURST = 10_000, 20, 100, 100, 20
+PODS_AT_ONCE, GANGS_AT_ONCE = f"{BURST} failures under single pods", f"{GANG_BURST} failures under gangs"
 NODE_UPDATE_SECONDS, POD_UPDATES_PER_NODE = 300, 0.004
-SETTINGS = "breaker: {nodes: 1000}"
+SETTINGS = "{breaker: {nodes: 1000}, recovery: {schedulerLag: 0s}}"
+"""No scheduler runs here, so none can be probed."""
 ROOT = Path(__file__).parents[1]
 OURS = f"/apis/{KUEUE}/namespaces/{names.NAMESPACE}"
 TARGETS = {
     "ready": 60,
-    "memory": 1024,
-    "CPU at rest": 0.5,
+    "memory": 1536,
+    "CPU at rest": 1,
     "report to first write: p99": 250,
-    f"{BURST} failures planned": 2,
+    f"{PODS_AT_ONCE} planned": 2,
+    f"{GANGS_AT_ONCE} planned": 2,
 }
 
 
@@ -168,57 +171,82 @@ class Trial:
     async def set_node(self, index, failed):
         await self.kube.patch(f"/api/v1/nodes/node-{index}", fleet.node_patch(index, time.time() if failed else None))
 
-    def stopped(self):
+    def log_since(self, mark=0):
+        with self.processes.log("reconciler").open() as log:
+            log.seek(mark)
+            return log.read()
+
+    def mark(self):
+        return self.processes.log("reconciler").stat().st_size
+
+    def written(self, mark, action="Advance"):
         """The Workloads that the reconciler has written to."""
-        return re.findall(
-            r'"action": "Advance", "object": "default/(\S+)"', self.processes.log("reconciler").read_text()
-        )
+        return re.findall(rf'"action": "{action}", "object": "default/(\S+)"', self.log_since(mark))
 
-    async def one_failure(self, index):
-        """There is no Kueue here, so afterwards the jobs are put back by hand."""
-        before, began = len(self.stopped()), time.monotonic()
+    async def fail(self, indexes):
+        """Seconds until the first write and until every job is requeued, and for the longest plan."""
+        mark, jobs, began = self.mark(), {f"job-{fleet.victim(index)[0]}" for index in indexes}, time.monotonic()
         self.wrote.clear()
-        await self.set_node(index, True)
+        reporting = asyncio.gather(*(self.set_node(index, True) for index in indexes))
         await asyncio.wait_for(self.wrote.wait(), 60)
-        took = time.monotonic() - began
-        await waiting.until("the requeue", lambda: f"job-j{index}-0" in self.stopped()[before:])
+        first = time.monotonic() - began
+        await reporting
+        await waiting.until("every requeue", lambda: jobs <= set(self.written(mark)), 120)
+        requeued = time.monotonic() - began
+        plans = re.findall(r'"seconds": ([\d.]+), .*"planned"', self.log_since(mark))
+        await self._undo(indexes, mark)
+        return first, requeued, max(map(float, plans))
+
+    async def _undo(self, indexes, mark):
+        """There is no Kueue here, so the jobs are put back by hand, until the reconciler leaves them alone."""
         await asyncio.sleep(0.2)
-        await self.set_node(index, False)
-        undone = {"metadata": {"annotations": {names.RECOVERY_ANNOTATION: None}}, "spec": {"active": True}}
-        for name in dict.fromkeys(self.stopped()[before:]):
-            await self.kube.patch(manifests.path(KUEUE, "Workload", "default", name), undone)
-        await waiting.until("the holds to go", lambda: not self.ours[0].items)
+        await in_parallel(lambda index: self.set_node(index, False), indexes)
+        undone = 0
+
+        async def put_back(name):
+            path = manifests.path(KUEUE, "Workload", "default", name)
+            await self.kube.patch(
+                path, {"metadata": {"annotations": {names.RECOVERY_ANNOTATION: None}}, "spec": {"active": True}}
+            )
+            await self.kube.patch(
+                f"{path}/status", {"status": {"conditions": fleet.conditions("QuotaReserved", "Admitted")}}
+            )
+
+        async def is_quiet():
+            nonlocal undone
+            if touched := self.written(mark, "(?:Advance|Evict)")[undone:]:
+                undone += len(touched)
+                await in_parallel(put_back, set(touched))
+            return not (touched or self.ours[0].items)
+
+        await waiting.until("the holds to go", is_quiet)
         await asyncio.sleep(0.2 + self.chance.random() * 0.3)
-        return 1000 * took
-
-    async def burst(self, indexes):
-        """The longest plan, and the time until every job is requeued."""
-        mark, began = len(self.processes.log("reconciler").read_text()), time.monotonic()
-        await asyncio.gather(*(self.set_node(index, True) for index in indexes))
-        await waiting.until("every requeue", lambda: {f"job-j{i}-0" for i in indexes} <= set(self.stopped()), 120)
-        took = time.monotonic() - began
-        plans = re.findall(r'"seconds": ([\d.]+), .*"planned"', self.processes.log("reconciler").read_text()[mark:])
-        return max(map(float, plans)), took
 
 
-async def measure(server, nodes, chance):
+async def measure(server, nodes, samples, rest_seconds, chance):
+    in_gangs = [index for index in range(nodes) if fleet.gang_on(index)]
+    alone = [index for index in range(nodes) if not (fleet.gang_on(index) or fleet.is_lent(index))]
     with tempfile.TemporaryDirectory() as name:
         group = ProcessGroup(logs(f"scale-{server.__name__}-{nodes}"))
         async with group as processes, server(processes, Path(name), nodes) as (kube, kubeconfig, token):
             trial = Trial(processes, Path(name), kube, nodes, chance)
             found = {"ready": (await trial.start(kubeconfig, token), "s")}
             tasks = [asyncio.create_task(work) for work in (trial.churn(), *(mirror.run() for mirror in trial.ours))]
-            pid, chosen = processes.pid("reconciler"), chance.sample(range(nodes), SAMPLES + BURST)
-            await asyncio.sleep(5)
+            pid = processes.pid("reconciler")
+            await asyncio.sleep(rest_seconds / 4)
             before = cpu_seconds(pid)
-            await asyncio.sleep(REST_SECONDS)
-            found["CPU at rest"] = (cpu_seconds(pid) - before) / REST_SECONDS, "cores"
-            samples = [await trial.one_failure(index) for index in chosen[:SAMPLES]]
-            found["report to first write: median"] = statistics.median(samples), "ms"
-            found["report to first write: p99"] = percentile(samples, 0.99), "ms"
-            planned, requeued = await trial.burst(chosen[SAMPLES:])
-            found |= {f"{BURST} failures planned": (planned, "s"), f"{BURST} failures requeued": (requeued, "s")}
+            await asyncio.sleep(rest_seconds)
+            found["CPU at rest"] = (cpu_seconds(pid) - before) / rest_seconds, "cores"
+            # Every other fault is under a gang.
+            times = [1000 * (await trial.fail([chance.choice((in_gangs, alone)[n % 2])]))[0] for n in range(samples)]
+            found["report to first write: median for a gang"] = statistics.median(times[::2]), "ms"
+            found["report to first write: median for one pod"] = statistics.median(times[1::2]), "ms"
+            found["report to first write: p99"] = percentile(times, 0.99), "ms"
+            for what, among, count in ((PODS_AT_ONCE, alone, BURST), (GANGS_AT_ONCE, in_gangs, GANG_BURST)):
+                _, requeued, planned = await trial.fail(chance.sample(among, count))
+                found |= {f"{what} planned": (planned, "s"), f"{what} requeued": (requeued, "s")}
             assert await trial.measure("agents_connected") == nodes
+            assert "cannot plan" not in trial.log_since()
             found["memory"] = memory_mib(pid, "VmHWM"), "MiB"
             for task in tasks:
                 task.cancel()
@@ -226,17 +254,13 @@ async def measure(server, nodes, chance):
 
 
 async def run(options):
-    chance, results = random.Random(options.seed), {}
-    for server, nodes in ((replayed, 5000), (replayed, 500), (real, 500)):
-        results[server, nodes] = found = await measure(server, nodes, chance)
-        for name, (value, unit) in found.items():
+    chance, results = random.Random(options.seed), []
+    large, small, least, rest = (500, 250, 250, 1) if options.smoke else (NODES, NODES // 10, 500, REST_SECONDS)
+    for server, nodes, samples in ((replayed, large, SAMPLES), (replayed, small, SAMPLES), (real, least, 30)):
+        results.append(await measure(server, nodes, 4 if options.smoke else samples, rest, chance))
+        for name, (value, unit) in results[-1].items():
             label = f"{nodes} nodes, {server.__name__}: {name}"
-            yield (
-                at_most(label, value, unit, TARGETS[name])
-                if nodes == 5000 and name in TARGETS
-                else figure(label, value, unit)
-            )
+            judged = nodes == large and name in TARGETS
+            yield at_most(label, value, unit, TARGETS[name]) if judged else figure(label, value, unit)
     for name in TARGETS:
-        yield at_most(
-            f"5000 over 500: {name}", results[replayed, 5000][name][0] / results[replayed, 500][name][0], "times", 12
-        )
+        yield at_most(f"{large} over {small}: {name}", results[0][name][0] / results[1][name][0], "times", 12)
