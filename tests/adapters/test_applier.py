@@ -8,7 +8,7 @@ from backstop_reconciler.cluster import applier
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH, Cache
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model import FlavorResource, Hold, Queue
-from backstop_reconciler.model.actions import AddHold, Advance, Plan, SaveState
+from backstop_reconciler.model.actions import AddHold, Advance, Evict, Plan, SaveState
 from backstop_reconciler.model.stored import STATE_CONFIGMAP, Recovery, State
 from backstop_sandbox.objects import kueue_object
 from tests.stub_kube import StubKube, in_background, until
@@ -121,3 +121,20 @@ async def test_the_state_is_saved_again_and_again(rig):
     for at in (1.0, 2.0, 3.0):
         await rig.apply(Plan(steps=((SaveState(State(1, breaker_from=at), rig.cache.snapshot().state),),)))
     assert json.loads(rig.kube.find(STATE)["data"]["state.json"])["breakerFrom"] == 3
+
+
+async def test_the_eviction_is_guarded_by_the_version_that_the_record_left(rig):
+    record = rig.stop("a")
+    await rig.apply(Plan(steps=((record, Evict(record.workload, "Evicted by gpu-backstop")),)))
+    assert [w.ref.name for w in rig.cache.workloads.items.values() if w.our_eviction] == ["a"]
+
+
+async def test_a_write_is_not_repeated_before_the_server_allows(rig):
+    async def busy(method, path):
+        rig.kube.before_write = None
+        raise ApiError(409, "busy", retry_after=60)
+
+    rig.kube.before_write = busy
+    for _ in range(2):
+        await rig.apply(Plan(steps=((rig.stop("a"),),)))
+    assert rig.inactive() == []

@@ -118,7 +118,7 @@ class Applier:
         # A conflict only means that our copy was old, and the watch is about to bring the new one.
         stale = error.status in (404, 409) and count < 5
         pause = 0 if stale else min(0.1 * 2**count, MAX_RETRY_SECONDS)
-        self._failures[action.target] = count + 1, time.monotonic() + pause
+        self._failures[action.target] = count + 1, time.monotonic() + max(pause, error.retry_after)
         self._metrics.writes.labels("conflict" if stale else "failed").inc()
         if not stale:
             log.warning("write failed; will try again", action=type(action).__name__, cause=str(error))

@@ -72,6 +72,7 @@ class Prober:
             answer = await self._answer(made["metadata"]["uid"])
         except ApiError as error:
             log.warning("cannot probe the scheduler", cause=str(error))
+            await asyncio.sleep(error.retry_after if doubts.is_certain else 0)
         doubts.is_certain |= bool(answer and answer.node)
         if seen := bool(answer and not answer.node):
             for node in probe.nodes:

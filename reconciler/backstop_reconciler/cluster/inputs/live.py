@@ -31,6 +31,7 @@ RIGHTS = {
         ("", "persistentvolumeclaims", "", "watch"),
         ("", "persistentvolumes", "", "watch"),
         ("batch", "jobs", "", "watch"),
+        ("", "pods", names.NAMESPACE, "create"),
         ("", "configmaps", names.NAMESPACE, "create"),
         ("authentication.k8s.io", "tokenreviews", "", "create"),
         (VOLCANO_GROUP, "podgroups", "", "watch"),
