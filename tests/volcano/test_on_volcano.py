@@ -126,13 +126,13 @@ async def test_a_gang_is_restarted_once_with_no_retry_and_volcano_reclaims(world
     async with proxying(world.box.plane) as proxy:
 
         def all_but_the_first_pod_write(request):
-            if request.method == "GET" or "/pods/" not in request.path:
+            if request.method == "GET" or "/default/pods/" not in request.path:
                 return False
             writes.append(request.path)
             return len(writes) > 1
 
         async def die(request):
-            if "/pods/" in request.path:
+            if "/default/pods/" in request.path:
                 await world.box.processes.stop("reconciler")
                 died.set()
 
