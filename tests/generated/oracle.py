@@ -3,13 +3,14 @@
 Two things are beyond anyone's control: whether pods that are already Pending take freed room first, and which nodes
 they take. So there are two searches. Room is *sure* if stopping borrowers makes it however those pods land. It is
 *possible* if stopping anything that the queue's policy allows makes it when they do not land at all.
+Likewise for a gang whose pods must be near each other: room is sure only if it is there wherever the first pod lands.
 """
 
 import functools
 from collections import Counter
 from typing import NamedTuple
 
-from tests.generated.recipes import NODE_GPUS, Team
+from tests.generated.recipes import NODE_GPUS, Rule, Team
 
 
 class Job(NamedTuple):
@@ -23,6 +24,7 @@ class Job(NamedTuple):
     size: int
     nodes: tuple[str, ...]
     """One for each pod. "" is a pod with no node."""
+    rule: Rule = Rule()
 
     @property
     def gpus(self):
@@ -37,6 +39,74 @@ class State(NamedTuple):
     teams: dict[str, Team]
     healthy: tuple[str, ...]
     jobs: tuple[Job, ...]
+    zones: dict[str, str] = {}
+    """By node, in the order of their numbers, failed ones too. It is needed only if a job has a rule."""
+
+
+class Kind(NamedTuple):
+    """All that matters of a pod when it is placed."""
+
+    job: str
+    team: str
+    size: int
+    rule: Rule
+
+
+class Place(NamedTuple):
+    zone: str
+    healthy: bool
+    free: int
+    pods: tuple[Kind, ...]
+    """Those that a rule may be about."""
+    volumes: tuple[str, ...]
+    """The jobs whose volume it can use."""
+
+
+def kind_of(job):
+    return Kind(job.name if job.rule.kind else "", job.team, job.size, job.rule)
+
+
+def layout(state, coming=()):
+    """By node. `coming` has the jobs that are to be placed and are not in the state."""
+    everyone = (*state.jobs, *coming)
+    shunned, found = {job.rule.team for job in everyone}, {}
+    for number, (name, zone) in enumerate((state.zones or dict.fromkeys(state.healthy, "")).items()):
+        here = [job for job in state.jobs for node in job.nodes if node == name]
+        pods = tuple(sorted(kind_of(job) for job in here if job.rule.kind or job.team in shunned))
+        volumes = tuple(job.name for job in everyone if number in job.rule.nodes)
+        found[name] = Place(zone, name in state.healthy, NODE_GPUS - sum(job.size for job in here), pods, volumes)
+    return found
+
+
+def may_land(places, at, pod):
+    """Whether the scheduler may put the pod on places[at]."""
+    here, rule = places[at], pod.rule
+    if not here.healthy or here.free < pod.size:
+        return False
+
+    def domain(index, by):
+        return index if by == "host" else places[index].zone
+
+    for index, other in ((index, other) for index, place in enumerate(places) for other in place.pods):
+        for one, two in ((pod, other), (other, pod)):
+            objects = one.rule.team == two.team or (one.rule.kind == "apart" and one.job == two.job)
+            if objects and domain(index, one.rule.by) == domain(at, one.rule.by):
+                return False
+    if rule.kind == "volume":
+        return pod.job in here.volumes
+    own = Counter()
+    for index, place in enumerate(places):
+        if place.healthy or rule.kind != "spread over healthy nodes":
+            own[domain(index, rule.by)] += place.pods.count(pod)
+    if rule.kind == "near":
+        return bool(own[domain(at, rule.by)] or not own.total())
+    return not rule.kind.startswith("spread") or own[domain(at, rule.by)] == min(own.values())
+
+
+def open_nodes(state, job):
+    """Where one more pod of the job may land."""
+    found = layout(state)
+    return [name for at, name in enumerate(found) if may_land(tuple(found.values()), at, kind_of(job))]
 
 
 def is_guaranteed(state, job):
@@ -75,7 +145,17 @@ def cheapest(state, gangs, sure):
         sizes = [other.gpus for other in (*stopped, job) if other.team == job.team]
         return sum(sizes[1:]) < over[job.team] or (not sure and any(gang.team == job.team for gang in gangs))
 
+    ruled = any(job.rule.kind for job in (*state.jobs, *gangs))
+
+    def has_room_by_rules(stopped, surely):
+        rest = state._replace(jobs=tuple(job for job in state.jobs if job not in stopped))
+        pending = tuple(sorted(kind_of(job) for job in rest.jobs for node in job.nodes if not node))
+        wanted = tuple(kind_of(gang) for gang in sorted(gangs, key=lambda gang: -gang.size) for _ in gang.nodes)
+        return _seats_whatever_lands(tuple(sorted(layout(rest, gangs).values())), pending * surely, wanted, surely)
+
     def has_room(stopped, mind_pending):
+        if ruled:
+            return sum(job.gpus for job in stopped) >= quota_short and has_room_by_rules(stopped, mind_pending)
         free, pending = dict.fromkeys(state.healthy, NODE_GPUS), []
         for job in (job for job in state.jobs if job not in stopped):
             pending += [job.size] * job.nodes.count("")
@@ -117,4 +197,31 @@ def _fits_whatever_lands(free, pending, pods):
         _fits_whatever_lands(rest, pending[:at] + pending[at + 1 :], pods)
         for at, size in enumerate(pending)
         for rest in _after(free, size)
+    )
+
+
+def _landings(places, pod):
+    """As `_after`, with rules."""
+    spots = [(at, place) for at, place in enumerate(places) if may_land(places, at, pod)]
+    taken = ((at, p._replace(free=p.free - pod.size, pods=tuple(sorted((*p.pods, pod))))) for at, p in spots)
+    return {tuple(sorted((*places[:at], place, *places[at + 1 :]))) for at, place in taken}
+
+
+@functools.lru_cache(maxsize=100_000)
+def _seats(places, pods, surely):
+    if not pods:
+        return True
+    if sum(pod.size for pod in pods) > sum(place.free for place in places if place.healthy):
+        return False
+    landings, every = _landings(places, pods[0]), surely and pods[0].rule.kind == "near"
+    return bool(landings) and (all if every else any)(_seats(after, pods[1:], surely) for after in landings)
+
+
+@functools.lru_cache(maxsize=100_000)
+def _seats_whatever_lands(places, pending, pods, surely):
+    return _seats(places, pods, surely) and all(
+        _seats_whatever_lands(after, pending[:at] + pending[at + 1 :], pods, surely)
+        for at, pod in enumerate(pending)
+        if pod not in pending[:at]
+        for after in _landings(places, pod)
     )

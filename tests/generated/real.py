@@ -5,6 +5,7 @@ import contextlib
 import json
 import random
 import re
+import uuid
 from collections import Counter, defaultdict
 
 from backstop_core import names
@@ -18,7 +19,7 @@ from backstop_sandbox.waiting import WaitError
 from tests.e2e.world import prioritised
 from tests.generated import judging, oracle, simulated
 from tests.generated.oracle import Job, State
-from tests.generated.recipes import NODE_GPUS
+from tests.placement import specs
 from tests.planning.build import snapshot_of, verdict
 
 PATIENCE = 90
@@ -30,6 +31,8 @@ class Run:
         self.world, self.recipe, self.chance = world, recipe, random.Random(recipe.seed)
         self.orders, self.failed = {order.name: order for order in recipe.orders}, set()
         self.stopped_for, self.came_back = defaultdict(list), set()
+        self.zones = {f"gpu-{number}": zone for number, zone in enumerate(recipe.zones)}
+        self.storage = []
         self.mirror = Mirror(world.kube, manifests.path(KUEUE, "Workload"), json.loads, self._changed)
 
     def _changed(self, old, new):
@@ -47,18 +50,16 @@ class Run:
             if (order := self.orders.get(job_name(workload))) and condition(workload, "Admitted"):
                 meta, nodes = workload["metadata"], seen.nodes_of(order.name)
                 age, nodes = (meta["creationTimestamp"], meta["uid"]), (*nodes, *[""] * (order.pods - len(nodes)))
-                jobs.append(Job(order.name, order.team, order.priority, age, order.size, nodes))
+                jobs.append(Job(order.name, order.team, order.priority, age, order.size, nodes, order.rule))
         healthy = tuple(sorted(self.world.box.machines.keys() - self.failed))
-        return State({team.name: team for team in self.recipe.teams}, healthy, tuple(sorted(jobs)))
+        return State({team.name: team for team in self.recipe.teams}, healthy, tuple(sorted(jobs)), self.zones)
 
     def _placed(self):
         """Whether every admitted job has its pods, and no Pending one fits on a node."""
         state, seen = self.state(), self.world.seen
-        used = Counter(node for found in state.jobs for node in found.nodes for _ in range(found.size))
-        most = max(NODE_GPUS - used[node] for node in state.healthy)
         exist = all(len(seen.pods(j.name, "Pending")) == j.nodes.count("") for j in state.jobs)
         only_those = len(self.world.box.pods.items) == sum(len(found.nodes) for found in state.jobs)
-        return exist and only_those and all(all(found.nodes) or found.size > most for found in state.jobs)
+        return exist and only_those and all(all(j.nodes) or not oracle.open_nodes(state, j) for j in state.jobs)
 
     async def _at_rest(self):
         """The planner's model of Kueue only tells us here when to stop waiting. It judges nothing."""
@@ -75,15 +76,30 @@ class Run:
             and self._placed()
         )
 
+    async def _submit(self, order):
+        # A volume of an earlier cluster may still be on its way out.
+        claim = f"{order.name}-{uuid.uuid4().hex[:8]}"
+        if order.rule.nodes:
+            self.storage += (made := specs.bound(claim, *(f"gpu-{number}" for number in order.rule.nodes)))
+            await self.world.apply(*made)
+
+            async def is_bound():
+                return (await self.world.kube.get(manifests.path_of(made[1])))["status"].get("phase") == "Bound"
+
+            await self.world.until("its claim to be bound", is_bound)
+        # A Pending pod may be bound to a node just as it fails, which costs a retry.
+        item = job(order.name, order.team, order.pods, order.size, simulated.pod_fields(order, claim), backoffLimit=6)
+        item["spec"]["template"]["metadata"] = {"labels": {"team": order.team}}
+        await self.world.apply(prioritised(item, order.priority))
+
     async def fill(self):
         world, left = self.world, sum(team.quota for team in self.recipe.teams)
         settings = {"breaker": {"nodes": 99}}
         await world.start(*simulated.queues(self.recipe, preempting=False), nodes=self.recipe.nodes, settings=settings)
+        for name, zone in self.zones.items():
+            await world.kube.patch(f"/api/v1/nodes/{name}", {"metadata": {"labels": {specs.ZONE: zone}}})
         for order in self.recipe.orders:
-            # A Pending pod may be bound to a node just as it fails, which costs a retry.
-            await world.apply(
-                prioritised(job(order.name, order.team, order.pods, order.size, backoffLimit=6), order.priority)
-            )
+            await self._submit(order)
             if order.pods * order.size <= left:
                 left -= order.pods * order.size
                 await world.until(
@@ -158,4 +174,6 @@ async def run(world, recipe):
                 break
     finally:
         watching.cancel()
+        for item in real.storage:
+            await world.kube.request("DELETE", manifests.path_of(item))
     return +tally

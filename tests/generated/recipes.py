@@ -13,6 +13,21 @@ class Team(NamedTuple):
     """Its reclaimWithinCohort."""
     within: str
     """Its withinClusterQueue."""
+    cpu: int = 999
+    """Its CPU quota. Each pod asks for one, so with a small quota it borrows, and Kueue reclaims nothing for it."""
+
+
+class Rule(NamedTuple):
+    """What a job's pods require of their nodes."""
+
+    kind: str = ""
+    """One of RULES, or nothing."""
+    by: str = "host"
+    """Or "zone"."""
+    team: str = ""
+    """For "shun": no pod of this team may share its domain."""
+    nodes: tuple[int, ...] = ()
+    """For "volume": the numbers of the nodes that can use it."""
 
 
 class Order(NamedTuple):
@@ -24,6 +39,7 @@ class Order(NamedTuple):
     pods: int
     size: int
     """GPUs for each pod."""
+    rule: Rule = Rule()
 
 
 class Recipe(NamedTuple):
@@ -34,9 +50,33 @@ class Recipe(NamedTuple):
     """More than the quotas allow, so that the last are a backlog."""
     waves: tuple[int, ...]
     """How many nodes fail together, for each time that some do."""
+    zones: tuple[str, ...] = ()
+    """One for each node, if any job has a rule."""
 
 
-def draw(seed):
+def draw(seed, rules=False):
+    """With `rules`, the same cluster gets zones, placement rules and queues that borrow CPU."""
+    plain = _plain(seed)
+    return _with_rules(plain, random.Random(f"rules {seed}")) if rules else plain
+
+
+def _with_rules(recipe, chance):
+    names, share = "xyz"[: chance.choice([2, 2, 3])], chance.choice([0.3, 0.6, 0.9])
+    lender = chance.choice(recipe.teams)
+    teams = tuple(t if t is lender else t._replace(cpu=chance.choice([999, 999, 2, 0])) for t in recipe.teams)
+
+    def rule(order):
+        kind = chance.choice(RULES if order.pods > 1 else ("shun", "volume", "apart"))
+        by = chance.choice(["zone"] * 4 + ["host"] if kind == "near" else ["host", "host", "zone"])
+        if kind == "volume":
+            return Rule(kind, nodes=tuple(sorted(chance.sample(range(recipe.nodes), chance.randint(1, 4)))))
+        return Rule(kind, by, chance.choice(teams).name if kind == "shun" else "")
+
+    orders = tuple(order._replace(rule=rule(order)) if chance.random() < share else order for order in recipe.orders)
+    return recipe._replace(teams=teams, orders=orders, zones=tuple(chance.choice(names) for _ in range(recipe.nodes)))
+
+
+def _plain(seed):
     chance = random.Random(seed)
     nodes, names = chance.randint(4, 8), "abcde"[: chance.randint(2, 5)]
     total = NODE_GPUS * nodes + chance.choice([0, 0, 0, 0, -8, -4, 4, 8, 16])
@@ -56,3 +96,5 @@ def draw(seed):
 
 
 WITHIN = ["Never", "LowerPriority"]
+RULES = ("apart", "near", "spread", "spread over healthy nodes", "shun", "volume")
+"""The first four are about the job's own pods. A spread has a skew of 1."""

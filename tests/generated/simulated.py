@@ -1,17 +1,19 @@
 """Runs a recipe through the pure planner. Kueue is the planner's model of it, and the scheduler spreads pods."""
 
+import dataclasses
 import random
 from collections import Counter, defaultdict
 
-from backstop_reconciler.model import actions
+from backstop_reconciler.model import actions, decode
+from backstop_reconciler.model.labels import Labels
 from backstop_reconciler.schedulers.kueue import outlook
 from backstop_reconciler.schedulers.kueue.quota import forecast
 from backstop_reconciler.schedulers.kueue.view import View
 from backstop_sandbox.objects import queue
-from tests.generated import judging
+from tests.generated import judging, oracle
 from tests.generated.oracle import Job, State
-from tests.generated.recipes import NODE_GPUS
-from tests.planning.build import GPU, Cluster
+from tests.placement import specs
+from tests.planning.build import GPU, Cluster, raw
 
 TURNS, ADMISSIONS = 30, 100
 PAUSE = 6
@@ -21,7 +23,22 @@ PAUSE = 6
 def queues(recipe, preempting=True):
     for team in recipe.teams:
         policy = {"reclaimWithinCohort": team.reclaim, "withinClusterQueue": team.within} if preempting else {}
-        yield from queue(team.name, team.quota, cpu=999, preemption=policy)
+        yield from queue(team.name, team.quota, cpu=team.cpu, preemption=policy)
+
+
+def pod_fields(order, claim):
+    """Its rule, in a pod's spec. Only the Job controller adds the label that most of them select on."""
+    rule, own = order.rule, {"batch.kubernetes.io/job-name": order.name}
+    term = specs.term(specs.HOST if rule.by == "host" else specs.ZONE, {"team": rule.team} if rule.team else own)
+    return {
+        "": {},
+        "apart": specs.apart(term),
+        "shun": specs.apart(term),
+        "near": specs.near(term),
+        "spread": specs.spread(term),
+        "spread over healthy nodes": specs.spread(term | {"nodeTaintsPolicy": "Honor"}),
+        "volume": specs.mounts(claim),
+    }[rule.kind]
 
 
 class Simulation:
@@ -29,29 +46,53 @@ class Simulation:
         self.recipe, self.chance = recipe, random.Random(recipe.seed)
         self.cluster = Cluster(*queues(recipe), nodes=recipe.nodes, breaker={"nodes": 99})
         self.stopped_for, self.stopped_in, self.placed = defaultdict(list), {}, set()
+        self.orders = {order.name: order for order in recipe.orders}
+        self.zones = dict(zip(self.cluster.nodes, recipe.zones, strict=False))
+        for name, zone in self.zones.items():
+            self.cluster.node(name, labels={**self.cluster.nodes[name].labels, specs.ZONE: zone})
         left = sum(team.quota for team in recipe.teams)
         for order in recipe.orders:
             self.cluster.now += 1
-            self.cluster.job(order.name, order.team, order.pods, order.size, order.priority, age=0)
+            self._submit(order)
             if order.pods * order.size <= left:
                 left -= order.pods * order.size
                 self._admit(order.name)
         self._kueue()
 
+    def _submit(self, order):
+        cluster, name = self.cluster, order.name
+        cluster.job(name, order.team, order.pods, order.size, order.priority, age=0, pod=pod_fields(order, name))
+        if self.zones:
+            [pod_set] = cluster.workloads[name].pod_sets
+            cluster.edit(name, pod_sets=(dataclasses.replace(pod_set, labels=Labels({"team": order.team})),))
+        if order.rule.nodes:
+            volume, claim = specs.bound(name, *(f"n{number}" for number in order.rule.nodes))
+            cluster.index.surroundings.put_volume(None, decode.volume(raw(volume)))
+            cluster.index.surroundings.put_claim(None, decode.claim(raw(claim)))
+
     def _admit(self, name):
-        self.cluster.admit(name, [""] * self.cluster.workloads[name].pod_sets[0].count)
+        order = self.orders[name]
+        self.cluster.admit(name, [""] * order.pods)
+        labels = Labels({"team": order.team, "batch.kubernetes.io/job-name": name})
+        for number in range(order.pods) if self.zones else ():
+            self.cluster.edit_pod(f"{name}-{number}", labels=labels)
         self._schedule(name)
 
     def _schedule(self, newest=None):
         """As kube-scheduler does by default: each pod on the emptiest node. Those that were waiting go first."""
-        free = {name: NODE_GPUS for name, node in self.cluster.nodes.items() if not node.fenced}
+        free = {name: oracle.NODE_GPUS for name, node in self.cluster.nodes.items() if not node.fenced}
         for pod in self.cluster.pods.values():
             if pod.node in free:
                 free[pod.node] -= pod.requests[GPU]
         waiting = [pod for pod in self.cluster.pods.values() if not pod.node]
         for pod in sorted(waiting, key=lambda pod: (pod.workload == newest, self.chance.random())):
-            if (most := max(free.values())) >= pod.requests[GPU]:
-                node = self.chance.choice([name for name, left in free.items() if left == most])
+            nodes = [name for name, left in free.items() if left >= pod.requests[GPU]]
+            if nodes and self.zones:
+                state = self.state()
+                nodes = oracle.open_nodes(state, next(job for job in state.jobs if job.name == pod.workload))
+            if nodes:
+                most = max(map(free.get, nodes))
+                node = self.chance.choice([name for name in nodes if free[name] == most])
                 free[node] -= pod.requests[GPU]
                 self.cluster.edit_pod(pod.name, node=node, unschedulable_since=None, bound_at=self.cluster.now)
                 if all(other.node for other in self.cluster.pods.values() if other.workload == pod.workload):
@@ -107,12 +148,12 @@ class Simulation:
         for pod in cluster.pods.values():
             nodes[pod.workload] += (pod.node,)
         jobs = (
-            Job(w.uid, w.queue, w.priority, (w.created,), w.pod_sets[0].requests[GPU], nodes[w.uid])
+            Job(w.uid, w.queue, w.priority, (w.created,), w.pod_sets[0].requests[GPU], nodes[w.uid], self.orders[w.uid].rule)
             for w in cluster.workloads.values()
             if w.queue and not w.hold
         )
         healthy = tuple(name for name, node in cluster.nodes.items() if not node.fenced)
-        return State({team.name: team for team in self.recipe.teams}, healthy, tuple(jobs))
+        return State({team.name: team for team in self.recipe.teams}, healthy, tuple(jobs), self.zones)
 
     def incident(self, faults):
         cluster, before = self.cluster, self.state()

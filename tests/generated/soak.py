@@ -12,6 +12,8 @@ from backstop_sandbox import tools
 from tests.e2e.lending import new_world
 from tests.generated import judging, real, recipes, simulated
 
+KINDS = {"plain": ("plain", False), "rules": ("with placement rules", True)}
+
 
 def report(title, tallies):
     """Prints the counts, with the seeds of each breach. Returns whether there was one."""
@@ -40,13 +42,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for flag in ("--clusters", "--real", "--seed"):
         parser.add_argument(flag, type=int, default=0)
-    options = parser.parse_args()
+    parser.add_argument("--only", choices=KINDS, help="One kind of cluster, not both.")
+    options, wrong = parser.parse_args(), False
+    kinds = [KINDS[name] for name in KINDS if options.only in (None, name)]
     seeds = range(options.seed, options.seed + options.clusters)
     with multiprocessing.Pool() as pool:
-        tallies = dict(zip(seeds, pool.map(simulated.run, map(recipes.draw, seeds), 50), strict=True))
-    wrong = report("The planner alone", tallies)
-    if drawn := [recipes.draw(options.seed + index) for index in range(options.real)]:
-        wrong |= report("Real Kueue", asyncio.run(on_real_kueue(drawn)))
+        for title, rules in kinds if seeds else ():
+            tallies = pool.map(simulated.run, [recipes.draw(seed, rules) for seed in seeds], 50)
+            wrong |= report(f"The planner alone, {title}", dict(zip(seeds, tallies, strict=True)))
+    for title, rules in kinds if options.real else ():
+        drawn = [recipes.draw(options.seed + index, rules) for index in range(options.real)]
+        wrong |= report(f"Real Kueue, {title}", asyncio.run(on_real_kueue(drawn)))
     sys.exit(wrong)
 
 
