@@ -148,7 +148,15 @@ class Simulation:
         for pod in cluster.pods.values():
             nodes[pod.workload] += (pod.node,)
         jobs = (
-            Job(w.uid, w.queue, w.priority, (w.created,), w.pod_sets[0].requests[GPU], nodes[w.uid], self.orders[w.uid].rule)
+            Job(
+                w.uid,
+                w.queue,
+                w.priority,
+                (w.created,),
+                w.pod_sets[0].requests[GPU],
+                nodes[w.uid],
+                self.orders[w.uid].rule,
+            )
             for w in cluster.workloads.values()
             if w.queue and not w.hold
         )

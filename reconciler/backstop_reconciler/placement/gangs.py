@@ -1,8 +1,11 @@
 """Seats pods whose places depend on each other: by affinity within the gang, or by Kueue's required topology."""
 
+import dataclasses
+import sys
 from collections.abc import Collection, Iterator, Sequence
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeVar
 
+from backstop_reconciler.model import Requirement
 from backstop_reconciler.model.index import NOBODY
 from backstop_reconciler.placement import neighbours
 from backstop_reconciler.placement.neighbours import Census, Gate
@@ -23,6 +26,9 @@ class Floor(Protocol):
     def place(self, tenant: str, shape: Shape, among: Among = None, evenly: bool = False) -> int: ...
     def open_to(self, shape: Shape, among: Among = None, evenly: bool = False) -> Iterator[str]: ...
     def space(self, node: str, shape: Shape) -> int: ...
+
+
+F = TypeVar("F", bound=Floor)
 
 
 def seat(room: Floor, tenant: str, shapes: Sequence[Shape], among: Among, evenly: bool) -> list[Shape]:
@@ -48,6 +54,36 @@ def fits(room: Floor, shapes: Sequence[Shape], surely: bool) -> bool:
         return False
     ways = _ways(room, [shape for shape in shapes if not shape.placement.rules.topology], None, False)
     return not any(_play(room.fork(), way) for way in ways)
+
+
+def shortfalls(room: F, tenant: str, shapes: Sequence[Shape]) -> Iterator[tuple[F, Shape]]:
+    """If they do not surely fit: rooms in which some are seated, each with pods for which one more place would help."""
+    if (bound := [shape for shape in shapes if shape.placement.rules.topology]) and not fits(room, bound, False):
+        for shape in map(loosened, bound):
+            (trial := room.fork()).place(tenant, shape.times(sys.maxsize))
+            yield trial, shape
+        return
+    seat(room := room.fork(), tenant, bound, None, False)
+    for way in _ways(room, [shape for shape in shapes if shape not in bound], None, False):
+        if left := _play(trial := room.fork(), way, tenant):
+            yield from ((trial, shape) for shape in left)
+            return
+
+
+def loosened(shape: Shape, key: str = "", domain: str = "") -> Shape:
+    """Without its required topology. With a domain, it is kept to that in place of its rules about the key."""
+    placement, rules = shape.placement, shape.placement.rules
+    near = tuple(term for term in rules.near if term.key != key)
+    required = placement.required + ((Requirement(key, "In", (domain,)),) if key else ())
+    return shape.placed(
+        dataclasses.replace(placement, required=required, rules=rules._replace(near=near, topology=None))
+    )
+
+
+def shared_key(room: Floor, shapes: Sequence[Shape]) -> str:
+    """A node label in one of whose domains, not yet chosen, the pods must be together."""
+    required = (found.key for shape in shapes if (found := shape.placement.rules.topology) and found.key)
+    return next(required, "") or next(iter(ties(room, shapes)[1]), "")
 
 
 def ties(room: Floor, shapes: Sequence[Shape]) -> tuple[Shape | None, list[str]]:

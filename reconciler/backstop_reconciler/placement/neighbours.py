@@ -184,6 +184,11 @@ class Gate:
         """A pod that its affinity asks for is on a node."""
         return any(tally.counts for tally in self._near)
 
+    @property
+    def spreads(self) -> bool:
+        """One pod's landing can open other nodes."""
+        return bool(self._skews)
+
     def counts_any(self, tenants: Collection[str]) -> bool:
         return any(not tally.where.keys().isdisjoint(tenants) for tally in (*self._near, *self._apart, *self._skews))
 

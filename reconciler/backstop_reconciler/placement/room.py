@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import heapq
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -14,6 +15,9 @@ from backstop_reconciler.placement import gangs, matching, neighbours
 from backstop_reconciler.placement.neighbours import LEAVING, Census, Gate, Offer, Question, Where
 from backstop_reconciler.placement.shapes import Shape, difficulty, slots
 from backstop_reconciler.placement.templates import Templates
+
+LANDINGS_TRIED = 32
+"""To be sure of room for pods with rules, this many other nodes are tried for the pods that were waiting."""
 
 Seating = tuple[Shape, Mapping[str, int]]
 """How many such pods were put on each node."""
@@ -43,6 +47,7 @@ class Room:
         """The anti-affinity of the pods that were seated."""
         self._last_gate: tuple[Shape, Gate | None] | None = None
         self._emptied = False
+        self._lined_up: frozenset[str] = frozenset()
         # Forks share the rest.
         self._homes: dict[str, frozenset[str]] = {}
         self._suits: dict[object, dict[str, bool]] = {}
@@ -136,14 +141,40 @@ class Room:
         return not any(room._seat(tenant, shapes, None, evenly=False) for room in (self, self._reversed) if room)
 
     def fits(self, shapes: Iterable[Shape], surely: bool = False) -> bool:
-        """As `seat_all`, but it changes nothing. With `surely`, they must fit wherever the first pod may land."""
+        """As `seat_all`, but it changes nothing. With `surely`, they must fit whatever the scheduler chooses."""
         shapes = [shape for shape in shapes if shape.count]
         rooms = [room for room in (self, self._reversed) if room]
         if not self.is_plain(shapes):
-            return all(gangs.fits(room, self.resolve(shapes), surely) for room in rooms)
+            shapes = self.resolve(shapes)
+            # A volume that any node can use leaves them plain.
+            if not self.is_plain(shapes) or any(shape.placement.volumes for shape in shapes):
+                return all(gangs.fits(room, shapes, surely) for room in (self.outcomes() if surely else rooms))
         if len(shapes) == 1:
             return all(sum(room._allot(shapes[0], None, False, None).values()) == shapes[0].count for room in rooms)
         return self.fork().seat_all(NOBODY, shapes)
+
+    def outcomes(self) -> Iterator["Room"]:
+        """This room, and some in which the pods that were waiting have landed otherwise."""
+        rooms = [room for room in (self, self._reversed) if room]
+        yield from rooms
+        yield from itertools.islice((other for room in rooms for other in room._with_one_moved()), LANDINGS_TRIED)
+
+    def _with_one_moved(self) -> Iterator["Room"]:
+        for tenant in sorted(self._lined_up & self._seated.keys()):
+            seatings = self._seated[tenant]
+            for number, (shape, nodes) in enumerate(seatings):
+                for node in nodes if any("/" in name for name in shape.requests) or shape.placement.rules.apart else ():
+                    without, before = self.fork(), self.tenancy(node)
+                    back = {name: -amount for name, amount in shape.requests.items()}
+                    tenants = {**before.tenants, tenant: total((before.tenants[tenant], back))}
+                    without._changed[node] = Tenancy(tenants, total((before.used, back)), before.departing)
+                    fewer = (shape, Counter(nodes) - Counter([node]))
+                    without._seated[tenant] = (*seatings[:number], fewer, *seatings[number + 1 :])
+                    without._last_gate = None
+                    for other in without.open_to(shape, evenly=True):
+                        if other != node:
+                            (moved := without.fork()).place(tenant, shape.times(1), [other])
+                            yield moved
 
     def book(self, tenant: str, shapes: Iterable[Shape]) -> None:
         """Seats pods where the scheduler is likely to put them, which matters to those that come after."""
@@ -156,6 +187,7 @@ class Room:
         alike: dict[tuple[str, object, Placement, str], list[Pod]] = {}
         for tenant, pod in pods:
             alike.setdefault((tenant, tuple(pod.requests.items()), pod.placement, pod.namespace), []).append(pod)
+        self._lined_up = frozenset(tenant for tenant, *_ in alike)
         tested = {key for _, _, placement, _ in alike for peers in placement.rules.peers for key in peers.tested}
         shapes = [
             (tenant, shape)

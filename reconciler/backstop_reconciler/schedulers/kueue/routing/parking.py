@@ -4,7 +4,6 @@ A greedy search clears the cheapest node, then the next. It scales, but an early
 borrows on the wrong node. So if it fails, or costs more than a node, a bounded search backtracks.
 """
 
-import dataclasses
 import heapq
 import itertools
 import math
@@ -55,14 +54,16 @@ def search(
         for_quota = for_nodes, queue.name, tuple(aim.usage.items()), ledger.held
         if any(borrowers.failures.has(question, claimant, ledger, aim.usage) for question in (for_nodes, for_quota)):
             continue
-        best = (greedy := _Greedy(trial)).run()
+        tries = [_Greedy(trial, shapes) for shapes in trial.targets()]
+        best = min(filter(None, map(_Greedy.run, tries)), key=lambda plan: trial.price(plan.borrowers), default=None)
         if _is_worth_backtracking(trial, best):
             borrowers.second_looks += bool(best)
             best = _Backtracking(trial, best).run()
         if best:
             found.append((trial.price(best.borrowers), best))
         else:
-            borrowers.failures.add(for_quota if greedy.has_nodes else for_nodes, claimant, ledger, aim.usage)
+            has_nodes = any(greedy.has_nodes for greedy in tries)
+            borrowers.failures.add(for_quota if has_nodes else for_nodes, claimant, ledger, aim.usage)
     return min(found, key=lambda entry: entry[0])[1] if found else None
 
 
@@ -108,7 +109,8 @@ def node_gpus(view: View, claimant: Workload) -> int:
 
 
 class _Greedy:
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, shapes: Sequence[fit.Shape]) -> None:
+        self.shapes = shapes
         self.trial, self.ledger, self.room, self.excess = trial, trial.ledger.fork(), trial.room.fork(), trial.excess
         self.chosen: list[Workload] = []
         self.has_nodes = False
@@ -116,7 +118,7 @@ class _Greedy:
         """By node, for the shape in hand: how many pods fit without these of its tenants."""
 
     def run(self) -> Parking | None:
-        self.has_nodes = all(map(self._clear_nodes, self.trial.shapes))
+        self.has_nodes = all(map(self._clear_nodes, self.shapes))
         return self.trial.trimmed(self.chosen) if self.has_nodes and self._free_quota() else None
 
     def _left_after(self, group: Sequence[Workload]) -> Excess | None:
@@ -132,9 +134,15 @@ class _Greedy:
     def _clear_nodes(self, shape: fit.Shape) -> bool:
         suits, offers, unseen = self.room.suitable(shape.placement), _Offers(), self._nodes(shape)
         changed: Collection[str] | None = None
+        barred, anywhere = dict[str, _Offer](), False
+        """Offers that a rule forbids for now, and whether the last step may have opened nodes that it did not free."""
         self._slots.clear()
-        while left := self.room.seat(self.trial.claimant.uid, shape, changed):
-            shape = dataclasses.replace(shape, count=left)
+        while left := self.room.seat(self.trial.claimant.uid, shape, None if anywhere else changed):
+            shape = shape.times(left)
+            if gate := self.trial.ruled and self.room.gate(shape):
+                self._slots.clear()
+                while barred:
+                    offers.put(*barred.popitem())
             for node in filter(suits, changed or ()):
                 self._slots.pop(node, None)
                 offers.put_aside(node, self._load(node))
@@ -143,13 +151,21 @@ class _Greedy:
                     offers.put(node, self._options(node, shape))
                 while len(offers) < NODES_COMPARED + left and (fresh := offers.next_aside() or next(unseen, None)):
                     offers.put(fresh, self._options(fresh, shape))
+                if not offers and anywhere:
+                    unseen, anywhere = self._nodes(shape), False
+                    continue
                 if not offers:
                     return False
                 node, (rank, group, gain) = offers.best()
+                if gate and not self.room.slots(node, shape, {w.uid for w in group}):
+                    barred[node] = _Offer(rank, group, gain)
+                    offers.put(node, None)
+                    continue
                 # Ranks only get worse as the search goes on, so it is enough that the best one is up to date.
                 if (excess := self._left_after(group)) and rank == self._rank(group, excess, min(gain, left)):
                     break
                 offers.put(node, self._options(node, shape))
+            anywhere = bool(gate and (gate.spreads or gate.counts_any([w.uid for w in group])))
             changed = self._take(group, excess)
         return True
 
@@ -165,6 +181,7 @@ class _Greedy:
 
     def _nodes(self, shape: fit.Shape) -> Iterator[str]:
         trial, suits, seen = self.trial, self.room.suitable(shape.placement), set[str]()
+        yield from trial.blocked(self.room, shape)
         for member in trial.members():
             if unseen := self.room.homes(member.uid) - seen:
                 hopeful = {node for node in unseen if suits(node) and trial.might_clear(self.room, node, shape)}
@@ -203,7 +220,8 @@ class _Greedy:
         def gain(group: Sequence[Workload]) -> int:
             uids = {w.uid for w in group}
             going = ((nodes, gone) for there, nodes in alike.items() if (gone := there & uids))
-            return sum(self._slots_without(node, shape, gone) for nodes, gone in going for node in nodes)
+            # A group that was in the way from elsewhere makes room on a node that is not its own.
+            return sum(self._slots_without(node, shape, gone) for nodes, gone in going for node in nodes) or 1
 
         return gain
 
@@ -316,7 +334,16 @@ class _Backtracking:
         trial, room, uids = self.trial, self.trial.room.fork(), {w.uid for w in chosen}
         room.evict(uids)
         others = [borrower for borrower in self.candidates if borrower.uid not in uids]
-        for number, shape in enumerate(trial.shapes):
+        ways = (list(fit.shortfalls(way, trial.claimant.uid, trial.shapes)) for way in room.outcomes())
+        short = next(filter(None, ways), []) if trial.ruled else []
+        for partly, shape in short:
+            homes = (node for borrower in others for node in sorted(partly.homes(borrower.uid)))
+            nodes = dict.fromkeys(filter(partly.suitable(shape.placement), (*trial.blocked(partly, shape), *homes)))
+            for node in sorted(itertools.islice(nodes, BACKTRACK_CANDIDATES)):
+                yield from _minimal(trial.groups_on(partly, node, shape))
+        if short:
+            return
+        for number, shape in enumerate(() if trial.ruled else trial.shapes):
             if left := room.seat(trial.claimant.uid, shape):
                 homes = (node for borrower in others for node in sorted(room.homes(borrower.uid)))
                 nodes = dict.fromkeys(filter(room.suitable(shape.placement), homes if left <= BACKTRACK_PODS else ()))

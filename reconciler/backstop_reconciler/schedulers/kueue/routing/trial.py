@@ -19,6 +19,8 @@ GROUPS_KEPT = 9
 """In a large cluster, only this many sets of one node's borrowers are tried, the cheapest."""
 TRIM_WORK = 10_000
 """Sparing needless borrowers stops once its checks have placed this many pods and borrowers. One check is the rule."""
+DOMAINS_TRIED = 8
+"""For a gang that must be together in one zone or rack, this many are tried: those with the most free room."""
 
 Price = tuple[float, bool, float, float]
 """GPUs lost, then whether a queue ends below its nominal quota, then priority, then running time."""
@@ -33,11 +35,11 @@ class Parking:
 
 
 def slots_without(room: fit.Room, node: str, shape: fit.Shape, tenants: Collection[str]) -> int:
-    """As `Room.slots`, but quick where these tenants of the node leave too few devices, as most do."""
+    """As `Room.slots`, but quick where these tenants leave too few devices, as most do."""
     held, used = room.tenancy(node).tenants, room.tenancy(node).used
     for name, amount in shape.requests.items():
         if "/" in name:
-            freed = sum([held[uid].get(name, 0) for uid in tenants])
+            freed = sum([held[uid].get(name, 0) for uid in tenants if uid in held])
             if amount and room.nodes[node].allocatable.get(name, 0) - used.get(name, 0) + freed < amount:
                 return 0
     return room.slots(node, shape, tenants)
@@ -59,6 +61,10 @@ class Trial:
         self.view, self.ledger, self.room, self.claimant, self.queue = view, ledger, room, claimant, queue
         self.borrowers, self._eligible, self.usage = borrowers, eligible, aim.usage
         self.shapes = fit.gang(claimant, aim.flavors, view.flavors)
+        if not room.is_plain(self.shapes):
+            self.shapes = room.resolve(self.shapes)
+        self.ruled = not room.is_plain(self.shapes)
+        """Where one of its pods may go depends on other nodes."""
         self.excess = Excess(view, ledger, queue, aim.usage)
         self.pods = sum(shape.count for shape in self.shapes)
         self._borrows: dict[Hashable, bool] = {}
@@ -66,7 +72,9 @@ class Trial:
         rules = borrowers.rules(claimant, queue)
         self._rules = {q.name: rules[q.name] for q in borrowers.queues(self.excess.ledger) if q.name in rules}
         seated = room.fork()
-        self.unseated = [seated.seat(claimant.uid, shape) for shape in self.shapes]
+        self.unseated = [
+            seated.seat(claimant.uid, fit.loosened(shape) if self.ruled else shape) for shape in self.shapes
+        ]
         """For each shape, how many pods do not fit as things are."""
 
     def question(self) -> Hashable:
@@ -81,7 +89,40 @@ class Trial:
             (self.queue.name, *self.usage.values()) if self.queue.name in self._rules else self.queue.spec.cohort,
             claimant.priority if rules != {"Any"} else None,
             claimant.created if "LowerOrNewerEqualPriority" in rules else None,
+            claimant.uid if self.ruled else None,
         )
+
+    def targets(self) -> Iterator[list[fit.Shape]]:
+        """The shapes to clear nodes for. If they must be together, once for each domain that might hold them."""
+        room, shapes = self.room, self.shapes
+        if not (self.ruled and (key := fit.shared_key(room, shapes))):
+            yield list(map(fit.loosened, shapes)) if self.ruled else shapes
+            return
+        shape, free = shapes[0], dict[str, int]()
+        suits = room.suitable(shape.placement)
+        for domain, members in room.census.members(key).items():
+            nodes = list(filter(suits, members))
+            if sum(room.space(node, shape, self._in_reach(room, node)) for node in nodes) >= shape.count:
+                free[domain] = sum(room.space(node, shape) for node in nodes)
+        for domain in sorted(free, key=lambda domain: -free[domain])[: DOMAINS_TRIED if is_large(self.view) else None]:
+            yield [fit.loosened(shape, key, domain) for shape in shapes]
+
+    def _in_reach(self, room: fit.Room, node: str) -> set[str]:
+        known = self.view.index.workloads
+        return {uid for uid in room.tenancy(node).tenants if uid in known and known[uid].queue in self._rules}
+
+    def blockers(self, room: fit.Room, node: str, shape: fit.Shape) -> tuple[Workload, ...]:
+        """The candidates whose pods keep such a pod off the node by a rule, from there or from elsewhere."""
+        if not (self.ruled and (gate := room.gate(shape))):
+            return ()
+        found = filter(None, map(self.view.workloads.get, gate.in_the_way(node) - {self.claimant.uid}))
+        return tuple(sorted(filter(self.is_candidate, found), key=self.borrowers.order))
+
+    def blocked(self, room: fit.Room, shape: fit.Shape) -> Iterator[str]:
+        """The nodes that have space for such a pod, and from which only other jobs' pods may keep it."""
+        if self.ruled and room.gate(shape):
+            spacious = room.open_to(fit.Shape(1, shape.requests, shape.placement))
+            yield from (node for node in list(spacious) if self.blockers(room, node, shape))
 
     def members(self) -> Iterator[Workload]:
         """The jobs of the borrowing queues that it may take from, the smallest first. Not all are candidates."""
@@ -99,23 +140,33 @@ class Trial:
 
     def might_clear(self, room: fit.Room, node: str, shape: fit.Shape) -> bool:
         """A quick test that rules out most nodes in a search that will fail."""
-        known = self.view.index.workloads
-        going = {uid for uid in room.tenancy(node).tenants if uid in known and known[uid].queue in self._rules}
+        going = self._in_reach(room, node)
+        if self.ruled and going and room.space(node, shape, going):
+            going.update(w.uid for w in self.blockers(room, node, shape))
         return bool(going and room.slots(node, shape, going))
 
     def groups_on(self, room: fit.Room, node: str, shape: fit.Shape) -> Iterator[tuple[Workload, ...]]:
-        """The sets of this node's borrowers that make room there for one more such pod, the smallest first.
+        """The sets of borrowers that make room on this node for one more such pod, the smallest first."""
+        if not (blockers := self.blockers(room, node, shape)):
+            return self._tenant_groups(room, node, shape, ())
+        gone = tuple(w.uid for w in blockers)
+        if room.slots(node, shape, gone):
+            return iter([blockers])
+        return (blockers + group for group in self._tenant_groups(room, node, shape, gone))
 
-        Of borrowers that differ only in running time, a set has those that have run least.
-        """
+    def _tenant_groups(
+        self, room: fit.Room, node: str, shape: fit.Shape, gone: tuple[str, ...]
+    ) -> Iterator[tuple[Workload, ...]]:
+        """Of borrowers that differ only in running time, a set has those that have run least."""
         held, large = room.tenancy(node).tenants, is_large(self.view)
         tenants = filter(None, map(self.view.workloads.get, held))
-        here = sorted(filter(self.is_candidate, tenants), key=self.borrowers.order)
+        here = sorted((w for w in tenants if w.uid not in gone and self.is_candidate(w)), key=self.borrowers.order)
         uids = tuple(w.uid for w in here)
-        if not (here and room.slots(node, shape, uids)):
+        if not (here and room.slots(node, shape, gone + uids)):
             return
         if len(here) > EXHAUSTIVE_UP_TO:
-            yield from (tuple(here[:size]) for size in range(1, len(here) + 1) if room.slots(node, shape, uids[:size]))
+            sizes = (size for size in range(1, len(here) + 1) if room.slots(node, shape, gone + uids[:size]))
+            yield from (tuple(here[:size]) for size in sizes)
             return
         groups, last_of_kind = [uids], dict[Hashable, str]()
         gpus = {w.uid: self.borrowers.order(w)[0][0] for w in here}
@@ -124,7 +175,7 @@ class Trial:
             kind = (w.queue, w.priority, *w.usage.items(), *held[uid].items()) if alone else uid
             dearer, last_of_kind[kind] = last_of_kind.get(kind), uid
             fewer = [tuple(other for other in group if other != uid) for group in groups if dearer not in group]
-            groups += [group for group in fewer if group and slots_without(room, node, shape, group)]
+            groups += [group for group in fewer if group and slots_without(room, node, shape, gone + group)]
             if large and len(groups) > GROUPS_KEPT:
                 groups = sorted(groups, key=lambda group: sum(map(gpus.__getitem__, group)))[:GROUPS_KEPT]
         for places in sorted(([*map(uids.index, group)] for group in groups), key=lambda found: (len(found), found)):
@@ -156,14 +207,18 @@ class Trial:
         if verdict.outcome != "fits":
             return None
         room.evict({borrower.uid for borrower in group})
-        seated = room.seat_all(self.claimant.uid, fit.gang(self.claimant, verdict.flavors, self.view.flavors))
+        seated = room.fits(fit.gang(self.claimant, verdict.flavors, self.view.flavors), surely=True)
         return Parking(tuple(sorted(group, key=lambda w: w.devices)), verdict) if seated else None
 
     def trimmed(self, group: Sequence[Workload]) -> Parking | None:
         """As `check`, but spares each borrower that the others make needless, the dearest first."""
         result, left = self.check(group), sorted(group, key=self.borrowers.order, reverse=True)
         checks, batch = max(4, TRIM_WORK // (len(group) + self.pods or 1)), len(group)
-        while result and checks and (guess := self._seem_needless(result.borrowers, left)[:batch]):
+        # A count of places misjudges rules, so each is checked where that is affordable.
+        each = self.ruled and checks >= 2 * len(group)
+        while (
+            result and checks and (guess := left[:1] if each else self._seem_needless(result.borrowers, left)[:batch])
+        ):
             checks, spared = checks - 1, {w.uid for w in guess}
             if smaller := self.check([w for w in result.borrowers if w.uid not in spared]):
                 result = smaller
