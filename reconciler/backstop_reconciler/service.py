@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import gc
 import resource
 import sys
@@ -65,7 +66,7 @@ class Reconciler:
         self._settings, self._options = settings, options
         self._changed, self._urgent = asyncio.Event(), asyncio.Event()
         self._metrics, self._plan, self._started = ReconcilerMetrics(), Plan(), False
-        self._quiet_until = 0.0
+        self._quiet_until = self._leading_since = 0.0
         self._cache = Cache(kube, self._wake, options.volcano_configmap, options.volcano_namespace)
         self._elector = Elector(kube, options.identity, lambda: settings.current.reconciler.lease_duration)
         self._leader_kube = kube.writing_while(lambda: self._elector.leads)
@@ -103,6 +104,7 @@ class Reconciler:
                 self._cache.snapshot()
 
     async def _lead(self) -> None:
+        self._leading_since = time.time()
         events = EventWriter(self._leader_kube, names.RECONCILER, lambda n: self._metrics.events.labels(n.reason).inc())
         applier = Applier(self._leader_kube, self._cache, events, self._metrics)
         prober = Prober(self._leader_kube, self._cache, events, self._wake)
@@ -129,7 +131,16 @@ class Reconciler:
         # In a thread, so that the lease and the streams are served however long a plan takes.
         with self._cache.frozen():
             snapshot = self._cache.snapshot(settings.recovery.scheduler_lag)
-            plan = await asyncio.to_thread(planner.plan, snapshot, settings, time.time(), self._planning_failed)
+            snapshot = dataclasses.replace(snapshot, leading_since=self._leading_since)
+            planning = asyncio.create_task(
+                asyncio.to_thread(planner.plan, snapshot, settings, time.time(), self._planning_failed)
+            )
+            try:
+                plan = await asyncio.shield(planning)
+            except asyncio.CancelledError:
+                # A thread cannot be stopped, and the index must stay as it is until this one ends.
+                await planning
+                raise
         self._metrics.planning.observe(cost := time.monotonic() - started)
         if not self._cache.synced or lifted != self._cache.fences_lifted or settings is not self._settings.current:
             # The plan's reasons to evict may have ended while it was made.

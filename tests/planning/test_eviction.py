@@ -278,3 +278,51 @@ def test_a_hold_that_cannot_be_made_stops_no_other_cohorts_recovery():
     [ours] = (action for steps in cluster.plan().holds for action in steps if action.queue.name == "own")
     cluster.apply(ours)
     assert [a.target.name for steps in cluster.plan().steps for a in steps if isinstance(a, actions.Evict)] == ["own"]
+
+
+def test_a_large_job_whose_pods_go_slowly_is_not_deactivated():
+    cluster = failed()
+    cluster.step()
+    del cluster.pods["gang-1"]
+    assert cluster.step(60).actions == []
+
+
+def test_a_new_leader_tries_the_eviction_before_it_falls_back():
+    cluster = failed()
+    all_but_the_eviction(cluster)
+    cluster.snapshot = dataclasses.replace(cluster.snapshot, leading_since=NOW + 15)
+    assert kinds(cluster.step(16)) == ["Evict"]
+
+
+def test_a_late_eviction_marks_the_pods_made_since_and_minds_an_opt_out():
+    cluster = failed()
+    cluster.owner("Job", "gang", saved_by_mark=True)
+    all_but_the_eviction(cluster)
+    cluster.edit_pod("gang-1", marked=False)
+    assert kinds(cluster.plan()) == ["MarkPod", "Evict"]
+    cluster.edit("gang", ignored=True)
+    assert "Evict" not in kinds(cluster.plan())
+
+
+def test_an_earmark_that_kueue_evicts_is_made_again_only_after_a_pause():
+    cluster = TestWaiting.waiting()
+    [earmark] = (name for name in cluster.workloads if name.startswith("earmark"))
+    cluster.evict(earmark, release=False)
+    assert [cluster.step(after) and cluster.earmarks for after in (0, 0, 1)] == [[], [], ["gang"]]
+
+
+@pytest.mark.parametrize(("within", "wants", "kept"), [("Never", 0, 8), ("Never", 8, 0), ("LowerPriority", 0, 0)])
+def test_free_quota_is_kept_in_another_queue_only_where_that_harms_none_of_its_jobs(within, wants, kept):
+    other = queue("other", 32, preemption={"withinClusterQueue": within})
+    cluster = Cluster(*queue("own", 16), *other, nodes=6)
+    cluster.job("gang", "own", ["n0", "n1"])
+    for node in range(2, 6):
+        cluster.job(f"small{node}", "other", [f"n{node}"], gpus=4)
+    if wants:
+        cluster.job("next", "other", 2, wants)
+    cluster.fail("n0", "gang-0")
+    cluster.step()
+    cluster.evict("gang")
+    cluster.admit("gang", ["n1", ""], at=NOW + 1)
+    cluster.step(1)
+    assert sum(w.devices for w in cluster.workloads.values() if w.hold and w.hold.earmark_for) == kept

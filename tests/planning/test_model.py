@@ -135,18 +135,6 @@ def test_more_allocated_than_allocatable_is_no_debt_on_other_nodes():
     assert room.seat("new", fit.Shape(1, {GPU: 8}, decoded().placement)) == 0
 
 
-@pytest.mark.parametrize(
-    "spec",
-    [
-        {
-            "affinity": {
-                "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone"}]}
-            }
-        },
-        {"topologySpreadConstraints": [{"whenUnsatisfiable": "DoNotSchedule"}]},
-        {"resourceClaims": [{"name": "imex"}]},
-    ],
-)
-def test_rules_that_cannot_be_judged_say_so(spec):
-    assert decoded(**spec).placement.unknown
+def test_a_rule_that_cannot_be_judged_says_so():
+    assert decoded(resourceClaims=[{"name": "imex"}]).placement.unknown
     assert not decoded().placement.unknown

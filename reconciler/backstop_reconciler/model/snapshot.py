@@ -29,5 +29,7 @@ class Snapshot:
     """Labels by name, of those that could be read."""
     doubted_fences: frozenset[str] = frozenset()
     """The nodes whose fence kube-scheduler may not have seen yet."""
+    leading_since: float = 0
+    """When this reconciler began to lead. A write that was due before then has not been tried."""
     memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
     """Results of long searches. The reconciler hands the same dict to each plan; it only saves time."""

@@ -49,6 +49,8 @@ class Recovery(Stored, frozen=True):
     """The job's namespace and name, if the record is kept in our state and not on the job."""
     evicts: float = 0
     """If it is requeued by the condition Evicted: when Kueue reserved the quota that this is to end."""
+    had_pods: int = 0
+    """How many pods it had then. Once it has fewer, Kueue has acted."""
     fell_back: bool = False
     """Kueue did not act on that condition, so this recovery goes on by deactivation."""
     takes_gpus: int = 0

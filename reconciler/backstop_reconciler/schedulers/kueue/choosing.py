@@ -10,6 +10,7 @@ from backstop_reconciler.model.routes import Route, Way
 from backstop_reconciler.recovery import affected, refusals, survival
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue import outlook
+from backstop_reconciler.schedulers.kueue.holds import hold_changes
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.routing.turns import is_recent
 from backstop_reconciler.schedulers.kueue.view import View
@@ -97,7 +98,8 @@ def _mover(view: View, workload: Workload, hit: AffectedJob | None) -> Recoverin
 def may_keep_room(view: View, workload: Workload) -> bool:
     limits = view.settings.recovery
     since = workload.recovery.since if workload.recovery and workload.in_recovery else view.now
-    return limits.holds and view.now - since < limits.keep_room_for
+    rests = (queue := view.queue_of(workload)) and hold_changes.earmarks_rest(view, queue)
+    return limits.holds and not rests and view.now - since < limits.keep_room_for
 
 
 def _may_park(view: View, workload: Workload) -> bool:

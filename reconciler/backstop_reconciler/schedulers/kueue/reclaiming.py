@@ -65,11 +65,11 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     going = _in_recovery(view)
     parked = [w for w in going if w.parked]
     held_up = {w.uid: closing.held_up(view, w) for w in going}
-    underway = [w for w in going if not w.parked and (not w.running or w.awaits_eviction) and not held_up[w.uid]]
+    underway = [w for w in going if not w.parked and _is_leaving(view, w) and not held_up[w.uid]]
     moving, survey, left_alone = choosing.choose(view, lost, hits, underway, breaker_open)
     notices += [*left_alone, *(notice for told in held_up.values() for notice in told)]
     notices += reporting.kept_waiting(view, survey, moving.keys())
-    kept = {} if halted else surplus.wanted(view, survey, moving, going)
+    kept = {} if halted else surplus.wanted(view, survey, moving, going, lost)
     trees = hold_changes.by_tree(view, survey.holds, survey.pools), hold_changes.by_tree(view, kept, (), SURPLUS)
 
     acting = {uid: job for uid, job in moving.items() if uid not in endings and (job.hit or not halted)}
@@ -92,6 +92,11 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     requeues = state.requeues if observes else _note_disposals(view, result, state)
     backoffs = hold_changes.backoffs_of(view, (changes for tree in trees for changes in tree.values()))
     return result, replace(state, requeues=requeues, evicted_holds=backoffs, unheld_since=unheld_since)
+
+
+def _is_leaving(view: View, workload: Workload) -> bool:
+    """It may have opted out since its record was written."""
+    return not workload.running or (workload.awaits_eviction and not survival.assess(view, workload).code)
 
 
 def _served(going: Iterable[Workload], moving: Mapping[str, RecoveringJob], survey: Outlook) -> set[str]:

@@ -90,8 +90,8 @@ def _stop(view: View, mover: RecoveringJob, outlook: Outlook, earmark: Workload 
     kept = route.verdict.usage if needs_earmark else route.keeps
     steps = list(_earmark(view, workload, kept, earmark))
     record = _record(view, mover, outlook, evicts)
-    if mover.hit:
-        steps += _marks(view, workload, mover.hit.cause)
+    if workload.has_quota:
+        steps += _marks(view, workload, record.recovery.cause)
     if record.recovery != workload.recovery:
         steps.append(record)
     if route.parks_now:
@@ -121,9 +121,17 @@ def _was_ignored(view: View, workload: Workload) -> bool:
     recovery = workload.recovery
     if not (recovery and workload.requeued and workload.has_quota and 0 < recovery.evicts == workload.reserved_at):
         return False
-    unheeded = workload.evicted_at is not None and any(pod.state == "live" for pod in view.pods_of[workload.uid])
-    overdue = view.now - recovery.phase_since > view.settings.recovery.deactivate_after
-    return overdue and (workload.awaits_eviction or unheeded)
+    limit = view.settings.recovery.deactivate_after
+    if workload.awaits_eviction:
+        return view.now - max(recovery.phase_since, view.snapshot.leading_since) > limit
+    # A large job's pods go slowly, since its controller's requests are rate limited.
+    unheeded = workload.evicted_at is not None and _untouched(view, workload) >= max(1, recovery.had_pods)
+    return unheeded and view.now - max(recovery.phase_since, workload.evicted_at or 0) > limit
+
+
+def _untouched(view: View, workload: Workload) -> int:
+    """How many of its pods no one has deleted."""
+    return sum(pod.state != "terminating" for pod in view.pods_of[workload.uid])
 
 
 def _wake(view: View, workload: Workload) -> Steps:
@@ -201,7 +209,7 @@ def _record(view: View, mover: RecoveringJob, outlook: Outlook, evicts: bool) ->
     route, recovery = outlook.routes[workload.uid], _opened(view, hit, outlook) if hit else workload.recovery
     assert recovery
     if hit and evicts:
-        recovery = machine.evict(recovery, workload.reserved_at, now)
+        recovery = replace(machine.evict(recovery, workload.reserved_at, now), had_pods=_untouched(view, workload))
     elif workload.active and not evicts:
         recovery = machine.stop_again(recovery, now)
     recovery = replace(recovery, takes_gpus=surplus.taken_gpus(view, workload, route))

@@ -7,12 +7,14 @@ Pending beside the gang's, and could split the node that was cleared. So that qu
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Workload
 from backstop_reconciler.model.routes import Route
-from backstop_reconciler.schedulers.kueue import choosing
+from backstop_reconciler.schedulers.kueue import choosing, outlook
 from backstop_reconciler.schedulers.kueue.holds import hold_places
 from backstop_reconciler.schedulers.kueue.holds.hold_places import Place
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
+from backstop_reconciler.schedulers.kueue.quota.ledger import Account
 from backstop_reconciler.schedulers.kueue.routing.turns import is_recent
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -28,13 +30,22 @@ def taken_gpus(view: View, workload: Workload, route: Route | None) -> int:
 
 
 def wanted(
-    view: View, survey: Outlook, moving: Mapping[str, RecoveringJob], going: Iterable[Workload]
+    view: View,
+    survey: Outlook,
+    moving: Mapping[str, RecoveringJob],
+    going: Iterable[Workload],
+    losses: Mapping[str, Loss],
 ) -> Counter[Place]:
     jobs = {w.uid: w for w in going if w.requeued and w.running} | {uid: job.workload for uid, job in moving.items()}
-    most: Counter[Place] = Counter()
-    for workload, amount in _claims(view, survey, jobs.values(), moving) if view.settings.recovery.holds else ():
+    most, homes = Counter[Place](), set[Account]()
+    if not view.settings.recovery.holds:
+        return most
+    unbound = any(view.index.workload_of.get(pod.uid) in jobs for pod in view.pods_on[""])
+    waiting = outlook.room(view, losses, outlook.leavers(view, moving)).waiting if unbound else ()
+    for workload, amount in _claims(view, survey, jobs.values(), moving, {uid for uid, _ in waiting}):
         if amount and (queue := view.queue_of(workload)) and survey.guarantors.of(workload):
             route = survey.routes.get(workload.uid)
+            homes.update(queue.path())
             for what in view.gpu_usage(route.verdict.usage if route and route.has_room else view.claim(workload)):
                 most[Place(queue.root, what)] += amount
     if not most:
@@ -50,14 +61,17 @@ def wanted(
             gets_quota = route.keeps_its_usage if route.has_room else route.gets_quota
             book.charge(queue, route.verdict.usage if gets_quota else route.keeps)
     free = Counter({place: min(amount, book.unused(*place)) for place, amount in most.items()})
-    return hold_places.place_surplus(view, book, +free, SURPLUS)
+    return hold_places.place_surplus(view, book, +free, homes, SURPLUS)
 
 
 def _claims(
-    view: View, survey: Outlook, jobs: Iterable[Workload], moving: Mapping[str, RecoveringJob]
+    view: View,
+    survey: Outlook,
+    jobs: Iterable[Workload],
+    moving: Mapping[str, RecoveringJob],
+    lacks_nodes: Collection[str],
 ) -> Iterator[tuple[Workload, int]]:
     """The most that is held for each job, so that a large cohort with quota to spare does not stand still."""
-    lacks_nodes: Collection[str] = {view.index.workload_of.get(pod.uid, "") for pod in view.pods_on[""]}
     for workload in jobs:
         route, own = survey.routes.get(workload.uid), sum(view.gpu_usage(view.claim(workload)).values())
         if route and route.has_room and not route.keeps_its_usage:
@@ -65,7 +79,7 @@ def _claims(
         elif route and not route.has_room:
             # Free quota that it cannot use lies in pieces too small for its pods. Those must not be filled again.
             yield workload, own if route.may_get_room and moving[workload.uid].may_keep_room else 0
+        elif not route and workload.uid in lacks_nodes and choosing.may_keep_room(view, workload):
+            yield workload, own
         elif (route and moving[workload.uid].hit) or is_recent(view, {}, workload, None):
             yield workload, taken_gpus(view, workload, route)
-        elif workload.uid in lacks_nodes and choosing.may_keep_room(view, workload):
-            yield workload, own

@@ -79,7 +79,7 @@ def changes(
     earmark_for: str = "",
 ) -> Changes:
     """For the holds with this `earmark_for`: by default, those of lost GPUs."""
-    backoffs = {q: b for q, b in view.snapshot.state.evicted_holds.items() if view.now < b.until + FORGIVEN_AFTER}
+    backoffs = _unforgiven(view)
     steps: list[Steps] = []
     existing: dict[tuple[str, FlavorResource], list[Workload]] = defaultdict(list)
     unsettled, delayed = set(), set()
@@ -91,9 +91,7 @@ def changes(
         if is_evicted(workload) or len(hold.usage) != 1:
             steps.append((Delete(workload.ref),))
             unsettled |= {what.flavor for what in hold.usage}
-            last = backoffs.get(hold.queue, Backoff(0, 0))
-            if last.until <= view.now:
-                backoffs[hold.queue] = Backoff(last.count + 1, round(view.now + min(1 << last.count, MAX_BACKOFF), 3))
+            _back_off(backoffs, hold.queue, view.now)
         else:
             existing[hold.queue, next(iter(hold.usage))].append(workload)
 
@@ -135,10 +133,30 @@ def _adjust(
         yield AddHold(free_name(view, "kept" if earmark_for else "hold", (queue.name, *what)), hold, queue, why)
 
 
+def _unforgiven(view: View) -> dict[str, Backoff]:
+    return {key: b for key, b in view.snapshot.state.evicted_holds.items() if view.now < b.until + FORGIVEN_AFTER}
+
+
+def _back_off(backoffs: dict[str, Backoff], key: str, now: float) -> None:
+    last = backoffs.get(key, Backoff(0, 0))
+    if last.until <= now:
+        backoffs[key] = Backoff(last.count + 1, round(now + min(1 << last.count, MAX_BACKOFF), 3))
+
+
 def backoffs_of(view: View, found: Iterable[Changes]) -> dict[str, Backoff]:
-    """Those that are not yet forgiven, with the later of each queue's."""
-    entries = [entry for changed in (changes(view, {}, (), ()), *found) for entry in changed.backoffs.items()]
-    return dict(sorted(entries, key=lambda entry: entry[1].until))
+    """Those to store. An earmark's has a key of its own, so that it delays no hold for lost GPUs."""
+    entries = [*_unforgiven(view).items(), *(entry for changed in found for entry in changed.backoffs.items())]
+    backoffs = dict(sorted(entries, key=lambda entry: entry[1].until))
+    for workload in view.holds:
+        if workload.hold and workload.hold.earmark_for and is_evicted(workload):
+            _back_off(backoffs, f"{workload.hold.queue}/earmark", view.now)
+    return backoffs
+
+
+def earmarks_rest(view: View, queue: Account) -> bool:
+    """Whether Kueue has just evicted an earmark in this queue. A new one could be evicted in turn, without end."""
+    backoff = view.snapshot.state.evicted_holds.get(f"{queue.name}/earmark")
+    return bool(backoff and view.now < backoff.until)
 
 
 def idle_queues(view: View, holding: bool) -> tuple[float | None, list[Steps]]:

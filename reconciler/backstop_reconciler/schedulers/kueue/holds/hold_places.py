@@ -1,9 +1,10 @@
 """How much quota to hold, and in which queues."""
 
+import functools
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -67,11 +68,22 @@ def place(
     return placer.placed
 
 
-def place_surplus(view: View, ledger: Ledger, amounts: Mapping[Place, int], earmark_for: str) -> Counter[Place]:
-    """Places free quota, given by the root of its tree. The ledger has all that will be admitted, holds too."""
+def place_surplus(
+    view: View, ledger: Ledger, amounts: Mapping[Place, int], homes: Collection[Account], earmark_for: str
+) -> Counter[Place]:
+    """Places free quota, given by the root of its tree. The ledger has all that will be admitted, holds too.
+
+    `homes` are the accounts of the recovering jobs. GPUs stand behind this quota, so another queue gives only what it
+    does not want, and nothing if a new job of its own could then preempt a running one.
+    """
+
+    def may_carry(account: Account, tier: Tier, root: Account) -> bool:
+        exposed = any(q.spec.policy.within_queue != "Never" and any(ledger.members(q)) for q in account.queues())
+        return account.root is root and (account in homes or (tier == Tier.IDLE and not exposed))
+
     placer = _Placer(view, ledger, (), (), earmark_for)
     for (root, what), amount in amounts.items():
-        placer.put(what, amount, None, root)
+        placer.put(what, amount, None, functools.partial(may_carry, root=root))
     return placer.placed
 
 
@@ -116,7 +128,10 @@ class _Placer:
         for workload in leaving:
             self._want(view.queue_of(workload), workload.demand, workload.returns)
         self.returning = [v for v in victims if v.guarantor and (ledger.lacks(v.workload) or not v.workload.has_quota)]
+        self.claimed = Counter[tuple[Account | None, FlavorResource]]()
+        self.homes: dict[tuple[Account | None, FlavorResource], list[Account]] = {}
         for victim in self.returning:
+            self.claimed.update({(victim.guarantor, what): amount for what, amount in victim.usage.items()})
             self.book.charge(victim.queue, victim.usage)
             self._want(victim.queue, victim.workload.demand, -1)
         self.existing = Counter[tuple[str, FlavorResource]]()
@@ -128,10 +143,16 @@ class _Placer:
         if queue:
             self.wanted.update({(queue, name): amount * times for name, amount in demand.items()})
 
-    def put(self, what: FlavorResource, amount: int, victim: Victim | None, root: Account | None = None) -> None:
+    def put(
+        self,
+        what: FlavorResource,
+        amount: int,
+        victim: Victim | None,
+        among: Callable[[Account, Tier], bool] = lambda account, tier: True,
+    ) -> None:
         for tier in Tier:
             # Holds that exist stay where they are, unless a better tier has room.
-            accounts = [a for a in self._accounts(what, tier, victim) if root in (None, a.root)] if amount else []
+            accounts = [a for a in self._accounts(what, tier, victim) if among(a, tier)] if amount else []
             for keep, account in itertools.product((True, False), accounts):
                 place = Place(account, what)
                 take = min(amount, self.existing[place.queue().name, what] - self.placed[place]) if keep else amount
@@ -157,10 +178,13 @@ class _Placer:
         )
 
     def _homes(self, what: FlavorResource, first: Victim | None) -> Iterator[Account]:
-        peers = [v for v in self.victims if (not first or v.queue.root is first.queue.root) and what in v.usage]
-        for victim in sorted(peers, key=lambda v: (v is not first, -v.workload.rank[0])):
-            if victim.guarantor and not victim.guarantor.spec.drains:
-                yield victim.guarantor
+        root = first.queue.root if first else None
+        if (root, what) not in self.homes:
+            peers = [v for v in self.victims if root in (None, v.queue.root) and what in v.usage]
+            peers.sort(key=lambda victim: victim.workload.priority)
+            self.homes[root, what] = list(dict.fromkeys(v.guarantor for v in peers if v.guarantor))
+        own = [first.guarantor] if first and first.guarantor and what in first.usage else []
+        return (account for account in (*own, *self.homes[root, what]) if not account.spec.drains)
 
     def _room(self, place: Place, tier: Tier, victim: Victim | None) -> int:
         account, what = place
@@ -168,8 +192,7 @@ class _Placer:
         unused = self.book.unused(account, what)
         if tier == Tier.OWN:
             # Only quota that was set aside for a victim. Taking that of one that runs again would make it a borrower.
-            claimed = sum(v.usage.get(what, 0) for v in self.returning if v.guarantor is account)
-            return min(owned, unused + claimed)
+            return min(owned, unused + self.claimed[account, what])
         # Kueue charges a queue's unlendable quota first, so a hold here would take that and not lendable quota.
         mine = set(victim.queue.path()) if victim and victim.guarantor else set()
         if any(self.book.unused_reserve(a, what) for a in account.path() if a not in mine):
