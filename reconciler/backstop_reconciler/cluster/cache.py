@@ -88,10 +88,11 @@ class Cache:
         """Watches a scheduler's kinds while they are served, so one that is absent needs no permissions."""
         watches: dict[str, list[asyncio.Task[None]]] = {}
         while True:
+            pause: float = DISCOVERY_SECONDS
             try:
                 served = discovery.schedulers(await discovery.groups(self._kube))
-            except ApiError:
-                served = self._served or {}
+            except ApiError as error:
+                served, pause = self._served or {}, max(pause, error.retry_after)
             else:
                 if served != self._served:
                     log.info("schedulers", **{name: why or "supported" for name, why in served.items()})
@@ -103,7 +104,7 @@ class Cache:
                         task.cancel()
                 elif name not in watches:
                     watches[name] = [self._tasks.create_task(mirror.run()) for mirror in mirrors]
-            await asyncio.sleep(DISCOVERY_SECONDS)
+            await asyncio.sleep(pause)
 
     @property
     def schedulers(self) -> dict[str, bool]:

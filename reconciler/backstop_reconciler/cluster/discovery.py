@@ -27,7 +27,7 @@ async def require_kubernetes(kube: Kube) -> None:
         except ApiError as error:
             if attempt % 30 == 0:
                 log.warning("waiting for the API server", cause=str(error))
-            await asyncio.sleep(1)
+            await asyncio.sleep(max(1, error.retry_after))
 
 
 def check_version(version: str) -> None:

@@ -1,4 +1,4 @@
-"""Turns a snapshot into a plan. It remembers nothing, so a new reconciler makes the same plan as the last."""
+"""Turns a snapshot into a plan. It depends on no earlier plan, so a new reconciler carries on where the last one stopped."""
 
 import dataclasses
 from collections.abc import Callable

@@ -21,7 +21,7 @@ from backstop_reconciler.model.actions import (
     job_events,
 )
 from backstop_reconciler.model.routes import Route, Way, intent
-from backstop_reconciler.model.stored import Recovery
+from backstop_reconciler.model.stored import MAX_NAMED_PODS, Recovery
 from backstop_reconciler.recovery import machine, refusals, survival
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue import closing, surplus
@@ -29,7 +29,7 @@ from backstop_reconciler.schedulers.kueue.holds import hold_changes
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.view import View
 
-MAX_REMEMBERED_PODS = 64
+MAX_REMEMBERED_PODS = MAX_NAMED_PODS
 TURN_SECONDS = 2
 """How long an eviction waits for that of another job in the same ClusterQueue."""
 
