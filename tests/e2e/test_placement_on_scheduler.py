@@ -16,6 +16,7 @@ from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue import decode as kueue
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import pod_spec
+from tests.placement import volumes
 from tests.placement.specs import HOST, REQUIRED, ZONE, bound, mounts, spread, term
 from tests.planning.build import raw
 
@@ -137,20 +138,20 @@ class Scheduler:
         last = Case(f"-after-{cases[0].name}")
         node, name = last.nodes[0], last.name
         node["spec"]["taints"] = []
-        volumes, claims = zip(*(case.storage for case in cases if case.storage), bound(name), strict=True)
-        for item in (*volumes, *(item for case in cases for item in case.nodes), node):
-            await self.create(item)
-        for claim in claims:
-            await self.create(claim)
-            await self._until(claim, lambda found: found["status"].get("phase") == "Bound")
-        probe = await self.create(pod(name, {}, last._spec(0, **mounts(name))))
-        await self._until(probe, lambda found: found["spec"].get("nodeName"))
+        stored = [case.storage for case in cases if case.storage]
+        await asyncio.gather(*map(self._bind, stored), *(self.create(item) for case in cases for item in case.nodes))
+        await self.create(node)
+        await self._bind(bound(name))
+        path = manifests.path_of(await self.create(pod(name, {}, last._spec(0, **mounts(name)))))
 
-    async def _until(self, item, is_bound):
-        async def check():
-            return is_bound(await self.world.kube.get(manifests.path_of(item)))
+        async def is_bound():
+            return (await self.world.kube.get(path))["spec"].get("nodeName")
 
-        await self.world.until(f"{item['kind']} {item['metadata']['name']} to be bound", check, 30)
+        await self.world.until("the scheduler to see the nodes and volumes", is_bound)
+
+    async def _bind(self, storage):
+        await volumes.bind(self.world, *storage)
+        self.made += map(manifests.path_of, storage)
 
     async def compare(self, case):
         """Offers the gang's pods one by one, until the scheduler refuses one."""
@@ -172,8 +173,8 @@ class Scheduler:
         return tally + Counter([outcome, *[f"wrong: {case.name}"] * (forecast == ("no" if node else "sure"))])
 
     async def clear(self):
-        while self.made:
-            await self.world.kube.request("DELETE", self.made.pop(), {"gracePeriodSeconds": 0})
+        made, self.made = self.made, []
+        await asyncio.gather(*(self.world.kube.request("DELETE", path, {"gracePeriodSeconds": 0}) for path in made))
 
 
 async def test_the_model_agrees_with_the_scheduler(world):

@@ -19,7 +19,7 @@ from backstop_sandbox.waiting import WaitError
 from tests.e2e.world import prioritised
 from tests.generated import judging, oracle, simulated
 from tests.generated.oracle import Job, State
-from tests.placement import specs
+from tests.placement import specs, volumes
 from tests.planning.build import snapshot_of, verdict
 
 PATIENCE = 90
@@ -81,12 +81,7 @@ class Run:
         claim = f"{order.name}-{uuid.uuid4().hex[:8]}"
         if order.rule.nodes:
             self.storage += (made := specs.bound(claim, *(f"gpu-{number}" for number in order.rule.nodes)))
-            await self.world.apply(*made)
-
-            async def is_bound():
-                return (await self.world.kube.get(manifests.path_of(made[1])))["status"].get("phase") == "Bound"
-
-            await self.world.until("its claim to be bound", is_bound)
+            await volumes.bind(self.world, *made)
         # A Pending pod may be bound to a node just as it fails, which costs a retry.
         item = job(order.name, order.team, order.pods, order.size, simulated.pod_fields(order, claim), backoffLimit=6)
         item["spec"]["template"]["metadata"] = {"labels": {"team": order.team}}

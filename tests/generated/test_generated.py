@@ -6,9 +6,9 @@ import pytest
 
 from tests.generated import judging, oracle, recipes, simulated
 from tests.generated.oracle import Job, State
-from tests.generated.recipes import Team
+from tests.generated.recipes import Rule, Team
 
-CLUSTERS, BATCH = 2000, 100
+CLUSTERS, WITH_RULES, BATCH = 2000, 100, 100
 
 
 @pytest.mark.parametrize("first", range(0, CLUSTERS, BATCH))
@@ -23,6 +23,15 @@ def test_the_gang_comes_back_wherever_the_oracle_finds_room(first):
 @pytest.mark.parametrize("seed", [2070, 2522, 5814, 6136, 6567, 6573, 6762, 7184, 8283, 9875, 11351])
 def test_two_gangs_that_are_hard_to_bring_back_together(seed):
     assert simulated.run(recipes.draw(seed)).keys() & set(judging.WRONG) == set()
+
+
+@pytest.mark.parametrize("first", range(0, WITH_RULES, BATCH))
+def test_also_with_placement_rules(first):
+    tallies = {seed: simulated.run(recipes.draw(seed, rules=True)) for seed in range(first, first + BATCH)}
+    assert {seed: tally for seed, tally in tallies.items() if tally.keys() & set(judging.WRONG)} == {}
+    total = sum(tallies.values(), Counter())
+    assert total["sure room: back"] > 60
+    assert total["no room: waits"] > 10
 
 
 def state(*jobs, lender=0, reclaim="Any"):
@@ -56,6 +65,32 @@ ANSWERS = {
 @pytest.mark.parametrize(("cluster", "sure", "possible"), ANSWERS.values(), ids=ANSWERS)
 def test_the_oracle(cluster, sure, possible):
     assert (oracle.cheapest(cluster, [GANG], True), oracle.cheapest(cluster, [GANG], False)) == (sure, possible)
+
+
+def zoned(*jobs):
+    """Nodes lost and n0 are in zone x, and n1 and n2 in zone y."""
+    return state(*jobs)._replace(healthy=("n0", "n1", "n2"), zones={"lost": "x", "n0": "x", "n1": "y", "n2": "y"})
+
+
+FULL = [borrower("b0", 8, "n0"), borrower("b1", 1, "n1"), borrower("b2", 2, "n2")]
+RULED = {
+    "apart by host": (Rule("apart"), 4, zoned(borrower("b1", 5, "n1"), borrower("b2", 6, "n2")), 5, 5),
+    "apart by zone": (Rule("apart", "zone"), 8, zoned(*FULL), 9, 9),
+    "near": (Rule("near", "zone"), 8, zoned(*FULL), 3, 3),
+    "near, and the first pod may go astray": (Rule("near", "zone"), 8, zoned(*FULL[1:]), None, 3),
+    "spread": (Rule("spread"), 4, zoned(*FULL), 0, 0),
+    "spread by zone": (Rule("spread", "zone"), 4, zoned(*FULL), 8, 8),
+    "shunning": (Rule("shun", "zone", "lend"), 1, zoned(*FULL), 3, 3),
+    "shunned": (Rule(), 8, zoned(FULL[0], FULL[1]._replace(rule=Rule("shun", "zone", "own"))), 1, 1),
+    "a volume on the lost node": (Rule("volume", nodes=(0,)), 1, zoned(*FULL), None, None),
+    "a volume that one more node can use": (Rule("volume", nodes=(0, 1)), 1, zoned(*FULL), 8, 8),
+}
+
+
+@pytest.mark.parametrize(("rule", "size", "cluster", "sure", "possible"), RULED.values(), ids=RULED)
+def test_the_oracle_with_rules(rule, size, cluster, sure, possible):
+    gangs = [GANG._replace(size=size, nodes=("lost", "lost"), rule=rule)]
+    assert (oracle.cheapest(cluster, gangs, True), oracle.cheapest(cluster, gangs, False)) == (sure, possible)
 
 
 @pytest.mark.parametrize(

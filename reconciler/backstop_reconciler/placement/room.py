@@ -97,6 +97,11 @@ class Room:
             for shape in shapes
         )
 
+    def is_choosy(self, shapes: Collection[Shape]) -> bool:
+        """Whether a rule or a volume keeps them from some nodes. A volume that any node can use does not."""
+        known = [] if self.is_plain(shapes) else self.resolve(shapes)
+        return not self.is_plain(known) or any(shape.placement.volumes for shape in known)
+
     def suitable(self, placement: Placement) -> Callable[[str], bool]:
         """Judges what no eviction can change. It sees volumes only in a shape that `resolve` gave."""
         placement = self._as_admitted(placement)
@@ -144,11 +149,9 @@ class Room:
         """As `seat_all`, but it changes nothing. With `surely`, they must fit whatever the scheduler chooses."""
         shapes = [shape for shape in shapes if shape.count]
         rooms = [room for room in (self, self._reversed) if room]
-        if not self.is_plain(shapes):
+        if self.is_choosy(shapes):
             shapes = self.resolve(shapes)
-            # A volume that any node can use leaves them plain.
-            if not self.is_plain(shapes) or any(shape.placement.volumes for shape in shapes):
-                return all(gangs.fits(room, shapes, surely) for room in (self.outcomes() if surely else rooms))
+            return all(gangs.fits(room, shapes, surely) for room in (self.outcomes() if surely else rooms))
         if len(shapes) == 1:
             return all(sum(room._allot(shapes[0], None, False, None).values()) == shapes[0].count for room in rooms)
         return self.fork().seat_all(NOBODY, shapes)

@@ -62,7 +62,7 @@ class Judge:
         age = workload.created if queue.spec.policy.within_queue == "LowerOrNewerEqualPriority" else 0
         sets = ((p.count, p.min_count, p.placement, *p.requests.items(), *p.charge.items()) for p in workload.pod_sets)
         # Such rules depend on the job's own labels, namespace and pods.
-        alone = self._open and not self._open.is_plain(fit.admitted_gang(workload, {}))
+        alone = self._open and not self._open.is_plain(fit.gang(workload, [{}] * len(workload.pod_sets), {}))
         key = queue, workload.priority, age, alone and workload.uid, *sets
         if key not in self._alike:
             self._alike[key] = self._decide(workload, queue)
