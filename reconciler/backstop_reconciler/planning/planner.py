@@ -1,4 +1,4 @@
-"""Turns a snapshot into a plan. It depends on no earlier plan, so a new reconciler carries on where the last one stopped."""
+"""Turns a snapshot into a plan. It needs no earlier plan, so a new reconciler carries on where the last stopped."""
 
 import dataclasses
 from collections.abc import Callable
