@@ -23,7 +23,6 @@ from tests.placement import specs, volumes
 from tests.planning.build import snapshot_of, verdict
 
 PATIENCE = 90
-RACED = "after the backlog got in first, "
 
 
 class Run:
@@ -153,7 +152,7 @@ class Run:
 
 
 async def run(world, recipe):
-    """As `simulated.run`. A breach is counted apart if the backlog got quota before the gang did."""
+    """As `simulated.run`."""
     real, tally = Run(world, recipe), Counter()
     watching = asyncio.create_task(real.mirror.run())
     try:
@@ -163,7 +162,7 @@ async def run(world, recipe):
             found = judging.judge(incident)
             if found.keys() & set(judging.WRONG):
                 print(f"seed {recipe.seed}: {incident}\n{await world.describe()}")
-            tally += {RACED * (raced and key in judging.WRONG) + key: count for key, count in found.items()}
+            tally += found
             tally["incidents in which the backlog got quota before a gang"] += raced
             if any(world.recovery(name).get("phase", "done") != "done" for name in real.orders):
                 break

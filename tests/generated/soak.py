@@ -20,7 +20,7 @@ def report(title, tallies):
     total = sum(tallies.values(), Counter())
     print(f"\n{title}: {len(tallies)} clusters")
     for key, count in sorted(total.items()):
-        seeds = [seed for seed, tally in tallies.items() if key in tally and key.endswith(judging.WRONG)]
+        seeds = [seed for seed, tally in tallies.items() if key in tally and key in judging.WRONG]
         print(f"{count:7}  {key}" + (f" (seeds {seeds[:20]})" if seeds else ""), flush=True)
     return any(total[key] for key in judging.WRONG)
 

@@ -25,6 +25,11 @@ def test_two_gangs_that_are_hard_to_bring_back_together(seed):
     assert simulated.run(recipes.draw(seed)).keys() & set(judging.WRONG) == set()
 
 
+@pytest.mark.parametrize("seed", [834, 956])
+def test_two_gangs_whose_rules_make_it_matter_which_nodes_each_gets(seed):
+    assert simulated.run(recipes.draw(seed, rules=True)).keys() & set(judging.WRONG) == set()
+
+
 @pytest.mark.parametrize("first", range(0, WITH_RULES, BATCH))
 def test_also_with_placement_rules(first):
     tallies = {seed: simulated.run(recipes.draw(seed, rules=True)) for seed in range(first, first + BATCH)}

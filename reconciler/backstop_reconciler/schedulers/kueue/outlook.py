@@ -259,5 +259,5 @@ def _survey(
         for job in (job for job in ordered if job.workload.uid not in routes):
             routes[job.workload.uid] = router.route(job.workload, False, frozenset() if job.was_broken else settled)
         old = {uid for uid, job in movers.items() if not is_recent(view, losses, job.workload, job.hit)}
-        routes = taking_turns(view, routes, open_room, guarantors, old)
+        routes = taking_turns(view, routes, open_room, guarantors, old - parking.keys())
     return Outlook(pools, holds, routes, guarantors, staying)

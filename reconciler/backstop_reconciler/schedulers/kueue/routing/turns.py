@@ -20,6 +20,8 @@ class _Kind(NamedTuple):
     reclaim: str
     preempts_in_own_queue: bool
     """Kueue would sooner let such a job borrow the quota that another has just given up."""
+    choosy: str
+    """Its UID, if placement rules make it matter which nodes it gets."""
 
 
 def pod_gpus(view: View, workload: Workload) -> int:
@@ -30,7 +32,7 @@ def pod_gpus(view: View, workload: Workload) -> int:
 def is_recent(view: View, losses: Mapping[str, Loss], workload: Workload, hit: AffectedJob | None) -> bool:
     """Whether other jobs should still wait for it. One that is slow to be stopped or placed must not block them."""
     if workload.recovery and workload.in_recovery:
-        since = workload.recovery.since
+        since = max(workload.recovery.since, workload.recovery.parking_since)
     else:
         since = max((losses[node].since for node in (hit.nodes if hit else ()) if node in losses), default=0)
     return view.now - since <= view.settings.recovery.eviction_timeout
@@ -49,7 +51,10 @@ def taking_turns(
     def kind(workload: Workload, queue: Account) -> _Kind:
         route = routes.get(workload.uid)
         at_home = bool(route and route.preempts and any(w.queue == queue.name for w in route.verdict.victims))
-        return _Kind(pod_gpus(view, workload), bool(guarantors.of(workload)), queue.spec.policy.reclaim, at_home)
+        choosy = workload.uid if room.is_choosy(fit.gang(workload, [{}] * len(workload.pod_sets), {})) else ""
+        return _Kind(
+            pod_gpus(view, workload), bool(guarantors.of(workload)), queue.spec.policy.reclaim, at_home, choosy
+        )
 
     stuck = {uid for uid, _ in room.waiting}
     landing = (w for w in view.unusual if w.requeued and w.running and w.uid not in routes and w.uid not in stuck)
@@ -73,7 +78,7 @@ def taking_turns(
                 moving.setdefault(queue.root, None)
         elif (ahead := moving[queue.root]) not in (None, mine := kind(workload, queue)):
             # Pods that are no smaller than its own leave as much room as they take, wherever they land.
-            early = bool(ahead and ahead.pod_gpus >= mine.pod_gpus)
+            early = bool(ahead and ahead.pod_gpus >= mine.pod_gpus and not (ahead.choosy or mine.choosy))
             keeps = mine.guaranteed and queue.root not in preempting and (early or not route.verdict.victims)
             found[uid] = dataclasses.replace(
                 route, yields=True, parks_early=early, keeps=route.verdict.usage if keeps else {}
