@@ -139,12 +139,14 @@ def on_poll(health: Health, poll: Poll, now: float, settings: Detection) -> Heal
 
 def on_grants(health: Health, granted: Collection[str] | None) -> Health:
     """None grants everything, for an agent that has no reconciler."""
-    return health.with_record(
-        faults=tuple(
-            replace(fault, needs_grant=False) if granted is None or fault.id in granted else fault
-            for fault in health.faults
-        )
-    )
+
+    def told(fault: Fault) -> Fault:
+        if granted is None:
+            return replace(fault, needs_grant=False)
+        waits = fault.needs_grant and fault.id not in granted
+        return replace(fault, needs_grant=waits, tainted=fault.taint_id in granted)
+
+    return health.with_record(faults=tuple(map(told, health.faults)))
 
 
 def on_pods(health: Health, allocation: Allocation | None, now: float, settings: Settings) -> Health:
@@ -156,7 +158,8 @@ def on_pods(health: Health, allocation: Allocation | None, now: float, settings:
         confined = all(f.kind == "gpu" and not f.fabric and f.reason != REBOOT_REQUIRED for f in fencing)
         lifted = settings.fence == "device" and bool(fencing) and confined
         devices = {fault.device for fault in fencing}
-        health = health.with_record(withheld=lifted and holders.withheld(devices, allocation, gpus, settings))
+        kept_out = all(fault.tainted for fault in fencing) or holders.withheld(devices, allocation, gpus, settings)
+        health = health.with_record(withheld=lifted and kept_out)
     if not health.history.fresh(now, settings):
         return health
     named = dict(health.record.holders)

@@ -13,6 +13,7 @@ MAX_NODES = 64
 
 app = typer.Typer(help="Real Kubernetes and Kueue on this machine, with simulated GPUs.", no_args_is_help=True)
 Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The sandbox's folder: kubeconfig and logs.")]
+Dra = Annotated[bool, typer.Option("--dra", help="Offer the GPUs through DRA, in place of the device plugin.")]
 NodeName = Annotated[str, typer.Argument(metavar="NODE")]
 
 
@@ -32,6 +33,7 @@ def up(
     ] = None,
     kueue_config: Annotated[Path | None, typer.Option(metavar="FILE", help="A Kueue Configuration.")] = None,
     kueue_version: Annotated[str | None, typer.Option(metavar="VERSION", help="0.19.2 (default) or 0.17.8.")] = None,
+    dra: Dra = False,
 ) -> None:
     """Start a sandbox, and run it until SIGINT or SIGTERM. DIR/kubeconfig appears when all is ready."""
     require_extra()
@@ -49,7 +51,7 @@ def up(
         print(f"  export KUBECONFIG={folder.absolute() / 'kubeconfig'} PATH={installed.bin}:$PATH", flush=True)
 
     version = kueue_version.removeprefix("v") if kueue_version else tools.KUEUE_VERSIONS[0]
-    run_until_signal(control.serve(folder, nodes, config, kueue, kueue_crds, overrides[0], ready, version))
+    run_until_signal(control.serve(folder, nodes, config, kueue, kueue_crds, overrides[0], ready, version, dra))
 
 
 @app.command()

@@ -45,6 +45,8 @@ class Fault(Stored, frozen=True):
     """`awaited`: NVML has shown the damage, so NVML can also show the repair."""
     source: str = ""
     """The source whose polls can end it, if that is not the usual one for its kind."""
+    tainted: bool = False
+    """The reconciler has said that a DeviceTaintRule keeps new pods off this GPU."""
 
     @property
     def ended_by(self) -> str:
@@ -59,6 +61,11 @@ class Fault(Stored, frozen=True):
     @property
     def id(self) -> str:
         return f"{self.device}/{self.reason}@{self.since:.3f}"
+
+    @property
+    def taint_id(self) -> str:
+        """The reconciler says so by sending this among its grants."""
+        return f"{self.id}/tainted"
 
     @property
     def wants_fence(self) -> bool:

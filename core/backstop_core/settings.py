@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
-from backstop_core import text
+from backstop_core import names, text
 from backstop_core.faults import Severity
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
@@ -107,6 +107,16 @@ class Recovery(Section):
     stranded_for: Duration = Field(
         default=5, description="How long an admitted job's pod must be unschedulable before the job is moved."
     )
+    replace_pods: StrictBool = Field(
+        default=True,
+        description="Replace only a job's broken pods where its kind, its spec or its annotation allows that. "
+        "On Volcano, also restart a gang in two steps.",
+    )
+    replace_within: Interval = Field(
+        default=120,
+        description="Deadline for a new pod to get a node, counted from the end of the old one's grace period. Then "
+        "the job is requeued. Keep it below Kueue's `waitForPodsReady.recoveryTimeout`.",
+    )
     requeue_by: Literal["eviction", "deactivation"] = Field(
         default="eviction",
         description="`eviction` sets the condition `Evicted` with the reason `NodeFailures`, which leaves the backlog "
@@ -173,7 +183,9 @@ class Settings(Section):
         description="The resources that count as GPUs. Globs work.",
     )
     fence: Literal["node", "device"] = Field(
-        default="node", description="`device` lifts the taint while the device plugin withholds the bad GPU."
+        default="node",
+        description="`device` lifts the taint while the device plugin withholds the bad GPU, or under DRA while a "
+        "DeviceTaintRule of ours does.",
     )
     detection: Detection = Field(default_factory=Detection)
     recovery: Recovery = Field(default_factory=Recovery)
@@ -182,7 +194,7 @@ class Settings(Section):
     volcano: Volcano = Field(default_factory=Volcano)
 
     def is_accelerator(self, resource: str) -> bool:
-        return matches(resource, self.accelerators)
+        return matches(resource, self.accelerators) or resource == names.DRA_GPU
 
 
 @functools.lru_cache(maxsize=4096)

@@ -32,9 +32,11 @@ spec:
     - name: reconciler
       expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
   validations:
-    - message: the reconciler may delete only the pods of a PodGroup
+    - message: the reconciler may delete only the pods of a PodGroup, and its probe pod
       reason: Forbidden
-      expression: "'scheduling.k8s.io/group-name' in oldObject.metadata.?annotations.orValue({})"
+      expression: >-
+        'scheduling.k8s.io/group-name' in oldObject.metadata.?annotations.orValue({}) ||
+        (request.namespace == 'gpu-backstop' && request.name == 'gpu-backstop-probe')
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

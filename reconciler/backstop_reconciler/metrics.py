@@ -38,9 +38,9 @@ class ReconcilerMetrics(Metrics):
         )
         self._evictions = counter(
             "evictions_total",
-            "Jobs requeued for a failure, parked, or (as forecast) preempted by Kueue for a recovery.",
+            "Jobs requeued for a failure, given a new pod, parked, or (as forecast) preempted for a recovery.",
             "cause",
-            *("failure", "parked", "preempted"),
+            *("failure", "replaced", "parked", "preempted"),
         )
         self._outcomes = counter(
             "recoveries_total", "Recoveries and parkings that ended.", "outcome", "Recovered", "RecoveryTimedOut"
@@ -116,4 +116,4 @@ class ReconcilerMetrics(Metrics):
             if new.outcome == "Recovered":
                 self._recovery.labels("total").observe(new.phase_since - new.since)
         elif evicts:
-            self._evictions.labels("parked" if new.is_parked else "failure").inc()
+            self._evictions.labels("parked" if new.is_parked else "replaced" if new.replaces else "failure").inc()

@@ -23,12 +23,13 @@ async def serve(
     kueue_config: Json,
     ready: Callable[[tools.Tools], None],
     kueue_version: str = tools.KUEUE_VERSIONS[0],
+    dra: bool = False,
 ) -> None:
     """Runs until cancelled, or until one of its processes dies."""
     with _claim(folder):
         installed = await tools.install(kueue, kueue_components, kueue_version)
         text = documents.read_text(settings) if settings else ""
-        async with sandbox.running(installed, folder / "logs", text, kueue_config) as box:
+        async with sandbox.running(installed, folder / "logs", text, kueue_config, with_dra=dra) as box:
             await box.add_machines({f"gpu-{index}": 8 for index in range(nodes)})
             socket = box.plane.folder / "control.sock"
             async with await asyncio.start_unix_server(lambda r, w: _answer(box, r, w), socket):

@@ -24,7 +24,9 @@ def child_env(**extra: str) -> dict[str, str]:
 
 
 class ControlPlane:
-    def __init__(self, tools: Tools, processes: ProcessGroup, folder: Path) -> None:
+    def __init__(self, tools: Tools, processes: ProcessGroup, folder: Path, dra: bool = False) -> None:
+        self.dra = dra
+        """Its nodes offer their GPUs through DRA, and DeviceTaintRules are served."""
         self.tools, self.processes, self.folder = tools, processes, folder
         self.keys = folder / "keys"
         pki.write_keys(self.keys)
@@ -115,6 +117,7 @@ class ControlPlane:
             f"--service-account-signing-key-file={key}",
             f"--service-account-issuer={self.server}",
             "--service-cluster-ip-range=10.96.0.0/24",
+            f"--runtime-config=resource.k8s.io/v1alpha3={str(self.dra).lower()}",
         )
         await self.until("the API server", lambda: kube.request("GET", "/readyz"))
 
@@ -132,4 +135,6 @@ class ControlPlane:
             raise BackstopError(f"{name} stopped. The end of its log:\n{self.processes.tail(name)}")
 
     async def _run(self, program: str, *flags: str) -> None:
+        if self.dra and program != "etcd":
+            flags += ("--feature-gates=DRADeviceTaints=true",)
         await self.processes.start(program, [self.tools.bin / program, *flags], child_env())

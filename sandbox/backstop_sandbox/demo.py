@@ -26,14 +26,14 @@ class DemoError(Exception):
     pass
 
 
-async def run(console: Console | None = None) -> None:
+async def run(console: Console | None = None, dra: bool = False) -> None:
     console = console or Console(highlight=False, soft_wrap=True)
     installed = await tools.install()
     folder = Path(tempfile.mkdtemp(prefix="gpu-backstop-demo-"))
     console.print("Starting real Kubernetes and real Kueue, with 4 simulated nodes of 8 GPUs...")
     keep_logs = False
     try:
-        async with sandbox.running(installed, folder, SETTINGS) as box, observing(box) as seen:
+        async with sandbox.running(installed, folder, SETTINGS, with_dra=dra) as box, observing(box) as seen:
             await box.add_machines({f"gpu-{index}": 8 for index in range(4)})
             await _Story(console, seen).tell()
     except waiting.WaitError as error:
@@ -85,11 +85,13 @@ class _Story:
         self._console.print(f"\nRecovered in {took:.2f} s, with no Job retry spent.", style="bold")
 
     async def _fill(self) -> None:
-        queues = [*objects.queue("guaranteed", 32), *objects.queue("opportunistic", 0, reclaim="Never")]
+        queue = objects.dra_queue if self._box.plane.dra else objects.queue
+        job = objects.dra_job if self._box.plane.dra else objects.job
+        queues = [*queue("guaranteed", 32), *queue("opportunistic", 0, reclaim="Never")]
         await manifests.apply(self._box.kube, objects.flavor(), *queues)
         for name in JOBS:
-            job = objects.job(name, "guaranteed", pods=2) if name == GANG else objects.job(name, "opportunistic")
-            await manifests.apply(self._box.kube, job)
+            item = job(name, "guaranteed", pods=2) if name == GANG else job(name, "opportunistic")
+            await manifests.apply(self._box.kube, item)
         await self._seen.until("the jobs to start", lambda: len(self._seen.pods()) == 4)
 
     def _begin(self, text: str) -> None:

@@ -1,9 +1,10 @@
-"""A stand-in for the kubelet and device plugin of one node. Its pods hold devices and run nothing."""
+"""A stand-in for the kubelet of one node, with its device plugin or DRA driver. Its pods run nothing."""
 
 import asyncio
 import collections
+import json
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from backstop_core import quantity
@@ -11,6 +12,7 @@ from backstop_core.kube import STRATEGIC, ApiError, Json, Kube
 from backstop_core.text import timestamp
 from backstop_proto import podresources_pb2 as pb
 from backstop_sandbox import manifests, pod_resources
+from backstop_sandbox.dra import Driver
 from backstop_sandbox.hardware import Hardware
 
 GPU = "nvidia.com/gpu"
@@ -24,9 +26,10 @@ def pod_path(pod: Json) -> str:
 
 
 class Kubelet:
-    def __init__(self, kube: Kube, name: str, hardware: Hardware) -> None:
+    def __init__(self, kube: Kube, name: str, hardware: Hardware, dra: bool = False) -> None:
         self._kube, self.name, self.hardware = kube, name, hardware
-        self.devices = {GPU: hardware.uuids, RDMA: [str(slot) for slot in range(64)]}
+        self.devices = {**({} if dra else {GPU: hardware.uuids}), RDMA: [str(slot) for slot in range(64)]}
+        self._driver = Driver(kube, name, hardware) if dra else None
         self.extra_resources: dict[str, str] = {}
         self.ready = True
         self.running: dict[str, tuple[Json, dict[str, list[str]]]] = {}
@@ -44,17 +47,22 @@ class Kubelet:
     def pod_resources(self) -> list[pb.PodResources]:
         return [
             pb.PodResources(
-                name=pod["metadata"]["name"],
-                namespace=pod["metadata"]["namespace"],
-                containers=[pb.ContainerResources(devices=pod_resources.devices(held))],
+                name=pod["metadata"]["name"], namespace=pod["metadata"]["namespace"], containers=[self._container(held)]
             )
             for pod, held in self.running.values()
         ]
 
+    def _container(self, held: dict[str, list[str]]) -> pb.ContainerResources:
+        from_plugins = pod_resources.devices({name: ids for name, ids in held.items() if name in self.devices})
+        claimed = self._driver.reported(held[GPU]) if self._driver and GPU in held else []
+        return pb.ContainerResources(devices=from_plugins, dynamic_resources=claimed)
+
     async def register(self) -> None:
         labels = {"pool": "gpu", "kubernetes.io/hostname": self.name, "kubernetes.io/os": "linux"}
         node = {"metadata": {"name": self.name, "labels": labels}, "status": self._status()}
-        await self._kube.request("POST", "/api/v1/nodes", node)
+        made = json.loads(await self._kube.request("POST", "/api/v1/nodes", node))
+        if self._driver:
+            await self._driver.publish(made["metadata"]["uid"])
         await self.renew_lease()
 
     async def publish(self) -> None:
@@ -97,7 +105,12 @@ class Kubelet:
                 self._spawn(self._stop(pod))
         elif not ended and uid not in self._started:
             self._started.add(uid)
-            self._spawn(self._set_status(pod, self._admit(pod)))
+            self._spawn(self._prepare(pod, self._driver) if self._driver else self._set_status(pod, self._admit(pod)))
+
+    async def _prepare(self, pod: Json, driver: Driver) -> None:
+        uuids, uid = await driver.allocated(pod), pod["metadata"]["uid"]
+        if uuids is not None and uid in self._started - self._stopping:
+            await self._set_status(pod, self._admit(pod, uuids))
 
     def forget(self, pod: Json) -> None:
         uid = pod["metadata"]["uid"]
@@ -111,11 +124,11 @@ class Kubelet:
         state = {"terminated": {"exitCode": exit_code, "finishedAt": timestamp(time.time())}}
         await self._set_status(pod, _status(pod, "Failed" if exit_code else "Succeeded", state))
 
-    def _admit(self, pod: Json) -> Json:
+    def _admit(self, pod: Json, claimed: Sequence[str] = ()) -> Json:
         wanted: collections.Counter[str] = collections.Counter()
         for container in pod["spec"]["containers"]:
             wanted.update(quantity.parse_all(container.get("resources", {}).get("limits", {})))
-        held = {}
+        held = {GPU: list(claimed)}
         for resource, offered in self.offered().items():
             taken = {id_ for _, devices in self.running.values() for id_ in devices.get(resource, ())}
             held[resource] = [id_ for id_ in offered if id_ not in taken][: wanted[resource]]

@@ -3,7 +3,7 @@
 import json
 
 from backstop_core.kube import Json, Kube
-from backstop_sandbox import manifests
+from backstop_sandbox import dra, manifests
 from backstop_sandbox.control_plane import ControlPlane, child_env
 from backstop_sandbox.ports import free_port, listens
 
@@ -35,6 +35,8 @@ class KueueManager:
 
     async def start(self, overrides: Json) -> None:
         """Starts or restarts Kueue with these parts of a Configuration, less those that bind ports."""
+        if self._plane.dra:
+            overrides = self._with_dra(overrides)
         config = {
             "apiVersion": "config.kueue.x-k8s.io/v1beta2",
             "kind": "Configuration",
@@ -58,6 +60,11 @@ class KueueManager:
         await self._plane.until("Kueue's webhooks", lambda: listens(self._port))
         await self._register_webhooks(config["integrations"].get("frameworks", []))
         await self._plane.until("Kueue's controllers", self._reconciles)
+
+    def _with_dra(self, overrides: Json) -> Json:
+        """Kueue refuses a gate that it does not know, and 0.18 dropped the one that DRA needed before."""
+        gates = {"DynamicResourceAllocation": True} if "kueue-0.17" in str(self._plane.tools.kueue) else {}
+        return {**dra.KUEUE_CONFIG, **overrides, "featureGates": gates | overrides.get("featureGates", {})}
 
     async def _reconciles(self) -> bool:
         """Kueue is at work once it has put its finalizer on a new flavor."""

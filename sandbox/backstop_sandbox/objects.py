@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from backstop_core.kube import Json
+from backstop_sandbox import dra
 from backstop_sandbox.kubelet import GPU
 from backstop_sandbox.manifests import KUEUE
 
@@ -44,6 +45,14 @@ def queue(
         kueue_object("ClusterQueue", name, defaults | spec),
         kueue_object("LocalQueue", name, {"clusterQueue": name}, NAMESPACE),
     ]
+
+
+def dra_queue(name: str, gpus: Quota, cpu: Quota = 256, **spec: Any) -> list[Json]:
+    return queue(name, 0, resourceGroups=[group({"cpu": cpu, dra.QUOTA: gpus})], **spec)
+
+
+def dra_job(name: str, queue: str, pods: int = 1, gpus: int = 8, **spec: Any) -> Json:
+    return job(name, queue, pods, 0, dra.claiming(gpus), **spec)
 
 
 def cohort(name: str, gpus: Quota = 0, cpu: Quota = 0, **spec: Any) -> Json:

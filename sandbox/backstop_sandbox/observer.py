@@ -21,7 +21,8 @@ def condition(item: Json, kind: str) -> Json | None:
 def job_name(item: Json) -> str:
     """Of a pod or a Workload."""
     meta = item["metadata"]
-    return str((meta.get("ownerReferences") or [meta])[0]["name"])
+    owners = sorted(meta.get("ownerReferences", ()), key=lambda owner: owner["kind"] == "Pod")
+    return str((owners or [meta])[0]["name"])
 
 
 class Observer:
@@ -54,7 +55,9 @@ class Observer:
         }
 
     def workload(self, job: str) -> Json | None:
-        return next((item for item in self.workloads.items.values() if job_name(item) == job), None)
+        """Of an elastic job's several, the one that is not finished."""
+        found = (item for item in self.workloads.items.values() if job_name(item) == job)
+        return min(found, key=lambda item: bool(condition(item, "Finished")), default=None)
 
     def holds(self) -> list[Json]:
         return [w for w in self.workloads.items.values() if names.HOLD_LABEL in w["metadata"].get("labels", {})]

@@ -20,7 +20,7 @@ from backstop_core import names
 from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Json, Kube
 from backstop_core.mirror import Mirror
-from backstop_sandbox import manifests
+from backstop_sandbox import dra, manifests
 from backstop_sandbox.control_plane import ControlPlane, child_env
 from backstop_sandbox.hardware import Hardware
 from backstop_sandbox.kubelet import Kubelet
@@ -94,7 +94,7 @@ class Sandbox:
         """Adds a node for each name, and returns when all can take pods and their agents have looked."""
         for name, count in gpus.items():
             hardware = Hardware(self.plane.folder / name, name, count, nics)
-            kubelet = Kubelet(self.kube, name, hardware)
+            kubelet = Kubelet(self.kube, name, hardware, self.plane.dra)
             server = PodResourcesServer(kubelet.pod_resources, kubelet.offered)
             self.machines[name] = Machine(hardware, kubelet, await server.start(hardware.folder / "kubelet.sock"))
             await kubelet.register()
@@ -209,6 +209,7 @@ async def running(
     kueue_config: Json | None = None,
     install: Callable[[Sandbox], Awaitable[None]] = Sandbox.apply_shipped,
     kueue: bool = True,
+    with_dra: bool = False,
 ) -> AsyncIterator[Sandbox]:
     """A sandbox with no nodes yet. Leaving it stops every process and removes its data."""
     # Memory is fastest for etcd, and a short path keeps Unix sockets within their limit.
@@ -216,7 +217,7 @@ async def running(
     async with contextlib.AsyncExitStack() as stack:
         scratch = tempfile.TemporaryDirectory(prefix="gpu-backstop-", dir="/dev/shm" if roomy else "/tmp")
         folder = Path(stack.enter_context(scratch))
-        plane = ControlPlane(tools, await stack.enter_async_context(ProcessGroup(logs)), folder)
+        plane = ControlPlane(tools, await stack.enter_async_context(ProcessGroup(logs)), folder, with_dra)
         own_log = stack.enter_context((logs / "sandbox.log").open("a"))
         stack.callback(structlog.configure, **structlog.get_config())
         structlog.configure(logger_factory=structlog.WriteLoggerFactory(own_log))
@@ -227,6 +228,8 @@ async def running(
         for work in (box.pods.run(), box.volumes.mirror.run(), box.renew_leases()):
             stack.callback(asyncio.create_task(work).cancel)
         await install(box)
+        if with_dra:
+            await manifests.apply(kube, dra.DEVICE_CLASS, *map(dra.template, range(1, 9)))
         await box.configure(settings)
         # The reconciler starts first, as it may in a cluster, and picks Kueue up when it comes.
         await box.start_reconciler()

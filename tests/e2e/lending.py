@@ -8,9 +8,12 @@ from tests.e2e.world import World, helm_install
 
 
 @contextlib.asynccontextmanager
-async def new_world(installed, folder, kind=World, settings=None, install=helm_install, kueue=True):
+async def new_world(installed, folder, kind=World, settings=None, install=helm_install, kueue=True, dra=False):
     text = World.settings_text(settings or {})
-    async with sandbox.running(installed, folder, text, install=install, kueue=kueue) as box, observing(box) as seen:
+    async with (
+        sandbox.running(installed, folder, text, install=install, kueue=kueue, with_dra=dra) as box,
+        observing(box) as seen,
+    ):
         yield kind(box, seen, folder)
 
 

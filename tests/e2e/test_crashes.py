@@ -7,6 +7,7 @@ import pytest
 
 from backstop_sandbox.objects import cohort, job, queue
 from backstop_sandbox.proxy import proxying
+from tests.e2e.test_job_kinds import replicated
 from tests.e2e.world import prioritised
 
 BORROWING = queue("besteffort", 0, reclaim="Never")
@@ -95,6 +96,27 @@ async def test_killed_after_each_write_of_a_recovery_with_parking_in_turn(world,
     assert ({("PATCH", True, True), ("DELETE", True, False)} <= kinds) == (path == "Deactivated")
     assert len(executioner.deaths) >= (11 if path == "Deactivated" else 7)
     assert {why for name, why in world.seen.evictions if name == "gang"} == {path}
+
+
+async def test_killed_after_each_write_of_a_replacement_in_turn(world, executioner):
+    await world.start(*queue("standard", 32), *BORROWING, settings={"recovery": {"maxRequeuesPerHour": 99}})
+    await world.apply(replicated("StatefulSet", "gang"))
+    await world.runs("gang", 2)
+    await world.run(*(prioritised(job(f"b{i}", "besteffort"), i) for i in (1, 2)))
+    await world.apply(job("waiting", "besteffort"))
+    for turn in itertools.count(1):
+        await world.until("full nodes", lambda: len(world.seen.pods()) == 4)
+        if turn == 2:
+            executioner.deaths.clear()
+        executioner.allowed, before = max(1, turn - 1), world.uids("gang")
+        await recovers(world)
+        assert len(world.uids("gang") & before) == 1
+        if len(executioner.deaths) < turn - 1:
+            break
+
+    assert any(death.endswith("/eviction") for death in executioner.deaths)
+    assert len(executioner.deaths) >= 7
+    assert len(world.evicted()) == turn
 
 
 async def test_killed_after_every_write_of_one_recovery_through_a_cohort(world, executioner):

@@ -6,7 +6,7 @@ from backstop_core import names
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import QUEUE_LABEL, job, pod_spec, queue
 from backstop_sandbox.observer import condition
-from tests.e2e.world import on, prioritised
+from tests.e2e.world import on, prioritised, restarting
 
 QUEUES = [*queue("standard", 32), *queue("besteffort", 0, reclaim="Never")]
 IGNORE_DISRUPTION = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
@@ -46,6 +46,7 @@ def indexed(name):
 KINDS = {
     "Indexed Job": indexed("app"),
     "StatefulSet": replicated("StatefulSet", "app"),
+    "StatefulSet that restarts whole": restarting(replicated("StatefulSet", "app"), "job"),
     "Deployment": replicated("Deployment", "app"),
 }
 
@@ -65,7 +66,7 @@ async def test_it_gets_its_gpus_back(world, kind, annotated):
     await world.box.fail(node, 0, 79)
 
     await world.until("it to move", lambda: len(nodes(world, "app")) == 2 and node not in nodes(world, "app"), 40)
-    assert len(world.evicted("Preempted")) == 1
+    assert len(world.evicted("Deactivated" if kind == "StatefulSet" else "Preempted")) == 1
     await world.finish()
 
 

@@ -36,6 +36,11 @@ def prioritised(item, priority):
     return item
 
 
+def restarting(item, what):
+    item["metadata"].setdefault("annotations", {})[names.RESTART_ANNOTATION] = what
+    return item
+
+
 def _request(workload):
     spec = workload["spec"]
     pods = [(pod_set["count"], pod_set["template"]["spec"]["containers"]) for pod_set in spec["podSets"]]
@@ -209,6 +214,9 @@ class World:
         await self.until(f"the Event {reason} on {about}", lambda: self.events(reason, about), 40)
         return (await self.events(reason, about))[-1]
 
+    def uids(self, *jobs):
+        return {pod["metadata"]["uid"] for job in jobs for pod in self.seen.pods(job)}
+
     def evicted(self, reason=None):
         return sorted(job for job, why in self.seen.evictions if reason in (None, why))
 
@@ -325,6 +333,7 @@ class World:
         await self._purge_all([(*kind, "default") for kind in self.job_kinds])
         await self._purge_all([("v1", "Pod", "default"), (KUEUE, "Workload", "default")])
         await self._purge_all([("v1", "PersistentVolumeClaim", "default"), ("v1", "PersistentVolume")])
+        await self._purge("policy/v1", "PodDisruptionBudget", "default")
         for name in self.tampered & self.box.machines.keys():
             await self.box.remove_machine(name)
         for name in self._cordoned - self.tampered:

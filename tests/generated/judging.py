@@ -10,7 +10,8 @@ from tests.generated.recipes import NODE_GPUS
 
 MISSED, IN_VAIN, TOO_COSTLY = "MISSED: sure room, and not back", "IN VAIN: evicted with no room", "TOO COSTLY"
 ONE_OF_TWO = "MISSED: sure room for both gangs, and one came back"
-WRONG = (MISSED, ONE_OF_TWO, IN_VAIN, TOO_COSTLY)
+RESTARTED = "RESTARTED: it opted in, and there was sure room for its broken pod"
+WRONG = (MISSED, ONE_OF_TWO, IN_VAIN, TOO_COSTLY, RESTARTED)
 
 
 class Incident(NamedTuple):
@@ -25,6 +26,26 @@ class Incident(NamedTuple):
     """The jobs whose pods were all placed again. Kueue may since have preempted one, as its policy allows."""
     stopped_in: dict[str, State] = {}
     """By broken job, where it is known: the other jobs at the moment when the first was stopped for it."""
+    opted_in: dict[str, list[str]] = {}
+    """By broken job that asked for a replacement: the node of each broken pod."""
+    requeued: set[str] = set()
+    """The broken jobs that lost their quota."""
+
+
+def split(job, lost):
+    """Its pods that stay, and those that need a node."""
+    staying = Counter(job.nodes) - Counter(lost)
+    unplaced = staying.pop("", 0) + len(lost)
+    return job._replace(nodes=tuple(staying.elements())), job._replace(nodes=("",) * unplaced)
+
+
+def cheapest(state, gangs, sure, parts):
+    """As the oracle's. `parts` has, by name, the split of each job that keeps its healthy pods."""
+    wanted = {gang.name for gang in gangs}
+    others = [job for job in state.jobs if job.name not in wanted and job.name not in parts]
+    others += [s if name in wanted else s._replace(nodes=s.nodes + new.nodes) for name, (s, new) in parts.items()]
+    claimants = [parts[gang.name][1] if gang.name in parts else gang for gang in gangs]
+    return oracle.cheapest(state._replace(jobs=tuple(others)), claimants, sure)
 
 
 def pick_faults(state, count, chance):
@@ -39,22 +60,31 @@ def pick_faults(state, count, chance):
     return picked
 
 
+def opted_in(picked, orders):
+    return {name: [node for node in picked if picked[node] == name] for name in picked.values() if orders[name].opts_in}
+
+
 def judge(incident):
     """Counts each guaranteed gang under what became of it, and each breach under one of WRONG."""
-    before, broken, after, stopped_for, came_back, stopped_in = incident
+    before, broken, after, stopped_for, came_back, stopped_in, opted_in, requeued = incident
     jobs, tally = {job.name: job for job in before.jobs}, Counter()
     gangs = [jobs[name] for name in sorted(set(broken)) if oracle.is_guaranteed(before, jobs[name])]
     rest = before._replace(jobs=tuple(job for job in before.jobs if job.name not in broken))
+    splits = {name: split(jobs[name], lost) for name, lost in opted_in.items()}
+    parts = {name: found for name, found in splits.items() if name not in requeued}
     back = [gang for gang in gangs if gang.name in came_back]
     running = {job.name for job in after.jobs if all(job.nodes)}
     tally["back, then displaced as a borrower"] += sum(gang.name not in running for gang in back)
     for gang in gangs:
-        possible = oracle.cheapest(rest, [gang], sure=False) is not None
-        sure = oracle.cheapest(rest, [gang], sure=True) is not None
+        possible = cheapest(rest, [gang], False, parts) is not None
+        sure = cheapest(rest, [gang], True, parts) is not None
+        tally["back with its healthy pods"] += gang in back and gang.name in parts
+        if gang.name in requeued & splits.keys() and len(broken) == 1:
+            tally[RESTARTED] += cheapest(rest, [gang], True, splits) is not None
         room = "sure room" if sure else "possible room" if possible else "no room"
         if gang not in back and sure and back:
             room = "sure room" if has_room_now(gang, after) else "room, but none once the other gang was back"
-            tally[ONE_OF_TWO] += oracle.cheapest(rest, gangs, sure=True) is not None
+            tally[ONE_OF_TWO] += cheapest(rest, gangs, True, parts) is not None
         tally[f"{room}: {'back' if gang in back else 'waits'}"] += 1
         tally[MISSED] += room == "sure room" and gang not in back
         if stopped_for.get(gang.name):
@@ -64,9 +94,10 @@ def judge(incident):
                 {*itertools.chain(*stopped_for.values())} - {*stopped_for[gang.name]},
             )
             states = then, then._replace(jobs=tuple(job for job in then.jobs if job.name not in theirs))
-            had_room = any(oracle.cheapest(state, [gang], sure=False) is not None for state in states)
+            own = [{}, {gang.name: splits[gang.name]}] if gang.name in splits else [{}]
+            had_room = any(cheapest(state, [gang], False, its) is not None for state in states for its in own)
             tally[IN_VAIN] += gang not in back or not had_room
-    least = oracle.cheapest(rest, back, sure=True) if back else None
+    least = cheapest(rest, back, True, parts) if back else None
     if least is not None:
         stopped = {name for gang in back for name in stopped_for.get(gang.name, ()) if name in jobs} - set(broken)
         extra = sum(jobs[name].gpus_in_use for name in stopped) - least

@@ -16,13 +16,16 @@ from backstop_sandbox.manifests import KUEUE
 from backstop_sandbox.objects import job
 from backstop_sandbox.observer import condition, job_name
 from backstop_sandbox.waiting import WaitError
-from tests.e2e.world import prioritised
+from tests.e2e.test_job_kinds import IGNORE_DISRUPTION
+from tests.e2e.world import prioritised, restarting
 from tests.generated import judging, oracle, simulated
 from tests.generated.oracle import Job, State
 from tests.placement import specs, volumes
 from tests.planning.build import snapshot_of, verdict
 
 PATIENCE = 90
+REPLACE_WITHIN = 25
+"""Longer than the Job controller waits after a second lost pod."""
 
 
 class Run:
@@ -84,11 +87,13 @@ class Run:
         # A Pending pod may be bound to a node just as it fails, which costs a retry.
         item = job(order.name, order.team, order.pods, order.size, simulated.pod_fields(order, claim), backoffLimit=6)
         item["spec"]["template"]["metadata"] = {"labels": {"team": order.team}}
+        if order.opts_in:
+            restarting(item, "pod")["spec"]["podFailurePolicy"] = {"rules": [IGNORE_DISRUPTION]}
         await self.world.apply(prioritised(item, order.priority))
 
     async def fill(self):
         world, left = self.world, sum(team.quota for team in self.recipe.teams)
-        settings = {"breaker": {"nodes": 99}}
+        settings = {"breaker": {"nodes": 99}, "recovery": {"replaceWithin": f"{REPLACE_WITHIN}s"}}
         await world.start(*simulated.queues(self.recipe, preempting=False), nodes=self.recipe.nodes, settings=settings)
         for name, zone in self.zones.items():
             await world.kube.patch(f"/api/v1/nodes/{name}", {"metadata": {"labels": {specs.ZONE: zone}}})
@@ -123,6 +128,7 @@ class Run:
         reservations, broken = len(world.seen.reservations), tuple(picked.values())
         self.stopped_for.clear()
         self.came_back.clear()
+        evictions, old_pods = len(world.seen.evictions), {name: world.uids(name) for name in broken}
         await self._break(picked)
         before = before._replace(healthy=self.state().healthy)
         gangs = [found for found in before.jobs if found.name in broken and oracle.is_guaranteed(before, found)]
@@ -130,6 +136,11 @@ class Run:
         async def over():
             now = self.state()
             self.came_back |= {found.name for found in now.jobs if set(found.nodes) <= set(now.healthy)}
+            # A job whose pod was replaced may keep others on the node that failed.
+            whole = (found.name for found in now.jobs if found.name in broken and all(found.nodes))
+            self.came_back |= {name for name in whole if len(world.uids(name) - old_pods[name]) >= broken.count(name)}
+            if any(world.recovery(name).get("replaces") and world.recovery(name)["phase"] != "done" for name in broken):
+                return False
             waiting = [gang for gang in gangs if gang.name not in self.came_back]
             told = all(
                 [
@@ -148,7 +159,9 @@ class Run:
             default=0,
         )
         raced = any(name in self.orders and name not in {gang.name for gang in gangs} for name in since[:last])
-        return judging.Incident(before, broken, self.state(), self.stopped_for, self.came_back), raced
+        requeued = {name for name, _ in world.seen.evictions[evictions:]}
+        more = {}, judging.opted_in(picked, self.orders), requeued
+        return judging.Incident(before, broken, self.state(), self.stopped_for, self.came_back, *more), raced
 
 
 async def run(world, recipe):

@@ -40,6 +40,8 @@ class Order(NamedTuple):
     size: int
     """GPUs for each pod."""
     rule: Rule = Rule()
+    opts_in: bool = False
+    """It asks that only its broken pod be replaced."""
 
 
 class Recipe(NamedTuple):
@@ -54,10 +56,11 @@ class Recipe(NamedTuple):
     """One for each node, if any job has a rule."""
 
 
-def draw(seed, rules=False):
+def draw(seed, rules=False, opting_in=False):
     """With `rules`, the same cluster gets zones, placement rules and queues that borrow CPU."""
-    plain = _plain(seed)
-    return _with_rules(plain, random.Random(f"rules {seed}")) if rules else plain
+    plain, chance = _plain(seed), random.Random(f"opting in {seed}")
+    recipe = _with_rules(plain, random.Random(f"rules {seed}")) if rules else plain
+    return recipe._replace(orders=tuple(o._replace(opts_in=opting_in and chance.random() < 0.7) for o in recipe.orders))
 
 
 def _with_rules(recipe, chance):

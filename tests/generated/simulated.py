@@ -4,7 +4,7 @@ import dataclasses
 import random
 from collections import Counter, defaultdict
 
-from backstop_reconciler.model import actions, decode
+from backstop_reconciler.model import Mending, actions, decode
 from backstop_reconciler.model.labels import Labels
 from backstop_reconciler.schedulers.kueue import outlook
 from backstop_reconciler.schedulers.kueue.quota import forecast
@@ -46,6 +46,7 @@ class Simulation:
         self.recipe, self.chance = recipe, random.Random(recipe.seed)
         self.cluster = Cluster(*queues(recipe), nodes=recipe.nodes, breaker={"nodes": 99})
         self.stopped_for, self.stopped_in, self.placed = defaultdict(list), {}, set()
+        self.admitted = set()
         self.orders = {order.name: order for order in recipe.orders}
         self.zones = dict(zip(self.cluster.nodes, recipe.zones, strict=False))
         for name, zone in self.zones.items():
@@ -62,6 +63,8 @@ class Simulation:
     def _submit(self, order):
         cluster, name = self.cluster, order.name
         cluster.job(name, order.team, order.pods, order.size, order.priority, age=0, pod=pod_fields(order, name))
+        if order.opts_in:
+            cluster.owner("Job", name, restart="pod", mending=Mending(free=True))
         if self.zones:
             [pod_set] = cluster.workloads[name].pod_sets
             cluster.edit(name, pod_sets=(dataclasses.replace(pod_set, labels=Labels({"team": order.team})),))
@@ -73,6 +76,7 @@ class Simulation:
     def _admit(self, name):
         order = self.orders[name]
         self.cluster.admit(name, [""] * order.pods)
+        self.admitted.add(name)
         labels = Labels({"team": order.team, "batch.kubernetes.io/job-name": name})
         for number in range(order.pods) if self.zones else ():
             self.cluster.edit_pod(f"{name}-{number}", labels=labels)
@@ -141,6 +145,9 @@ class Simulation:
                     self._note_stop(action.recovery.parked_for, action.workload.uid)
             self.cluster.evict_stopped()
             self._schedule()
+            for name in self.cluster.terminating:
+                self.cluster.succeed(name, "")
+                self._schedule()
         raise AssertionError(f"the planner never comes to rest: {planned}")
 
     def state(self):
@@ -172,6 +179,7 @@ class Simulation:
         self.stopped_for.clear()
         self.stopped_in.clear()
         self.placed.clear()
+        self.admitted.clear()
         for _ in range(TURNS):
             acted = self._plan()
             cluster.now += 1
@@ -186,6 +194,8 @@ class Simulation:
             self.stopped_for,
             self.placed,
             self.stopped_in,
+            judging.opted_in(picked, self.orders),
+            {name for name in picked.values() if name in self.admitted or not cluster.workloads[name].queue},
         )
 
 

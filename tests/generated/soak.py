@@ -12,7 +12,11 @@ from backstop_sandbox import tools
 from tests.e2e.lending import new_world
 from tests.generated import judging, real, recipes, simulated
 
-KINDS = {"plain": ("plain", False), "rules": ("with placement rules", True)}
+KINDS = {
+    "plain": ("plain", {}),
+    "rules": ("with placement rules", {"rules": True}),
+    "replace": ("with jobs that have a pod replaced", {"opting_in": True}),
+}
 
 
 def report(title, tallies):
@@ -42,16 +46,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for flag in ("--clusters", "--real", "--seed"):
         parser.add_argument(flag, type=int, default=0)
-    parser.add_argument("--only", choices=KINDS, help="One kind of cluster, not both.")
+    parser.add_argument("--only", choices=KINDS, help="One kind of cluster, not all.")
     options, wrong = parser.parse_args(), False
     kinds = [KINDS[name] for name in KINDS if options.only in (None, name)]
     seeds = range(options.seed, options.seed + options.clusters)
     with multiprocessing.Pool() as pool:
-        for title, rules in kinds if seeds else ():
-            tallies = pool.map(simulated.run, [recipes.draw(seed, rules) for seed in seeds], 50)
+        for title, more in kinds if seeds else ():
+            tallies = pool.map(simulated.run, [recipes.draw(seed, **more) for seed in seeds], 50)
             wrong |= report(f"The planner alone, {title}", dict(zip(seeds, tallies, strict=True)))
-    for title, rules in kinds if options.real else ():
-        drawn = [recipes.draw(options.seed + index, rules) for index in range(options.real)]
+    for title, more in kinds if options.real else ():
+        drawn = [recipes.draw(options.seed + index, **more) for index in range(options.real)]
         wrong |= report(f"Real Kueue, {title}", asyncio.run(on_real_kueue(drawn)))
     sys.exit(wrong)
 

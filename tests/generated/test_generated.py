@@ -39,6 +39,24 @@ def test_also_with_placement_rules(first):
     assert total["no room: waits"] > 10
 
 
+@pytest.mark.parametrize("rules", [False, True], ids=["plain", "with rules"])
+def test_also_with_jobs_that_have_a_pod_replaced(rules):
+    tallies = {seed: simulated.run(recipes.draw(seed, rules, opting_in=True)) for seed in range(BATCH)}
+    assert {seed: tally for seed, tally in tallies.items() if tally.keys() & set(judging.WRONG)} == {}
+    assert sum(tallies.values(), Counter())["back with its healthy pods"] > 40
+
+
+def test_a_gang_that_cannot_fit_on_empty_nodes_is_kept_from_preempting_later():
+    simulation = simulated.Simulation(recipes.draw(14, rules=True))
+    cluster = simulation.cluster
+    for name in [name for name in cluster.nodes if simulation.zones[name] == "y"]:
+        cluster.fail(name, *(pod.name for pod in cluster.pods.values() if (pod.node, pod.workload) == (name, "b0")))
+    for _ in range(3):
+        cluster.step(1)
+        cluster.evict_stopped()
+    assert "b0" in cluster.inactive
+
+
 def state(*jobs, lender=0, reclaim="Any"):
     teams = {"own": Team("own", 32, reclaim, "Never"), "lend": Team("lend", lender, "Never", "Never")}
     return State(teams, ("n0", "n1"), jobs)

@@ -7,7 +7,7 @@ import pytest
 from backstop_core import names
 from backstop_reconciler import model
 from backstop_reconciler.cluster.inputs.collector import Collector
-from backstop_reconciler.model import decode
+from backstop_reconciler.model import UNKNOWN_CLAIM, decode
 from backstop_reconciler.model.index import NOBODY, Index
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue import decode as kueue
@@ -305,7 +305,7 @@ class TestWhatTemplatesLack:
 @pytest.mark.parametrize(
     ("spec", "words"),
     [
-        ({"resourceClaims": [{"name": "imex"}]}, "a resource claim"),
+        ({"resourceClaims": [{"name": "imex"}]}, UNKNOWN_CLAIM),
         (mounts("absent"), "the claim absent, which is missing or cannot be read"),
         (mounts("loose"), "the claim loose, which is not bound"),
         (mounts("hidden"), "the volume pv-hidden (claim hidden), which is missing or cannot be read"),

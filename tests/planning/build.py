@@ -11,6 +11,7 @@ from backstop_core.settings import Settings
 from backstop_reconciler import model
 from backstop_reconciler.model import FlavorResource, actions, decode, stored
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.labels import Labels
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning import planner
 from backstop_reconciler.schedulers.kueue import decode as kueue
@@ -189,6 +190,9 @@ class Cluster:
                 self.snapshot = dataclasses.replace(self.snapshot, queues=queues)
             case actions.MarkPod(pod):
                 self.edit_pod(pod.name, marked=True)
+            case actions.EvictPod(pod):
+                assert self.pods[pod.name].uid == pod.uid
+                self.edit_pod(pod.name, state="terminating", marked=True)
             case actions.Evict(workload, message):
                 assert self.workloads[workload.uid].running
                 self.edit(workload.uid, evicted_at=self.now, our_eviction=message)
@@ -223,6 +227,28 @@ class Cluster:
         for name in self.stopped:
             if self.workloads[name].queue:
                 self.evict(name)
+
+    def succeed(self, name, node):
+        """Its controller's part: a new pod takes the place of one that was evicted. "" is no node yet."""
+        old, at = self.pods[name], self.now
+        del self.pods[name]
+        new = {"uid": f"{name}@{at}+", "node": node, "state": "live", "created": at, "bound_at": at, "marked": False}
+        self.pods[name] = dataclasses.replace(old, **new, unschedulable_since=None if node else at)
+
+    def budget(self, *jobs, at_least, allowed=None, **spec):
+        """A PodDisruptionBudget over these jobs' pods."""
+        name, pods = "+".join(jobs), [pod for pod in self.pods.values() if pod.workload in jobs]
+        for pod in pods:
+            self.edit_pod(pod.name, labels=Labels({**pod.labels, name: "yes"}))
+        status = {"currentHealthy": len(pods), "desiredHealthy": at_least}
+        status["disruptionsAllowed"] = len(pods) - at_least if allowed is None else allowed
+        item = {"metadata": {"name": name, "namespace": "default"}, "status": status}
+        item["spec"] = {"selector": {"matchLabels": {name: "yes"}}, **spec}
+        self.index.surroundings.put_budget(None, decode.budget(raw(item)))
+
+    @property
+    def terminating(self):
+        return sorted(name for name, pod in self.pods.items() if pod.state == "terminating")
 
     @property
     def inactive(self):

@@ -1,5 +1,6 @@
 """The set-ups that the planner's tests start from."""
 
+from backstop_reconciler.model import Mending
 from backstop_sandbox.objects import queue
 from tests.planning.build import GPU, Cluster
 
@@ -25,3 +26,13 @@ def failed(*queues, **settings):
 
 def withdraw(cluster, node, left):
     cluster.node(node, allocatable={**cluster.nodes[node].capacity, GPU: left})
+
+
+def mendable(*queues, kind="Job", **settings):
+    """As `failed`, with a gang whose broken pod may be replaced."""
+    cluster = standard(*queues, **settings)
+    cluster.job("gang", "own", ["n0", "n1"], kind=kind)
+    if kind == "Job":
+        cluster.owner("Job", "gang", restart="pod", mending=Mending(free=True))
+    cluster.fail("n0", "gang-0")
+    return cluster

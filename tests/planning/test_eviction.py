@@ -100,7 +100,7 @@ def test_the_eviction_resets_every_admission_check_under_a_manager_of_its_own():
 )
 def test_no_two_grace_periods_are_waited_in_turn(kind, grace, parked):
     cluster = failed()
-    cluster.job("gang", "own", ["n0", "n1"], kind=kind, pod={"grace": grace})
+    cluster.job("gang", "own", ["n0", "n1"], kind=kind, pod={"grace": grace}, restart="job")
     cluster.step()
     assert cluster.stopped == ["gang", *parked]
 

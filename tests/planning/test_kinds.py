@@ -49,7 +49,7 @@ class TestKinds:
         top = parent = cluster.owner(kinds[-1], "top", ignored=ignored)
         for kind in reversed(kinds[:-1]):
             parent = cluster.owner(kind, "part", parent)
-        cluster.edit("gang", owners=(top,))
+        cluster.edit("gang", owners=(top,), restart="job")
         for pod in ("gang-0", "gang-1"):
             cluster.edit_pod(pod, workload="", owner=parent)
         cluster.step()

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from backstop_core import names
 from backstop_core.kube import ApiError, Kube
 from backstop_sandbox import manifests, objects, tools
 from backstop_sandbox.proxy import proxying
@@ -15,6 +16,7 @@ from tests.volcano import build
 from tests.volcano.build import GPU, queue, vcjob
 
 JOBS = "/apis/batch.volcano.sh/v1alpha1/namespaces/default/jobs"
+RESTARTING = [{"event": event, "action": "RestartJob"} for event in ("PodEvicted", "PodFailed")]
 IDLE_IGNORED = "volcano-idle-ignored"
 SETTINGS = {"recovery": {"maxRequeuesPerHour": 99}, "volcano": {"version": "v1.14.1"}}
 
@@ -35,7 +37,7 @@ class VolcanoWorld(World):
         if not self.box.machines:
             await self.box.add_machines({f"gpu-{index}": 8 for index in range(4)})
 
-    async def with_volcano(self, configuration):
+    async def with_volcano(self, configuration, in_steps=True, nodes=4):
         if not self.volcano:
             await chart(self.box, kueue=False, volcano=True)
             self.volcano = VolcanoManager(self.box.plane, self.kube, await tools.build(tools.VOLCANO))
@@ -47,6 +49,10 @@ class VolcanoWorld(World):
         await self._purge_all([(*kind, "default") for kind in kinds])
         await self.until("the pods to go", lambda: not self.box.pods.items)
         await self._purge_events()
+        for name in self.box.machines.keys() - (wanted := {f"gpu-{index}" for index in range(nodes)}):
+            await self.box.remove_machine(name)
+        await self.configure({**SETTINGS, "recovery": {**SETTINGS["recovery"], "replacePods": in_steps}})
+        await self.box.add_machines(dict.fromkeys(wanted - self.box.machines.keys(), 8))
         await self.volcano.start(configuration)
         await self.apply(queue("own", deserved={GPU: 32}, reclaimable=False), queue("lend"))
 
@@ -57,13 +63,10 @@ class VolcanoWorld(World):
         await self.until("the queues to open", is_open)
         await self.until("the reconciler to see it", lambda: self.measures('scheduler_ready{scheduler="volcano"}', 1))
 
-    async def fill(self, b2_queue="lend", **gang):
-        for item in (vcjob("gang", "own", 2, grace=1, **gang), vcjob("b1", "lend"), vcjob("b2", b2_queue)):
+    async def fill(self, b2_queue="lend", pods=2, **gang):
+        for item in (vcjob("gang", "own", pods, grace=1, **gang), vcjob("b1", "lend"), vcjob("b2", b2_queue)):
             await self.until("the webhook to know the queue", lambda item=item: self.submitted(item))
             await self.runs(item["metadata"]["name"], item["spec"]["minAvailable"])
-
-    def uids(self, *jobs):
-        return {pod["metadata"]["uid"] for job in jobs for pod in self.seen.pods(job)}
 
     async def submitted(self, item):
         return await self.kube.request("POST", JOBS, item)
@@ -108,17 +111,25 @@ async def test_with_neither_scheduler_it_still_grants_fences_and_lacks_no_right(
     assert "neither Kueue nor Volcano" in await world.cli("doctor", status=2)
 
 
-@pytest.mark.parametrize(
-    "policies",
-    [[], [{"event": "PodEvicted", "action": "RestartJob"}, {"event": "PodFailed", "action": "RestartJob"}]],
-    ids=["plain", "restart policy"],
-)
-async def test_a_gang_is_restarted_once_with_no_retry_and_volcano_reclaims(world, policies):
-    await world.with_volcano(build.SOUND)
-    await world.fill(policies=policies)
+@pytest.mark.parametrize("policies", [[], RESTARTING], ids=["plain", "restart policy"])
+async def test_a_gang_of_four_nodes_that_loses_one_costs_one_borrower(world, policies):
+    await world.with_volcano(build.SOUND, nodes=6)
+    await world.fill(pods=4, policies=policies)
     report = await world.json("doctor")
-    assert (report["findings"], report["guarantees"][0]["outcome"]) == ([], "recovers")
-    assert sorted(name[:10] for name in report["guarantees"][0]["victims"]) == ["default/b1", "default/b2"]
+    assert (report["findings"], len(report["guarantees"][0]["victims"])) == ([], 1)
+    gang, borrowers = world.uids("gang"), world.uids("b1", "b2")
+
+    await world.fail_under("gang")
+
+    await world.told("gang", "Recovered")
+    await world.runs("gang", 4)
+    assert (len(world.uids("gang") & gang), len(world.uids("b1", "b2") & borrowers)) == (0, 1)
+    assert (await world.status("gang"))[1:] == (0, 0)
+
+
+async def test_in_one_step_a_gang_is_restarted_once_although_the_reconciler_dies(world):
+    await world.with_volcano(build.SOUND, in_steps=False)
+    await world.fill(policies=RESTARTING)
     first, writes, died = world.uids("gang", "b1", "b2"), [], asyncio.Event()
     # Whom Volcano evicts depends on whether it sees the new pods together or one by one.
     await world.box.processes.stop("volcano-scheduler")
@@ -151,8 +162,7 @@ async def test_a_gang_is_restarted_once_with_no_retry_and_volcano_reclaims(world
     assert not world.uids("b1", "b2") & first
 
     async def recovered():
-        found = (await world.json("status", status=1))["recoveries"]
-        return found[0]["outcome"] == "Recovered"
+        return await world.events("Recovered", "gang")
 
     await world.until("the end of the recovery", recovered)
     story = await world.json("explain", "vcjob/gang")
@@ -160,6 +170,7 @@ async def test_a_gang_is_restarted_once_with_no_retry_and_volcano_reclaims(world
     assert "Requeued" in [event["reason"] for event in story["events"]]
     state = await world.kube.get("/api/v1/namespaces/gpu-backstop/configmaps/gpu-backstop-state")
     assert {len(record["requeues"]) for record in json.loads(state["data"]["state.json"])["restarts"].values()} == {1}
+
     assert (await world.status("gang"))[1:] == (0, 0)
     assert complaints(world) == []
 
@@ -179,7 +190,7 @@ async def test_a_gang_veto_is_told_and_the_doctors_fix_lifts_it(world):
 
 
 async def test_a_gang_with_more_pods_than_victims_is_told_whom_to_stop(world):
-    await world.with_volcano(build.SOUND)
+    await world.with_volcano(build.SOUND, in_steps=False)
     await world.fill(b2_queue="own")
     borrower = world.uids("b1")
     assert [finding["code"] for finding in (await world.json("doctor", status=1))["findings"]] == [IDLE_IGNORED]
@@ -253,4 +264,7 @@ async def test_with_both_each_job_is_recovered_by_its_own_scheduler(world):
             await kube.request(
                 "DELETE", manifests.path_of({**world.seen.pods("batch")[0], "apiVersion": "v1", "kind": "Pod"})
             )
+        probe = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": names.PROBE_POD, "namespace": names.NAMESPACE}}
+        await world.apply(probe | {"spec": objects.pod_spec(0, schedulerName="none")})
+        await kube.request("DELETE", manifests.path_of(probe))
     assert complaints(world) == []

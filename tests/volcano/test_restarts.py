@@ -20,9 +20,10 @@ RESTART = {"event": "PodEvicted", "action": "RestartJob"}
 
 
 class Gangs(Cluster):
-    """A gang on n0 and n1, whose GPU on n0 has failed, and a borrower on n2."""
+    """A gang on n0 and n1, whose GPU on n0 has failed, and a borrower on n2. It is restarted in one step."""
 
     def __init__(self, gang=None, queues=QUEUES, conf=build.SOUND, borrower="lend", **settings):
+        settings["recovery"] = {"replacePods": False, **settings.get("recovery", {})}
         super().__init__(nodes=3, **settings)
         self.items = [configmap(conf), *queues, *(gang or self.gang()), *running("b", borrower, ["n2"], 8)]
         self.done = []

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from backstop_agent.readings import Allocation, Finding, Poll
+from backstop_core import names
 from backstop_core.faults import WHOLE_NODE, WITHDRAWN, Fault, Gpu, Holder, Kind
 from backstop_core.settings import Settings
 
-NVIDIA_DRA = "gpu.nvidia.com"
+NVIDIA_DRA = names.DRA_DRIVER
 UNRESOLVED = "?"
 _BY_MINOR = re.compile(r"(?:nvidia|gpu-)([0-9]{1,4})(?:[/-].*)?")
 

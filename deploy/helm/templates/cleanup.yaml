@@ -22,6 +22,7 @@ rules:
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, list, patch]}
   - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues], verbs: [list, delete]}
   - {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks], verbs: [list]}
+  - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

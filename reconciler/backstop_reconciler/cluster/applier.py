@@ -9,14 +9,15 @@ from collections.abc import Iterable
 
 import structlog
 
-from backstop_core.api import APPLY, JSON, STRATEGIC, Write
+from backstop_core import names
+from backstop_core.api import APPLY, JSON, STRATEGIC, Json, Write, collection_path
 from backstop_core.events import EventWriter
 from backstop_core.kube import ApiError, Kube
 from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable, timestamp
 from backstop_reconciler.cluster.cache import Cache
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model import Queue, actions, decode, stored
+from backstop_reconciler.model import Queue, actions, decode, dra, stored
 from backstop_reconciler.model.actions import Action, Plan, Steps
 from backstop_reconciler.planning import supported
 
@@ -35,6 +36,15 @@ log = structlog.get_logger()
 def _names(steps: Steps) -> set[tuple[str, str, str]]:
     """The objects that these steps write. A hold that is being made has no UID yet, so names are used."""
     return {(action.target.kind, action.target.namespace, action.target.name) for action in steps}
+
+
+def _taint_rule(action: actions.TaintDevice) -> Json:
+    notes = {dra.RULE_NODE: action.node, dra.RULE_GPU: action.gpu}
+    selector = {"driver": names.DRA_DRIVER, "pool": action.pool, "device": action.device}
+    return {
+        "metadata": {"name": action.ref.name, "labels": {names.DEVICE_FENCE_LABEL: "true"}, "annotations": notes},
+        "spec": {"deviceSelector": selector, "taint": {"key": names.TAINT, "value": "gpu", "effect": "NoSchedule"}},
+    }
 
 
 class Applier:
@@ -146,6 +156,14 @@ class Applier:
                 await self._send(Write("PATCH", target, {"metadata": metadata}, "/status"))
             case actions.DeletePod():
                 await self._send(Write("DELETE", target, {"preconditions": {"uid": target.uid}}))
+            case actions.EvictPod():
+                eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": target.name}}
+                path = f"{collection_path('v1', 'Pod', target.namespace)}/{target.name}/eviction"
+                await self._kube.request(
+                    "POST", path, eviction | {"deleteOptions": {"preconditions": {"uid": target.uid}}}
+                )
+            case actions.TaintDevice():
+                await self._send(Write("POST", target, _taint_rule(action)))
             case _:
                 [write] = supported.owning(target).writes(action, now)
                 return await self._send(write)

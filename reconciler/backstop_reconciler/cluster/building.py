@@ -22,7 +22,7 @@ def snapshot(
     index.settle()
     index.surroundings.namespaces = namespaces
     found = Snapshot(
-        list(nodes),
+        index.devices.nodes(nodes),
         index,
         deleted_nodes=deleted_nodes,
         state=state or State(VERSION),

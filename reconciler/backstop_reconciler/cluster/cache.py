@@ -16,16 +16,19 @@ from backstop_core.mirror import UNSERVED_RETRY_SECONDS, Mirror
 from backstop_core.notices import Notice, Ref
 from backstop_reconciler import model
 from backstop_reconciler.cluster import building, discovery
+from backstop_reconciler.cluster.dra_watches import DraWatches
 from backstop_reconciler.cluster.fence_doubts import FenceDoubts
 from backstop_reconciler.cluster.watches import Watches
 from backstop_reconciler.model import decode, stored
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.owners import is_read_whole
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning.supported import SCHEDULERS
 
 KUEUE_PATH = f"/apis/{model.KUEUE}"
 CONFIGMAPS = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps"
 CLAIMS, VOLUMES = "/api/v1/persistentvolumeclaims", "/api/v1/persistentvolumes"
+BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
 DELETED_NODE_SECONDS = 600
 MAX_OWNER_KINDS = 64
 DISCOVERY_SECONDS = 3
@@ -52,7 +55,9 @@ class Cache:
         around = self._index.surroundings
         self._claims = Mirror(kube, CLAIMS, decode.claim, self._telling(around.put_claim))
         volumes = Mirror(kube, VOLUMES, decode.volume, self._telling(around.put_volume))
-        self._optional: list[Mirror[Any]] = [self._namespaces, self._claims, volumes]
+        budgets = Mirror(kube, BUDGETS, decode.budget, self._telling(around.put_budget))
+        self._dra = DraWatches(kube, self._index, self._telling)
+        self._optional: list[Mirror[Any]] = [self._namespaces, self._claims, volumes, budgets, *self._dra.mirrors]
         """Without the right to read these, the rules that need them are unknown."""
         self._core: list[Mirror[Any]] = [self.nodes, self.pods, self.state]
         self._watches = {
@@ -170,6 +175,7 @@ class Cache:
         for name in self._watches.keys() - ready:
             self._watches[name].rest()
         self._index.surroundings.reads_claims = self._claims.synced
+        self.mirrors |= self._dra.settle()
         found = building.snapshot(
             self.nodes.items.values(),
             self._index,
@@ -243,7 +249,7 @@ class Cache:
                 break
             await asyncio.sleep(UNSERVED_RETRY_SECONDS)
         convert = functools.partial(decode.owner, api_version, kind)
-        whole = (api_version, kind) == ("batch/v1", "Job")
+        whole = is_read_whole(api_version, kind)
         path, changed = f"/apis/{api_version}/{plural}", self._deferring(self._owner_changed)
         mirror = Mirror(self._kube, path, convert, changed, metadata_only=not whole)
         self._owners[api_version, kind] = mirror

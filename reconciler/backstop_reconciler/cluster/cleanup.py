@@ -8,14 +8,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
 
 from backstop_core import names
-from backstop_core.api import Json
+from backstop_core.api import Json, collection_path
 from backstop_core.errors import BackstopError
 from backstop_core.kube import STRATEGIC, ApiError, Kube
 from backstop_core.mirror import pages
 from backstop_core.text import listed
 from backstop_reconciler.cluster import election
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH
-from backstop_reconciler.model import Workload, stored
+from backstop_reconciler.model import Workload, dra, stored
 from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.recovery import survival
 
@@ -61,6 +61,8 @@ class Cleanup:
         await self._revise_all(f"{KUEUE_PATH}/workloads", self._restore_workload)
         await self._revise_all("/api/v1/nodes", self._restore_node)
         await self._delete_all(f"{OURS}/workloads", "hold")
+        for api_version in dra.RULE_APIS:
+            await self._delete_all(collection_path(api_version, dra.RULE), dra.RULE, names.DEVICE_FENCE_LABEL)
         # Kueue wakes those who wait for a hold's quota only while the hold's LocalQueue is there.
         await self._until_none(f"{OURS}/localqueues", lambda queue: queue.get("status", {}).get("reservingWorkloads"))
         await self._delete_all(f"{OURS}/localqueues", "LocalQueue")
@@ -148,8 +150,8 @@ class Cleanup:
         if ours and not self._dry_run:
             await self._kube.patch(f"{path}/status", {"status": {"conditions": ours}}, STRATEGIC)
 
-    async def _delete_all(self, path: str, kind: str) -> None:
-        async for item in self._each(path, labelSelector=names.HOLD_LABEL):
+    async def _delete_all(self, path: str, kind: str, label: str = names.HOLD_LABEL) -> None:
+        async for item in self._each(path, labelSelector=label):
             if not self._dry_run:
                 await self._delete(f"{path}/{item['metadata']['name']}")
             self._say(f"Delete {kind} {item['metadata']['name']}")

@@ -16,8 +16,11 @@ HOST_PORT = "host port "
 """A host port is modelled as a resource of which every node has one."""
 OUR_EVICTION = "Evicted by gpu-backstop"
 """How the message of our condition Evicted begins."""
+UNKNOWN_CLAIM = "a resource claim that is not for whole GPUs of the DeviceClass gpu.nvidia.com"
 HOLD_PRIORITY = 2**31 - 1
 KILL_CODES = (137, 143)
+HOSTNAME = "kubernetes.io/hostname"
+KUBEFLOW = frozenset({"JAXJob", "MPIJob", "PaddleJob", "PyTorchJob", "TFJob", "XGBoostJob"})
 SCHEDULER_IMAGE = "vc-scheduler"
 ZONE_LABELS = {
     f"{prefix}.kubernetes.io/{name}": f"topology.kubernetes.io/{name}"
@@ -189,6 +192,14 @@ class Node:
         return Ref("v1", "Node", "", self.name, self.uid)
 
 
+class Wanted(NamedTuple):
+    """A pod's entry in resourceClaims."""
+
+    claim: str = ""
+    """Empty until the ResourceClaim has been made from the template."""
+    template: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class Pod:
     namespace: str
@@ -224,6 +235,10 @@ class Pod:
     scheduler_image: str = ""
     """Its image, if it runs a scheduler whose rules differ by version."""
     labels: Labels = NO_LABELS
+    ready: bool = True
+    restart: str = ""
+    """As on an Owner."""
+    device_claims: tuple[Wanted, ...] = ()
 
     @property
     def occupies(self) -> bool:
@@ -231,11 +246,46 @@ class Pod:
 
     @property
     def may_be_a_job(self) -> bool:
-        return bool(self.workload or self.group) or any("/" in resource for resource in self.requests)
+        return bool(self.workload or self.group or self.device_claims) or any(
+            "/" in resource for resource in self.requests
+        )
 
     @property
     def placed(self) -> bool:
         return bool(self.node) and self.state == "live"
+
+
+class Mending(NamedTuple):
+    """What a job's spec says about the loss of one pod."""
+
+    free: bool = False
+    """Of a Job: an evicted pod costs no retry."""
+    rejoins: bool = False
+    """Its program is made to carry on with a new pod."""
+    exhausted: bool = False
+    """One more restart would fail it."""
+    restarts_group: bool = False
+    """Of a LeaderWorkerSet: it makes the whole group anew when it loses a worker."""
+    tolerant_roles: frozenset[str] = frozenset()
+    """Of a Kubeflow job: the replica types whose failed pods do not fail it, in lower case."""
+    rendezvous: str = ""
+    """Of an elastic PyTorchJob: the host at which its workers meet."""
+
+
+UNMENDED = Mending()
+
+
+class Budget(NamedTuple):
+    """A PodDisruptionBudget."""
+
+    ref: Ref
+    selector: tuple[Requirement, ...] | None
+    """None matches no pod."""
+    allowed: int = 0
+    """How many more of its Ready pods may go, by its status."""
+    desired: int = 0
+    """How many must stay Ready."""
+    lets_unready_go: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -251,6 +301,9 @@ class Owner:
     """Its pod failure policy ignores a killed pod that has the condition DisruptionTarget."""
     when_unsure: str = ""
     """The value of its annotation that overrides the setting of that name."""
+    restart: str = ""
+    """The value of its annotation gpu-backstop/restart."""
+    mending: Mending = UNMENDED
 
 
 @dataclass(frozen=True, slots=True)
@@ -269,6 +322,9 @@ class PodSet:
     """The seconds that a pod may take to stop."""
     labels: Labels = NO_LABELS
     """Those of its template. Its pods get more."""
+    assigned_by: str = ""
+    """If Kueue has assigned its pods to topology domains: the node label of the narrowest level."""
+    device_claims: tuple[Wanted, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -329,6 +385,12 @@ class Workload:
     """Its status has parts that only an eviction by Kueue itself clears, such as an admission check's pod updates."""
     weighed: bool = False
     """The verdict on it comes from Kueue's scheduler, and not from its controller, which may speak first."""
+    restart: str = ""
+    """As on an Owner."""
+    unhealthy_nodes: tuple[str, ...] = ()
+    """The nodes for which Kueue's topology-aware scheduling is seeking others."""
+    dispatched: bool = False
+    """A MultiKueue manager sent it here, and takes it back if it is evicted or deactivated."""
 
     @property
     def uid(self) -> str:
@@ -372,6 +434,11 @@ class Workload:
     def requeued(self) -> bool:
         """We put it back in its queue, and its pods are not all placed yet."""
         return bool(self.recovery and self.recovery.is_queued)
+
+    @property
+    def replacing(self) -> bool:
+        """It keeps its quota and its healthy pods while the broken ones are replaced."""
+        return bool(self.recovery and self.requeued and self.running and 0 < self.recovery.replaces == self.reserved_at)
 
     @property
     def deactivated_by_us(self) -> bool:
@@ -458,6 +525,8 @@ class Policy:
     prefers_preempting: bool = False
     fair_sharing: bool = False
     strict_fifo: bool = False
+    ranks_by_usage: bool = False
+    """Admission fair sharing: a LocalQueue's past usage counts before a Workload's priority."""
 
 
 @dataclass(frozen=True, slots=True)

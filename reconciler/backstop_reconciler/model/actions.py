@@ -80,9 +80,20 @@ class ShrinkHold(_OnWorkload):
 
 @dataclass(frozen=True, slots=True)
 class Delete(_OnRef):
-    """One of our holds or queues."""
+    """One of our holds, queues or DeviceTaintRules."""
 
     disrupts: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, slots=True)
+class TaintDevice(_OnRef):
+    """Makes a DeviceTaintRule."""
+
+    pool: str
+    device: str
+    node: str
+    gpu: str
+    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +114,13 @@ class DeletePod(_OnPod):
 
 
 @dataclass(frozen=True, slots=True)
+class EvictPod(_OnPod):
+    """Through the Eviction API, which minds disruption budgets and marks the pod DisruptionTarget."""
+
+    disrupts: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, slots=True)
 class Advance(_OnWorkload):
     """Writes a Workload's recovery annotation and, in the same patch, `spec.active` unless that is None."""
 
@@ -113,7 +131,7 @@ class Advance(_OnWorkload):
     preempts: int = 0
     """How many Workloads Kueue is expected to preempt for it."""
     evicts: bool = False
-    """The record announces an Evict."""
+    """The record announces an Evict or an EvictPod."""
 
     @property
     def disrupts(self) -> bool:
@@ -179,6 +197,8 @@ Action = (
     | MarkPod
     | TagPod
     | DeletePod
+    | EvictPod
+    | TaintDevice
     | Advance
     | Evict
     | Wake
@@ -224,7 +244,7 @@ class Plan:
             self.after_holds + other.after_holds,
             self.steps + other.steps,
             self.notices + other.notices,
-            {**self.grants, **other.grants},
+            {**self.grants, **{node: ids.union(self.grants.get(node, ())) for node, ids in other.grants.items()}},
             self.needs_timer or other.needs_timer,
             {**self.routes, **other.routes},
             self.pools + other.pools,

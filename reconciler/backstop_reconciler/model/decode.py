@@ -1,4 +1,4 @@
-"""Nodes, pods, their owners, volumes and our state, from JSON into the model."""
+"""Nodes, pods, volumes, disruption budgets and our state, from JSON into the model."""
 
 import sys
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from backstop_core.faults import decode_record
 from backstop_reconciler import model
 from backstop_reconciler.model import stored, wire
 from backstop_reconciler.model.labels import share
+from backstop_reconciler.model.owners import owner as owner
 from backstop_reconciler.model.wire import Condition, Meta, Quantity, Wire
 
 WORKLOAD_NAME_KEYS = (
@@ -76,6 +77,7 @@ class _PodStatus(Wire, frozen=True):
     phase: str = ""
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[_ContainerStatus, ...] = ()
+    resource_claim_statuses: tuple[wire.PodClaim, ...] = ()
 
     def troubles(self) -> Iterator[float]:
         """The times at which the pod failed, restarted or turned unready. Infinity if its status gives no time."""
@@ -139,6 +141,9 @@ def pod(raw: bytes) -> model.Pod:
         accepted=status.phase != "Pending" or bool(status.container_statuses),
         scheduler_image=next((c.image for c in spec.containers if model.SCHEDULER_IMAGE in c.image), ""),
         labels=meta.pod_labels,
+        ready=wire.condition(status.conditions, "Ready") is not None,
+        restart="job" if meta.annotations.get("kueue.x-k8s.io/retriable-in-group") == "false" else meta.restart,
+        device_claims=spec.device_claims(status.resource_claim_statuses) if spec.resource_claims else (),
     )
 
 
@@ -146,58 +151,6 @@ def is_shielded(meta: Meta) -> bool:
     """Whether Volcano may not preempt it. Volcano reads any value but Go's words for true as false."""
     key = "volcano.sh/preemptable"
     return meta.annotations.get(key, meta.labels.get(key, "true")) not in ("1", "t", "T", "true", "True", "TRUE")
-
-
-class _ExitCodes(Wire, frozen=True):
-    operator: str
-    values: tuple[int, ...] = ()
-
-
-class _OnCondition(Wire, frozen=True):
-    type: str
-    status: str = "True"
-
-
-class _FailureRule(Wire, frozen=True):
-    action: str
-    on_exit_codes: _ExitCodes | None = None
-    on_pod_conditions: tuple[_OnCondition, ...] | None = None
-
-    def matches(self, exit_code: int, marked: bool) -> bool:
-        if self.on_exit_codes:
-            return (exit_code in self.on_exit_codes.values) == (self.on_exit_codes.operator == "In")
-        return marked and _OnCondition("DisruptionTarget") in (self.on_pod_conditions or ())
-
-
-class _FailurePolicy(Wire, frozen=True):
-    rules: tuple[_FailureRule, ...] = ()
-
-    def actions(self, marked: bool) -> set[str]:
-        """What the policy does about a killed pod. The first rule that matches decides."""
-        return {next((r.action for r in self.rules if r.matches(code, marked)), "Count") for code in model.KILL_CODES}
-
-
-class _OwnerSpec(Wire, frozen=True):
-    pod_failure_policy: _FailurePolicy = _FailurePolicy()
-
-
-class _Owner(Wire, frozen=True):
-    metadata: Meta
-    spec: _OwnerSpec = _OwnerSpec()
-
-
-def owner(api_version: str, kind: str, raw: bytes) -> model.Owner:
-    item = msgspec.json.decode(raw, type=_Owner)
-    policy = item.spec.pod_failure_policy
-    unmarked = policy.actions(marked=False)
-    return model.Owner(
-        item.metadata.ref(api_version, kind),
-        item.metadata.controller,
-        item.metadata.ignored,
-        dies_unmarked=bool(unmarked & {"FailJob", "FailIndex"}),
-        saved_by_mark=policy.actions(marked=True) == {"Ignore"} != unmarked,
-        when_unsure=item.metadata.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
-    )
 
 
 class _ClaimSpec(Wire, frozen=True):
@@ -238,6 +191,37 @@ def volume(raw: bytes) -> model.Volume:
     listed = ((key, tuple(meta.labels[key].split("__"))) for key in model.ZONE_LABELS if key in meta.labels)
     zones = tuple(model.Requirement(key, "In", values) for key, values in listed if all(values))
     return model.Volume(meta.name, meta.uid, share(any_of), share(zones))
+
+
+class _BudgetSpec(Wire, frozen=True):
+    selector: wire.Selector | None = None
+    unhealthy_pod_eviction_policy: str = ""
+
+
+class _BudgetStatus(Wire, frozen=True):
+    observed_generation: int = 0
+    disruptions_allowed: int = 0
+    current_healthy: int = 0
+    desired_healthy: int = 0
+
+
+class _Budget(Wire, frozen=True):
+    metadata: Meta
+    spec: _BudgetSpec = _BudgetSpec()
+    status: _BudgetStatus = _BudgetStatus()
+
+
+def budget(raw: bytes) -> model.Budget:
+    """By the rules of the Eviction API, which allows nothing by a status that is out of date."""
+    item = msgspec.json.decode(raw, type=_Budget)
+    spec, status = item.spec, item.status
+    return model.Budget(
+        item.metadata.ref("policy/v1", "PodDisruptionBudget"),
+        spec.selector.requirements() if spec.selector else None,
+        status.disruptions_allowed if status.observed_generation >= item.metadata.generation else 0,
+        status.desired_healthy,
+        spec.unhealthy_pod_eviction_policy == "AlwaysAllow" or 0 < status.desired_healthy <= status.current_healthy,
+    )
 
 
 class _Named(Wire, frozen=True):

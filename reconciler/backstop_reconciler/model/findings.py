@@ -49,6 +49,7 @@ CODES: dict[str, tuple[Severity, str]] = {
     "volcano-deserved-bypassed": ("warning", "`conformance` alone picks victims, whatever they deserve."),
     "volcano-unknown-resource": ("warning", "A Queue names a resource, such as `mem`, that the scheduler drops."),
     "volcano-unknown-switch": ("warning", "A plugin has a misspelt switch, which the scheduler ignores."),
+    "volcano-gangreclaim": ("info", "This Volcano has `gangreclaim`, which counts idle nodes, and uses `reclaim`."),
     "volcano-version-assumed": ("info", "Volcano's version is not known."),
     "accelerators-assumed": ("info", "No queue has a resource named in `accelerators`, so extended resources count."),
     "not-checked": ("info", "Something could not be read, so part of the check was left out."),

@@ -11,7 +11,9 @@ from typing import NamedTuple, TypeVar
 
 from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
-from backstop_reconciler.model import FlavorResource, Owner, Pod, Usage, Workload
+from backstop_reconciler.model import FlavorResource, Owner, Pod, Usage, Wanted, Workload
+from backstop_reconciler.model.devices import Devices, key_of, keys
+from backstop_reconciler.model.dra import DeviceClaim
 from backstop_reconciler.model.groups import Groups
 from backstop_reconciler.model.surroundings import Surroundings
 
@@ -74,6 +76,7 @@ class Index:
         """Gives the name by which a pod refers to its Workload."""
         self.pods: dict[str, Pod] = {}
         self.surroundings = Surroundings(self.pods)
+        self.devices = Devices()
         self.scheduler_pods: dict[str, Pod] = {}
         self.owners: dict[str, Owner] = {}
         self.workloads: dict[str, Workload] = {}
@@ -93,11 +96,15 @@ class Index:
         self.rosters: dict[str, Roster] = {}
         self.demands: dict[tuple[str, str], Amounts] = {}
         """What the waiting Workloads ask for, by namespace and LocalQueue."""
+        self.rates: Counter[tuple[str, str, int]] = Counter()
+        """Where Kueue charges a device under another name: the resource, that name, the rate, and for how many jobs."""
         self._by_name: dict[tuple[str, str], str] = {}
         self._by_owner: Groups[Workload] = Groups()
         self._members: Groups[Workload] = Groups()
         self._below: Groups[str] = Groups()
         """The UIDs of the pods and owners under an owner's UID, and of the pods that name a Workload."""
+        self._claimants: Groups[Pod | Workload] = Groups()
+        """By the key of a DRA claim or template."""
         self._stale_pods: set[str] = set()
         self._stale_nodes: set[str] = set()
         self._stale_queues: set[str] = set()
@@ -122,13 +129,29 @@ class Index:
     def owned_by(self, uid: str) -> Collection[Workload]:
         return self._by_owner[uid]
 
+    def put_device_claim(self, old: DeviceClaim | None, new: DeviceClaim | None) -> None:
+        if old and self.devices.claims.get(key_of(old)) == old:
+            del self.devices.claims[key_of(old)]
+        if new:
+            self.devices.claims[key_of(new)] = new
+        for claimant in list(self._claimants[key_of(claim)]) if (claim := new or old) else ():
+            if isinstance(claimant, Pod):
+                self.put_pod(claimant, claimant)
+            else:
+                self.put_workload(claimant, claimant)
+
     def put_pod(self, old: Pod | None, new: Pod | None) -> None:
+        # The index has its own copy of a pod with DRA claims, in which their GPUs are among its requests.
+        old = self.pods.get(old.uid, old) if old and old.device_claims else old
+        new = self.devices.pod(new) if new and new.device_claims else new
         if old and not new and (job := self.workloads.get(self.workload_of.get(old.uid, ""))) and not job.over:
             self.surroundings.pod_left(job.uid, old)
         for pod, value in ((old, None), (new, new)):
             if pod:
                 _set(self.pods, pod.uid, value)
                 self.surroundings.put_pod(pod, value)
+                for claim in keys(pod.namespace, pod.device_claims) if pod.device_claims else ():
+                    self._claimants.set(claim, pod.uid, value)
                 if pod.scheduler_image:
                     _set(self.scheduler_pods, pod.uid, value)
                 self.pods_on.set(pod.node, pod.uid, value)
@@ -147,6 +170,8 @@ class Index:
                     self._touch_below(owner.ref.uid)
 
     def put_workload(self, old: Workload | None, new: Workload | None) -> None:
+        old = self.workloads.get(old.uid, old) if old and _claims(old) else old
+        new = self.devices.workload(new) if new and _claims(new) else new
         for workload, value in ((old, None), (new, new)):
             if workload and workload.hold:
                 _set(self.holds, workload.uid, value)
@@ -169,6 +194,10 @@ class Index:
     def _file(self, workload: Workload, value: Workload | None) -> None:
         uid, name = workload.uid, (workload.ref.namespace, workload.ref.name)
         _set(self.workloads, uid, value)
+        for claim in keys(workload.ref.namespace, _claims(workload)):
+            self._claimants.set(claim, uid, value)
+        for rate in _rates(workload):
+            _set(self.rates, rate, self.rates[rate] + (1 if value else -1) or None)
         _set(self.unusual, uid, value if workload.is_unusual else None)
         # A new Workload with the same name may have arrived before this one's deletion.
         if value or self._by_name.get(name) == uid:
@@ -211,13 +240,16 @@ class Index:
             stale.clear()
 
     def _find_workload(self, pod: Pod) -> str | None:
-        if named := self._by_name.get((pod.namespace, self._names(pod))):
+        named = self._by_name.get((pod.namespace, self._names(pod)))
+        # An elastic job gets a new Workload each time that it grows, and its pods go on naming the finished one.
+        if named and not self.workloads[named].finished:
             return named
         for uid in (pod.uid, *(owner.uid for owner in self.chain(pod.owner))):
             if found := self._by_owner[uid]:
                 current = [workload for workload in found if not workload.over] or list(found)
-                return current[0].uid if len(current) == 1 else None
-        return None
+                current = [workload for workload in current if workload.has_quota] or current
+                return current[0].uid if len(current) == 1 else named
+        return named
 
     def _tenancy(self, node: str) -> Tenancy:
         parts: dict[str, list[Amounts]] = {}
@@ -230,6 +262,22 @@ class Index:
                 departing.append(pod.requests)
         tenants = {tenant: found[0] if len(found) == 1 else total(found) for tenant, found in parts.items()}
         return Tenancy(tenants, total(tenants.values()), total(departing) or VACANT.departing)
+
+
+def _claims(workload: Workload) -> list[Wanted]:
+    return [entry for pod_set in workload.pod_sets for entry in pod_set.device_claims]
+
+
+def _rates(workload: Workload) -> set[tuple[str, str, int]]:
+    """A pod's device that Kueue does not charge, with each thing that it charges and that the pod does not ask for."""
+    return {
+        (device, name, amount // count)
+        for pod_set in workload.pod_sets
+        for device, count in pod_set.requests.items()
+        if count and "/" in device and device not in pod_set.charge
+        for name, amount in pod_set.charge.items()
+        if name not in pod_set.requests and amount >= count
+    }
 
 
 K = TypeVar("K")

@@ -47,6 +47,8 @@ class Route:
     """Its borrowers may be parked although it yields."""
     pinned: bool = False
     """A volume ties it to nodes that are out of service, so no eviction can help it."""
+    replaces: int = 0
+    """If the job keeps its quota: for how many new pods it needs room."""
 
     @property
     def has_room(self) -> bool:
@@ -78,7 +80,10 @@ def intent(route: Route) -> str:
     if route.way == Way.PARK:
         return f"{route.why}, so room is made by parking {counted(len(victims), 'borrower')} ({named})"
     if route.way == Way.KUEUE:
-        forecast = f"Kueue is expected to preempt {named} for it" if victims else "it is expected to fit as things are"
+        fits = "its new pods are" if route.replaces > 1 else "its new pod is" if route.replaces else "it is"
+        forecast = (
+            f"Kueue is expected to preempt {named} for it" if victims else f"{fits} expected to fit as things are"
+        )
         return f"{forecast}, although {route.why}" if route.why else forecast
     return f"it must wait, since {route.why}"
 

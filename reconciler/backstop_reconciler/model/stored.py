@@ -44,6 +44,7 @@ class Recovery(Stored, frozen=True):
     preemption_due: float = 0
     """While it is queued: since when Kueue could have preempted for it, and has not."""
     parking_since: float = 0
+    """When borrowers were first parked for it. Of a restart: when its second step began."""
     parking_rounds: int = 0
     job: str = ""
     """The job's namespace and name, if the record is kept in our state and not on the job."""
@@ -61,6 +62,10 @@ class Recovery(Stored, frozen=True):
     """Of a restart: some times, well apart, at which we were at work on stopping its pods."""
     tagged_at: float = 0
     """Of a restart: when we last asked Volcano to replace pods."""
+    step: int = 0
+    """Of a restart in two steps: 1 while only the broken pods are replaced, and then 2."""
+    replaces: float = 0
+    """If only `pods` are replaced: when Kueue reserved the quota that the job keeps meanwhile."""
 
     @property
     def is_over(self) -> bool:

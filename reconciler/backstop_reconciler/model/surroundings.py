@@ -1,9 +1,9 @@
-"""The part of the index that placement rules need: pods by label, their anti-affinity, volumes, and former pods."""
+"""The part of the index that rules about pods need: pods by label, anti-affinity, volumes, budgets and former pods."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from backstop_reconciler.model import Claim, Peers, Pod, Volume
+from backstop_reconciler.model import Budget, Claim, Peers, Pod, Requirement, Volume
 from backstop_reconciler.model.groups import Groups
 
 MAX_LABEL_KEYS = 32
@@ -19,6 +19,8 @@ class Surroundings:
         """By namespace and name."""
         self.reads_claims = True
         self.volumes: dict[str, Volume] = {}
+        self.budgets: Groups[Budget] = Groups()
+        """By namespace."""
         self.repelling: Groups[Pod] = Groups()
         """The pods on nodes, by each term of their required anti-affinity."""
         self.former: dict[str, dict[str, Pod]] = {}
@@ -28,6 +30,7 @@ class Surroundings:
     def borrow_from(self, other: "Surroundings") -> None:
         """A scheduler's own index has only pods and jobs put into it."""
         self.namespaces, self.claims, self.volumes = other.namespaces, other.claims, other.volumes
+        self.budgets = other.budgets
 
     def labelled(self, key: str, value: str) -> Collection[Pod]:
         """The pods on nodes with this label. A key is indexed only once a rule has asked for it."""
@@ -65,6 +68,17 @@ class Surroundings:
             del self.volumes[old.name]
         if new:
             self.volumes[new.name] = new
+
+    def put_budget(self, old: Budget | None, new: Budget | None) -> None:
+        for budget, value in ((old, None), (new, new)):
+            if budget:
+                self.budgets.set(budget.ref.namespace, budget.ref.uid, value)
+
+    def candidates(self, selector: Iterable[Requirement]) -> Iterable[Pod]:
+        """The pods on nodes that the selector may match. One of its rules is looked up, where one can be."""
+        if rule := next((rule for rule in selector if rule.operator == "In"), None):
+            return (pod for value in set(rule.values) for pod in self.labelled(rule.key, value))
+        return (pod for pod in self._pods.values() if pod.occupies)
 
     def claim(self, namespace: str, name: str) -> Claim | None:
         return self.claims.get(namespace, {}).get(name)

@@ -43,7 +43,33 @@ class ClusterView:
         return {name: count for name, count in amounts.items() if count and self.settings.is_accelerator(name)}
 
     def gpu_usage(self, usage: Usage) -> dict[FlavorResource, int]:
-        return {what: count for what, count in usage.items() if self.settings.is_accelerator(what.resource)}
+        return {what: count for what, count in usage.items() if self.is_gpu_quota(what.resource)}
+
+    def gpu_count(self, workload: Workload) -> int:
+        """The GPUs that it has quota for."""
+        if self.rates:
+            return sum((p.admitted_count or 0) * sum(self.gpus(p.requests).values()) for p in workload.pod_sets)
+        return sum(self.gpu_usage(workload.usage).values())
+
+    @functools.cached_property
+    def rates(self) -> dict[str, dict[str, int]]:
+        """By the name of a quota that stands for GPUs, and by their resource: how much of it one GPU takes.
+
+        Kueue's transformations are not in its API, so they are learnt from what it charges. Other resources may add
+        to the same quota, so the lowest rate is the best guess.
+        """
+        found: dict[str, dict[str, int]] = {}
+        for resource, name, rate in sorted(self.index.rates, reverse=True):
+            if self.settings.is_accelerator(resource):
+                found.setdefault(name, {})[resource] = rate
+        return found
+
+    def is_gpu_quota(self, name: str) -> bool:
+        return name in self.rates or self.settings.is_accelerator(name)
+
+    def in_quota(self, name: str, amounts: Amounts) -> int:
+        """How much of this quota the GPUs among these amounts take."""
+        return amounts.get(name, 0) + sum(amounts.get(r, 0) * rate for r, rate in self.rates.get(name, {}).items())
 
     def was_requeued_for(self, workload: Workload, pod: Pod) -> bool:
         """Whether its last recovery has dealt with this pod, which a watch that lags may still show as running."""

@@ -39,6 +39,7 @@ class Meta(Wire, frozen=True):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: tuple[OwnerReference, ...] = ()
+    generation: int = 0
 
     def ref(self, api_version: str, kind: str) -> Ref:
         return Ref(api_version, kind, sys.intern(self.namespace), self.name, self.uid)
@@ -60,6 +61,10 @@ class Meta(Wire, frozen=True):
     @property
     def ignored(self) -> bool:
         return self.labels.get(names.IGNORE_LABEL) == "true"
+
+    @property
+    def restart(self) -> str:
+        return self.annotations.get(names.RESTART_ANNOTATION, "")
 
 
 class Condition(Wire, frozen=True):
@@ -217,6 +222,12 @@ class PodVolume(Wire, frozen=True):
     ephemeral: Opaque | None = None
 
 
+class PodClaim(Wire, frozen=True):
+    name: str = ""
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
 class PodSpec(Wire, frozen=True):
     node_name: str = ""
     containers: tuple[Container, ...] = ()
@@ -229,7 +240,7 @@ class PodSpec(Wire, frozen=True):
     affinity: Affinity = Affinity()
     tolerations: tuple[Rule, ...] = ()
     topology_spread_constraints: tuple[Spread, ...] = ()
-    resource_claims: tuple[Opaque, ...] = ()
+    resource_claims: tuple[PodClaim, ...] = ()
     scheduling_gates: tuple[Opaque, ...] = ()
     volumes: tuple[PodVolume, ...] = ()
     termination_grace_period_seconds: int = 30
@@ -273,8 +284,16 @@ class PodSpec(Wire, frozen=True):
             + tuple(Requirement(e.key, e.operator, e.values, on_name=True) for e in term.match_fields)
             for term in terms
         )
-        unknown = "a resource claim" if self.resource_claims else ""
+        unknown = model.UNKNOWN_CLAIM if self.resource_claims else ""
         return Placement(tuple(required), any_of, tolerations(self.tolerations), unknown, rules=self.rules())
+
+    def device_claims(self, made: Iterable[PodClaim] = ()) -> tuple[model.Wanted, ...]:
+        """`made` is from the pod's status, which names the claims that were made from templates."""
+        named = {entry.name: entry.resource_claim_name for entry in made}
+        return tuple(
+            model.Wanted(entry.resource_claim_name or named.get(entry.name, ""), entry.resource_claim_template_name)
+            for entry in self.resource_claims
+        )
 
     def bound_placement(self) -> Placement:
         """What still matters of a pod that has its node."""

@@ -68,11 +68,8 @@ class Census:
             return self._around.repelling[terms[0]]
         if kind == "skew" and not terms[0].selector:
             return ()
-        exact = (rule for term in terms for rule in term.selector or () if rule.operator == "In")
-        pods: Iterable[Pod] = self._index.pods.values()
-        if rule := next(exact, None):
-            pods = (pod for value in set(rule.values) for pod in self._around.labelled(rule.key, value))
-        return (pod for pod in pods if pod.occupies and self.picks(terms, pod))
+        pods = self._around.candidates(rule for term in terms for rule in term.selector or ())
+        return (pod for pod in pods if self.picks(terms, pod))
 
     def domains(self, key: str) -> Mapping[str, str]:
         """By node."""

@@ -13,7 +13,7 @@ from backstop_reconciler.model import Node, Peers, Placement, Pod
 from backstop_reconciler.model.index import NOBODY, VACANT, Index, Tenancy, total
 from backstop_reconciler.placement import gangs, matching, neighbours
 from backstop_reconciler.placement.neighbours import LEAVING, Census, Gate, Offer, Question, Where
-from backstop_reconciler.placement.shapes import Shape, difficulty, slots
+from backstop_reconciler.placement.shapes import Shape, difficulty, shape_of, slots
 from backstop_reconciler.placement.templates import Templates
 
 LANDINGS_TRIED = 32
@@ -42,6 +42,8 @@ class Room:
         self._changed: dict[str, Tenancy] = {}
         self._gone: set[str] = set()
         """The tenants whose pods in the index were evicted."""
+        self._dropped: tuple[tuple[str, Pod], ...] = ()
+        """Single pods in the index that were evicted, each with its tenant."""
         self._seated: dict[str, tuple[Seating, ...]] = {}
         self._repellents: frozenset[Peers] = frozenset()
         """The anti-affinity of the pods that were seated."""
@@ -167,13 +169,9 @@ class Room:
             seatings = self._seated[tenant]
             for number, (shape, nodes) in enumerate(seatings):
                 for node in nodes if any("/" in name for name in shape.requests) or shape.placement.rules.apart else ():
-                    without, before = self.fork(), self.tenancy(node)
-                    back = {name: -amount for name, amount in shape.requests.items()}
-                    tenants = {**before.tenants, tenant: total((before.tenants[tenant], back))}
-                    without._changed[node] = Tenancy(tenants, total((before.used, back)), before.departing)
+                    (without := self.fork())._give_back(tenant, node, shape.requests)
                     fewer = (shape, Counter(nodes) - Counter([node]))
                     without._seated[tenant] = (*seatings[:number], fewer, *seatings[number + 1 :])
-                    without._last_gate = None
                     for other in without.open_to(shape, evenly=True):
                         if other != node:
                             (moved := without.fork()).place(tenant, shape.times(1), [other])
@@ -225,6 +223,34 @@ class Room:
         if self._reversed:
             self._reversed.evict(tenants)
         return freed
+
+    def thin(self, tenant: str, pods: Collection[Pod]) -> None:
+        """Leaves the tenant only its pods that have a node, less these."""
+        self._dropped += tuple((tenant, pod) for pod in pods)
+        seated = (
+            (node, shape.requests, n) for shape, nodes in self._seated.pop(tenant, ()) for node, n in nodes.items()
+        )
+        for node, requests, count in (
+            *seated,
+            *((pod.node, pod.requests, 1) for pod in pods if pod.node in self.nodes),
+        ):
+            self._give_back(tenant, node, requests, count)
+        self.waiting = [entry for entry in self.waiting if entry[0] != tenant]
+        self._seat_waiting(None)
+        if self._reversed:
+            self._reversed.thin(tenant, pods)
+
+    def wait(self, tenant: str, shapes: Iterable[Shape]) -> None:
+        """Lines up pods that will soon be there, to take whatever room appears."""
+        entries = [(tenant, shape) for shape in self.resolve(shapes)]
+        for room in filter(None, (self, self._reversed)):
+            room.waiting = [*room.waiting, *entries]
+            room._seat_waiting(None)
+
+    def _give_back(self, tenant: str, node: str, requests: Amounts, count: int = 1) -> None:
+        before, back = self.tenancy(node), {name: -amount * count for name, amount in requests.items()}
+        tenants = {**before.tenants, tenant: total((before.tenants[tenant], back))}
+        self._changed[node], self._last_gate = Tenancy(tenants, total((before.used, back)), before.departing), None
 
     def place(self, tenant: str, shape: Shape, among: Collection[str] | None = None, evenly: bool = False) -> int:
         """As `seat`, for a resolved shape, and with no thought for the rest of its gang or for its topology.
@@ -345,6 +371,9 @@ class Room:
             for tenant, nodes in self.census.where(question).items()
             if lingering or not (tenant == LEAVING or tenant in self._gone)
         }
+        for tenant, pod in self._dropped:
+            if tenant in found and self.census.counts(question, shape_of(pod)):
+                found[tenant] = Counter(found[tenant]) - Counter([pod.node])
         if self._emptied and question.kind != "near":
             closed = {t: {n: c for n, c in nodes.items() if n not in self.nodes} for t, nodes in found.items()}
             found = {tenant: nodes if tenant == NOBODY else closed[tenant] for tenant, nodes in found.items()}

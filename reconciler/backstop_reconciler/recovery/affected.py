@@ -142,7 +142,7 @@ def _on_device(view: ClusterView, loss: Loss, fault: Fault, pods: list[Pod]) -> 
     unnamed = ", and its agent could not name all the pods there" if fault.device in record.holders else ""
     for pod in pods:
         workload, gpus = view.workload_of(pod), view.gpus(pod.requests)
-        if not workload or (fault.fabric and sum(view.gpu_usage(workload.usage).values()) == 1):
+        if not workload or (fault.fabric and view.gpu_count(workload) == 1):
             continue
         holder, recovery = holders.get(f"{pod.namespace}/{pod.name}"), workload.recovery
         # After a requeue, a new pod with the same name may start within the slack, so none is allowed.

@@ -3,7 +3,8 @@
     begin -> requeuing -> queued -> done          park -> parked -> done
                  ^----------'  (stop_again)
 
-A job that is evicted by a condition is never stopped by us, so its record is first written in the phase queued.
+A job that is evicted by a condition is never stopped by us, so its record is first written in the phase queued. So is
+that of a job whose broken pods are replaced. An earlier release would wait for those pods, and then requeue the job.
 
 A scheduler's code says what it sees, as Facts, and carries out the Intent that comes back.
 """
@@ -77,11 +78,15 @@ def begin(before: Recovery | None, now: float) -> Recovery:
 
 
 def stop_again(record: Recovery, now: float) -> Recovery:
-    return replace(_enter(record, "requeuing", now), evicts=0)
+    return replace(_enter(record, "requeuing", now), evicts=0, replaces=0)
 
 
 def evict(record: Recovery, reserved_at: float, now: float) -> Recovery:
     return replace(_enter(record, "queued", now), evicts=reserved_at)
+
+
+def replace_pods(record: Recovery, reserved_at: float, now: float) -> Recovery:
+    return replace(_enter(record, "queued", now), replaces=reserved_at)
 
 
 def resume(record: Recovery, now: float) -> Recovery:

@@ -7,6 +7,7 @@ from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import job_events
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery.affected import AffectedJob
+from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.recovery.survival import Survival
 
 HOUR = 3600
@@ -24,6 +25,14 @@ def left_alone(hit: AffectedJob, reason: str, why: str) -> tuple[Notice, ...]:
     key = (hit.workload.reserved_at, hit.nodes)
     told = job_events(hit.workload, reason, f"{hit.cause}. The job is not requeued: {why}", key)
     return tuple(dataclasses.replace(notice, why=why) for notice in told)
+
+
+def by_budget(view: ClusterView, hit: AffectedJob, budgets: Budgets, why_whole: str = "") -> tuple[str, str] | None:
+    """For a job all of whose pods would be stopped."""
+    if not (budget := budgets.against(view.pods_of[hit.workload.uid], hit.pods)):
+        return None
+    why = f"that would take down healthy pods, which {named(budget)} forbids"
+    return "BlockedByBudget", why + (f". Nor is a pod replaced, since {why_whole}" if why_whole else "")
 
 
 def refusal(view: ClusterView, hit: AffectedJob, verdict: Survival, breaker_open: bool) -> tuple[str, str] | None:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from backstop_core import names
 from backstop_core.notices import Ref
+from backstop_reconciler.model import KUBEFLOW as KUBEFLOW
 from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.view import ClusterView
 
-KUBEFLOW = frozenset({"JAXJob", "MPIJob", "PaddleJob", "PyTorchJob", "TFJob", "XGBoostJob"})
 RESTARTABLE = KUBEFLOW | (
     {"Job", "JobSet", "TrainJob", "AppWrapper", "StatefulSet", "LeaderWorkerSet", "RayCluster", "RayJob", "RayService"}
 )

@@ -24,6 +24,18 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
+  # To count the GPUs that DRA offers, and who uses them.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices, resourceclaims, resourceclaimtemplates]
+    verbs: [list, watch]
+  # For `fence: device`. The policy below allows only rules of our own, which evict no one.
+  - apiGroups: [resource.k8s.io]
+    resources: [devicetaintrules]
+    verbs: [list, watch, create, delete]
+  # So that no healthy pod is taken down against a budget.
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -35,6 +47,10 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads, clusterqueues, localqueues, cohorts, resourceflavors, admissionchecks]
     verbs: [list, watch]
+  # To replace only the broken pod of a job.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
   # To requeue and park.
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]
@@ -126,6 +142,7 @@ spec:
     resourceRules:
       - {apiGroups: [kueue.x-k8s.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [clusterqueues]}
       - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [pods]}
+      - {apiGroups: [resource.k8s.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [devicetaintrules]}
   matchConditions:
     - name: reconciler
       expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
@@ -135,6 +152,12 @@ spec:
       expression: >-
         request.resource.resource != 'clusterqueues' ||
         'gpu-backstop/hold' in (object == null ? oldObject : object).metadata.?labels.orValue({})
+    - message: the reconciler may create and delete only its own DeviceTaintRules, each for one device and NoSchedule
+      reason: Forbidden
+      expression: >-
+        request.resource.resource != 'devicetaintrules' || [object == null ? oldObject : object].all(rule,
+          'gpu-backstop/device-fence' in rule.metadata.?labels.orValue({}) && rule.spec.taint.effect == 'NoSchedule' &&
+          has(rule.spec.deviceSelector.pool) && has(rule.spec.deviceSelector.device))
     # No registry can serve an image from the domain .invalid, so this pod never runs.
     - message: the reconciler may create only its probe pod
       reason: Forbidden

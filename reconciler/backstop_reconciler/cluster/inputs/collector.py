@@ -15,12 +15,13 @@ from backstop_core.errors import BackstopError
 from backstop_core.notices import Ref
 from backstop_core.settings import Settings
 from backstop_reconciler import model
-from backstop_reconciler.cluster import building
+from backstop_reconciler.cluster import building, dra_watches
 from backstop_reconciler.cluster.inputs import mistakes, normal, partial
 from backstop_reconciler.cluster.inputs.normal import at, listed_at
-from backstop_reconciler.model import decode, stored
+from backstop_reconciler.model import decode, dra, stored
 from backstop_reconciler.model.findings import Finding, Subject
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.owners import is_read_whole
 from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.recovery.survival import RESTARTABLE
 from backstop_reconciler.schedulers.base import Objects
@@ -31,6 +32,9 @@ DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
     ("", "Pod"): decode.pod,
     ("", "PersistentVolumeClaim"): decode.claim,
     ("", "PersistentVolume"): decode.volume,
+    ("policy", "PodDisruptionBudget"): decode.budget,
+    **{(dra.GROUP, kind): read for kind, read in dra_watches.DECODERS.items()},
+    (dra.GROUP, dra.RULE): functools.partial(dra.taint_rule, dra.API),
     **{
         (kind.api_version.partition("/")[0], kind.kind): kind.decode
         for scheduler in SCHEDULERS.values()
@@ -129,10 +133,11 @@ class Collector:
     def _add_owner(self, api_version: str, item: Json, place: str) -> None:
         is_job = (api_version, item["kind"]) == ("batch/v1", "Job")
         convert = functools.partial(decode.owner, api_version, item["kind"])
+        whole = is_read_whole(api_version, item["kind"])
         try:
-            owner = _decoded(convert, item if is_job else {"kind": item["kind"], "metadata": item["metadata"]}, place)
+            owner = _decoded(convert, item if whole else {"kind": item["kind"], "metadata": item["metadata"]}, place)
         except BackstopError:
-            if is_job:
+            if whole:
                 raise
             return
         self._owners[owner.ref.uid] = owner
@@ -207,6 +212,12 @@ class Collector:
             index.surroundings.put_claim(None, claim)
         for volume in of("PersistentVolume"):
             index.surroundings.put_volume(None, volume)
+        for budget in of("PodDisruptionBudget"):
+            index.surroundings.put_budget(None, budget)
+        for kind in dra_watches.DECODERS:
+            for item in of(kind):
+                dra_watches.putter(index, kind)(None, item)
+        index.devices.use_rules("", of(dra.RULE))
         local_queues, flavors = of("LocalQueue"), of("ResourceFlavor")
         if not live and not local_queues:
             local_queues, more = partial.local_queues(queues, workloads)

@@ -10,9 +10,10 @@ from backstop_core.api import collection_path
 from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import pages
-from backstop_reconciler.cluster import discovery, election
-from backstop_reconciler.cluster.cache import CLAIMS, CONFIGMAPS, MAX_OWNER_KINDS, VOLUMES
+from backstop_reconciler.cluster import discovery, dra_watches, election
+from backstop_reconciler.cluster.cache import BUDGETS, CLAIMS, CONFIGMAPS, MAX_OWNER_KINDS, VOLUMES
 from backstop_reconciler.cluster.inputs.collector import KUEUE_GROUP, Collector
+from backstop_reconciler.model import dra
 from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.schedulers.base import Scheduler
@@ -30,6 +31,9 @@ RIGHTS = {
         ("", "pods/status", "", "patch"),
         ("", "persistentvolumeclaims", "", "watch"),
         ("", "persistentvolumes", "", "watch"),
+        ("", "pods/eviction", "", "create"),
+        ("policy", "poddisruptionbudgets", "", "watch"),
+        (dra.GROUP, "resourceslices", "", "watch"),
         ("batch", "jobs", "", "watch"),
         ("", "pods", names.NAMESPACE, "create"),
         ("", "configmaps", names.NAMESPACE, "create"),
@@ -62,9 +66,18 @@ class Reader:
             await self._list("/api/v1/namespaces", optional=True, quiet=True)
             for path in (CLAIMS, VOLUMES):
                 await self._list(path, optional=True, quiet=not self.collector.uses_volumes())
+            await self._list(BUDGETS, optional=True)
+            await self._list_devices()
             await self._list(KUEUE_CONFIG, optional=True, quiet=True)
             await self._list_owners()
         return self.collector
+
+    async def _list_devices(self) -> None:
+        quiet = not any(pod.device_claims for pod in self.collector.found["Pod"].values())
+        for kind in dra_watches.DECODERS:
+            await self._list(collection_path(dra.API, kind), optional=True, quiet=quiet)
+        for version in self.groups.get(dra.GROUP, ()):
+            await self._list(collection_path(f"{dra.GROUP}/{version}", dra.RULE), optional=True, quiet=True)
 
     async def _list_kinds(self, scheduler: Scheduler) -> None:
         # The doctor also judges a Kueue that is too old for the reconciler.

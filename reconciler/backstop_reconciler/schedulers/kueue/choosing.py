@@ -9,13 +9,12 @@ from backstop_reconciler.model.actions import job_events
 from backstop_reconciler.model.routes import Route, Way
 from backstop_reconciler.recovery import affected, refusals, survival
 from backstop_reconciler.recovery.affected import AffectedJob
-from backstop_reconciler.schedulers.kueue import outlook
-from backstop_reconciler.schedulers.kueue.holds import hold_changes
+from backstop_reconciler.recovery.budgets import Budgets
+from backstop_reconciler.schedulers.kueue import options, outlook
+from backstop_reconciler.schedulers.kueue.options import MAX_PARKING_ROUNDS as MAX_PARKING_ROUNDS
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.routing.turns import is_recent
 from backstop_reconciler.schedulers.kueue.view import View
-
-MAX_PARKING_ROUNDS = 10
 
 
 def choose(
@@ -25,26 +24,42 @@ def choose(
     underway: Iterable[Workload],
     breaker_open: bool,
 ) -> tuple[dict[str, RecoveringJob], Outlook, list[Notice]]:
-    movers = {w.uid: RecoveringJob(w) if breaker_open else _mover(view, w, None) for w in underway}
+    movers: dict[str, RecoveringJob] = {}
+    further: dict[str, list[RecoveringJob]] = {}
+    """For each job, the ways that are left to try if it has no room."""
     notices: list[Notice] = []
+    budgets = Budgets(view, lambda w: w.uid in movers and not movers[w.uid].replacement)
+
+    def take(workload: Workload, found: options.Options) -> None:
+        notices.extend(found.notices)
+        if found.ways:
+            movers[workload.uid], *further[workload.uid] = found.ways
 
     def consider(found: Iterable[AffectedJob]) -> None:
         for hit in found:
-            if refusal := refusals.refusal(view, hit, survival.assess(view, hit.workload), breaker_open):
-                notices.extend(refusals.left_alone(hit, *refusal))
-            else:
-                movers[hit.workload.uid] = _mover(view, hit.workload, hit)
+            take(hit.workload, options.for_new(view, losses, hit, budgets, breaker_open))
 
+    for workload in underway:
+        take(workload, options.for_open(view, workload, budgets, breaker_open))
     consider(hits.values())
     if any(pod.unschedulable_since is not None for pod in view.pods_on[""]):
-        stranded = affected.stranded(view, losses, outlook.room(view, losses, outlook.leavers(view, movers)))
+        room = outlook.room(view, losses, outlook.leavers(view, outlook.requeuing(movers)))
+        stranded = affected.stranded(view, losses, room)
         # A job that only lacks a node waits for the broken ones, since its plan would upset theirs.
         later = _broken_jobs_are_moving(view, losses, movers)
         fresh = stranded.keys() - hits.keys() - movers.keys()
         consider(hit for uid, hit in stranded.items() if uid in fresh and (hit.workload.requeued or not later))
     while True:
         survey = outlook.survey(view, losses, movers)
-        futile = [m.hit for uid, m in movers.items() if m.hit and _is_futile(view, m.hit, survey.routes[uid])]
+        # A job that keeps its quota may be another's borrower, and then needs no new pod.
+        if displaced := _victims(survey) & movers.keys():
+            for uid in displaced:
+                del movers[uid]
+            continue
+        if stuck := [uid for uid in movers if further[uid] and not survey.routes[uid].has_room]:
+            movers |= {uid: further[uid].pop(0) for uid in stuck}
+            continue
+        futile = [m.hit for uid, m in movers.items() if m.hit and _is_futile(view, m, survey.routes[uid])]
         if not futile:
             first, survey = _without_later_turns(view, losses, movers, survey)
             for hit in (job.hit for uid, job in movers.items() if job.hit and uid not in first):
@@ -88,32 +103,11 @@ def _broken_jobs_are_moving(view: View, losses: Mapping[str, Loss], movers: Mapp
     return any(is_recent(view, losses, workload, hit) for workload, hit in (*broken, *beginning))
 
 
-def _mover(view: View, workload: Workload, hit: AffectedJob | None) -> RecoveringJob:
-    if hit and survival.assess(view, workload).replaced_by:
-        # Another Workload takes its place, and we cannot tell which.
-        return RecoveringJob(workload, hit)
-    return RecoveringJob(workload, hit, _may_park(view, workload), may_keep_room(view, workload))
-
-
-def may_keep_room(view: View, workload: Workload) -> bool:
-    limits = view.settings.recovery
-    since = workload.recovery.since if workload.recovery and workload.in_recovery else view.now
-    rests = (queue := view.queue_of(workload)) and hold_changes.earmarks_rest(view, queue)
-    return limits.holds and not rests and view.now - since < limits.keep_room_for
-
-
-def _may_park(view: View, workload: Workload) -> bool:
-    limits, recovery = view.settings.recovery, workload.recovery
-    if not (limits.park_borrowers and limits.holds):
+def _is_futile(view: View, job: RecoveringJob, route: Route) -> bool:
+    if route.has_room or not (hit := job.hit):
         return False
-    if not recovery or recovery.is_over or not recovery.parking_since:
-        return True
-    return recovery.parking_rounds < MAX_PARKING_ROUNDS and view.now - recovery.parking_since <= limits.max_park
-
-
-def _is_futile(view: View, hit: AffectedJob, route: Route) -> bool:
-    if route.has_room:
-        return False
+    if job.replacement:
+        return hit.stranded or job.replacement.by_kueue
     if not hit.stranded:
         # The pod that replaces it would be queued at once, and we could not keep it waiting.
         return route.way == Way.STAY_INACTIVE and bool(survival.assess(view, hit.workload).replaced_by)

@@ -8,7 +8,7 @@ from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.actions import Advance, job_events
 from backstop_reconciler.recovery import machine, survival
 from backstop_reconciler.recovery.machine import Facts, Intent, Transition
-from backstop_reconciler.schedulers.kueue import reporting
+from backstop_reconciler.schedulers.kueue import replacement, reporting
 from backstop_reconciler.schedulers.kueue.view import View
 
 
@@ -18,14 +18,19 @@ def facts(view: View, workload: Workload, halted: bool = False, room_needed: boo
     pods, stopped_by_us = tuple(view.pods_of[workload.uid]), workload.recovery.is_stopped_by_us
     admitted, broken = workload.running and workload.admitted, workload.recovery.pods
     deactivated = not workload.active and (workload.deactivated_by_others or not stopped_by_us)
+    survivor = min((p.name for p in pods if admitted and p.uid in broken and p.state == "live"), default="")
+    # A replacement has a deadline of its own, at which the job is requeued.
+    is_replacing = bool(survivor) and workload.replacing
     return Facts(
         workload.has_stopped,
         workload.finished,
         pods,
         changed_by_others="deactivated" if deactivated else "reactivated" if stopped_by_us and workload.active else "",
         keeps_quota=view.is_stuck(workload),
-        placed=admitted and view.is_whole(workload) and not any(_may_be_refused(view, pod) for pod in pods),
-        surviving_pod=min((p.name for p in pods if admitted and p.uid in broken and p.state == "live"), default=""),
+        placed=admitted
+        and view.is_whole(workload)
+        and not (is_replacing or any(_may_be_refused(view, p) for p in pods)),
+        surviving_pod="" if is_replacing and not replacement.is_overdue(view, workload, deadlines=2) else survivor,
         old_pods_remain=stopped_by_us and bool(survival.lingering(view, workload)),
         resume_now=halted or (stopped_by_us and survival.assess(view, workload).code == "OptedOut"),
         room_needed=room_needed,

@@ -17,6 +17,8 @@ FOR_DEFAULT = "gpu-backstop-default"
 """Our LocalQueue for a ClusterQueue named default. Under that name, Kueue would queue our own pods in it."""
 PRELIMINARY = ("Inadmissible", "Misconfigured", "Suspended", "PendingEvaluation")
 """The reasons that Kueue's controller gives before its scheduler has seen a Workload."""
+OVER_ITS_LIMIT = "must not exceed its limits"
+"""In the words with which Kueue's scheduler refuses a pending hold."""
 PREEMPTOR = re.compile(r"\(UID: ([^,)]+)")
 """Kueue names the preempting Workload only in its message."""
 
@@ -76,7 +78,16 @@ class _WorkloadSpec(Wire, frozen=True):
     active: bool = True
 
 
+class _Domains(Wire, frozen=True):
+    levels: tuple[str, ...] = ()
+
+
+class _Named(Wire, frozen=True):
+    name: str
+
+
 class _Assignment(Wire, frozen=True):
+    topology_assignment: _Domains = _Domains()
     name: str = "main"
     count: int | None = None
     flavors: dict[str, str] = {}
@@ -114,7 +125,7 @@ class _WorkloadStatus(Wire, frozen=True):
     admission_checks: tuple[_CheckState, ...] = ()
     admission: _Admission | None = None
     conditions: tuple[_Condition, ...] = ()
-    unhealthy_nodes: tuple[wire.Opaque, ...] = ()
+    unhealthy_nodes: tuple[_Named, ...] = ()
     reclaimable_pods: tuple[_Reclaimable, ...] = ()
     resource_requests: tuple[_Requested, ...] = ()
 
@@ -158,6 +169,8 @@ def _pod_set(
         admitted,
         pod.termination_grace_period_seconds,
         spec.template.metadata.pod_labels,
+        "".join(assigned.topology_assignment.levels[-1:]) if assigned else "",
+        pod.device_claims(),
     )
 
 
@@ -177,6 +190,10 @@ def _hold(item: _Workload) -> model.Hold | None:
 def _owns_active(fields: bytes) -> bool:
     # A label of a pod template may have the same name.
     return b'"f:active"' in fields and "f:active" in msgspec.json.decode(fields).get("f:spec", {})
+
+
+def _is_weighed(verdict: _Condition) -> bool:
+    return verdict.reason not in PRELIMINARY or OVER_ITS_LIMIT in verdict.message
 
 
 def workload(raw: bytes) -> model.Workload:
@@ -234,7 +251,10 @@ def workload(raw: bytes) -> model.Workload:
         our_eviction=eviction if model.OUR_EVICTION in eviction else "",
         preempted_for=preemptor[1] if preemptor else "",
         held_back=model.OUR_EVICTION in not_requeued and not reserved,
-        weighed=any(found.type == "QuotaReserved" and found.reason not in PRELIMINARY for found in status.conditions),
+        weighed=any(found.type == "QuotaReserved" and _is_weighed(found) for found in status.conditions),
+        restart=meta.restart,
+        unhealthy_nodes=tuple(node.name for node in status.unhealthy_nodes),
+        dispatched="kueue.x-k8s.io/multikueue-origin" in meta.labels,
         has_leftovers=bool(status.unhealthy_nodes) or any(check.pod_set_updates for check in status.admission_checks),
     )
 
@@ -282,15 +302,16 @@ class _FairSharing(Wire, frozen=True):
     weight: Quantity = 1
 
 
-class _Named(Wire, frozen=True):
-    name: str
-
-
 class _Checks(Wire, frozen=True):
     admission_checks: tuple[_Named, ...] = ()
 
 
+class _Scope(Wire, frozen=True):
+    admission_mode: str = ""
+
+
 class _QueueSpec(Wire, frozen=True):
+    admission_scope: _Scope = _Scope()
     namespace_selector: wire.Selector | None = None
     cohort_name: str = ""
     parent_name: str = ""
@@ -305,7 +326,12 @@ class _QueueSpec(Wire, frozen=True):
     controller_name: str = ""
 
 
+class _EffectiveQuotas(Wire, frozen=True):
+    resource_groups: tuple[_Group, ...] = ()
+
+
 class _QueueStatus(Wire, frozen=True):
+    effective_quotas: _EffectiveQuotas | None = None
     conditions: tuple[Condition, ...] = ()
     fair_sharing: wire.Opaque | None = None
 
@@ -332,7 +358,9 @@ def queue(raw: bytes) -> model.Queue:
         # Kueue's configuration is not in the API, but it reports a share only when fair sharing is on.
         fair_sharing=item.status.fair_sharing is not None,
         strict_fifo=spec.queueing_strategy == "StrictFIFO",
+        ranks_by_usage=spec.admission_scope.admission_mode == "UsageBasedAdmissionFairSharing",
     )
+    groups = (item.status.effective_quotas or spec).resource_groups
     inactive = wire.condition(item.status.conditions, "Active", "False")
     stopped = f"stopPolicy {spec.stop_policy}" if spec.stop_policy != "None" else inactive.reason if inactive else ""
     return model.Queue(
@@ -340,13 +368,13 @@ def queue(raw: bytes) -> model.Queue:
         spec.cohort_name or spec.parent_name,
         {
             FlavorResource(flavor.name, resource.name): resource.quota()
-            for group in spec.resource_groups
+            for group in groups
             for flavor in group.flavors
             for resource in flavor.resources
         },
         tuple(
             model.ResourceGroup(frozenset(group.covered_resources), tuple(f.name for f in group.flavors))
-            for group in spec.resource_groups
+            for group in groups
         ),
         policy,
         float(quantity.exact(spec.fair_sharing.weight)),

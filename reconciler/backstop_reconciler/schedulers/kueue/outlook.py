@@ -14,6 +14,7 @@ from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue.holds import capacity, hold_changes, hold_places
 from backstop_reconciler.schedulers.kueue.holds.hold_places import Place, Victim
 from backstop_reconciler.schedulers.kueue.quota.ledger import Ledger, Tree
+from backstop_reconciler.schedulers.kueue.replacement import Replacement
 from backstop_reconciler.schedulers.kueue.routing.borrowers import gpus_in_use
 from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.routing.routes import Router
@@ -33,6 +34,10 @@ class RecoveringJob:
     may_park: bool = False
     may_keep_room: bool = False
     """If it must wait, quota that comes free may be kept for it."""
+    replacement: Replacement | None = None
+    """Set if it keeps its quota, and only some of its pods are replaced."""
+    why_whole: str = ""
+    """Why it is requeued, where one would expect a replacement."""
 
     @property
     def was_broken(self) -> bool:
@@ -63,6 +68,11 @@ def leavers(view: View, moving: Iterable[str] = ()) -> dict[str, Workload]:
     """The Workloads that have quota and are about to give it up, by UID."""
     evicted = (w for w in view.unusual if not (w.running or view.is_stuck(w)))
     return {w.uid: w for w in (*evicted, *(view.workloads[uid] for uid in moving)) if w.has_quota}
+
+
+def requeuing(movers: Mapping[str, RecoveringJob]) -> list[str]:
+    """The UIDs of those that give up their quota."""
+    return [uid for uid, job in movers.items() if not job.replacement]
 
 
 def ledger(
@@ -115,7 +125,7 @@ class _Approach(NamedTuple):
 def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, RecoveringJob]) -> Outlook:
     """Holds and routes for these jobs. Another approach is taken only if it is no worse for any of them."""
     chosen, best = _Approach(), _settled(view, losses, movers, _Approach())
-    unplaced = _unplaced(view, leavers(view, movers)) if any(price(view, best, movers)) else {}
+    unplaced = _unplaced(view, leavers(view, requeuing(movers))) if any(price(view, best, movers)) else {}
     by_holds = [chosen, _Approach(unplaced)] if unplaced else [chosen]
     few = 1 < len(movers) <= REORDER_UP_TO
     unlike = few and len({pod_gpus(view, job.workload) for job in movers.values()}) > 1
@@ -165,7 +175,7 @@ def _unplaced(view: View, leaving: Collection[str]) -> dict[str, Usage]:
         workload = view.workload_of(pod)
         if pod.state == "live" and workload and workload.uid not in leaving and not workload.in_recovery:
             for what in view.gpu_usage(workload.usage):
-                found.setdefault(workload.uid, Counter())[what] += pod.requests.get(what.resource, 0)
+                found.setdefault(workload.uid, Counter())[what] += view.in_quota(what.resource, pod.requests)
     return dict(found)
 
 
@@ -209,6 +219,12 @@ def _keeping_room(
     }
 
 
+def _route(router: Router, job: RecoveringJob, may_park: bool, spared: frozenset[str]) -> Route:
+    if job.replacement:
+        return router.route_pods(job.workload, job.replacement.running, job.replacement.shapes, may_park)
+    return router.route(job.workload, may_park, spared)
+
+
 def _survey(
     view: View,
     losses: Mapping[str, Loss],
@@ -216,12 +232,13 @@ def _survey(
     parking: Mapping[str, Route],
     approach: _Approach,
 ) -> Outlook:
-    leaving = leavers(view, (*movers, *_parked(parking.values())))
+    leaving = leavers(view, (*requeuing(movers), *_parked(parking.values())))
     staying = ledger(view, leaving)
-    guarantors = Guarantors(view, staying, [mover.workload for mover in movers.values()])
-    pools = capacity.pools(view, losses, leaving.keys())
+    guarantors = Guarantors(view, staying, [mover.workload for mover in movers.values() if not mover.replacement])
+    going = [pod for job in movers.values() if job.replacement for pod in job.replacement.running]
+    pools = capacity.pools(view, losses, leaving.keys(), going=going)
     victims = []
-    recovered = (w for w in view.unusual if w.recovery and w.has_quota and w.uid not in leaving)
+    recovered = (w for w in view.unusual if w.recovery and w.has_quota and not (w.uid in leaving or w.uid in movers))
     for workload in sorted([*recovered, *(mover.workload for mover in movers.values())], key=lambda w: w.rank):
         hit = movers[workload.uid].hit if workload.uid in movers else None
         nodes = (*(hit.nodes if hit else ()), *(workload.recovery.nodes if workload.recovery else ()))
@@ -254,10 +271,10 @@ def _survey(
         settled = frozenset(v.workload.uid for v in victims if v.guarantor and v.workload.uid not in movers)
         for job in (job for job in ordered if guarantors.of(job.workload)):
             spared = approach.spared if job.was_broken else approach.spared | settled
-            routes[job.workload.uid] = router.route(job.workload, job.may_park, spared)
+            routes[job.workload.uid] = _route(router, job, job.may_park, spared)
         routes |= _keeping_room(view, router, routes, movers)
         for job in (job for job in ordered if job.workload.uid not in routes):
-            routes[job.workload.uid] = router.route(job.workload, False, frozenset() if job.was_broken else settled)
+            routes[job.workload.uid] = _route(router, job, False, frozenset() if job.was_broken else settled)
         old = {uid for uid, job in movers.items() if not is_recent(view, losses, job.workload, job.hit)}
         routes = taking_turns(view, routes, open_room, guarantors, old - parking.keys())
     return Outlook(pools, holds, routes, guarantors, staying)

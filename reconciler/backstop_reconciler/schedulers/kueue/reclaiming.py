@@ -96,7 +96,8 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
 
 def _is_leaving(view: View, workload: Workload) -> bool:
     """It may have opted out since its record was written."""
-    return not workload.running or (workload.awaits_eviction and not survival.assess(view, workload).code)
+    due = workload.awaits_eviction or workload.replacing
+    return not workload.running or (due and not survival.assess(view, workload).code)
 
 
 def _served(going: Iterable[Workload], moving: Mapping[str, RecoveringJob], survey: Outlook) -> set[str]:

@@ -1,4 +1,4 @@
-"""The next writes for one recovering job: mark its pods, keep quota for it, park, and evict or deactivate it."""
+"""The next writes for one recovering job: mark its pods, keep quota for it, park, and evict it or its broken pods."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from backstop_core.notices import Notice
-from backstop_core.text import duration
-from backstop_reconciler.model import OUR_EVICTION, Hold, Usage, Workload
+from backstop_core.text import duration, listed
+from backstop_reconciler.model import OUR_EVICTION, Hold, Pod, Usage, Workload
 from backstop_reconciler.model.actions import (
     Action,
     AddHold,
@@ -15,6 +15,7 @@ from backstop_reconciler.model.actions import (
     Advance,
     Delete,
     Evict,
+    EvictPod,
     MarkPod,
     Steps,
     Wake,
@@ -52,9 +53,12 @@ def advance(
 ) -> Progress:
     """`behind_another`: a job of its ClusterQueue has been evicted, and is about to get quota again."""
     workload, route = mover.workload, outlook.routes[mover.workload.uid]
+    if mover.replacement:
+        return _replace(view, mover, outlook, parked)
     waiting = _waiting(view, workload, outlook, route) if not route.has_room else ()
     # Once our eviction has freed its quota, Kueue would at once preempt in vain.
-    harms = route.way == Way.STAY_INACTIVE and workload.active and (not workload.queue or workload.our_eviction)
+    competes = workload.active and not workload.dispatched and (not workload.queue or workload.our_eviction)
+    harms = route.way == Way.STAY_INACTIVE and competes
     if mover.hit or route.parks_now or workload.awaits_eviction or harms or _was_ignored(view, workload):
         return _stop(view, mover, outlook, earmark, behind_another)
     if not route.has_room:
@@ -79,6 +83,23 @@ def advance(
     release = (*_wake(view, workload), Delete(earmark.ref)) if earmark else ()
     back = closing.requeued(view, workload, len(route.verdict.victims))
     return Progress((*_victim_marks(view, workload, route), *release, back), keeps_earmark=True)
+
+
+def _replace(view: View, mover: RecoveringJob, outlook: Outlook, parked: Sequence[Workload]) -> Progress:
+    """The broken pods are evicted before anyone is parked, since the Eviction API may refuse."""
+    workload, route, replacement = mover.workload, outlook.routes[mover.workload.uid], mover.replacement
+    assert replacement
+    record = _record(view, mover, outlook, evicts=True)
+    steps: list[Action] = [record] if record.recovery != workload.recovery else []
+    # Kueue seeks another node at once, preempts no one for it, and evicts the whole job if it finds none.
+    is_clear = route.way == Way.KUEUE and not any(borrower.queue for borrower in parked)
+    if is_clear or not replacement.by_kueue:
+        steps += map(EvictPod, replacement.evictable)
+    if route.parks_now:
+        steps += _park(view, workload, route, record.recovery.cause)
+    message = f"It keeps its quota and its healthy pods, but {route.why}"
+    waiting = () if route.has_room else job_events(workload, "WaitingForCapacity", message, record.recovery.since)
+    return Progress(tuple(steps), waiting)
 
 
 def _stop(view: View, mover: RecoveringJob, outlook: Outlook, earmark: Workload | None, behind: bool) -> Progress:
@@ -112,6 +133,8 @@ def _can_evict(view: View, workload: Workload, route: Route) -> bool:
     """An evicted job competes again at once. One that must not, or that Kueue must reset, is deactivated."""
     competes = route.way != Way.STAY_INACTIVE and not route.yields and not survival.lingering(view, workload)
     plain = workload.running and workload.reserved_at > 0 and not workload.has_leftovers
+    if workload.dispatched:
+        competes, plain = True, workload.running
     lasts = not survival.assess(view, workload).replaced_by
     return competes and plain and lasts and _uses_conditions(view, workload) and not _was_ignored(view, workload)
 
@@ -185,7 +208,7 @@ def _earmark(view: View, workload: Workload, usage: Usage, existing: Workload | 
         yield AdmitHold(existing, queue.spec)
 
 
-def _opened(view: View, hit: AffectedJob, outlook: Outlook) -> Recovery:
+def _opened(view: View, hit: AffectedJob, outlook: Outlook, pods: Sequence[Pod]) -> Recovery:
     workload, before = hit.workload, hit.workload.recovery
     replaced_by = survival.assess(view, workload).replaced_by
     base = machine.begin(before, view.now)
@@ -195,7 +218,7 @@ def _opened(view: View, hit: AffectedJob, outlook: Outlook) -> Recovery:
         base,
         cause=hit.cause,
         nodes=tuple(dict.fromkeys((*hit.nodes, *base.nodes, *still_lost)))[:MAX_REMEMBERED_PODS],
-        pods=tuple(pod.uid for pod in hit.pods[:MAX_REMEMBERED_PODS]) or base.pods,
+        pods=tuple(pod.uid for pod in pods[:MAX_REMEMBERED_PODS]) or base.pods,
         requeues=(*refusals.recent_requeues(view, workload, replaced_by), round(view.now, 3)),
         usage=tuple((*what, amount) for what, amount in sorted(workload.usage.items())),
         charges=workload.charges,
@@ -206,9 +229,12 @@ def _opened(view: View, hit: AffectedJob, outlook: Outlook) -> Recovery:
 def _record(view: View, mover: RecoveringJob, outlook: Outlook, evicts: bool) -> Advance:
     """The write of the job's record. Unless the job is to be evicted, the same write deactivates it."""
     workload, hit, now = mover.workload, mover.hit, round(view.now, 3)
-    route, recovery = outlook.routes[workload.uid], _opened(view, hit, outlook) if hit else workload.recovery
+    route, replacement = outlook.routes[workload.uid], mover.replacement
+    recovery = _opened(view, hit, outlook, (replacement or hit).pods) if hit else workload.recovery
     assert recovery
-    if hit and evicts:
+    if hit and replacement:
+        recovery = machine.replace_pods(recovery, workload.reserved_at, now)
+    elif hit and evicts:
         recovery = replace(machine.evict(recovery, workload.reserved_at, now), had_pods=_untouched(view, workload))
     elif workload.active and not evicts:
         recovery = machine.stop_again(recovery, now)
@@ -218,8 +244,8 @@ def _record(view: View, mover: RecoveringJob, outlook: Outlook, evicts: bool) ->
         recovery = replace(recovery, parking_since=since, parking_rounds=rounds)
     notices: tuple[Notice, ...] = ()
     if hit:
-        message = f"{hit.cause}. {_role(bool(outlook.guarantors.of(workload)), route)} is requeued: {intent(route)}"
-        notices = job_events(workload, "Requeued", message, now)
+        reason, words = _announcement(mover, route, bool(outlook.guarantors.of(workload)))
+        notices = job_events(workload, reason, f"{hit.cause}. {words}", now)
     elif route.parks_now:
         notices = job_events(workload, "MakingRoom", intent(route), now)
     if _was_ignored(view, workload):
@@ -228,6 +254,19 @@ def _record(view: View, mover: RecoveringJob, outlook: Outlook, evicts: bool) ->
         notices += job_events(workload, "EvictionIgnored", message, now)
     preempts = len(route.verdict.victims) if hit and evicts and route.way == Way.KUEUE else 0
     return Advance(workload, recovery, False if workload.active and not evicts else None, notices, preempts, evicts)
+
+
+def _announcement(mover: RecoveringJob, route: Route, guaranteed: bool) -> tuple[str, str]:
+    """The reason of the Event that opens a recovery, and its message after the cause."""
+    role = _role(guaranteed, route)
+    if mover.replacement:
+        pods = listed(pod.name for pod in mover.replacement.pods)
+        what = f"only {pods} must be replaced" if pods else "only a node is sought"
+        return "Replacing", f"{role} keeps its quota and its other pods, and {what}: {intent(route)}"
+    whole = f". All its pods restart, since {mover.why_whole}" if mover.why_whole else ""
+    if mover.workload.dispatched:
+        return "HandedBack", f"The job is evicted, and its MultiKueue manager is expected to dispatch it anew{whole}"
+    return "Requeued", f"{role} is requeued: {intent(route)}{whole}"
 
 
 def _role(guaranteed: bool, route: Route) -> str:

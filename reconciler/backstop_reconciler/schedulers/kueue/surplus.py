@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Workload
 from backstop_reconciler.model.routes import Route
-from backstop_reconciler.schedulers.kueue import choosing, outlook
+from backstop_reconciler.schedulers.kueue import options, outlook
 from backstop_reconciler.schedulers.kueue.holds import hold_places
 from backstop_reconciler.schedulers.kueue.holds.hold_places import Place
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
@@ -41,7 +41,7 @@ def wanted(
     if not view.settings.recovery.holds:
         return most
     unbound = any(view.index.workload_of.get(pod.uid) in jobs for pod in view.pods_on[""])
-    waiting = outlook.room(view, losses, outlook.leavers(view, moving)).waiting if unbound else ()
+    waiting = outlook.room(view, losses, outlook.leavers(view, outlook.requeuing(moving))).waiting if unbound else ()
     for workload, amount in _claims(view, survey, jobs.values(), moving, {uid for uid, _ in waiting}):
         if amount and (queue := view.queue_of(workload)) and survey.guarantors.of(workload):
             route = survey.routes.get(workload.uid)
@@ -74,12 +74,12 @@ def _claims(
     """The most that is held for each job, so that a large cohort with quota to spare does not stand still."""
     for workload in jobs:
         route, own = survey.routes.get(workload.uid), sum(view.gpu_usage(view.claim(workload)).values())
-        if route and route.has_room and not route.keeps_its_usage:
+        if route and route.has_room and (route.replaces or not route.keeps_its_usage):
             yield workload, own
         elif route and not route.has_room:
             # Free quota that it cannot use lies in pieces too small for its pods. Those must not be filled again.
             yield workload, own if route.may_get_room and moving[workload.uid].may_keep_room else 0
-        elif not route and workload.uid in lacks_nodes and choosing.may_keep_room(view, workload):
+        elif not route and workload.uid in lacks_nodes and options.may_keep_room(view, workload):
             yield workload, own
         elif (route and moving[workload.uid].hit) or is_recent(view, {}, workload, None):
             yield workload, taken_gpus(view, workload, route)

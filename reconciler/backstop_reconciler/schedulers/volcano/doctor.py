@@ -6,7 +6,7 @@ from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.findings import Finding, Guarantee, Pending, Report
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import NEWEST, Group, Volcano
-from backstop_reconciler.schedulers.volcano import configuration, restarts, views
+from backstop_reconciler.schedulers.volcano import configuration, restarts, two_steps, views
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
 
@@ -34,9 +34,13 @@ def examine(whole: ClusterView, volcano: Volcano, losses: Mapping[str, Loss], kn
             continue
         node = min(pod.node for pod in forecaster.pods[largest.workload.uid] if pod.node)
         verdict = forecaster.judge(largest, node)
+        method = restarts.method(view, volcano, largest.workload)
+        broken = [pod for pod in view.pods_of[largest.workload.uid] if pod.node == node][:1]
+        if method.by_parts and broken:
+            verdict = two_steps.first_step(forecaster, largest.workload, broken, verdict) or verdict
         findings += verdict.findings
         where = str(largest.workload.ref), node if node in view.nodes else ""
-        if view.pods_of[largest.workload.uid] and (why := restarts.method(view, volcano, largest.workload).why):
+        if view.pods_of[largest.workload.uid] and (why := method.why):
             guarantees.append(Guarantee(queue.name, "left-alone", f"It would not be restarted: {why}", *where))
         else:
             waits, words = verdict.outcome == "blocked", restarts.intent(verdict)
@@ -58,6 +62,11 @@ def _set_up(view: ClusterView, volcano: Volcano, forecaster: Forecaster) -> Iter
         message = f"Volcano's version is not known, so the rules of v{'.'.join(map(str, NEWEST))} are used"
         yield Finding("volcano-version-assumed", "Volcano", message, "Give --volcano-version, or set volcano.version")
     yield from configuration.misspelt(config)
+    gangs = [group for group in forecaster.groups if group.min_member > 1]
+    if gangs and volcano.config and volcano.version and volcano.version >= (1, 15, 0) and "reclaim" in config.actions:
+        message = "reclaim passes over idle nodes, so a gang that is restarted can cost more borrowers than it lost"
+        fix = "Put the action gangreclaim in place of reclaim and preempt, and use capacity, not proportion"
+        yield Finding("volcano-gangreclaim", config.name, message, fix)
     if owners and not config.plugin("capacity") and not config.error:
         message = f"Queue {owners[0].name} sets deserved, which only the capacity plugin reads"
         yield Finding("volcano-deserved-ignored", config.name, message, "Use capacity in place of proportion")

@@ -34,7 +34,7 @@ class Verdict:
     reasons: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
     evicted: tuple[Candidate, ...] = field(default=(), compare=False, repr=False)
-    """The very pods of the victims."""
+    """The very pods of the victims. If it is blocked: those without which it would fit, where that is known."""
 
 
 def _blocked(*causes: Finding | str) -> Verdict:
@@ -52,6 +52,10 @@ class Forecaster:
         self._total = total(node.allocatable for node in view.snapshot.nodes)
         self.groups = [group for group in volcano.groups.values() if not group.workload.over]
         self.pods = {group.workload.uid: list(self._pods(group)) for group in self.groups}
+
+    @property
+    def passes_over_idle_nodes(self) -> bool:
+        return self.version >= (1, 14, 0) and "gangreclaim" not in self.config.actions
 
     def _pods(self, group: Group) -> Iterator[Pod]:
         """Its pods, or those that its job or its minimum stands for."""
@@ -113,8 +117,9 @@ class Forecaster:
 
         `stopped` are the UIDs of the group's own pods that a restart replaces.
         """
-        uid, evicted = group.workload.uid, {victim.pod.uid for victim in verdict.evicted}
-        for victim in dict.fromkeys(victim.group.workload.uid for victim in verdict.evicted):
+        victims = () if verdict.outcome == "blocked" else verdict.evicted
+        uid, evicted = group.workload.uid, {victim.pod.uid for victim in victims}
+        for victim in dict.fromkeys(victim.group.workload.uid for victim in victims):
             self._unseat(victim, evicted)
         self._unseat(uid, stopped)
         if verdict.outcome != "blocked":
@@ -133,6 +138,15 @@ class Forecaster:
         self.pods[uid] = pods
         for cached in ("_usage", "_running"):
             vars(self).pop(cached, None)
+
+    def judge_without(self, uid: str, going: Collection[Pod]) -> Verdict:
+        """As `judge`, were these of its pods made anew while the others run."""
+        before, gone = self.pods[uid], {pod.uid for pod in going}
+        self._set_pods(uid, [dataclasses.replace(pod, node="") if pod.uid in gone else pod for pod in before])
+        try:
+            return self.judge(self._volcano.groups[uid])
+        finally:
+            self._set_pods(uid, before)
 
     def judge(self, group: Group, lost_node: str | None = None) -> Verdict:
         """With `lost_node`, as after a restart for the loss of that node."""
@@ -191,8 +205,7 @@ class Forecaster:
         barred = self._barred(queue, rules, claim)
         reclaimed = self._reclaim(uid, needed, others, rules, room)
         if not barred:
-            walks = self.version >= (1, 14, 0) and "gangreclaim" not in self.config.actions
-            if vacated and walks and reclaimed.outcome == "reclaims":
+            if vacated and self.passes_over_idle_nodes and reclaimed.outcome == "reclaims":
                 return _as_walked(reclaimed, group, pending, foreign, rules, vacated)
             return reclaimed
         return _blocked(
@@ -242,7 +255,8 @@ class Forecaster:
             withheld = self._withheld(others, rules)
             return _blocked("no pod that it competes with is preemptable and in a reclaimable queue", *withheld)
         left, victims, offers = list(needed), [], []
-        for node, candidates in sorted(by_node.items()):
+        # Volcano's own order cannot be known. The nodes whose pods have run least are named first.
+        for node, candidates in sorted(by_node.items(), key=lambda e: (-min(c.pod.bound_at for c in e[1]), e[0])):
             if left and (not room or room.suitable(left[0].placement)(node)):
                 offers.append((offer := rules.offer(claim, candidates), candidates))
                 victims += self._take(left, offer.victims, room, node)
@@ -309,7 +323,10 @@ def _as_walked(
         f"of the {len(pods)} pods of {group.workload.ref} and to evict no one"
     )
     fix = f"While the gang waits, stop {listed(least.victims)}: it is then expected to fit without reclaim"
-    return _blocked(Finding("volcano-idle-ignored", f"PodGroup/{group.workload.ref}", message, fix))
+    if rules.version >= (1, 15, 0):
+        fix += ". For good, put the action gangreclaim in place of reclaim and preempt: it counts idle nodes"
+    blocked = _blocked(Finding("volcano-idle-ignored", f"PodGroup/{group.workload.ref}", message, fix))
+    return dataclasses.replace(blocked, evicted=least.evicted)
 
 
 def _evictable(candidates: Iterable[Candidate], room: fit.Room | None) -> dict[str, list[Candidate]]:

@@ -23,8 +23,9 @@ from backstop_reconciler.model.stored import Recovery, State
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import BATCH, Job, Volcano, record_key
 from backstop_reconciler.recovery import affected, machine, refusals, survival
+from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.recovery.machine import Facts, Intent
-from backstop_reconciler.schedulers.volcano import views
+from backstop_reconciler.schedulers.volcano import two_steps, views
 from backstop_reconciler.schedulers.volcano.reclaim import NO_ROOM, Verdict
 from backstop_reconciler.schedulers.volcano.turns import Turns
 
@@ -47,6 +48,8 @@ class Method:
     tags: bool = False
     """Deleting its pods would spend a retry, so the annotation is tried first."""
     may_delete: bool = True
+    by_parts: bool = False
+    """Some of its pods can be made anew while the others run."""
 
 
 def method(view: ClusterView, volcano: Volcano, workload: Workload) -> Method:
@@ -56,7 +59,7 @@ def method(view: ClusterView, volcano: Volcano, workload: Workload) -> Method:
     if not (queue and queue.open):
         return Method("QueueClosed", f"its queue {workload.queue} is missing or not open, so it could not start again")
     if job := volcano.job_of(workload):
-        return _for_job(job, volcano)
+        return _for_job(job, volcano, view.settings.recovery.replace_pods)
     limits = view.settings.recovery
     for owner in {pod.owner for pod in view.pods_of[workload.uid] if pod.owner}:
         known = view.index.owners.get(owner.uid)
@@ -70,7 +73,7 @@ def method(view: ClusterView, volcano: Volcano, workload: Workload) -> Method:
     return Method()
 
 
-def _for_job(job: Job, volcano: Volcano) -> Method:
+def _for_job(job: Job, volcano: Volcano, replaces_pods: bool) -> Method:
     if job.phase not in SETTLED_PHASES:
         return Method("AlreadyStopping", f"Volcano has it in phase {job.phase}")
     tripped = [p for p in job.policies if p.events & RAISED or p.exit_code in KILL_CODES]
@@ -87,7 +90,8 @@ def _for_job(job: Job, volcano: Volcano) -> Method:
         return Method(
             "WouldNotSurvive", f"it has used {job.retries} of its {job.max_retry} retries, and a restart would end it"
         )
-    return Method(tags=tags, may_delete=affordable)
+    by_parts = replaces_pods and two_steps.can_lose_pods(job, trips_policy=bool(tripped_anyhow) and not tags)
+    return Method(tags=tags, may_delete=affordable, by_parts=by_parts)
 
 
 def intent(verdict: Verdict) -> str:
@@ -100,6 +104,10 @@ def intent(verdict: Verdict) -> str:
 
 def _short(pod: Pod) -> str:
     return pod.uid[-12:]
+
+
+def _unfinished(pods: Iterable[Pod]) -> list[Pod]:
+    return [pod for pod in pods if pod.state != "succeeded"]
 
 
 def _still_running(record: Recovery, pods: Iterable[Pod]) -> list[Pod]:
@@ -138,6 +146,7 @@ class _Restarts:
         self._underway: list[tuple[Recovery, Workload]] = []
         self._view, self._volcano = views.of_groups(whole, volcano)
         self._now = round(whole.now, 3)
+        self._budgets = Budgets(self._view, lambda w: bool((r := self._records.get(record_key(w))) and r.is_requeuing))
         self._steps: list[Steps] = []
         self._notices: list[Notice] = []
         # A record that is over is kept only as long as it counts towards the limit on requeues.
@@ -154,7 +163,7 @@ class _Restarts:
         for record, group in sorted(self._underway, key=lambda entry: (entry[0].since, entry[0].nodes, entry[0].job)):
             old = _still_running(record, self._view.pods_of[group.uid])
             if old or not self._is_whole(group):
-                turns.resume(group, old, record.nodes[0] if old and record.nodes else None)
+                turns.resume(group, old, record.nodes[0] if old and record.nodes and record.step != 1 else None)
         return turns
 
     @functools.cached_property
@@ -181,7 +190,7 @@ class _Restarts:
 
     def begin_new(self, recorded: dict[str, Workload]) -> None:
         for workload in recorded.values():
-            self._report_blocked(workload)
+            self._see_to_blocked(workload)
         for hit in affected.broken(self._view.replacing(recorded), self._losses).values():
             # A pod that we have already stopped begins no second restart, however long it takes to go.
             record = hit.workload.recovery
@@ -194,18 +203,27 @@ class _Restarts:
     def _consider(self, hit: affected.AffectedJob) -> None:
         view, workload = self._view, hit.workload
         way = method(view, self._volcano, workload)
-        if refusal := refusals.refusal(view, hit, survival.Survival(way.code, way.why), self._breaker_open):
+        pods_only = way.by_parts and two_steps.asks_for_pods_only(view, self._volcano, workload)
+        whole_gang = self._volcano.groups[workload.uid].min_member > 1 and not pods_only
+        refusal = refusals.refusal(view, hit, survival.Survival(way.code, way.why), self._breaker_open)
+        if refusal := refusal or (refusals.by_budget(view, hit, self._budgets) if whole_gang else None):
             self._notices += refusals.left_alone(hit, *refusal)
             return
-        verdict = self._turns.judge(workload, hit.nodes[0])
+        verdict, forecaster = self._turns.judge(workload, hit.nodes[0]), self._turns.forecaster
+        first = two_steps.first_step(forecaster, workload, hit.pods, verdict) if whole_gang and way.by_parts else None
+        verdict = forecaster.judge_without(workload.uid, hit.pods) if pods_only else first or verdict
         if verdict.reasons[:1] == (NO_ROOM,) and self._turns.version < (1, 14, 0):
             self._notices += refusals.left_alone(
                 hit, "WaitingForCapacity", f"{verdict.reasons[0]}, and this Volcano would evict in vain"
             )
             return
-        message = printable(f"{hit.cause}. The gang is restarted: {intent(verdict)}", 1000)
-        whole_gang = self._volcano.groups[workload.uid].min_member > 1
-        pods = [pod for pod in (view.pods_of[workload.uid] if whole_gang else hit.pods) if pod.state != "succeeded"]
+        what = (
+            "Its broken pods are replaced"
+            if pods_only
+            else f"The gang is restarted{', its broken pods first' * bool(first)}"
+        )
+        message = printable(f"{hit.cause}. {what}: {intent(verdict)}", 1000)
+        pods = _unfinished(view.pods_of[workload.uid] if whole_gang and not first else hit.pods)
         record = replace(
             machine.begin(None, self._now),
             cause=message,
@@ -213,6 +231,7 @@ class _Restarts:
             pods=tuple(sorted(map(_short, pods))),
             requeues=(*refusals.recent_requeues(view, workload, ""), self._now),
             job=str(next(iter(workload.owners), workload.ref)),
+            step=1 if first else 0,
             unread=workload.recovery.unread if workload.recovery else "",
         )
         key = record_key(workload)
@@ -233,7 +252,18 @@ class _Restarts:
         """`group` is None between two PodGroups of one job, and once the job has ended."""
         job, index = self._volcano.jobs.get(key), self._view.index
         old = _still_running(record, index.pods_of[group.uid] if group else index.pods.values())
-        step = self._advance(record, self._facts(record, job, group, stopped=not old), old)
+        facts = self._facts(record, job, group, stopped=not old)
+        if (
+            group
+            and record.step == 1
+            and record.is_queued
+            and not facts.ended
+            and (second := self._second(record, group))
+        ):
+            self._records[key] = second
+            self._underway.append((second, group))
+            return
+        step = self._advance(record, facts, old)
         record = step.record
         if group and step.intent == Intent.STOP:
             record = self._go_on_stopping(record, group, old)
@@ -245,6 +275,23 @@ class _Restarts:
         about = [group.ref, *group.owners[:1]] if group else [job.ref] if job else []
         if step.message:
             self._notices += (Notice(r, record.outcome, step.message, str(record.since), step.warning) for r in about)
+
+    def _second(self, record: Recovery, group: Workload) -> Recovery | None:
+        """It begins once the new pods have nodes, or at the deadline. They restart too, so that all start together."""
+        view, limit = self._view, self._view.settings.recovery.replace_within
+        pods = _unfinished(view.pods_of[group.uid])
+        late = self._now - record.phase_since > limit and not any(pod.state == "terminating" for pod in pods)
+        if not (self._is_whole(group) or late):
+            return None
+        second = machine.stop_again(record, self._now)
+        second = replace(
+            second, pods=tuple(sorted(map(_short, pods))), step=2, parking_since=self._now, tries=(), tagged_at=0
+        )
+        needs = limits.needs(second, "") - limits.needs(record, "")
+        if needs > self._spare_bytes:
+            return record
+        self._spare_bytes -= needs
+        return second
 
     def _advance(self, record: Recovery, facts: Facts, old: list[Pod]) -> machine.Transition:
         """Time in which we were down, or only observed, must not count against a restart."""
@@ -303,16 +350,29 @@ class _Restarts:
     def _is_whole(self, group: Workload) -> bool:
         return self._view.is_whole(dataclasses.replace(group, recovery=None))
 
-    def _report_blocked(self, group: Workload) -> None:
+    def _see_to_blocked(self, group: Workload) -> None:
         record, view = group.recovery, self._view
         waiting = record and record.is_queued and self._records.get(record_key(group)) == record and not group.over
-        if not (record and waiting and self._now - record.since > view.settings.recovery.stranded_for):
+        pods, limit = view.pods_of[group.uid], view.settings.recovery
+        overdue = record and self._now - record.since > limit.stranded_for
+        if not (record and waiting and (overdue or record.step == 2)):
             return
-        if not (self._is_whole(group) or any(pod.state == "terminating" for pod in view.pods_of[group.uid])):
-            verdict = self._turns.verdicts.get(group.uid)
-            if verdict and verdict.outcome == "blocked":
-                fixes = "".join(f". Fix: {finding.fix}" for finding in verdict.findings[:1])
-                self._notices += job_events(group, "ReclaimBlocked", "; ".join(verdict.reasons) + fixes, record.since)
+        if self._is_whole(group) or any(pod.state == "terminating" for pod in pods):
+            return
+        if not ((verdict := self._turns.verdicts.get(group.uid)) and verdict.outcome == "blocked"):
+            return
+        # With all its new pods there, Volcano serves the gang before the backlog.
+        due = (
+            len(pods) >= self._volcano.groups[group.uid].min_member and limit.park_borrowers and not self._breaker_open
+        )
+        if intruders := two_steps.intruders(view, record, verdict, self._budgets):
+            self._steps += [(DeletePod(pod),) for pod in intruders if due]
+            message = f"It took a node of {record.job} while that was restarted, so its pod is deleted"
+            for other in filter(None, map(view.workload_of, intruders if due and not self._observes else ())):
+                self._notices += job_events(other, "PreemptedForRecovery", message, record.since)
+        if overdue and not (intruders and due):
+            fixes = "".join(f". Fix: {finding.fix}" for finding in verdict.findings[:1])
+            self._notices += job_events(group, "ReclaimBlocked", "; ".join(verdict.reasons) + fixes, record.since)
 
     def _stop(self, workload: Workload, pods: list[Pod], waited: float) -> Iterator[Steps]:
         """Half a gang is of no use, so one that was begun is finished even if the breaker opens."""

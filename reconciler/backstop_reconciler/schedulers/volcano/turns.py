@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from backstop_core.text import listed
 from backstop_reconciler.model import Pod, Workload
@@ -15,8 +15,8 @@ from backstop_reconciler.schedulers.volcano.reclaim import NO_ROOM, Forecaster, 
 class Turns:
     def __init__(self, view: ClusterView, volcano: Volcano, room: fit.Room) -> None:
         self._view, self._volcano, self._room = view, volcano, room
-        self._forecaster = Forecaster(view, volcano, room.fork())
-        self.version = self._forecaster.version
+        self.forecaster = Forecaster(view, volcano, room.fork())
+        self.version = self.forecaster.version
         self.verdicts: dict[str, Verdict] = {}
         """By UID, for the gangs that have had their turn."""
 
@@ -26,7 +26,7 @@ class Turns:
 
     def judge(self, workload: Workload, lost_node: str | None) -> Verdict:
         group = self._volcano.groups[workload.uid]
-        verdict = self._forecaster.judge(group, lost_node)
+        verdict = self.forecaster.judge(group, lost_node)
         served = [uid for uid, other in self.verdicts.items() if other.outcome != "blocked" and uid != workload.uid]
         if verdict.outcome != "blocked" or not served or self._alone.judge(group, lost_node).outcome == "blocked":
             return verdict
@@ -37,9 +37,10 @@ class Turns:
 
     def take(self, workload: Workload, verdict: Verdict, stopped: Iterable[Pod], lost_node: str | None) -> None:
         self.verdicts[workload.uid] = verdict
-        self._forecaster.book(self._volcano.groups[workload.uid], verdict, {pod.uid for pod in stopped}, lost_node)
+        self.forecaster.book(self._volcano.groups[workload.uid], verdict, {pod.uid for pod in stopped}, lost_node)
 
-    def resume(self, workload: Workload, old: Iterable[Pod], lost_node: str | None) -> None:
+    def resume(self, workload: Workload, old: Collection[Pod], lost_node: str | None) -> None:
         """The turn of a gang whose restart began in an earlier plan."""
-        self._forecaster.fill_up(self._volcano.groups[workload.uid])
-        self.take(workload, self.judge(workload, lost_node), old, lost_node)
+        self.forecaster.fill_up(self._volcano.groups[workload.uid])
+        verdict = self.forecaster.judge_without(workload.uid, old) if old and not lost_node else None
+        self.take(workload, verdict or self.judge(workload, lost_node), old, lost_node)

@@ -107,7 +107,7 @@ def _lacking(view: View, queue: Account, owned: Usage, guaranteed: list[Workload
     return {
         what: amount - queue.total[what]
         for what, amount in needs.items()
-        if amount > queue.total[what] and what in queue.spec.quotas and not view.settings.is_accelerator(what.resource)
+        if amount > queue.total[what] and what in queue.spec.quotas and not view.is_gpu_quota(what.resource)
     }
 
 

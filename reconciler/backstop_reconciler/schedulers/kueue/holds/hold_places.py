@@ -108,7 +108,8 @@ def _shares(
         shares.append((what, min(lost, left), victim))
         left -= min(lost, left)
     # If quota exceeded the hardware all along, Kueue would admit the victim into that excess and preempt no one.
-    first = claims[0][2] if len(claims) == len(pool.lost) else None
+    # Quota under another name may also be meant for other resources, so an excess of that proves nothing.
+    first = claims[0][2] if len(claims) == len(pool.lost) and pool.resource not in view.rates else None
     if left and first and first.recovering and first.guarantor:
         shares.append((claims[0][0], left, first))
     return shares

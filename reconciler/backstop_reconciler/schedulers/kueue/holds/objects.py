@@ -11,7 +11,10 @@ from backstop_reconciler.model import HOLD_PRIORITY, KUEUE, Hold, Queue, stored
 from backstop_reconciler.schedulers.kueue.decode import FOR_DEFAULT, HOLD_ANNOTATION, StoredHold
 
 UNCOVERED = "gpu-backstop/hold"
-"""A resource that no queue covers. Asking for it keeps a hold from preempting anyone while it is pending."""
+"""A resource that no queue covers. Asking for it keeps a hold from preempting anyone while it is pending.
+
+Kueue can be set to ignore such a resource, so the request is also above its limit, which its scheduler never accepts.
+"""
 
 
 def _object(kind: str, name: str, label: str, spec: Json, namespace: str = names.NAMESPACE) -> Json:
@@ -53,7 +56,8 @@ def workload(name: str, hold: Hold, salt: int = 1) -> Json:
     pod_sets = []
     for pod_set, _, amounts in _by_flavor(hold):
         requests = {resource: quantity.show(resource, amount // hold.units) for resource, amount in amounts.items()}
-        container = {"name": "hold", "resources": {"requests": {**requests, UNCOVERED: str(salt)}}}
+        resources = {"requests": {**requests, UNCOVERED: str(salt)}, "limits": {UNCOVERED: "0"}}
+        container = {"name": "hold", "resources": resources}
         pod_sets.append({"name": pod_set, "count": hold.units, "template": {"spec": {"containers": [container]}}})
     spec = {"queueName": local_name(hold.queue), "priority": HOLD_PRIORITY, "podSets": pod_sets}
     body = _object("Workload", name, "earmark" if hold.earmark_for else "lost", spec)

@@ -124,6 +124,9 @@ class Ledger:
                 copy.remove(workload)
         return copy
 
+    def only_holds(self) -> "Ledger":
+        return Ledger(self.tree, None, self._holds)
+
     def members(self, queue: Account) -> Iterator[Workload]:
         """In the order in which Kueue preempts."""
         return (w for w in self._members.get(queue.name, ()) if w.ref.uid not in self._removed)

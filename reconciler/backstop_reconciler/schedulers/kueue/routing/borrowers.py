@@ -6,10 +6,12 @@ A borrower is any job of a queue that is above its nominal GPU quota at the mome
 import copy
 import functools
 import heapq
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 
-from backstop_reconciler.model import FlavorResource, Usage, Workload
+from backstop_reconciler.model import Budget, FlavorResource, Usage, Workload
 from backstop_reconciler.recovery import survival
+from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue.quota import preemption
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.routing.failures import Failures
@@ -26,7 +28,7 @@ class Borrowers:
         self._view, self._guarantor = view, guarantor
         self._queues = [q for q in ledger.tree.queues.values() if q.name in view.index.rosters]
         self._orders: dict[str, tuple[Cost, str]] = {}
-        self._survives = functools.cache(lambda uid: not survival.assess(view, view.workloads[uid]).code)
+        self._survives = functools.cache(lambda uid: _survives_parking(view, view.workloads[uid]))
         self.failures = Failures(view, ledger)
         self.second_looks = 0
         """How many searches have gone on to look for a cheaper plan."""
@@ -73,18 +75,23 @@ class Borrowers:
         return eligible
 
 
+def _survives_parking(view: View, workload: Workload) -> bool:
+    return not (workload.dispatched or survival.assess(view, workload).code)
+
+
 def gpus_in_use(view: View, workload: Workload) -> int:
     """Its GPUs, less those of pods that have no node, since stopping such a pod destroys no work."""
     waiting = (pod for pod in view.pods_of[workload.uid] if not pod.node and pod.state == "live")
     unplaced = sum(sum(view.gpus(pod.requests).values()) for pod in waiting)
-    return max(0, sum(view.gpu_usage(workload.usage).values()) - unplaced)
+    return max(0, view.gpu_count(workload) - unplaced)
 
 
 class Excess:
     """What each queue uses beyond its nominal quota, and so how many of its jobs may be parked.
 
     A queue may lose jobs until it no longer borrows. The largest can be chosen last, so a set of its jobs is allowed
-    if the queue still borrows without all the others. Our holds do not make a queue a borrower.
+    if the queue still borrows without all the others. Our holds do not make a queue a borrower. Nor may the set take
+    more pods than a disruption budget can spare.
     """
 
     def __init__(self, view: View, ledger: Ledger, queue: Account, usage: Usage) -> None:
@@ -95,6 +102,12 @@ class Excess:
         self._taken: dict[tuple[Account, FlavorResource], tuple[int, int]] = {}
         """The sum and the largest of the jobs chosen so far."""
         self._terms = functools.cache(self._work_out_terms)
+        self._budgets, self._spent = Budgets(view, self.ledger.lacks), Counter[Budget]()
+        self._spare = functools.cache(self._budgets.spare)
+
+    def kind(self, borrower: Workload) -> Hashable:
+        """Jobs for which this is equal are allowed or refused alike."""
+        return borrower.queue, *borrower.usage.items(), *self._budgets.cost_of(borrower).items()
 
     def _work_out_terms(
         self, queue: str, used: tuple[FlavorResource, ...]
@@ -107,10 +120,14 @@ class Excess:
         return accounts, {(account, among) for account in accounts for among in (gpus, contested)}
 
     def after(self, group: Iterable[Workload]) -> "Excess | None":
-        """What is left once these are chosen too. None if one of them would not be a borrower."""
+        """What is left once these are chosen too. None if one of them would not be a borrower, or may not go."""
         later, tests = copy.copy(self), set()
         later._taken = dict(self._taken)
         for borrower in group:
+            if cost := self._budgets.cost_of(borrower):
+                later._spent = later._spent + Counter(cost)
+                if any(later._spent[budget] > self._spare(budget) for budget in cost):
+                    return None
             accounts, its_tests = self._terms(borrower.queue, tuple(borrower.usage))
             tests |= its_tests
             for account in accounts:
@@ -127,6 +144,6 @@ class Excess:
     def overdrawn(self) -> bool:
         """Whether the jobs chosen leave a queue below its nominal GPU quota."""
         return any(
-            total > -self.ledger.unused(account, what) and self._view.settings.is_accelerator(what.resource)
+            total > -self.ledger.unused(account, what) and self._view.is_gpu_quota(what.resource)
             for (account, what), (total, _) in self._taken.items()
         )

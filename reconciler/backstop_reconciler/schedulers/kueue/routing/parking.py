@@ -7,10 +7,11 @@ borrows on the wrong node. So if it fails, or costs more than a node, a bounded 
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from backstop_reconciler.model import FlavorResource, Workload
+from backstop_reconciler.model.routes import Verdict
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue.quota import forecast
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
@@ -41,15 +42,12 @@ def search(
     queue: Account,
     borrowers: Borrowers,
     spared: frozenset[str] = frozenset(),
+    lacking: Sequence[fit.Shape] = (),
 ) -> Parking | None:
-    # The flavors that Kueue would pick with no borrower in the way, or else those that it had.
-    eligible, emptied = borrowers.open_to(claimant, queue, ledger, spared), Ledger(ledger.tree)
-    if any(len(group.flavors) > 1 for group in queue.spec.groups):
-        emptied = _emptied(ledger, claimant, queue, borrowers, eligible)
-    options = [forecast.forecast(book, claimant, queue, view.flavors) for book in (ledger, emptied)]
-    found = []
-    for aim in {repr(verdict.flavors): verdict for verdict in options if verdict.flavors}.values():
-        trial = Trial(view, ledger, room, claimant, queue, borrowers, eligible, aim)
+    """With `lacking`, the claimant keeps its quota, and needs only nodes for these pods."""
+    eligible, found = borrowers.open_to(claimant, queue, ledger, spared), []
+    for aim in [as_admitted(claimant)] if lacking else _aims(view, ledger, claimant, queue, borrowers, eligible):
+        trial = Trial(view, ledger, room, claimant, queue, borrowers, eligible, aim, lacking)
         for_nodes = trial.question(), spared
         for_quota = for_nodes, queue.name, tuple(aim.usage.items()), ledger.held
         if any(borrowers.failures.has(question, claimant, ledger, aim.usage) for question in (for_nodes, for_quota)):
@@ -65,6 +63,27 @@ def search(
             has_nodes = any(greedy.has_nodes for greedy in tries)
             borrowers.failures.add(for_quota if has_nodes else for_nodes, claimant, ledger, aim.usage)
     return min(found, key=lambda entry: entry[0])[1] if found else None
+
+
+def as_admitted(workload: Workload) -> Verdict:
+    """For a job that needs no more quota. Its usage has no amounts, but still names what it contends for."""
+    return Verdict("fits", (), tuple(p.flavors for p in workload.pod_sets), dict.fromkeys(workload.usage, 0))
+
+
+def _aims(
+    view: View,
+    ledger: Ledger,
+    claimant: Workload,
+    queue: Account,
+    borrowers: Borrowers,
+    eligible: Callable[[str], bool],
+) -> Iterable[Verdict]:
+    """The flavors that Kueue would pick now, and with no borrower in the way."""
+    emptied = Ledger(ledger.tree)
+    if any(len(group.flavors) > 1 for group in queue.spec.groups):
+        emptied = _emptied(ledger, claimant, queue, borrowers, eligible)
+    options = [forecast.forecast(book, claimant, queue, view.flavors) for book in (ledger, emptied)]
+    return {repr(verdict.flavors): verdict for verdict in options if verdict.flavors}.values()
 
 
 def _is_worth_backtracking(trial: Trial, best: Parking | None) -> bool:
@@ -240,7 +259,7 @@ class _Greedy:
         for member in trial.members():
             if not short:
                 break
-            if short.isdisjoint(member.usage) or (kind := (member.queue, *member.usage.items())) in spent:
+            if short.isdisjoint(member.usage) or (kind := self.excess.kind(member)) in spent:
                 continue
             if trial.is_candidate(member) and not self.ledger.lacks(member):
                 if left := self.excess.after([member]):

@@ -1,12 +1,13 @@
 """Chooses a route for each recovering Workload in turn, so that no room is counted twice."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from backstop_reconciler.model import Usage, Workload
+from backstop_reconciler.model import Pod, Usage, Workload
 from backstop_reconciler.model.routes import Route, Verdict, Way
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
+from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.routing import admission, parking, unsure
 from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers
@@ -55,14 +56,44 @@ class Router:
             return Route(Way.WAIT_IN_QUEUE, Verdict("blocked"), why)
         route = self._choose(workload, queue, may_park, spared)
         if route.has_room:
-            for victim in route.verdict.victims:
-                self._ledger.remove(victim)
             self._ledger.charge(queue, route.verdict.usage)
-            self._room.evict({victim.uid for victim in route.verdict.victims})
-            self._room.book(workload.uid, fit.gang(workload, route.verdict.flavors, self._view.flavors))
+            self._book(workload, route, fit.gang(workload, route.verdict.flavors, view.flavors))
         elif route.way == Way.WAIT_IN_QUEUE and route.verdict.outcome == "blocked":
             self._heads.setdefault(queue, workload)
         return route
+
+    def route_pods(
+        self, workload: Workload, going: Collection[Pod], shapes: Sequence[fit.Shape], may_park: bool
+    ) -> Route:
+        """As `route`, for a job that keeps its quota. Kueue preempts no one for it."""
+        view, room, queue = self._view, self._room, self._ledger.tree.queues.get(workload.queue)
+        route = Route(Way.KUEUE, parking.as_admitted(workload), replaces=sum(shape.count for shape in shapes))
+        if self._ledger.lacks(workload):
+            return Route(Way.WAIT_IN_QUEUE, Verdict("blocked"), "it must make room itself", replaces=route.replaces)
+        room.thin(workload.uid, going)
+        if not room.fits(shapes):
+            doubt = unsure.doubt(view, workload, fit.unknown_rule(room, shapes))
+            stuck, found = fit.volume_out_of_reach(room, shapes), None
+            if queue and may_park and self._guarantor(workload) and not (doubt.blocks or stuck):
+                spared = frozenset({workload.uid})
+                found = parking.search(view, self._ledger, room, workload, queue, self._borrowers, spared, shapes)
+            if found:
+                verdict = dataclasses.replace(found.verdict, victims=found.borrowers)
+                route = dataclasses.replace(route, way=Way.PARK, verdict=verdict, why="no healthy node has room")
+            else:
+                why = "; ".join(filter(None, (fit.why_not(room, shapes), doubt.why if doubt.blocks else "")))
+                route = Route(Way.WAIT_IN_QUEUE, Verdict("blocked"), why, replaces=route.replaces)
+        if route.has_room:
+            self._book(workload, route, shapes)
+        else:
+            room.wait(workload.uid, shapes)
+        return route
+
+    def _book(self, workload: Workload, route: Route, shapes: Sequence[fit.Shape]) -> None:
+        for victim in route.verdict.victims:
+            self._ledger.remove(victim)
+        self._room.evict({victim.uid for victim in route.verdict.victims})
+        self._room.book(workload.uid, shapes)
 
     def keep(self, workload: Workload) -> Usage:
         """Books the quota that is kept for a job that must wait, and returns it."""
@@ -109,32 +140,53 @@ class Router:
             return Route(Way.KUEUE, verdict)
         if seated and verdict.victims and doubt.blocks:
             return Route(Way.STAY_INACTIVE, verdict, doubt.why, may_get_room=True)
-        victims_survive = not any(survival.assess(view, victim).code for victim in verdict.victims if not victim.hold)
+        victims_survive = self._bear_it(verdict.victims)
         overdue = bool(verdict.victims) and self._is_overdue(workload)
-        acceptable = seated and victims_survive and not overdue
+        unforeseeable = unsure.of_victims(view, verdict)
+        acceptable = seated and victims_survive and not overdue and not (unforeseeable and workload.running)
+        rivals = unsure.of_order(view, workload, queue.spec)
         cost = self._borrowers.cost(verdict.victims)[0]
         # Once the job is back in the queue, Kueue may already be preempting, and a second choice would add to that.
         competes = workload.pending or (workload.requeued and not workload.running)
         late = bool(verdict.victims) and (self._prefers_parking or self._preempts_late(workload))
+        by_kueue = Route(Way.KUEUE, verdict, doubt.why or rivals.why or unforeseeable)
         if acceptable and (competes or (cost <= parking.node_gpus(view, workload) and not late)):
-            return Route(Way.KUEUE, verdict, doubt.why)
-        policy = queue.spec.policy
+            return by_kueue
+        policy, doubt = queue.spec.policy, doubt if doubt.blocks else rivals
         may_park = may_park and not doubt.blocks and (policy.reclaim, policy.within_queue) != ("Never", "Never")
         if may_park and self._guarantor(workload):
             found = parking.search(view, self._ledger, self._room, workload, queue, self._borrowers, spared)
             saves = cost - self._borrowers.cost(found.borrowers)[0] if found else 0
             if found and (not acceptable or saves > 0 or (late and saves == 0)):
-                why = _why_not_kueue(verdict, seated, victims_survive, overdue, saves > 0)
+                why = unforeseeable or _why_not_kueue(verdict, seated, victims_survive, overdue, saves > 0)
                 return Route(Way.PARK, dataclasses.replace(found.verdict, victims=found.borrowers), why)
         if seated:
             # We have no better choice, and the queue's own policy allows Kueue's.
-            return Route(Way.KUEUE, verdict, doubt.why)
+            return by_kueue
         route = _without_room(foreseen, pods_fit)
         obstacle = fit.obstacle(self._room, shapes)
+        if obstacle and verdict.outcome == "blocked" and self._may_preempt_later(workload, queue):
+            route = dataclasses.replace(route, way=Way.STAY_INACTIVE)
         rule = fit.why_not(foreseen.room, shapes) if foreseen.room and not self._room.is_plain(shapes) else ""
         causes = route.why, obstacle or ("" if foreseen.pods_fit else rule), doubt.why if doubt.blocks else ""
         why = "; ".join(filter(None, causes))
         return dataclasses.replace(route, why=why, may_get_room=not (queue.spec.stopped or obstacle))
+
+    def _may_preempt_later(self, workload: Workload, queue: Account) -> bool:
+        """Whether only other jobs keep Kueue from admitting it. Once those change, Kueue is quicker than we are."""
+        policy, later = (
+            queue.spec.policy,
+            admission.foresee(self._view, self._ledger.only_holds(), None, workload, queue),
+        )
+        preempts = (policy.reclaim, policy.within_queue) != ("Never", "Never")
+        return preempts and later.whole.outcome != "blocked" and not later.sees_nodes
+
+    def _bear_it(self, victims: Collection[Workload]) -> bool:
+        """Whether Kueue's victims survive being preempted, and no disruption budget is against it."""
+        view, jobs = self._view, [victim for victim in victims if not victim.hold]
+        pods = [pod for job in jobs for pod in view.pods_of[job.uid]]
+        survive = not any(survival.assess(view, job).code for job in jobs)
+        return survive and not Budgets(view, self._ledger.lacks).against(pods)
 
     def _blames_a_hold(self, verdict: Verdict, claimant: Account) -> bool:
         """Whether Kueue would preempt in a queue that borrows only because one of our holds is in it."""
@@ -170,7 +222,8 @@ def _why_not_kueue(verdict: Verdict, seated: bool, victims_survive: bool, overdu
     if seated and victims_survive and not cheaper:
         return "Kueue would preempt only after other pods have had their grace period"
     if seated:
-        return f"Kueue would preempt {'more than is needed' if victims_survive else 'work that does not survive it'}"
+        fragile = "work that does not survive it, or against a disruption budget"
+        return f"Kueue would preempt {'more than is needed' if victims_survive else fragile}"
     if verdict.outcome == "blocked":
         return f"Kueue would not reclaim for it ({verdict.reasons[0]})"
     return "Kueue's own choice would leave no nodes on which all its pods fit"

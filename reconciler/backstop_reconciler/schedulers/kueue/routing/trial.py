@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence, 
 from dataclasses import dataclass
 
 from backstop_reconciler.model import Workload
+from backstop_reconciler.model.index import total
 from backstop_reconciler.model.routes import Verdict
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue.quota import forecast
@@ -56,11 +57,16 @@ class Trial:
         borrowers: Borrowers,
         eligible: Callable[[str], bool],
         aim: Verdict,
+        lacking: Sequence[fit.Shape] = (),
     ) -> None:
-        """`aim` has the flavors that the claimant should get, and its usage in them."""
+        """`aim` has the flavors that the claimant should get, and its usage in them.
+
+        A claimant that keeps its quota needs only nodes, for the pods in `lacking`.
+        """
         self.view, self.ledger, self.room, self.claimant, self.queue = view, ledger, room, claimant, queue
         self.borrowers, self._eligible, self.usage = borrowers, eligible, aim.usage
-        self.shapes = fit.gang(claimant, aim.flavors, view.flavors)
+        self._has_quota = aim if lacking else None
+        self.shapes = list(lacking) or fit.gang(claimant, aim.flavors, view.flavors)
         if not room.is_plain(self.shapes):
             self.shapes = room.resolve(self.shapes)
         self.ruled = not room.is_plain(self.shapes)
@@ -131,7 +137,7 @@ class Trial:
     def is_candidate(self, member: Workload) -> bool:
         if member.queue not in self._rules:
             return False
-        if (kind := (member.queue, *member.usage.items())) not in self._borrows:
+        if (kind := self.excess.kind(member)) not in self._borrows:
             self._borrows[kind] = bool(self.excess.after([member]))
         return self._borrows[kind] and self._eligible(member.uid)
 
@@ -172,7 +178,7 @@ class Trial:
         gpus = {w.uid: self.borrowers.order(w)[0][0] for w in here}
         for w, uid in zip(reversed(here), reversed(uids), strict=True):
             alone = len(self.view.pods_of[uid]) == 1
-            kind = (w.queue, w.priority, *w.usage.items(), *held[uid].items()) if alone else uid
+            kind = (self.excess.kind(w), w.priority, *held[uid].items()) if alone else uid
             dearer, last_of_kind[kind] = last_of_kind.get(kind), uid
             fewer = [tuple(other for other in group if other != uid) for group in groups if dearer not in group]
             groups += [group for group in fewer if group and slots_without(room, node, shape, gone + group)]
@@ -183,11 +189,14 @@ class Trial:
 
     def missing_gpus(self) -> int:
         """The GPUs that it needs beyond all that are free. No plan can cost less."""
-        room, gpus = self.room, self.view.gpu_usage(self.usage)
+        room, gpus = (
+            self.room,
+            total(self.view.gpus(shape.requests) for shape in self.shapes for _ in range(shape.count)),
+        )
         free = (
-            max(0, node.allocatable.get(what.resource, 0) - room.tenancy(name).used.get(what.resource, 0))
+            max(0, node.allocatable.get(resource, 0) - room.tenancy(name).used.get(resource, 0))
             for name, node in room.nodes.items()
-            for what in gpus
+            for resource in gpus
         )
         return sum(gpus.values()) - sum(free)
 
@@ -203,11 +212,12 @@ class Trial:
             ledger.remove(borrower)
         if not ledger.fits(self.queue, self.usage):
             return None
-        verdict = forecast.forecast(ledger, self.claimant, self.queue, self.view.flavors)
+        verdict = self._has_quota or forecast.forecast(ledger, self.claimant, self.queue, self.view.flavors)
         if verdict.outcome != "fits":
             return None
         room.evict({borrower.uid for borrower in group})
-        seated = room.fits(fit.gang(self.claimant, verdict.flavors, self.view.flavors), surely=True)
+        shapes = self.shapes if self._has_quota else fit.gang(self.claimant, verdict.flavors, self.view.flavors)
+        seated = room.fits(shapes, surely=True)
         return Parking(tuple(sorted(group, key=lambda w: w.devices)), verdict) if seated else None
 
     def trimmed(self, group: Sequence[Workload]) -> Parking | None:

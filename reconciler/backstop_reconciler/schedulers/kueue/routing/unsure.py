@@ -1,11 +1,13 @@
-"""What is done for a gang with a placement rule that we cannot judge."""
+"""What is done where we cannot tell whether a gang would get the room that is made for it."""
 
 from typing import NamedTuple
 
 from backstop_core import names
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model import Queue, Workload
+from backstop_reconciler.model.routes import Verdict
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery import survival
+from backstop_reconciler.schedulers.kueue.view import View
 
 CHOICES = ("wait", "requeue")
 
@@ -17,9 +19,35 @@ class Doubt(NamedTuple):
 
 
 def doubt(view: ClusterView, workload: Workload, rule: str) -> Doubt:
-    """`rule` names what cannot be judged, if anything. Of several annotations, the most cautious counts."""
-    if not rule:
-        return Doubt()
+    """`rule` names what cannot be judged, if anything."""
+    return (
+        _decide(view, workload, f"its pods have {rule}, so it cannot be told whether they would fit")
+        if rule
+        else Doubt()
+    )
+
+
+def of_order(view: View, workload: Workload, queue: Queue) -> Doubt:
+    """Under admission fair sharing, a waiting job of a LocalQueue that has used less goes first."""
+    own = workload.ref.namespace, workload.local_queue
+    waiting = view.pending_in(queue.name) if queue.policy.ranks_by_usage else ()
+    if rival := next((w for w in waiting if (w.ref.namespace, w.local_queue) != own), None):
+        return _decide(view, workload, f"ClusterQueue {queue.name} ranks by past usage, so {rival.ref} may go first")
+    return Doubt()
+
+
+def of_victims(view: View, verdict: Verdict) -> str:
+    """Why Kueue may preempt others than those forecast, or nothing."""
+    for name in sorted({victim.queue for victim in verdict.victims}):
+        if name in view.tree.queues and view.tree.queues[name].spec.policy.ranks_by_usage:
+            members = view.index.rosters[name].members if name in view.index.rosters else ()
+            if len({(w.ref.namespace, w.local_queue) for w in members}) > 1:
+                return f"Kueue picks its victims in ClusterQueue {name} by past usage, which we cannot foresee"
+    return ""
+
+
+def _decide(view: ClusterView, workload: Workload, doubt: str) -> Doubt:
+    """Of several annotations, the most cautious counts."""
     owners = (view.index.owners.get(ref.uid) for ref in survival.owners_above(view, workload))
     stated = {workload.when_unsure, *(owner.when_unsure for owner in owners if owner)} - {""}
     annotation = f"the annotation {names.WHEN_UNSURE_ANNOTATION}"
@@ -30,4 +58,4 @@ def doubt(view: ClusterView, workload: Workload, rule: str) -> Doubt:
     else:
         choice = view.settings.recovery.when_unsure
         blocks, decided = choice == "wait", f"recovery.whenUnsure is {choice}; {annotation} on the job overrides it"
-    return Doubt(blocks, f"its pods have {rule}, so it cannot be told whether they would fit ({decided})")
+    return Doubt(blocks, f"{doubt} ({decided})")

@@ -1,0 +1,54 @@
+"""`fence: device` under DRA: a DeviceTaintRule takes out the bad GPU, and the agent may then lift the node's taint."""
+
+import hashlib
+from collections.abc import Iterator
+
+from backstop_core.faults import Fault
+from backstop_core.notices import Ref
+from backstop_reconciler.model import Node, dra
+from backstop_reconciler.model.actions import Delete, Plan, Steps, TaintDevice
+from backstop_reconciler.model.view import ClusterView
+
+SETTLING_SECONDS = 2
+"""How old a rule must be before the node's taint goes, so that kube-scheduler has seen it. Its age is known to 1 s."""
+
+
+def plan(view: ClusterView) -> Plan:
+    devices = view.index.devices
+    if not devices.rule_api:
+        return Plan()
+    ours = {rule.ref.name: rule for rule in devices.rules if rule.node}
+    steps, grants, kept, settling = list[Steps](), dict[str, frozenset[str]](), set[str](), False
+    for node, fault in _failed_gpus(view):
+        made = {name for name, rule in ours.items() if (rule.node, rule.gpu) == (node.name, fault.device)}
+        # The driver may stop publishing a failed GPU, and publish it again when it restarts.
+        wanted = {taint.ref.name: taint for taint in _taints(view, node, fault)}
+        names = wanted.keys() or made
+        if view.settings.fence != "device":
+            kept |= set() if node.fenced else made
+            continue
+        kept |= names
+        steps += [(taint,) for name, taint in wanted.items() if name not in ours]
+        if names and all(name in ours and view.now - ours[name].created >= SETTLING_SECONDS for name in names):
+            grants[node.name] = grants.get(node.name, frozenset()) | {fault.taint_id}
+        else:
+            settling = settling or bool(names)
+    steps += [(Delete(rule.ref),) for name, rule in ours.items() if name not in kept]
+    return Plan(steps=tuple(steps), grants=grants, needs_timer=settling)
+
+
+def _failed_gpus(view: ClusterView) -> Iterator[tuple[Node, Fault]]:
+    for node in view.snapshot.nodes:
+        if node.record and node.record.faults and not node.ignored:
+            yield from ((node, fault) for fault in node.record.faults if fault.fences and fault.kind == "gpu")
+
+
+def _taints(view: ClusterView, node: Node, fault: Fault) -> Iterator[TaintDevice]:
+    """One for the GPU, and one for each MIG device on it. Names can change at a reboot, so they are found by UUID."""
+    assert node.record
+    uuids = {gpu.uuid for gpu in node.record.inventory.gpus if gpu.device == fault.device}
+    for pool, device in view.index.devices.on(node.name):
+        if device.gpu in uuids:
+            digest = hashlib.sha256(repr((node.name, fault.device, pool, device.name)).encode()).hexdigest()[:16]
+            ref = Ref(view.index.devices.rule_api, dra.RULE, "", f"gpu-backstop-{digest}", "")
+            yield TaintDevice(ref, pool, device.name, node.name, fault.device)

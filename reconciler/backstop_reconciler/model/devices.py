@@ -1,0 +1,112 @@
+"""Shows DRA's GPUs as an ordinary resource of nodes, pods and pod sets, so that the planner needs no other rules."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+
+from backstop_core.names import DRA_GPU
+from backstop_core.quantity import Amounts
+from backstop_reconciler.model import UNKNOWN_CLAIM, Node, Placement, Pod, PodSet, Wanted, Workload, wire
+from backstop_reconciler.model.dra import Device, DeviceClaim, Slice, TaintRule
+from backstop_reconciler.model.groups import Groups
+
+Key = tuple[str, str, str]
+"""The kind, namespace and name of a claim or a template."""
+
+
+def keys(namespace: str, entries: Iterable[Wanted]) -> Iterator[Key]:
+    for entry in entries:
+        named = ("ResourceClaim", entry.claim), ("ResourceClaimTemplate", entry.template)
+        yield from ((kind, namespace, name) for kind, name in named if name)
+
+
+def key_of(claim: DeviceClaim) -> Key:
+    return claim.ref.kind, claim.ref.namespace, claim.ref.name
+
+
+class Devices:
+    def __init__(self) -> None:
+        self.claims: dict[Key, DeviceClaim] = {}
+        self.rules: Collection[TaintRule] = ()
+        self.rule_api = ""
+        """The version in which DeviceTaintRules are served, if they are."""
+        self._slices: Groups[Slice] = Groups()
+        self._shown: dict[str, tuple[Node, Node]] = {}
+        """By name: a node as it was given, and as it was shown. Few change between two snapshots."""
+
+    def put_slice(self, old: Slice | None, new: Slice | None) -> None:
+        for found, value in ((old, None), (new, new)):
+            if found and found.node and found.devices:
+                self._slices.set(found.node, found.ref.uid, value)
+                self._shown.pop(found.node, None)
+
+    def use_rules(self, api_version: str, rules: Collection[TaintRule]) -> None:
+        if rules != self.rules:
+            self._shown.clear()
+        self.rule_api, self.rules = api_version, rules
+
+    def on(self, node: str) -> list[tuple[str, Device]]:
+        """The node's devices, each with its pool. Only the newest generation of a pool counts."""
+        slices = self._slices[node]
+        newest = {found.pool: found.generation for found in sorted(slices, key=lambda found: found.generation)}
+        return [(s.pool, device) for s in slices if s.generation == newest[s.pool] for device in s.devices]
+
+    def nodes(self, given: Iterable[Node]) -> list[Node]:
+        if not self._slices.keys():
+            return list(given)
+        known, self._shown = self._shown, {}
+        for node in given:
+            before = known.get(node.name)
+            self._shown[node.name] = before if before and before[0] is node else (node, self._node(node))
+        return [shown for _, shown in self._shown.values()]
+
+    def _node(self, node: Node) -> Node:
+        devices = self.on(node.name)
+        whole = [(pool, device) for pool, device in devices if device.whole]
+        offered = sum(not (device.tainted or self._is_barred(pool, device)) for pool, device in whole)
+        if not (count := len(whole) + _dropped(node, [device for _, device in devices])):
+            return node
+        return replace(node, capacity=_with(node.capacity, count), allocatable=_with(node.allocatable, offered))
+
+    def _is_barred(self, pool: str, device: Device) -> bool:
+        return any(rule.bars and rule.pool in ("", pool) and rule.device in ("", device.name) for rule in self.rules)
+
+    def pod(self, pod: Pod) -> Pod:
+        gpus, plain = self._asked(pod.namespace, pod.device_claims, pod.uid)
+        placement = pod.placement if pod.node and not pod.group else _judged(pod.placement, plain)
+        return replace(pod, requests=_with(pod.requests, gpus), placement=placement)
+
+    def workload(self, workload: Workload) -> Workload:
+        def shown(pod_set: PodSet) -> PodSet:
+            gpus, plain = self._asked(workload.ref.namespace, pod_set.device_claims, "")
+            return replace(pod_set, requests=_with(pod_set.requests, gpus), placement=_judged(pod_set.placement, plain))
+
+        return replace(workload, pod_sets=tuple(shown(p) if p.device_claims else p for p in workload.pod_sets))
+
+    def _asked(self, namespace: str, entries: Iterable[Wanted], user: str) -> tuple[int, bool]:
+        """How many GPUs, and whether any will do. A claim that outlives its pods may tie them to its node."""
+        gpus, plain = 0, True
+        for entry in entries:
+            claim = next(filter(None, map(self.claims.get, keys(namespace, [entry]))), None)
+            gpus += claim.gpus if claim and claim.first_user in ("", user) else 0
+            plain = plain and bool(claim and claim.plain and entry.template)
+        return gpus, plain
+
+
+def _dropped(node: Node, published: Collection[Device]) -> int:
+    """How many GPUs the driver has stopped publishing on a node with a failed one. It may stop altogether."""
+    record = node.record
+    if not record or any(name.startswith("nvidia.com/") for name in node.capacity):
+        return 0
+    failed = {fault.device for fault in record.faults if fault.wants_fence}
+    listed = {device.gpu for device in published}
+    gone = [gpu for gpu in record.inventory.gpus if gpu.uuid not in listed and not gpu.mig]
+    return sum(gpu.device in failed for gpu in gone) if published else len(gone) * bool(failed)
+
+
+def _with(amounts: Amounts, gpus: int) -> Amounts:
+    others = (entry for entry in amounts.items() if entry[0] != DRA_GPU)
+    return wire.shared((*others, *([(DRA_GPU, gpus)] if gpus else [])))
+
+
+def _judged(placement: Placement, plain: bool) -> Placement:
+    return replace(placement, unknown="" if plain else UNKNOWN_CLAIM)

@@ -1,0 +1,192 @@
+"""The objects of Dynamic Resource Allocation that concern NVIDIA's GPUs, and their decoders."""
+
+import sys
+from typing import NamedTuple
+
+import msgspec
+
+from backstop_core import names
+from backstop_core.notices import Ref
+from backstop_reconciler.model import wire
+from backstop_reconciler.model.wire import Meta, Wire
+
+GROUP = "resource.k8s.io"
+API = f"{GROUP}/v1"
+RULE = "DeviceTaintRule"
+RULE_APIS = (API, f"{GROUP}/v1beta2", f"{GROUP}/v1alpha3")
+"""The versions in which a cluster may serve DeviceTaintRules, the newest first."""
+RULE_NODE, RULE_GPU = "gpu-backstop/node", "gpu-backstop/gpu"
+"""Annotations on our rules."""
+BARRING = ("NoSchedule", "NoExecute")
+
+
+class Device(NamedTuple):
+    name: str
+    gpu: str
+    """The UUID of the GPU that it is, or is a part of."""
+    whole: bool = True
+    tainted: bool = False
+
+
+class Slice(NamedTuple):
+    ref: Ref
+    node: str
+    pool: str
+    generation: int
+    devices: tuple[Device, ...]
+    """Empty for another driver."""
+
+
+class DeviceClaim(NamedTuple):
+    """A ResourceClaim or a ResourceClaimTemplate."""
+
+    ref: Ref
+    gpus: int
+    plain: bool
+    """It asks only for a number of whole GPUs, and any will do."""
+    first_user: str = ""
+    """The UID of a pod. GPUs that several pods share are counted for that one."""
+
+
+class TaintRule(NamedTuple):
+    ref: Ref
+    pool: str
+    """Empty for every pool."""
+    device: str
+    bars: bool
+    """It keeps new pods off NVIDIA's devices."""
+    created: float = 0
+    node: str = ""
+    """Set only on a rule of ours."""
+    gpu: str = ""
+    """The PCI address."""
+
+
+class _Attribute(Wire, frozen=True):
+    string: str = ""
+
+
+class _Device(Wire, frozen=True):
+    name: str
+    attributes: dict[str, _Attribute] = {}
+    taints: tuple[wire.Rule, ...] = ()
+
+    def device(self) -> Device:
+        said = {name.removeprefix(f"{names.DRA_DRIVER}/"): value.string for name, value in self.attributes.items()}
+        gpu, tainted = said.get("parentUUID") or said.get("uuid", ""), any(t.effect in BARRING for t in self.taints)
+        return Device(sys.intern(self.name), gpu, said.get("type", "gpu") == "gpu", tainted)
+
+
+class _Pool(Wire, frozen=True):
+    name: str = ""
+    generation: int = 0
+
+
+class _SliceSpec(Wire, frozen=True):
+    driver: str = ""
+    node_name: str = ""
+    pool: _Pool = _Pool()
+    devices: tuple[_Device, ...] = ()
+
+
+class _Slice(Wire, frozen=True):
+    metadata: Meta
+    spec: _SliceSpec
+
+
+def resource_slice(raw: bytes) -> Slice:
+    item = msgspec.json.decode(raw, type=_Slice)
+    spec = item.spec
+    devices = tuple(found.device() for found in spec.devices if spec.driver == names.DRA_DRIVER)
+    return Slice(item.metadata.ref(API, "ResourceSlice"), spec.node_name, spec.pool.name, spec.pool.generation, devices)
+
+
+class _Exactly(Wire, frozen=True):
+    device_class_name: str = ""
+    allocation_mode: str = "ExactCount"
+    count: int = 1
+    selectors: tuple[wire.Opaque, ...] = ()
+    admin_access: bool = False
+
+
+class _Request(Wire, frozen=True):
+    name: str = ""
+    exactly: _Exactly = _Exactly()
+
+
+class _Result(Wire, frozen=True):
+    driver: str = ""
+    device: str = ""
+    admin_access: bool = False
+
+
+class _Devices(Wire, frozen=True):
+    requests: tuple[_Request, ...] = ()
+    constraints: tuple[wire.Opaque, ...] = ()
+    results: tuple[_Result, ...] = ()
+
+
+class _ClaimSpec(Wire, frozen=True):
+    devices: _Devices = _Devices()
+    spec: "_ClaimSpec | None" = None
+    """In a template."""
+
+
+class _User(Wire, frozen=True):
+    uid: str = ""
+
+
+class _ClaimStatus(Wire, frozen=True):
+    allocation: _ClaimSpec | None = None
+    reserved_for: tuple[_User, ...] = ()
+
+
+class _Claim(Wire, frozen=True):
+    metadata: Meta
+    spec: _ClaimSpec = _ClaimSpec()
+    status: _ClaimStatus = _ClaimStatus()
+
+
+def device_claim(kind: str, raw: bytes) -> DeviceClaim:
+    item = msgspec.json.decode(raw, type=_Claim)
+    wanted, status = (item.spec.spec or item.spec).devices, item.status
+    asks = [request.exactly for request in wanted.requests]
+    whole = [ask for ask in asks if ask.device_class_name == names.DRA_DRIVER and not ask.admin_access]
+    counted = [ask for ask in whole if ask.allocation_mode == "ExactCount"]
+    plain = len(counted) == len(asks) and not (wanted.constraints or any(ask.selectors for ask in asks))
+    gpus = sum(ask.count for ask in counted)
+    if status.allocation:
+        ours = (r for r in status.allocation.devices.results if r.driver == names.DRA_DRIVER and not r.admin_access)
+        gpus = sum("-mig-" not in result.device for result in ours)
+    return DeviceClaim(item.metadata.ref(API, kind), gpus, plain, next((user.uid for user in status.reserved_for), ""))
+
+
+class _Selector(Wire, frozen=True):
+    driver: str = names.DRA_DRIVER
+    pool: str = ""
+    device: str = ""
+
+
+class _RuleSpec(Wire, frozen=True):
+    device_selector: _Selector | None = None
+    taint: wire.Rule = wire.Rule()
+
+
+class _Rule(Wire, frozen=True):
+    metadata: Meta
+    spec: _RuleSpec
+
+
+def taint_rule(api_version: str, raw: bytes) -> TaintRule:
+    item = msgspec.json.decode(raw, type=_Rule)
+    meta, selector = item.metadata, item.spec.device_selector or _Selector(driver="")
+    ours = meta.annotations if names.DEVICE_FENCE_LABEL in meta.labels else {}
+    return TaintRule(
+        meta.ref(api_version, RULE),
+        selector.pool,
+        selector.device,
+        selector.driver == names.DRA_DRIVER and item.spec.taint.effect in BARRING,
+        wire.seconds(meta.creation_timestamp),
+        ours.get(RULE_NODE, ""),
+        ours.get(RULE_GPU, ""),
+    )

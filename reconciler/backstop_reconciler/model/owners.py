@@ -1,0 +1,132 @@
+"""The objects above pods, from JSON into the model: above all, what each does when it loses a pod."""
+
+import msgspec
+
+from backstop_core import names
+from backstop_reconciler import model
+from backstop_reconciler.model.wire import Meta, Wire
+
+READ_WHOLE = frozenset(
+    {
+        ("batch", "Job"),
+        ("jobset.x-k8s.io", "JobSet"),
+        ("leaderworkerset.x-k8s.io", "LeaderWorkerSet"),
+        *(("kubeflow.org", kind) for kind in model.KUBEFLOW),
+    }
+)
+"""Groups and kinds. Of any other owner only the metadata is needed."""
+
+
+def is_read_whole(api_version: str, kind: str) -> bool:
+    return (api_version.partition("/")[0], kind) in READ_WHOLE
+
+
+class _ExitCodes(Wire, frozen=True):
+    operator: str
+    values: tuple[int, ...] = ()
+
+
+class _OnCondition(Wire, frozen=True):
+    type: str
+    status: str = "True"
+
+
+class _FailureRule(Wire, frozen=True):
+    action: str
+    on_exit_codes: _ExitCodes | None = None
+    on_pod_conditions: tuple[_OnCondition, ...] | None = None
+
+    def matches(self, exit_code: int, marked: bool) -> bool:
+        if self.on_exit_codes:
+            return (exit_code in self.on_exit_codes.values) == (self.on_exit_codes.operator == "In")
+        return marked and _OnCondition("DisruptionTarget") in (self.on_pod_conditions or ())
+
+
+class _FailurePolicy(Wire, frozen=True):
+    rules: tuple[_FailureRule, ...] = ()
+
+    def actions(self, marked: bool) -> set[str]:
+        """What the policy does about a killed pod. The first rule that matches decides."""
+        return {next((r.action for r in self.rules if r.matches(code, marked)), "Count") for code in model.KILL_CODES}
+
+
+class _Restarts(Wire, frozen=True):
+    max_restarts: int = 0
+    restart_strategy: str = ""
+    rdzv_host: str = ""
+
+
+class _Role(Wire, frozen=True):
+    restart_policy: str = ""
+    failed: int = 0
+
+
+class _RunPolicy(Wire, frozen=True):
+    backoff_limit: int | None = None
+
+
+class _OwnerSpec(Wire, frozen=True):
+    pod_failure_policy: _FailurePolicy = _FailurePolicy()
+    failure_policy: _Restarts = _Restarts()
+    leader_worker_template: _Role | None = None
+    elastic_policy: _Restarts = _Restarts()
+    run_policy: _RunPolicy = _RunPolicy()
+    pytorch_replica_specs: dict[str, _Role] = {}
+    jax_replica_specs: dict[str, _Role] = {}
+    mpi_replica_specs: dict[str, _Role] = {}
+    paddle_replica_specs: dict[str, _Role] = {}
+    tf_replica_specs: dict[str, _Role] = {}
+    xgb_replica_specs: dict[str, _Role] = {}
+
+    def restart_policies(self) -> dict[str, str]:
+        """By Kubeflow's replica type. Only a PyTorchJob's default is OnFailure."""
+        others = self.jax_replica_specs | self.mpi_replica_specs | self.paddle_replica_specs
+        others |= self.tf_replica_specs | self.xgb_replica_specs
+        torch = {name: role.restart_policy or "OnFailure" for name, role in self.pytorch_replica_specs.items()}
+        return torch | {name: role.restart_policy for name, role in others.items()}
+
+
+class _OwnerStatus(Wire, frozen=True):
+    restarts: int = 0
+    current_in_place_restart_attempt: int = 0
+    replica_statuses: dict[str, _Role] = {}
+
+
+class _Owner(Wire, frozen=True):
+    metadata: Meta
+    spec: _OwnerSpec = _OwnerSpec()
+    status: _OwnerStatus = _OwnerStatus()
+
+
+def _mending(item: _Owner) -> model.Mending:
+    spec, status = item.spec, item.status
+    if spec.failure_policy.restart_strategy == "InPlaceRestart":
+        used = status.restarts + status.current_in_place_restart_attempt
+        return model.Mending(rejoins=True, exhausted=used >= spec.failure_policy.max_restarts)
+    if group := spec.leader_worker_template:
+        return model.Mending(restarts_group=group.restart_policy not in ("None", "Default"))
+    if policies := spec.restart_policies():
+        limit, failed = spec.run_policy.backoff_limit, sum(role.failed for role in status.replica_statuses.values())
+        return model.Mending(
+            rejoins=spec.elastic_policy.max_restarts > 0,
+            exhausted=limit is not None and failed + 1 >= limit,
+            tolerant_roles=frozenset(role.lower() for role, how in policies.items() if how in ("OnFailure", "Always")),
+            rendezvous=spec.elastic_policy.rdzv_host.partition(".")[0] or f"{item.metadata.name}-worker-0",
+        )
+    return model.Mending(free=True) if spec.pod_failure_policy.actions(marked=True) == {"Ignore"} else model.UNMENDED
+
+
+def owner(api_version: str, kind: str, raw: bytes) -> model.Owner:
+    item = msgspec.json.decode(raw, type=_Owner)
+    policy = item.spec.pod_failure_policy
+    unmarked = policy.actions(marked=False)
+    return model.Owner(
+        item.metadata.ref(api_version, kind),
+        item.metadata.controller,
+        item.metadata.ignored,
+        dies_unmarked=bool(unmarked & {"FailJob", "FailIndex"}),
+        saved_by_mark=policy.actions(marked=True) == {"Ignore"} != unmarked,
+        when_unsure=item.metadata.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
+        restart=item.metadata.restart,
+        mending=_mending(item),
+    )

@@ -1,0 +1,75 @@
+"""Whether a job can go on with new pods in place of its broken ones, or must restart whole."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from backstop_core import names
+from backstop_reconciler.model import KUBEFLOW, Owner, Pod, Workload
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.recovery import survival
+
+CHOICES = ("pod", "job")
+SERVICES = frozenset({"StatefulSet", "LeaderWorkerSet"})
+
+
+class Choice(NamedTuple):
+    replaces: bool = False
+    why_not: str = ""
+    """Said only if its kind or its annotation would lead one to expect a replacement."""
+    serves: bool = False
+    """Its healthy pods are of use without the broken ones."""
+    restarts_group: bool = False
+    """Its controller answers the loss of one pod by making all of them anew."""
+
+
+def choose(view: ClusterView, workload: Workload, pods: Collection[Pod], begun: bool = False) -> Choice:
+    """`begun`: the scheduler is already finding other nodes for these pods, so only a reason against that counts."""
+    found = (view.index.owners.get(ref.uid) for ref in survival.owners_above(view, workload))
+    owners = {owner.ref.kind: owner for owner in found if owner}
+    stated = {workload.restart, *(owner.restart for owner in owners.values()), *(pod.restart for pod in pods)} - {""}
+    if wrong := stated.difference(CHOICES):
+        return Choice(
+            why_not=f"the annotation {names.RESTART_ANNOTATION} should be pod or job, not {min(wrong)[:40]!r}"
+        )
+    if "job" in stated or not view.settings.recovery.replace_pods:
+        return Choice()
+    if not (stated or begun or all(_rejoins(owners, pod) for pod in pods)):
+        return Choice()
+    if harm := next(filter(None, (_harm(view, owners, pod) for pod in pods)), ""):
+        return Choice(why_not=harm)
+    group = owners.get("LeaderWorkerSet")
+    leads = any(pod.labels.get("leaderworkerset.sigs.k8s.io/worker-index") == "0" for pod in pods)
+    restarts_group = bool(group and (leads or group.mending.restarts_group))
+    return Choice(True, "", not (SERVICES.isdisjoint(owners) or restarts_group), restarts_group)
+
+
+def _rejoins(owners: Mapping[str, Owner], pod: Pod) -> bool:
+    """Whether its kind or its spec shows that the program takes in a new pod. A plain Job's never does."""
+    if not SERVICES.isdisjoint(owners) or pod.labels.get("ray.io/node-type") == "worker":
+        return True
+    is_host = pod.labels.get("training.kubeflow.org/replica-type") == "master"
+    return not is_host and any(o.mending.rejoins and o.mending.rendezvous != pod.name for o in owners.values())
+
+
+def _harm(view: ClusterView, owners: Mapping[str, Owner], pod: Pod) -> str:
+    """What it would cost the job to lose this pod alone. Nothing if it is safe."""
+    if not (pod.owner and (parent := view.index.owners.get(pod.owner.uid))):
+        return f"nothing is known to make pod {pod.name} again"
+    if spent := next((owner.ref for owner in owners.values() if owner.mending.exhausted), None):
+        return f"{spent.kind} {spent.name} has no restart to spare"
+    if "AppWrapper" in owners:
+        return "an AppWrapper counts a lost pod as a failure"
+    kind, name = parent.ref.kind, parent.ref.name
+    if kind == "Job":
+        # A pod that has failed or has no node is not evicted, so it costs no more than it already has.
+        if not pod.placed or parent.mending.free or ("JobSet" in owners and owners["JobSet"].mending.rejoins):
+            return ""
+        return f"Job {name} would spend a retry on it. To avoid that, ignore DisruptionTarget in its podFailurePolicy"
+    if kind in KUBEFLOW:
+        safe = pod.labels.get("training.kubeflow.org/replica-type") in parent.mending.tolerant_roles
+        return "" if safe else f"{kind} {name} would fail, since that pod's restartPolicy is not OnFailure or Always"
+    if kind == "RayCluster":
+        return "" if pod.labels.get("ray.io/node-type") == "worker" else "a Ray cluster's state is lost with its head"
+    if kind == "StatefulSet" or kind in view.settings.recovery.restartable_kinds:
+        return ""
+    return f"it is not known whether a {kind} makes one pod again (see recovery.restartableKinds)"

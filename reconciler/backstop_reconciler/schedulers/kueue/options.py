@@ -1,0 +1,114 @@
+"""The ways in which one affected job may be recovered, in the order in which they are tried."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from backstop_core.notices import Notice
+from backstop_core.text import duration, timestamp
+from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model import Budget, Workload
+from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.recovery import refusals, survival
+from backstop_reconciler.recovery.affected import AffectedJob
+from backstop_reconciler.recovery.budgets import Budgets, named
+from backstop_reconciler.schedulers.kueue import replacement
+from backstop_reconciler.schedulers.kueue.holds import hold_changes
+from backstop_reconciler.schedulers.kueue.outlook import RecoveringJob
+from backstop_reconciler.schedulers.kueue.replacement import Replacement
+from backstop_reconciler.schedulers.kueue.view import View
+
+MAX_PARKING_ROUNDS = 10
+
+
+class Options(NamedTuple):
+    ways: tuple[RecoveringJob, ...] = ()
+    """The first that has room is taken, or else the last. With none, the job is left alone."""
+    notices: tuple[Notice, ...] = ()
+
+
+def for_new(view: View, losses: Mapping[str, Loss], hit: AffectedJob, budgets: Budgets, breaker_open: bool) -> Options:
+    workload, verdict = hit.workload, survival.assess(view, hit.workload)
+    if refusal := refusals.refusal(view, hit, verdict, breaker_open):
+        return Options((), refusals.left_alone(hit, *refusal))
+    if verdict.replaced_by:
+        return _whole(view, hit, budgets, "")
+    found, choice = replacement.propose(view, losses, hit, budgets)
+    why_whole = choice.why_not
+    deadline = max((losses[node].since for node in hit.nodes if node in losses), default=0)
+    deadline += view.settings.recovery.replace_within
+    if found and found.blocker and found.is_blocked:
+        if view.now <= deadline:
+            return Options((), _waits_for(hit, found.blocker, deadline))
+        why_whole = f"{named(found.blocker)} has kept the broken pod from being evicted"
+        found = None
+    if not found:
+        if workload.unhealthy_nodes and view.now <= deadline:
+            return Options((), refusals.left_alone(hit, "WaitingForKueue", "Kueue is seeking another node for it"))
+        return _whole(view, hit, budgets, why_whole)
+    alone = _job(view, workload, hit, found)
+    # If Kueue finds no other node it evicts the job itself, whatever its budget.
+    waits = not (found.by_kueue or hit.stranded)
+    if waits and choice.serves:
+        return Options((alone,))
+    return Options((alone, *_whole(view, hit, budgets, "no room was found for new pods alone").ways, *[alone] * waits))
+
+
+def for_open(view: View, workload: Workload, budgets: Budgets, breaker_open: bool) -> Options:
+    found = replacement.underway(view, workload, budgets) if workload.replacing else None
+    if breaker_open:
+        return Options((RecoveringJob(workload, replacement=found),))
+    going_on, recovery = _job(view, workload, None, found), workload.recovery
+    if not (found and recovery):
+        return Options((going_on,))
+    # The requeue finishes the recovery that the replacement began, so it does not count again towards the limit.
+    uncounted = dataclasses.replace(workload, recovery=replace(recovery, requeues=recovery.requeues[:-1]))
+    hit, limit = AffectedJob(uncounted, recovery.cause, recovery.nodes, found.running), view.settings.recovery
+    if not replacement.is_overdue(view, workload):
+        told = _waits_for(hit, found.blocker, recovery.phase_since + limit.replace_within) if found.blocker else ()
+        return Options((going_on,), told)
+    whole = _whole(view, hit, budgets, f"its new pods were not placed within {duration(limit.replace_within)}")
+    stays = not whole.ways or replacement.serves(view, workload)
+    return Options((*whole.ways, *[going_on] * stays), whole.notices)
+
+
+def _whole(view: View, hit: AffectedJob, budgets: Budgets, why: str) -> Options:
+    if refusal := refusals.by_budget(view, hit, budgets, why):
+        return Options((), refusals.left_alone(hit, *refusal))
+    return Options((dataclasses.replace(_job(view, hit.workload, hit, None), why_whole=why),))
+
+
+def _waits_for(hit: AffectedJob, budget: Budget, deadline: float) -> tuple[Notice, ...]:
+    why = (
+        f"{named(budget)} does not let the broken pod be evicted. If it still does not at {timestamp(deadline)}, "
+        "the job is requeued, provided that this takes down no healthy pod against a budget"
+    )
+    told = job_events(hit.workload, "WaitingForBudget", f"{hit.cause}. {why}", (hit.workload.reserved_at, hit.nodes))
+    return tuple(dataclasses.replace(notice, why=why) for notice in told)
+
+
+def _job(view: View, workload: Workload, hit: AffectedJob | None, found: Replacement | None) -> RecoveringJob:
+    if found:
+        return RecoveringJob(workload, hit, _may_park(view, workload) and not found.is_blocked, replacement=found)
+    if workload.dispatched or (hit and survival.assess(view, workload).replaced_by):
+        # Another Workload takes its place, and we cannot tell which.
+        return RecoveringJob(workload, hit)
+    return RecoveringJob(workload, hit, _may_park(view, workload), may_keep_room(view, workload))
+
+
+def may_keep_room(view: View, workload: Workload) -> bool:
+    limits = view.settings.recovery
+    since = workload.recovery.since if workload.recovery and workload.in_recovery else view.now
+    rests = (queue := view.queue_of(workload)) and hold_changes.earmarks_rest(view, queue)
+    return limits.holds and not rests and view.now - since < limits.keep_room_for
+
+
+def _may_park(view: View, workload: Workload) -> bool:
+    limits, recovery = view.settings.recovery, workload.recovery
+    if not (limits.park_borrowers and limits.holds):
+        return False
+    if not recovery or recovery.is_over or not recovery.parking_since:
+        return True
+    return recovery.parking_rounds < MAX_PARKING_ROUNDS and view.now - recovery.parking_since <= limits.max_park

@@ -1,0 +1,54 @@
+"""A restart in two steps, so that a gang takes from borrowers no more than it has lost.
+
+Volcano's reclaim passes over idle nodes, so a gang that is restarted whole needs a victim for each of its pods. If
+only the broken pods go first, the others keep their nodes while reclaim serves those. Then the whole gang restarts,
+and all the nodes that it needs are its own.
+"""
+
+from collections.abc import Collection
+
+from backstop_reconciler.model import Pod, Workload
+from backstop_reconciler.model.stored import Recovery
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.model.volcano import Job, Volcano
+from backstop_reconciler.recovery import survival
+from backstop_reconciler.recovery.budgets import Budgets
+from backstop_reconciler.schedulers.volcano.reclaim import Forecaster, Verdict
+
+WHILE_PART_WAITS = frozenset({"*", "Unknown", "PodPending"})
+"""The events of a gang that runs in part."""
+
+
+def can_lose_pods(job: Job, trips_policy: bool) -> bool:
+    """Whether a vcjob goes on as it is while some of its pods are made anew."""
+    return not (trips_policy or any(policy.events & WHILE_PART_WAITS for policy in job.policies))
+
+
+def asks_for_pods_only(view: ClusterView, volcano: Volcano, workload: Workload) -> bool:
+    owner = (job := volcano.job_of(workload)) and view.index.owners.get(job.ref.uid)
+    return bool(owner and owner.restart == "pod")
+
+
+def first_step(forecaster: Forecaster, workload: Workload, broken: Collection[Pod], whole: Verdict) -> Verdict | None:
+    """The forecast for the broken pods alone, if that is better than `whole`, the one for a restart in one step."""
+    if whole.outcome == "fits" or not forecaster.passes_over_idle_nodes:
+        return None
+    alone = forecaster.judge_without(workload.uid, broken)
+    better = whole.outcome == "blocked" or len(alone.evicted) < len(whole.evicted)
+    return alone if alone.outcome == "reclaims" and better else None
+
+
+def intruders(view: ClusterView, record: Recovery, verdict: Verdict, budgets: Budgets) -> list[Pod]:
+    """Borrowers' pods that took the gang's nodes during the second step, if nothing else keeps it waiting.
+
+    Reclaim may evict them, but will not while the gang's other nodes are idle.
+    """
+    pods, groups = [victim.pod for victim in verdict.evicted], {v.group.workload.uid for v in verdict.evicted}
+    if (
+        record.step != 2
+        or verdict.outcome != "blocked"
+        or any(pod.bound_at < int(record.parking_since) for pod in pods)
+    ):
+        return []
+    spared = budgets.against(pods) or any(survival.assess(view, view.workloads[uid]).code for uid in groups)
+    return [] if spared else pods
