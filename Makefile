@@ -9,7 +9,7 @@ OLD_KUEUE := 0.17.8
 PYTEST := $(BIN)/pytest -q --numprocesses=2 --shuffle="$(SHUFFLE)"
 BY_FILE := --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo tools check test test-versions test-operators soak soak-backlog lint bench manifests docs proto proto-check lock
+.PHONY: setup demo tools check test test-versions test-features test-operators soak soak-backlog lint bench manifests docs proto proto-check lock
 
 setup: .venv/.ready
 
@@ -51,6 +51,10 @@ soak: setup
 # RECOVERIES on each Kueue version while new borrowers arrive, half of them with every core kept busy.
 soak-backlog: setup
 	$(BIN)/python -m tests.e2e.backlog --recoveries=$(or $(RECOVERIES),50)
+
+# DRA and MultiKueue, which each need a control plane of their own.
+test-features: setup
+	$(BIN)/pytest -q tests/features
 
 test-operators: setup
 	$(BIN)/pytest -q tests/operators

@@ -1,5 +1,7 @@
 """GPUs that are offered through DRA, under the real scheduler's DRA plugin and real Kueue."""
 
+import os
+
 import pytest
 
 from backstop_core import names
@@ -98,3 +100,12 @@ async def test_the_reconciler_may_make_no_rule_that_evicts(world):
     async with await Kube.connect(await world.account("reconciler")) as kube:
         with pytest.raises(ApiError, match="only its own DeviceTaintRules"):
             await kube.request("POST", RULES, rule, query={"dryRun": "All"})
+
+
+@pytest.mark.cluster
+def test_the_demo_recovers(cli):
+    result = cli("demo", "--dra", env=dict(os.environ))
+
+    assert result.returncode == 0, result.stderr
+    assert "holds the quota of 8 lost GPUs" in result.stdout
+    assert "Kueue preempts borrower-" in result.stdout

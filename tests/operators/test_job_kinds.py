@@ -8,7 +8,8 @@ from backstop_sandbox.kueue_manager import FRAMEWORKS
 from backstop_sandbox.objects import QUEUE_LABEL, job, kueue_object, pod_spec, queue
 from backstop_sandbox.observer import condition
 from tests.e2e.lending import Lender, new_world
-from tests.e2e.world import World, helm_install
+from tests.e2e.test_job_kinds import IGNORE_DISRUPTION
+from tests.e2e.world import World, helm_install, restarting
 from tests.operators import running
 
 KUEUE = {"integrations": {"frameworks": [*FRAMEWORKS, *running.FRAMEWORKS]}}
@@ -107,7 +108,7 @@ async def world(_lender, request):
 async def test_it_gets_its_gpus_back(world, kind, annotated):
     kueue = {**KUEUE, "featureGates": {"TopologyAwareScheduling": annotated}}
     await world.start(*queue("standard", 32), *BORROWING, kueue=kueue)
-    await world.apply(item := app(kind, "standard"))
+    await world.apply(item := restarting(app(kind, "standard"), "job"))
     await world.until("its pods", lambda: len(pods(world)) == 2)
     await world.run(job("b1", "besteffort"), job("b2", "besteffort"))
     node = nodes(world)[0]
@@ -117,7 +118,47 @@ async def test_it_gets_its_gpus_back(world, kind, annotated):
     assert f"on node {node} failed" in await world.told("app", "Requeued")
     await world.told("app", "Recovered")
     await world.until("it to move", lambda: len(nodes(world)) == 2 and node not in nodes(world))
-    assert (world.evicted("Deactivated"), len(world.evicted("Preempted"))) == (["app"], 1)
+    assert world.evicted() in (["app", "b1"], ["app", "b2"])
+    await world.finish()
+    await unharmed(world, item)
+
+
+def mending_jobset():
+    api_version, kind, spec = jobset()
+    spec["replicatedJobs"][0]["template"]["spec"]["podFailurePolicy"] = {"rules": [IGNORE_DISRUPTION]}
+    return api_version, kind, spec
+
+
+def mending_leader_worker_set():
+    api_version, kind, spec = leader_worker_set()
+    spec["leaderWorkerTemplate"]["restartPolicy"] = "None"
+    return api_version, kind, spec
+
+
+@pytest.mark.parametrize(
+    ("kind", "stated", "kept"),
+    [(mending_jobset, "pod", 1), (mending_leader_worker_set, "", 1), (leader_worker_set, "", 0), (ray_cluster, "", 1)],
+    ids=["JobSet", "LeaderWorkerSet", "LeaderWorkerSet that restarts its group", "RayCluster"],
+)
+async def test_it_keeps_its_quota_while_a_worker_is_replaced(world, kind, stated, kept):
+    await world.start(*queue("standard", 32), *BORROWING, kueue=KUEUE)
+    await world.apply(item := restarting(app(kind, "standard"), stated))
+    await world.until("its pods", lambda: len(pods(world)) == 2)
+    await world.run(job("b1", "besteffort"), job("b2", "besteffort"))
+    await world.apply(job("waiting", "besteffort"))
+    before = {pod["metadata"]["uid"] for pod in pods(world)}
+    node = max(pods(world), key=lambda pod: pod["metadata"]["name"])["spec"]["nodeName"]
+
+    await world.box.fail(node, 0, 79)
+
+    await world.told("app", "Recovered")
+
+    def moved():
+        now = {pod["metadata"]["uid"] for pod in pods(world)}
+        return (len(now), len(now & before)) == (2, kept) and node not in nodes(world)
+
+    await world.until("it to move", moved)
+    assert world.evicted() in (["b1"], ["b2"])
     await world.finish()
     await unharmed(world, item)
 

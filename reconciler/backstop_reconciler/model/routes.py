@@ -38,7 +38,7 @@ class Route:
     """Its victims are those that Kueue would preempt, or with PARK the borrowers to park."""
     why: str = ""
     yields: bool = False
-    """It stays inactive for now, so that it cannot take room that is meant for another recovery."""
+    """It stays inactive for now, or keeps its broken pods, so that it cannot take room that is meant for another."""
     keeps: Usage = field(default_factory=dict)
     """Of a guaranteed job that waits or yields: the quota that is kept for it meanwhile."""
     may_get_room: bool = False

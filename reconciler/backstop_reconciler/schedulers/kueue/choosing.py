@@ -1,5 +1,6 @@
 """Which affected Workloads we move, and why we leave the others alone."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from backstop_core.notices import Notice
@@ -13,6 +14,7 @@ from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue import options, outlook
 from backstop_reconciler.schedulers.kueue.options import MAX_PARKING_ROUNDS as MAX_PARKING_ROUNDS
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
+from backstop_reconciler.schedulers.kueue.quota.ledger import Account
 from backstop_reconciler.schedulers.kueue.routing.turns import is_recent
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -30,6 +32,14 @@ def choose(
     notices: list[Notice] = []
     budgets = Budgets(view, lambda w: w.uid in movers and not movers[w.uid].replacement)
 
+    underway = list(underway)
+    cohorts = Counter(
+        _cohort(view, w) for w in {w.uid: w for w in (*underway, *(h.workload for h in hits.values()))}.values()
+    )
+
+    def crowded(workload: Workload) -> bool:
+        return cohorts[_cohort(view, workload)] > 1
+
     def take(workload: Workload, found: options.Options) -> None:
         notices.extend(found.notices)
         if found.ways:
@@ -37,7 +47,7 @@ def choose(
 
     def consider(found: Iterable[AffectedJob]) -> None:
         for hit in found:
-            take(hit.workload, options.for_new(view, losses, hit, budgets, breaker_open))
+            take(hit.workload, options.for_new(view, losses, hit, budgets, breaker_open, crowded(hit.workload)))
 
     for workload in underway:
         take(workload, options.for_open(view, workload, budgets, breaker_open))
@@ -51,10 +61,10 @@ def choose(
         consider(hit for uid, hit in stranded.items() if uid in fresh and (hit.workload.requeued or not later))
     while True:
         survey = outlook.survey(view, losses, movers)
-        # A job that keeps its quota may be another's borrower, and then needs no new pod.
-        if displaced := _victims(survey) & movers.keys():
-            for uid in displaced:
-                del movers[uid]
+        # A job that keeps its quota may be another's victim. It is requeued instead, so that it comes back too.
+        if displaced := sorted(_victims(survey) & movers.keys()):
+            for job in map(movers.pop, displaced):
+                take(job.workload, options.for_displaced(view, job, budgets))
             continue
         if stuck := [uid for uid in movers if further[uid] and not survey.routes[uid].has_room]:
             movers |= {uid: further[uid].pop(0) for uid in stuck}
@@ -91,6 +101,10 @@ def _without_later_turns(
     without = outlook.survey(view, losses, first)
     no_worse = outlook.is_no_worse(outlook.price(view, without, first), outlook.price(view, survey, first))
     return (first, without) if no_worse and _victims(without) <= _victims(survey) else (movers, survey)
+
+
+def _cohort(view: View, workload: Workload) -> Account | None:
+    return queue.root if (queue := view.queue_of(workload)) else None
 
 
 def _victims(survey: Outlook) -> set[str]:

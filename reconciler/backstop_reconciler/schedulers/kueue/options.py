@@ -29,7 +29,10 @@ class Options(NamedTuple):
     notices: tuple[Notice, ...] = ()
 
 
-def for_new(view: View, losses: Mapping[str, Loss], hit: AffectedJob, budgets: Budgets, breaker_open: bool) -> Options:
+def for_new(
+    view: View, losses: Mapping[str, Loss], hit: AffectedJob, budgets: Budgets, breaker_open: bool, crowded: bool
+) -> Options:
+    """`crowded`: other jobs of its cohort are recovering, and may need the nodes that it would keep while it waits."""
     workload, verdict = hit.workload, survival.assess(view, hit.workload)
     if refusal := refusals.refusal(view, hit, verdict, breaker_open):
         return Options((), refusals.left_alone(hit, *refusal))
@@ -53,7 +56,8 @@ def for_new(view: View, losses: Mapping[str, Loss], hit: AffectedJob, budgets: B
     waits = not (found.by_kueue or hit.stranded)
     if waits and choice.serves:
         return Options((alone,))
-    return Options((alone, *_whole(view, hit, budgets, "no room was found for new pods alone").ways, *[alone] * waits))
+    whole = _whole(view, hit, budgets, "no room was found for new pods alone").ways
+    return Options((alone, *whole, *[alone] * (waits and not crowded)))
 
 
 def for_open(view: View, workload: Workload, budgets: Budgets, breaker_open: bool) -> Options:
@@ -63,15 +67,27 @@ def for_open(view: View, workload: Workload, budgets: Budgets, breaker_open: boo
     going_on, recovery = _job(view, workload, None, found), workload.recovery
     if not (found and recovery):
         return Options((going_on,))
-    # The requeue finishes the recovery that the replacement began, so it does not count again towards the limit.
-    uncounted = dataclasses.replace(workload, recovery=replace(recovery, requeues=recovery.requeues[:-1]))
-    hit, limit = AffectedJob(uncounted, recovery.cause, recovery.nodes, found.running), view.settings.recovery
+    hit, limit = _affected(going_on), view.settings.recovery
     if not replacement.is_overdue(view, workload):
         told = _waits_for(hit, found.blocker, recovery.phase_since + limit.replace_within) if found.blocker else ()
         return Options((going_on,), told)
     whole = _whole(view, hit, budgets, f"its new pods were not placed within {duration(limit.replace_within)}")
     stays = not whole.ways or replacement.serves(view, workload)
     return Options((*whole.ways, *[going_on] * stays), whole.notices)
+
+
+def for_displaced(view: View, job: RecoveringJob, budgets: Budgets) -> Options:
+    return _whole(view, _affected(job), budgets, "another guaranteed job needs its room")
+
+
+def _affected(job: RecoveringJob) -> AffectedJob:
+    if job.hit:
+        return job.hit
+    recovery = job.workload.recovery
+    assert recovery
+    # A requeue finishes the recovery that the replacement began, so it does not count again towards the limit.
+    uncounted = dataclasses.replace(job.workload, recovery=replace(recovery, requeues=recovery.requeues[:-1]))
+    return AffectedJob(uncounted, recovery.cause, recovery.nodes, job.replacement.running if job.replacement else ())
 
 
 def _whole(view: View, hit: AffectedJob, budgets: Budgets, why: str) -> Options:

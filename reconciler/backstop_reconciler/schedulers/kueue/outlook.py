@@ -221,7 +221,7 @@ def _keeping_room(
 
 def _route(router: Router, job: RecoveringJob, may_park: bool, spared: frozenset[str]) -> Route:
     if job.replacement:
-        return router.route_pods(job.workload, job.replacement.running, job.replacement.shapes, may_park)
+        return router.route_pods(job.workload, job.replacement.running, job.replacement.shapes, may_park, spared)
     return router.route(job.workload, may_park, spared)
 
 

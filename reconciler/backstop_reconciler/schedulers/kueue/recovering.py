@@ -93,7 +93,7 @@ def _replace(view: View, mover: RecoveringJob, outlook: Outlook, parked: Sequenc
     steps: list[Action] = [record] if record.recovery != workload.recovery else []
     # Kueue seeks another node at once, preempts no one for it, and evicts the whole job if it finds none.
     is_clear = route.way == Way.KUEUE and not any(borrower.queue for borrower in parked)
-    if is_clear or not replacement.by_kueue:
+    if not route.yields and (is_clear or not replacement.by_kueue):
         steps += map(EvictPod, replacement.evictable)
     if route.parks_now:
         steps += _park(view, workload, route, record.recovery.cause)

@@ -63,7 +63,12 @@ class Router:
         return route
 
     def route_pods(
-        self, workload: Workload, going: Collection[Pod], shapes: Sequence[fit.Shape], may_park: bool
+        self,
+        workload: Workload,
+        going: Collection[Pod],
+        shapes: Sequence[fit.Shape],
+        may_park: bool,
+        spared: frozenset[str],
     ) -> Route:
         """As `route`, for a job that keeps its quota. Kueue preempts no one for it."""
         view, room, queue = self._view, self._room, self._ledger.tree.queues.get(workload.queue)
@@ -75,7 +80,7 @@ class Router:
             doubt = unsure.doubt(view, workload, fit.unknown_rule(room, shapes))
             stuck, found = fit.volume_out_of_reach(room, shapes), None
             if queue and may_park and self._guarantor(workload) and not (doubt.blocks or stuck):
-                spared = frozenset({workload.uid})
+                spared |= {workload.uid}
                 found = parking.search(view, self._ledger, room, workload, queue, self._borrowers, spared, shapes)
             if found:
                 verdict = dataclasses.replace(found.verdict, victims=found.borrowers)

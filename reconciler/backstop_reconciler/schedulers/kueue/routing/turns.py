@@ -70,8 +70,7 @@ def taking_turns(
         q.root for uid, route in routes.items() if route.preempts and (q := view.queue_of(view.workloads[uid]))
     }
     for uid, route in routes.items():
-        # A job that keeps its quota is never made inactive.
-        if route.replaces or not (queue := view.queue_of(workload := view.workloads[uid])):
+        if not (queue := view.queue_of(workload := view.workloads[uid])):
             continue
         if not route.has_room:
             found[uid] = dataclasses.replace(route, yields=queue.root in moving)
