@@ -11,7 +11,7 @@ from pathlib import Path
 from backstop_core.service import run_until_signal
 from bench.common import OUT
 
-PARTS = ("recovery", "replace", "planning", "scale", "agent", "year", "endurance", "doctor")
+PARTS = ("recovery", "replace", "volcano", "planning", "scale", "agent", "year", "endurance", "doctor")
 EXTRAS = ("picture",)
 
 
@@ -20,9 +20,7 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS + EXTRAS)}")
     parser.add_argument("--trace", type=Path, help="InfiniteHBD's fault_trace.json. Default: a synthetic trace")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument(
-        "--smoke", action="store_true", help="a few short trials, to see that recovery, replace and scale run"
-    )
+    parser.add_argument("--smoke", action="store_true", help="a few short trials, to see that the long parts run")
     options = parser.parse_args()
     if unknown := set(options.parts) - {*PARTS, *EXTRAS}:
         parser.error(f"no part named {unknown.pop()}")

@@ -31,7 +31,6 @@ RIGHTS = {
         ("", "pods/status", "", "patch"),
         ("", "persistentvolumeclaims", "", "watch"),
         ("", "persistentvolumes", "", "watch"),
-        ("", "pods/eviction", "", "create"),
         ("policy", "poddisruptionbudgets", "", "watch"),
         (dra.GROUP, "resourceslices", "", "watch"),
         ("batch", "jobs", "", "watch"),
@@ -46,6 +45,7 @@ RIGHTS = {
         (KUEUE_GROUP, "localqueues", names.NAMESPACE, "create"),
     ],
 }
+WITH_KUEUE = {"reconciler": [("", "pods/eviction", "", "create")]}
 
 
 class Reader:
@@ -128,7 +128,9 @@ class Reader:
         for service, rights in RIGHTS.items():
             account = f"gpu-backstop-{service}"
             try:
-                lacking = await self._lacking(account, [r for r in rights if not r[0] or r[0] in self.groups])
+                needed = [right for right in rights if not right[0] or right[0] in self.groups]
+                needed += WITH_KUEUE.get(service, ()) if KUEUE_GROUP in self.groups else ()
+                lacking = await self._lacking(account, needed)
             except ApiError:
                 message = "You may not create SubjectAccessReviews, so our permissions were not checked"
                 self.collector.notes.append(
