@@ -114,3 +114,19 @@ def test_nor_for_two_jobs_before_the_budgets_status_has_caught_up(at_once):
     cluster.fail("n1", "b-0")
     cluster.step()
     assert [name for name in cluster.stopped if "web" in name] == ["web2"]
+
+
+@pytest.mark.parametrize("groups", [False, True], ids=["jobs with no room for one pod", "groups that restart whole"])
+def test_two_broken_jobs_do_not_both_spend_the_budget_that_they_share(groups):
+    cluster = Cluster(*queue("own", 32), *queue("lend", 16), nodes=6)
+    for name, nodes in (("a", ["n0", "n1"]), ("b", ["n2", "n3"])):
+        cluster.job(name, "own", nodes, kind="StatefulSet" if groups else "Job")
+        if groups:
+            cluster.edit(name, owners=(cluster.owner("LeaderWorkerSet", "set", mending=Mending(restarts_group=True)),))
+        else:
+            cluster.owner("Job", name, restart="pod", mending=Mending(free=True))
+            cluster.job(f"other-{name}", "lend", ["n4" if name == "a" else "n5"])
+        cluster.fail(nodes[0], f"{name}-0")
+    cluster.budget("a", "b", at_least=1)
+    cluster.step()
+    assert len(cluster.terminating if groups else cluster.stopped) == 1

@@ -130,7 +130,7 @@ class TestDeviceFence:
         assert [cluster.step(after).grants for after in (0, 1, 1)] == [{}, {}, {"n0": {fault.taint_id}}]
         assert sorted(rule.device for rule in cluster.rules.values()) == ["gpu-3", "gpu-3-mig-0"]
         assert cluster.offers("n0") == (8, 7)
-        cluster.repair("n0")
+        cluster.node("n0", record=replace(cluster.nodes["n0"].record, faults=()), taints=())
         cluster.step()
         assert cluster.rules == {}
 
@@ -156,3 +156,10 @@ class TestDeviceFence:
         cluster.node("n0", taints=taints)
         cluster.step()
         assert cluster.rules == {}
+
+    def test_a_rule_outlasts_a_record_that_cannot_be_read(self):
+        cluster = self.scene()
+        cluster.step()
+        cluster.node("n0", record=None, taints=())
+        cluster.step(5)
+        assert len(cluster.rules) == 1

@@ -274,3 +274,50 @@ class TestTopology:
         self.tied(cluster, "rack" if why == "last level" else HOSTNAME).step()
         assert (cluster.terminating, "gang" in cluster.stopped) == ([], True)
         assert why in cluster.told("gang")["Requeued"]
+
+
+def waiting_service():
+    """Its broken pod has gone, there is no room for the new one, and the deadline has passed."""
+    cluster = mendable(*queue("own", 16), *queue("lend", 16), kind="StatefulSet")
+    cluster.step()
+    cluster.succeed("gang-0", "")
+    cluster.step(2 * DEADLINE)
+    return cluster
+
+
+def test_room_that_comes_after_the_deadline_costs_a_service_no_healthy_pod():
+    cluster = waiting_service()
+    cluster.repair("n0")
+    cluster.step(1)
+    assert (cluster.stopped, "Requeued" in cluster.told("gang")) == ([], False)
+
+
+def test_nor_does_an_old_pod_that_will_not_go():
+    cluster = mendable(kind="StatefulSet")
+    cluster.step()
+    cluster.evict_stopped()
+    cluster.step(2 * DEADLINE)
+    assert (cluster.terminating, cluster.stopped) == (["gang-0"], ["young"])
+
+
+def test_a_new_leader_counts_the_deadline_from_its_start():
+    cluster = mendable()
+    cluster.step()
+    cluster.evict_stopped()
+    cluster.succeed("gang-0", "")
+    cluster.snapshot = dataclasses.replace(cluster.snapshot, leading_since=cluster.now + 200)
+    cluster.step(200)
+    assert "gang" not in cluster.stopped
+
+
+def test_no_gang_waits_behind_a_replacement_that_has_no_room():
+    cluster = Cluster(*queue("own", 40), *queue("lend", 0), nodes=5)
+    cluster.job("gang", "own", ["n0", "n1"])
+    cluster.job("service", "lend", ["n2", "n3", "n4"], kind="StatefulSet")
+    cluster.budget("service", at_least=2)
+    cluster.fail("n2", "service-0")
+    cluster.step()
+    cluster.succeed("service-0", "")
+    cluster.fail("n0", "gang-0")
+    cluster.step(5)
+    assert cluster.stopped == ["gang"]

@@ -3,14 +3,24 @@
 import pytest
 
 from backstop_core.text import timestamp
+from backstop_reconciler.model import decode
+from tests.planning.build import raw
 from tests.volcano import build
 from tests.volcano.build import running
 from tests.volcano.test_restarts import RESTART, Gangs
 
 
 class InSteps(Gangs):
+    budget = None
+
     def __init__(self, gang=None, **settings):
         super().__init__(gang, recovery={"replacePods": True}, **settings)
+
+    def take(self):
+        snapshot = super().take()
+        if self.budget:
+            snapshot.index.surroundings.put_budget(None, decode.budget(raw(self.budget)))
+        return snapshot
 
     def pod(self, name):
         return next(item for item in self.items if item["metadata"]["name"] == name)
@@ -95,3 +105,37 @@ def test_a_job_that_asks_for_it_has_no_second_step():
     cluster.renew("gang-0", "n2")
     assert cluster.stopped_pods() == []
     assert "Recovered" in cluster.told("gang")
+
+
+def with_an_intruder():
+    cluster = InSteps().second_step()
+    cluster.renew("gang-0", "")
+    cluster.renew("gang-1", "")
+    cluster.renew("b-0", "n1")
+    return cluster
+
+
+@pytest.mark.parametrize("action", ["AbortJob", "RestartJob"])
+def test_an_intruder_whose_policy_counts_a_deleted_pod_is_spared(action):
+    cluster = with_an_intruder()
+    cluster.pod("b")["spec"]["policies"] = [{"event": "PodEvicted", "action": action}]
+    assert cluster.stopped_pods(1, 1) == []
+
+
+def test_a_borrower_that_keeps_coming_back_is_not_deleted_for_ever():
+    cluster = with_an_intruder()
+    assert cluster.stopped_pods(1, 1) == ["b-0"]
+    cluster.now += 20
+    cluster.renew("b-0", "n1")
+    assert cluster.stopped_pods(1, 1) == []
+
+
+def test_the_second_step_waits_for_a_budget_that_has_run_out():
+    cluster = InSteps()
+    assert cluster.stopped_pods() == ["gang-0"]
+    cluster.budget = {"metadata": {"name": "all", "namespace": "default"}, "spec": {"selector": {}}}
+    cluster.now += 5
+    cluster.renew("b-0", "")
+    cluster.renew("gang-0", "n2")
+    cluster.pod("gang-1").setdefault("status", {})["conditions"] = [{"type": "Ready", "status": "True"}]
+    assert (cluster.stopped_pods(), "WaitingForBudget" in cluster.told("gang")) == ([], True)

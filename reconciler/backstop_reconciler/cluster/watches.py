@@ -68,7 +68,6 @@ class Watches:
             self._index = Index(whole.pods.values(), jobs, whole.owners.values(), job_of_pod)
         if self._index:
             self._index.settle()
-            self._index.surroundings.borrow_from(whole.surroundings)
         return Objects(found, self._namespace, self._index)
 
     def snapshot(self, whole: Index) -> Volcano | None:

@@ -33,8 +33,14 @@ def plan(view: ClusterView) -> Plan:
             grants[node.name] = grants.get(node.name, frozenset()) | {fault.taint_id}
         else:
             settling = settling or bool(names)
-    steps += [(Delete(rule.ref),) for name, rule in ours.items() if name not in kept]
+    over = (rule for name, rule in ours.items() if name not in kept and not _is_in_doubt(view.nodes.get(rule.node)))
+    steps += [(Delete(rule.ref),) for rule in over]
     return Plan(steps=tuple(steps), grants=grants, needs_timer=settling)
+
+
+def _is_in_doubt(node: Node | None) -> bool:
+    """A record that cannot be read does not say that the GPU is well."""
+    return bool(node and not node.ignored and (not node.record or node.record.has_unread_faults))
 
 
 def _failed_gpus(view: ClusterView) -> Iterator[tuple[Node, Fault]]:

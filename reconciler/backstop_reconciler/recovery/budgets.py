@@ -13,9 +13,9 @@ def named(budget: Budget) -> str:
 
 
 class Budgets:
-    """`leaves` says whether we are about to stop a Workload. A budget's status shows that only seconds later."""
+    """`leaves` says whether we are about to stop a job's pod. A budget's status shows that only seconds later."""
 
-    def __init__(self, view: ClusterView, leaves: Callable[[Workload], bool] = lambda workload: False) -> None:
+    def __init__(self, view: ClusterView, leaves: Callable[[Workload, Pod], bool] = lambda job, pod: False) -> None:
         self._view, self._leaves, self._all = view, leaves, view.index.surroundings.budgets
 
     def _over(self, pod: Pod) -> list[Budget]:
@@ -27,7 +27,7 @@ class Budgets:
     def _counts(self, pod: Pod) -> bool:
         """Whether it is Ready and will stay."""
         job = self._view.workload_of(pod)
-        return pod.placed and pod.ready and not (job and (self._leaves(job) or not (job.running or job.over)))
+        return pod.placed and pod.ready and not (job and (self._leaves(job, pod) or not (job.running or job.over)))
 
     def spare(self, budget: Budget) -> int:
         if not budget.allowed:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from backstop_core.notices import Notice
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.actions import job_events
 from backstop_reconciler.model.routes import Route, Way
 from backstop_reconciler.recovery import affected, refusals, survival
@@ -30,8 +30,12 @@ def choose(
     further: dict[str, list[RecoveringJob]] = {}
     """For each job, the ways that are left to try if it has no room."""
     notices: list[Notice] = []
-    budgets = Budgets(view, lambda w: w.uid in movers and not movers[w.uid].replacement)
 
+    def leaves(workload: Workload, pod: Pod) -> bool:
+        job = movers.get(workload.uid)
+        return bool(job and (not job.replacement or job.replacement.takes_down(pod)))
+
+    budgets = Budgets(view, leaves)
     underway = list(underway)
     cohorts = Counter(
         _cohort(view, w) for w in {w.uid: w for w in (*underway, *(h.workload for h in hits.values()))}.values()
@@ -67,7 +71,11 @@ def choose(
                 take(job.workload, options.for_displaced(view, job, budgets))
             continue
         if stuck := [uid for uid in movers if further[uid] and not survey.routes[uid].has_room]:
-            movers |= {uid: further[uid].pop(0) for uid in stuck}
+            for uid in stuck:
+                # Another job may have used up a shared budget since this way was found.
+                last, way = movers.pop(uid), further[uid].pop(0)
+                barred = way.hit and not way.replacement and refusals.by_budget(view, way.hit, budgets)
+                movers[uid] = last if barred else way
             continue
         futile = [m.hit for uid, m in movers.items() if m.hit and _is_futile(view, m, survey.routes[uid])]
         if not futile:

@@ -72,8 +72,14 @@ def for_open(view: View, workload: Workload, budgets: Budgets, breaker_open: boo
         told = _waits_for(hit, found.blocker, recovery.phase_since + limit.replace_within) if found.blocker else ()
         return Options((going_on,), told)
     whole = _whole(view, hit, budgets, f"its new pods were not placed within {duration(limit.replace_within)}")
-    stays = not whole.ways or replacement.serves(view, workload)
-    return Options((*whole.ways, *[going_on] * stays), whole.notices)
+    if not found.choice.serves:
+        return Options(whole.ways or (going_on,), whole.notices)
+    if any(pod.state == "terminating" for pod in found.pods):
+        # No requeue can make a pod again while its namesake is still there.
+        return Options((going_on,), whole.notices)
+    # A service loses its healthy pods only if that is the one way to room.
+    first = [going_on] * bool(replacement.successors(view, workload))
+    return Options((*first, *whole.ways, going_on), whole.notices)
 
 
 def for_displaced(view: View, job: RecoveringJob, budgets: Budgets) -> Options:

@@ -27,6 +27,10 @@ class Replacement:
     """A budget that keeps one of the pods from being evicted."""
     by_kueue: bool
     """Kueue has tied its pods to nodes. It swaps a tainted node once the job has no pod left there."""
+    choice: mending.Choice
+
+    def takes_down(self, pod: Pod) -> bool:
+        return self.choice.restarts_group or any(pod.uid == own.uid for own in self.pods)
 
     @property
     def running(self) -> tuple[Pod, ...]:
@@ -50,7 +54,7 @@ def propose(
     pods = {pod.uid: pod for pod in (*hit.pods, *_recorded(view, workload))}
     if levels:
         pods |= {pod.uid: pod for pod in everything if pod.node in hit.nodes and pod.placed}
-    judged = list(pods.values()) or [pod for pod in everything if not pod.node and pod.state == "live"]
+    judged = list(pods.values()) or successors(view, workload)
     swapping = bool(levels) and not any(pod.placed for pod in pods.values())
     choice = mending.choose(view, workload, judged, swapping)
     if not choice.replaces or (hit.stranded and (levels or workload.requeued)):
@@ -63,27 +67,26 @@ def propose(
         why_not = f"healthy pods would go too, which {named(budget)} forbids"
     if why_not:
         return None, choice._replace(replaces=False, why_not=why_not)
-    return _of(view, workload, tuple(pods.values()), hit.nodes, budgets), choice
+    return _of(view, workload, tuple(pods.values()), hit.nodes, budgets, choice), choice
 
 
 def underway(view: View, workload: Workload, budgets: Budgets) -> Replacement:
     assert workload.recovery
-    return _of(view, workload, _recorded(view, workload), workload.recovery.nodes, budgets)
+    pods = _recorded(view, workload)
+    choice = mending.choose(view, workload, pods or successors(view, workload))
+    return _of(view, workload, pods, workload.recovery.nodes, budgets, choice)
 
 
-def serves(view: View, workload: Workload) -> bool:
-    return mending.choose(view, workload, view.pods_of[workload.uid]).serves
+def successors(view: View, workload: Workload) -> list[Pod]:
+    """Its pods that wait for a node."""
+    return [pod for pod in view.pods_of[workload.uid] if not pod.node and pod.state == "live"]
 
 
 def is_overdue(view: View, workload: Workload, deadlines: int = 1) -> bool:
     assert workload.recovery
     grace = max((pod_set.grace for pod_set in workload.pod_sets), default=0)
-    began = max(workload.recovery.phase_since, view.snapshot.leading_since if _is_untouched(view, workload) else 0)
+    began = max(workload.recovery.phase_since, view.snapshot.leading_since)
     return view.now - began > grace + deadlines * view.settings.recovery.replace_within
-
-
-def _is_untouched(view: View, workload: Workload) -> bool:
-    return any(pod.placed for pod in _recorded(view, workload))
 
 
 def _recorded(view: View, workload: Workload) -> tuple[Pod, ...]:
@@ -100,13 +103,20 @@ def _why_no_swap(losses: Mapping[str, Loss], hit: AffectedJob, levels: Collectio
     return "" if losses[hit.nodes[0]].closed else "Kueue has tied its pods to that node, which is not tainted"
 
 
-def _of(view: View, workload: Workload, pods: tuple[Pod, ...], nodes: Sequence[str], budgets: Budgets) -> Replacement:
+def _of(
+    view: View,
+    workload: Workload,
+    pods: tuple[Pod, ...],
+    nodes: Sequence[str],
+    budgets: Budgets,
+    choice: mending.Choice,
+) -> Replacement:
     evictable, blocker = budgets.evictable(pod for pod in pods if pod.placed)
     lost = view.nodes[nodes[0]].labels if nodes and nodes[0] in view.nodes else {}
     shapes = tuple(_in_its_domain(shape, lost) for shape in _missing(view, workload, {pod.uid for pod in pods}))
     by_kueue = any(pod_set.assigned_by for pod_set in workload.pod_sets)
     # Kueue swaps nothing until all the job's pods have left the node.
-    return Replacement(pods, shapes, () if by_kueue and blocker else tuple(evictable), blocker, by_kueue)
+    return Replacement(pods, shapes, () if by_kueue and blocker else tuple(evictable), blocker, by_kueue, choice)
 
 
 def _missing(view: View, workload: Workload, going: Collection[str]) -> Iterator[fit.Shape]:

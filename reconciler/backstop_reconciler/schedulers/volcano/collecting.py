@@ -38,6 +38,8 @@ def assemble(snapshot: Snapshot, objects: Objects) -> Snapshot:
     found = {kind: dict(enumerate(items)) for kind, items in objects.by_kind.items()}
     everything: dict[str, Mapping[Any, Any]] = {**found, "Pod": index.pods}
     volcano = assembled(everything, index.owners.values(), config, model.version(image or ""), objects.index)
+    if volcano:
+        volcano.index.surroundings.borrow_from(index.surroundings)
     return dataclasses.replace(snapshot, volcano=volcano)
 
 

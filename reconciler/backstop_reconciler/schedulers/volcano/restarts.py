@@ -23,7 +23,7 @@ from backstop_reconciler.model.stored import Recovery, State
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import BATCH, Job, Volcano, record_key
 from backstop_reconciler.recovery import affected, machine, refusals, survival
-from backstop_reconciler.recovery.budgets import Budgets
+from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.recovery.machine import Facts, Intent
 from backstop_reconciler.schedulers.volcano import two_steps, views
 from backstop_reconciler.schedulers.volcano.reclaim import NO_ROOM, Verdict
@@ -146,7 +146,6 @@ class _Restarts:
         self._underway: list[tuple[Recovery, Workload]] = []
         self._view, self._volcano = views.of_groups(whole, volcano)
         self._now = round(whole.now, 3)
-        self._budgets = Budgets(self._view, lambda w: bool((r := self._records.get(record_key(w))) and r.is_requeuing))
         self._steps: list[Steps] = []
         self._notices: list[Notice] = []
         # A record that is over is kept only as long as it counts towards the limit on requeues.
@@ -165,6 +164,15 @@ class _Restarts:
             if old or not self._is_whole(group):
                 turns.resume(group, old, record.nodes[0] if old and record.nodes and record.step != 1 else None)
         return turns
+
+    def _budgets(self, asker: Workload) -> Budgets:
+        """The pods of other gangs that we are restarting count as gone."""
+
+        def leaves(group: Workload, _: Pod) -> bool:
+            record = self._records.get(record_key(group)) if group.uid != asker.uid else None
+            return bool(record and (record.is_requeuing or (record.step == 1 and not record.is_over)))
+
+        return Budgets(self._view, leaves)
 
     @functools.cached_property
     def _spare_bytes(self) -> int:
@@ -206,7 +214,7 @@ class _Restarts:
         pods_only = way.by_parts and two_steps.asks_for_pods_only(view, self._volcano, workload)
         whole_gang = self._volcano.groups[workload.uid].min_member > 1 and not pods_only
         refusal = refusals.refusal(view, hit, survival.Survival(way.code, way.why), self._breaker_open)
-        if refusal := refusal or (refusals.by_budget(view, hit, self._budgets) if whole_gang else None):
+        if refusal := refusal or (refusals.by_budget(view, hit, self._budgets(workload)) if whole_gang else None):
             self._notices += refusals.left_alone(hit, *refusal)
             return
         verdict, forecaster = self._turns.judge(workload, hit.nodes[0]), self._turns.forecaster
@@ -283,6 +291,10 @@ class _Restarts:
         late = self._now - record.phase_since > limit and not any(pod.state == "terminating" for pod in pods)
         if not (self._is_whole(group) or late):
             return None
+        if budget := self._budgets(group).against(pods):
+            message = f"Its broken pods were replaced, but {named(budget)} forbids restarting the others"
+            self._notices += job_events(group, "WaitingForBudget", message, record.since)
+            return None if late else record
         second = machine.stop_again(record, self._now)
         second = replace(
             second, pods=tuple(sorted(map(_short, pods))), step=2, parking_since=self._now, tries=(), tagged_at=0
@@ -365,14 +377,21 @@ class _Restarts:
         due = (
             len(pods) >= self._volcano.groups[group.uid].min_member and limit.park_borrowers and not self._breaker_open
         )
-        if intruders := two_steps.intruders(view, record, verdict, self._budgets):
-            self._steps += [(DeletePod(pod),) for pod in intruders if due]
-            message = f"It took a node of {record.job} while that was restarted, so its pod is deleted"
-            for other in filter(None, map(view.workload_of, intruders if due and not self._observes else ())):
-                self._notices += job_events(other, "PreemptedForRecovery", message, record.since)
-        if overdue and not (intruders and due):
+        if not (due and self._remove(two_steps.intruders(record, pods, verdict), group, record)) and overdue:
             fixes = "".join(f". Fix: {finding.fix}" for finding in verdict.findings[:1])
             self._notices += job_events(group, "ReclaimBlocked", "; ".join(verdict.reasons) + fixes, record.since)
+
+    def _remove(self, intruders: list[Pod], group: Workload, record: Recovery) -> bool:
+        """Deletes all of them, or none if that would cost one of their jobs a retry or break a budget."""
+        jobs = [(pod, job) for pod in intruders if (job := self._view.workload_of(pod))]
+        ways = (method(self._view, self._volcano, job) for _, job in jobs)
+        if any(way.code or way.tags for way in ways) or self._budgets(group).against(intruders):
+            return False
+        message = f"It took a node of {record.job} while that was restarted, so its pod is deleted"
+        for pod, job in jobs:
+            self._steps += self._stop(job, [pod], 0)
+            self._notices += () if self._observes else job_events(job, "PreemptedForRecovery", message, record.since)
+        return bool(jobs)
 
     def _stop(self, workload: Workload, pods: list[Pod], waited: float) -> Iterator[Steps]:
         """Half a gang is of no use, so one that was begun is finished even if the breaker opens."""

@@ -11,12 +11,12 @@ from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import Job, Volcano
-from backstop_reconciler.recovery import survival
-from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster, Verdict
 
 WHILE_PART_WAITS = frozenset({"*", "Unknown", "PodPending"})
 """The events of a gang that runs in part."""
+BINDING_SECONDS = 10
+"""A pod that is bound this long after the gang's last pod was made did not merely slip in before it."""
 
 
 def can_lose_pods(job: Job, trips_policy: bool) -> bool:
@@ -38,17 +38,12 @@ def first_step(forecaster: Forecaster, workload: Workload, broken: Collection[Po
     return alone if alone.outcome == "reclaims" and better else None
 
 
-def intruders(view: ClusterView, record: Recovery, verdict: Verdict, budgets: Budgets) -> list[Pod]:
-    """Borrowers' pods that took the gang's nodes during the second step, if nothing else keeps it waiting.
+def intruders(record: Recovery, own: Collection[Pod], verdict: Verdict) -> list[Pod]:
+    """Borrowers' pods that took the gang's nodes while its `own` were made anew, if nothing else keeps it waiting.
 
     Reclaim may evict them, but will not while the gang's other nodes are idle.
     """
-    pods, groups = [victim.pod for victim in verdict.evicted], {v.group.workload.uid for v in verdict.evicted}
-    if (
-        record.step != 2
-        or verdict.outcome != "blocked"
-        or any(pod.bound_at < int(record.parking_since) for pod in pods)
-    ):
-        return []
-    spared = budgets.against(pods) or any(survival.assess(view, view.workloads[uid]).code for uid in groups)
-    return [] if spared else pods
+    pods = [victim.pod for victim in verdict.evicted]
+    began, ended = int(record.parking_since), max((pod.created for pod in own), default=0) + BINDING_SECONDS
+    fits = record.step == 2 and verdict.outcome == "blocked" and all(began <= pod.bound_at <= ended for pod in pods)
+    return pods if fits else []

@@ -102,7 +102,7 @@ class Excess:
         self._taken: dict[tuple[Account, FlavorResource], tuple[int, int]] = {}
         """The sum and the largest of the jobs chosen so far."""
         self._terms = functools.cache(self._work_out_terms)
-        self._budgets, self._spent = Budgets(view, self.ledger.lacks), Counter[Budget]()
+        self._budgets, self._spent = Budgets(view, lambda job, _: self.ledger.lacks(job)), Counter[Budget]()
         self._spare = functools.cache(self._budgets.spare)
 
     def kind(self, borrower: Workload) -> Hashable:

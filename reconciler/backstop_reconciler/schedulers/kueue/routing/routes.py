@@ -191,7 +191,7 @@ class Router:
         view, jobs = self._view, [victim for victim in victims if not victim.hold]
         pods = [pod for job in jobs for pod in view.pods_of[job.uid]]
         survive = not any(survival.assess(view, job).code for job in jobs)
-        return survive and not Budgets(view, self._ledger.lacks).against(pods)
+        return survive and not Budgets(view, lambda job, _: self._ledger.lacks(job)).against(pods)
 
     def _blames_a_hold(self, verdict: Verdict, claimant: Account) -> bool:
         """Whether Kueue would preempt in a queue that borrows only because one of our holds is in it."""

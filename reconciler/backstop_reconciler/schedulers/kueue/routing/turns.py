@@ -57,7 +57,8 @@ def taking_turns(
         )
 
     stuck = {uid for uid, _ in room.waiting}
-    landing = (w for w in view.unusual if w.requeued and w.running and w.uid not in routes and w.uid not in stuck)
+    requeued = (w for w in view.unusual if w.requeued and w.running and not w.replacing)
+    landing = (w for w in requeued if w.uid not in routes and w.uid not in stuck)
     with_room = (view.workloads[uid] for uid, route in routes.items() if route.has_room)
     moving: dict[Account, _Kind | None] = {}
     """By cohort: the kind of job whose turn it is."""
