@@ -9,7 +9,7 @@ OLD_KUEUE := 0.17.8
 PYTEST := $(BIN)/pytest -q --numprocesses=2 --shuffle="$(SHUFFLE)"
 BY_FILE := --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo tools check test test-versions test-features test-operators soak soak-backlog lint bench manifests docs proto proto-check lock
+.PHONY: setup demo tools check test test-versions test-features test-driver test-operators soak soak-backlog soak-agent lint bench manifests docs proto proto-check lock
 
 setup: .venv/.ready
 
@@ -52,9 +52,17 @@ soak: setup
 soak-backlog: setup
 	$(BIN)/python -m tests.e2e.backlog --recoveries=$(or $(RECOVERIES),50)
 
+# LIVES of a node, each once healthy and once with a hard fault.
+soak-agent: setup
+	$(BIN)/python -m tests.agent.lives $(or $(LIVES),10000)
+
 # DRA and MultiKueue, which each need a control plane of their own.
 test-features: setup
 	$(BIN)/pytest -q tests/features
+
+# NVIDIA's real library. It needs Debian, and no GPU.
+test-driver: setup
+	$(BIN)/pytest -q tests/driver
 
 test-operators: setup
 	$(BIN)/pytest -q tests/operators

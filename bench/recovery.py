@@ -95,7 +95,7 @@ async def run(options):
         latencies = await fences(world, "fenced", effort.fences)
         await world.box.remove_machine("fenced")
         yield figure("Xid to taint: median", statistics.median(latencies), "ms")
-        yield at_most("Xid to taint: p99", percentile(latencies, 0.99), "ms", 100)
+        yield at_most("Xid to taint: p99", percentile(latencies, 0.99), "ms", 50)
         await asyncio.sleep(settled - time.monotonic())
         for size in SIZES:
             for grace, by_way in (await measure(world, size, effort, chance)).items():

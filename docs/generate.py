@@ -1,5 +1,6 @@
 """Rewrites the tables in docs/ that come from the code. `make docs` runs it, and a test catches drift."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,14 +8,14 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from backstop_agent import kernel_log
-from backstop_agent.checks import nics
+from backstop_agent.checks import nic_messages, nics
 from backstop_agent.metrics import AgentMetrics
 from backstop_agent.nvidia import xids
 from backstop_core.monitoring import Metrics
 from backstop_core.settings import Settings
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model.findings import CODES
+from backstop_reconciler.signals import monitors
 
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -42,12 +43,31 @@ def metrics(service: Metrics) -> str:
     return table(("Metric", "Type", "Labels", "Meaning"), rows)
 
 
+def xid_rows() -> Iterator[tuple[str, str, str]]:
+    numbers: dict[xids.Xid, list[str]] = {}
+    for number, xid in sorted(xids.XIDS.items()):
+        numbers.setdefault(xid, []).append(str(number))
+    return ((", ".join(found), xid.severity + ", fences" * xid.drain, xid.meaning) for xid, found in numbers.items())
+
+
+def nic_rows() -> Iterator[tuple[str, ...]]:
+    return ((f"`{name}`", f"`{p}`", *rest) for name, rules in nic_messages.BY_DRIVER.items() for p, *rest in rules)
+
+
+def preset_rows() -> Iterator[tuple[str, ...]]:
+    for name, rules in monitors.PRESETS.items():
+        for (status, reasons, severity), alike in itertools.groupby(rules, lambda r: (r.status, r.reasons, r.severity)):
+            when = status + (f", with a reason like {', '.join(f'`{r}`' for r in reasons)}" if reasons else "")
+            yield f"`{name}`", ", ".join(f"`{rule.type}`" for rule in alike), when, severity
+
+
 def tables() -> dict[str, str]:
     actions = ((value, a.severity + ", fences" * a.drain, a.meaning) for value, a in xids.ACTIONS.items())
     return {
-        "xids": table(("Xid", "Severity", "Meaning"), ((number, *xid) for number, xid in xids.XIDS.items())),
+        "xids": table(("Xid", "Severity", "Meaning"), xid_rows()),
         "actions": table(("Action", "Severity", "Meaning"), actions),
-        "mlx5": table(("Message", "Severity", "Reason"), ((f"`{p}`", s, r) for p, s, r in kernel_log.MLX5)),
+        "nics": table(("Driver", "Message", "Severity", "Reason"), nic_rows()),
+        "presets": table(("Preset", "Condition", "Bad when", "Severity"), preset_rows()),
         "counters": table(
             ("Counter", "Allowed rise an hour"), ((f"`{c}`", n) for c, n in nics.ERRORS_PER_HOUR.items())
         ),

@@ -18,10 +18,22 @@ from backstop_agent.readings import (
     Poll,
     Recovered,
 )
-from backstop_core import faults, stored
+from backstop_core import faults, repairs, stored
 from backstop_core.faults import MAX_HOLDERS as MAX_HOLDERS
-from backstop_core.faults import RANK, WHOLE_NODE, WITHDRAWN, Fault, Gpu, HealthRecord, Holder, Offence
+from backstop_core.faults import (
+    RANK,
+    WHOLE_NODE,
+    WITHDRAWN,
+    Declaration,
+    Fault,
+    Gpu,
+    HealthRecord,
+    Holder,
+    Inventory,
+    Offence,
+)
 from backstop_core.settings import Detection, Settings
+from backstop_core.text import printable
 
 MAX_FAULTS = 64
 """With MAX_HOLDERS, this keeps the annotation well within the 256 KiB that a Node may carry."""
@@ -47,6 +59,8 @@ class Health:
     blind: Mapping[str, str] = field(default_factory=dict)
     """By source that has been read: why it could not be, or nothing."""
     history: holders.History = field(default_factory=holders.History)
+    unwatched: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By source."""
 
     @property
     def faults(self) -> tuple[Fault, ...]:
@@ -70,7 +84,8 @@ def start(record: HealthRecord | None, fenced: bool, boot_id: str, now: float) -
         record = HealthRecord(faults.VERSION, boot_id, faults=(unexplained,) if fenced else ())
     if record.boot_id != boot_id:
         kept = tuple(replace(fault, repair="seen") for fault in record.faults if fault.clears != "quiet")
-        record = replace(record, boot_id=boot_id, cursor=-1, faults=kept, contained=())
+        inventory = replace(record.inventory, ports=tuple(replace(p, unseen=True) for p in record.inventory.ports))
+        record = replace(record, boot_id=boot_id, cursor=-1, faults=kept, contained=(), inventory=inventory)
     unknown = sorted(set(stored.not_understood(record)))
     blind = {OWN_RECORD: stored.describe(unknown)} if unknown else {}
     return Health(record, last_seen={key(fault): now for fault in record.faults}, blind=blind)
@@ -80,18 +95,35 @@ def on_clear(health: Health, theirs: HealthRecord) -> Health:
     """An operator declared the node repaired. Log lines that were read before raise no fault again."""
     record = faults.cleared(health.record, theirs.cleared_at)
     blind = {source: cause for source, cause in health.blind.items() if source != OWN_RECORD}
-    return Health(record, blind=blind, history=health.history)
+    return Health(record, blind=blind, history=health.history, unwatched=health.unwatched)
 
 
 def on_drill(health: Health, running: bool, now: float) -> Health:
-    others = [fault for fault in health.faults if fault.reason != faults.DRILL]
-    if running == (len(others) < len(health.faults)):
+    return _follow(health, faults.DRILL, faults.drill(now) if running else None, now)
+
+
+def on_declaration(health: Health, declaration: Declaration | None, now: float) -> Health:
+    if not declaration:
+        return _follow(health, faults.DECLARED, None, now)
+    fault, gpus = faults.declared(declaration), health.record.inventory.gpus
+    if gpu := next((gpu for gpu in gpus if declaration.gpu and gpu.is_named(declaration.gpu)), None):
+        fault = replace(fault, device=gpu.device)
+    elif declaration.gpu:
+        message = f"{fault.message}. No GPU here is named {printable(declaration.gpu, 60)}, so no job is moved"
+        fault = replace(fault, severity="degraded", drain=True, message=message)
+    return _follow(health, faults.DECLARED, fault, now)
+
+
+def _follow(health: Health, reason: str, wanted: Fault | None, now: float) -> Health:
+    """For a fault that lasts exactly as long as an annotation asks for it."""
+    current = [(fault.device, fault.message) for fault in health.faults if fault.reason == reason]
+    if current == ([(wanted.device, wanted.message)] if wanted else []):
         return health
-    if running:
-        return _raise(health, faults.drill(now), now)
+    others = [fault for fault in health.faults if fault.reason != reason]
     failed = {fault.device for fault in others if fault.severity == "failed"}
     holders = {device: named for device, named in health.record.holders.items() if device in failed}
-    return health.with_record(faults=tuple(others), holders=holders)
+    health = health.with_record(faults=tuple(others), holders=holders)
+    return _raise(health, wanted, now) if wanted else health
 
 
 def on_log(health: Health, item: Logged, now: float, settings: Detection, age: float = 0) -> Health:
@@ -101,6 +133,9 @@ def on_log(health: Health, item: Logged, now: float, settings: Detection, age: f
             return health
         gpus = (*inventory.gpus, Gpu(item.device, item.uuid))
         return health.with_record(inventory=replace(inventory, gpus=gpus))
+    if isinstance(item, Recovered) and item.nic:
+        mended = (replace(f, repair="seen") if f.device == item.device and f.line else f for f in health.faults)
+        return health.with_record(faults=tuple(mended))
     if isinstance(item, Recovered):
         return _after_reset(health, {item.device})
     if item.xid == CONTAINED_XID and item.kind == "gpu":
@@ -108,9 +143,11 @@ def on_log(health: Health, item: Logged, now: float, settings: Detection, age: f
     knows_ports = bool(inventory.ports) or health.blind.get("sysfs") == ""
     if item.kind == "nic" and knows_ports and all(port.device != item.device for port in inventory.ports):
         # No port of this card was ever in use.
-        item = replace(item, severity=min(item.severity, "degraded", key=RANK.__getitem__), clears="quiet")
+        severity = min(item.severity, "degraded", key=RANK.__getitem__)
+        item = replace(item, severity=severity, clears="quiet", needs_grant=False)
     if age > settings.forget_after:
-        if not item.wants_fence:
+        # If a fault that ends by a passing check is still there, that check will say so.
+        if not item.wants_fence or item.clears == "passing":
             return health
         # The GPU may have been reset since, and the jobs on it now have nothing to do with that line.
         item = replace(item, severity="degraded", drain=True, repair="awaited")
@@ -121,20 +158,34 @@ def on_log(health: Health, item: Logged, now: float, settings: Detection, age: f
 
 def on_poll(health: Health, poll: Poll, now: float, settings: Detection) -> Health:
     before = health.streaks.get(poll.source, {})
-    streaks = {}
+    streaks, due = {}, []
     for finding in poll.findings:
         if not finding.muted:
             count, first = before.get(key(finding.fault), (0, now))
             streaks[key(finding.fault)] = count + 1, first
             confirmed = not finding.confirm or count + 1 >= settings.confirm_polls
             if confirmed and now - first >= finding.lasts:
-                shows_reset = finding.fault.reason in (*ACTION_REASONS, GPU_LOST)
+                shows_reset = finding.shows_reset or finding.fault.reason in (*ACTION_REASONS, GPU_LOST)
                 fault = replace(finding.fault, repair="awaited" if shows_reset else "none")
-                health = _raise(
-                    health, fault if fault.ended_by == poll.source else replace(fault, source=poll.source), now
-                )
-    health = dataclasses.replace(health, streaks={**health.streaks, poll.source: streaks})
-    return _heal(health.with_blindness(poll.source, poll.blind), poll, now, settings)
+                due.append(fault if fault.ended_by == poll.source else replace(fault, source=poll.source))
+    milder = [fault for fault in due if _has_eased(health, fault)]
+    for fault in (fault for fault in due if fault not in milder):
+        health = _raise(health, fault, now)
+    unwatched = {**health.unwatched, poll.source: poll.unwatched}
+    health = dataclasses.replace(health, streaks={**health.streaks, poll.source: streaks}, unwatched=unwatched)
+    if poll.driver and poll.driver != health.record.inventory.driver:
+        health = health.with_record(inventory=replace(health.record.inventory, driver=printable(poll.driver, 40)))
+    health = health.with_record(faults=tuple(_described(fault, health.record.inventory) for fault in health.faults))
+    health = _heal(health.with_blindness(poll.source, poll.blind), poll, now, settings)
+    for fault in milder:
+        health = health if _has_eased(health, fault) else _raise(health, fault, now)
+    return health
+
+
+def _has_eased(health: Health, found: Fault) -> bool:
+    """Whether a fault that fences now shows only in a form that does not. It steps down after the healthy time."""
+    grave = (fault for fault in health.faults if fault.wants_fence and fault.clears == "passing")
+    return not found.wants_fence and any(key(fault) == key(found) for fault in grave)
 
 
 def on_grants(health: Health, granted: Collection[str] | None) -> Health:
@@ -166,13 +217,30 @@ def on_pods(health: Health, allocation: Allocation | None, now: float, settings:
     for fault in health.faults:
         if fault.severity == "failed" and fault.repair != "seen":
             known = {holder.pod: holder for holder in named.get(fault.device, ())}
-            room = MAX_HOLDERS - sum(map(len, named.values()))
             for holder in holders.holders(fault.device, fault.kind, health.history, gpus, settings):
-                if holder.pod in known or room > 0:
-                    room -= holder.pod not in known
-                    known[holder.pod] = _later(known.get(holder.pod), holder)
+                known[holder.pod] = _later(known.get(holder.pod), holder)
             named[fault.device] = tuple(known.values())
-    return health.with_record(holders=named)
+    return health.with_record(holders=_within_limit(named, health.faults))
+
+
+def _within_limit(named: Mapping[str, tuple[Holder, ...]], found: Iterable[Fault]) -> dict[str, tuple[Holder, ...]]:
+    """A GPU's pods go first. Those of a switch or a NIC can mostly be told without a list."""
+    of_gpus, room, kept = {f.device for f in found if f.kind == "gpu"} - {WHOLE_NODE}, MAX_HOLDERS, {}
+    for device in sorted(named, key=lambda device: device not in of_gpus):
+        kept[device] = named[device][:room]
+        room -= len(kept[device])
+    return kept
+
+
+def _described(fault: Fault, inventory: Inventory) -> Fault:
+    """With its repair and what a vendor asks for. Those stay as they were at the fault, whatever GPU comes later."""
+    fault = fault if fault.needs else replace(fault, needs=repairs.needed(fault))
+    if fault.kind != "nic" and inventory.driver and not fault.driver:
+        fault = replace(fault, driver=inventory.driver)
+    gpu = next((gpu for gpu in inventory.gpus if gpu.device == fault.device), None)
+    if not gpu or fault.index is not None or fault.uuid not in ("", gpu.uuid):
+        return fault
+    return replace(fault, uuid=gpu.uuid, index=gpu.index, serial=gpu.serial, model=gpu.model)
 
 
 def _later(old: Holder | None, new: Holder) -> Holder:
@@ -186,22 +254,23 @@ def _raise(health: Health, new: Fault, now: float) -> Health:
         return dataclasses.replace(health, last_seen={**health.last_seen, key(new): now})
     worse = old is None or _weight(new) > _weight(old) or (old.needs_grant and new.fences)
     if old is None or worse:
-        current[key(new)] = replace(new, since=round(now, 3))
+        current[key(new)] = _described(replace(new, since=round(now, 3)), health.record.inventory)
     elif old.xid is None and new.xid is not None:
-        current[key(new)] = replace(old, xid=new.xid, message=new.message)
+        current[key(new)] = replace(old, xid=new.xid, message=new.message, line=new.line)
     if new.wants_fence:
         # It is failing now, whatever looked like a repair before.
         for name, fault in current.items():
             if fault.device == new.device and (fault.repair == "seen" or new.repair == "awaited"):
                 current[name] = replace(fault, repair=new.repair)
     kept = _without_bystanders(current.values())
-    if len(kept) > MAX_FAULTS:
-        kept.remove(min(kept, key=lambda fault: (_weight(fault), -fault.since)))
+    if cut := len(kept) > MAX_FAULTS:
+        kept.remove(least := _least(kept))
+        cut = least.severity != "info"
     names = {key(fault) for fault in kept}
     # A fence that was lifted for other GPUs does not cover this one.
     withheld = health.record.withheld and not (worse and new.wants_fence)
     return dataclasses.replace(
-        health.with_record(faults=tuple(kept), withheld=withheld),
+        health.with_record(faults=tuple(kept), withheld=withheld, faults_cut=cut or health.record.faults_cut),
         last_seen={name: at for name, at in {**health.last_seen, key(new): now}.items() if name in names},
         well_since={
             name: at
@@ -209,6 +278,16 @@ def _raise(health: Health, new: Fault, now: float) -> Health:
             if name in names and name != key(new) and not (new.wants_fence and name[0] == new.device)
         },
     )
+
+
+def _least(found: Collection[Fault]) -> Fault:
+    """The one to drop. Each device keeps its worst."""
+
+    def worth(fault: Fault) -> tuple[object, ...]:
+        return _weight(fault), fault.clears == "repair", fault.kind == "gpu", -fault.since
+
+    worst = {fault.device: fault for fault in sorted(found, key=worth)}
+    return min(found, key=lambda fault: (fault.wants_fence and worst[fault.device] is fault, worth(fault)))
 
 
 def _repeats(health: Health, old: Fault, new: Fault) -> bool:
@@ -228,7 +307,12 @@ def _weight(fault: Fault) -> tuple[int, bool]:
 def _without_bystanders(found: Iterable[Fault]) -> list[Fault]:
     """One broken GPU makes all ask for a reboot. The jobs on the others may run on until then."""
     found = list(found)
-    culprits = {f.device for f in found if f.severity == "failed" and f.reason not in (REBOOT_REQUIRED, faults.DRILL)}
+    culprits = {
+        f.device
+        for f in found
+        if (f.kind, f.severity) == ("gpu", "failed")
+        and f.reason not in (REBOOT_REQUIRED, faults.DRILL, faults.DECLARED)
+    }
     return [
         replace(fault, severity="degraded", drain=True)
         if fault.reason == REBOOT_REQUIRED and culprits and fault.device not in culprits
@@ -247,7 +331,7 @@ def _after_reset(health: Health, devices: Collection[str]) -> Health:
 
 
 def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health:
-    showing = {key(finding.fault) for finding in poll.findings}
+    showing = {key(finding.fault) for finding in poll.findings if not _has_eased(health, finding.fault)}
     sick = {finding.fault.device for finding in poll.findings if finding.fault.wants_fence}
     lost = (f for f in health.faults if f.reason == GPU_LOST and f.severity == "failed" and f.ended_by == poll.source)
     health = _after_reset(health, (poll.no_reset_due | ({fault.device for fault in lost} & poll.answered)) - sick)
@@ -260,14 +344,16 @@ def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health
         elif fault.ended_by == poll.source and fault.reason != faults.DRILL:
             if fault.kind == "switch" or (fault.device == WHOLE_NODE and fault.clears == "repair"):
                 well = WHOLE_NODE in poll.answered and not sick
-            elif fault.reason == nics.PORT_MISSING:
-                # The address may have been a typo, and then never answers.
+            elif fault.reason == nics.PORT_MISSING or _is_of_former_card(fault, health.record.inventory):
+                # The address may have been a typo, or its card was taken out, and then it never answers.
                 well = WHOLE_NODE in poll.answered and fault.device not in sick
             else:
                 well = fault.device in poll.answered and not (fault.wants_fence and fault.device in sick)
             if well and name not in showing and (fault.clears == "passing" or fault.repair == "seen"):
                 fault = replace(fault, repair="seen") if fault.wants_fence else fault
-                if now - well_since.setdefault(name, now) >= clear_after(health.record, fault, settings):
+                # The clock may have been set back.
+                well_since[name] = min(well_since.get(name, now), now)
+                if now - well_since[name] >= clear_after(health.record, fault, settings):
                     ended |= {fault.device} if fault.fences else set()
                     del well_since[name]
                     continue
@@ -275,6 +361,10 @@ def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health
                 well_since.pop(name, None)
         kept.append(fault)
     return dataclasses.replace(health, record=_settle(health.record, kept, ended, settings, now), well_since=well_since)
+
+
+def _is_of_former_card(fault: Fault, inventory: Inventory) -> bool:
+    return fault.kind == "nic" and fault.repair == "seen" and all(p.device != fault.device for p in inventory.ports)
 
 
 def clear_after(record: HealthRecord, fault: Fault, settings: Detection) -> float:
@@ -302,4 +392,5 @@ def _settle(record: HealthRecord, kept: list[Fault], ended: set[str], settings: 
         offences=dict(sorted(offences.items(), key=lambda item: item[1].cleared_at)[-MAX_FAULTS:]),
         holders={device: named for device, named in record.holders.items() if device in failed},
         withheld=record.withheld and any(fault.fences for fault in kept),
+        faults_cut=record.faults_cut and bool(kept),
     )

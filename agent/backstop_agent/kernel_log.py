@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from backstop_agent.checks import nic_messages
+from backstop_agent.checks.nic_messages import MLX5 as MLX5
 from backstop_agent.nvidia import xids
 from backstop_agent.readings import Identified, Logged, Recovered, pci_device
-from backstop_core.faults import Fault, Kind, Severity
+from backstop_core.faults import WHOLE_NODE, Fault, Kind, Severity
 from backstop_core.settings import Detection
 from backstop_core.text import printable
 
@@ -19,37 +21,51 @@ _OFF_BUS = re.compile(rf"NVRM: GPU (?:at )?{_ADDRESS}:? (?:GPU )?has fallen off 
 _INIT_FAILED = re.compile(rf"NVRM: GPU {_ADDRESS}: RmInitAdapter failed")
 _PROBE_START = re.compile(rf"NVRM: The NVIDIA GPU {_ADDRESS}")
 _PROBE_END = "fallen off the bus and is not responding"
-_MLX5 = re.compile(rf"mlx5_core {_ADDRESS}(?: \S+)?: (.*)")
+_PROBE_FAILED = re.compile(rf"nvidia(?:: probe of| (?=\S+ probe with driver)) ?{_ADDRESS}:? .*failed with error")
+_RESET_REQUIRED = re.compile(r"NVRM: \w+: .{0,80}\[NV_ERR_RESET_REQUIRED\]")
+_NVLINK_TRAINING = re.compile(r"NVRM: knvlink\w+: (?:Failed to update Rx Detect Link mask|.*postRxDetLinkMask failed)")
+_PCIE_FATAL = re.compile(rf"\w+ {_ADDRESS}: (?:DPC: containment event|(?:AER|PCIe Bus Error):.*Uncorrect\w+ \(Fatal\))")
+_PCIE_END = re.compile(rf"\w+ {_ADDRESS}: AER: [Dd]evice recovery (?:failed|successful)")
+_NOT_RECOVERED = re.compile(rf"nvidia {_ADDRESS}: AER: can't recover")
+_NIC = re.compile(rf"\w+ {_ADDRESS}(?: \S+)?: (.*)")
+PCIE_LINES = 40
+"""Within so many lines that may matter, a fatal PCIe error is followed by the devices that it reached."""
 _CALLER = re.compile(r"^pid=[^,]*, (?:name=[^,]*, )?")
 _SEVERITY_WORD = re.compile(r"\b(Nonfatal|Fatal)\b")
 _ACTION = re.compile(r"GPU recovery action changed from 0x[0-9a-f]+ \([^)]*\) to 0x([0-9a-f]{1,8})\b")
 _RESET_FLAGS = re.compile(r"\bRST: (Yes|No), D-RST: (Yes|No)\W*$")
 
-MLX5: tuple[tuple[str, Severity, str], ...] = (
-    ("device's health compromised", "failed", "NicFirmware"),
-    ("unrecoverable hardware error", "failed", "NicFirmware"),
-    ("timeout. Will cause a leak of a command resource", "failed", "NicFirmware"),
-    ("Fatal error [0-9]+ detected", "degraded", "NicFatalSensor"),
-    ("Port module event.*High Temperature", "degraded", "NicModuleHot"),
-    ("Port module event.*Cable unplugged", "info", "NicCableUnplugged"),
-    ("NETDEV WATCHDOG|TX timeout detected|RX timeout on channel", "degraded", "NicTimeout"),
-    ("Detected insufficient power on the PCIe slot", "info", "NicPower"),
-)
-_MLX5_RULES = [(re.compile(pattern), severity, reason) for pattern, severity, reason in MLX5]
-
 
 @dataclass(frozen=True, slots=True)
 class Unfinished:
-    """The start of the three-line message about a GPU that is off the bus at driver probe."""
+    """The start of a message of several lines: about a GPU at driver probe, or a fatal PCIe error."""
 
     device: str
     lines_left: int = 2
+    pcie: bool = False
 
 
 def read(message: str, before: Unfinished | None, settings: Detection) -> tuple[Logged | None, Unfinished | None]:
     """What one kernel message says, and what to pass as `before` with the next."""
+    found, after = _read(message, before, settings)
+    return replace(found, line=printable(message, 300)) if isinstance(found, Fault) else found, after
+
+
+def _read(message: str, before: Unfinished | None, settings: Detection) -> tuple[Logged | None, Unfinished | None]:
+    if match := _PCIE_FATAL.match(message):
+        return None, Unfinished(_device(match), PCIE_LINES, pcie=True)
+    if match := _NOT_RECOVERED.match(message):
+        # The kernel says the same after an error that is not fatal, and the GPU then works on.
+        if before and before.pcie:
+            return _fault(
+                _device(match), "gpu", "failed", "PcieFatal", "It did not recover from a fatal PCIe error"
+            ), before
+        return _fault(_device(match), "gpu", "degraded", "PcieError", "An uncorrected PCIe error reached it"), before
     if match := _PROBE_START.match(message):
         before = Unfinished(_device(match), lines_left=3)
+    elif before and before.pcie:
+        goes_on = before.lines_left > 1 and not _PCIE_END.match(message)
+        return _single(message, settings), Unfinished(before.device, before.lines_left - 1, True) if goes_on else None
     elif found := _single(message, settings):
         return found, before
     if not before or not message.startswith("NVRM: "):
@@ -73,11 +89,28 @@ def _single(message: str, settings: Detection) -> Logged | None:
         # The driver tries again at the next open, so a GPU that then answers is well.
         fault = _fault(_device(match), "gpu", "failed", "GpuInitFailed", "The driver could not start the GPU")
         return replace(fault, clears="passing")
-    if match := _MLX5.match(message):
-        for pattern, severity, reason in _MLX5_RULES:
-            if pattern.search(match[2]):
-                return _fault(_device(match), "nic", severity, reason, match[2])
+    if match := _PROBE_FAILED.match(message):
+        # No pod can get this GPU, so there is nothing to fence.
+        return _fault(_device(match), "gpu", "degraded", "GpuProbeFailed", "The driver refused the GPU")
+    if _RESET_REQUIRED.match(message):
+        fault = _fault(
+            WHOLE_NODE, "gpu", "degraded", "ResetDemanded", "The driver says that a GPU must be reset", drain=True
+        )
+        return replace(fault, clears="passing", needs="reset")
+    if _NVLINK_TRAINING.match(message):
+        return _fault(WHOLE_NODE, "gpu", "degraded", "NvLinkTraining", "The driver cannot train an NVLink")
+    if (match := _NIC.match(message)) and (driver := message.partition(" ")[0]) in nic_messages.BY_DRIVER:
+        return _from_nic(driver, _device(match), match[2])
     return None
+
+
+def _from_nic(driver: str, device: str, text: str) -> Fault | Recovered | None:
+    if nic_messages.RECOVERED.search(text):
+        return Recovered(device, nic=True)
+    if not (found := nic_messages.meaning(driver, text)):
+        return None
+    fault = _fault(device, "nic", *found, text)
+    return replace(fault, needs_grant=True, clears="passing") if fault.reason == nic_messages.MAY_RECOVER else fault
 
 
 def from_xid(device: str, xid: int, text: str, settings: Detection) -> Fault | Recovered | None:
@@ -91,7 +124,7 @@ def from_xid(device: str, xid: int, text: str, settings: Detection) -> Fault | R
         if not override:
             return xids.action_fault(device, value, xid)
     known = xids.XIDS.get(xid, xids.Xid(settings.unknown_xid, "not in the table of known Xids"))
-    severity, drain = override or known.severity, False
+    severity, drain = override or known.severity, known.drain and not override
     if severity == "by line":
         severity, drain = _by_line(xid, text)
     # The process named is only the caller, and would be taken for the culprit.

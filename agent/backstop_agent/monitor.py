@@ -16,10 +16,10 @@ from backstop_agent.checks import holders, log_formats
 from backstop_agent.health import Health
 from backstop_agent.node.node_patch import Node, is_drilling
 from backstop_agent.nvidia.nvml import Prober
-from backstop_agent.nvidia.source import NvmlSource
+from backstop_agent.nvidia.source import NvmlSource, pausing_label
 from backstop_agent.readings import Logged
 from backstop_agent.sources import kmsg, sysfs
-from backstop_agent.sources.base import Situation, Source
+from backstop_agent.sources.base import Situation, Source, steady_time
 from backstop_agent.sources.kubelet import Kubelet, KubeletError
 from backstop_agent.sources.ports import ERROR_COUNTERS_EVERY as ERROR_COUNTERS_EVERY
 from backstop_agent.sources.ports import PortSource
@@ -57,8 +57,8 @@ class Monitor:
             boot_id, uptime = sysfs.boot(paths.proc)
         except (OSError, ValueError, IndexError) as error:
             raise BackstopError(f"{paths.proc}: cannot read the boot id and uptime: {error}") from error
-        self._booted_at = time.time() - uptime
-        self.health = health.start(node.record, node.fence is not None, boot_id, time.time())
+        self._booted_at = steady_time() - uptime
+        self.health = health.start(node.record, node.fence is not None and not node.reported, boot_id, time.time())
         self._node = node
         self._kubelet = Kubelet(paths.pod_resources, paths.sysfs)
         prober = Prober(paths.driver_roots, self._on_nvml_xid)
@@ -96,11 +96,14 @@ class Monitor:
                 self._poll_now[source.name].set()
         if node.status.allocatable != before.status.allocatable:
             self._poll_pods.set()
-        self._follow_drill()
+        if pausing_label(node.metadata.labels) != pausing_label(before.metadata.labels):
+            self._poll_now[NvmlSource.name].set()
+        self._follow_requests()
 
-    def _follow_drill(self) -> None:
+    def _follow_requests(self) -> None:
         now = time.time()
-        self._update(health.on_drill(self.health, is_drilling(self._node, now), now))
+        drilled = health.on_drill(self.health, is_drilling(self._node, now), now)
+        self._update(health.on_declaration(drilled, self._node.declaration, now))
 
     def on_grants(self, granted: Collection[str]) -> None:
         self._update(health.on_grants(self.health, granted))
@@ -129,7 +132,7 @@ class Monitor:
 
     async def _pod_loop(self) -> None:
         while True:
-            self._follow_drill()
+            self._follow_requests()
             await self._read_pods(KUBELET_SECONDS, polled=True)
             await wait_for_event(self._poll_pods, self.settings.detection.poll_interval)
 
@@ -163,8 +166,9 @@ class Monitor:
             await asyncio.sleep(self.settings.detection.poll_interval)
 
     async def _follow(self, descriptor: int) -> None:
-        unfinished, last = None, None
+        unfinished, last, live = None, None, False
         async for records in kmsg.follow(descriptor):
+            live = live or not records
             new, now, detection = self.health, time.time(), self.settings.detection
             previous: Logged | None = None
             # A storm is a few lines over and over.
@@ -176,11 +180,18 @@ class Monitor:
                 last = record.sequence
                 if record.from_kernel and record.sequence > cursor and log_formats.may_matter(record.message):
                     item, unfinished = read(record.message, unfinished)
-                    if item and item != previous:
-                        age = now - self._booted_at - record.seconds
+                    # The kernel's stamps can drift by hours, so they date only lines from before our start.
+                    age = 0 if live else steady_time() - self._booted_at - record.seconds
+                    # The cursor is not saved for a line that repeats, so one from before a `clear` can come again.
+                    cleared = not live and new.record.cleared_at and now - age <= self._cleared_at()
+                    if item and item != previous and not cleared:
                         new, previous = health.on_log(new, item, now, detection, age), item
                 cursor = max(cursor, record.sequence)
             self._update(new.with_record(cursor=cursor))
+
+    def _cleared_at(self) -> float:
+        """By this node's clock."""
+        return self.health.record.cleared_at + (record.clock_ahead if (record := self._node.record) else 0)
 
     def _on_nvml_xid(self, device: str, xid: int) -> None:
         if item := kernel_log.from_xid(device, xid, "", self.settings.detection):
@@ -196,11 +207,11 @@ class Monitor:
             if poll.gpus is not None:
                 inventory = replace(inventory, gpus=poll.gpus)
                 well = not any(fault.wants_fence for fault in (*record.faults, *(f.fault for f in poll.findings)))
-                if well and poll.answered:
+                if well and poll.answered and not poll.blind:
                     inventory = replace(inventory, resources=self._capacity() or inventory.resources)
             detection = self.settings.detection
             self._update(health.on_poll(self.health.with_record(inventory=inventory), poll, time.time(), detection))
-            await wait_for_event(self._poll_now[source.name], detection.poll_interval)
+            await wait_for_event(self._poll_now[source.name], max(detection.poll_interval, poll.rest))
 
     def _capacity(self) -> Mapping[str, int]:
         capacity = quantity.parse_all(self._node.status.capacity)

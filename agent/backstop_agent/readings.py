@@ -34,7 +34,7 @@ class GpuReading(msgspec.Struct, frozen=True):
     device: str | None = None
     uuid: str | None = None
     error: int = 0
-    """The NVML error that kept this GPU from answering in full."""
+    """The NVML error that kept this GPU from answering at all."""
     minor: int | None = None
     mig_enabled: bool = False
     mig: tuple[str, ...] = ()
@@ -53,6 +53,12 @@ class GpuReading(msgspec.Struct, frozen=True):
     pcie_width: int | None = None
     pcie_generation: int | None = None
     pcie_replays: int | None = None
+    unmeasured: dict[str, int] = {}
+    """The NVML error of each query that failed on a GPU which answers others."""
+    index: int | None = None
+    serial: str | None = None
+    model: str | None = None
+    persistent: bool | None = None
 
 
 class Probe(msgspec.Struct, frozen=True):
@@ -61,6 +67,7 @@ class Probe(msgspec.Struct, frozen=True):
     """The NVML error that kept the probe from starting."""
     hung_on: str | None = None
     """The device that was being asked at the deadline."""
+    driver: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +83,8 @@ class PortReading:
     bonded: bool = False
     """A member of a bond that is still up."""
     counters: Mapping[str, int] = field(default_factory=dict)
+    comes_and_goes: bool = False
+    """A cloud plugs such cards in and out of a running machine."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +106,8 @@ class Finding:
     """And for this many seconds."""
     muted: bool = False
     """It raises no fault, but it is no sign of health either."""
+    shows_reset: bool = False
+    """Its going away proves that the GPU was reset."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,18 +118,24 @@ class Poll:
     findings: tuple[Finding, ...] = ()
     answered: frozenset[str] = frozenset()
     no_reset_due: frozenset[str] = frozenset()
-    """GPUs whose driver says that no recovery action is needed."""
+    """GPUs whose driver says that no recovery action is needed, or that show nothing which a reset would clear."""
     blind: str = ""
     gpus: tuple[Gpu, ...] | None = None
     ports: tuple[Port, ...] | None = None
     """Each replaces that part of the inventory, unless it is None."""
+    driver: str | None = None
+    unwatched: tuple[str, ...] = ()
+    """In words, the devices that this source cannot judge."""
+    rest: float = 0
+    """The next poll should wait at least this long."""
 
 
 @dataclass(frozen=True, slots=True)
 class Recovered:
-    """Xid 154 said that a GPU's recovery action went back to none."""
+    """Xid 154 said that a GPU's recovery action went back to none, or a NIC's driver that it has recovered."""
 
     device: str
+    nic: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """One look at a machine or a saved log, with the agent's own checks and no cluster."""
 
 import dataclasses
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from backstop_agent.checks import log_formats, nics
 from backstop_agent.health import Health
 from backstop_agent.nvidia import gpus, xids
 from backstop_agent.nvidia.nvml import Prober
-from backstop_agent.readings import Poll
+from backstop_agent.readings import Poll, pci_device
 from backstop_agent.sources import kmsg, sysfs
 from backstop_core.errors import BackstopError
 from backstop_core.faults import RANK, Fault
@@ -21,6 +22,9 @@ from backstop_core.settings import Detection
 from backstop_core.text import counted
 
 LONG_AGO = float("-inf")
+AMD = "amdgpu"
+_AMD_GPU = re.compile(rf"{AMD} ([0-9a-f:.]{{12}}): (.*)")
+_TROUBLE = re.compile("error|fail|timeout|reset|fault|hang", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Scan:
     status: Literal["healthy", "degraded", "failed", "unknown"]
     faults: list[Fault]
     sources: list[Source]
+    unwatched: tuple[str, ...] = ()
 
 
 async def scan(log: Path | None, sysfs_root: Path | None, settings: Detection) -> Scan:
@@ -58,13 +63,17 @@ async def scan(log: Path | None, sysfs_root: Path | None, settings: Detection) -
     root = sysfs_root or Path("/sys")
     if live:
         prober = Prober(())
-        probe = await prober.probe(settings.probe_timeout)
+        probe = await prober.probe(settings.probe_timeout, slow_start=settings.start_timeout)
         await prober.stop()
         known = gpus.Known((), settings.expected_gpus, state.record.contained, sysfs.gpu_drivers(root))
-        poll, _, _ = gpus.judge(probe, known, gpus.Memory(booted_at), time.time(), settings)
-        state = _polled(state, poll, settings)
+        poll, found, _ = gpus.judge(probe, known, gpus.Memory(booted_at), time.time(), settings)
+        inventory = replace(
+            state.record.inventory, gpus=found or state.record.inventory.gpus, driver=probe.driver or ""
+        )
+        state = _polled(state.with_record(inventory=inventory), poll, settings)
         sources.append(Source("NVML", not poll.blind, poll.blind or counted(len(probe.gpus), "GPU")))
     if sysfs_root or live:
+        state = _not_watching(state, "PCI bus", sysfs.other_gpus(root) + sysfs.other_nics(root))
         ports = sysfs.ports(root, ())
         poll, up, _ = nics.judge(ports, nics.Known(booted_at=booted_at), {}, time.time(), settings)
         state = _polled(state, poll, settings)
@@ -72,13 +81,23 @@ async def scan(log: Path | None, sysfs_root: Path | None, settings: Detection) -
         if ports and not up and not settings.expected_ports:
             seen += "; a port that was never seen up counts only if detection.expectedPorts names it"
         sources.append(Source("network ports", not poll.blind, f"{root}: {poll.blind or seen}"))
-    # The driver withdrew these requests itself.
-    faults = [f for f in state.faults if not (f.reason in xids.ACTION_REASONS and f.repair == "seen")]
+    faults = [f for f in state.faults if not (f.repair == "seen" and _ends_at_once(f))]
+    unwatched = tuple(dict.fromkeys(device for found in state.unwatched.values() for device in found))
     faults.sort(key=lambda fault: (-RANK[fault.severity], fault.device))
     if faults and faults[0].severity != "info":
-        return Scan(faults[0].severity, faults, sources)
+        return Scan(faults[0].severity, faults, sources, unwatched)
     sees = not state.blind["nvml"] if live else any(source.read for source in sources)
-    return Scan("healthy" if sees else "unknown", faults, sources)
+    return Scan("healthy" if sees and not state.blind.get(AMD) else "unknown", faults, sources, unwatched)
+
+
+def _ends_at_once(fault: Fault) -> bool:
+    """Whether the driver's own word that it is over is enough."""
+    return fault.reason in xids.ACTION_REASONS or (fault.kind == "nic" and fault.wants_fence)
+
+
+def _not_watching(state: Health, where: str, devices: tuple[str, ...]) -> Health:
+    known = dict.fromkeys((*state.unwatched.get(where, ()), *devices))
+    return dataclasses.replace(state, unwatched={**state.unwatched, where: tuple(known)[: health.MAX_FAULTS]})
 
 
 def _polled(state: Health, poll: Poll, settings: Detection) -> Health:
@@ -89,7 +108,7 @@ def _polled(state: Health, poll: Poll, settings: Detection) -> Health:
         else finding
         for finding in poll.findings
     )
-    return health.on_poll(state, Poll(poll.source, findings, blind=poll.blind), 0, settings)
+    return health.on_poll(state, Poll(poll.source, findings, blind=poll.blind, unwatched=poll.unwatched), 0, settings)
 
 
 def _read_log(state: Health, path: Path, settings: Detection) -> tuple[Health, Source]:
@@ -100,6 +119,9 @@ def _read_log(state: Health, path: Path, settings: Detection) -> tuple[Health, S
             if log_formats.is_journal_field(line):
                 raise BackstopError(f"{path}: this form of the journal cannot be read; give journalctl -k -o short")
             passed_over += 1
+        if amd := _AMD_GPU.match(message):
+            state = _not_watching(state, AMD, (f"{pci_device(amd[1])} (AMD)",))
+            state = state.with_blindness(AMD, "it logged trouble") if _TROUBLE.search(amd[2]) else state
         if message != previous:
             item, unfinished = kernel_log.read(message, unfinished, settings)
             state = health.on_log(state, item, 0, settings) if item else state

@@ -6,7 +6,21 @@ from typing import Annotated
 
 import typer
 
-from backstop_cli import agent, cleanup, clear, config, demo, doctor, drill, explain, reconciler, sandbox, scan, status
+from backstop_cli import (
+    agent,
+    cleanup,
+    clear,
+    config,
+    demo,
+    doctor,
+    drill,
+    explain,
+    fence,
+    reconciler,
+    sandbox,
+    scan,
+    status,
+)
 from backstop_core.errors import BackstopError
 from backstop_core.text import printable
 
@@ -43,6 +57,7 @@ for command in (
     status.status,
     explain.explain,
     drill.drill,
+    fence.fence,
     clear.clear,
     cleanup.cleanup,
     agent.agent,

@@ -24,17 +24,18 @@ def scan(
     import asyncio
 
     from backstop_agent import scan as scanner
-    from backstop_core import settings_file
+    from backstop_core import repairs, settings_file
 
     if kmsg and len(kmsg) > 1:
         raise BackstopError("--kmsg takes one log; for several, pipe them in order to --kmsg -")
     log = options.stdin_for_dash(kmsg[0]) if kmsg else None
     result = asyncio.run(scanner.scan(log, sysfs, settings_file.load(config).detection))
     if output == options.Format.JSON:
-        fields = ("device", "kind", "severity", "reason", "xid", "message")
-        faults = [{name: getattr(fault, name) for name in fields} for fault in result.faults]
+        faults = [repairs.for_vendor(fault) for fault in result.faults]
         sources = [vars(source) for source in result.sources]
-        printing.as_json({"status": result.status, "faults": faults, "sources": sources})
+        printing.as_json(
+            {"status": result.status, "faults": faults, "sources": sources, "notWatched": result.unwatched}
+        )
     else:
         _show(result)
     raise typer.Exit(result.status == "failed")
@@ -45,5 +46,7 @@ def _show(result: "Scan") -> None:
     page.line("Status: ", (result.status, result.status))
     for fault in result.faults:
         page.line("  ", (f"{fault.severity:9}", fault.severity), f"{fault.kind:7}{fault.device:12}  {fault.message}")
+    for device in result.unwatched:
+        page.line((f"Not watched: {device}", "info"))
     for source in result.sources:
         page.line((f"{'Read' if source.read else 'Could not read'} {source.name}: {source.detail}", "info"))

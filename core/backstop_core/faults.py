@@ -1,12 +1,14 @@
 """Faults, and the record of them that an agent keeps in its Node's annotation."""
 
 import json
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec.structs import replace
 
 from backstop_core import stored
 from backstop_core.stored import Stored as Stored
+from backstop_core.text import printable
 
 VERSION = 1
 WHOLE_NODE = "node"
@@ -15,9 +17,13 @@ WITHDRAWN = "Withdrawn"
 """The reason of the fault on a GPU that the device plugin no longer offers."""
 
 DRILL = "Drill"
+DECLARED = "Declared"
+"""The reason of a fault that a person or a script has declared."""
+OPERATOR, MONITOR = "operator", "monitor"
+"""The sources of declared faults, and of those that another monitor's Node condition reports."""
 MAX_DRILL_SECONDS = 3600
 MAX_HOLDERS = 400
-"""For all devices of a node together. Agents of every release stop naming pods at this many, without a word."""
+"""For all devices of a node together. Agents of every release stop naming pods at this many."""
 CLOCK_SLACK = 2
 """Seconds by which a node's clock may differ from the API server's and still be taken as right."""
 
@@ -47,6 +53,15 @@ class Fault(Stored, frozen=True):
     """The source whose polls can end it, if that is not the usual one for its kind."""
     tainted: bool = False
     """The reconciler has said that a DeviceTaintRule keeps new pods off this GPU."""
+    needs: str = ""
+    """The repair that it needs, as `repairs.needed` gives it."""
+    line: str = ""
+    """The kernel's message. With the next five, it is what a vendor asks for."""
+    uuid: str = ""
+    index: int | None = None
+    serial: str = ""
+    model: str = ""
+    driver: str = ""
 
     @property
     def ended_by(self) -> str:
@@ -66,6 +81,11 @@ class Fault(Stored, frozen=True):
     def taint_id(self) -> str:
         """The reconciler says so by sending this among its grants."""
         return f"{self.id}/tainted"
+
+    @property
+    def breaks_every_job(self) -> bool:
+        """Someone has said that all jobs on the node's GPUs must move."""
+        return self.device == WHOLE_NODE and self.reason in (DRILL, DECLARED) and self.source != MONITOR
 
     @property
     def wants_fence(self) -> bool:
@@ -91,6 +111,45 @@ def drill(now: float) -> Fault:
     return Fault(WHOLE_NODE, "gpu", "failed", DRILL, "A drill: nothing is broken", round(now, 3))
 
 
+class Declaration(Stored, frozen=True):
+    """The annotation by which a person or a script declares a fault. It may also be the reason alone, as plain text."""
+
+    reason: str
+    gpu: str = ""
+    """A UUID, an index or a PCI address. Without one, the fault is the whole node's."""
+    at: str = ""
+
+
+def decode_declaration(text: str | None) -> Declaration | None:
+    if text is None:
+        return None
+    found = stored.read(text, Declaration) or Declaration(text)
+    # A script may well write an index as a number.
+    return replace(found, gpu=found.gpu or str(found.unread_fields().get("gpu", "")))
+
+
+def declared(declaration: Declaration, device: str = WHOLE_NODE) -> Fault:
+    message = printable(f"Declared by hand: {declaration.reason or 'no reason given'}", 300)
+    return Fault(device, "gpu", "failed", DECLARED, message, source=OPERATOR, needs="service")
+
+
+class Reported(Stored, frozen=True):
+    """The faults that the reconciler keeps on a Node: other monitors', and declared ones that no agent has taken up."""
+
+    version: int
+    faults: tuple[Fault, ...] = ()
+
+
+def decode_reported(text: str | None) -> tuple[Fault, ...]:
+    return found.faults if (found := stored.read(text, Reported)) else ()
+
+
+def fence_for(faults: Iterable[Fault]) -> str | None:
+    """The value of the taint that these faults call for, if any."""
+    kinds = {fault.kind for fault in faults if fault.fences}
+    return "nic" if kinds == {"nic"} else "gpu" if kinds else None
+
+
 class Holder(Stored, frozen=True):
     """A pod that held a failed device. The kubelet gives no UID, so `at` tells namesakes apart."""
 
@@ -106,6 +165,14 @@ class Gpu(Stored, frozen=True):
     mig: tuple[str, ...] = ()
     nvlinks: int = 0
     pcie_width: int = 0
+    index: int | None = None
+    serial: str = ""
+    model: str = ""
+
+    def is_named(self, id_: str) -> bool:
+        address = id_.lower().partition(".")[0]
+        # nvidia-smi pads a PCI domain to eight digits.
+        return id_ in (self.uuid, str(self.index)) or address in (self.device, f"0000{self.device}")
 
 
 class Port(Stored, frozen=True):
@@ -113,6 +180,10 @@ class Port(Stored, frozen=True):
     port: str
     """The PCI function and port number, such as 0/1: names change, these do not."""
     name: str
+    went_down: bool = False
+    """It has not been up since it was last seen down."""
+    unseen: bool = False
+    """It has not been seen since the machine booted."""
 
 
 class Inventory(Stored, frozen=True):
@@ -121,6 +192,7 @@ class Inventory(Stored, frozen=True):
     gpus: tuple[Gpu, ...] = ()
     ports: tuple[Port, ...] = ()
     resources: dict[str, int] = {}
+    driver: str = ""
 
 
 class Offence(Stored, frozen=True):
@@ -145,10 +217,16 @@ class HealthRecord(Stored, frozen=True):
     cleared_at: float = 0
     clock_ahead: float = 0
     """By how many seconds the node's clock, which stamps faults and holders, is ahead of the API server's."""
+    faults_cut: bool = False
+    """There were more faults than a record holds. Each device's worst was kept."""
+
+    @property
+    def holders_cut(self) -> bool:
+        return sum(map(len, self.holders.values())) >= MAX_HOLDERS
 
     def names_all_holders(self, device: str) -> bool:
         """Whether a pod that is not named is known not to have held this device."""
-        return device in self.holders and sum(map(len, self.holders.values())) < MAX_HOLDERS
+        return device in self.holders and not self.holders_cut
 
     @property
     def has_unread_faults(self) -> bool:

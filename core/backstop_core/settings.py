@@ -14,6 +14,7 @@ from pydantic import (
     StrictBool,
     StrictInt,
     WithJsonSchema,
+    field_validator,
 )
 from pydantic.alias_generators import to_camel
 
@@ -67,7 +68,10 @@ class Detection(Section):
         default=86400, description="A device that fails again this soon after clearing is a repeat offender."
     )
     boot_grace: Duration = Field(default=300, description="Time after boot in which links may be down.")
-    probe_timeout: Interval = Field(default=30, description="Deadline of one NVML probe.")
+    probe_timeout: Interval = Field(default=30, description="Deadline for a GPU to answer NVML's queries.")
+    start_timeout: Interval = Field(
+        default=120, description="Deadline of a probe in which NVML is slow to start, as without persistence mode."
+    )
     expected_gpus: Count = Field(
         default=0,
         description="GPUs that every node must have; 0 trusts the remembered inventory. "
@@ -174,6 +178,33 @@ class Volcano(Section):
     )
 
 
+class NodeCondition(Section):
+    type: Name
+    status: Literal["True", "False"] = "True"
+    """The one that is bad."""
+    reasons: tuple[Name, ...] = ()
+    """Globs. With none, any reason counts."""
+    severity: Literal["degraded", "failed"] = "failed"
+    kind: Literal["gpu", "nic"] = "gpu"
+
+    @field_validator("status", mode="before")
+    @classmethod
+    def _unquoted(cls, value: object) -> object:
+        return str(value) if isinstance(value, bool) else value
+
+
+class Monitors(Section):
+    presets: tuple[Literal["nvsentinel", "eks", "aks", "amd"], ...] = Field(
+        default=(),
+        description="Other monitors whose Node conditions count as faults. `amd` adds `amd.com/gpu` to `accelerators`.",
+    )
+    conditions: Annotated[tuple[NodeCondition, ...], Field(max_length=32)] = Field(
+        default=(),
+        description="Up to 32 more, which go before the presets', such as "
+        '`[{type: GpuBroken, status: "True", reasons: [Xid*], severity: failed, kind: gpu}]`.',
+    )
+
+
 class Settings(Section):
     mode: Literal["enforce", "observe"] = Field(
         default="enforce", description="`observe` reports what would be done and changes nothing in scheduling."
@@ -188,13 +219,16 @@ class Settings(Section):
         "DeviceTaintRule of ours does.",
     )
     detection: Detection = Field(default_factory=Detection)
+    monitors: Monitors = Field(default_factory=Monitors)
     recovery: Recovery = Field(default_factory=Recovery)
     breaker: Breaker = Field(default_factory=Breaker)
     reconciler: Reconciler = Field(default_factory=Reconciler)
     volcano: Volcano = Field(default_factory=Volcano)
 
     def is_accelerator(self, resource: str) -> bool:
-        return matches(resource, self.accelerators) or resource == names.DRA_GPU
+        if matches(resource, self.accelerators) or resource == names.DRA_GPU:
+            return True
+        return resource == "amd.com/gpu" and "amd" in self.monitors.presets
 
 
 @functools.lru_cache(maxsize=4096)

@@ -13,6 +13,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [list, watch]
+  # To fence for other monitors' faults, on nodes that may have no agent. The second policy below narrows this.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, patch]
   # For their labels, which a ClusterQueue's namespaceSelector tests.
   - apiGroups: [""]
     resources: [namespaces]
@@ -170,9 +174,48 @@ spec:
           !has(object.spec.initContainers) && !has(object.spec.volumes))
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpu-backstop-reconciler-nodes
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+  matchConditions:
+    - name: reconciler
+      expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
+  variables:
+    # Each is a pair: as it was, and as it would be.
+    - name: both
+      expression: "[dyn(oldObject), dyn(object)]"
+    - name: annotations
+      expression: "variables.both.map(n, n.metadata.?annotations.orValue({}))"
+    - name: taints
+      expression: "variables.both.map(n, n.spec.?taints.orValue([]).filter(t, t.key != 'gpu-backstop/unhealthy'))"
+  validations:
+    - message: the reconciler may change only the annotation gpu-backstop/reported, and our taint as NoSchedule
+      reason: Forbidden
+      expression: >-
+        variables.annotations.all(notes, notes.all(k,
+          k == 'gpu-backstop/reported' || variables.annotations[0][?k] == variables.annotations[1][?k]))
+        && ['labels', 'finalizers', 'ownerReferences'].all(k, variables.both[0].metadata[?k] == variables.both[1].metadata[?k])
+        && variables.taints[0] == variables.taints[1]
+        && object.spec.?taints.orValue([]).all(t, t.key != 'gpu-backstop/unhealthy' || t.effect == 'NoSchedule')
+        && variables.both.all(n, n.spec.all(k, k == 'taints' || variables.both[0].spec[?k] == variables.both[1].spec[?k]))
+---
+apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpu-backstop-reconciler
 spec:
   policyName: gpu-backstop-reconciler
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpu-backstop-reconciler-nodes
+spec:
+  policyName: gpu-backstop-reconciler-nodes
   validationActions: [Deny]

@@ -33,6 +33,8 @@ HEALTHY_GPU = {
     "pcie_width": "16",
     "pcie_generation": "5",
     "pcie_replays": "0",
+    "persistent": "1",
+    "name": "Simulated H100",
     **{f"nvlink.{link}": "1" for link in range(4)},
 }
 ACTIVE_PORT = {
@@ -94,7 +96,7 @@ class Hardware:
     def enumerate(self, present: list[int]) -> None:
         """Shows only these GPUs. As in the driver, later indexes shift down."""
         for index, gpu in enumerate(present):
-            identity = {"uuid": self.uuids[gpu], "pci": self.gpu_address(gpu), "minor": gpu}
+            identity = {"uuid": self.uuids[gpu], "pci": self.gpu_address(gpu), "minor": gpu, "serial": f"16500{gpu}"}
             self.set_gpu(index, {**HEALTHY_GPU, **identity, "error": None})
         write(self.nvml / "count", len(present))
 

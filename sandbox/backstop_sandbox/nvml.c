@@ -4,6 +4,8 @@
  * separated by spaces, a text, "!N" to fail with NVML error N, or "hang" to block until that changes.
  * A missing file means "not supported". Top-level files are init, count and events; each GPU has a folder
  * named by its index, whose file "error" applies to every call on it. hardware.py writes them.
+ *
+ * DRIVER is the generation: 535, 550 or 570. Each exports the symbols and knows the fields of the real one.
  */
 #include <fcntl.h>
 #include <stdint.h>
@@ -12,8 +14,8 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK = 0, UNINITIALIZED = 1, NOT_SUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10 };
-enum { TEXT = 256, MIG_SHIFT = 8 };
+enum { OK = 0, UNINITIALIZED = 1, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10, WRONG_VERSION = 25 };
+enum { TEXT = 256, MIG_SHIFT = 8, NVLINK_STATE = 165, RECOVERY_ACTION = 230 };
 typedef unsigned int u32;
 typedef unsigned long long u64;
 /* Index + 1 in the low byte, MIG slot + 1 above it; 0 stands for the whole system. */
@@ -78,12 +80,24 @@ static int count_session(int change) {
 
 int nvmlInitWithFlags(u32 flags) {
   char text[TEXT];
+  if (!sessions && !read_file(0, "cold_start_ms", text)) usleep(1000 * atoi(text));
   int status = read_file(0, "init", text);
   return status ? status : count_session(1);
 }
 int nvmlShutdown(void) { return sessions ? count_session(-1) : UNINITIALIZED; }
 const char *nvmlErrorString(int code) { return "Simulated error"; }
 
+static int string(handle h, const char *name, char *out, u32 size) {
+  char text[TEXT];
+  int status = value(h, name, text);
+  if (!status) snprintf(out, size, "%s", text);
+  return status;
+}
+
+int nvmlSystemGetDriverVersion(char *out, u32 size) { return snprintf(out, size, "%d.0.0", DRIVER), OK; }
+int nvmlDeviceGetName(handle h, char *out, u32 size) { return string(h, "name", out, size); }
+int nvmlDeviceGetSerial(handle h, char *out, u32 size) { return string(h, "serial", out, size); }
+int nvmlDeviceGetPersistenceMode(handle h, u32 *out) { return number(h, "persistent", out); }
 int nvmlDeviceGetCount_v2(u32 *out) { return number(0, "count", out); }
 int nvmlDeviceGetHandleByIndex_v2(u32 index, handle *out) {
   char text[TEXT];
@@ -91,10 +105,7 @@ int nvmlDeviceGetHandleByIndex_v2(u32 index, handle *out) {
   return value(*out, "uuid", text);
 }
 int nvmlDeviceGetUUID(handle h, char *out, u32 size) {
-  char text[TEXT];
-  int status = value(h, h >> MIG_SHIFT ? indexed("mig", (h >> MIG_SHIFT) - 1) : "uuid", text);
-  if (!status) snprintf(out, size, "%s", text);
-  return status;
+  return string(h, h >> MIG_SHIFT ? indexed("mig", (h >> MIG_SHIFT) - 1) : "uuid", out, size);
 }
 
 struct pci { char legacy[16]; u32 domain, bus, device, id, subsystem; char bus_id[32]; };
@@ -125,7 +136,12 @@ int nvmlDeviceGetTotalEccErrors(handle h, u32 type, u32 counter, u64 *out) {
   *out = counts[(type & 1) * 2 + (counter & 1)];
   return status;
 }
-int nvmlDeviceGetSramEccErrorStatus(handle h, char *out) { return number(h, "sram_exceeded", (u32 *)(out + 96)); }
+/* A structure's version is its size, with its number in the top byte. */
+#define VERSION(structure, number) (sizeof(struct structure) | number << 24)
+struct sram { u32 version; u64 counts[11]; u32 exceeded; };
+int nvmlDeviceGetSramEccErrorStatus(handle h, struct sram *out) {
+  return out->version == VERSION(sram, 1) ? number(h, "sram_exceeded", &out->exceeded) : WRONG_VERSION;
+}
 int nvmlDeviceGetRemappedRows(handle h, u32 *corrected, u32 *uncorrected, u32 *pending, u32 *failed) {
   u64 rows[4];
   int status = numbers(h, "remap", 4, rows);
@@ -149,12 +165,22 @@ int nvmlDeviceGetMigDeviceHandleByIndex(handle h, u32 slot, handle *out) {
 
 /* fabric: state, status, health mask. */
 struct fabric { u32 version; char cluster[16]; u32 status, clique; unsigned char state; u32 health; };
+struct old_fabric { char cluster[16]; u32 status, clique; unsigned char state; };
+int nvmlDeviceGetGpuFabricInfo(handle h, struct old_fabric *out) {
+  u64 parts[3];
+  int status = numbers(h, "fabric", 3, parts);
+  out->state = parts[0], out->status = parts[1];
+  return status;
+}
+#if DRIVER >= 550
 int nvmlDeviceGetGpuFabricInfoV(handle h, struct fabric *out) {
   u64 parts[3];
+  if (out->version != VERSION(fabric, 2)) return WRONG_VERSION;
   int status = numbers(h, "fabric", 3, parts);
   out->state = parts[0], out->status = parts[1], out->health = parts[2];
   return status;
 }
+#endif
 
 struct field { u32 id, scope; long long timestamp, latency; u32 type, status; u64 value; };
 int nvmlDeviceGetFieldValues(handle h, int count, struct field *fields) {
@@ -162,7 +188,10 @@ int nvmlDeviceGetFieldValues(handle h, int count, struct field *fields) {
   int status = value(h, "uuid", text);
   for (int i = 0; i < count && !status; i++) {
     fields[i].type = 1;
-    fields[i].status = numbers(h, indexed("field", fields[i].id), 1, &fields[i].value);
+    /* The file of a field with a scope, such as a link's number, is field.ID.SCOPE. */
+    snprintf(text, TEXT, fields[i].id == NVLINK_STATE ? "field.%u.%u" : "field.%u", fields[i].id, fields[i].scope);
+    fields[i].status = numbers(h, text, 1, &fields[i].value);
+    if (DRIVER < 570 && fields[i].id == RECOVERY_ACTION) fields[i].status = INVALID, fields[i].value = 0;
   }
   return status;
 }

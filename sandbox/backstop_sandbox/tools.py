@@ -22,6 +22,8 @@ HELM = "kubernetes-helm==4.2.0"
 PROMETHEUS = "prometheus==2.34.0"
 KUEUE_VERSIONS = ("0.19.2", "0.17.8")
 """The first is the default. Each has a folder here with its go.mod."""
+DRIVERS = (535, 550, 570)
+"""The generations of NVIDIA's driver that nvml.c can stand for. The last is the default."""
 HERE = Path(__file__).parent
 OPTIMIZED = ("std", "k8s.io/apimachinery/...", "sigs.k8s.io/json/...", "sigs.k8s.io/structured-merge-diff/...")
 """The Go packages that the programs spend their time in. The rest is not optimized, which compiles much faster."""
@@ -123,15 +125,24 @@ async def promtool() -> Path:
     return await build(PROMTOOL) / "promtool"
 
 
-async def build_nvml() -> Path:
+async def build_nvml(driver: int = DRIVERS[-1]) -> Path:
     source = HERE / "nvml.c"
-    async with _entry("nvml", source.read_bytes()) as (folder, missing):
+    async with _entry(f"nvml-r{driver}", source.read_bytes()) as (folder, missing):
         if missing:
             compiler = shutil.which(os.environ.get("CC", "cc"))
             if not compiler:
                 raise BackstopError("the sandbox needs a C compiler, and 'cc' is not on PATH")
             name = "libnvidia-ml.so.1"
-            command = [compiler, "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", name, str(source)]
+            command = [
+                compiler,
+                "-shared",
+                "-fPIC",
+                f"-DDRIVER={driver}",
+                f"-Wl,-soname,{name}",
+                "-o",
+                name,
+                str(source),
+            ]
             await _run("Compiling the simulated NVML", command, folder, dict(os.environ))
     return folder
 
@@ -247,11 +258,21 @@ async def _compile(what: GoBuild, folder: Path) -> None:
         listed = await _run(f"Fetching the Go modules of {what.source.name}", fetch, source, env)
         total = sum(line.startswith("package ") for line in listed)
         flags = ["-gcflags=all=-dwarf=false -N -l", *(f"-gcflags={part}=-dwarf=false" for part in OPTIMIZED)]
-        # With -v, Go prints one line for each package that it compiles.
-        command = [go, "build", "-v", *flags, "-ldflags=-s -w", "-o", f"{scratch}/bin/", *what.programs.values()]
-        await _run(f"Compiling {what.source.name}", command, source, env, lambda done: f"{done} of {total} packages")
+        compiled: list[str] = []
+        # One at a time, since Go would name the programs of two packages that end in /cmd alike.
         for program, package in what.programs.items():
-            (scratch / "bin" / package.rpartition("/")[2]).rename(folder / program)
+            # With -v, Go prints one line for each package that it compiles.
+            command = [go, "build", "-v", *flags, "-ldflags=-s -w", "-o", str(scratch / program), package]
+            compiled.extend(
+                await _run(
+                    f"Compiling {program}",
+                    command,
+                    source,
+                    env,
+                    lambda done: f"{len(compiled) + done} of {total} packages",
+                )
+            )
+            (scratch / program).rename(folder / program)
         for files in what.files:
             find = [go, "list", "-m", "-f", "{{.Dir}}", files.module]
             root = Path((await _run(f"Reading the files of {files.module}", find, source, env))[-1], files.root)

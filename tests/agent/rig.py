@@ -18,9 +18,14 @@ class Rig:
         self.hardware, self.prober = hardware, prober
         self.settings = Settings.model_validate({"detection": detection})
         self.now, self.boots, self.lent = 1e9, 0, ()
-        self.booted_at = self.now - uptime
+        self.booted_at, self.clock_error = self.now - uptime, 0
         self.health = health.start(None, False, "boot-0", self.now)
         self._forget()
+
+    @property
+    def time_of_day(self):
+        """`now` is the steady clock, which no one can set."""
+        return self.now + self.clock_error
 
     def _forget(self):
         self._gpus, self._ports, self._unfinished = gpus.Memory(self.booted_at), {}, None
@@ -30,14 +35,14 @@ class Rig:
         self.boots += reboot
         self.booted_at = self.now if reboot else self.booted_at
         record = decode_record(self.health.stored().encode())
-        self.health = health.start(record, bool(self.fence), f"boot-{self.boots}", self.now)
+        self.health = health.start(record, bool(self.fence), f"boot-{self.boots}", self.time_of_day)
         self._forget()
 
     def log(self, *messages, age=0):
         for message in messages:
             item, self._unfinished = kernel_log.read(message, self._unfinished, self.settings.detection)
             if item:
-                self.health = health.on_log(self.health, item, self.now, self.settings.detection, age)
+                self.health = health.on_log(self.health, item, self.time_of_day, self.settings.detection, age)
 
     async def probe(self, times=1, deadline=20):
         for _ in range(times):
@@ -53,16 +58,22 @@ class Rig:
 
     def read_ports(self, times=1):
         for _ in range(times):
-            detection, root = self.settings.detection, self.hardware.sysfs
-            known = nics.Known(self.health.record.inventory.ports, self.booted_at, sysfs.on_bus(root), self.lent)
-            readings = sysfs.ports(root, monitor.port_counters(detection))
-            poll, found, self._ports = nics.judge(readings, known, self._ports, self.now, detection)
-            self._polled(poll, ports=found)
+            root = self.hardware.sysfs
+            self.judge_ports(sysfs.ports(root, monitor.port_counters(self.settings.detection)), sysfs.on_bus(root))
+
+    def judge_ports(self, readings, on_bus):
+        known = nics.Known(self.health.record.inventory.ports, self.booted_at, on_bus, self.lent)
+        poll, found, self._ports = nics.judge(readings, known, self._ports, self.now, self.settings.detection)
+        self._polled(poll, ports=found)
 
     def _polled(self, poll, **inventory):
         state = self.health.with_record(inventory=replace(self.health.record.inventory, **inventory))
-        self.health = health.on_poll(state, poll, self.now, self.settings.detection)
+        self.health = health.on_poll(state, poll, self.time_of_day, self.settings.detection)
         self.now += self.settings.detection.poll_interval
+
+    def conditions(self):
+        patch = node_patch.status_patch(NODE, self.health, self.now)
+        return {condition["type"]: condition for condition in patch["status"]["conditions"]}
 
     def grant(self):
         self.health = health.on_grants(self.health, None)

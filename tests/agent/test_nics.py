@@ -6,7 +6,8 @@ import pytest
 from backstop_agent.monitor import Monitor, Paths
 from backstop_core.settings_file import LiveSettings
 from backstop_sandbox import waiting
-from backstop_sandbox.hardware import Hardware, write
+from backstop_sandbox.hardware import Hardware
+from tests.agent.cards import ethernet
 from tests.agent.rig import NODE, Rig
 
 N = Hardware.nic_address
@@ -18,14 +19,6 @@ def rig(hardware):
     made = Rig(hardware)
     made.read_ports()
     return made
-
-
-def ethernet(hardware, name="eth0", function="0000:0a:00.0", **values):
-    folder = hardware.sysfs / "class/net" / name
-    for file, value in ({"type": 1, "flags": "0x1003", "operstate": "up", "speed": 100000} | values).items():
-        write(folder / file, f"{value}\n")
-    if function and not (folder / "device").exists():
-        (folder / "device").symlink_to(hardware.pci_function(function))
 
 
 def test_a_port_that_was_active_fails_after_confirmation_and_a_grant(rig):
@@ -203,8 +196,10 @@ def test_ethernet(rig, before, change, severity):
 
 def test_dead_firmware_fences_only_on_a_card_in_use(rig):
     rig.log("mlx5_core 0000:ee:00.0: device's health compromised - reached miss count")
+    rig.grant()
     assert rig.fence is None
     rig.log(f"mlx5_core {N(0)}.0: device's health compromised - reached miss count")
+    rig.grant()
     assert rig.fence == "nic"
 
 

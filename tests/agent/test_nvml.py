@@ -34,7 +34,7 @@ HARMLESS = {
     "no fabric": {"fabric": "0 0 0"},
     "a non-zero health mask": {"fabric": "3 0 0xaa"},
     "a field that fails": {"field.230": "!3"},
-    "links that sleep": {"nvlink.0": 0, "field.165": 2},
+    "links that sleep": {"nvlink.0": 0, "field.165.0": 2},
     "links that MIG switched off": {"mig_mode": 1, "remap": None, **{f"nvlink.{n}": 0 for n in range(4)}},
     "a passing timeout": {"ecc": "!10"},
     "a version mismatch in one call": {"fabric": "!25"},

@@ -50,7 +50,12 @@ def test_json_and_text(cli):
         "reason": "GpuLost",
         "xid": None,
         "message": "The GPU has fallen off the bus",
+        "repair": "reboot",
+        "line": found["faults"][0]["line"],
+        "index": None,
+        **dict.fromkeys(("uuid", "serial", "model", "driver"), ""),
     }
+    assert found["faults"][0]["line"] in LOG
     text = cli("scan", "--kmsg", "-", input=LOG).stdout
     assert text.startswith("Status: failed\n")
     assert "([red]" in text

@@ -106,6 +106,7 @@ FOREIGN = {
     "a label through the status": ("/status", {"metadata": {"labels": {"new": "x"}}}),
     "an annotation": ("", {"metadata": {"annotations": {"theirs": "x"}}}),
     "a drill": ("", {"metadata": {"annotations": {names.DRILL_ANNOTATION: "{}"}}}),
+    "a declared fault": ("", {"metadata": {"annotations": {names.FENCE_ANNOTATION: "x"}}}),
     "all annotations": ("", {"metadata": {"annotations": None}}),
     "a finalizer": ("", {"metadata": {"finalizers": ["example.com/x"]}}),
     "a cordon": ("", {"spec": {"unschedulable": True}}),
@@ -116,18 +117,29 @@ FOREIGN = {
 }
 
 
+async def allowed(kube, path, body):
+    try:
+        await kube.request("PATCH", f"/api/v1/nodes/{path}", body, content_type=STRATEGIC, query={"dryRun": "All"})
+    except ApiError as error:
+        if "may change" not in str(error):
+            raise
+        return False
+    return True
+
+
+async def test_the_policy_confines_the_reconciler_to_our_taint_and_its_own_annotation(world):
+    await world.start()
+    theirs = {name: body for name, (part, body) in FOREIGN.items() if not part}
+    theirs["the agent's record"] = {"metadata": {"annotations": {names.HEALTH_ANNOTATION: "{}"}}}
+    async with await Kube.connect(await world.account("reconciler")) as kube:
+        assert await allowed(
+            kube, "gpu-0", {"metadata": {"annotations": {names.REPORTED_ANNOTATION: "{}"}}, **tainted()}
+        )
+        assert [name for name, body in theirs.items() if await allowed(kube, "gpu-0", body)] == []
+
+
 async def test_the_policy_confines_an_agent_to_our_fields_on_its_own_node(world):
     await world.start()
-
-    async def allowed(kube, path, body):
-        try:
-            await kube.request("PATCH", f"/api/v1/nodes/{path}", body, content_type=STRATEGIC, query={"dryRun": "All"})
-        except ApiError as error:
-            if "an agent may change" not in str(error):
-                raise
-            return False
-        return True
-
     async with await Kube.connect(await world.account("agent", "gpu-0")) as agent:
         assert await allowed(agent, "gpu-0", tainted())
         assert not await allowed(agent, "gpu-1", tainted())

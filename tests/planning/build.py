@@ -4,6 +4,8 @@ import dataclasses
 import json
 from collections import Counter
 
+from msgspec.structs import replace
+
 from backstop_core import faults, names
 from backstop_core.faults import Fault, HealthRecord, Holder
 from backstop_core.notices import Ref
@@ -190,6 +192,13 @@ class Cluster:
                 self.snapshot = dataclasses.replace(self.snapshot, queues=queues)
             case actions.MarkPod(pod):
                 self.edit_pod(pod.name, marked=True)
+            case actions.Report(node, found, fence, notices):
+                own = node.record.faults[: len(node.record.faults) - len(node.reported)] if node.record else ()
+                record = replace(node.record or HealthRecord(faults.VERSION), faults=(*own, *found))
+                kept = node.taints if faults.fence_for(record.faults) else ()
+                taints = (model.Taint(names.TAINT, fence),) if fence else kept
+                self.node(node.name, record=record, reported=found, taints=taints)
+                self.notices += notices
             case actions.EvictPod(pod):
                 assert self.pods[pod.name].uid == pod.uid
                 self.edit_pod(pod.name, state="terminating", marked=True)

@@ -10,13 +10,15 @@ _PREFIX = re.compile(
     r"""[\s\ufeff]*
     (?:(?:[\w./-]{1,200}:){1,2}\ ?(?=\[|kern\ *:))?       # what grep, pdsh or talosctl put before dmesg
     (?:<[0-7]>)?                                          # dmesg -r; other priorities are not the kernel's
-    (?:kern\ *:\ ?\w+\ *:\ )?                             # dmesg -x
+    (?:kern\ *:\ *\w+\ *:\ )?                             # dmesg -x
     (?:(?:(?:(?!:\ ).){0,120}?\ )?kernel(?::|(?:\ -){3})\ +)?   # syslog or journal, with no other tag first
     (?:[0-9]{4}-[0-9]{2}-[0-9]{2}T\S+\ )?                 # dmesg --time-format iso
     (?:\[[^\]]{0,60}\]:?\ *){0,2}                         # dmesg, dmesg -T, and the caller's id
     """,
     re.VERBOSE,
 )
+_OTHER_WORDS = re.compile(r"SXid|mlx5_core|bnxt_en|efa\s[0-9]|nvidia[:\s]|AER:|DPC:|PCIe\sBus|amdgpu")
+_ODD_SPACE = re.compile(r"[^\S \t]")
 _REPEATED = re.compile(r"message repeated [0-9]+ times: \[ ?(.*)\]")
 _JOURNAL_FIELD = re.compile(r'\s*(?:MESSAGE=|(?:\{.*)?"MESSAGE" ?: ?")')
 
@@ -36,7 +38,7 @@ def split(rest: str, chunk: str) -> tuple[list[str], str]:
 
 
 def may_matter(text: str) -> bool:
-    return "NVRM" in text or "SXid" in text or "mlx5_core" in text
+    return "NVRM" in text or bool(_OTHER_WORDS.search(text))
 
 
 def record(line: str) -> Record | None:
@@ -49,7 +51,7 @@ def message(line: str) -> str:
     """The message in a line of raw kmsg, dmesg, syslog or journal text."""
     if raw := record(line):
         return raw.message if raw.from_kernel else ""
-    line = _COLOUR.sub("", line)
+    line = _ODD_SPACE.sub(" ", _COLOUR.sub("", line))
     text = _unprefixed(line)
     return _unprefixed(repeated[1]) if (repeated := _REPEATED.fullmatch(text)) else text
 

@@ -19,6 +19,7 @@ ERRORS_PER_HOUR = {
     "excessive_buffer_overrun_errors": 2,
     "port_rcv_errors": 120,
     "rx_crc_errors": 120,
+    "no_completion_cmds": 0,
 }
 DROP_COUNTERS = ("link_downed", "carrier_down_count")
 PORT_MISSING = "PortMissing"
@@ -52,9 +53,18 @@ def judge(
     booting = now < known.booted_at + settings.boot_grace
     ports = {(p.device, p.port): p for p in readings if not _named(p, settings.ignored_ports)}
     inventory = {(p.device, p.port): p for p in known.inventory if not _named(p, settings.ignored_ports)}
+    passing = {key for key, p in ports.items() if p.comes_and_goes and not _named(p, settings.expected_ports)}
     for key, port in ports.items():
-        if port.state == "up":
-            inventory[key] = replace(inventory.get(key, Port(port.device, port.port, "")), name=port.name)
+        if key in passing:
+            inventory.pop(key, None)
+        elif port.state == "up":
+            remembered = inventory.get(key, Port(port.device, port.port, ""))
+            inventory[key] = replace(remembered, name=port.name, went_down=False, unseen=False)
+        elif key in inventory:
+            went_down = inventory[key].went_down or (port.state == "down" and not booting)
+            inventory[key] = replace(inventory[key], went_down=went_down, unseen=False)
+    if not booting:
+        inventory = {key: p for key, p in inventory.items() if not _was_taken_out(p, known, settings)}
     judged = {key: p for key, p in ports.items() if key in inventory or _named(p, settings.expected_ports)}
     memory = {} if booting else {key: _remember(p, memory.get(key), now, settings) for key, p in judged.items()}
 
@@ -66,7 +76,18 @@ def judge(
     unread = {port.device for port in judged.values() if port.state == "unreadable"}
     answered = frozenset({WHOLE_NODE, *(port.device for port in readings)} - unread)
     findings = tuple(Finding(fault, confirm=True, muted=booting) for fault in faults)
-    return Poll("sysfs", findings, answered), tuple(inventory[key] for key in sorted(inventory)), memory
+    # Switching a dead port off does not mend it.
+    off = [
+        p for key, p in judged.items() if p.state == "switched-off" and key in inventory and inventory[key].went_down
+    ]
+    findings += tuple(Finding(_down(port), muted=True) for port in off)
+    unwatched = tuple(f"{ports[key].name} (the cloud may unplug it)" for key in sorted(passing))
+    poll = Poll("sysfs", findings, answered, unwatched=unwatched)
+    return poll, tuple(inventory[key] for key in sorted(inventory)), memory
+
+
+def _was_taken_out(port: Port, known: Known, settings: Detection) -> bool:
+    return port.unseen and port.device not in known.on_bus and not _named(port, settings.expected_ports)
 
 
 def _named(port: Port | PortReading, globs: tuple[str, ...]) -> bool:
@@ -81,12 +102,18 @@ def _fault(device: str, severity: Severity, reason: str, message: str) -> Fault:
     return Fault(device, "nic", severity, reason, message, needs_grant=severity == "failed", clears="passing")
 
 
+def _down(port: PortReading) -> Fault:
+    return _fault(
+        port.device, "degraded" if port.bonded else "failed", "PortDown", f"Port {port.name} is {port.detail}"
+    )
+
+
 def _state(port: PortReading, settings: Detection) -> Iterator[Fault]:
-    message = f"Port {port.name} is {port.detail}"
     if port.state == "down" or (port.state == "switched-off" and _named(port, settings.expected_ports)):
-        yield _fault(port.device, "degraded" if port.bonded else "failed", "PortDown", message)
+        yield _down(port)
     elif port.state == "waiting":
-        yield _fault(port.device, "degraded", "PortWaiting", f"{message}: it waits for the subnet manager")
+        message = f"Port {port.name} is {port.detail}: it waits for the subnet manager"
+        yield _fault(port.device, "degraded", "PortWaiting", message)
 
 
 def _slower(ports: Sequence[PortReading]) -> Iterator[Fault]:
@@ -102,6 +129,9 @@ def _slower(ports: Sequence[PortReading]) -> Iterator[Fault]:
 
 
 def _remember(port: PortReading, before: PortMemory | None, now: float, settings: Detection) -> PortMemory:
+    if port.state == "switched-off":
+        # The kernel counts that as a drop too.
+        return PortMemory(counts={_SEEN_DROPS: counters.Counter(0)})
     before = before or PortMemory()
     drops = before.counts.get(_SEEN_DROPS, counters.Counter(0)).value + (before.up and port.state == "down")
     counts = {}

@@ -3,14 +3,16 @@
 import time
 
 import msgspec
+from msgspec.structs import replace
 
 from backstop_agent import health
 from backstop_agent.node import node_patch
-from backstop_core import faults
+from backstop_core import faults, names
 from backstop_core.kube import STRATEGIC, ApiError, Kube
 from backstop_core.settings import Settings
 
 ATTEMPTS = 5
+FROM_OTHERS = (names.FENCE_ANNOTATION, names.REPORTED_ANNOTATION)
 
 
 async def clear(kube: Kube, name: str) -> tuple[faults.Fault, ...]:
@@ -21,9 +23,14 @@ async def clear(kube: Kube, name: str) -> tuple[faults.Fault, ...]:
         before = node.record or faults.HealthRecord(faults.VERSION)
         # The agent acts only on a time later than the last `clear`, so this must be later even if our clock is behind.
         record = faults.cleared(before, max(time.time(), before.cleared_at + 1))
+        notes = {key: value for key, value in node.metadata.annotations.items() if key not in FROM_OTHERS}
+        bare = replace(node, metadata=replace(node.metadata, annotations=notes))
+        # Passing infinity as the time also ends any drill.
+        patch = node_patch.main_patch(bare, record, Settings(), float("inf"))
+        assert patch
+        patch["metadata"]["annotations"] |= dict.fromkeys(FROM_OTHERS)
         try:
-            # Passing infinity as the time also ends any drill.
-            await kube.patch(path, node_patch.main_patch(node, record, Settings(), float("inf")) or {})
+            await kube.patch(path, patch)
             break
         except ApiError as error:
             if error.status != 409 or attempt == ATTEMPTS:
@@ -31,4 +38,4 @@ async def clear(kube: Kube, name: str) -> tuple[faults.Fault, ...]:
     well = health.Health(record, blind={"nvml": "", "sysfs": ""})
     if before.faults and (conditions := node_patch.status_patch(node, well, time.time())):
         await kube.patch(f"{path}/status", conditions, STRATEGIC)
-    return before.faults
+    return (*before.faults, *node.reported)

@@ -7,12 +7,12 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 
-from backstop_agent.health import OWN_RECORD, Health
-from backstop_core import names, stored
+from backstop_agent.health import MAX_FAULTS, OWN_RECORD, Health
+from backstop_core import faults, names, stored
 from backstop_core.faults import CLOCK_SLACK, MAX_DRILL_SECONDS, VERSION, Drill, Fault, HealthRecord, decode_record
 from backstop_core.notices import Notice, Ref
 from backstop_core.settings import Settings
-from backstop_core.text import printable, timestamp
+from backstop_core.text import listed, printable, timestamp
 
 Json = dict[str, Any]
 
@@ -45,6 +45,15 @@ class Node(msgspec.Struct, frozen=True):
         return decode_record(self.metadata.annotations.get(names.HEALTH_ANNOTATION))
 
     @property
+    def declaration(self) -> faults.Declaration | None:
+        return faults.decode_declaration(self.metadata.annotations.get(names.FENCE_ANNOTATION))
+
+    @property
+    def reported(self) -> tuple[Fault, ...]:
+        """The reconciler fences the node for these, with the same taint."""
+        return faults.decode_reported(self.metadata.annotations.get(names.REPORTED_ANNOTATION))
+
+    @property
     def fence(self) -> str | None:
         return next((taint.get("value", "") for taint in self.spec.taints if taint["key"] == names.TAINT), None)
 
@@ -62,15 +71,13 @@ def is_drilling(node: Node, now: float) -> bool:
 
 
 def wanted_fence(node: Node, record: HealthRecord, settings: Settings) -> str | None:
-    kinds = {fault.kind for fault in record.faults if fault.fences}
+    wanted = faults.fence_for((*(() if record.withheld else record.faults), *node.reported))
     if node.metadata.labels.get(names.IGNORE_LABEL) == "true":
         return None
-    if not kinds or record.withheld:
+    if not wanted:
         # A fault that we cannot judge neither adds a fence nor lifts one.
         return node.fence if record.has_unread_faults else None
-    if settings.mode == "observe":
-        return node.fence
-    return "nic" if kinds == {"nic"} else "gpu"
+    return node.fence if settings.mode == "observe" else wanted
 
 
 def with_clock(record: HealthRecord, written: HealthRecord | None, measured: float | None) -> HealthRecord:
@@ -110,6 +117,8 @@ def status_patch(node: Node, health: Health, now: float) -> Json | None:
         found = [fault for fault in health.stored().faults if (fault.kind == "nic") == nic]
         unread = health.blind.get(OWN_RECORD) if health.record.has_unread_faults else None
         wanted = _condition(found, unread or health.blind.get(source))
+        if wanted and (unwatched := health.unwatched.get(source)):
+            wanted["message"] += f". Not watched: {listed(unwatched)}"
         old = next((condition for condition in node.status.conditions if condition["type"] == kind), {})
         if wanted and any(old.get(name) != value for name, value in wanted.items()):
             since = old.get("lastTransitionTime") if old.get("status") == wanted["status"] else None
@@ -120,15 +129,15 @@ def status_patch(node: Node, health: Health, now: float) -> Json | None:
 
 def _condition(found: Sequence[Fault], blind: str | None) -> dict[str, str] | None:
     worst = sorted(found, key=lambda fault: (-fault.rank, not fault.drain, fault.since))
-    listed = printable("; ".join(f"{fault.device}: {fault.message}" for fault in worst), 600)
+    told = printable("; ".join(f"{fault.device}: {fault.message}" for fault in worst), 600)
     if worst and worst[0].wants_fence:
-        return {"status": "True", "reason": worst[0].reason, "message": listed}
+        return {"status": "True", "reason": worst[0].reason, "message": told}
     if blind is None:
         return None
     if blind:
         return {"status": "Unknown", "reason": "CannotSee", "message": blind}
     if worst:
-        return {"status": "False", "reason": "Degraded", "message": listed}
+        return {"status": "False", "reason": "Degraded", "message": told}
     return {"status": "False", "reason": "Healthy", "message": "No fault found"}
 
 
@@ -145,10 +154,22 @@ def notices(before: Node, after: Node, settings: Settings) -> Iterator[Notice]:
         if all((other.device, other.reason) != (fault.device, fault.reason) for other in new.values()):
             yield Notice(about, "FaultCleared", f"{fault.device}: {fault.reason} is over", fault.id, False)
     version = after.metadata.resource_version
+    if cut := _cut(after.record) - _cut(before.record):
+        yield Notice(about, "RecordFull", "; ".join(sorted(cut)), version)
     if after.fence and not before.fence:
         yield Notice(about, "Fenced", f"Tainted {names.TAINT}={after.fence}:NoSchedule", version)
     elif before.fence and not after.fence:
         yield Notice(about, "Unfenced", f"Removed the taint {names.TAINT}", version, warning=False)
+
+
+def _cut(record: HealthRecord | None) -> set[str]:
+    cuts = {
+        f"It has over {MAX_FAULTS} faults, so only the worst are recorded, at least one for each device": record
+        and record.faults_cut,
+        f"Only {faults.MAX_HOLDERS} pods are named, so any other may have held a failed device": record
+        and record.holders_cut,
+    }
+    return {words for words, applies in cuts.items() if applies}
 
 
 def ref(node: Node) -> Ref:

@@ -11,7 +11,7 @@ from backstop_agent.nvidia import xids
 from backstop_agent.readings import Finding, GpuReading, Poll, Probe
 from backstop_core.faults import WHOLE_NODE, Fault, Gpu, Severity
 from backstop_core.settings import Detection
-from backstop_core.text import duration
+from backstop_core.text import duration, listed, printable
 
 LOST, RESET_REQUIRED, UNKNOWN = 15, 16, 999
 PLATFORM_ERRORS = {8: "too little power", 11: "an interrupt problem", 14: "a corrupted InfoROM"}
@@ -27,6 +27,10 @@ REPLAYS_PER_LANE_MINUTE = {3: 0.48, 4: 0.96, 5: 1.92}
 MAX_REMAPPED_ROWS = 512
 MAX_RETIRED_PAGES = 63
 FABRIC_COMPLETED = 3
+FABRIC_TROUBLES = {0: "has reduced bandwidth", 2: "is recovering a route", 6: "is recovering from an access timeout"}
+"""By their place in the health mask. Each has two bits, and 1 means yes."""
+SIGNS_OF_HEALTH = frozenset({"recovery_action", "ecc_uncorrected", "sram_exceeded", "remap", "fabric", "nvlinks"})
+"""While one of these queries fails, no fault of that GPU ends."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +39,8 @@ class Memory:
     """When the machine booted or the driver last came back. Links train after either."""
     first_ecc: Mapping[str, int] = field(default_factory=dict)
     replays: Mapping[str, counters.Counter] = field(default_factory=dict)
+    names_actions: bool = False
+    """The driver has given a recovery action before, so its silence is no sign of health."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +63,7 @@ def judge(
         return blind, known.inventory, Memory(now) if driver_gone else memory
     well = {gpu.device: gpu for gpu in probe.gpus if gpu.device and not gpu.error}
     before = {gpu.device: gpu for gpu in known.inventory}
-    ecc = {device: gpu.ecc_uncorrected or 0 for device, gpu in well.items()}
+    ecc = {device: gpu.ecc_uncorrected for device, gpu in well.items() if gpu.ecc_uncorrected is not None}
     memory = Memory(
         memory.driver_since,
         {**memory.first_ecc, **{d: min(count, memory.first_ecc.get(d, count)) for d, count in ecc.items()}},
@@ -66,6 +72,7 @@ def judge(
             for device, gpu in well.items()
             if gpu.pcie_replays is not None
         },
+        memory.names_actions or any(gpu.recovery_action is not None for gpu in well.values()),
     )
     findings = list(_absent(probe, known))
     # A lost GPU takes its peers' links with it, and their jobs may not use them.
@@ -73,18 +80,41 @@ def judge(
     usual_links = max(statistics.multimode(gpu.nvlinks or 0 for gpu in well.values()), default=0)
     for device, gpu in well.items():
         baseline = _baseline(device, gpu, before.get(device))
-        findings += _memory_errors(device, gpu, memory.first_ecc[device], device in known.contained)
+        findings += _memory_errors(device, gpu, memory.first_ecc.get(device, 0), device in known.contained)
         findings += _links(device, gpu, baseline, usual_links, links_muted)
         findings += _speed(device, gpu, baseline, memory.replays.get(device), settings)
+        for error in sorted(PLATFORM_ERRORS.keys() & gpu.unmeasured.values()):
+            findings += _unanswering(device, error)
         if gpu.recovery_action:
             findings.append(Finding(xids.action_fault(device, gpu.recovery_action)))
         before[device] = baseline
     if len(well) >= len(known.inventory):
         # A virtual machine may come back with the same GPUs at new addresses.
         before = {device: before[device] for device in well}
-    rested = frozenset(device for device, gpu in well.items() if gpu.recovery_action == 0)
-    poll = Poll("nvml", tuple(findings), frozenset({*well, WHOLE_NODE}), rested)
+    measured = {device for device, gpu in well.items() if SIGNS_OF_HEALTH.isdisjoint(gpu.unmeasured)}
+    rested = frozenset(device for device in measured if _is_rested(well[device], memory.names_actions))
+    answered = frozenset({*measured, *[WHOLE_NODE] * (len(measured) == len(well))})
+    poll = Poll("nvml", tuple(findings), answered, rested, _unmeasured(probe), driver=probe.driver)
     return poll, tuple(before[device] for device in sorted(before)), memory
+
+
+def _awaits_reset(gpu: GpuReading) -> bool:
+    if gpu.recovery_action is not None:
+        return bool(gpu.recovery_action)
+    return bool(gpu.retire_pending or (gpu.remap and gpu.remap[2]))
+
+
+def _is_rested(gpu: GpuReading, names_actions: bool) -> bool:
+    """Drivers before R570 name no recovery action. There a reset shows only in what it clears."""
+    return gpu.recovery_action == 0 if names_actions else not (_awaits_reset(gpu) or gpu.ecc_uncorrected)
+
+
+def _unmeasured(probe: Probe) -> str:
+    """In words. An error that gives a fault of its own is left out."""
+    silent = [gpu for gpu in probe.gpus if gpu.error not in (0, LOST, RESET_REQUIRED, UNKNOWN)]
+    words = [f"{gpu.device or f'GPU {gpu.index}'} (error {gpu.error})" for gpu in silent]
+    words += [f"{gpu.device} ({name}: error {error})" for gpu in probe.gpus for name, error in gpu.unmeasured.items()]
+    return f"NVML could not measure {listed(words)}" if words else ""
 
 
 def _found(device: str, severity: Severity, reason: str, message: str) -> Fault:
@@ -97,7 +127,8 @@ def _soft(fault: Fault, muted: bool = False) -> Finding:
 
 def _blind(probe: Probe, settings: Detection) -> Poll | None:
     if probe.hung_on:
-        message = f"NVML did not answer within {duration(settings.probe_timeout)}"
+        limit = max(settings.probe_timeout, settings.start_timeout * (probe.hung_on == WHOLE_NODE))
+        message = f"NVML did not answer within {duration(limit)}"
         return Poll("nvml", (_soft(_found(probe.hung_on, "failed", "NvmlHung", message)),), blind=message)
     error = probe.error or (UNKNOWN if probe.gpus and all(gpu.error == UNKNOWN for gpu in probe.gpus) else 0)
     if not error:
@@ -147,16 +178,27 @@ def _absent(probe: Probe, known: Known) -> Iterator[Finding]:
 def _baseline(device: str, gpu: GpuReading, before: Gpu | None) -> Gpu:
     same = before if before and before.uuid == gpu.uuid else Gpu(device, "")
     nvlinks, width = max(same.nvlinks, gpu.nvlinks or 0), max(same.pcie_width, gpu.pcie_width or 0)
-    return replace(same, uuid=gpu.uuid or "", minor=gpu.minor, mig=gpu.mig, nvlinks=nvlinks, pcie_width=width)
+    return replace(
+        same,
+        uuid=gpu.uuid or "",
+        minor=same.minor if "minor" in gpu.unmeasured else gpu.minor,
+        mig=gpu.mig if {"mig", "mig_enabled"}.isdisjoint(gpu.unmeasured) else same.mig,
+        nvlinks=nvlinks,
+        pcie_width=width,
+        index=gpu.index,
+        serial=printable(gpu.serial or same.serial, 40),
+        model=printable(gpu.model or same.model, 60),
+    )
 
 
 def _memory_errors(device: str, gpu: GpuReading, first_ecc: int, contained: bool) -> Iterator[Finding]:
     if gpu.ecc_uncorrected:
         message = f"Uncorrectable ECC errors since the driver loaded: {gpu.ecc_uncorrected}"
         # Old errors on a GPU that the driver calls fit were contained before we looked.
-        harmless = contained or (gpu.recovery_action == 0 and gpu.ecc_uncorrected == first_ecc)
+        harmless = contained or (not _awaits_reset(gpu) and gpu.ecc_uncorrected == first_ecc)
         fault = _found(device, "degraded" if harmless else "failed", "UncorrectableEcc", message)
-        yield Finding(fault if harmless else replace(fault, clears="repair"), confirm=True)
+        shows_reset = gpu.recovery_action is None and not harmless
+        yield Finding(fault if harmless else replace(fault, clears="repair"), confirm=True, shows_reset=shows_reset)
     _, uncorrected, pending, failed = gpu.remap or (0, 0, 0, 0)
     if failed:
         yield Finding(_found(device, "failed", "RemapFailed", "A memory row could not be remapped"))
@@ -172,7 +214,7 @@ def _memory_errors(device: str, gpu: GpuReading, first_ecc: int, contained: bool
 
 
 def _links(device: str, gpu: GpuReading, baseline: Gpu, usual: int, muted: bool) -> Iterator[Finding]:
-    if gpu.nvlinks is not None and not gpu.mig_enabled:
+    if gpu.nvlinks is not None and not gpu.mig_enabled and "mig_enabled" not in gpu.unmeasured:
         if gpu.nvlinks < baseline.nvlinks:
             message = f"{gpu.nvlinks} of {baseline.nvlinks} NVLinks are up"
             yield _soft(replace(_found(device, "failed", "NvLinkDown", message), fabric=True), muted)
@@ -183,8 +225,11 @@ def _links(device: str, gpu: GpuReading, baseline: Gpu, usual: int, muted: bool)
     if state and (state != FABRIC_COMPLETED or status):
         message = f"The GPU has not joined the NVLink fabric (state {state}, status {status})"
         yield _soft(replace(_found(device, "failed", "FabricDown", message), fabric=True), muted)
-    elif state and mask & 0b11 == 1:
-        message = "The NVLink fabric has reduced bandwidth"
+    elif state and (mask >> 4 & 0b11 == 1 or mask >> 8 & 0b1111 >= 2):
+        message = f"The NVLink fabric has an unhealthy route or is wrongly configured (health mask {mask:#x})"
+        yield _soft(replace(_found(device, "failed", "FabricDown", message), fabric=True), muted)
+    elif state and (troubles := [words for place, words in FABRIC_TROUBLES.items() if mask >> place & 0b11 == 1]):
+        message = f"The NVLink fabric {' and '.join(troubles)}"
         yield Finding(_found(device, "degraded", "FabricDegraded", message), confirm=True, muted=muted)
 
 

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import sys
+import time
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ LIBRARY_CHANGES = {9, 12, 18}
 """No driver, no library, or the wrong one: only a new process loads what is installed next."""
 CRASHED = 999
 EXIT_SECONDS = 1
+LOOKS = 4
+"""How often within its deadline we look how far a slow probe has come."""
 
 
 class _Line(msgspec.Struct):
@@ -34,11 +37,12 @@ class Prober:
         self._killed = False
         self._hung_on = WHOLE_NODE
         self._note: int | None = None
-        """The pipe on which the child names each GPU. It is read once a probe, so that it does not wake us."""
+        """The pipe on which the child names each GPU. We do not wait on it, so that it does not wake us."""
         self._reader: asyncio.Task[None] | None = None
         self._answers: asyncio.Queue[Probe] = asyncio.Queue()
 
-    async def probe(self, deadline: float, listen: bool = False) -> Probe:
+    async def probe(self, deadline: float, listen: bool = False, slow_start: float = 0) -> Probe:
+        """It may take up to `slow_start` in all, as long as no one GPU takes over `deadline` to answer."""
         if self._child is None or self._child.returncode is not None:
             await self._start()
         elif self._killed:
@@ -47,15 +51,24 @@ class Prober:
         assert self._child
         assert self._child.stdin
         self._child.stdin.write(json.dumps({"listen": listen}).encode() + b"\n")
-        try:
-            probe = await asyncio.wait_for(self._answers.get(), deadline)
-            self._last_asked()
-        except TimeoutError:
-            self._hung_on = self._last_asked()
-            probe = Probe(hung_on=self._hung_on)
+        probe = await self._answer(deadline, max(deadline, slow_start))
         if probe.hung_on or probe.error in LIBRARY_CHANGES:
             await self.stop()
         return probe
+
+    async def _answer(self, deadline: float, limit: float) -> Probe:
+        began = moved = time.monotonic()
+        self._hung_on = WHOLE_NODE
+        while True:
+            with contextlib.suppress(TimeoutError):
+                probe = await asyncio.wait_for(self._answers.get(), deadline / LOOKS)
+                self._last_asked()
+                return probe
+            if asked := self._last_asked():
+                self._hung_on, moved = asked, time.monotonic() - deadline / LOOKS
+            now = time.monotonic()
+            if now - began >= limit or (self._hung_on != WHOLE_NODE and now - moved >= deadline):
+                return Probe(hung_on=self._hung_on)
 
     async def stop(self) -> None:
         self._drop_note()
@@ -67,12 +80,12 @@ class Prober:
                 await asyncio.wait_for(self._child.wait(), EXIT_SECONDS)
 
     def _last_asked(self) -> str:
-        """Also empties the pipe."""
+        """Since the last call, if any was."""
         assert self._note is not None
         try:
-            return (os.read(self._note, 1 << 16).decode().split() or [WHOLE_NODE])[-1]
+            return (os.read(self._note, 1 << 16).decode().split() or [""])[-1]
         except BlockingIOError:
-            return WHOLE_NODE
+            return ""
 
     def _drop_note(self) -> None:
         if self._note is not None:

@@ -18,10 +18,17 @@ from typing import Any
 import pynvml as nv
 
 LIBRARY = "libnvidia-ml.so.1"
-LIBRARY_FOLDERS = ("", "usr/lib64", "usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "lib64", "usr/lib")
+LIBRARY_FOLDERS = (
+    *("", "usr/lib64", "usr/lib/x86_64-linux-gnu", "usr/lib/aarch64-linux-gnu", "lib64", "usr/lib"),
+    # Debian, Bottlerocket and Talos.
+    *("usr/lib/x86_64-linux-gnu/nvidia/current", "usr/lib/aarch64-linux-gnu/nvidia/current"),
+    *("usr/lib/nvidia/tesla", "usr/local/glibc/usr/lib"),
+)
 # Invalid argument, not supported, no permission, not found, no such function, wrong version, deprecated.
 UNAVAILABLE = {2, 3, 4, 6, 13, 25, 26}
 TIMEOUT = 10
+OF_THE_GPU = {15, 16}
+"""Lost, and reset required. Any other error may concern only the one query."""
 RECOVERY_ACTION_FIELD, NVLINK_STATE_FIELD = 230, 165
 FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 XID_EVENT = 0x8
@@ -44,6 +51,8 @@ def optional(call: Callable[..., Any], *arguments: object) -> Any:
 def field(handle: Any, which: int | tuple[int, int]) -> int | None:
     # A field that fails does not raise, and its value reads as 0.
     values = optional(nv.nvmlDeviceGetFieldValues, handle, [which])
+    if values is not None and values[0].nvmlReturn not in (0, *UNAVAILABLE):
+        raise nv.NVMLError(values[0].nvmlReturn)
     if values is None or values[0].nvmlReturn or values[0].valueType >= len(FIELD_MEMBERS):
         return None
     return int(getattr(values[0].value, FIELD_MEMBERS[values[0].valueType]))
@@ -99,44 +108,81 @@ def mig_devices(handle: Any) -> list[str]:
     return [uuid for part in parts if part and (uuid := optional(nv.nvmlDeviceGetUUID, part))]
 
 
-def measure(handle: Any) -> dict[str, Any]:
-    mig = bool((optional(nv.nvmlDeviceGetMigMode, handle) or [0])[0])
-    sram = filled(nv.nvmlDeviceGetSramEccErrorStatus, handle, nv.c_nvmlEccSramErrorStatus_v1_t())
-    fabric = filled(nv.nvmlDeviceGetGpuFabricInfoV, handle, nv.c_nvmlGpuFabricInfoV_t())
-    pages = [optional(nv.nvmlDeviceGetRetiredPages, handle, cause) for cause in (0, 1)]
-    clocks = optional(nv.nvmlDeviceGetCurrentClocksEventReasons, handle)
-    if clocks is None:
-        clocks = optional(nv.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
-    load = optional(nv.nvmlDeviceGetUtilizationRates, handle)
-    return {
-        "minor": optional(nv.nvmlDeviceGetMinorNumber, handle),
-        "mig_enabled": mig,
-        "mig": mig_devices(handle) if mig else [],
-        "recovery_action": field(handle, RECOVERY_ACTION_FIELD),
-        "ecc_uncorrected": optional(nv.nvmlDeviceGetTotalEccErrors, handle, 1, 0),
-        "sram_exceeded": sram and sram.bThresholdExceeded,
-        "remap": optional(nv.nvmlDeviceGetRemappedRows, handle),
-        "retire_pending": optional(nv.nvmlDeviceGetRetiredPagesPendingStatus, handle),
-        "retired_pages": sum(len(found or ()) for found in pages),
-        # The state is one byte in C; the three after it are padding.
-        "fabric": fabric and (fabric.state & 0xFF, fabric.status, fabric.healthMask),
-        "clock_reasons": clocks,
-        "utilization": load and load.gpu,
-        "pcie_width": optional(nv.nvmlDeviceGetCurrPcieLinkWidth, handle),
-        "pcie_generation": optional(nv.nvmlDeviceGetCurrPcieLinkGeneration, handle),
-        "pcie_replays": optional(nv.nvmlDeviceGetPcieReplayCounter, handle),
-    }
+def fabric(handle: Any) -> tuple[int, int, int] | None:
+    """Version 2 of the structure is the one that R550 to R570 know. R535 has only the call with no health mask."""
+    # The state is one byte in C; the three after it are padding.
+    if found := filled(nv.nvmlDeviceGetGpuFabricInfoV, handle, nv.c_nvmlGpuFabricInfo_v2_t()):
+        return found.state & 0xFF, found.status, found.healthMask
+    found = filled(nv.nvmlDeviceGetGpuFabricInfo, handle, nv.c_nvmlGpuFabricInfo_t())
+    return found and (found.state & 0xFF, found.status, 0)
+
+
+def clock_reasons(handle: Any) -> Any:
+    found = optional(nv.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    return optional(nv.nvmlDeviceGetCurrentClocksThrottleReasons, handle) if found is None else found
+
+
+def sram_exceeded(handle: Any) -> Any:
+    found = filled(nv.nvmlDeviceGetSramEccErrorStatus, handle, nv.c_nvmlEccSramErrorStatus_v1_t())
+    return found and found.bThresholdExceeded
+
+
+QUERIES: dict[str, Callable[[Any], Any]] = {
+    "minor": nv.nvmlDeviceGetMinorNumber,
+    "mig_enabled": lambda handle: bool(nv.nvmlDeviceGetMigMode(handle)[0]),
+    "recovery_action": lambda handle: field(handle, RECOVERY_ACTION_FIELD),
+    "ecc_uncorrected": lambda handle: nv.nvmlDeviceGetTotalEccErrors(handle, 1, 0),
+    "sram_exceeded": sram_exceeded,
+    "remap": nv.nvmlDeviceGetRemappedRows,
+    "retire_pending": nv.nvmlDeviceGetRetiredPagesPendingStatus,
+    "retired_pages": lambda handle: sum(len(optional(nv.nvmlDeviceGetRetiredPages, handle, c) or ()) for c in (0, 1)),
+    "fabric": fabric,
+    "clock_reasons": clock_reasons,
+    "utilization": lambda handle: nv.nvmlDeviceGetUtilizationRates(handle).gpu,
+    "pcie_width": nv.nvmlDeviceGetCurrPcieLinkWidth,
+    "pcie_generation": nv.nvmlDeviceGetCurrPcieLinkGeneration,
+    "pcie_replays": nv.nvmlDeviceGetPcieReplayCounter,
+    "persistent": lambda handle: bool(nv.nvmlDeviceGetPersistenceMode(handle)),
+}
+_identities: dict[str, dict[str, Any]] = {}
+"""By UUID: what never changes, and so is asked only once."""
+
+
+def measure(handle: Any, queries: dict[str, Callable[[Any], Any]] = QUERIES) -> dict[str, Any]:
+    """Leaves out what is not supported. A query that fails is named in `unmeasured`, and costs no other."""
+    found: dict[str, Any] = {}
+    for name, query in queries.items():
+        try:
+            found[name] = query(handle)
+        except nv.NVMLError as error:
+            if error.value in OF_THE_GPU:
+                raise
+            if error.value not in UNAVAILABLE:
+                found.setdefault("unmeasured", {})[name] = error.value
+    return found
+
+
+def identity(uuid: str, handle: Any) -> dict[str, Any]:
+    if uuid not in _identities:
+        found = measure(handle, {"serial": nv.nvmlDeviceGetSerial, "model": nv.nvmlDeviceGetName})
+        if found.pop("unmeasured", None):
+            return found
+        _identities[uuid] = found
+    return _identities[uuid]
 
 
 def read_gpu(index: int, links: Links, asking: Callable[[str], object]) -> dict[str, Any]:
-    reading: dict[str, Any] = {}
+    reading: dict[str, Any] = {"index": index}
     asking("node")
     try:
         handle = nv.nvmlDeviceGetHandleByIndex(index)
         reading["device"] = address(handle)
         asking(reading["device"])
-        reading["uuid"] = nv.nvmlDeviceGetUUID(handle)
-        reading |= {**measure(handle), "nvlinks": links.up(reading["uuid"], handle)}
+        uuid = reading["uuid"] = nv.nvmlDeviceGetUUID(handle)
+        found = measure(handle, {**QUERIES, "nvlinks": lambda handle: links.up(uuid, handle)})
+        parts = measure(handle, {"mig": mig_devices}) if found.get("mig_enabled") else {}
+        failed = found.get("unmeasured", {}) | parts.get("unmeasured", {})
+        reading |= found | parts | identity(uuid, handle) | {"unmeasured": failed}
     except nv.NVMLError as error:
         reading["error"] = error.value
     return reading
@@ -147,7 +193,8 @@ def probe(links: Links, asking: Callable[[str], object]) -> dict[str, Any]:
     try:
         nv.nvmlInit()
         try:
-            return {"gpus": [read_gpu(index, links, asking) for index in range(nv.nvmlDeviceGetCount())]}
+            gpus = [read_gpu(index, links, asking) for index in range(nv.nvmlDeviceGetCount())]
+            return {"gpus": gpus, "driver": measure(None, {"it": lambda _: nv.nvmlSystemGetDriverVersion()}).get("it")}
         finally:
             asking("node")
             nv.nvmlShutdown()

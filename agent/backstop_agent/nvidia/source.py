@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,8 +9,21 @@ from backstop_agent.nvidia import gpus
 from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.readings import Poll
 from backstop_agent.sources import sysfs
-from backstop_agent.sources.base import Now
+from backstop_agent.sources.base import Now, steady_time
 from backstop_core import names
+
+DEPLOY_LABEL = "nvidia.com/gpu.deploy."
+REST_FACTOR, MAX_REST_SECONDS = 10, 300
+
+
+def pausing_label(labels: Mapping[str, str]) -> str:
+    """The label by which the GPU Operator, or a tool that resets GPUs, asks everyone to let go of the driver."""
+    for key, value in sorted(labels.items()):
+        if key.startswith(DEPLOY_LABEL) and (
+            "paused-for-" in value or (key, value) == (f"{DEPLOY_LABEL}client", "false")
+        ):
+            return f"{key}={value}"
+    return ""
 
 
 class NvmlSource:
@@ -21,18 +33,31 @@ class NvmlSource:
         self._prober, self._sysfs, self._now = prober, sysfs_root, now
         self._memory = gpus.Memory(booted_at)
         self._drivers: Mapping[str, str] | None = None
+        self._unwatched: tuple[str, ...] = ()
+        self._paused = False
 
     async def poll(self) -> Poll:
-        health, _, settings = self._now()
-        probe = await self._prober.probe(settings.probe_timeout, listen=bool(health.blind.get("kmsg")))
+        health, labels, settings = self._now()
+        if label := pausing_label(labels):
+            await self._prober.stop()
+            self._paused = True
+            return Poll(self.name, blind=f"NVML is closed while the Node has the label {label}")
+        began = steady_time()
+        if self._paused:
+            self._paused, self._memory = False, gpus.Memory(began)
+        probe = await self._prober.probe(settings.probe_timeout, bool(health.blind.get("kmsg")), settings.start_timeout)
+        # Without persistence mode, each probe of an idle GPU sets up the driver's state anew.
+        is_cold = any(gpu.persistent is False for gpu in probe.gpus)
+        rest = min(REST_FACTOR * (steady_time() - began), MAX_REST_SECONDS) if is_cold else 0
         if self._drivers is None or sum(not gpu.error for gpu in probe.gpus) != len(self._drivers):
             self._drivers = await asyncio.to_thread(sysfs.gpu_drivers, self._sysfs)
+            self._unwatched = await asyncio.to_thread(sysfs.other_gpus, self._sysfs)
         health, labels, settings = self._now()
         label = labels.get(names.EXPECTED_GPUS_LABEL, "")
         expected = int(label) if label.isdecimal() else settings.expected_gpus
         known = gpus.Known(health.record.inventory.gpus, expected, health.record.contained, self._drivers)
-        poll, found, self._memory = gpus.judge(probe, known, self._memory, time.time(), settings)
-        return dataclasses.replace(poll, gpus=found)
+        poll, found, self._memory = gpus.judge(probe, known, self._memory, steady_time(), settings)
+        return dataclasses.replace(poll, gpus=found, unwatched=self._unwatched, rest=rest)
 
     def forget(self) -> None:
         self._memory = gpus.Memory(self._memory.driver_since)

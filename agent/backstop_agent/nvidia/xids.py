@@ -14,9 +14,19 @@ RECOVERY_XID = 154
 class Xid(NamedTuple):
     severity: Severity | Literal["by line"]
     meaning: str
+    drain: bool = False
 
+
+HARMLESS = (37, 38, 44, 66, 67, 106, 107, 141, 152, 153)
+OF_THE_APPLICATION = (
+    *(8, 11, 25, 39, 40, 41, 60, 70, 71, 72, 75, 76, 77, 80, 82, 83, 84, 85, 86, 88, 89),
+    *(*range(96, 106), *range(126, 136), 139),
+)
+"""For these two groups NVIDIA's catalog advises no action on the GPU."""
 
 XIDS = {
+    **dict.fromkeys(HARMLESS, Xid("info", "it needs no action")),
+    **dict.fromkeys(OF_THE_APPLICATION, Xid("info", "only the application must be restarted")),
     13: Xid("info", "graphics or compute engine exception, usually the application's"),
     31: Xid("info", "page fault in the application"),
     32: Xid("info", "corrupt command stream"),
@@ -54,6 +64,7 @@ XIDS = {
     148: Xid("by line", "NVLink error (NVLPW)"),
     149: Xid("by line", "NVLink error (NETIR)"),
     150: Xid("by line", "NVLink error (MSE)"),
+    151: Xid("failed", "key rotation failed"),
     154: Xid("by line", "the GPU's recovery action changed"),
     155: Xid("failed", "software-defined NVLink error"),
     156: Xid("degraded", "an on-chip resource was retired"),
@@ -61,8 +72,11 @@ XIDS = {
     158: Xid("failed", "fatal GPU timeout"),
     160: Xid("info", "a channel was retired"),
     161: Xid("info", "a channel could not be retired"),
+    167: Xid("degraded", "fatal PCIe timeout", drain=True),
+    169: Xid("degraded", "internal microcontroller halted", drain=True),
     171: Xid("info", "detail of an uncorrectable DRAM error"),
     172: Xid("info", "detail of an uncorrectable SRAM error"),
+    173: Xid("degraded", "fatal error on the link to the CPU", drain=True),
 }
 
 UNLESS_FATAL: dict[int, Severity] = {147: "info", 148: "info"}

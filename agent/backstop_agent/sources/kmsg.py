@@ -31,8 +31,8 @@ def _read(descriptor: int) -> bytes | None:
 
 
 async def follow(descriptor: int) -> AsyncIterator[list[log_formats.Record]]:
-    """Batches of records, from the oldest in the ring."""
-    loop, rest = asyncio.get_running_loop(), ""
+    """Batches of records, from the oldest in the ring. One empty batch marks the end of those that were there."""
+    loop, rest, caught_up = asyncio.get_running_loop(), "", False
     while True:
         text, chunk = "", None
         for _ in range(READS_PER_TURN):
@@ -42,6 +42,9 @@ async def follow(descriptor: int) -> AsyncIterator[list[log_formats.Record]]:
         lines, rest = log_formats.split(rest, text)
         if records := [record for line in lines if (record := log_formats.record(line))]:
             yield records
+        if not (chunk or caught_up):
+            caught_up = True
+            yield []
         if chunk is None:
             readable = asyncio.Event()
             loop.add_reader(descriptor, readable.set)

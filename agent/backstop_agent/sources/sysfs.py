@@ -14,6 +14,7 @@ from backstop_core.text import printable
 _RATE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) Gb/sec")
 _DASHED_PCI = re.compile(r"(?:pci-)?([0-9a-f]{4})-([0-9a-f]{2})-([0-9a-f]{2})-([0-7])")
 _SUBFUNCTION = re.compile(r"mlx5_core\.sf\.[0-9]+")
+NVIDIA, AMD = "0x10de", "0x1002"
 INFINIBAND_STATES: dict[str, Literal["up", "down", "waiting"]] = {
     "DOWN": "down",
     "INIT": "waiting",
@@ -57,8 +58,11 @@ def _target(link: str) -> str:
 
 def _function(device: str) -> str:
     """The PCI address behind a `device` link, also in a copy of sysfs that has lost its links."""
-    slot = None if _target(device) else re.search(r"PCI_SLOT_NAME=(\S+)", _text(f"{device}/uevent"))
-    return slot[1] if slot else _target(device)
+    target = _target(device)
+    if target.startswith("virtio"):
+        return Path(os.path.realpath(device)).parent.name
+    slot = None if target else re.search(r"PCI_SLOT_NAME=(\S+)", _text(f"{device}/uevent"))
+    return slot[1] if slot else target
 
 
 def _counters(folder: str, names: Collection[str]) -> dict[str, int]:
@@ -77,10 +81,18 @@ def ports(root: Path, counters: Collection[str]) -> list[PortReading] | None:
         return None
     rdma = list(_rdma_ports(f"{root}/class/infiniband", counters))
     ethernet = list(_ethernet_ports(f"{root}/class/net", counters))
-    taken, bonded = set(map(_its_function, rdma)), {_its_function(port) for port in ethernet if port.bonded}
-    # A function with an RDMA device is read as that, but only its netdev shows a bond.
-    rdma = [dataclasses.replace(port, bonded=True) if _its_function(port) in bonded else port for port in rdma]
+    taken, netdevs = set(map(_its_function, rdma)), {(port.device, port.port): port for port in ethernet}
+    rdma = [_with_netdev(port, netdevs.get((port.device, port.port))) for port in rdma]
     return rdma + [port for port in ethernet if _its_function(port) not in taken]
+
+
+def _with_netdev(port: PortReading, netdev: PortReading | None) -> PortReading:
+    """Only the netdev shows a bond, and tells a RoCE port that is switched off from one with no carrier."""
+    if not netdev:
+        return port
+    off = netdev.state == "switched-off" and port.layer == "Ethernet" and port.state == "down"
+    state = netdev.state if off else port.state
+    return dataclasses.replace(port, state=state, bonded=netdev.bonded, comes_and_goes=netdev.comes_and_goes)
 
 
 def _its_function(port: PortReading) -> tuple[str, str]:
@@ -99,12 +111,17 @@ def _place(folder: str, number: str) -> tuple[str, str] | None:
 
 def _rdma_ports(root: str, counters: Collection[str]) -> Iterator[PortReading]:
     for name in _names(root):
+        # A software device follows the netdev that it is made on. Reading its ports would also write to the kernel log.
+        if not os.path.lexists(f"{root}/{name}/device") and os.path.exists(f"{root}/{name}/parent"):
+            continue
         for number in _names(f"{root}/{name}/ports"):
             if not (place := _place(f"{root}/{name}", number)):
                 continue
             port = f"{root}/{name}/ports/{number}"
             state, physical = (_text(f"{port}/{file}").rpartition(": ")[2] for file in ("state", "phys_state"))
-            rate = _RATE.match(_text(f"{port}/rate"))
+            rate, counts = _RATE.match(_text(f"{port}/rate")), _counters(f"{port}/counters", counters)
+            for folder in (port, f"{root}/{name}"):
+                counts |= _counters(f"{folder}/hw_counters", [key for key in counters if key not in counts])
             yield PortReading(
                 *place,
                 name=printable(name, 40),
@@ -113,7 +130,7 @@ def _rdma_ports(root: str, counters: Collection[str]) -> Iterator[PortReading]:
                 layer=_text(f"{port}/link_layer"),
                 model=_text(f"{root}/{name}/device/device"),
                 megabits=round(float(rate[1]) * 1000) if rate else None,
-                counters=_counters(f"{port}/counters", counters),
+                counters=counts,
             )
 
 
@@ -141,7 +158,33 @@ def _ethernet_ports(root: str, counters: Collection[str]) -> Iterator[PortReadin
             megabits=max(_number(f"{folder}/speed") or 0, 0) or None,
             bonded=os.path.isdir(f"{folder}/master/bonding") and _text(f"{folder}/master/operstate") == "up",
             counters=_counters(f"{folder}/statistics", counters) | _counters(folder, counters),
+            comes_and_goes=_target(f"{folder}/device/driver") == "ena" or _is_synthetic(f"{folder}/master"),
         )
+
+
+def _is_synthetic(netdev: str) -> bool:
+    """On Azure, such an interface carries on while the host takes the function below it away."""
+    return _target(f"{netdev}/device/driver") == "hv_netvsc"
+
+
+def other_nics(root: Path) -> tuple[str, ...]:
+    """Interfaces with a device that is not on the PCI bus. A subfunction follows its card."""
+    functions = {name: _function(f"{root}/class/net/{name}/device") for name in _names(f"{root}/class/net")}
+    others = (
+        name for name, found in functions.items() if found and not (pci_device(found) or _SUBFUNCTION.match(found))
+    )
+    return tuple(f"{printable(name, 40)} (not a PCI card)" for name in others)
+
+
+def other_gpus(root: Path) -> tuple[str, ...]:
+    """Accelerators of other makers. A server's plain display adapter is none."""
+    found = []
+    for name in _names(f"{root}/bus/pci/devices"):
+        vendor, kind = (_text(f"{root}/bus/pci/devices/{name}/{file}") for file in ("vendor", "class"))
+        computes = kind.startswith(("0x0302", "0x0380", "0x12")) or (vendor == AMD and kind.startswith("0x03"))
+        if computes and vendor != NVIDIA:
+            found.append(f"{pci_device(name)} ({'AMD' if vendor == AMD else f'vendor {printable(vendor, 10)}'})")
+    return tuple(dict.fromkeys(found))
 
 
 def on_bus(root: Path) -> frozenset[str]:
@@ -153,7 +196,7 @@ def gpu_drivers(root: Path) -> dict[str, str]:
     found = {}
     for name in _names(f"{root}/bus/pci/devices"):
         folder = f"{root}/bus/pci/devices/{name}"
-        if _text(f"{folder}/vendor") == "0x10de" and _text(f"{folder}/class").startswith(("0x0302", "0x0300")):
+        if _text(f"{folder}/vendor") == NVIDIA and _text(f"{folder}/class").startswith(("0x0302", "0x0300")):
             found[pci_device(name) or name] = _target(f"{folder}/driver")
     return found
 

@@ -4,20 +4,21 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import json
 import time
 from collections.abc import Iterable
 
 import structlog
 
-from backstop_core import names
-from backstop_core.api import APPLY, JSON, STRATEGIC, Json, Write, collection_path
+from backstop_core.api import APPLY, JSON, STRATEGIC, Write, collection_path
 from backstop_core.events import EventWriter
 from backstop_core.kube import ApiError, Kube
 from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable, timestamp
+from backstop_reconciler.cluster import writes
 from backstop_reconciler.cluster.cache import Cache
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model import Queue, actions, decode, dra, stored
+from backstop_reconciler.model import Queue, actions, decode, stored
 from backstop_reconciler.model.actions import Action, Plan, Steps
 from backstop_reconciler.planning import supported
 
@@ -36,15 +37,6 @@ log = structlog.get_logger()
 def _names(steps: Steps) -> set[tuple[str, str, str]]:
     """The objects that these steps write. A hold that is being made has no UID yet, so names are used."""
     return {(action.target.kind, action.target.namespace, action.target.name) for action in steps}
-
-
-def _taint_rule(action: actions.TaintDevice) -> Json:
-    notes = {dra.RULE_NODE: action.node, dra.RULE_GPU: action.gpu}
-    selector = {"driver": names.DRA_DRIVER, "pool": action.pool, "device": action.device}
-    return {
-        "metadata": {"name": action.ref.name, "labels": {names.DEVICE_FENCE_LABEL: "true"}, "annotations": notes},
-        "spec": {"deviceSelector": selector, "taint": {"key": names.TAINT, "value": "gpu", "effect": "NoSchedule"}},
-    }
 
 
 class Applier:
@@ -163,7 +155,9 @@ class Applier:
                     "POST", path, eviction | {"deleteOptions": {"preconditions": {"uid": target.uid}}}
                 )
             case actions.TaintDevice():
-                await self._send(Write("POST", target, _taint_rule(action)))
+                await self._send(Write("POST", target, writes.taint_rule(action)))
+            case actions.Report():
+                await self._report(action)
             case _:
                 [write] = supported.owning(target).writes(action, now)
                 return await self._send(write)
@@ -176,6 +170,13 @@ class Applier:
         reply = await self._kube.request(write.method, write.path, write.body, content_type=content_type, query=query)
         self._cache.mirrors[write.about.kind].wrote(reply)
         return reply
+
+    async def _report(self, action: actions.Report) -> None:
+        raw = await self._kube.request("GET", f"/api/v1/nodes/{action.node.name}")
+        now = decode.node(raw)
+        if (now.reported, now.declaration) != (action.node.reported, action.node.declaration):
+            raise ApiError(409, "the Node has changed since this plan was made")
+        await self._send(Write("PATCH", action.target, writes.report(action, json.loads(raw))))
 
     async def _save(self, action: actions.SaveState) -> None:
         """It succeeds only if the state is still as the planner saw it."""

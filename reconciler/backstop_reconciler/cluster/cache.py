@@ -36,6 +36,10 @@ DISCOVERY_SECONDS = 3
 log = structlog.get_logger()
 
 
+def _health(node: model.Node) -> object:
+    return node.record, node.fenced, node.declaration
+
+
 class Cache:
     """`changed` is told whether a change is urgent: a node's health, or one of our own Workloads."""
 
@@ -67,6 +71,7 @@ class Cache:
         self._kinds = {name: watches.mirrors for name, watches in self._watches.items()}
         self.mirrors: dict[str, Mirror[Any]] = {
             **{kind: mirror for watches in self._watches.values() for kind, mirror in watches.by_kind.items()},
+            "Node": self.nodes,
             "Pod": self.pods,
             "ConfigMap": self.state,
         }
@@ -201,7 +206,7 @@ class Cache:
         elif bool(old and old.fenced) != bool(new and new.fenced):
             self.fence_doubts.fence_changed(node.name, bool(new and new.fenced))
         self.fences_lifted += bool(old and new and old.fenced and not new.fenced)
-        self._changed(bool(old and new and (old.record, old.fenced) != (new.record, new.fenced)))
+        self._changed(bool(old and new and _health(old) != _health(new)))
 
     def _pod_changed(self, old: model.Pod | None, new: model.Pod | None) -> None:
         self._index.put_pod(old, new)

@@ -20,7 +20,7 @@ from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.recovery import survival
 
 SERVICES = "app.kubernetes.io/name=gpu-backstop,app.kubernetes.io/component in (agent,reconciler)"
-NODE_ANNOTATIONS = (names.HEALTH_ANNOTATION, names.DRILL_ANNOTATION)
+NODE_ANNOTATIONS = (names.HEALTH_ANNOTATION, names.DRILL_ANNOTATION, names.FENCE_ANNOTATION, names.REPORTED_ANNOTATION)
 WORKLOAD_ANNOTATIONS = (names.RECOVERY_ANNOTATION, names.UNFIT_ANNOTATION)
 CONDITIONS = (names.GPU_CONDITION, names.NIC_CONDITION)
 OURS = f"{KUEUE_PATH}/namespaces/{names.NAMESPACE}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from backstop_core import names
-from backstop_core.faults import HealthRecord
+from backstop_core.faults import Declaration, Fault, HealthRecord
 from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
 from backstop_reconciler.model.labels import NO_LABELS, Labels
@@ -167,6 +167,14 @@ class Placement:
 ANYWHERE = Placement()
 
 
+class NodeCondition(NamedTuple):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+    since: float = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Node:
     name: str
@@ -178,6 +186,11 @@ class Node:
     ready: bool = True
     cordoned: bool = False
     record: HealthRecord | None = None
+    """Its agent's, with the faults in `reported` added."""
+    reported: tuple[Fault, ...] = ()
+    conditions: tuple[NodeCondition, ...] = ()
+    """Those that neither the kubelet nor our agent writes."""
+    declaration: Declaration | None = None
 
     @property
     def fenced(self) -> bool:

@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from backstop_core import names
 from backstop_core._aliases import renamed_field
+from backstop_core.faults import Fault
 from backstop_core.notices import Notice, Ref
 from backstop_reconciler.model import KUEUE, Hold, Node, Pod, Queue, Workload
 from backstop_reconciler.model.routes import Pool, Route
@@ -94,6 +95,24 @@ class TaintDevice(_OnRef):
     node: str
     gpu: str
     disrupts: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """Writes the faults that we keep on a Node, and with `fence` its taint. The taint goes once no fault needs it."""
+
+    node: Node
+    faults: tuple[Fault, ...]
+    fence: str | None
+    notices: tuple[Notice, ...] = ()
+
+    @property
+    def target(self) -> Ref:
+        return self.node.ref
+
+    @property
+    def disrupts(self) -> bool:
+        return bool(self.fence)
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,6 +218,7 @@ Action = (
     | DeletePod
     | EvictPod
     | TaintDevice
+    | Report
     | Advance
     | Evict
     | Wake

@@ -6,9 +6,9 @@ from datetime import datetime
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from backstop_core import names, quantity
-from backstop_core.faults import decode_record
+from backstop_core import faults, names, quantity
 from backstop_reconciler import model
 from backstop_reconciler.model import stored, wire
 from backstop_reconciler.model.labels import share
@@ -20,6 +20,9 @@ WORKLOAD_NAME_KEYS = (
     "kueue.x-k8s.io/prebuilt-workload-name",
     "kueue.x-k8s.io/pod-group-name",
 )
+USUAL_CONDITIONS = frozenset(
+    {"Ready", "MemoryPressure", "DiskPressure", "PIDPressure", names.GPU_CONDITION, names.NIC_CONDITION}
+)
 CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
 
 
@@ -28,10 +31,14 @@ class _NodeSpec(Wire, frozen=True):
     unschedulable: bool = False
 
 
+class _NodeCondition(Condition, frozen=True):
+    message: str = ""
+
+
 class _NodeStatus(Wire, frozen=True):
     capacity: dict[str, Quantity] = {}
     allocatable: dict[str, Quantity] = {}
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[_NodeCondition, ...] = ()
 
 
 class _Node(Wire, frozen=True):
@@ -43,6 +50,11 @@ class _Node(Wire, frozen=True):
 def node(raw: bytes) -> model.Node:
     item = msgspec.json.decode(raw, type=_Node)
     meta, status = item.metadata, item.status
+    record = faults.decode_record(meta.annotations.get(names.HEALTH_ANNOTATION))
+    if reported := faults.decode_reported(meta.annotations.get(names.REPORTED_ANNOTATION)):
+        record = record or faults.HealthRecord(faults.VERSION)
+        withheld = record.withheld and not faults.fence_for(reported)
+        record = replace(record, faults=(*record.faults, *reported), withheld=withheld)
     return model.Node(
         sys.intern(meta.name),
         meta.uid,
@@ -52,7 +64,14 @@ def node(raw: bytes) -> model.Node:
         wire.taints(item.spec.taints),
         ready=wire.condition(status.conditions, "Ready") is not None,
         cordoned=item.spec.unschedulable,
-        record=decode_record(meta.annotations.get(names.HEALTH_ANNOTATION)),
+        record=record,
+        reported=reported,
+        conditions=tuple(
+            model.NodeCondition(sys.intern(c.type), c.status, sys.intern(c.reason), c.message[:200], c.since)
+            for c in status.conditions
+            if c.type not in USUAL_CONDITIONS
+        ),
+        declaration=faults.decode_declaration(meta.annotations.get(names.FENCE_ANNOTATION)),
     )
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from backstop_core.settings import Settings
-from backstop_reconciler.fleet import breaker, clocks, device_taints, grants, limits, losses, reporting
+from backstop_reconciler.fleet import breaker, clocks, device_taints, grants, limits, losses, reporting, reports
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import Plan, SaveState
 from backstop_reconciler.model.snapshot import Snapshot
@@ -70,6 +70,6 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]
         grants=grants.grants(snapshot, settings, now) if ungranted and circuit.open_from is None else {},
         needs_timer=ungranted or any(drop.has_known_cause for drop in drops),
     )
-    result = result.joined(device_taints.plan(view))
+    result = result.joined(reports.plan(view, result.grants)).joined(device_taints.plan(view))
     state = replace(snapshot.state, gaps=drops, breaker_from=circuit.open_from, breaker_closed=circuit.closed)
     return result, replace(state, first_seen=clocks.first_seen(snapshot.nodes, state, now)), lost

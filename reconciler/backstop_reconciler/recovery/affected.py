@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from backstop_core.faults import CLOCK_SLACK as CLOCK_SLACK
-from backstop_core.faults import DRILL, Fault, Holder
+from backstop_core.faults import DRILL, MONITOR, OPERATOR, WHOLE_NODE, Fault, Holder
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Pod, Workload
@@ -85,6 +85,8 @@ def _suspects(view: ClusterView, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
         for certain, pod, doubt in _on_device(view, loss, fault, pods):
             if fault.reason == DRILL:
                 yield True, pod, f"Node {node.name} is in a drill"
+            elif fault.device == WHOLE_NODE and fault.source in (MONITOR, OPERATOR):
+                yield certain, pod, f"Node {node.name} has a fault ({fault.message}){'' if certain else doubt}"
             else:
                 yield certain, pod, f"{cause} ({fault.message}){'' if certain else doubt}"
     if loss.gone:
@@ -151,7 +153,7 @@ def _on_device(view: ClusterView, loss: Loss, fault: Fault, pods: list[Pod]) -> 
         if holder and _is_holder(view, loss, fault, holder, workload, pod, slack):
             certain = holder.certain
         elif pod.bound_at > since + slack:
-            dealt_with = fault.reason == DRILL or (requeued and recovery and loss.node.name in recovery.nodes)
+            dealt_with = fault.breaks_every_job or (requeued and recovery and loss.node.name in recovery.nodes)
             if holder and not dealt_with and pod.bound_at <= since + MAX_UNSTATED_SKEW:
                 yield False, pod, _NAMESAKE.format(pod.name)
             continue
@@ -164,12 +166,22 @@ def _on_device(view: ClusterView, loss: Loss, fault: Fault, pods: list[Pod]) -> 
             if complete or not gpus or not any("/" in name for name in pod.requests.keys() - gpus.keys()):
                 continue
             certain, doubt = False, unnamed
-        elif gpus and (not complete or fault.reason == DRILL):
+        elif gpus and (not complete or fault.breaks_every_job or fault.source == MONITOR):
             certain, doubt = fault.kind == "switch", unnamed
         else:
             continue
         has_all = fault.kind == "gpu" and ":" in fault.device and gpus == loss.inventory
-        yield certain or has_all or bool(_is_troubled(view, loss, pod, fault.since)), pod, doubt
+        if fault.kind == "gpu" and fault.source == MONITOR:
+            # No monitor names the GPU, so only a job that has all of them is sure to have that one.
+            has_all = (
+                view.gpus(total(p.requests for p in pods if p.placed and view.workload_of(p) is workload))
+                == loss.inventory
+            )
+        yield (
+            certain or has_all or fault.breaks_every_job or bool(_is_troubled(view, loss, pod, fault.since)),
+            pod,
+            doubt,
+        )
 
 
 def _spans_nodes(view: ClusterView, workload: Workload) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from backstop_core import repairs
 from backstop_core.text import timestamp
 from backstop_reconciler.model import Node
 from backstop_reconciler.model.view import ClusterView
@@ -45,8 +46,7 @@ def status(view: ClusterView, namespace: str | None = None) -> dict[str, Any]:
         "nodes": [{"name": node.name, "state": state_of(node)} for node in nodes],
         "fences": [node.name for node in nodes if node.fenced],
         "faults": [
-            {"node": node.name, "since": timestamp(fault.since)}
-            | {name: getattr(fault, name) for name in ("device", "kind", "severity", "reason", "xid", "message")}
+            {"node": node.name, "since": timestamp(fault.since)} | repairs.for_vendor(fault)
             for node in nodes
             for fault in (node.record.faults if node.record else ())
         ],

@@ -27,6 +27,7 @@ RIGHTS = {
     "agent": [("", "nodes", "", "patch"), ("", "nodes/status", "", "patch"), ("", "events", "default", "create")],
     "reconciler": [
         ("", "nodes", "", "watch"),
+        ("", "nodes", "", "patch"),
         ("", "pods", "", "watch"),
         ("", "pods/status", "", "patch"),
         ("", "persistentvolumeclaims", "", "watch"),

@@ -1,0 +1,36 @@
+"""`fence`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from backstop_cli import options
+
+
+def fence(
+    node: Annotated[str, typer.Argument(metavar="NODE")],
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="What is wrong. It is recorded on the Node.")],
+    gpu: Annotated[str, typer.Option(metavar="ID", help="A UUID, index or PCI address. Only its jobs move.")] = "",
+    kubeconfig: options.Kubeconfig = None,
+    context: options.Context = None,
+) -> None:
+    """Declare a fault by hand: fence the node and move its jobs. It lasts until `clear`."""
+    import asyncio
+
+    raise typer.Exit(asyncio.run(_fence(node, reason, gpu, kubeconfig, context)))
+
+
+async def _fence(node: str, reason: str, gpu: str, kubeconfig: Path | None, context: str | None) -> int:
+    from backstop_agent.node import declaring
+    from backstop_core.kube import Kube
+
+    async with await Kube.connect(kubeconfig, context) as kube:
+        answered = await declaring.declare(kube, node, reason, gpu)
+    if not answered:
+        print(f"node/{node} has the annotation, but no agent or reconciler has acted on it. It is not fenced yet.")
+    elif not answered.fence:
+        print(f"node/{node} has the fault recorded, but no taint. Is the mode observe?")
+    else:
+        print(f"node/{node} is fenced until: gpu-backstop clear {node}")
+    return int(not answered)

@@ -1,0 +1,32 @@
+"""The bodies of our writes to Nodes and DeviceTaintRules."""
+
+from backstop_core import faults, names, stored
+from backstop_core.api import Json
+from backstop_reconciler.model import actions, dra
+
+
+def report(action: actions.Report, node: Json) -> Json:
+    """`node` has just been read, since the taints are one list that its agent and others write too."""
+    meta, taints = node["metadata"], node["spec"].get("taints", [])
+    text = stored.write(faults.Reported(faults.VERSION, action.faults)) if action.faults else None
+    patch: Json = {
+        "metadata": {"resourceVersion": meta["resourceVersion"], "annotations": {names.REPORTED_ANNOTATION: text}}
+    }
+    others = [taint for taint in taints if taint["key"] != names.TAINT]
+    own = meta.get("annotations", {}).get(names.HEALTH_ANNOTATION)
+    record = faults.decode_record(own)
+    agent_needs_it = bool(own) and (not record or record.has_unread_faults or bool(faults.fence_for(record.faults)))
+    if action.fence and others == taints:
+        patch["spec"] = {"taints": [*others, {"key": names.TAINT, "value": action.fence, "effect": "NoSchedule"}]}
+    elif faults.fence_for(action.node.reported) and not (faults.fence_for(action.faults) or agent_needs_it):
+        patch["spec"] = {"taints": others}
+    return patch
+
+
+def taint_rule(action: actions.TaintDevice) -> Json:
+    notes = {dra.RULE_NODE: action.node, dra.RULE_GPU: action.gpu}
+    selector = {"driver": names.DRA_DRIVER, "pool": action.pool, "device": action.device}
+    return {
+        "metadata": {"name": action.ref.name, "labels": {names.DEVICE_FENCE_LABEL: "true"}, "annotations": notes},
+        "spec": {"deviceSelector": selector, "taint": {"key": names.TAINT, "value": "gpu", "effect": "NoSchedule"}},
+    }
