@@ -326,3 +326,16 @@ def test_free_quota_is_kept_in_another_queue_only_where_that_harms_none_of_its_j
     cluster.admit("gang", ["n1", ""], at=NOW + 1)
     cluster.step(1)
     assert sum(w.devices for w in cluster.workloads.values() if w.hold and w.hold.earmark_for) == kept
+
+
+def test_the_quota_that_a_parked_borrower_frees_is_kept_from_its_own_queues_backlog():
+    cluster = Cluster(*queue("own", 24, cpu=0), *queue("other", 16), nodes=5)
+    cluster.job("gang", "own", ["n0"])
+    cluster.job("large", "other", ["n1", "n2", "n3", "n4"])
+    cluster.job("next", "other", 1)
+    cluster.fail("n0", "gang-0")
+    cluster.step()
+    assert cluster.stopped == ["gang", "large"]
+    cluster.evict("large")
+    cluster.step(1)
+    assert sum(w.devices for w in cluster.workloads.values() if w.hold and w.hold.queue == "other") == 16

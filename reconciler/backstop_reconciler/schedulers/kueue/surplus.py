@@ -61,7 +61,10 @@ def wanted(
             gets_quota = route.keeps_its_usage if route.has_room else route.gets_quota
             book.charge(queue, route.verdict.usage if gets_quota else route.keeps)
     free = Counter({place: min(amount, book.unused(*place)) for place, amount in most.items()})
-    return hold_places.place_surplus(view, book, +free, homes, SURPLUS)
+    parked = [w for w in view.unusual if w.parked and w.recovery and w.recovery.parked_for in jobs]
+    parked += [view.workloads[uid] for uid in survey.parked]
+    emptied = {queue.name for queue in map(view.queue_of, parked) if queue}
+    return hold_places.place_surplus(view, book, +free, homes, SURPLUS, emptied)
 
 
 def _claims(

@@ -69,17 +69,24 @@ def place(
 
 
 def place_surplus(
-    view: View, ledger: Ledger, amounts: Mapping[Place, int], homes: Collection[Account], earmark_for: str
+    view: View,
+    ledger: Ledger,
+    amounts: Mapping[Place, int],
+    homes: Collection[Account],
+    earmark_for: str,
+    emptied: Collection[str] = (),
 ) -> Counter[Place]:
     """Places free quota, given by the root of its tree. The ledger has all that will be admitted, holds too.
 
     `homes` are the accounts of the recovering jobs. GPUs stand behind this quota, so another queue gives only what it
-    does not want, and nothing if a new job of its own could then preempt a running one.
+    does not want, and nothing if a new job of its own could then preempt a running one. The queues named in `emptied`
+    lose a borrower to the recovery. They also give what they want, since their waiting jobs did not have it before.
     """
 
     def may_carry(account: Account, tier: Tier, root: Account) -> bool:
         exposed = any(q.spec.policy.within_queue != "Never" and any(ledger.members(q)) for q in account.queues())
-        return account.root is root and (account in homes or (tier == Tier.IDLE and not exposed))
+        gives = tier == Tier.IDLE or (account.name in emptied and not account.is_cohort)
+        return account.root is root and (account in homes or (gives and not exposed))
 
     placer = _Placer(view, ledger, (), (), earmark_for)
     for (root, what), amount in amounts.items():
