@@ -83,7 +83,7 @@ def start(record: HealthRecord | None, fenced: bool, boot_id: str, now: float) -
         unexplained = Fault(WHOLE_NODE, "gpu", "degraded", "UnexplainedFence", message, round(now, 3), drain=True)
         record = HealthRecord(faults.VERSION, boot_id, faults=(unexplained,) if fenced else ())
     if record.boot_id != boot_id:
-        kept = tuple(replace(fault, repair="seen") for fault in record.faults if fault.clears != "quiet")
+        kept = tuple(replace(fault, repair="seen", ends_at=0) for fault in record.faults if fault.clears != "quiet")
         inventory = replace(record.inventory, ports=tuple(replace(p, unseen=True) for p in record.inventory.ports))
         record = replace(record, boot_id=boot_id, cursor=-1, faults=kept, contained=(), inventory=inventory)
     unknown = sorted(set(stored.not_understood(record)))
@@ -237,7 +237,7 @@ def _described(fault: Fault, inventory: Inventory) -> Fault:
     fault = fault if fault.needs else replace(fault, needs=repairs.needed(fault))
     if fault.kind != "nic" and inventory.driver and not fault.driver:
         fault = replace(fault, driver=inventory.driver)
-    gpu = next((gpu for gpu in inventory.gpus if gpu.device == fault.device), None)
+    gpu = next((gpu for gpu in (*inventory.gpus, *inventory.former) if gpu.device == fault.device), None)
     if not gpu or fault.index is not None or fault.uuid not in ("", gpu.uuid):
         return fault
     return replace(fault, uuid=gpu.uuid, index=gpu.index, serial=gpu.serial, model=gpu.model)
@@ -261,7 +261,7 @@ def _raise(health: Health, new: Fault, now: float) -> Health:
         # It is failing now, whatever looked like a repair before.
         for name, fault in current.items():
             if fault.device == new.device and (fault.repair == "seen" or new.repair == "awaited"):
-                current[name] = replace(fault, repair=new.repair)
+                current[name] = replace(fault, repair=new.repair, ends_at=0)
     kept = _without_bystanders(current.values())
     if cut := len(kept) > MAX_FAULTS:
         kept.remove(least := _least(kept))
@@ -353,12 +353,15 @@ def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health
                 fault = replace(fault, repair="seen") if fault.wants_fence else fault
                 # The clock may have been set back.
                 well_since[name] = min(well_since.get(name, now), now)
-                if now - well_since[name] >= clear_after(health.record, fault, settings):
+                ends_at = well_since[name] + clear_after(health.record, fault, settings)
+                fault = replace(fault, ends_at=round(ends_at)) if fault.wants_fence else fault
+                if now >= ends_at:
                     ended |= {fault.device} if fault.fences else set()
                     del well_since[name]
                     continue
             else:
                 well_since.pop(name, None)
+                fault = replace(fault, ends_at=0)
         kept.append(fault)
     return dataclasses.replace(health, record=_settle(health.record, kept, ended, settings, now), well_since=well_since)
 

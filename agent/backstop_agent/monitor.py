@@ -208,7 +208,7 @@ class Monitor:
                 inventory = replace(inventory, gpus=poll.gpus)
                 well = not any(fault.wants_fence for fault in (*record.faults, *(f.fault for f in poll.findings)))
                 if well and poll.answered and not poll.blind:
-                    inventory = replace(inventory, resources=self._capacity() or inventory.resources)
+                    inventory = replace(inventory, resources=self._capacity() or inventory.resources, former=())
             detection = self.settings.detection
             self._update(health.on_poll(self.health.with_record(inventory=inventory), poll, time.time(), detection))
             await wait_for_event(self._poll_now[source.name], max(detection.poll_interval, poll.rest))

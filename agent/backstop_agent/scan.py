@@ -1,30 +1,28 @@
 """One look at a machine or a saved log, with the agent's own checks and no cluster."""
 
 import dataclasses
-import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from msgspec.structs import replace
 
-from backstop_agent import health, kernel_log
-from backstop_agent.checks import log_formats, nics
+from backstop_agent import health, saved_log
+from backstop_agent.checks import nics
 from backstop_agent.health import Health
-from backstop_agent.nvidia import gpus, xids
+from backstop_agent.nvidia import gpus
 from backstop_agent.nvidia.nvml import Prober
-from backstop_agent.readings import Poll, pci_device
+from backstop_agent.readings import Poll
+from backstop_agent.saved_log import Log, Place
 from backstop_agent.sources import kmsg, sysfs
 from backstop_core.errors import BackstopError
-from backstop_core.faults import RANK, Fault
+from backstop_core.faults import Fault
 from backstop_core.settings import Detection
-from backstop_core.text import counted
+from backstop_core.text import counted, listed
 
 LONG_AGO = float("-inf")
-AMD = "amdgpu"
-_AMD_GPU = re.compile(rf"{AMD} ([0-9a-f:.]{{12}}): (.*)")
-_TROUBLE = re.compile("error|fail|timeout|reset|fault|hang", re.IGNORECASE)
+Status = Literal["healthy", "degraded", "failed", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -36,68 +34,80 @@ class Source:
 
 @dataclass(frozen=True)
 class Scan:
-    status: Literal["healthy", "degraded", "failed", "unknown"]
+    status: Status
     faults: list[Fault]
     sources: list[Source]
     unwatched: tuple[str, ...] = ()
+    places: list[Place] = field(default_factory=list)
+    """Of each fault."""
+    passed_over: tuple[int, ...] = ()
+    """The numbers of the first lines that look like faults and were not understood."""
 
 
 async def scan(log: Path | None, sysfs_root: Path | None, settings: Detection) -> Scan:
     """Looks at the named inputs only, or with none at this machine."""
     # One look cannot confirm anything, so every sign counts at once.
     settings = settings.model_copy(update={"confirm_polls": 1})
-    state, sources = health.start(None, False, "", time.time()), []
-    live = not (log or sysfs_root)
+    state, read, sources = health.start(None, False, "", time.time()), Log(settings), []
+    live, root = not (log or sysfs_root), sysfs_root or Path("/sys")
     if sysfs_root and not sysfs_root.is_dir():
         raise BackstopError(f"{sysfs_root}: not a folder; it stands for /sys")
     booted_at = time.time() - sysfs.boot(Path("/proc"))[1] if live and Path("/proc/uptime").exists() else LONG_AGO
     if log or live:
-        path = log or Path("/dev/kmsg")
-        try:
-            state, source = _read_log(state, path, settings)
-            sources.append(source)
-        except OSError as error:
-            if log:
-                raise BackstopError(f"{log}: {error.strerror}") from error
-            sources.append(Source("kernel log", False, f"{path}: {error.strerror}"))
-    root = sysfs_root or Path("/sys")
+        sources.append(_read_log(read, log or Path("/dev/kmsg")))
+        if log and not sources[0].read:
+            raise BackstopError(sources[0].detail)
+    run = read.runs.pop("", None) if live else None
     if live:
-        prober = Prober(())
-        probe = await prober.probe(settings.probe_timeout, slow_start=settings.start_timeout)
-        await prober.stop()
-        known = gpus.Known((), settings.expected_gpus, state.record.contained, sysfs.gpu_drivers(root))
-        poll, found, _ = gpus.judge(probe, known, gpus.Memory(booted_at), time.time(), settings)
-        inventory = replace(
-            state.record.inventory, gpus=found or state.record.inventory.gpus, driver=probe.driver or ""
-        )
-        state = _polled(state.with_record(inventory=inventory), poll, settings)
-        sources.append(Source("NVML", not poll.blind, poll.blind or counted(len(probe.gpus), "GPU")))
+        state, source = await _probe(run.state if run else state, root, booted_at, settings)
+        sources.append(source)
+    unwatched = tuple(read.amd_gpus)
     if sysfs_root or live:
-        state = _not_watching(state, "PCI bus", sysfs.other_gpus(root) + sysfs.other_nics(root))
-        ports = sysfs.ports(root, ())
-        poll, up, _ = nics.judge(ports, nics.Known(booted_at=booted_at), {}, time.time(), settings)
-        state = _polled(state, poll, settings)
-        seen = f"{len(up)} of {counted(len(ports or ()), 'port')} up"
-        if ports and not up and not settings.expected_ports:
-            seen += "; a port that was never seen up counts only if detection.expectedPorts names it"
-        sources.append(Source("network ports", not poll.blind, f"{root}: {poll.blind or seen}"))
-    faults = [f for f in state.faults if not (f.repair == "seen" and _ends_at_once(f))]
-    unwatched = tuple(dict.fromkeys(device for found in state.unwatched.values() for device in found))
-    faults.sort(key=lambda fault: (-RANK[fault.severity], fault.device))
-    if faults and faults[0].severity != "info":
-        return Scan(faults[0].severity, faults, sources, unwatched)
+        state, source = _read_ports(state, root, booted_at, settings)
+        sources.append(source)
+        unwatched += sysfs.other_gpus(root) + sysfs.other_nics(root) + state.unwatched["sysfs"]
+    places = run.places if run else {}
+    found = [(f, places.get(health.key(f), Place())) for f in state.faults if not saved_log.is_over(f)]
+    found = sorted((*found, *read.found()), key=lambda f: (f[1].earlier_boot, -f[0].rank, f[1].host, f[0].device))
     sees = not state.blind["nvml"] if live else any(source.read for source in sources)
-    return Scan("healthy" if sees and not state.blind.get(AMD) else "unknown", faults, sources, unwatched)
+    return Scan(
+        _status(found, sees, doubts=bool(read.passed_over) or any(read.amd_gpus.values())),
+        [fault for fault, _ in found],
+        sources,
+        tuple(dict.fromkeys(unwatched)),
+        [place for _, place in found],
+        tuple(read.passed_over_at),
+    )
 
 
-def _ends_at_once(fault: Fault) -> bool:
-    """Whether the driver's own word that it is over is enough."""
-    return fault.reason in xids.ACTION_REASONS or (fault.kind == "nic" and fault.wants_fence)
+def _status(found: list[tuple[Fault, Place]], sees: bool, doubts: bool) -> Status:
+    present = {fault.severity for fault, place in found if not place.earlier_boot}
+    if "failed" in present:
+        return "failed"
+    # A log cannot show whether a reboot has mended a fault.
+    if doubts or any(place.earlier_boot and fault.wants_fence for fault, place in found):
+        return "unknown"
+    return "degraded" if "degraded" in present else "healthy" if sees else "unknown"
 
 
-def _not_watching(state: Health, where: str, devices: tuple[str, ...]) -> Health:
-    known = dict.fromkeys((*state.unwatched.get(where, ()), *devices))
-    return dataclasses.replace(state, unwatched={**state.unwatched, where: tuple(known)[: health.MAX_FAULTS]})
+async def _probe(state: Health, root: Path, booted_at: float, settings: Detection) -> tuple[Health, Source]:
+    prober, inventory = Prober(()), state.record.inventory
+    probe = await prober.probe(settings.probe_timeout, slow_start=settings.start_timeout)
+    await prober.stop()
+    known = gpus.Known((), settings.expected_gpus, state.record.contained, sysfs.gpu_drivers(root))
+    poll, found, _ = gpus.judge(probe, known, gpus.Memory(booted_at), time.time(), settings)
+    inventory = replace(inventory, gpus=found or inventory.gpus, driver=probe.driver or inventory.driver)
+    source = Source("NVML", not poll.blind, poll.blind or counted(len(probe.gpus), "GPU"))
+    return _polled(state.with_record(inventory=inventory), poll, settings), source
+
+
+def _read_ports(state: Health, root: Path, booted_at: float, settings: Detection) -> tuple[Health, Source]:
+    ports = sysfs.ports(root, ())
+    poll, up, _ = nics.judge(ports, nics.Known(booted_at=booted_at), {}, time.time(), settings)
+    seen = f"{len(up)} of {counted(len(ports or ()), 'port')} up"
+    if ports and not up and not settings.expected_ports:
+        seen += "; a port that was never seen up counts only if detection.expectedPorts names it"
+    return _polled(state, poll, settings), Source("network ports", not poll.blind, f"{root}: {poll.blind or seen}")
 
 
 def _polled(state: Health, poll: Poll, settings: Detection) -> Health:
@@ -111,22 +121,16 @@ def _polled(state: Health, poll: Poll, settings: Detection) -> Health:
     return health.on_poll(state, Poll(poll.source, findings, blind=poll.blind, unwatched=poll.unwatched), 0, settings)
 
 
-def _read_log(state: Health, path: Path, settings: Detection) -> tuple[Health, Source]:
-    unfinished, previous, passed_over = None, None, 0
-    for line in kmsg.saved_lines(path):
-        message = log_formats.message(line)
-        if "NVRM: Xid" in line and not message.startswith("NVRM: "):
-            if log_formats.is_journal_field(line):
-                raise BackstopError(f"{path}: this form of the journal cannot be read; give journalctl -k -o short")
-            passed_over += 1
-        if amd := _AMD_GPU.match(message):
-            state = _not_watching(state, AMD, (f"{pci_device(amd[1])} (AMD)",))
-            state = state.with_blindness(AMD, "it logged trouble") if _TROUBLE.search(amd[2]) else state
-        if message != previous:
-            item, unfinished = kernel_log.read(message, unfinished, settings)
-            state = health.on_log(state, item, 0, settings) if item else state
-        previous = message
-    if previous is None:
-        return state, Source("kernel log", False, f"{path}: it is empty")
-    others = f"; passed over {counted(passed_over, 'Xid line')} not known to be the kernel's" if passed_over else ""
-    return state, Source("kernel log", True, f"{path}{others}")
+def _read_log(log: Log, path: Path) -> Source:
+    try:
+        for first, lines in kmsg.saved_batches(path):
+            log.take(first, lines)
+    except OSError as error:
+        return Source("kernel log", False, f"{path}: {error.strerror}")
+    numbers = listed(map(str, log.passed_over_at), saved_log.MAX_LISTED)
+    doubts = f"; passed over {counted(log.passed_over, 'line')} that may be a fault, at line {numbers}" * bool(numbers)
+    if not log.has_kernel_line:
+        cause = f"no line of the kernel's among its {counted(log.lines, 'line')}" if log.lines else "it is empty"
+        return Source("kernel log", False, f"{path}: {cause}{doubts}. Give what dmesg or journalctl -k -o short prints")
+    seen = f"{counted(log.lines, 'line')}, and understood {log.understood} about boots, GPUs, NICs or PCIe"
+    return Source("kernel log", True, f"{path}: {seen}{doubts}")

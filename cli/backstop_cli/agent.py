@@ -11,28 +11,29 @@ from backstop_core.errors import BackstopError
 
 
 def agent(
-    node: Annotated[str, typer.Option(envvar="NODE_NAME", help="This node's name.")] = "",
+    node: Annotated[str, typer.Option(metavar="NAME", envvar="NODE_NAME", help="This node's name.")] = "",
     config: options.Config = None,
     last_good: options.LastGood = None,
     reconciler: Annotated[
         list[str] | None, typer.Option(metavar="HOST:PORT", help="Repeatable. Without it, soft signs need no grant.")
     ] = None,
-    ca_file: Annotated[Path, typer.Option(help="The authority of the reconciler's certificate.")] = Path(
-        "/etc/gpu-backstop/published/ca.crt"
-    ),
-    token_file: Annotated[Path, typer.Option(help="A token for the audience gpu-backstop.")] = Path(
+    ca_file: Annotated[
+        Path, typer.Option(metavar="FILE", help="The authority of the reconciler's certificate.")
+    ] = Path("/etc/gpu-backstop/published/ca.crt"),
+    token_file: Annotated[Path, typer.Option(metavar="FILE", help="A token for the audience gpu-backstop.")] = Path(
         "/var/run/secrets/gpu-backstop/token"
     ),
     metrics: options.Metrics = None,
     kubeconfig: options.Kubeconfig = None,
-    kmsg: Annotated[Path, typer.Option(help="The kernel log.")] = Path("/dev/kmsg"),
-    sysfs: Annotated[Path, typer.Option(help="The host's sysfs.")] = Path("/sys"),
-    proc: Annotated[Path, typer.Option(help="Where the boot id and uptime are read.")] = Path("/proc"),
-    pod_resources: Annotated[Path, typer.Option(help="The kubelet's socket.")] = Path(
+    kmsg: Annotated[Path, typer.Option(metavar="FILE", help="The kernel log.")] = Path("/dev/kmsg"),
+    sysfs: Annotated[Path, typer.Option(metavar="DIR", help="The host's sysfs.")] = Path("/sys"),
+    proc: Annotated[Path, typer.Option(metavar="DIR", help="Where the boot id and uptime are read.")] = Path("/proc"),
+    pod_resources: Annotated[Path, typer.Option(metavar="SOCKET", help="The kubelet's socket.")] = Path(
         "/var/lib/kubelet/pod-resources/kubelet.sock"
     ),
     driver_root: Annotated[
-        list[Path] | None, typer.Option(help="A tree in which to look for the NVML library first. Repeatable.")
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="A tree in which to look for the NVML library first. Repeatable."),
     ] = None,
 ) -> None:
     """Run the node agent."""

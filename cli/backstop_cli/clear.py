@@ -1,18 +1,11 @@
 """`clear`."""
 
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from backstop_cli import options
 
 
-def clear(
-    node: Annotated[str, typer.Argument(metavar="NODE")],
-    kubeconfig: options.Kubeconfig = None,
-    context: options.Context = None,
-) -> None:
+def clear(node: options.Node, kubeconfig: options.Kubeconfig = None, context: options.Context = None) -> None:
     """Declare a node repaired: forget its faults and inventory, and lift our taint."""
     import asyncio
 

@@ -16,7 +16,10 @@ def settings_of(collector: Collector, config: Path | None) -> Settings:
     return settings_file.load(config) if config else collector.settings or Settings()
 
 
-async def look(kube: Kube, config: Path | None, pods: bool = True) -> tuple[Subject, View]:
-    collector = await Reader(kube).read(pods)
+async def look(kube: Kube, config: Path | None, pods: bool = True, namespace: str = "") -> tuple[Subject, View]:
+    """With a `namespace` it does with what may be read there."""
+    reader = Reader(kube, namespace=namespace)
+    collector = await reader.read(pods)
+    await reader.check_leader(time.time())
     subject = collector.subject(live=True)
     return subject, View(subject.snapshot, settings_of(collector, config), time.time())

@@ -15,12 +15,9 @@ app = typer.Typer(help="Work with settings.", no_args_is_help=True)
 
 @app.command()
 def check(
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="Settings, bare or in a ConfigMap manifest; - is stdin.")
-    ],
-    output: options.Output = options.Format.TEXT,
+    file: Annotated[Path, typer.Argument(metavar="FILE", hidden=True)], output: options.Output = options.Format.TEXT
 ) -> None:
-    """Validate settings, and print those that would be in force."""
+    """Validate settings, and print those that would be in force. FILE may be a ConfigMap manifest; - is stdin."""
     import yaml
 
     from backstop_core import documents, settings_file

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import re
 import shlex
 import time
 from collections import Counter
@@ -46,11 +47,16 @@ def doctor(
 
     # A large dump is millions of objects with no cycle among them.
     gc.disable()
-    collector = from_files.collect(files) if files else asyncio.run(_live(kubeconfig, context, volcano_namespace))
+    if files:
+        collector = from_files.collect(files, namespace or "default")
+    else:
+        collector = asyncio.run(_live(kubeconfig, context, volcano_namespace, namespace or ""))
     collector.scheduler_namespace = volcano_namespace
     subject = collector.subject(live=not files)
-    if files and not (subject.snapshot.queues or subject.snapshot.volcano):
-        raise BackstopError(f"{listed(map(str, files))}: no queue of Kueue or Volcano, so there is nothing to judge")
+    snapshot = subject.snapshot
+    if files and not (snapshot.queues or snapshot.volcano or (subject.unqueued and snapshot.nodes)):
+        nothing = f"{listed(map(str, files))}: no queue of Kueue or Volcano, so there is nothing to judge"
+        raise BackstopError(next((note.message for note in subject.notes if note.code == "file-unreadable"), nothing))
     settings = cluster.settings_of(collector, config)
     if volcano_version:
         stated = settings_file.parse(json.dumps({"volcano": {"version": volcano_version}}), "--volcano-version")
@@ -66,13 +72,14 @@ def doctor(
     raise typer.Exit(any(finding.severity != "info" for finding in report.findings))
 
 
-async def _live(kubeconfig: Path | None, context: str | None, volcano_namespace: str) -> "Collector":
+async def _live(kubeconfig: Path | None, context: str | None, volcano_namespace: str, namespace: str) -> "Collector":
     from backstop_core.kube import Kube
     from backstop_reconciler.cluster.inputs.live import Reader
 
     async with await Kube.connect(kubeconfig, context) as kube:
-        reader = Reader(kube, volcano_namespace) if volcano_namespace else Reader(kube)
+        reader = Reader(kube, volcano_namespace or "volcano-system", namespace)
         await reader.read()
+        await reader.read_limits()
         reader.require_scheduler()
         await reader.check_leader(time.time())
         await reader.check_rights()
@@ -80,7 +87,8 @@ async def _live(kubeconfig: Path | None, context: str | None, volcano_namespace:
 
 
 def _within(report: "Report", namespace: str) -> "Report":
-    findings = (f for f in report.findings if f.object.count("/") != 2 or f.object.split("/")[1] == namespace)
+    spaces = ((finding, re.fullmatch(r"\w+/([^/]+)/[^/]+", finding.object)) for finding in report.findings)
+    findings = (finding for finding, space in spaces if not space or space[1] == namespace)
     pending = (entry for entry in report.pending if entry.workload.startswith(f"{namespace}/"))
     return dataclasses.replace(report, findings=tuple(findings), pending=tuple(pending))
 
@@ -89,7 +97,8 @@ def _show(report: "Report") -> None:
     page = printing.Page()
     tally = Counter(finding.severity for finding in report.findings)
     summary = [counted(tally[kind], kind) for kind in ("error", "warning") if tally[kind]]
-    page.title(f"Found {' and '.join(summary)}" if summary else "No problem found")
+    notes = f"No error or warning in what was checked, but see {counted(tally['info'], 'note')}"
+    page.title(f"Found {' and '.join(summary)}" if summary else notes if tally["info"] else "No problem found")
     for _, group in itertools.groupby(report.findings, key=lambda finding: finding.code):
         findings = list(group)
         for finding in findings[: printing.SHOWN]:

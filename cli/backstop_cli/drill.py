@@ -11,7 +11,7 @@ from backstop_core.text import duration, timestamp
 
 
 def drill(
-    node: Annotated[str, typer.Argument(metavar="NODE")],
+    node: options.Node,
     confirm: Annotated[bool, typer.Option("--confirm", help="Do it: jobs are really requeued and preempted.")] = False,
     length: Annotated[
         str, typer.Option("--for", metavar="DURATION", help="It then ends by itself. At most 1h.")

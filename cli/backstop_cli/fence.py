@@ -9,7 +9,7 @@ from backstop_cli import options
 
 
 def fence(
-    node: Annotated[str, typer.Argument(metavar="NODE")],
+    node: options.Node,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="What is wrong. It is recorded on the Node.")],
     gpu: Annotated[str, typer.Option(metavar="ID", help="A UUID, index or PCI address. Only its jobs move.")] = "",
     kubeconfig: options.Kubeconfig = None,

@@ -14,7 +14,7 @@ class Format(StrEnum):
     JSON = "json"
 
 
-Output = Annotated[Format, typer.Option("--output", "-o", help="Output format.")]
+Output = Annotated[Format, typer.Option("--output", "-o", metavar="text|json", help="Output format.")]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="Settings, bare or in a ConfigMap manifest.")]
 Kubeconfig = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Default: as kubectl, then the pod's service account.")
@@ -23,7 +23,17 @@ Context = Annotated[str | None, typer.Option(metavar="NAME", help="The kubeconfi
 ClusterConfig = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Settings to judge by. Default: our ConfigMap's.")
 ]
-Filter = Annotated[str | None, typer.Option("--namespace", "-n", help="Only this namespace's Workloads. Default: all.")]
+Filter = Annotated[
+    str | None,
+    typer.Option(
+        "--namespace",
+        "-n",
+        metavar="NAME",
+        help="Only this namespace's jobs, and that of manifests which name none. Default: all.",
+    ),
+]
+# Arguments are hidden from the list in the help, which would show their Python types. The usage line names them.
+Node = Annotated[str, typer.Argument(metavar="NODE", hidden=True)]
 VOLCANO_CONFIGMAP = "volcano-scheduler-configmap"
 VolcanoNamespace = Annotated[
     str, typer.Option(metavar="NAME", help="Where Volcano's scheduler and its ConfigMap are. Default: volcano-system.")

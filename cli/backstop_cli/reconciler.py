@@ -16,7 +16,9 @@ def reconciler(
     tls_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Your own tls.crt, tls.key and ca.crt. Default: it makes them.")
     ] = None,
-    identity: Annotated[str, typer.Option(envvar="POD_NAME", help="Its name in the Lease. No two may share one.")] = "",
+    identity: Annotated[
+        str, typer.Option(metavar="NAME", envvar="POD_NAME", help="Its name in the Lease. No two may share one.")
+    ] = "",
     volcano_configmap: options.VolcanoConfigMap = options.VOLCANO_CONFIGMAP,
     kubeconfig: options.Kubeconfig = None,
     volcano_namespace: options.VolcanoNamespace = "",

@@ -14,7 +14,7 @@ MAX_NODES = 64
 app = typer.Typer(help="Real Kubernetes and Kueue on this machine, with simulated GPUs.", no_args_is_help=True)
 Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The sandbox's folder: kubeconfig and logs.")]
 Dra = Annotated[bool, typer.Option("--dra", help="Offer the GPUs through DRA, in place of the device plugin.")]
-NodeName = Annotated[str, typer.Argument(metavar="NODE")]
+NodeName = options.Node
 
 
 def require_extra() -> None:
@@ -25,7 +25,7 @@ def require_extra() -> None:
 @app.command()
 def up(
     folder: Folder,
-    nodes: Annotated[int, typer.Option(min=1, max=MAX_NODES, help="Nodes of 8 GPUs.")] = 4,
+    nodes: Annotated[int, typer.Option(metavar="COUNT", min=1, max=MAX_NODES, help="Nodes of 8 GPUs.")] = 4,
     config: options.Config = None,
     kueue: Annotated[Path | None, typer.Option(metavar="FILE", help="Another Kueue binary.")] = None,
     kueue_crds: Annotated[
@@ -58,9 +58,9 @@ def up(
 def fail(
     folder: Folder,
     node: NodeName,
-    gpu: Annotated[int, typer.Option(min=0, help="The GPU's index.")] = 0,
-    xid: Annotated[int, typer.Option(min=0, max=999_999, help="The Xid that it logs.")] = 79,
-    nic: Annotated[int | None, typer.Option(min=0, help="Take this NIC's port down instead.")] = None,
+    gpu: Annotated[int, typer.Option(metavar="INDEX", min=0, help="The GPU's index.")] = 0,
+    xid: Annotated[int, typer.Option(metavar="NUMBER", min=0, max=999_999, help="The Xid that it logs.")] = 79,
+    nic: Annotated[int | None, typer.Option(metavar="INDEX", min=0, help="Take this NIC's port down instead.")] = None,
 ) -> None:
     """Break simulated hardware. The node stays Ready and its pods hang."""
     from backstop_sandbox import remote

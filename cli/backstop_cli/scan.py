@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def scan(
     kmsg: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Raw kmsg, dmesg, syslog or journal text; - is stdin.")
+        list[Path] | None, typer.Option(metavar="FILE", help="A saved kernel log, in any usual form; - is stdin.")
     ] = None,
     sysfs: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder that stands for /sys.")] = None,
     config: options.Config = None,
@@ -31,11 +31,14 @@ def scan(
     log = options.stdin_for_dash(kmsg[0]) if kmsg else None
     result = asyncio.run(scanner.scan(log, sysfs, settings_file.load(config).detection))
     if output == options.Format.JSON:
-        faults = [repairs.for_vendor(fault) for fault in result.faults]
+        faults = [
+            repairs.for_vendor(fault)
+            | {"host": place.host, "time": place.time, "lineNumber": place.line, "earlierBoot": place.earlier_boot}
+            for fault, place in zip(result.faults, result.places, strict=True)
+        ]
         sources = [vars(source) for source in result.sources]
-        printing.as_json(
-            {"status": result.status, "faults": faults, "sources": sources, "notWatched": result.unwatched}
-        )
+        left_out = {"notWatched": result.unwatched, "passedOver": result.passed_over}
+        printing.as_json({"status": result.status, "faults": faults, "sources": sources, **left_out})
     else:
         _show(result)
     raise typer.Exit(result.status == "failed")
@@ -44,8 +47,12 @@ def scan(
 def _show(result: "Scan") -> None:
     page = printing.Page()
     page.line("Status: ", (result.status, result.status))
-    for fault in result.faults:
+    for fault, place in zip(result.faults, result.places, strict=True):
         page.line("  ", (f"{fault.severity:9}", fault.severity), f"{fault.kind:7}{fault.device:12}  {fault.message}")
+        facts = (place.host, place.time, place.line and f"line {place.line}", fault.uuid)
+        more = (fault.serial and f"serial {fault.serial}", place.earlier_boot and "the machine has rebooted since")
+        if told := [str(fact) for fact in (*facts, *more) if fact]:
+            page.line((f"{'':18}{', '.join(told)}", "info"))
     for device in result.unwatched:
         page.line((f"Not watched: {device}", "info"))
     for source in result.sources:

@@ -1,13 +1,14 @@
 """`status`."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from backstop_cli import options, printing
-from backstop_core.text import counted
+from backstop_core.text import counted, listed
 
 
 def status(
@@ -17,12 +18,13 @@ def status(
     context: options.Context = None,
     output: options.Output = options.Format.TEXT,
 ) -> None:
-    """Show faults, fences, holds, recoveries and the breaker. Exit 1 if a node has failed or the breaker is open."""
+    """Show faults, fences, holds, recoveries and the breaker. Exit 1 on a failed node, an open breaker or no leader."""
     import asyncio
 
     found = asyncio.run(_read(namespace, config, kubeconfig, context))
     (printing.as_json if output == options.Format.JSON else show)(found)
-    raise typer.Exit(found["breaker"]["open"] or any(node["state"] in ("fenced", "failed") for node in found["nodes"]))
+    failed = any(node["state"] in ("fenced", "failed") for node in found["nodes"])
+    raise typer.Exit(failed or found["breaker"]["open"] or found["leader"] == "")
 
 
 async def _read(namespace: str | None, config: Path | None, kubeconfig: Path | None, context: str | None) -> Any:
@@ -31,18 +33,41 @@ async def _read(namespace: str | None, config: Path | None, kubeconfig: Path | N
     from backstop_reconciler.status import overview as report
 
     async with await Kube.connect(kubeconfig, context) as kube:
-        _, view = await cluster.look(kube, config, pods=False)
-    return report.status(view, namespace)
+        subject, view = await cluster.look(kube, config, pods=False, namespace=namespace or "")
+    return report.status(view, namespace, subject)
+
+
+def _in_words(fault: dict[str, Any]) -> str:
+    left = fault.get("returnsIn")
+    return str(fault["message"]) if left is None else f"Repaired; returns in {left} s. It was: {fault['message']}"
+
+
+def _holds(holds: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
+    """One row for all that a queue holds for one purpose."""
+    amounts = Counter[tuple[str, str, str, str]]()
+    for hold in holds:
+        why = "kept for a recovery" if hold["earmark"] else f"lost on {listed(hold.get('nodes') or ['no node now'])}"
+        amounts[hold["queue"], hold["resource"], hold["flavor"], why] += hold["amount"]
+    return ((queue, f"{amount} {resource}", flavor, why) for (queue, resource, flavor, why), amount in amounts.items())
 
 
 def show(found: dict[str, Any]) -> None:
     from backstop_reconciler.status.overview import STATES, fleet_map
 
     page, tally = printing.Page(), Counter(node["state"] for node in found["nodes"])
-    page.line(f"Mode: {found['mode']}. Breaker: ", ("OPEN", "OPEN") if found["breaker"]["open"] else "closed", ".")
+    unread, leader = found.get("notRead", ()), found.get("leader")
+    known = not any(path.endswith("/configmaps") for path in unread)
+    breaker = ("OPEN", "OPEN") if found["breaker"]["open"] else "closed" if known else "unknown"
+    leads = ("NONE, so no job is recovered", "OPEN") if leader == "" else leader or "unknown"
+    page.line(f"Mode: {found['mode'] if known else 'unknown'}. Breaker: ", breaker, ". Leader: ", leads, ".")
+    if unread:
+        page.line((f"You may not read all of: {', '.join(unread)}", "warning"))
     each, rows = fleet_map(found["nodes"])
     legend = ", ".join(f"{tally[state]} {state} ({mark})" for state, mark in STATES.items() if tally[state])
-    page.title(counted(len(found["nodes"]), "GPU node") + (f": {legend}" if legend else ""))
+    if "/api/v1/nodes" not in unread:
+        page.title(counted(len(found["nodes"]), "GPU node") + (f": {legend}" if legend else ""))
+    if ignored := found.get("ignored"):
+        page.line((f"  Ignored by label, and so never fenced: {listed(ignored)}", "warning"))
     if each > 1:
         page.line(f"  Each cell shows the worst of {each} nodes.")
     width = max((len(name) for name, _ in rows), default=0)
@@ -51,20 +76,7 @@ def show(found: dict[str, Any]) -> None:
             f"  {name:{width}}  ", *((STATES[cell] + " " * (at % 10 == 9), cell) for at, cell in enumerate(cells))
         )
     faults = sorted(found["faults"], key=lambda fault: fault["severity"] != "failed")
-    page.table("Faults", ([f[key] for key in ("severity", "node", "device", "since", "message")] for f in faults))
-    page.table(
-        "Holds",
-        (
-            (
-                h["queue"],
-                f"{h['amount']} {h['resource']}",
-                h["flavor"],
-                "kept for a recovery" if h["earmark"] else "lost",
-            )
-            for h in found["holds"]
-        ),
-    )
-    page.table(
-        "Recoveries", ((r["workload"], r["outcome"] or r["phase"], r["since"], r["cause"]) for r in found["recoveries"])
-    )
+    page.table("Faults", ((f["severity"], f["node"], f["device"], f["since"], _in_words(f)) for f in faults))
+    page.table("Holds", _holds(found["holds"]))
+    page.table("Recoveries", ((r["workload"], r["state"], r["since"], r["cause"]) for r in found["recoveries"]))
     page.table("Turned back by the node-fit check", (entry.values() for entry in found["turnedBack"]))

@@ -1,6 +1,5 @@
 """Reads the YAML or JSON that people write, with errors that name the place."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -19,14 +18,7 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def sniff_encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # With no byte order mark, UTF-16 shows as a zero beside every ASCII character.
-    even, odd = start[0:64:2], start[1:64:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if len(zeros) > 1 and not any(zeros) and all(letters):
-            return encoding
-    return "utf-8-sig"
+    return json.detect_encoding(start)
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:

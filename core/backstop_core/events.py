@@ -84,7 +84,7 @@ async def about(kube: Kube, ref: Ref) -> list[dict[str, str]]:
     """Anyone's Events on an object, the oldest first; none if we may not read them."""
     try:
         found = await kube.get(
-            f"/api/v1/namespaces/{ref.namespace}/events", fieldSelector=f"involvedObject.uid={ref.uid}"
+            f"/api/v1/namespaces/{ref.namespace or 'default'}/events", fieldSelector=f"involvedObject.uid={ref.uid}"
         )
     except ApiError as error:
         if error.status != 403:

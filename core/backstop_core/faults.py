@@ -62,6 +62,8 @@ class Fault(Stored, frozen=True):
     serial: str = ""
     model: str = ""
     driver: str = ""
+    ends_at: float = 0
+    """Once it is repaired: when it ends, by the node's clock, if the device stays well."""
 
     @property
     def ended_by(self) -> str:
@@ -193,6 +195,8 @@ class Inventory(Stored, frozen=True):
     ports: tuple[Port, ...] = ()
     resources: dict[str, int] = {}
     driver: str = ""
+    former: tuple[Gpu, ...] = ()
+    """The GPUs from before a `clear`. None is missed, but they name one that still cannot say who it is."""
 
 
 class Offence(Stored, frozen=True):
@@ -246,5 +250,7 @@ def decode_record(text: str | None) -> HealthRecord | None:
 def cleared(record: HealthRecord, now: float) -> HealthRecord:
     """The record of a node declared repaired. What it has now becomes its inventory."""
     fresh = HealthRecord(VERSION, record.boot_id, record.cursor, contained=record.contained, cleared_at=round(now, 3))
+    former = {gpu.device: gpu for gpu in (*record.inventory.former, *record.inventory.gpus)}
+    fresh = replace(fresh, inventory=Inventory(former=tuple(former.values())))
     kept = {key: value for key, value in record.unread_fields().items() if key not in ("faults", "holders")}
     return replace(fresh, unread=json.dumps(kept, sort_keys=True) if kept else "")

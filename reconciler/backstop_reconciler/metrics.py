@@ -47,7 +47,7 @@ class ReconcilerMetrics(Metrics):
         )
         self.events = counter(
             "events_total",
-            "Events posted.",
+            "Events posted, one for each object told. To count recoveries, use recoveries_total.",
             "reason",
             "WouldNotSurvive",
             "RequeueLimit",

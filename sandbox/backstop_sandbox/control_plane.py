@@ -113,6 +113,8 @@ class ControlPlane:
             "--allow-privileged",
             "--enable-admission-plugins=ExtendedResourceToleration",
             "--enable-priority-and-fairness=false",
+            # Our etcd is too old for it, and a watch with no resourceVersion would then fail.
+            "--feature-gates=WatchList=false",
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
             f"--service-account-issuer={self.server}",

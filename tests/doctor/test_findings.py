@@ -88,10 +88,17 @@ def test_a_sound_set_up_gives_no_warning_and_names_who_would_pay(examine):
     assert [entry.outcome for entry in report.pending] == ["blocked"]
 
 
-def test_two_full_queues_wait_and_it_is_no_warning(examine):
+def test_two_full_queues_would_wait(examine):
     jobs = [*running("a", "a", ["n0"]), *running("b", "b", ["n1"])]
     report = examine([*FLAVORS, *queue("a", 8), *queue("b", 8), node("n0"), node("n1"), *jobs])
-    assert ([(g.outcome, g.victims) for g in report.guarantees], report.findings) == ([("waits", ())] * 2, ())
+    assert [(g.outcome, g.victims) for g in report.guarantees] == [("waits", ())] * 2
+    assert [finding.code for finding in report.findings] == ["would-not-come-back"] * 2
+
+
+def test_a_smaller_guaranteed_job_is_rehearsed_too(examine):
+    jobs = [*running("large", "a", ["n0", "n1"]), *running("small", "a", ["n2"])]
+    report = examine([*FLAVORS, *queue("a", 24), node("n0"), node("n1"), node("n2"), *jobs])
+    assert [finding.object for finding in report.findings] == ["Workload/default/large", "Workload/default/small"]
 
 
 def test_100_wanted_and_92_left(examine):
@@ -192,7 +199,7 @@ def test_each_flaw_gives_its_code_alone(examine, code):
     ids=["no one to lend to", "lends nothing", "a pool with no jobs", "no borrower yet", "an ordinary toleration"],
 )
 def test_no_false_alarm(examine, items):
-    assert examine(items).findings == ()
+    assert examine([*FLAVORS, *items]).findings == ()
 
 
 @pytest.mark.parametrize(
@@ -229,15 +236,18 @@ def test_what_is_missing_from_the_files_is_named(examine):
     urgent = job("urgent", "q")
     urgent["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] = "high"
     other_kind = {**job("train", "q"), "apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob"}
-    assert unchecked(examine([*Q, urgent, other_kind])) == ["PriorityClass/high", "PyTorchJob/default/train"]
-    assert unchecked(examine([Q[0], workload("w", "main", {GPU: 1})])) == ["LocalQueue"]
+    assert unchecked(examine([*FLAVORS, node("n0"), node("n1"), *Q, urgent, other_kind]))[:2] == [
+        "PriorityClass/high",
+        "PyTorchJob/default/train",
+    ]
+    assert unchecked(examine([Q[0], workload("w", "main", {GPU: 1})])) == ["LocalQueue", "Node", "ResourceFlavor"]
 
 
 def test_with_no_local_queues_admitted_workloads_show_the_way(examine):
     admitted = running("first", "q", ["n0"])
     admitted[1]["spec"]["queueName"] = "main"
     report = examine([queue("q", 16)[0], *admitted, workload("second", "main", {GPU: 1})])
-    assert ([entry.outcome for entry in report.pending], report.findings) == (["fits"], ())
+    assert ([entry.outcome for entry in report.pending], problems(report)) == (["fits"], {})
 
 
 def test_a_job_is_judged_although_another_namespace_has_one_of_its_name(examine):

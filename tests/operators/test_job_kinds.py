@@ -8,7 +8,7 @@ from backstop_sandbox.kueue_manager import FRAMEWORKS
 from backstop_sandbox.objects import QUEUE_LABEL, job, kueue_object, pod_spec, queue
 from backstop_sandbox.observer import condition
 from tests.e2e.lending import Lender, new_world
-from tests.e2e.test_job_kinds import IGNORE_DISRUPTION
+from tests.e2e.test_job_kinds import IGNORE_DISRUPTION, NO_TOPOLOGY
 from tests.e2e.world import World, helm_install, restarting
 from tests.operators import running
 
@@ -106,7 +106,7 @@ async def world(_lender, request):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("annotated", [True, False], ids=["annotated", "plain"])
 async def test_it_gets_its_gpus_back(world, kind, annotated):
-    kueue = {**KUEUE, "featureGates": {"TopologyAwareScheduling": annotated}}
+    kueue = {**KUEUE, "featureGates": {} if annotated else NO_TOPOLOGY}
     await world.start(*queue("standard", 32), *BORROWING, kueue=kueue)
     await world.apply(item := restarting(app(kind, "standard"), "job"))
     await world.until("its pods", lambda: len(pods(world)) == 2)

@@ -30,6 +30,9 @@ def examine(tmp_path):
         subject = files.collect([tmp_path / "dump.json"]).subject(live=False)
         found = examination.examine(subject, Settings.model_validate({"volcano": {"version": version}}), time.time())
         codes = sorted(f.code.removeprefix("volcano-") for f in found.findings if f.severity != "info")
+        doomed = [g for g in found.guarantees if g.node and g.outcome in ("waits", "left-alone")]
+        assert codes.count("would-not-come-back") == len(doomed)
+        codes = [code for code in codes if code != "would-not-come-back"]
         return [entry.outcome for entry in found.pending], codes, found
 
     return run

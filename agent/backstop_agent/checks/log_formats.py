@@ -1,25 +1,49 @@
-"""Lines from chunks of text, and the kernel's own message from a line of any usual log format."""
+"""Lines from chunks of text, and the kernel's own message from a line of any log.
+
+A collector may put anything before a line. So we look for the first mark that the kernel's log itself leaves, such as
+its uptime stamp or the syslog tag `kernel:`. What follows that mark and any more stamps is the kernel's message,
+unless what comes before the mark names a program.
+"""
 
 import re
 from typing import NamedTuple
 
+import msgspec
+
+from backstop_core.text import timestamp
+
 MAX_LINE = 8192
+MAX_PREFIX = 600
 _RECORD = re.compile(r"([0-9]{1,5}),([0-9]{1,19}),([0-9]{1,19}),[^;]*;(.*)")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_PREFIX = re.compile(
-    r"""[\s\ufeff]*
-    (?:(?:[\w./-]{1,200}:){1,2}\ ?(?=\[|kern\ *:))?       # what grep, pdsh or talosctl put before dmesg
-    (?:<[0-7]>)?                                          # dmesg -r; other priorities are not the kernel's
-    (?:kern\ *:\ *\w+\ *:\ )?                             # dmesg -x
-    (?:(?:(?:(?!:\ ).){0,120}?\ )?kernel(?::|(?:\ -){3})\ +)?   # syslog or journal, with no other tag first
-    (?:[0-9]{4}-[0-9]{2}-[0-9]{2}T\S+\ )?                 # dmesg --time-format iso
-    (?:\[[^\]]{0,60}\]:?\ *){0,2}                         # dmesg, dmesg -T, and the caller's id
-    """,
-    re.VERBOSE,
-)
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*[mK]|[\ufeff\u200b-\u200d\u2060\xad]")
+_SPACES = re.compile(r"[\s\ufffd]+")
+"""A no-break space in Latin-1 is no UTF-8, and so arrives as the replacement character."""
 _OTHER_WORDS = re.compile(r"SXid|mlx5_core|bnxt_en|efa\s[0-9]|nvidia[:\s]|AER:|DPC:|PCIe\sBus|amdgpu")
-_ODD_SPACE = re.compile(r"[^\S \t]")
-_REPEATED = re.compile(r"message repeated [0-9]+ times: \[ ?(.*)\]")
+_OPENING = re.compile(r"NVRM: |SXid \(|Linux version |\w+ [0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+"""How messages begin that only the kernel writes."""
+
+ISO_TIME = r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}[0-9.,]*(?:Z|[+-][0-9:]{2,5})?"
+SYSLOG_TIME = r"(?:[A-Z][a-z]{2} )?[A-Z][a-z]{2} [0-9]{1,2} [0-9]{2}:[0-9]{2}:[0-9]{2}[0-9.]*(?: [0-9]{4}\b)?"
+_TIME = re.compile(f"{ISO_TIME}|{SYSLOG_TIME}")
+_UPTIME = re.compile(r"\[ ?([0-9]{1,9}\.[0-9]+)\]")
+_TAG = r"kernel(?:\[0\])?(?::|(?: -){3})"
+_LEVEL = r"kern ?: ?\w+ ?:"
+_MARK = re.compile(
+    rf"""(?<![\w/-])(?:{_TAG}|{_LEVEL})|{_UPTIME.pattern}|\[[A-Z][a-z]{{2}} {SYSLOG_TIME}\]"""
+    r"|(?<![\w,])(?P<priority>[0-9]{1,5}),[0-9]{1,19},[0-9]{1,19},[^; ]*;"
+)
+_LABEL = re.compile(rf"""["']?(?:[\w./-]+:){{1,2}} ?(?=\[|{ISO_TIME})""")
+"""What grep or pdsh put before a stamp that is no mark by itself."""
+_STAMPS = re.compile(
+    rf"""(?:[ "']|<[0-7]>|{_LEVEL}|{ISO_TIME}|\[[^\]]{{0,120}}\]:?|(?:(?P<host>[\w.-]+) )?{_TAG}"""
+    r"|(?P<repeated>message repeated [0-9]+ times: \[))*"
+)
+_PROGRAM = re.compile(
+    r"\w\[[0-9]+\]:|[0-9]{2}:[0-9]{2}:[0-9]{2}\S* \S+ [\w./()-]+: |<(?:[89]|[0-9]{2,3})>"
+    r"|\b(?:user|daemon|auth|syslog|local[0-7]) ?: ?\w+ ?:"
+)
+_NAME = re.compile(r"[\w./-]*[a-z][\w./-]*|(?:[0-9]{1,3}\.){3}[0-9]{1,3}")
+_NOT_A_NAME = re.compile(r"(?i)stdout|stderr|info|notice|warn(?:ing)?|err(?:or)?|debug|crit|kern(?:el|\.\w+)?")
 _JOURNAL_FIELD = re.compile(r'\s*(?:MESSAGE=|(?:\{.*)?"MESSAGE" ?: ?")')
 
 
@@ -29,6 +53,17 @@ class Record(NamedTuple):
     """Since boot."""
     message: str
     from_kernel: bool
+
+
+class Line(NamedTuple):
+    message: str = ""
+    """Empty if a program wrote it."""
+    from_kernel: bool = False
+    host: str = ""
+    """Or whatever else the collector names as its source, such as a file or a pod."""
+    time: str = ""
+    """As it is written."""
+    uptime: float | None = None
 
 
 def split(rest: str, chunk: str) -> tuple[list[str], str]:
@@ -47,18 +82,51 @@ def record(line: str) -> Record | None:
     return Record(int(match[2]), int(match[3]) / 1e6, match[4], int(match[1]) >> 3 == 0) if match else None
 
 
+def plain(line: str) -> str:
+    """Without colours, and with one space for any run of them."""
+    return _SPACES.sub(" ", _INVISIBLE.sub("", line)).strip()
+
+
 def message(line: str) -> str:
-    """The message in a line of raw kmsg, dmesg, syslog or journal text."""
-    if raw := record(line):
-        return raw.message if raw.from_kernel else ""
-    line = _ODD_SPACE.sub(" ", _COLOUR.sub("", line))
-    text = _unprefixed(line)
-    return _unprefixed(repeated[1]) if (repeated := _REPEATED.fullmatch(text)) else text
+    return read(line).message
 
 
-def _unprefixed(line: str) -> str:
-    prefix = _PREFIX.match(line)
-    return line[prefix.end() if prefix else 0 :].rstrip()
+def read(line: str) -> Line:
+    text = plain(_as_text(line))
+    opening = _OPENING.search(text, 0, MAX_PREFIX)
+    mark = _MARK.search(text, 0, opening.start() if opening else MAX_PREFIX)
+    label = None if mark else _LABEL.match(text)
+    before = text[: mark.start() if mark else label.end() if label else 0]
+    if _PROGRAM.search(before) or (mark and int(mark["priority"] or 0) > 7):
+        return Line()
+    stamps = _STAMPS.match(text, mark.end() if mark and mark["priority"] else len(before))
+    assert stamps
+    prefix, found = text[: stamps.end()], text[stamps.end() :].rstrip("\"', ")
+    found = found.removesuffix("]") if stamps["repeated"] else found
+    time, uptime = _TIME.search(prefix), _UPTIME.search(prefix)
+    names = [name for name in _NAME.findall(_TIME.sub(" ", before)) if not _NOT_A_NAME.fullmatch(name)]
+    # A syslog header has the host right before the tag. A collector has it first.
+    host = stamps["host"] or (names[-1 if mark and mark[0].startswith("kernel") else 0] if names else "")
+    from_kernel = bool(mark or _OPENING.match(found))
+    return Line(found, from_kernel, host, time[0] if time else "", float(uptime[1]) if uptime else None)
+
+
+def _as_text(line: str) -> str:
+    """A JSON object is written as a line of syslog if one of its values says `kernel`, and else as its message."""
+    try:
+        fields = msgspec.json.decode(line, type=dict[str, object]) if line.startswith("{") else {}
+    except (msgspec.DecodeError, RecursionError):
+        return line
+    texts = {key.strip("_@").lower(): value for key, value in fields.items() if isinstance(value, str)}
+    if not (text := texts.get("message") or texts.get("log") or texts.get("msg")):
+        return line
+    if texts.get("transport", "kernel") != "kernel":
+        return f"program[0]: {text}"
+    time = texts.get("time") or texts.get("timestamp", "")
+    if (microseconds := texts.get("realtime_timestamp", "")).isdecimal() and len(microseconds) < 18:
+        time = timestamp(int(microseconds) / 1e6)
+    host = texts.get("hostname") or texts.get("host", "")
+    return f"{time} {host} kernel: {text}" if "kernel" in texts.values() else text
 
 
 def is_journal_field(line: str) -> bool:

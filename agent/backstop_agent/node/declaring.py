@@ -25,7 +25,7 @@ async def declare(kube: Kube, name: str, reason: str, gpu: str) -> node_patch.No
         return msgspec.json.decode(await kube.request("GET", path), type=node_patch.Node)
 
     node = await read()
-    if node.metadata.labels.get(names.IGNORE_LABEL) == "true":
+    if node_patch.is_ignored(node):
         raise BackstopError(f"node {name} has the label {names.IGNORE_LABEL}, so it is never fenced")
     if earlier := node.declaration:
         raise BackstopError(f"node {name} already has a declared fault ({printable(earlier.reason)}); clear it first")

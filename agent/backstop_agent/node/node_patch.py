@@ -70,9 +70,13 @@ def is_drilling(node: Node, now: float) -> bool:
     return drill.version == VERSION and 0 < drill.until - now <= MAX_DRILL_SECONDS + 60
 
 
+def is_ignored(node: Node) -> bool:
+    return node.metadata.labels.get(names.IGNORE_LABEL) == "true"
+
+
 def wanted_fence(node: Node, record: HealthRecord, settings: Settings) -> str | None:
     wanted = faults.fence_for((*(() if record.withheld else record.faults), *node.reported))
-    if node.metadata.labels.get(names.IGNORE_LABEL) == "true":
+    if is_ignored(node):
         return None
     if not wanted:
         # A fault that we cannot judge neither adds a fence nor lifts one.
@@ -158,6 +162,11 @@ def notices(before: Node, after: Node, settings: Settings) -> Iterator[Notice]:
         yield Notice(about, "RecordFull", "; ".join(sorted(cut)), version)
     if after.fence and not before.fence:
         yield Notice(about, "Fenced", f"Tainted {names.TAINT}={after.fence}:NoSchedule", version)
+    elif before.fence and not after.fence and any(fault.wants_fence for fault in new.values()) and is_ignored(after):
+        message = (
+            f"Removed the taint {names.TAINT}, since the Node has the label {names.IGNORE_LABEL}. It is still faulty"
+        )
+        yield Notice(about, "FaultIgnored", message, version)
     elif before.fence and not after.fence:
         yield Notice(about, "Unfenced", f"Removed the taint {names.TAINT}", version, warning=False)
 

@@ -52,6 +52,7 @@ class Known:
     contained: tuple[str, ...] = ()
     drivers: Mapping[str, str] = field(default_factory=dict)
     """The kernel driver of each NVIDIA GPU on the PCI bus."""
+    former: tuple[Gpu, ...] = ()
 
 
 def judge(
@@ -153,7 +154,8 @@ def _absent(probe: Probe, known: Known) -> Iterator[Finding]:
     seen = {gpu.device for gpu in probe.gpus}
     passed_through = {device for device, driver in known.drivers.items() if driver == "vfio-pci"}
     remembered = {gpu.device for gpu in known.inventory} - passed_through
-    unseen = sorted(remembered - seen) or sorted(set(known.drivers) - passed_through - seen)
+    candidates = known.drivers.keys() or {gpu.device for gpu in known.former}
+    unseen = sorted(remembered - seen) or sorted(candidates - passed_through - seen)
     nameless = [gpu.error for gpu in probe.gpus if not gpu.device]
     for gpu in probe.gpus:
         if gpu.device:

@@ -55,7 +55,8 @@ class NvmlSource:
         health, labels, settings = self._now()
         label = labels.get(names.EXPECTED_GPUS_LABEL, "")
         expected = int(label) if label.isdecimal() else settings.expected_gpus
-        known = gpus.Known(health.record.inventory.gpus, expected, health.record.contained, self._drivers)
+        inventory = health.record.inventory
+        known = gpus.Known(inventory.gpus, expected, health.record.contained, self._drivers, inventory.former)
         poll, found, self._memory = gpus.judge(probe, known, self._memory, steady_time(), settings)
         return dataclasses.replace(poll, gpus=found, unwatched=self._unwatched, rest=rest)
 

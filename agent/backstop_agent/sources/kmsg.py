@@ -2,7 +2,9 @@
 
 import asyncio
 import codecs
+import io
 import os
+import re
 import stat
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
@@ -13,6 +15,10 @@ from backstop_core import documents
 CHUNK = 1 << 16
 READS_PER_TURN = 64
 END_OF_FILE_SECONDS = 0.2
+OVERLAP = 200
+PACKED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"LPKSHHRH", b"PK\x03\x04", b"BZh9")
+"""How gzip, xz, zstd, journal, zip and bzip2 files begin."""
+_NOT_TEXT = re.compile(r"[\x01-\x08\x0e-\x1a\x1c-\x1f\ufffd]")
 
 
 def open_log(path: Path) -> int:
@@ -57,23 +63,34 @@ async def follow(descriptor: int) -> AsyncIterator[list[log_formats.Record]]:
 
 
 def saved_lines(path: Path) -> Iterator[str]:
-    """The lines that may matter, from a file or pipe of any size, or from what /dev/kmsg holds now.
+    """The lines that may matter."""
+    return (line for _, lines in saved_batches(path) for line in lines if log_formats.may_matter(line))
 
-    Only an empty log gives none.
+
+def saved_batches(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Lines and the number of the first, from a file or pipe of any size, or from what /dev/kmsg holds now.
+
+    A line that is too long to keep comes in overlapping parts, each in a batch of its own.
     """
     descriptor = open_log(path) if stat.S_ISCHR(path.stat().st_mode) else os.open(path, os.O_RDONLY)
     try:
-        chunk, rest, empty = _read(descriptor) or b"", "", True
-        if chunk.startswith((b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"LPKSHHRH")):
-            raise OSError(0, "compressed or binary; give it as text, for example through zcat or journalctl -k")
-        decoder = codecs.getincrementaldecoder(documents.sniff_encoding(chunk))(errors="replace")
+        chunk, rest, number = _read(descriptor) or b"", "", 1
+        # Zeros are what a crash, or truncating it in place, leaves in a log.
+        encoding = documents.sniff_encoding(chunk.lstrip(b"\0") if chunk.startswith(bytes(4)) else chunk)
+        start = chunk.decode(encoding, errors="replace")
+        if chunk.startswith(PACKED) or len(_NOT_TEXT.findall(start)) > max(len(start) // 10, 8):
+            raise OSError(
+                0, "compressed or binary; give it as text, for example through zcat, unzip -p or journalctl -k"
+            )
+        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors="replace"), translate=True)
         while chunk:
-            # Zeros are what a crash leaves in a log, often right before the next boot's first line.
-            lines, rest = log_formats.split(rest, decoder.decode(chunk).replace("\0", "\n"))
-            yield from filter(log_formats.may_matter, lines)
-            empty = empty and all(line.strip() in ("", "-- No entries --") for line in lines)
+            *lines, rest = (rest + decoder.decode(chunk)).split("\n")
+            yield number, lines
+            number += len(lines)
+            if len(rest) > log_formats.MAX_LINE:
+                yield number, [rest]
+                rest = f"(continued) {rest[-OVERLAP:]}"
             chunk = _read(descriptor) or b""
-        if not empty or rest.strip():
-            yield rest
+        yield number, [rest] if rest else []
     finally:
         os.close(descriptor)

@@ -404,6 +404,8 @@ class Workload:
     """The nodes for which Kueue's topology-aware scheduling is seeking others."""
     dispatched: bool = False
     """A MultiKueue manager sent it here, and takes it back if it is evicted or deactivated."""
+    grows_from: str = ""
+    """Of an elastic job's slice: the namespace and name of the slice whose quota it takes over."""
 
     @property
     def uid(self) -> str:
@@ -512,6 +514,11 @@ class Workload:
         return self.recovery.phase if self.recovery else "done"
 
     @property
+    def is_kept_inactive(self) -> bool:
+        """We have stopped it, and keep it out of its queue until there is room."""
+        return bool(self.recovery and self.recovery.is_requeuing and not self.active and not self.queue)
+
+    @property
     def rank(self) -> tuple[int, float, str]:
         return -self.priority, self.created, self.uid
 
@@ -575,6 +582,8 @@ class LocalQueue:
     queue: str
     stopped: bool = False
     ours: bool = False
+    past_use: float = 0
+    """By which admission fair sharing orders it, with every resource weighed alike."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -594,3 +603,4 @@ class AdmissionCheck:
     ref: Ref
     ours: bool
     active: bool
+    controller: str = ""

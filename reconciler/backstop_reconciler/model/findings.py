@@ -1,14 +1,23 @@
 """What the doctor is given and what it finds. docs/findings.md is generated from CODES."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from backstop_core import names
+from backstop_reconciler.model import Workload
 from backstop_reconciler.model.snapshot import Snapshot
 
 Severity = Literal["error", "warning", "info"]
 
+MORE_ACCESS = "Run it with more read access"
+"""The fix of each finding on something that may not be read."""
+
 CODES: dict[str, tuple[Severity, str]] = {
+    "recovery-stuck": ("warning", "A job that a fault has hit has no room to come back, or is overdue."),
+    "job-left-hanging": ("warning", "A fault has hit a job that we do not move."),
+    "would-not-come-back": ("warning", "If a GPU failed under this guaranteed job, it would wait or be left hanging."),
+    "breaker-open": ("warning", "Too many nodes have failed at once, so no job is moved."),
     "reclaim-disabled": ("warning", "A queue lends its GPUs, and `reclaimWithinCohort: Never` cannot take them back."),
     "reclaim-defeated-by-priority": ("warning", "With `LowerPriority`, borrowers rank no lower than the owner's jobs."),
     "owner-borrows": (
@@ -22,15 +31,21 @@ CODES: dict[str, tuple[Severity, str]] = {
     "no-room-on-nodes": ("warning", "Kueue admits, or has admitted, a Workload whose pods have no room."),
     "cohort-field-ignored": ("error", "A manifest names its cohort by another API version's field, so it joins none."),
     "old-field-value": ("error", "A v1beta2 manifest says `Borrow` or `Preempt`, which the API server refuses."),
-    "invalid-field": ("error", "A queue's manifest has a misspelt key or a value that the API server refuses."),
+    "invalid-field": (
+        "error",
+        "A Kueue manifest has a misspelt key, or a value that the API server or a webhook refuses.",
+    ),
     "cohort-cycle": ("error", "Cohorts are their own ancestors. In files this is bad input, exit 2."),
     "queue-missing": ("error", "A Workload's LocalQueue, or a LocalQueue's ClusterQueue, does not exist."),
     "flavor-missing": ("error", "A ClusterQueue names a ResourceFlavor that does not exist."),
+    "check-missing": ("error", "A ClusterQueue names an AdmissionCheck that does not exist."),
+    "topology-missing": ("error", "A ResourceFlavor names a Topology that does not exist."),
+    "file-unreadable": ("warning", "A file in a folder could not be read. The others were judged."),
     "queue-admits-nothing": ("warning", "A ClusterQueue is stopped or inactive, or has no `namespaceSelector`."),
     "would-not-survive": ("warning", "A GPU job would be destroyed by a requeue, so it would only be reported."),
     "flavor-tolerates-fence": ("warning", "A flavor's tolerations let its pods land on fenced nodes."),
     "agent-missing": ("warning", "GPU nodes have never had an agent."),
-    "reconciler-missing": ("error", "gpu-backstop is installed, but no reconciler leads."),
+    "reconciler-missing": ("error", "No reconciler leads."),
     "permission-missing": ("error", "One of our service accounts lacks a right that it needs."),
     "bad-settings": ("error", "Our ConfigMap is invalid. The services run on the last good settings."),
     "volcano-config-invalid": ("error", "The scheduler's configuration does not parse, or names an unknown action."),
@@ -52,7 +67,9 @@ CODES: dict[str, tuple[Severity, str]] = {
     "volcano-gangreclaim": ("info", "This Volcano has `gangreclaim`, which counts idle nodes, and uses `reclaim`."),
     "volcano-version-assumed": ("info", "Volcano's version is not known."),
     "accelerators-assumed": ("info", "No queue has a resource named in `accelerators`, so extended resources count."),
-    "not-checked": ("info", "Something could not be read, so part of the check was left out."),
+    "node-failed": ("info", "Nodes have a fault that calls for a fence. `status` shows them."),
+    "observe-mode": ("info", "The mode is `observe`, so no forecast recovery would be carried out."),
+    "not-checked": ("info", "Something could not be read or is not modelled, so part of the check was left out."),
 }
 
 
@@ -99,6 +116,16 @@ class Guarantee:
     node: str = ""
     victims: tuple[str, ...] = ()
 
+    def findings(self, kind: str) -> Iterator[Finding]:
+        """Only a rehearsal on a node gives a warning. One by quota alone assumes that there is no spare hardware."""
+        if not self.node and self.outcome == "waits":
+            message = f"No failure was rehearsed under its pods. The forecast: {self.message}"
+            yield Finding("not-checked", f"{kind}/{self.workload}", message, "Run doctor once it is running")
+        elif self.node and self.outcome in ("waits", "left-alone") and names.IGNORE_LABEL not in self.message:
+            fix = "Keep spare or borrowed GPUs that it could take" if self.outcome == "waits" else "Remove that cause"
+            message = f"If a GPU failed on {self.node}: {self.message}"
+            yield Finding("would-not-come-back", f"{kind}/{self.workload}", message, fix)
+
 
 @dataclass(frozen=True, slots=True)
 class Report:
@@ -117,6 +144,14 @@ class Subject:
     """UIDs of the Workloads that stand for Job manifests, in the order given."""
     namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Labels by name."""
+    unqueued: tuple[Workload, ...] = ()
+    """They stand for the manifests of Pods and Jobs that name no queue, and are in no index."""
+    stand_ins: frozenset[str] = frozenset()
+    """UIDs of the Workloads that each stand for all the usage in a queue's status."""
+    narrow: bool = False
+    """Nodes, queues or other namespaces' jobs could not be read, so nothing can be forecast."""
+    leader: str | None = None
+    """The reconciler that holds the Lease, or nothing. None if that is not known."""
 
     @property
     def knows_pods(self) -> bool:

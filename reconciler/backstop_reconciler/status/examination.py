@@ -7,6 +7,7 @@ from backstop_reconciler.model.findings import CODES, Finding, Report, Subject
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import rehearsal
 from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.status import trouble
 
 SEVERITIES = ("error", "warning", "info")
 
@@ -14,9 +15,11 @@ SEVERITIES = ("error", "warning", "info")
 def examine(subject: Subject, settings: Settings, now: float) -> Report:
     settings, assumed = _with_accelerators(subject, settings)
     view = ClusterView(subject.snapshot, settings, now)
-    parts = [scheduler.examine(view, subject, rehearsal.of_gpu_under) for scheduler in SCHEDULERS.values()]
+    present = list(trouble.of_now(view, subject))
+    schedulers = () if subject.narrow else SCHEDULERS.values()
+    parts = [scheduler.examine(view, subject, rehearsal.of_gpu_under) for scheduler in schedulers]
     return Report(
-        in_order((*subject.notes, *assumed, *(finding for part in parts for finding in part.findings))),
+        in_order((*subject.notes, *assumed, *present, *(finding for part in parts for finding in part.findings))),
         tuple(entry for part in parts for entry in part.pending),
         tuple(entry for part in parts for entry in part.guarantees),
     )

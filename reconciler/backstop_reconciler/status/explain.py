@@ -7,9 +7,9 @@ from typing import Any
 from backstop_core.errors import BackstopError
 from backstop_core.notices import Ref
 from backstop_core.text import listed, timestamp
-from backstop_reconciler.model import Workload
-from backstop_reconciler.model.actions import SaveState
-from backstop_reconciler.model.findings import Subject
+from backstop_reconciler.model import Pod, Workload
+from backstop_reconciler.model.actions import Plan, SaveState
+from backstop_reconciler.model.findings import MORE_ACCESS, Subject
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.routes import intent
 from backstop_reconciler.model.snapshot import Snapshot
@@ -17,7 +17,7 @@ from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import BATCH, SCHEDULING, record_key
 from backstop_reconciler.planning import planner, supported
 from backstop_reconciler.recovery import survival
-from backstop_reconciler.status.overview import state_of
+from backstop_reconciler.status.overview import KEPT_INACTIVE, state_of
 
 SHORT_NAMES = {(BATCH, "Job"): ("vcjob", "vcjobs", "vj"), (SCHEDULING, "PodGroup"): ("pg",)}
 
@@ -78,6 +78,8 @@ def find(view: ClusterView, wanted: str, namespace: str) -> Workload:
 def _state(workload: Workload) -> str:
     if workload.finished:
         return workload.finished
+    if workload.is_kept_inactive:
+        return KEPT_INACTIVE
     if workload.recovery and workload.recovery.is_stopped_by_us:
         return workload.phase
     if not workload.active:
@@ -93,8 +95,28 @@ def _state(workload: Workload) -> str:
     )
 
 
+def _failed_device(view: ClusterView, pod: Pod) -> str:
+    """The one that its node's agent says this pod held."""
+    record = view.nodes[pod.node].record if pod.node in view.nodes else None
+    named = record.holders.items() if record else ()
+    return next(
+        (device for device, holders in named if any(h.pod == f"{pod.namespace}/{pod.name}" for h in holders)), ""
+    )
+
+
+def _unknown_standing(workload: Workload, is_gang: bool) -> dict[str, Any]:
+    found = {"queue": workload.queue or workload.local_queue, "guaranteedBy": "", "borrowing": False, "findings": []}
+    return found | {"kueue": None} | ({"volcano": None} if is_gang else {})
+
+
+def _evicted_for(view: ClusterView, workload: Workload) -> dict[str, str] | None:
+    other = view.workloads.get(workload.evicted_for)
+    return {"workload": str(other.ref), "cause": other.recovery.cause} if other and other.recovery else None
+
+
 def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, Any]:
-    plan, recovery = planner.plan(view.snapshot, view.settings, view.now), workload.recovery
+    plan = Plan() if subject.narrow else planner.plan(view.snapshot, view.settings, view.now)
+    recovery, unread = workload.recovery, [note.object for note in subject.notes if note.fix == MORE_ACCESS]
     route, is_gang = plan.routes.get(workload.uid), workload.ref.api_version in (BATCH, SCHEDULING)
     scheduler = supported.SCHEDULERS["volcano"] if is_gang else supported.owning(workload.ref)
     own = _of_gangs(view) if is_gang else view
@@ -111,6 +133,7 @@ def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, 
         "pods": [
             {"name": pod.name, "state": pod.state, "node": pod.node}
             | {"nodeState": state_of(view.nodes[pod.node]) if pod.node in view.nodes else ""}
+            | {"failedDevice": _failed_device(view, pod)}
             for pod in sorted(own.pods_of[workload.uid], key=lambda pod: pod.name)
         ],
         "recovery": recovery
@@ -122,5 +145,7 @@ def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, 
         },
         "turnedBackBecause": workload.unfit.why if workload.unfit and workload.unfit.waiting else "",
         "next": intent(route) if route else next(begun, "") or next(told, ""),
-        **scheduler.standing(view, subject, workload),
+        "evictedFor": _evicted_for(view, workload),
+        "notRead": unread,
+        **(_unknown_standing(workload, is_gang) if subject.narrow else scheduler.standing(view, subject, workload)),
     }

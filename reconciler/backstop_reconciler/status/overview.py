@@ -1,16 +1,21 @@
 """Faults, fences, holds, recoveries and the breaker, and a map of the fleet."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from backstop_core import repairs
+from backstop_core.faults import Fault
 from backstop_core.text import timestamp
-from backstop_reconciler.model import Node
+from backstop_reconciler.fleet import losses
+from backstop_reconciler.model import FlavorResource, Node
+from backstop_reconciler.model.findings import MORE_ACCESS, Subject
 from backstop_reconciler.model.view import ClusterView
 
 STATES = {"fenced": "X", "failed": "!", "degraded": "~", "away": "-", "no agent": "?", "healthy": "."}
 """The worst first."""
+KEPT_INACTIVE = "kept inactive until there is room"
 MAP_COLUMNS, MAP_ROWS = 50, 20
 
 
@@ -31,11 +36,27 @@ def _naturally(node: Node) -> list[tuple[int, str]]:
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", node.name)]
 
 
-def status(view: ClusterView, namespace: str | None = None) -> dict[str, Any]:
+def fault_of(node: Node, fault: Fault, now: float) -> dict[str, Any]:
+    ahead = node.record.clock_ahead if node.record else 0
+    returns_in = max(0, round(fault.ends_at - ahead - now)) if fault.ends_at else None
+    return {"node": node.name, "since": timestamp(fault.since), "returnsIn": returns_in} | repairs.for_vendor(fault)
+
+
+def _nodes_behind(view: ClusterView, what: FlavorResource) -> list[str]:
+    """The nodes whose loss a hold of this quota stands for."""
+    flavors, lost = [f for f in view.snapshot.flavors if f.name == what.flavor], losses.at_one_look(view)
+    return sorted(name for name, loss in lost.items() if any(f.covers(loss.node.labels) for f in flavors))
+
+
+def status(view: ClusterView, namespace: str | None = None, subject: Subject | None = None) -> dict[str, Any]:
     nodes = [node for node in view.snapshot.nodes if view.gpus(node.capacity) or node.record or node.fenced]
     nodes.sort(key=_naturally)
     jobs = [w for w in view.unusual if namespace in (None, w.ref.namespace) and not w.over]
-    recoveries = [(str(w.ref), w.recovery) for w in jobs if w.recovery]
+    recoveries, inactive = (
+        [(str(w.ref), w.recovery) for w in jobs if w.recovery],
+        {str(w.ref) for w in jobs if w.is_kept_inactive},
+    )
+    behind = functools.cache(functools.partial(_nodes_behind, view))
     recoveries += [
         (r.job, r) for r in view.snapshot.state.restarts.values() if namespace in (None, r.job.partition("/")[0])
     ]
@@ -43,22 +64,29 @@ def status(view: ClusterView, namespace: str | None = None) -> dict[str, Any]:
     return {
         "mode": view.settings.mode,
         "breaker": {"open": opened is not None},
+        "leader": subject.leader if subject else None,
+        "notRead": [
+            note.object
+            for note in (subject.notes if subject else ())
+            if note.code == "not-checked" and note.fix == MORE_ACCESS
+        ],
+        "ignored": [node.name for node in nodes if node.ignored],
         "nodes": [{"name": node.name, "state": state_of(node)} for node in nodes],
         "fences": [node.name for node in nodes if node.fenced],
         "faults": [
-            {"node": node.name, "since": timestamp(fault.since)} | repairs.for_vendor(fault)
-            for node in nodes
-            for fault in (node.record.faults if node.record else ())
+            fault_of(node, fault, view.now) for node in nodes for fault in (node.record.faults if node.record else ())
         ],
         "holds": [
             {"name": w.ref.name, "queue": w.hold.queue, "flavor": what.flavor, "resource": what.resource}
             | {"amount": amount, "admitted": w.running, "earmark": bool(w.hold.earmark_for)}
+            | {"nodes": [] if w.hold.earmark_for else behind(what)}
             for w in view.holds
             if w.hold
             for what, amount in w.hold.usage.items()
         ],
         "recoveries": [
             {"workload": name, "phase": r.phase, "outcome": r.outcome, "since": timestamp(r.since), "cause": r.cause}
+            | {"state": KEPT_INACTIVE if name in inactive else r.outcome or r.phase}
             for name, r in sorted(recoveries, key=lambda entry: (entry[1].is_over, -entry[1].since))
         ],
         "turnedBack": [{"workload": str(w.ref), "why": w.unfit.why} for w in jobs if w.unfit and w.unfit.waiting],

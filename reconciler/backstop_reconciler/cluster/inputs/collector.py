@@ -16,7 +16,7 @@ from backstop_core.notices import Ref
 from backstop_core.settings import Settings
 from backstop_reconciler import model
 from backstop_reconciler.cluster import building, dra_watches
-from backstop_reconciler.cluster.inputs import mistakes, normal, partial
+from backstop_reconciler.cluster.inputs import coverage, kueue_config, mistakes, normal, partial, webhooks
 from backstop_reconciler.cluster.inputs.normal import at, listed_at
 from backstop_reconciler.model import decode, dra, stored
 from backstop_reconciler.model.findings import Finding, Subject
@@ -44,13 +44,23 @@ DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
 }
 NEEDS_SPEC = {"ClusterQueue", "LocalQueue", "Workload", "Pod"}
 TOP_LEVEL = {"apiVersion", "kind", "metadata", "spec", "status"}
+VOLCANO_JOBS = {(kind.api_version, kind.kind) for kind in SCHEDULERS["volcano"].kinds}
 KUEUE_CONFIG_KEY = "controller_manager_config.yaml"
 
 T = TypeVar("T")
 
 
 class Collector:
-    def __init__(self) -> None:
+    def __init__(self, namespace: str = "default") -> None:
+        """`namespace` is that of the manifests which name none."""
+        self._namespace, self.narrow = namespace, False
+        self.leader: str | None = None
+        self._stand_ins: dict[str, Json] = {}
+        """By ClusterQueue: a Workload with the usage in its status."""
+        self._plain_pods: list[tuple[str, Json]] = []
+        """Manifests of Pods for Volcano that name no PodGroup."""
+        self._topologies: dict[str, set[str]] = defaultdict(set)
+        """The flavors that name each."""
         self.found: dict[str, dict[tuple[str, str], Any]] = defaultdict(dict)
         """By kind, then namespace and name. As with kubectl apply, the last of two wins."""
         self.places: dict[tuple[str, str], str] = {}
@@ -58,7 +68,7 @@ class Collector:
         self.notes: list[Finding] = []
         self._owners: dict[str, model.Owner] = {}
         self._later: list[tuple[str, Json]] = []
-        """Workloads and Jobs that need objects which may come after them."""
+        """Workloads, Jobs and Pods that need objects which may come after them."""
         self._other_jobs: list[Ref] = []
         self._priorities: dict[str, int] = {}
         self._namespaces: dict[str, dict[str, str]] = {}
@@ -78,6 +88,7 @@ class Collector:
         group = api_version.rpartition("/")[0]
         if (group, kind) == (f"config.{KUEUE_GROUP}", "Configuration"):
             self._kueue_config = item
+            return
         if not api_version and (KUEUE_GROUP, kind) in DECODERS:
             raise BackstopError(f"{place}: this {kind} has no apiVersion")
         name = at(item, "metadata", "name") or at(item, "metadata", "generateName")
@@ -87,7 +98,7 @@ class Collector:
             return
         if not at(item, "metadata", "name"):
             item = {**item, "metadata": {**item["metadata"], "name": f"{name}{len(self._later)}"}}
-        item = normal.with_identity(item)
+        item = normal.with_identity(item, self._namespace)
         for container in listed_at(item, "spec", "template", "spec", "containers"):
             if model.SCHEDULER_IMAGE in (image := str(at(container, "image"))):
                 self._images[str(item["metadata"]["namespace"])] = image
@@ -101,8 +112,12 @@ class Collector:
             self._namespaces[name] = {"kubernetes.io/metadata.name": name, **labels}
         elif (group, kind) == ("", "ConfigMap"):
             self._add_configmap(item, place)
-        elif group:
-            self._add_owner(api_version, item, place)
+        elif (group, kind) == (KUEUE_GROUP, "Topology"):
+            self._keep(item, name)
+        else:
+            self.notes += coverage.of_kind(group, kind)
+            if group:
+                self._add_owner(api_version, item, place)
 
     def _add_known(self, group: str, item: Json, place: str) -> None:
         kind, name = item["kind"], item["metadata"]["name"]
@@ -113,19 +128,48 @@ class Collector:
             raise BackstopError(
                 f"{place}: {kind} {name} has '{strays[0]}' at its top; has the file lost its indentation?"
             )
-        if kind in normal.RENAMED:
-            self.places[kind, name] = place
-            for code, says, should_say in mistakes.find(item):
-                message = f"It says '{says}', which {item['apiVersion'].partition('/')[2]} drops or refuses ({place})"
-                self.notes.append(Finding(code, f"{kind}/{name}", message, f"Write '{should_say}'"))
-            if item["apiVersion"] != model.KUEUE:
-                item = normal.upgraded(item)
+        self.notes += coverage.of_fields(item, place)
+        if group == KUEUE_GROUP and kind != "Workload":
+            item = self._checked(item, place)
+        if kind == "Pod" and self._is_put_off(item, place):
+            return
         if kind == "Workload":
             if at(item, "spec", "priority") is None:
                 self._later.append((place, item))
                 return
             item = normal.completed(item, {})
         self._keep(item, _decoded(DECODERS[group, kind], item, place))
+
+    def _checked(self, item: Json, place: str) -> Json:
+        """Notes what Kueue would refuse in one of its objects, and returns that in the form of v1beta2."""
+        kind, name = item["kind"], item["metadata"]["name"]
+        self.places[kind, name] = place
+        for code, says, should_say in mistakes.find(item):
+            message = f"It says '{says}', which {item['apiVersion'].partition('/')[2]} drops or refuses ({place})"
+            self.notes.append(Finding(code, f"{kind}/{name}", message, f"Write '{should_say}'"))
+        if kind in normal.RENAMED and item["apiVersion"] != model.KUEUE:
+            item = normal.upgraded(item)
+        for wrong, fix in () if _was_submitted(item) else webhooks.refusals(item):
+            self.notes.append(Finding("invalid-field", f"{kind}/{name}", f"{wrong}, so it is refused ({place})", fix))
+        if kind == "ClusterQueue" and (stand_in := normal.workload_of_status(item)):
+            self._stand_ins[name] = stand_in
+        if topology := at(item, "spec", "topologyName"):
+            self._topologies[str(topology)].add(name)
+        return item
+
+    def _is_put_off(self, pod: Json, place: str) -> bool:
+        """Whether it is the manifest of a plain Pod, which is judged as a job once all is read."""
+        meta = pod["metadata"]
+        if _was_submitted(pod) or pod.get("status") or meta.get("ownerReferences"):
+            return False
+        if at(pod, "spec", "schedulerName") == "volcano":
+            plain = not at(meta, "annotations", "scheduling.k8s.io/group-name")
+            self._plain_pods += [(place, pod)] * plain
+            return plain
+        labels = meta.get("labels") if isinstance(meta.get("labels"), dict) else {}
+        plain = not at(pod, "spec", "nodeName") and labels.keys().isdisjoint(decode.WORKLOAD_NAME_KEYS)
+        self._later += [(place, pod)] * plain
+        return plain
 
     def _keep(self, item: Json, value: object) -> None:
         self.found[item["kind"]][str(item["metadata"]["namespace"]), item["metadata"]["name"]] = value
@@ -142,11 +186,13 @@ class Collector:
             return
         self._owners[owner.ref.uid] = owner
         # A job that has been to the API server has its Workload there.
-        if at(item, "metadata", "labels", normal.QUEUE_LABEL) and not item["metadata"].get("resourceVersion"):
-            if is_job:
-                self._later.append((place, item))
-            else:
-                self._other_jobs.append(owner.ref)
+        if _was_submitted(item) or (api_version, item["kind"]) in VOLCANO_JOBS:
+            return
+        for_volcano = at(item, "spec", "template", "spec", "schedulerName") == "volcano"
+        if is_job and not for_volcano and not item.get("status"):
+            self._later.append((place, item))
+        elif for_volcano or at(item, "metadata", "labels", normal.QUEUE_LABEL):
+            self._other_jobs.append(owner.ref)
 
     def _add_configmap(self, item: Json, place: str) -> None:
         name, ours = item["metadata"]["name"], item["metadata"]["namespace"] == names.NAMESPACE
@@ -179,31 +225,64 @@ class Collector:
         jobs += [pod_set.placement for workload in self.found["Workload"].values() for pod_set in workload.pod_sets]
         return any(placement.rules.claims or placement.rules.scratch for placement in jobs)
 
-    def _complete_later(self) -> tuple[list[str], list[Finding]]:
-        """Returns the UIDs of the Workloads that stand for Job manifests, and what could not be judged."""
-        workloads, unsubmitted = self.found["Workload"].values(), []
+    def _complete_later(self) -> tuple[list[str], list[model.Workload], list[Finding]]:
+        """Returns the UIDs of the Workloads that stand for manifests, those with no queue, and what was not judged."""
+        workloads, unsubmitted, unqueued = self.found["Workload"].values(), [], []
         owned = {(workload.ref.namespace, owner.name) for workload in workloads for owner in workload.owners}
         for _, item in self._later:
             owners = listed_at(item, "metadata", "ownerReferences")
             owned |= {(item["metadata"]["namespace"], str(at(owner, "name"))) for owner in owners}
         notes = [partial.unjudged(ref) for ref in self._other_jobs if (ref.namespace, ref.name) not in owned]
         for place, item in self._later:
-            is_job = item["kind"] == "Job"
+            is_job = item["kind"] != "Workload"
             if not (is_job and (item["metadata"]["namespace"], item["metadata"]["name"]) in owned):
                 workload = normal.completed(normal.workload_of_job(item) if is_job else item, self._priorities)
-                self._keep(workload, _decoded(DECODERS[KUEUE_GROUP, "Workload"], workload, place, item))
+                decoded = _decoded(DECODERS[KUEUE_GROUP, "Workload"], workload, place, item)
+                if is_job and not decoded.local_queue:
+                    unqueued.append(decoded)
+                    continue
+                self._keep(workload, decoded)
                 unsubmitted += [workload["metadata"]["uid"]] if is_job else []
                 if (name := normal.priority_class(workload)) and name not in self._priorities:
                     notes.append(partial.missing_priority(name))
-        return unsubmitted, notes
+        return unsubmitted, unqueued, notes
+
+    def _use_status(self) -> list[Finding]:
+        """Without any Workload that has quota, each queue's status tells what is in use."""
+        if any(workload.queue for workload in self.found["Workload"].values()):
+            self._stand_ins = {}
+        for name, item in self._stand_ins.items():
+            self._keep(item, _decoded(DECODERS[KUEUE_GROUP, "Workload"], item, self.places["ClusterQueue", name]))
+        return [partial.from_status(name) for name in self._stand_ins]
+
+    def _submit_to_volcano(self) -> None:
+        pods = [_decoded(decode.pod, item, place) for place, item in self._plain_pods]
+        placed = (
+            partial.placed(pods, list(self.found["Node"].values()), Index(self.found["Pod"].values())) if pods else ()
+        )
+        for (place, item), pod in zip(self._plain_pods, list(placed), strict=True):
+            group = normal.group_of_pod(item, bool(pod.node))
+            self._keep(group, _decoded(SCHEDULERS["volcano"].decoder("PodGroup"), group, place, item))
+            self._keep(item, dataclasses.replace(pod, group=pod.name))
+
+    def _missing_topologies(self, live: bool) -> Iterator[Finding]:
+        known = set(self.found["Topology"].values())
+        for name in sorted(self._topologies.keys() - known) if not live else ():
+            about = f"ResourceFlavor/{min(self._topologies[name])}"
+            code, where = ("topology-missing", "does not exist") if known else ("not-checked", "is not among the files")
+            yield Finding(code, about, f"Its Topology {name} {where}. Without it, its queues are inactive", "Add it")
 
     def subject(self, live: bool) -> Subject:
-        unsubmitted, notes = self._complete_later()
+        unsubmitted, unqueued, notes = self._complete_later()
+        notes += (*self._missing_topologies(live), *coverage.of_configuration(self._kueue_config))
+        notes += () if live else self._use_status()
+        self._submit_to_volcano()
 
         def of(kind: str) -> list[Any]:
             return list(self.found[kind].values())
 
-        queues, workloads = self._configured(of("ClusterQueue"), of("Workload"))
+        queues = kueue_config.queues(self._kueue_config, of("ClusterQueue"))
+        workloads = kueue_config.workloads(self._kueue_config, of("Workload"))
         if not live:
             for ref in (ref for workload in workloads for ref in workload.owners if ref.kind in RESTARTABLE):
                 self._owners.setdefault(ref.uid, model.Owner(ref))
@@ -224,6 +303,7 @@ class Collector:
             notes += more
         if not live and not flavors:
             flavors = partial.flavors(queues)
+            notes += [partial.no_flavors()] if flavors else []
         found = {kind: of(kind) for _, kind in DECODERS}
         found |= {"ClusterQueue": queues, "LocalQueue": local_queues, "ResourceFlavor": flavors}
         objects = {
@@ -233,25 +313,13 @@ class Collector:
             for name in SCHEDULERS
         }
         snapshot = building.snapshot(of("Node"), index, self._state, objects, self._namespaces)
-        return Subject(snapshot, live, (*self.notes, *notes), tuple(unsubmitted), self._namespaces)
+        stand_ins = frozenset(item["metadata"]["uid"] for item in self._stand_ins.values() if not live)
+        given = tuple(unsubmitted), self._namespaces, tuple(unqueued), stand_ins
+        return Subject(snapshot, live, (*self.notes, *notes), *given, self.narrow, self.leader)
 
-    def _configured(
-        self, queues: list[model.Queue], workloads: list[model.Workload]
-    ) -> tuple[list[model.Queue], list[model.Workload]]:
-        """As Kueue's own configuration changes them, where it is among the inputs."""
-        fair = at(self._kueue_config, "fairSharing")
-        # In v1beta2 the section's presence turns it on.
-        if isinstance(fair, dict) and fair.get("enable", str(self._kueue_config.get("apiVersion")).endswith("2")):
-            queues = [dataclasses.replace(q, policy=dataclasses.replace(q.policy, fair_sharing=True)) for q in queues]
-        excluded = tuple(map(str, listed_at(self._kueue_config, "resources", "excludeResourcePrefixes")))
 
-        def charged(pod_set: model.PodSet) -> model.PodSet:
-            charge = {name: amount for name, amount in pod_set.charge.items() if not name.startswith(excluded)}
-            return dataclasses.replace(pod_set, charge=charge)
-
-        if excluded:
-            workloads = [dataclasses.replace(w, pod_sets=tuple(map(charged, w.pod_sets))) for w in workloads]
-        return queues, workloads
+def _was_submitted(item: Json) -> bool:
+    return bool(item["metadata"].get("resourceVersion"))
 
 
 def _decoded(convert: Callable[[bytes], T], item: Json, place: str, written: Json | None = None) -> T:

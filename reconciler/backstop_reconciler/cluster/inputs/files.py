@@ -14,23 +14,33 @@ MAX_BYTES = 512 << 20
 SUFFIXES = (".yaml", ".yml", ".json", "scheduler.conf")
 
 
-def collect(paths: Sequence[Path]) -> Collector:
-    collector = Collector()
+def collect(paths: Sequence[Path], namespace: str = "default") -> Collector:
+    collector = Collector(namespace)
     for path in paths:
         for file in _files(path):
-            name = "standard input" if file == Path("-") else str(file)
-            text = documents.read_text(Path("/dev/stdin") if file == Path("-") else file, MAX_BYTES)
-            found = documents.located(text, name)
-            # An empty list from kubectl is an answer; an empty file is a mistake.
-            if file == path and not found and "items" not in text:
-                raise BackstopError(f"{name}: the file is empty")
-            if file.stem == "kustomization":
-                message, fix = "It is not followed, so no patch is applied", "Pipe kustomize build to doctor -f -"
-                collector.notes.append(Finding("not-checked", name, message, fix))
-            for place, item in found:
-                collector.add(item, place)
+            try:
+                _read(collector, file, named=file == path)
+            except BackstopError as error:
+                if file == path:
+                    raise
+                fix = "Correct it, or render it first if it is a template"
+                collector.notes.append(Finding("file-unreadable", f"File {file}", str(error), fix))
     _refuse_cycles(collector)
     return collector
+
+
+def _read(collector: Collector, file: Path, named: bool) -> None:
+    name = "standard input" if file == Path("-") else str(file)
+    text = documents.read_text(Path("/dev/stdin") if file == Path("-") else file, MAX_BYTES)
+    found = documents.located(text, name)
+    # An empty list from kubectl is an answer; an empty file is a mistake.
+    if named and not found and "items" not in text:
+        raise BackstopError(f"{name}: the file is empty")
+    if file.stem == "kustomization":
+        message, fix = "It is not followed, so no patch is applied", "Pipe kustomize build to doctor -f -"
+        collector.notes.append(Finding("not-checked", name, message, fix))
+    for place, item in found:
+        collector.add(item, place)
 
 
 def _files(path: Path) -> Iterator[Path]:

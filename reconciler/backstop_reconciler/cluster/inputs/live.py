@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from urllib.parse import quote
 
 import msgspec
 
@@ -14,15 +15,16 @@ from backstop_reconciler.cluster import discovery, dra_watches, election
 from backstop_reconciler.cluster.cache import BUDGETS, CLAIMS, CONFIGMAPS, MAX_OWNER_KINDS, VOLUMES
 from backstop_reconciler.cluster.inputs.collector import KUEUE_GROUP, Collector
 from backstop_reconciler.model import dra
-from backstop_reconciler.model.findings import Finding
+from backstop_reconciler.model.findings import MORE_ACCESS, Finding
 from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.schedulers.base import Scheduler
 
 VOLCANO_GROUP = SCHEDULERS["volcano"].group
 KUEUE_KINDS = tuple(kind.kind for kind in SCHEDULERS["kueue"].kinds if kind.required)
 KUEUE_CONFIG = "/api/v1/namespaces/kueue-system/configmaps"
-CLOCK_SLACK = 60
-"""Seconds by which the leader's clock may differ from this machine's."""
+CLOCK_SLACK = 5
+"""Seconds by which the leader's clock may differ from the API server's."""
+LIMITS = ("/api/v1/resourcequotas", "/api/v1/limitranges")
 RIGHTS = {
     "agent": [("", "nodes", "", "patch"), ("", "nodes/status", "", "patch"), ("", "events", "default", "create")],
     "reconciler": [
@@ -50,13 +52,15 @@ WITH_KUEUE = {"reconciler": [("", "pods/eviction", "", "create")]}
 
 
 class Reader:
-    def __init__(self, kube: Kube, volcano_namespace: str = "volcano-system") -> None:
+    def __init__(self, kube: Kube, volcano_namespace: str = "volcano-system", namespace: str = "") -> None:
+        """With a `namespace`, what may not be listed in all of them is listed in that one."""
+        self._namespace = namespace
         self.kube, self.collector, self._volcano_namespace = kube, Collector(), volcano_namespace
         self.groups: dict[str, list[str]] = {}
 
     async def read(self, pods: bool = True) -> Collector:
         self.groups = await discovery.groups(self.kube)
-        await self._list("/api/v1/nodes", optional=pods)
+        self.collector.narrow |= not await self._list("/api/v1/nodes", optional=pods) and bool(self._namespace)
         await self._list(CONFIGMAPS, optional=True)
         for scheduler in SCHEDULERS.values():
             # Jobs that are known only through their pods are of no use without them.
@@ -73,6 +77,10 @@ class Reader:
             await self._list_owners()
         return self.collector
 
+    async def read_limits(self) -> None:
+        for path in LIMITS:
+            await self._list(path, optional=True, quiet=True)
+
     async def _list_devices(self) -> None:
         quiet = not any(pod.device_claims for pod in self.collector.found["Pod"].values())
         for kind in dra_watches.DECODERS:
@@ -88,20 +96,42 @@ class Reader:
                 await self._list(collection_path("v1", kind.kind, self._volcano_namespace), optional=True, quiet=True)
             else:
                 version = kind.api_version if served else f"{scheduler.group}/v1beta1"
-                await self._list(collection_path(version, kind.kind), optional=not kind.required)
+                whole = await self._list(collection_path(version, kind.kind), optional=not kind.required)
+                self.collector.narrow |= not whole and (kind.required or bool(kind.as_job))
 
-    async def _list(self, path: str, optional: bool, quiet: bool = False) -> None:
+    async def _list(self, path: str, optional: bool, quiet: bool = False) -> bool:
+        """Returns whether nothing was forbidden."""
         try:
-            async for page in pages(self.kube, path):
-                kind = {"apiVersion": page.api_version, "kind": page.kind.removesuffix("List")}
-                for raw in page.items or ():
-                    self.collector.add({**kind, **msgspec.json.decode(raw)}, path)
+            await self._take(path)
         except ApiError as error:
-            if not optional or error.status not in (403, 404):
+            if error.status not in (403, 404) or not (optional or (self._namespace and error.status == 403)):
                 raise
-            if error.status == 403 and not quiet:
-                message = f"You may not list {path}, so what depends on it was not checked"
-                self.collector.notes.append(Finding("not-checked", path, message, "Run it with more read access"))
+            if error.status == 404:
+                return True
+            where = " in other namespaces" if await self._take_own(path) else ""
+            if not quiet:
+                message = f"You may not list {path}{where}, so what depends on it was not checked"
+                self.collector.notes.append(Finding("not-checked", path, message, MORE_ACCESS))
+            return False
+        return True
+
+    async def _take_own(self, path: str) -> bool:
+        if not self._namespace or "/namespaces" in path:
+            return False
+        root, _, plural = path.rpartition("/")
+        try:
+            await self._take(f"{root}/namespaces/{quote(self._namespace, safe='')}/{plural}")
+        except ApiError as error:
+            if error.status not in (403, 404):
+                raise
+            return False
+        return True
+
+    async def _take(self, path: str) -> None:
+        async for page in pages(self.kube, path):
+            kind = {"apiVersion": page.api_version, "kind": page.kind.removesuffix("List")}
+            for raw in page.items or ():
+                self.collector.add({**kind, **msgspec.json.decode(raw)}, path)
 
     async def _list_owners(self) -> None:
         done: set[tuple[str, str]] = set()
@@ -115,11 +145,15 @@ class Reader:
         try:
             lease = await self.kube.get(election.LEASE)
         except ApiError as error:
-            # It is not installed, or we may not look; the check of our rights says either.
-            if error.status in (403, 404):
+            if error.status == 403:
+                message = "You may not read our Lease, so it is not known whether a reconciler leads"
+                self.collector.notes.append(Finding("not-checked", "Lease", message, MORE_ACCESS))
                 return
-            raise
-        if not election.holder(lease, now - CLOCK_SLACK):
+            if error.status != 404:
+                raise
+            lease = {}
+        self.collector.leader = election.holder(lease, now - (self.kube.clock_ahead or 0) - CLOCK_SLACK)
+        if not self.collector.leader:
             message = "No reconciler holds the Lease, so no job would be recovered"
             fix = f"See why with: kubectl --namespace {names.NAMESPACE} describe pods"
             self.collector.notes.append(Finding("reconciler-missing", f"Lease/{names.RECONCILER}", message, fix))

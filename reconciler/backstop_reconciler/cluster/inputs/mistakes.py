@@ -1,8 +1,7 @@
-"""Fields of a ClusterQueue or Cohort that the API server would refuse or drop."""
+"""Values in a queue's manifest that the API server would refuse or drop."""
 
-import difflib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from backstop_core.api import Json
 from backstop_reconciler.cluster.inputs.normal import RENAMED, at, listed_at
@@ -17,6 +16,8 @@ CHOICES = {
     ("flavorFungibility", "whenCanPreempt"): FUNGIBILITY,
     ("queueingStrategy",): ("BestEffortFIFO", "StrictFIFO"),
     ("stopPolicy",): ("None", "Hold", "HoldAndDrain"),
+    ("flavorFungibility", "preference"): ("BorrowingOverPreemption", "PreemptionOverBorrowing"),
+    ("admissionScope", "admissionMode"): ("UsageBasedAdmissionFairSharing", "NoAdmissionFairSharing"),
 }
 KEYS = frozenset(
     {key for path in CHOICES for key in path}
@@ -24,7 +25,7 @@ KEYS = frozenset(
     | {"resourceGroups", "coveredResources", "flavors", "resources", "namespaceSelector"}
     | {"nominalQuota", "borrowingLimit", "lendingLimit"}
 )
-"""Those that bear on reclaim. Only near misses are mistakes: a later Kueue may have other keys."""
+"""Those that bear on reclaim."""
 
 
 class Mistake(NamedTuple):
@@ -35,16 +36,15 @@ class Mistake(NamedTuple):
 
 def find(item: Json) -> Iterator[Mistake]:
     spec = item.get("spec")
-    yield from _of_other_version(item)
-    yield from _misspelt(spec)
+    yield from _of_other_version(item) if item["kind"] in RENAMED else ()
     for path, choices in CHOICES.items():
         if (value := at(spec, *path)) and value not in choices:
             yield Mistake("invalid-field", f"{path[-1]}: {value}", f"{path[-1]}: {' or '.join(choices[:3])}")
     for group in listed_at(spec, "resourceGroups"):
-        covered = sorted(map(str, listed_at(group, "coveredResources")))
+        covered = list(map(str, listed_at(group, "coveredResources")))
         for flavor in listed_at(group, "flavors"):
-            named = sorted(str(at(resource, "name")) for resource in listed_at(flavor, "resources"))
-            if named != covered:
+            named = [str(at(resource, "name")) for resource in listed_at(flavor, "resources")]
+            if sorted(named) != sorted(covered):
                 says, should_say = (f"coveredResources: [{', '.join(found)}]" for found in (covered, named))
                 yield Mistake("invalid-field", says, should_say)
 
@@ -60,15 +60,3 @@ def _of_other_version(item: Json) -> Iterator[Mistake]:
     for key in ("whenCanBorrow", "whenCanPreempt") if item["apiVersion"] == KUEUE else ():
         if (value := at(item, "spec", "flavorFungibility", key)) in ("Borrow", "Preempt"):
             yield Mistake("old-field-value", f"{key}: {value}", f"{key}: MayStopSearch")
-
-
-def _misspelt(value: Any) -> Iterator[Mistake]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _misspelt(item)
-    for key in map(str, value) if isinstance(value, dict) else ():
-        if key not in KEYS:
-            for near in difflib.get_close_matches(key, KEYS, n=1, cutoff=0.9):
-                yield Mistake("invalid-field", key, near)
-        elif key != "namespaceSelector":
-            yield from _misspelt(value[key])

@@ -15,6 +15,7 @@ CLUSTER_SCOPED = {
     "Cohort",
     "ResourceFlavor",
     "AdmissionCheck",
+    "Topology",
     "Queue",
 }
 RENAMED = {"ClusterQueue": ("cohort", "cohortName"), "Cohort": ("parent", "parentName")}
@@ -39,9 +40,9 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def with_identity(item: Json) -> Json:
+def with_identity(item: Json, default_namespace: str = "default") -> Json:
     meta, kind = item["metadata"], item["kind"]
-    namespace = "" if kind in CLUSTER_SCOPED else meta.get("namespace") or "default"
+    namespace = "" if kind in CLUSTER_SCOPED else meta.get("namespace") or default_namespace
     uid = meta.get("uid") or f"{kind} {namespace}/{meta['name']}"
     return {**item, "metadata": {**meta, "namespace": namespace, "uid": uid}}
 
@@ -60,17 +61,54 @@ def upgraded(item: Json) -> Json:
 
 
 def workload_of_job(job: Json) -> Json:
-    """The Workload that Kueue makes for a batch Job."""
-    meta, spec = job["metadata"], job.get("spec") or {}
+    """The Workload that Kueue makes for a batch Job or a plain Pod."""
+    meta, spec, labels = job["metadata"], job.get("spec") or {}, job["metadata"].get("labels") or {}
+    api_version, spec = ("v1", {"template": {"spec": spec}}) if job["kind"] == "Pod" else ("batch/v1", spec)
     counts = [n for n in (spec.get("parallelism", 1), spec.get("completions")) if isinstance(n, int)]
-    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": meta["name"], "uid": meta["uid"], "controller": True}
+    owner = {
+        "apiVersion": api_version,
+        "kind": job["kind"],
+        "name": meta["name"],
+        "uid": meta["uid"],
+        "controller": True,
+    }
     pod_set = {"name": "main", "count": min(counts, default=1), "template": spec.get("template") or {}}
-    priority = meta["labels"].get(PRIORITY_LABEL) or at(spec, "template", "spec", "priorityClassName")
+    priority = labels.get(PRIORITY_LABEL) or at(spec, "template", "spec", "priorityClassName")
     return {
         "kind": "Workload",
         "metadata": {**meta, "uid": f"of {meta['uid']}", "ownerReferences": [owner]},
-        "spec": {"queueName": meta["labels"][QUEUE_LABEL], "priorityClassName": priority, "podSets": [pod_set]},
+        "spec": {"queueName": labels.get(QUEUE_LABEL, ""), "priorityClassName": priority, "podSets": [pod_set]},
     }
+
+
+def group_of_pod(pod: Json, placed: bool) -> Json:
+    """The PodGroup that Volcano makes for a plain Pod."""
+    meta = pod["metadata"]
+    return {
+        "kind": "PodGroup",
+        "metadata": {"name": meta["name"], "namespace": meta["namespace"], "uid": f"of {meta['uid']}"},
+        "spec": {"minMember": 1, "queue": at(meta, "annotations", "scheduling.volcano.sh/queue-name") or "default"},
+        "status": {"phase": "Running" if placed else "Pending"},
+    }
+
+
+def workload_of_status(queue: Json) -> Json | None:
+    """One Workload with all that a ClusterQueue's status says is in use."""
+    name, flavors = queue["metadata"]["name"], listed_at(queue, "status", "flavorsReservation")
+    assignments = []
+    for index, flavor in enumerate(flavors or listed_at(queue, "status", "flavorsUsage")):
+        totals = {str(at(found, "name")): at(found, "total") for found in listed_at(flavor, "resources")}
+        if used := {resource: total for resource, total in totals.items() if total not in (None, 0, "0")}:
+            assignments.append(
+                {"name": str(index), "flavors": dict.fromkeys(used, flavor.get("name")), "resourceUsage": used}
+            )
+    workload = {
+        "kind": "Workload",
+        "metadata": {"name": f"jobs-of-{name}", "namespace": "", "uid": f"usage of {name}"},
+        "spec": {"queueName": name, "podSets": [{"name": found["name"]} for found in assignments]},
+        "status": {"admission": {"clusterQueue": name, "podSetAssignments": assignments}},
+    }
+    return completed(workload, {}) if assignments else None
 
 
 def priority_class(workload: Json) -> str:

@@ -1,10 +1,13 @@
 """For files that hold only part of a set-up. Missing LocalQueues and flavors get defaults."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
 
 from backstop_core.notices import Ref
-from backstop_reconciler.model import KUEUE, Flavor, LocalQueue, Queue, Workload
+from backstop_reconciler.model import KUEUE, Flavor, LocalQueue, Node, Pod, Queue, Workload
 from backstop_reconciler.model.findings import Finding
+from backstop_reconciler.model.index import Index
+from backstop_reconciler.placement import fit
 
 
 def local_queues(queues: Sequence[Queue], workloads: Sequence[Workload]) -> tuple[list[LocalQueue], list[Finding]]:
@@ -22,10 +25,33 @@ def flavors(queues: Sequence[Queue]) -> list[Flavor]:
     return [Flavor(name) for name in {what.flavor for queue in queues for what in queue.quotas}]
 
 
+def no_flavors() -> Finding:
+    message = "None is among the files, so each is taken to exist and to cover all nodes"
+    return Finding("not-checked", "ResourceFlavor", message, "Include them")
+
+
 def missing_priority(name: str) -> Finding:
     return Finding("not-checked", f"PriorityClass/{name}", "It was not found, so it counts as 0", "Include it")
 
 
+def from_status(queue: str) -> Finding:
+    message = "No Workload is among the files, so the usage in its status counts as one job of priority 0"
+    return Finding("not-checked", f"Workloads of {queue}", message, "Include them")
+
+
+def placed(pods: Iterable[Pod], nodes: Sequence[Node], index: Index) -> Iterator[Pod]:
+    """Puts each on the first node with room, in the order given, so that the later ones meet a busy cluster."""
+    index.settle()
+    room = fit.Room(nodes, index)
+    for pod in pods:
+        shape = fit.Shape(1, pod.requests, pod.placement, pod.namespace, pod.labels)
+        if not pod.node:
+            room.seat(pod.uid, shape)
+        yield dataclasses.replace(pod, node=pod.node or min(room.homes(pod.uid), default=""))
+
+
 def unjudged(owner: Ref) -> Finding:
-    message = "Only batch Jobs are judged from their manifests"
+    message = (
+        "Only batch Jobs and plain Pods for Kueue, and vcjobs and plain Pods for Volcano, are judged from manifests"
+    )
     return Finding("not-checked", f"{owner.kind}/{owner}", message, "Submit it, and include its Workload")

@@ -255,6 +255,7 @@ def workload(raw: bytes) -> model.Workload:
         restart=meta.restart,
         unhealthy_nodes=tuple(node.name for node in status.unhealthy_nodes),
         dispatched="kueue.x-k8s.io/multikueue-origin" in meta.labels,
+        grows_from=meta.annotations.get("kueue.x-k8s.io/workload-slice-replacement-for", ""),
         has_leftovers=bool(status.unhealthy_nodes) or any(check.pod_set_updates for check in status.admission_checks),
     )
 
@@ -330,10 +331,18 @@ class _EffectiveQuotas(Wire, frozen=True):
     resource_groups: tuple[_Group, ...] = ()
 
 
+class _Consumed(Wire, frozen=True):
+    consumed_resources: dict[str, Quantity] = {}
+
+
+class _Share(Wire, frozen=True):
+    admission_fair_sharing_status: _Consumed = _Consumed()
+
+
 class _QueueStatus(Wire, frozen=True):
     effective_quotas: _EffectiveQuotas | None = None
     conditions: tuple[Condition, ...] = ()
-    fair_sharing: wire.Opaque | None = None
+    fair_sharing: _Share | None = None
 
 
 class _Queue(Wire, frozen=True):
@@ -392,15 +401,18 @@ def local_queue(raw: bytes) -> model.LocalQueue:
     item = msgspec.json.decode(raw, type=_Queue)
     meta = item.metadata
     ours = meta.namespace == names.NAMESPACE and names.HOLD_LABEL in meta.labels
-    return model.LocalQueue(
-        meta.ref(KUEUE, "LocalQueue"), item.spec.cluster_queue, item.spec.stop_policy != "None", ours
-    )
+    used = (item.status.fair_sharing or _Share()).admission_fair_sharing_status.consumed_resources.values()
+    past_use = float(sum(map(quantity.exact, used))) / (float(quantity.exact(item.spec.fair_sharing.weight)) or 1e-9)
+    stopped = item.spec.stop_policy != "None"
+    return model.LocalQueue(meta.ref(KUEUE, "LocalQueue"), item.spec.cluster_queue, stopped, ours, past_use)
 
 
 def admission_check(raw: bytes) -> model.AdmissionCheck:
     item = msgspec.json.decode(raw, type=_Queue)
     ours, active = item.spec.controller_name == names.NODE_FIT, wire.condition(item.status.conditions, "Active")
-    return model.AdmissionCheck(item.metadata.ref(KUEUE, "AdmissionCheck"), ours, active is not None)
+    return model.AdmissionCheck(
+        item.metadata.ref(KUEUE, "AdmissionCheck"), ours, active is not None, item.spec.controller_name
+    )
 
 
 class _FlavorSpec(Wire, frozen=True):

@@ -45,6 +45,7 @@ def examine(whole: ClusterView, volcano: Volcano, losses: Mapping[str, Loss], kn
         else:
             waits, words = verdict.outcome == "blocked", restarts.intent(verdict)
             guarantees.append(Guarantee(queue.name, "waits" if waits else "recovers", words, *where, verdict.victims))
+    findings += (found for guarantee in guarantees for found in guarantee.findings("PodGroup"))
     return Report((*findings, *_set_up(view, volcano, forecaster)), tuple(pending), tuple(guarantees))
 
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
+from backstop_core import names
+from backstop_core.text import counted
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Node, Workload
-from backstop_reconciler.model.findings import Guarantee
+from backstop_reconciler.model.findings import Finding, Guarantee
 from backstop_reconciler.model.routes import Pool, Route, Way, intent
 from backstop_reconciler.placement import fit
+from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.base import Rehearse
 from backstop_reconciler.schedulers.kueue import outlook
 from backstop_reconciler.schedulers.kueue.doctor import queues
@@ -16,26 +19,54 @@ from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.routing.routes import Router
 from backstop_reconciler.schedulers.kueue.view import View
 
+MAX_REHEARSALS = 50
+"""Besides one for each queue. Each is a whole plan."""
+
 
 def judge(
     view: View, ledger: Ledger, guarantors: Guarantors, knows_pods: bool, rehearse: Rehearse
 ) -> Iterator[Guarantee]:
+    return iter(of_queues(view, ledger, guarantors, rehearse if knows_pods else None, ())[0])
+
+
+def of_queues(
+    view: View, ledger: Ledger, guarantors: Guarantors, rehearse: Rehearse | None, stand_ins: Collection[str]
+) -> tuple[list[Guarantee], list[Finding]]:
+    """The outcome for each queue's largest guaranteed job, and a finding for any such job that would not come back."""
+
     def size(workload: Workload) -> tuple[int, int, str]:
         per_pod = max((sum(view.gpus(pod_set.requests).values()) for pod_set in workload.pod_sets), default=0)
         return per_pod, sum(view.gpu_usage(workload.usage).values()), str(workload.ref)
 
-    for queue in queues.in_use(view):
-        if queues.owned_gpus(view, queue):
-            jobs = (w for w in ledger.members(queue) if not w.hold and view.gpu_usage(w.usage) and guarantors.of(w))
-            if job := max(jobs, key=size, default=None):
-                yield _under(view, queue, job, guarantors, rehearse if knows_pods else None)
-            else:
-                yield Guarantee(queue.name, "idle", "It runs no guaranteed GPU job")
+    largest, others = list[Guarantee](), list[tuple[Account, Workload]]()
+    for queue in (queue for queue in queues.in_use(view) if queues.owned_gpus(view, queue)):
+        members = [w for w in ledger.members(queue) if not w.hold and view.gpu_usage(w.usage)]
+        jobs = sorted((w for w in members if guarantors.of(w) and w.uid not in stand_ins), key=size)
+        hit = [w for w in view.unusual if w.in_recovery and not w.parked and view.queue_of(w) is queue and not w.over]
+        if jobs:
+            largest.append(_under(view, queue, jobs.pop(), guarantors, rehearse))
+            others += [(queue, job) for job in jobs if rehearse]
+        elif hit and not hit[0].running:
+            largest.append(Guarantee(queue.name, "waits", "It is still being recovered", str(hit[0].ref)))
+        else:
+            unknown = any(w.uid in stand_ins for w in members)
+            largest.append(
+                Guarantee(queue.name, "idle", "Its jobs are not known" if unknown else "It runs no guaranteed GPU job")
+            )
+    others.sort(key=lambda pair: size(pair[1]), reverse=True)
+    more = [_under(view, queue, job, guarantors, rehearse) for queue, job in others[:MAX_REHEARSALS]]
+    findings = [found for guarantee in (*largest, *more) for found in guarantee.findings("Workload")]
+    if left_out := len(others[MAX_REHEARSALS:]):
+        message = f"No failure was rehearsed under the {counted(left_out, 'smallest guaranteed job')}"
+        findings.append(Finding("not-checked", "rehearsals", message, "Use drill on their nodes"))
+    return largest, findings
 
 
 def _under(view: View, queue: Account, job: Workload, guarantors: Guarantors, rehearse: Rehearse | None) -> Guarantee:
     pods = [p for p in view.pods_of[job.uid] if p.placed and p.node in view.nodes and view.gpus(p.requests)]
     if not (rehearse and pods):
+        if view.pods_of[job.uid] and (verdict := survival.assess(view, job)).code == "WouldNotSurvive":
+            return Guarantee(queue.name, "left-alone", f"It would not be moved: {verdict.why}", str(job.ref))
         return _told(
             queue, job, "", _by_quota(view, queue, job, guarantors), " (by quota alone: its pods are not known)"
         )
@@ -43,10 +74,9 @@ def _under(view: View, queue: Account, job: Workload, guarantors: Guarantors, re
     plan = rehearse(view.snapshot, view.settings, view.now, pod)
     if route := plan.routes.get(job.uid):
         return _told(queue, job, pod.node, route)
-    told = next((notice.why for notice in plan.notices if notice.about == job.ref), "")
-    return Guarantee(
-        queue.name, "left-alone", f"It would not be moved: {told or 'its node has opted out'}", str(job.ref), pod.node
-    )
+    ignored = f"its node has the label {names.IGNORE_LABEL}"
+    told = next((notice.why for notice in plan.notices if notice.about == job.ref), "") or ignored
+    return Guarantee(queue.name, "left-alone", f"It would not be moved: {told}", str(job.ref), pod.node)
 
 
 def _told(queue: Account, job: Workload, node: str, route: Route, caveat: str = "") -> Guarantee:

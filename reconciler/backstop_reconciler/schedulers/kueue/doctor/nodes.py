@@ -1,12 +1,13 @@
 """What is wrong between quota, nodes and the jobs on them."""
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
 
 from backstop_core import names
 from backstop_core.text import listed
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import FlavorResource, Workload
-from backstop_reconciler.model.findings import Finding
+from backstop_reconciler.model.findings import Finding, Subject
 from backstop_reconciler.model.index import NOBODY, VACANT
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
@@ -32,9 +33,41 @@ def unbacked(view: View, losses: Mapping[str, Loss], ledger: Ledger) -> Iterator
                 + (f" ({held} are held)" if held else "")
                 + ". Kueue gives out the rest instead of reclaiming"
             )
+            if states := _away(view, pool.resource):
+                fix_ = (
+                    f"While nodes are away, set recovery.lostNodes: [{', '.join(states)}] so that their quota is held"
+                )
+                yield Finding("quota-unbacked", f"ResourceFlavor/{','.join(pool.flavors)}", message, fix_)
+                continue
             others = "bring nodes back, or list the flavor in recovery.autoscaledFlavors"
             words = f"{fix}; or {others}" if fix.nominal else f"Lower the quota, {others}"
             yield Finding("quota-unbacked", f"ResourceFlavor/{','.join(pool.flavors)}", message, words, fix.patches)
+
+
+def _away(view: View, resource: str) -> list[str]:
+    """The states of the GPU nodes that take no pods, and that do not count as lost."""
+    nodes = [node for node in view.snapshot.nodes if node.capacity.get(resource) and not (node.fenced or node.ignored)]
+    states = {"Cordoned" if node.ready else "NotReady" for node in nodes if node.cordoned or not node.ready}
+    return sorted(states.difference(view.settings.recovery.lost_nodes))
+
+
+def unqueued(view: View, room: fit.Room | None, workloads: Iterable[Workload]) -> Iterator[Finding]:
+    """Manifests that name no queue go straight to kube-scheduler, in the order given."""
+    for workload in workloads:
+        about, shapes = f"{workload.owners[0].kind}/{workload.ref}", fit.gang(workload, [{}], {})
+        if not room:
+            yield Finding("not-checked", about, "It names no queue, and no Node is among the files", "Include them")
+        elif room.fits(shapes):
+            room.book(workload.uid, shapes)
+        else:
+            found = no_room(view, room, workload, shapes, "It names no queue, and its pods will sit Pending")
+            yield dataclasses.replace(found, object=about, fix="Make its pods smaller, or free a node")
+
+
+def unseen(view: View, subject: Subject, knows_pods: bool) -> Iterator[Finding]:
+    if not (knows_pods or subject.live) and view.workloads:
+        message = "None is among the files, so it was not fully checked whether pods fit on nodes"
+        yield Finding("not-checked", "Pod" if view.nodes else "Node", message, "Include them")
 
 
 def no_room(view: View, room: fit.Room, workload: Workload, shapes: list[fit.Shape], what_happens: str) -> Finding:

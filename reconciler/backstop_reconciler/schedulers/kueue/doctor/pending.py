@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model import Workload
@@ -25,12 +25,22 @@ def ledger_of(view: View, tree: Tree | None = None) -> Ledger:
 
 
 class Judge:
-    def __init__(self, view: View, subject: Subject) -> None:
+    def __init__(
+        self,
+        view: View,
+        subject: Subject,
+        booked: Mapping[str, list[fit.Shape]] | None = None,
+        knows_pods: bool | None = None,
+    ) -> None:
+        """`booked` has the pods of the manifests that count as admitted."""
         self._view, self._ledger = view, ledger_of(view)
         self._namespaces = subject.namespaces or view.snapshot.namespaces
         self.lost = losses.at_one_look(view)
-        self._open = outlook.room(view, self.lost, outlook.leavers(view)) if view.nodes else None
-        self.room = self._open if subject.knows_pods else None
+        self.open = outlook.room(view, self.lost, outlook.leavers(view)) if view.nodes else None
+        for uid, shapes in (booked or {}).items():
+            if self.open:
+                self.open.book(uid, shapes)
+        self.room = self.open if (subject.knows_pods if knows_pods is None else knows_pods) else None
         """None where it is not known how full the nodes are."""
         self._pools = capacity.pools(view, self.lost, ())
         self._alike: dict[object, tuple[Verdict, list[Finding]]] = {}
@@ -62,8 +72,8 @@ class Judge:
         age = workload.created if queue.spec.policy.within_queue == "LowerOrNewerEqualPriority" else 0
         sets = ((p.count, p.min_count, p.placement, *p.requests.items(), *p.charge.items()) for p in workload.pod_sets)
         # Such rules depend on the job's own labels, namespace and pods.
-        alone = self._open and not self._open.is_plain(fit.gang(workload, [{}] * len(workload.pod_sets), {}))
-        key = queue, workload.priority, age, alone and workload.uid, *sets
+        alone = self.open and not self.open.is_plain(fit.gang(workload, [{}] * len(workload.pod_sets), {}))
+        key = queue, workload.priority, age, alone and workload.uid, workload.grows_from, *sets
         if key not in self._alike:
             self._alike[key] = self._decide(workload, queue)
         if self._alike[key][0].outcome == "blocked" and queue.spec.policy.strict_fifo:
@@ -71,8 +81,16 @@ class Judge:
         return self._alike[key]
 
     def _decide(self, workload: Workload, queue: Account) -> tuple[Verdict, list[Finding]]:
-        view = self._view
-        foreseen = admission.foresee(view, self._ledger, self._open, workload, queue)
+        view, ledger, open_room = self._view, self._ledger, self.open
+        if workload.grows_from and (
+            old := next((w for w in ledger.members(queue) if str(w.ref) == workload.grows_from), None)
+        ):
+            # The new slice of an elastic job takes over the quota and the pods of the old one.
+            ledger, open_room = ledger.fork(), open_room and open_room.fork()
+            ledger.remove(old)
+            if open_room:
+                open_room.evict({old.uid})
+        foreseen = admission.foresee(view, ledger, open_room, workload, queue)
         verdict, room, shapes, sees_nodes = foreseen.verdict, foreseen.room, foreseen.shapes, foreseen.sees_nodes
         if verdict.outcome == "blocked":
             short = (

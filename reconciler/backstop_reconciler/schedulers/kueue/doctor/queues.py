@@ -1,9 +1,10 @@
 """What is wrong with queues and flavors, whatever is waiting in them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from backstop_core import names, quantity
+from backstop_core.text import listed
 from backstop_reconciler.model import FlavorResource, Taint, Usage, Workload
 from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.placement import matching
@@ -13,6 +14,7 @@ from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.view import View
 
 ALWAYS_NEEDED = ("cpu", "memory")
+MULTIKUEUE, PROVISIONING = "kueue.x-k8s.io/multikueue", "kueue.x-k8s.io/provisioning-request"
 
 
 def in_use(view: View) -> list[Account]:
@@ -42,7 +44,8 @@ def wiring(view: View) -> Iterator[Finding]:
             message = f"Its ClusterQueue {local.queue} does not exist" if local.queue else "It names no ClusterQueue"
             yield Finding("queue-missing", f"LocalQueue/{local.ref}", message, "Create it, or name another")
     named = {local.queue for local in view.snapshot.local_queues if local.ref.uid and not local.ours}
-    for queue in in_use(view):
+    # An inactive queue lends nothing either.
+    for queue in (queue for queue in view.tree.queues.values() if not queue.spec.ours):
         about = f"ClusterQueue/{queue.name}"
         if missing := sorted({what.flavor for what in queue.spec.quotas} - view.flavors.keys()):
             yield Finding("flavor-missing", about, f"ResourceFlavor {missing[0]} does not exist", "Create it")
@@ -57,6 +60,45 @@ def wiring(view: View) -> Iterator[Finding]:
             yield Finding(
                 "flavor-tolerates-fence", f"ResourceFlavor/{flavor.name}", message, "Tolerate named keys only"
             )
+
+
+def dispatching(view: View) -> list[Account]:
+    theirs = {check.ref.name for check in view.snapshot.checks if check.controller == MULTIKUEUE}
+    return [queue for queue in view.tree.queues.values() if not theirs.isdisjoint(queue.spec.checks)]
+
+
+def checks(view: View, live: bool) -> Iterator[Finding]:
+    known = {check.ref.name: check for check in view.snapshot.checks}
+    for queue in (queue for queue in view.tree.queues.values() if queue.spec.checks):
+        about, its = f"ClusterQueue/{queue.name}", [known[name] for name in queue.spec.checks if name in known]
+        controllers = [check.controller for check in its]
+        if missing := [name for name in queue.spec.checks if name not in known]:
+            # A live queue's own status says whether it is active.
+            code = "check-missing" if known and not (live and queue.spec.served) else "not-checked"
+            yield Finding(
+                code, about, f"AdmissionCheck {missing[0]} was not found. Without it, it is inactive", "Add it"
+            )
+        elif controllers.count(MULTIKUEUE) > 1 or {MULTIKUEUE, PROVISIONING} <= set(controllers):
+            message = "Its MultiKueue check is combined with another, or with a ProvisioningRequest check"
+            yield Finding("queue-admits-nothing", about, message, "Keep only one of them")
+        elif MULTIKUEUE in controllers:
+            message = "MultiKueue runs its jobs in other clusters, whose nodes and queues are not seen here"
+            yield Finding("not-checked", about, message, "Run doctor on each worker cluster")
+        elif others := [check.ref.name for check in its if not (check.ours and check.active)]:
+            idle = any(not known[name].active for name in others)
+            message = f"AdmissionCheck {listed(others)} has the last word on its jobs"
+            message += ". Until that is marked Active, the queue admits nothing" * idle
+            yield Finding("not-checked", about, message, "See that its controller runs")
+
+
+def borrowing_now(view: View, ledger: Ledger, stand_ins: Collection[str]) -> Iterator[Finding]:
+    """For the queues of which only the usage in all is known."""
+    for queue in filter(None, (view.queue_of(view.workloads[uid]) for uid in sorted(stand_ins))):
+        left = {what: ledger.unused(queue, what) for what in queue.spec.quotas}
+        lacking = {what: -amount for what, amount in left.items() if amount < 0 and what.resource in ALWAYS_NEEDED}
+        spare = {what: amount for what, amount in left.items() if amount > 0 and what.resource not in ALWAYS_NEEDED}
+        if lacking and spare and not queue.spec.policy.fair_sharing:
+            yield owner_borrows(ledger, queue, lacking, f"It has {gpus_in_words(spare)} unused, but its jobs already")
 
 
 def reclaim(view: View, ledger: Ledger, guarantors: Guarantors) -> Iterator[Finding]:

@@ -77,7 +77,11 @@ def _overdraft(ledger: Ledger, queue: Account, what: FlavorResource, amount: int
     needs, used, owned = (
         quantity.show(what.resource, n) for n in (amount, ledger.used(queue, what), queue.total[what])
     )
-    return f"it needs {needs} {what.resource} in flavor {what.flavor}, where its queue owns {owned} and uses {used}"
+    held = ledger.used(queue, what) - ledger.without_holds().used(queue, what)
+    ours = f", of which {quantity.show(what.resource, held)} are held by gpu-backstop" if held > 0 else ""
+    return (
+        f"it needs {needs} {what.resource} in flavor {what.flavor}, where its queue owns {owned} and uses {used}{ours}"
+    )
 
 
 def _pick(

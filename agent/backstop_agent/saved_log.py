@@ -1,0 +1,170 @@
+"""Judges a saved kernel log, which may hold several hosts, several boots and other programs' lines."""
+
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from backstop_agent import health, kernel_log
+from backstop_agent.checks import log_formats
+from backstop_agent.checks.log_formats import Line
+from backstop_agent.health import Health
+from backstop_agent.nvidia import xids
+from backstop_agent.readings import Identified, Logged, pci_device
+from backstop_core.errors import BackstopError
+from backstop_core.faults import Fault
+from backstop_core.settings import Detection
+from backstop_core.text import printable
+
+MAX_HOSTS = 10_000
+MAX_LISTED = 20
+"""Of the lines that were passed over, so many are named."""
+_WORDS = re.compile(r"NVRM|Xid|fallen|mlx5|bnxt|efa\W|nvidia|AER:|DPC:|PCIe|amdgpu|Linux version|-- Boot|-- Reboot")
+_ESCAPE = re.compile(r"\\+(?:[tnr]|x[0-9a-f]{2}|u[0-9a-f]{4})|&#?\w{2,6};")
+_NEW_BOOT = re.compile(r"-- (?:Boot [0-9a-f]+|Reboot) --$")
+_LOOKS_BAD = re.compile(
+    r"\bXid\W{0,9}(?:PCI|[0-9])|NVRM\W{1,9}(?i:xid)|fallen\W{1,9}off|RmInitAdapter\W{1,9}failed"
+    r"|SXid.{0,60}Fatal|health\W{1,9}(?:compromised|recovery\W{1,9}(?:failed|flow\W{1,9}aborted))"
+)
+_START = re.compile(r"NVRM: |SXid |(?:nvidia|mlx5_core|bnxt_en|efa):? ")
+_SERIAL = re.compile(r"NVRM: GPU Board Serial Number: (\w{1,40})")
+_DRIVER = re.compile(r"NVRM: loading NVIDIA .*? ([0-9]{3}\.[0-9.]{1,12})")
+_AMD_GPU = re.compile(r"amdgpu ([0-9a-f:.]{12}): (.*)")
+_TROUBLE = re.compile("error|fail|timeout|reset|fault|hang", re.IGNORECASE)
+_CLOCK = re.compile(r"(?:([A-Z][a-z]{2}) ([0-9]+) |([0-9-]{10}).)([0-9:]{8})")
+_MONTHS = "JanFebMarAprMayJunJulAugSepOctNovDec"
+
+
+class Place(NamedTuple):
+    """Where a fault is first logged."""
+
+    host: str = ""
+    time: str = ""
+    line: int | None = None
+    earlier_boot: bool = False
+    """The log shows that the machine has started again since."""
+
+
+@dataclass
+class Run:
+    """One host's lines for as long as time goes forward and it does not boot. Only within it can a fault end."""
+
+    state: Health = field(default_factory=lambda: health.start(None, False, "", 0))
+    places: dict[health.Key, Place] = field(default_factory=dict)
+    unfinished: kernel_log.Unfinished | None = None
+    last: Line = field(default_factory=Line)
+    named: str = ""
+    """The GPU that the driver last gave the UUID of. Its serial number comes next."""
+
+
+def is_over(fault: Fault) -> bool:
+    """Whether the driver's own word that it is over is enough."""
+    return fault.repair == "seen" and (
+        fault.reason in xids.ACTION_REASONS or (fault.kind == "nic" and fault.wants_fence)
+    )
+
+
+def _sortable(time: str) -> tuple[str, ...]:
+    found = _CLOCK.search(time)
+    return (found[3] or f"{_MONTHS.find(found[1]):02} {found[2]:0>2}", found[4]) if found else ()
+
+
+def _goes_back(last: Line, line: Line) -> tuple[bool, bool]:
+    """By the time of day, and by the kernel's uptime. Two CPUs' stamps may differ a little."""
+    uptime = line.uptime is not None and last.uptime is not None and line.uptime < last.uptime - 1
+    return bool(line.time) and _sortable(line.time) < _sortable(last.time), uptime
+
+
+class Log:
+    def __init__(self, settings: Detection) -> None:
+        self._settings, self._host = settings, ""
+        self.runs: dict[str, Run] = {}
+        self._ended: dict[tuple[str, bool, health.Key], tuple[Fault, Place]] = {}
+        self.lines = self.understood = self.passed_over = 0
+        self.passed_over_at: list[int] = []
+        self.has_kernel_line = False
+        self.amd_gpus: dict[str, bool] = {}
+        """Whether each has logged trouble."""
+
+    def take(self, first: int, lines: list[str]) -> None:
+        self.lines = first + len(lines) - 1 if lines else self.lines
+        self.has_kernel_line = self.has_kernel_line or any(log_formats.read(line).from_kernel for line in lines)
+        for number, text in itertools.compress(enumerate(lines, first), map(_WORDS.search, lines)):
+            # Zeros are what a crash leaves in a log, often right before the next boot's first line.
+            for part in filter(None, text.split("\0")):
+                self._take(number, part)
+
+    def found(self) -> Iterable[tuple[Fault, Place]]:
+        for host in list(self.runs):
+            self._end(host, rebooted=False)
+        return self._ended.values()
+
+    def _take(self, number: int, text: str) -> None:
+        line, item = log_formats.read(text), None
+        if _NEW_BOOT.search(line.message):
+            self._end(self._host, rebooted=bool(self._host))
+            return
+        if line.from_kernel:
+            self.has_kernel_line = True
+            item = self._from_kernel(number, line)
+        if self._hides_a_fault(log_formats.plain(_ESCAPE.sub(" ", text)), item):
+            self.passed_over += 1
+            self.passed_over_at = [*self.passed_over_at, number][:MAX_LISTED]
+        else:
+            self.understood += line.from_kernel
+
+    def _hides_a_fault(self, text: str, item: Logged | None) -> bool:
+        if item:
+            # Several messages may have been run together.
+            is_grave = isinstance(item, Fault) and item.wants_fence
+            return not is_grave and (text.count("NVRM") > 1 or "fallen" in text) and bool(_LOOKS_BAD.search(text))
+        if start := _START.search(text):
+            would_be, _ = kernel_log.read(text[start.start() :], None, self._settings)
+            if would_be and text.count("NVRM") < 2:
+                return isinstance(would_be, Fault) and would_be.severity != "info"
+        return bool(_LOOKS_BAD.search(text))
+
+    def _from_kernel(self, number: int, line: Line) -> Logged | None:
+        # The later lines of a message have no prefix.
+        bare = not (line.host or line.time) and line.uptime is None
+        host = self._host = self._host if bare else line.host
+        if run := self.runs.get(host):
+            by_clock, by_uptime = _goes_back(run.last, line)
+            boots = line.message.startswith("Linux version ") or (by_uptime and bool(line.time))
+            if boots or by_clock or by_uptime:
+                # With no name, it may as well be the next machine's log.
+                self._end(host, rebooted=bool(host) and boots and not by_clock)
+        if len(self.runs) >= MAX_HOSTS and host not in self.runs:
+            raise BackstopError(f"line {number}: the log has more than the limit of {MAX_HOSTS:,} hosts")
+        run = self.runs.get(host) or self.runs.setdefault(host, Run())
+        run.last = run.last if bare else line
+        self._note_facts(run, line.message)
+        item, run.unfinished = kernel_log.read(line.message, run.unfinished, self._settings)
+        if item:
+            run.state = health.on_log(run.state, item, 0, self._settings)
+            run.named = item.device if isinstance(item, Identified) else run.named
+        if isinstance(item, Fault) and any(health.key(fault) == health.key(item) for fault in run.state.faults):
+            time = run.last.time or ("" if run.last.uptime is None else f"{run.last.uptime:.0f} s after boot")
+            run.places.setdefault(health.key(item), Place(printable(host, 100), time, number))
+        return item
+
+    def _note_facts(self, run: Run, message: str) -> None:
+        inventory = run.state.record.inventory
+        if serial := _SERIAL.match(message):
+            gpus = tuple(replace(gpu, serial=serial[1]) if gpu.device == run.named else gpu for gpu in inventory.gpus)
+            run.state = run.state.with_record(inventory=replace(inventory, gpus=gpus))
+        elif driver := _DRIVER.match(message):
+            run.state = run.state.with_record(inventory=replace(inventory, driver=driver[1]))
+        elif (amd := _AMD_GPU.match(message)) and len(self.amd_gpus) < health.MAX_FAULTS:
+            device = f"{pci_device(amd[1])} (AMD)"
+            self.amd_gpus[device] = self.amd_gpus.get(device) or bool(_TROUBLE.search(amd[2]))
+
+    def _end(self, host: str, rebooted: bool) -> None:
+        run = self.runs.pop(host, None) or Run()
+        for fault in itertools.filterfalse(is_over, run.state.faults):
+            place = run.places[health.key(fault)]._replace(earlier_boot=rebooted)
+            known = self._ended.get(key := (host, rebooted, health.key(fault)))
+            self._ended[key] = known if known and known[0].rank >= fault.rank else (fault, place)
