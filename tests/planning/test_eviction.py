@@ -253,7 +253,8 @@ class TestWaiting:
 
 def test_a_job_that_a_volume_ties_to_the_lost_node_waits_for_the_repair_however_long_it_takes():
     cluster = failed()
-    cluster.job("gang", "own", ["n0", "n1"], pod=specs.mounts("data"))
+    del cluster.pods["gang-1"]
+    cluster.job("gang", "own", ["n0"], pod=specs.mounts("data"))
     volume, claim = map(raw, specs.bound("data", "n0"))
     cluster.index.surroundings.put_volume(None, decode.volume(volume))
     cluster.index.surroundings.put_claim(None, decode.claim(claim))
@@ -339,3 +340,17 @@ def test_the_quota_that_a_parked_borrower_frees_is_kept_from_its_own_queues_back
     cluster.evict("large")
     cluster.step(1)
     assert sum(w.devices for w in cluster.workloads.values() if w.hold and w.hold.queue == "other") == 16
+
+
+@pytest.mark.parametrize(("autoscaled", "inactive"), [([], ["gang"]), (["gpu"], [])])
+def test_a_gang_that_fits_in_quota_but_on_no_nodes_stays_out_of_the_queue(autoscaled, inactive):
+    """In the queue it could preempt in vain, if another job took the free quota first."""
+    cluster = Cluster(*queue("own", 16), *queue("lend", 0), nodes=2, recovery={"autoscaledFlavors": autoscaled})
+    for name in ("small-0", "small-1"):
+        cluster.node(name, gpus=4)
+    cluster.job("gang", "own", ["n0", "n1"])
+    cluster.fail("n0", "gang-0")
+    cluster.step()
+    cluster.evict("gang")
+    cluster.step(1)
+    assert cluster.inactive == inactive

@@ -170,7 +170,9 @@ class Router:
             return by_kueue
         route = _without_room(foreseen, pods_fit)
         obstacle = fit.obstacle(self._room, shapes)
-        if obstacle and verdict.outcome == "blocked" and self._may_preempt_later(workload, queue):
+        # Pending pods are what makes an autoscaler add nodes.
+        may_grow = admits and not set(had.values()).isdisjoint(view.settings.recovery.autoscaled_flavors)
+        if obstacle and not may_grow and self._may_preempt_later(workload, queue):
             route = dataclasses.replace(route, way=Way.STAY_INACTIVE)
         rule = fit.why_not(foreseen.room, shapes) if foreseen.room and not self._room.is_plain(shapes) else ""
         causes = route.why, obstacle or ("" if foreseen.pods_fit else rule), doubt.why if doubt.blocks else ""
@@ -178,7 +180,7 @@ class Router:
         return dataclasses.replace(route, why=why, may_get_room=not (queue.spec.stopped or obstacle))
 
     def _may_preempt_later(self, workload: Workload, queue: Account) -> bool:
-        """Whether only other jobs keep Kueue from admitting it. Once those change, Kueue is quicker than we are."""
+        """Whether Kueue could come to preempt for it. Once other jobs change, Kueue is quicker than we are."""
         policy, later = (
             queue.spec.policy,
             admission.foresee(self._view, self._ledger.only_holds(), None, workload, queue),
