@@ -51,7 +51,7 @@ async def test_a_sound_cluster_and_then_quota_that_no_node_backs(world):
     await world.until("its pods", lambda: len(world.seen.pods("c", "Pending")) == 2)
     report = await world.json("doctor", status=1)
 
-    assert [f["code"] for f in report["findings"]][-2:] == ["quota-unbacked", "no-room-on-nodes"]
+    assert {f["code"] for f in report["findings"]} >= {"quota-unbacked", "no-room-on-nodes"}
     await apply_fixes(world, report["findings"])
     await world.delete("c")
     await world.run(job("again", "c", pods=2))

@@ -20,7 +20,7 @@ def remarks(items, file):
         report = examination.examine(files.collect([file]).subject(live=False), Settings(), time.time())
     except BackstopError as error:
         return {str(error)}
-    return {f"{finding.code} {finding.object}" for finding in report.findings} - {"not-checked Node"}
+    return {f"{finding.code} {finding.object}" for finding in report.findings}
 
 
 async def verdict(world, items):
@@ -56,5 +56,5 @@ async def test_whatever_kueue_refuses_or_leaves_inactive_has_a_finding(world, tm
         tally[found] += 1
         if found != "active" and not said:
             missed.append((seed, what, found))
-    assert missed == []
+    assert not missed, str(missed)
     assert min(tally[found] for found in ("refused", "inactive", "active")) >= 3

@@ -22,7 +22,7 @@ _SHARE = _keys("weight")
 JUDGED: dict[str, Json] = {
     "ClusterQueue": _keys(
         "cohort cohortName queueingStrategy stopPolicy admissionChecks",
-        namespaceSelector=_keys("matchLabels matchExpressions"),
+        namespaceSelector=_keys("matchLabels", matchExpressions=_keys("key operator values")),
         resourceGroups=_GROUPS,
         preemption=_keys(
             "reclaimWithinCohort withinClusterQueue", borrowWithinCohort=_keys("policy maxPriorityThreshold")
@@ -34,7 +34,11 @@ JUDGED: dict[str, Json] = {
     ),
     "Cohort": _keys("parent parentName", resourceGroups=_GROUPS, fairSharing=_SHARE),
     "LocalQueue": _keys("clusterQueue stopPolicy", fairSharing=_SHARE),
-    "ResourceFlavor": _keys("nodeLabels nodeTaints tolerations topologyName"),
+    "ResourceFlavor": _keys(
+        "nodeLabels topologyName",
+        nodeTaints=_keys("key value effect timeAdded"),
+        tolerations=_keys("key operator value effect tolerationSeconds"),
+    ),
     "Queue": _keys("deserved guarantee capability reclaimable weight priority parent dequeueStrategy"),
 }
 """The fields of each kind's spec."""

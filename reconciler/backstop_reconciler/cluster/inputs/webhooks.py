@@ -36,7 +36,7 @@ def refusals(item: Json) -> Iterator[Refusal]:
 
 def _amount(value: Any) -> Fraction | None:
     try:
-        return None if value is None else quantity.exact(value)
+        return None if value is None else quantity.exact(str(value))
     except ValueError:
         return None  # The decoder names what is no quantity.
 
@@ -114,7 +114,8 @@ def _policies(spec: Any) -> Iterator[Refusal]:
         needs_values = {"In": True, "NotIn": True, "Exists": False, "DoesNotExist": False}.get(
             str(at(rule, "operator"))
         )
-        if needs_values != bool(at(rule, "values")) or not _is_key(at(rule, "key")):
+        are_labels = all(_VALUE.fullmatch(str(value)) for value in listed_at(rule, "values"))
+        if needs_values != bool(at(rule, "values")) or not (are_labels and _is_key(at(rule, "key") or "")):
             fix = "Use In or NotIn with values, or Exists or DoesNotExist with none"
             yield f"Its namespaceSelector has a wrong rule for {at(rule, 'key')}", fix
 
@@ -130,11 +131,18 @@ def _flavor(spec: Any) -> Iterator[Refusal]:
         yield "It has too many nodeLabels, nodeTaints or tolerations", f"Give at most {MAX_IN_FLAVOR} of each"
     if at(spec, "topologyName") and not labels:
         yield "It has a topologyName and no nodeLabels", "Add at least one"
+    for rule in (*taints, *tolerations):
+        yield from _labels(
+            {at(rule, "key"): at(rule, "value") or ""} if isinstance(at(rule, "key"), str) and at(rule, "key") else {},
+            "A taint or toleration",
+        )
+    if len({(str(at(taint, "key")), str(at(taint, "effect"))) for taint in taints}) < len(taints):
+        yield "Two nodeTaints have the same key and effect", "Remove one"
     for taint in taints:
         if at(taint, "effect") not in EFFECTS or not _is_key(at(taint, "key") or ""):
             yield f"The taint {at(taint, 'key')} has a wrong key or effect", f"Use {' or '.join(EFFECTS)}"
     for rule in tolerations:
-        operator, effect = at(rule, "operator") or "Equal", at(rule, "effect")
+        operator, effect = "Equal" if at(rule, "operator") is None else at(rule, "operator"), at(rule, "effect")
         matches = not at(rule, "value") if operator == "Exists" else operator == "Equal" and at(rule, "key")
         timed = at(rule, "tolerationSeconds") is None or effect == "NoExecute"
         if not (matches and timed and (not effect or effect in EFFECTS)):

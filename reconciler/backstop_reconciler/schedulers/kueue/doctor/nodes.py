@@ -33,7 +33,8 @@ def unbacked(view: View, losses: Mapping[str, Loss], ledger: Ledger) -> Iterator
                 + (f" ({held} are held)" if held else "")
                 + ". Kueue gives out the rest instead of reclaiming"
             )
-            if states := _away(view, pool.resource):
+            # A topology-aware flavor gets no hold.
+            if (states := _away(view, pool.resource)) and not view.flavors[what.flavor].topology:
                 fix_ = (
                     f"While nodes are away, set recovery.lostNodes: [{', '.join(states)}] so that their quota is held"
                 )
