@@ -22,18 +22,24 @@ from backstop_core.text import printable
 MAX_HOSTS = 10_000
 MAX_LISTED = 20
 """Of the lines that were passed over, so many are named."""
-_WORDS = re.compile(r"NVRM|Xid|fallen|mlx5|bnxt|efa\W|nvidia|AER:|DPC:|PCIe|amdgpu|Linux version|-- Boot|-- Reboot")
+_WORDS = re.compile(
+    r"NVRM|Xid|fallen|mlx5|bnxt|efa\W|nvidia|AER:|DPC:|PCIe|amdgpu|Linux version|-- Boot|-- Reboot|rc=|\] =>|<=="
+)
 _ESCAPE = re.compile(r"\\+(?:[tnr]|x[0-9a-f]{2}|u[0-9a-f]{4})|&#?\w{2,6};")
 _NEW_BOOT = re.compile(r"-- (?:Boot [0-9a-f]+|Reboot) --$")
 _LOOKS_BAD = re.compile(
-    r"\bXid\W{0,9}(?:PCI|[0-9])|NVRM\W{1,9}(?i:xid)|fallen\W{1,9}off|RmInitAdapter\W{1,9}failed"
+    r"NVRM\W{1,9}(?i:xid)|\bXid\W{0,9}PCI|fallen\W{1,9}off|RmInitAdapter\W{1,9}failed"
     r"|SXid.{0,60}Fatal|health\W{1,9}(?:compromised|recovery\W{1,9}(?:failed|flow\W{1,9}aborted))"
 )
 _START = re.compile(r"NVRM: |SXid |(?:nvidia|mlx5_core|bnxt_en|efa):? ")
 _SERIAL = re.compile(r"NVRM: GPU Board Serial Number: (\w{1,40})")
 _DRIVER = re.compile(r"NVRM: loading NVIDIA .*? ([0-9]{3}\.[0-9.]{1,12})")
-_AMD_GPU = re.compile(r"amdgpu ([0-9a-f:.]{12}): (.*)")
-_TROUBLE = re.compile("error|fail|timeout|reset|fault|hang", re.IGNORECASE)
+_TOLD_XID = re.compile(r"\bXid[ :=]{1,2}([0-9]{1,3})\b")
+_AMD_GPU = re.compile(r"amdgpu ([0-9a-f:.]{12}): ")
+_AMD_TROUBLE = re.compile(_AMD_GPU.pattern + r".{0,200}?\b(?i:errors?|fail|timeout|reset|fault|hang|hung)")
+_HEADING = re.compile(r"(\S+) \| \w+ \| rc=|\w+: \[(\S+)\] =>|==> (\S+) <==")
+"""As Ansible and tail name the source of the lines that follow."""
+_QUOTED_LOG = re.compile(r"""["'](?:\[ *[0-9]+\.|[A-Z][a-z]{2} +[0-9]).{0,2000}?\\n""")
 _CLOCK = re.compile(r"(?:([A-Z][a-z]{2}) ([0-9]+) |([0-9-]{10}).)([0-9:]{8})")
 _MONTHS = "JanFebMarAprMayJunJulAugSepOctNovDec"
 
@@ -58,6 +64,8 @@ class Run:
     last: Line = field(default_factory=Line)
     named: str = ""
     """The GPU that the driver last gave the UUID of. Its serial number comes next."""
+    boot_marked: bool = False
+    """The journal has marked another boot after it. That is an earlier one if the newest lines come first."""
 
 
 def is_over(fault: Fault) -> bool:
@@ -80,33 +88,36 @@ def _goes_back(last: Line, line: Line) -> tuple[bool, bool]:
 
 class Log:
     def __init__(self, settings: Detection) -> None:
-        self._settings, self._host = settings, ""
+        self._settings, self._host, self._heading = settings, "", ""
         self.runs: dict[str, Run] = {}
         self._ended: dict[tuple[str, bool, health.Key], tuple[Fault, Place]] = {}
         self.lines = self.understood = self.passed_over = 0
         self.passed_over_at: list[int] = []
         self.has_kernel_line = False
-        self.amd_gpus: dict[str, bool] = {}
-        """Whether each has logged trouble."""
+        self.amd_gpus: set[str] = set()
 
     def take(self, first: int, lines: list[str]) -> None:
         self.lines = first + len(lines) - 1 if lines else self.lines
         self.has_kernel_line = self.has_kernel_line or any(log_formats.read(line).from_kernel for line in lines)
         for number, text in itertools.compress(enumerate(lines, first), map(_WORDS.search, lines)):
             # Zeros are what a crash leaves in a log, often right before the next boot's first line.
-            for part in filter(None, text.split("\0")):
+            parts = text.split("\0")
+            if _QUOTED_LOG.search(text, 0, log_formats.MAX_LINE) and log_formats.message(text):
+                parts = text.split("\\n")
+            for part in filter(None, parts):
                 self._take(number, part)
 
     def found(self) -> Iterable[tuple[Fault, Place]]:
-        for host in list(self.runs):
-            self._end(host, rebooted=False)
+        for host, run in list(self.runs.items()):
+            self._end(host, rebooted=bool(host) and run.boot_marked)
         return self._ended.values()
 
     def _take(self, number: int, text: str) -> None:
         line, item = log_formats.read(text), None
-        if _NEW_BOOT.search(line.message):
-            self._end(self._host, rebooted=bool(self._host))
-            return
+        if _NEW_BOOT.search(line.message) and self._host in self.runs:
+            self.runs[self._host].boot_marked = True
+        if heading := _HEADING.match(text, 0, log_formats.MAX_PREFIX):
+            self._host = self._heading = "".join(filter(None, heading.groups()))
         if line.from_kernel:
             self.has_kernel_line = True
             item = self._from_kernel(number, line)
@@ -117,23 +128,24 @@ class Log:
             self.understood += line.from_kernel
 
     def _hides_a_fault(self, text: str, item: Logged | None) -> bool:
-        if item:
-            # Several messages may have been run together.
-            is_grave = isinstance(item, Fault) and item.wants_fence
-            return not is_grave and (text.count("NVRM") > 1 or "fallen" in text) and bool(_LOOKS_BAD.search(text))
-        if start := _START.search(text):
-            would_be, _ = kernel_log.read(text[start.start() :], None, self._settings)
-            if would_be and text.count("NVRM") < 2:
-                return isinstance(would_be, Fault) and would_be.severity != "info"
-        return bool(_LOOKS_BAD.search(text))
+        """`item` is what was understood of the line. Several messages may have been run together in it."""
+        if isinstance(item, Fault) and item.wants_fence:
+            return False
+        starts = [found.start() for found in _START.finditer(text)][bool(item) :]
+        others = [kernel_log.read(text[start : start + 400], None, self._settings)[0] for start in starts]
+        told = [kernel_log.from_xid("", int(xid), "", self._settings) for xid in _TOLD_XID.findall(text)]
+        grave = any(isinstance(found, Fault) and found.severity != "info" for found in (*others, *told))
+        return (
+            grave or len(_LOOKS_BAD.findall(text)) > sum(map(bool, (item, *others))) or bool(_AMD_TROUBLE.search(text))
+        )
 
     def _from_kernel(self, number: int, line: Line) -> Logged | None:
         # The later lines of a message have no prefix.
         bare = not (line.host or line.time) and line.uptime is None
-        host = self._host = self._host if bare else line.host
+        host = self._host = self._host if bare else line.host or self._heading
         if run := self.runs.get(host):
             by_clock, by_uptime = _goes_back(run.last, line)
-            boots = line.message.startswith("Linux version ") or (by_uptime and bool(line.time))
+            boots = run.boot_marked or line.message.startswith("Linux version ") or (by_uptime and bool(line.time))
             if boots or by_clock or by_uptime:
                 # With no name, it may as well be the next machine's log.
                 self._end(host, rebooted=bool(host) and boots and not by_clock)
@@ -159,8 +171,7 @@ class Log:
         elif driver := _DRIVER.match(message):
             run.state = run.state.with_record(inventory=replace(inventory, driver=driver[1]))
         elif (amd := _AMD_GPU.match(message)) and len(self.amd_gpus) < health.MAX_FAULTS:
-            device = f"{pci_device(amd[1])} (AMD)"
-            self.amd_gpus[device] = self.amd_gpus.get(device) or bool(_TROUBLE.search(amd[2]))
+            self.amd_gpus.add(f"{pci_device(amd[1])} (AMD)")
 
     def _end(self, host: str, rebooted: bool) -> None:
         run = self.runs.pop(host, None) or Run()

@@ -61,7 +61,7 @@ async def scan(log: Path | None, sysfs_root: Path | None, settings: Detection) -
     if live:
         state, source = await _probe(run.state if run else state, root, booted_at, settings)
         sources.append(source)
-    unwatched = tuple(read.amd_gpus)
+    unwatched = tuple(sorted(read.amd_gpus))
     if sysfs_root or live:
         state, source = _read_ports(state, root, booted_at, settings)
         sources.append(source)
@@ -71,7 +71,7 @@ async def scan(log: Path | None, sysfs_root: Path | None, settings: Detection) -
     found = sorted((*found, *read.found()), key=lambda f: (f[1].earlier_boot, -f[0].rank, f[1].host, f[0].device))
     sees = not state.blind["nvml"] if live else any(source.read for source in sources)
     return Scan(
-        _status(found, sees, doubts=bool(read.passed_over) or any(read.amd_gpus.values())),
+        _status(found, sees, doubts=bool(read.passed_over)),
         [fault for fault, _ in found],
         sources,
         tuple(dict.fromkeys(unwatched)),

@@ -77,8 +77,28 @@ STORIES = {
     "another host's reboot": ([f"Mar 02 09:41:06 n7 kernel: {LOST}", f"Mar 02 10:05:00 n8 kernel: {BOOT}"], "failed"),
     "a reboot before it": ([f"Mar 02 09:41:06 n7 kernel: {LOST}", f"Mar 02 08:00:00 n7 kernel: {BOOT}"], "failed"),
     "maybe the next machine": ([f"[ 9.0] {LOST}", f"[ 0.0] {BOOT}"], "failed"),
+    "hosts in capitals": ([f"N7: [ 5.0] {ACTION.format(1)}", f"N8: [ 9.0] {ACTION.format(0)}"], "failed"),
+    "hosts in headings": (
+        [
+            "n7 | CHANGED | rc=0 >>",
+            f"[ 5.0] {ACTION.format(1)}",
+            "n8 | CHANGED | rc=0 >>",
+            f"[ 9.0] {ACTION.format(0)}",
+        ],
+        "failed",
+    ),
+    "an earlier boot below it": (
+        [f"Mar 02 09:41:06 n7 kernel: {LOST}", "-- Boot 02ab --", f"Mar 01 10:00:00 n7 kernel: {LOADED}"],
+        "failed",
+    ),
+    "a whole log in one string": ([json.dumps({"stdout": f"[ 1.0] {LOADED}\n[ 2.0] {LOST}"})], "failed"),
+    "dmesg -H": (["[  +0.000012] eth0: up"], "healthy"),
+    "dmesg -d": (["[ 1.000000 < 0.000010>] usb 1-1: new device"], "healthy"),
+    "dmesg in ISO time": (["2026-01-05T10:00:00,123456+00:00 usb 1-1: new device"], "healthy"),
     "alarming but harmless": (
         [
+            "[ 8.0] amdgpu 0000:03:00.0: vgaarb: VGA decodes changed to the default",
+            "Mar 02 09:41:06 n7 kubelet[3]: Ignoring Xid 13,31",
             "[ 9.0] pcieport 0000:16:02.0: AER: Corrected error received: 0000:17:00.0",
             "[ 9.1] NVRM: nvAssertFailedNoLog: Assertion failed: pIOVAS != NULL @ io_vaspace.c:592",
             "[ 9.2] r8169 0000:02:00.0 eth0: RTL8168h/8111h, XID 541, PCIe",
@@ -98,6 +118,7 @@ async def test_hosts_and_boots_are_kept_apart(judge, lines, status):
 DOUBTFUL = {
     "a program's line": f"Mar 02 09:30:00 n7 rehearsal[4410]: {LOST}",
     "a program that calls itself kernel": as_journal(LOST, "syslog"),
+    "an AMD GPU behind some prefix": "b: amdgpu 0000:03:00.0: amdgpu: GPU reset begin!",
     "a quoted path": f'[ 9.1] audit: name="/tmp/[ 1.0] {LOST}"',
     "a line that was wrapped": "[ 9.1] NVRM: Xid (PCI:0000:3b",
     "two run together": f"[ 9.0] NVRM: Xid (PCI:0000:17:00): 43, Ch 1 [ 9.1] {LOST}",

@@ -97,6 +97,22 @@ NOTES = {
         [*BASE, {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "a"}}],
         "ResourceQuota",
     ),
+    "a pod group": (
+        [*BASE, node("n0"), pod("p", 64, {QUEUE_LABEL: "q", "kueue.x-k8s.io/pod-group-name": "g"})],
+        "Pod/default/p",
+    ),
+    "a submitted Job with no Workload": (
+        [
+            *BASE,
+            node("n0"),
+            job("j", "q", gpus=64) | {"metadata": {"name": "j", "resourceVersion": "1", "labels": {QUEUE_LABEL: "q"}}},
+        ],
+        "Job/default/j",
+    ),
+    "a kind that Kueue is not set to manage": (
+        [*BASE, node("n0"), node("n1"), job("j", "q"), CONFIGURATION | {"integrations": {"frameworks": ["pod"]}}],
+        "Job/default/j",
+    ),
     "no nodes": ([*BASE, job("small", "q")], "Node"),
 }
 

@@ -21,7 +21,7 @@ def scene(presets=PRESETS, conditions=(), **settings):
 
 def report(cluster, kind, status, reason="", nodes=("n0",)):
     for node in nodes:
-        cluster.node(node, conditions=(NodeCondition(kind, status, reason, "", cluster.now),))
+        cluster.node(node, conditions=(NodeCondition(kind, status, reason),))
     return settle(cluster)
 
 
@@ -79,6 +79,22 @@ def test_the_fence_lifts_after_the_healthy_time_and_not_on_unknown():
         assert report(cluster, BAD[0], status, nodes=["n5"]) == ["n5"]
         cluster.now += 120
         assert settle(cluster) == after_the_time
+
+
+def test_a_condition_that_turns_bad_again_keeps_its_fence_throughout():
+    cluster = scene()
+    for status in ("True", "False"):
+        report(cluster, BAD[0], status, nodes=["n5"])
+    cluster.node("n5", conditions=(NodeCondition(*BAD),))
+    assert [cluster.step(100) and cluster.nodes["n5"].fenced for _ in range(3)] == [True] * 3
+
+
+def test_a_reason_that_turns_milder_steps_down():
+    cluster = scene()
+    for reason in ("NvidiaXID79Error", "DCGMError"):
+        assert report(cluster, "AcceleratedHardwareReady", "False", reason, nodes=["n5"]) == ["n5"]
+    cluster.now += 120
+    assert (settle(cluster), [fault.severity for fault in cluster.nodes["n5"].reported]) == ([], ["degraded"])
 
 
 @pytest.mark.parametrize(("declared", "moved"), [(False, []), (True, ["half"])])

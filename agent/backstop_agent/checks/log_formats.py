@@ -25,11 +25,13 @@ _OPENING = re.compile(r"NVRM: |SXid \(|Linux version |\w+ [0-9a-f]{4}:[0-9a-f]{2
 ISO_TIME = r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}[0-9.,]*(?:Z|[+-][0-9:]{2,5})?"
 SYSLOG_TIME = r"(?:[A-Z][a-z]{2} )?[A-Z][a-z]{2} [0-9]{1,2} [0-9]{2}:[0-9]{2}:[0-9]{2}[0-9.]*(?: [0-9]{4}\b)?"
 _TIME = re.compile(f"{ISO_TIME}|{SYSLOG_TIME}")
-_UPTIME = re.compile(r"\[ ?([0-9]{1,9}\.[0-9]+)\]")
+_UPTIME = re.compile(r"\[ ?([0-9]{1,9}\.[0-9]+)(?: < ?[0-9.]+>)?\]")
+_DMESG_TIME = rf"\[[A-Z][a-z]{{2}} {SYSLOG_TIME}\]|\[ ?\+[0-9]+\.[0-9]{{6}}\]|[0-9-]{{10}}T[0-9:]{{8}},[0-9]{{6}}[+-]"
+"""As dmesg writes it with -T, -H and --time-format iso."""
 _TAG = r"kernel(?:\[0\])?(?::|(?: -){3})"
 _LEVEL = r"kern ?: ?\w+ ?:"
 _MARK = re.compile(
-    rf"""(?<![\w/-])(?:{_TAG}|{_LEVEL})|{_UPTIME.pattern}|\[[A-Z][a-z]{{2}} {SYSLOG_TIME}\]"""
+    rf"""(?<![\w/-])(?:{_TAG}|{_LEVEL})|{_UPTIME.pattern}|{_DMESG_TIME}"""
     r"|(?<![\w,])(?P<priority>[0-9]{1,5}),[0-9]{1,19},[0-9]{1,19},[^; ]*;"
 )
 _LABEL = re.compile(rf"""["']?(?:[\w./-]+:){{1,2}} ?(?=\[|{ISO_TIME})""")
@@ -42,8 +44,8 @@ _PROGRAM = re.compile(
     r"\w\[[0-9]+\]:|[0-9]{2}:[0-9]{2}:[0-9]{2}\S* \S+ [\w./()-]+: |<(?:[89]|[0-9]{2,3})>"
     r"|\b(?:user|daemon|auth|syslog|local[0-7]) ?: ?\w+ ?:"
 )
-_NAME = re.compile(r"[\w./-]*[a-z][\w./-]*|(?:[0-9]{1,3}\.){3}[0-9]{1,3}")
-_NOT_A_NAME = re.compile(r"(?i)stdout|stderr|info|notice|warn(?:ing)?|err(?:or)?|debug|crit|kern(?:el|\.\w+)?")
+_NAME = re.compile(r"[\w./-]*[A-Za-z][\w./-]*|(?:[0-9]{1,3}\.){3}[0-9]{1,3}")
+_NOT_A_NAME = re.compile(r"(?i)stdout|stderr|log|msg|message|output|info|notice|warn(?:ing)?|err(?:or)?|debug|crit|kern(?:el|\.\w+)?")
 _JOURNAL_FIELD = re.compile(r'\s*(?:MESSAGE=|(?:\{.*)?"MESSAGE" ?: ?")')
 
 

@@ -172,7 +172,6 @@ class NodeCondition(NamedTuple):
     status: str
     reason: str = ""
     message: str = ""
-    since: float = 0
 
 
 @dataclass(frozen=True, slots=True)

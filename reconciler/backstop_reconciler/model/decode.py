@@ -67,7 +67,7 @@ def node(raw: bytes) -> model.Node:
         record=record,
         reported=reported,
         conditions=tuple(
-            model.NodeCondition(sys.intern(c.type), c.status, sys.intern(c.reason), c.message[:200], c.since)
+            model.NodeCondition(sys.intern(c.type), c.status, sys.intern(c.reason), c.message[:200])
             for c in status.conditions
             if c.type not in USUAL_CONDITIONS
         ),

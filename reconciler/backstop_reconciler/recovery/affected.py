@@ -149,7 +149,8 @@ def _on_device(view: ClusterView, loss: Loss, fault: Fault, pods: list[Pod]) -> 
         holder, recovery = holders.get(f"{pod.namespace}/{pod.name}"), workload.recovery
         # After a requeue, a new pod with the same name may start within the slack, so none is allowed.
         requeued = bool(recovery and max((recovery.since, *recovery.requeues)) + CLOCK_SLACK >= since)
-        slack, doubt = 0 if requeued else CLOCK_SLACK, ""
+        # With another monitor's fault, the device plugin may go on handing out the GPU until the node is fenced.
+        slack, doubt = 0 if requeued else MAX_UNSTATED_SKEW if fault.source == MONITOR else CLOCK_SLACK, ""
         if holder and _is_holder(view, loss, fault, holder, workload, pod, slack):
             certain = holder.certain
         elif pod.bound_at > since + slack:

@@ -53,8 +53,10 @@ def current(node: Node, in_force: tuple[Rule, ...], settings: Settings, now: flo
         return
     # Only an agent can tell which pods hold one GPU.
     if not (declaration.gpu and node.record and node.record.inventory.gpus):
-        fault = replace(faults.declared(declaration), since=round(now, 3))
-        yield before.get(faults.DECLARED) or (replace(fault, source=MONITOR) if declaration.gpu else fault)
+        fault = replace(faults.declared(declaration), source=MONITOR if declaration.gpu else faults.OPERATOR)
+        old = before.get(faults.DECLARED)
+        same = old and (old.message, old.source) == (fault.message, fault.source)
+        yield old if old and same else replace(fault, since=round(now, 3))
 
 
 def _of_condition(
@@ -62,19 +64,14 @@ def _of_condition(
 ) -> Iterator[Fault]:
     bad = (rule for rule in its if rule.status == condition.status)
     rule = next((rule for rule in bad if not rule.reasons or matches(condition.reason, rule.reasons)), None)
-    if rule and before and before.repair != "seen" and before.rank >= faults.RANK[rule.severity]:
-        yield before
+    failed = bool(rule and rule.severity == "failed")
+    if before and (condition.status == "Unknown" or (rule and before.wants_fence == failed)):
+        yield replace(before, repair="none", ends_at=0)
+    elif before and before.fences and now < (ends_at := before.ends_at or round(now + settings.detection.clear_after)):
+        yield replace(before, repair="seen", ends_at=ends_at)
     elif rule:
         message = printable(
             f"{condition.type} is {condition.status}: {condition.reason} {condition.message}".strip(), 300
         )
-        # A condition that turns bad for another reason keeps its time, and a monitor may leave the time out.
-        since = round(now, 3) if before or not 0 < condition.since <= now else condition.since
-        fault = Fault(WHOLE_NODE, rule.kind, rule.severity, condition.type, message, since, source=MONITOR)
-        yield replace(
-            fault, needs_grant=fault.wants_fence, clears="passing", needs="service" if fault.wants_fence else ""
-        )
-    elif before and condition.status == "Unknown":
-        yield before
-    elif before and before.fences and now - condition.since < settings.detection.clear_after:
-        yield replace(before, repair="seen")
+        fault = Fault(WHOLE_NODE, rule.kind, rule.severity, condition.type, message, round(now, 3), source=MONITOR)
+        yield replace(fault, needs_grant=failed, clears="passing", needs="service" if failed else "")

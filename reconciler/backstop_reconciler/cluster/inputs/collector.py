@@ -70,6 +70,8 @@ class Collector:
         self._later: list[tuple[str, Json]] = []
         """Workloads, Jobs and Pods that need objects which may come after them."""
         self._other_jobs: list[Ref] = []
+        self._submitted: list[Ref] = []
+        """Jobs that name a queue and have been to the API server."""
         self._priorities: dict[str, int] = {}
         self._namespaces: dict[str, dict[str, str]] = {}
         self._kueue_config: Any = None
@@ -169,6 +171,8 @@ class Collector:
         labels = meta.get("labels") if isinstance(meta.get("labels"), dict) else {}
         plain = not at(pod, "spec", "nodeName") and labels.keys().isdisjoint(decode.WORKLOAD_NAME_KEYS)
         self._later += [(place, pod)] * plain
+        if not plain and normal.QUEUE_LABEL in labels:
+            self._other_jobs.append(Ref("v1", "Pod", meta["namespace"], meta["name"], meta["uid"]))
         return plain
 
     def _keep(self, item: Json, value: object) -> None:
@@ -186,12 +190,18 @@ class Collector:
             return
         self._owners[owner.ref.uid] = owner
         # A job that has been to the API server has its Workload there.
+        templates = (item, at(item, "spec", "template"), at(item, "spec", "jobTemplate"))
+        queued = any(at(part, "metadata", "labels", normal.QUEUE_LABEL) for part in templates)
         if _was_submitted(item) or (api_version, item["kind"]) in VOLCANO_JOBS:
+            self._submitted += [owner.ref] * (queued and not at(item, "status", "completionTime"))
             return
+        counts = [at(item, "spec", key) for key in ("parallelism", "completions")]
+        if is_job and not all(count is None or isinstance(count, int) for count in counts):
+            raise BackstopError(f"{place}: Job {owner.ref.name}: parallelism and completions should be whole numbers")
         for_volcano = at(item, "spec", "template", "spec", "schedulerName") == "volcano"
         if is_job and not for_volcano and not item.get("status"):
             self._later.append((place, item))
-        elif for_volcano or at(item, "metadata", "labels", normal.QUEUE_LABEL):
+        elif for_volcano or queued:
             self._other_jobs.append(owner.ref)
 
     def _add_configmap(self, item: Json, place: str) -> None:
@@ -242,6 +252,7 @@ class Collector:
                     unqueued.append(decoded)
                     continue
                 self._keep(workload, decoded)
+                notes += coverage.of_job(item, self._kueue_config, place) if is_job else ()
                 unsubmitted += [workload["metadata"]["uid"]] if is_job else []
                 if (name := normal.priority_class(workload)) and name not in self._priorities:
                     notes.append(partial.missing_priority(name))
@@ -275,6 +286,7 @@ class Collector:
     def subject(self, live: bool) -> Subject:
         unsubmitted, unqueued, notes = self._complete_later()
         notes += (*self._missing_topologies(live), *coverage.of_configuration(self._kueue_config))
+        notes += () if live or self.found["Workload"] else map(partial.unjudged, self._submitted)
         notes += () if live else self._use_status()
         self._submit_to_volcano()
 

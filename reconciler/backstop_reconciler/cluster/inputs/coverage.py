@@ -6,7 +6,7 @@ from typing import Any
 
 from backstop_core.api import Json
 from backstop_core.text import listed
-from backstop_reconciler.cluster.inputs.normal import at
+from backstop_reconciler.cluster.inputs.normal import at, listed_at
 from backstop_reconciler.model.findings import Finding
 
 
@@ -83,6 +83,25 @@ def of_configuration(config: Any) -> Iterator[Finding]:
     if others := [path for path, _ in _others(config, CONFIGURATION) if at(config, *path.split("."))]:
         message = f"These settings of Kueue are not judged: {listed(others, 12)}"
         yield Finding("not-checked", "Configuration", message, "Check yourself whether they change a forecast")
+
+
+def of_job(item: Json, config: Any, place: str) -> Iterator[Finding]:
+    """For the manifest of a Job or a Pod that names a queue."""
+    about = f"{item['kind']}/{item['metadata']['namespace']}/{item['metadata']['name']}"
+    frameworks, needed = (
+        listed_at(config, "integrations", "frameworks"),
+        "pod" if item["kind"] == "Pod" else "batch/job",
+    )
+    if frameworks and needed not in frameworks:
+        message = f"Kueue's integrations.frameworks lacks {needed}, so the forecast for it may not apply ({place})"
+        yield Finding("not-checked", about, message, "Add it")
+    notes = (at(item, "metadata", "annotations"), at(item, "spec", "template", "metadata", "annotations"))
+    if ours := [
+        key for found in notes if isinstance(found, dict) for key in map(str, found) if key.startswith("kueue.")
+    ]:
+        yield Finding(
+            "not-checked", about, f"Not judged: {listed(ours)} ({place})", "Submit it, and include its Workload"
+        )
 
 
 def of_kind(group: str, kind: str) -> Iterator[Finding]:

@@ -57,6 +57,8 @@ def _of_other_version(item: Json) -> Iterator[Mistake]:
         wrong, right = right, wrong
     if (name := at(item, "spec", wrong)) and not at(item, "spec", right):
         yield Mistake("cohort-field-ignored", f"spec.{wrong}: {name}", f"spec.{right}: {name}")
+    if item["apiVersion"] == KUEUE and at(item, "spec", "admissionChecks"):
+        yield Mistake("invalid-field", "spec.admissionChecks", "spec.admissionChecksStrategy.admissionChecks")
     for key in ("whenCanBorrow", "whenCanPreempt") if item["apiVersion"] == KUEUE else ():
         if (value := at(item, "spec", "flavorFungibility", key)) in ("Borrow", "Preempt"):
             yield Mistake("old-field-value", f"{key}: {value}", f"{key}: MayStopSearch")

@@ -54,4 +54,4 @@ def unjudged(owner: Ref) -> Finding:
     message = (
         "Only batch Jobs and plain Pods for Kueue, and vcjobs and plain Pods for Volcano, are judged from manifests"
     )
-    return Finding("not-checked", f"{owner.kind}/{owner}", message, "Submit it, and include its Workload")
+    return Finding("not-checked", f"{owner.kind}/{owner}", message, "Include its Workload, once it is submitted")

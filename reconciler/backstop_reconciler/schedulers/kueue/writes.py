@@ -10,6 +10,7 @@ from backstop_reconciler.schedulers.kueue.holds import objects as holds
 
 NODE_FAILURES = "NodeFailures"
 """Apart from Preempted, the only reason for an eviction after which Kueue queues a Workload again at once."""
+HAND_BACK_SECONDS = 60
 
 
 def active(now: float) -> Json:
@@ -38,7 +39,11 @@ def _evict(workload: Workload, message: str, now: float) -> Write:
     """As in Kueue's own evictions, every admission check must answer anew."""
     said = {"state": "Pending", "message": "Reset for the eviction", "lastTransitionTime": timestamp(now)}
     checks = [{"name": check.name, **said} for check in workload.checks]
-    return _condition(workload, "Evicted", message, now, {"admissionChecks": checks} if checks else {})
+    more: Json = {"admissionChecks": checks} if checks else {}
+    if workload.dispatched:
+        # If the worker admits it again while its manager is taking it back, the manager's copy never stops.
+        more["requeueState"] = {"requeueAt": timestamp(now + HAND_BACK_SECONDS)}
+    return _condition(workload, "Evicted", message, now, more)
 
 
 def of(action: Action, now: float) -> list[Write]:
