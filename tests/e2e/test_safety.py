@@ -57,7 +57,8 @@ async def test_an_open_breaker_survives_a_restart_and_closes_after_repairs(world
 
 async def test_a_job_that_tolerates_our_taint_is_requeued_only_so_often(world):
     settings = {"recovery": {"maxRequeuesPerHour": 2}}
-    await world.start(*queue("standard", 32), nodes=4, settings=settings)
+    # In a queue that may preempt, it would be kept inactive until its node is back.
+    await world.start(*queue("standard", 32, reclaim="Never"), nodes=4, settings=settings)
     await world.run(job("gang", "standard", gpus=1, pod=on("gpu-0", tolerations=[{"operator": "Exists"}])))
 
     # The device plugin goes on offering a GPU after this Xid, so the job lands on it again.

@@ -183,7 +183,12 @@ async def test_a_gang_veto_is_told_and_the_doctors_fix_lifts_it(world):
 
     assert "gang plugin keeps" in await world.told("gang", "ReclaimBlocked")
     report = await world.json("doctor", status=1)
-    assert [finding["code"] for finding in report["findings"]] == ["volcano-gang-veto", "volcano-wrong-switch"]
+    assert [finding["code"] for finding in report["findings"]] == [
+        "recovery-stuck",
+        "volcano-gang-veto",
+        "volcano-wrong-switch",
+        "node-failed",
+    ]
     assert not world.seen.pods("gang")
     await world.volcano.schedule(build.SOUND)
     await world.runs("gang", 2)
@@ -193,7 +198,10 @@ async def test_a_gang_with_more_pods_than_victims_is_told_whom_to_stop(world):
     await world.with_volcano(build.SOUND, in_steps=False)
     await world.fill(b2_queue="own")
     borrower = world.uids("b1")
-    assert [finding["code"] for finding in (await world.json("doctor", status=1))["findings"]] == [IDLE_IGNORED]
+    assert [finding["code"] for finding in (await world.json("doctor", status=1))["findings"]] == [
+        "would-not-come-back",
+        IDLE_IGNORED,
+    ]
 
     await world.fail_under("gang")
 

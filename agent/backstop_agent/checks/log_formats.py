@@ -45,7 +45,9 @@ _PROGRAM = re.compile(
     r"|\b(?:user|daemon|auth|syslog|local[0-7]) ?: ?\w+ ?:"
 )
 _NAME = re.compile(r"[\w./-]*[A-Za-z][\w./-]*|(?:[0-9]{1,3}\.){3}[0-9]{1,3}")
-_NOT_A_NAME = re.compile(r"(?i)stdout|stderr|log|msg|message|output|info|notice|warn(?:ing)?|err(?:or)?|debug|crit|kern(?:el|\.\w+)?")
+_NOT_A_NAME = re.compile(
+    r"(?i)stdout|stderr|log|msg|message|output|info|notice|warn(?:ing)?|err(?:or)?|debug|crit|kern(?:el|\.\w+)?"
+)
 _JOURNAL_FIELD = re.compile(r'\s*(?:MESSAGE=|(?:\{.*)?"MESSAGE" ?: ?")')
 
 

@@ -101,7 +101,8 @@ class Collector:
         if not at(item, "metadata", "name"):
             item = {**item, "metadata": {**item["metadata"], "name": f"{name}{len(self._later)}"}}
         item = normal.with_identity(item, self._namespace)
-        for container in listed_at(item, "spec", "template", "spec", "containers"):
+        template = item if kind == "Pod" and not _was_submitted(item) else at(item, "spec", "template")
+        for container in listed_at(template, "spec", "containers"):
             if model.SCHEDULER_IMAGE in (image := str(at(container, "image"))):
                 self._images[str(item["metadata"]["namespace"])] = image
         if (group, kind) in DECODERS:
