@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import random
 import re
@@ -87,7 +88,8 @@ async def real(processes, folder, nodes):
             for crd in manifests.read(file):
                 crd["spec"]["versions"] = [version for version in crd["spec"]["versions"] if version["storage"]]
                 await manifests.apply(kube, crd)
-        await plane.until("the CRDs", lambda: kube.get(f"{OURS}/workloads"))
+        for plural in ("workloads", "resourceflavors", "clusterqueues", "localqueues"):
+            await plane.until(plural, functools.partial(kube.get, f"/apis/kueue.x-k8s.io/v1beta2/{plural}"))
         uids = {}
 
         async def create(items):
