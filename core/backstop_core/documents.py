@@ -24,12 +24,15 @@ def sniff_encoding(start: bytes) -> str:
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            data = b"" if (large := path.stat().st_size > limit) else file.read(limit + 1)
+            data, large = bytearray(), path.stat().st_size > limit
+            # In blocks, since one read would first set aside the whole limit.
+            while not large and len(data) <= limit and (block := file.read(1 << 20)):
+                data += block
     except OSError as error:
         raise BackstopError(f"{path}: {error.strerror}") from error
     if large or len(data) > limit:
         raise BackstopError(f"{path}: larger than the limit of {limit >> 20} MiB")
-    return data.decode(sniff_encoding(data), errors="replace")
+    return data.decode(sniff_encoding(bytes(data[:4])), errors="replace")
 
 
 def parse(text: str, place: str) -> list[Any]:

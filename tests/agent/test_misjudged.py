@@ -94,7 +94,8 @@ def test_serious_xids(rig, number, severity):
 
 
 @pytest.mark.parametrize(
-    ("other", "severity"), [(xid(79, 1), "degraded"), ("mlx5_core 0000:1c:00.0: health recovery failed", "failed")]
+    ("other", "severity"),
+    [(xid(79, 1), "degraded"), ("mlx5_core 0000:1c:00.0: unrecoverable hardware error", "failed")],
 )
 def test_only_another_gpus_failure_explains_a_demand_for_a_reboot(rig, other, severity):
     rig.log(xid(154, text="GPU recovery action changed from 0x0 (None) to 0x2 (Node Reboot Required)"), other)

@@ -1,6 +1,7 @@
 """`doctor -f`, with good files and bad."""
 
 import json
+import resource
 
 import pytest
 import yaml
@@ -108,3 +109,18 @@ def test_no_cluster_is_one_clear_message(cli):
         result = cli(*command)
         assert (result.returncode, result.stderr.count("\n")) == (2, 1)
         assert ".kube/config" in result.stderr
+
+
+HOSTILE = {
+    "nests too deeply": "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 2600)),
+    "aliases expand to more than": f"a: &a {'x' * 100_000}\nb: [{'*a,' * 50_000}]",
+}
+
+
+@pytest.mark.parametrize("cause", HOSTILE)
+def test_hostile_yaml_is_refused_in_little_memory(cli, cause):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (512 << 20, 512 << 20))
+
+    result = cli("doctor", "-f", "-", input=HOSTILE[cause], preexec_fn=cap)
+    assert (result.returncode, cause in result.stderr) == (2, True)

@@ -8,7 +8,8 @@ from datetime import datetime
 from backstop_core import names
 from backstop_reconciler.cluster import election
 from backstop_sandbox import manifests
-from backstop_sandbox.objects import job, queue
+from backstop_sandbox.objects import QUEUE_LABEL, job, pod_spec, queue
+from backstop_sandbox.observer import condition
 from tests.e2e.world import on
 
 BORROWING = [*queue("standard", 32), *queue("besteffort", 0)]
@@ -132,3 +133,31 @@ async def test_a_user_with_rights_in_one_namespace_and_then_with_the_reader_role
     finally:
         await world.kube.request("DELETE", manifests.path_of(everywhere))
     await world.finish()
+
+
+async def test_a_pending_pod_group_gets_one_answer_and_a_recovery_counts_once(world):
+    await world.start(*BORROWING)
+    series = 'recoveries_total{outcome="Recovered"}'
+    before = await world.box.measure(series)
+    await world.run(job("gang", "standard", gpus=1))
+    await world.fail_under("gang")
+    await world.told("gang", "Recovered")
+    await world.until("the count", lambda: world.measures(series, before + 1))
+    await world.finish()
+
+    metadata = {"name": "member", "namespace": "default"}
+    metadata["labels"] = {QUEUE_LABEL: "standard", "kueue.x-k8s.io/pod-group-name": "group"}
+    metadata["annotations"] = {"kueue.x-k8s.io/pod-group-total-count": "1"}
+    await world.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod_spec(**on("absent"))})
+
+    def is_admitted():
+        return any(
+            w["metadata"]["name"] == "group" and condition(w, "Admitted") for w in world.seen.workloads.items.values()
+        )
+
+    await world.until("its admission", is_admitted)
+    report = await world.json("doctor", status=1)
+    assert ("would-not-survive" in codes(report), [g["outcome"] for g in report["guarantees"]]) == (
+        True,
+        ["left-alone"],
+    )
