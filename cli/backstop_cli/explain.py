@@ -36,7 +36,6 @@ async def _read(
     from backstop_cli import cluster
     from backstop_core import events
     from backstop_core.kube import Kube
-    from backstop_reconciler.model.findings import MORE_ACCESS
     from backstop_reconciler.model.volcano import BATCH
     from backstop_reconciler.status import explain as report
     from backstop_reconciler.status import node_story
@@ -50,7 +49,7 @@ async def _read(
         except BackstopError as error:
             if node and (asks_for_node or not kind):
                 return node_story.story(view, node) | {"events": await events.about(kube, node.ref)}
-            unread = [note.object for note in subject.notes if note.fix == MORE_ACCESS]
+            unread = subject.forbidden
             cause = f"no node named {bare}" if asks_for_node else str(error)
             raise BackstopError(cause + f"; you may not read all of {listed(unread)}" * bool(unread)) from error
         # A vcjob outlives its PodGroups, and gets all our Events too.

@@ -66,6 +66,8 @@ async def test_no_one_is_evicted_for_a_job_whose_volume_is_on_the_failed_node(wo
     cause = "its volume pv-scratch (claim scratch) can be used only on node gpu-0, which is fenced"
     assert cause in await world.told("gang", "WaitingForCapacity")
     assert cause in (await world.json("explain", "gang"))["next"]
+    findings = (await world.json("doctor", status=1))["findings"]
+    assert [cause in finding["message"] for finding in findings if finding["code"] == "recovery-stuck"] == [True]
     await world.finish()
     await world.runs("gang", 1)
     assert world.evicted() == ["gang"]

@@ -154,6 +154,11 @@ class Subject:
     """The reconciler that holds the Lease, or nothing. None if that is not known."""
 
     @property
+    def forbidden(self) -> list[str]:
+        """What the user may not read."""
+        return [note.object for note in self.notes if note.fix == MORE_ACCESS]
+
+    @property
     def knows_pods(self) -> bool:
         """Whether it can be told how full the nodes are."""
         index = self.snapshot.index

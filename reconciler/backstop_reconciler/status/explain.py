@@ -9,7 +9,7 @@ from backstop_core.notices import Ref
 from backstop_core.text import listed, timestamp
 from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.actions import Plan, SaveState
-from backstop_reconciler.model.findings import MORE_ACCESS, Subject
+from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.routes import intent
 from backstop_reconciler.model.snapshot import Snapshot
@@ -116,7 +116,7 @@ def _evicted_for(view: ClusterView, workload: Workload) -> dict[str, str] | None
 
 def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, Any]:
     plan = Plan() if subject.narrow else planner.plan(view.snapshot, view.settings, view.now)
-    recovery, unread = workload.recovery, [note.object for note in subject.notes if note.fix == MORE_ACCESS]
+    recovery = workload.recovery
     route, is_gang = plan.routes.get(workload.uid), workload.ref.api_version in (BATCH, SCHEDULING)
     scheduler = supported.SCHEDULERS["volcano"] if is_gang else supported.owning(workload.ref)
     own = _of_gangs(view) if is_gang else view
@@ -146,6 +146,6 @@ def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, 
         "turnedBackBecause": workload.unfit.why if workload.unfit and workload.unfit.waiting else "",
         "next": intent(route) if route else next(begun, "") or next(told, ""),
         "evictedFor": _evicted_for(view, workload),
-        "notRead": unread,
+        "notRead": subject.forbidden,
         **(_unknown_standing(workload, is_gang) if subject.narrow else scheduler.standing(view, subject, workload)),
     }

@@ -10,7 +10,7 @@ from backstop_core.faults import Fault
 from backstop_core.text import timestamp
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model import FlavorResource, Node
-from backstop_reconciler.model.findings import MORE_ACCESS, Subject
+from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.view import ClusterView
 
 STATES = {"fenced": "X", "failed": "!", "degraded": "~", "away": "-", "no agent": "?", "healthy": "."}
@@ -65,11 +65,7 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
         "mode": view.settings.mode,
         "breaker": {"open": opened is not None},
         "leader": subject.leader if subject else None,
-        "notRead": [
-            note.object
-            for note in (subject.notes if subject else ())
-            if note.code == "not-checked" and note.fix == MORE_ACCESS
-        ],
+        "notRead": subject.forbidden if subject else [],
         "ignored": [node.name for node in nodes if node.ignored],
         "nodes": [{"name": node.name, "state": state_of(node)} for node in nodes],
         "fences": [node.name for node in nodes if node.fenced],
