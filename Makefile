@@ -9,7 +9,7 @@ OLD_KUEUE := 0.17.8
 PYTEST := $(BIN)/pytest -q --numprocesses=2 --shuffle="$(SHUFFLE)"
 BY_FILE := --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo tools check test test-versions test-features test-driver test-operators soak soak-backlog soak-agent lint bench manifests docs proto proto-check lock
+.PHONY: setup demo tools check test test-versions test-features test-driver test-operators test-node test-gpu test-long images soak soak-backlog soak-agent lint bench manifests docs proto proto-check lock
 
 setup: .venv/.ready
 
@@ -67,6 +67,28 @@ test-driver: setup
 test-operators: setup
 	$(BIN)/pytest -q tests/operators
 
+# What takes too long for every change: each crash of a repair and of the history, twenty nodes at once, and the wheel.
+test-long: setup
+	$(BIN)/pytest -q tests/long
+
+# The images and the chart under a real kubelet and kernel, in a QEMU guest.
+test-node: setup
+	$(BIN)/pytest -q -x -s tests/node
+
+# The real NVML path on this machine's GPUs. It only reads.
+test-gpu: setup
+	$(BIN)/python -m tests.gpu.report
+
+# REGISTRY=registry.example.com/infra names them for a push. BUILDER is docker, podman or buildah.
+TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+BUILDER ?= $(shell for tool in docker podman buildah; do $$tool info >/dev/null 2>&1 && echo $$tool && break; done)
+images:
+	$(if $(BUILDER),,$(error this needs Docker with a running engine, Podman or Buildah))
+	for name in agent reconciler; do \
+		$(BUILDER) build --file Dockerfile.$$name $(if $(BASE),--build-arg BASE=$(BASE)) \
+			--tag $(if $(REGISTRY),$(REGISTRY)/)gpu-backstop-$$name:$(TAG) . || exit; \
+	done
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -100,6 +122,6 @@ lock:
 	$(COMPILE) pyproject.toml -c requirements/dev.txt -o requirements/agent.txt \
 		$(addprefix --no-emit-package=,cffi cryptography grpcio-health-checking pycparser)
 	$(COMPILE) pyproject.toml -c requirements/dev.txt -o requirements/reconciler.txt \
-		$(addprefix --no-emit-package=,nvidia-ml-py tenacity)
+		$(addprefix --no-emit-package=,jeepney nvidia-ml-py tenacity)
 	$(COMPILE) requirements/bench.in -c requirements/dev.txt -o requirements/bench.txt
 	$(COMPILE) requirements/proto.in -o requirements/proto.txt

@@ -11,7 +11,19 @@ from pathlib import Path
 from backstop_core.service import run_until_signal
 from bench.common import OUT
 
-PARTS = ("recovery", "replace", "volcano", "planning", "scale", "agent", "year", "endurance", "doctor")
+PARTS = (
+    "recovery",
+    "replace",
+    "volcano",
+    "planning",
+    "scale",
+    "agent",
+    "year",
+    "endurance",
+    "doctor",
+    "history",
+    "repair",
+)
 EXTRAS = ("picture",)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 import math
 import statistics
 import time
@@ -12,7 +11,6 @@ from backstop_core import names
 from backstop_core.kube import APPLY
 from backstop_core.text import timestamp
 from backstop_reconciler.model import FlavorResource, Hold, Queue
-from backstop_reconciler.schedulers.kueue import decode
 from backstop_reconciler.schedulers.kueue.holds import objects as holds
 from backstop_sandbox import manifests, waiting
 from backstop_sandbox.kubelet import GPU
@@ -176,16 +174,16 @@ class Pool:
 
     async def _hold(self):
         hold = Hold(f"{self.name}-own", {FlavorResource(self.name, GPU): 8})
-        item = holds.workload(self.hold, hold, next(SALTS)) | {"metadata": {"name": self.hold, "namespace": "default"}}
+        item = holds.workload(self.hold, hold) | {"metadata": {"name": self.hold, "namespace": "default"}}
+        # Kueue gives no verdict on a Workload that is like one it has refused.
+        [container] = item["spec"]["podSets"][0]["template"]["spec"]["containers"]
+        container["resources"]["requests"][holds.UNCOVERED] = str(next(SALTS))
         await manifests.apply(self.world.kube, item)
 
-        def weighed():
-            return (found := self.world.seen.workload(self.hold)) and decode.workload(
-                json.dumps(found).encode()
-            ).weighed
-
         # An admission written before Kueue's first verdict may be undone by it.
-        await waiting.until("Kueue's verdict", weighed, every=0.002)
+        await waiting.until(
+            "Kueue's verdict", lambda: "must not exceed" in str(self.world.seen.workload(self.hold)), every=0.002
+        )
         await self.world.kube.patch(
             f"{manifests.path_of(item)}/status", {"status": holds.admission(hold, Queue(""), time.time())}
         )

@@ -1,6 +1,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [reconciler, daemonset]
+resources: [history, reconciler, daemonset]
 # Point newName at the registry that you pushed to.
 images:
   - {name: gpu-backstop-agent, newName: gpu-backstop-agent}

@@ -17,13 +17,18 @@ from backstop_sandbox import tools
 
 HERE = Path(__file__).parent
 CHART = HERE / "helm"
-FOLDERS = ("daemonset", "reconciler", "volcano")
+FOLDERS = ("daemonset", "history", "reconciler", "volcano")
 HEADER = "# Rendered from the chart in deploy/helm by `make manifests`.\n"
 
-FREE_FORM = {"nodeSelector", "resources", "labels"}
+FREE_FORM = {"nodeSelector", "resources", "labels", "affinity", "podTemplate"}
 SPECIAL: dict[str, dict[str, Any]] = {
     "pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
     "replicas": {"type": "integer", "minimum": 0},
+    "dcgmLevel": {"enum": [2, 3, 4]},
+    **{
+        key: {"type": "object", "additionalProperties": {"type": "string"}}
+        for key in ("commonLabels", "podLabels", "podAnnotations")
+    },
 }
 
 PANELS = [
@@ -31,6 +36,22 @@ PANELS = [
     ("stat", "Lost GPUs", "sum(gpu_backstop_lost_gpus) or vector(0)", ""),
     ("stat", "Breaker open", "max(gpu_backstop_breaker_open)", ""),
     ("stat", "Agents missing", "max(gpu_backstop_agents_missing)", ""),
+    ("timeseries", "Open incidents", "max(gpu_backstop_open_incidents)", "open"),
+    ("timeseries", "Incidents a day", "sum by (kind) (increase(gpu_backstop_incidents_total[1d]))", "{{kind}}"),
+    (
+        "timeseries",
+        "Seconds to recover by queue, 90th percentile",
+        "histogram_quantile(0.9, sum by (le, queue) (rate(gpu_backstop_queue_recovery_seconds_bucket[1d])))",
+        "{{queue}}",
+    ),
+    (
+        "timeseries",
+        "GPU-hours lost a day by queue",
+        "sum by (queue, cause) (increase(gpu_backstop_queue_lost_gpu_seconds_total[1d])) / 3600",
+        "{{queue}} {{cause}}",
+    ),
+    ("timeseries", "Nodes in repair", "sum by (phase) (gpu_backstop_node_repair)", "{{phase}}"),
+    ("timeseries", "Repairs a day", "sum by (step) (increase(gpu_backstop_repairs_total[1d]))", "{{step}}"),
     ("timeseries", "Faults", "sum by (kind, severity) (gpu_backstop_faults)", "{{kind}} {{severity}}"),
     ("timeseries", "Held GPUs", "sum by (queue) (gpu_backstop_held_gpus)", "{{queue}}"),
     ("timeseries", "Waiting jobs", "max by (state) (gpu_backstop_waiting_jobs)", "{{state}}"),
@@ -79,6 +100,8 @@ def _of_value(key: str, value: object) -> dict[str, Any]:
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
+    if isinstance(schema, list):
+        return [_inlined(item, definitions) for item in schema]
     if not isinstance(schema, dict):
         return schema
     if "$ref" in schema:

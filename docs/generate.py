@@ -32,7 +32,9 @@ def keys(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, str, str]]
             yield from keys(inner, f"{prefix}{field.alias}.")
         else:
             default = values[str(field.alias)]
-            choices = re.findall(r"(?<!class )'(\w+)'", str(field.annotation))
+            choices = (
+                re.findall(r"(?<!class )'(\w+)'", str(field.annotation)) if "Literal" in str(field.annotation) else []
+            )
             words = f" Values: {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
             shown = default if isinstance(default, str) else json.dumps(default)
             yield f"`{prefix}{field.alias}`", f"`{shown}`", f"{field.description}{words}"

@@ -80,7 +80,7 @@ def start(record: HealthRecord | None, fenced: bool, boot_id: str, now: float) -
     """Takes over from an earlier agent. A restart is not a repair; a reboot is evidence of one."""
     if record is None:
         message = "The node is fenced, but its health annotation is missing or unreadable"
-        unexplained = Fault(WHOLE_NODE, "gpu", "degraded", "UnexplainedFence", message, round(now, 3), drain=True)
+        unexplained = Fault(WHOLE_NODE, "gpu", "degraded", faults.UNEXPLAINED, message, round(now, 3), drain=True)
         record = HealthRecord(faults.VERSION, boot_id, faults=(unexplained,) if fenced else ())
     if record.boot_id != boot_id:
         kept = tuple(replace(fault, repair="seen", ends_at=0) for fault in record.faults if fault.clears != "quiet")
@@ -96,6 +96,18 @@ def on_clear(health: Health, theirs: HealthRecord) -> Health:
     record = faults.cleared(health.record, theirs.cleared_at)
     blind = {source: cause for source, cause in health.blind.items() if source != OWN_RECORD}
     return Health(record, blind=blind, history=health.history, unwatched=health.unwatched)
+
+
+def on_reset(health: Health, devices: Collection[str]) -> Health:
+    """We have reset these GPUs, or with none named all of them."""
+
+    def mended(fault: Fault) -> Fault:
+        is_covered = (
+            fault.kind == "gpu" and (not devices or fault.device in devices) and repairs.needed(fault) == "reset"
+        )
+        return replace(fault, repair="seen", ends_at=0) if is_covered and fault.wants_fence else fault
+
+    return health.with_record(faults=tuple(map(mended, health.faults)))
 
 
 def on_drill(health: Health, running: bool, now: float) -> Health:

@@ -17,7 +17,7 @@ from backstop_agent.health import Health
 from backstop_agent.node.node_patch import Node, is_drilling
 from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.nvidia.source import NvmlSource, pausing_label
-from backstop_agent.readings import Logged
+from backstop_agent.readings import Allocation, Logged
 from backstop_agent.sources import kmsg, sysfs
 from backstop_agent.sources.base import Situation, Source, steady_time
 from backstop_agent.sources.kubelet import Kubelet, KubeletError
@@ -26,7 +26,7 @@ from backstop_agent.sources.ports import PortSource
 from backstop_agent.sources.ports import port_counters as port_counters
 from backstop_core import quantity
 from backstop_core.errors import BackstopError
-from backstop_core.faults import Fault
+from backstop_core.faults import Attempt, Fault
 from backstop_core.service import wait_for_event
 from backstop_core.settings import Settings
 from backstop_core.settings_file import LiveSettings
@@ -62,10 +62,8 @@ class Monitor:
         self._node = node
         self._kubelet = Kubelet(paths.pod_resources, paths.sysfs)
         prober = Prober(paths.driver_roots, self._on_nvml_xid)
-        self._sources: list[Source] = [
-            NvmlSource(prober, paths.sysfs, self._booted_at, self._situation),
-            PortSource(paths.sysfs, self._booted_at, self._situation),
-        ]
+        self.nvml = NvmlSource(prober, paths.sysfs, self._booted_at, self._situation)
+        self._sources: list[Source] = [self.nvml, PortSource(paths.sysfs, self._booted_at, self._situation)]
         self._poll_now = {source.name: asyncio.Event() for source in self._sources}
         self._name_pods, self._poll_pods, self._ports_read = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
@@ -107,6 +105,14 @@ class Monitor:
 
     def on_grants(self, granted: Collection[str]) -> None:
         self._update(health.on_grants(self.health, granted))
+
+    def on_attempt(self, attempt: Attempt, reset: Collection[str] | None = None) -> None:
+        """`reset` has the GPUs that were. One write then carries both."""
+        new = self.health if reset is None else health.on_reset(self.health, reset)
+        self._update(new.with_record(attempt=attempt))
+
+    async def allocation(self) -> Allocation:
+        return await self._kubelet.read(KUBELET_SECONDS)
 
     def _update(self, new: Health) -> None:
         old = self.health

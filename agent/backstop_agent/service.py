@@ -1,6 +1,7 @@
 """Wires the agent together."""
 
 import asyncio
+from collections.abc import Collection
 from pathlib import Path
 
 from backstop_agent import stream
@@ -8,6 +9,8 @@ from backstop_agent.metrics import AgentMetrics
 from backstop_agent.monitor import Monitor, Paths
 from backstop_agent.node import node_patch
 from backstop_agent.node.node_writer import NodeWriter
+from backstop_agent.repair.host import Host
+from backstop_agent.repair.repairer import Repairer
 from backstop_core import monitoring
 from backstop_core.events import EventWriter
 from backstop_core.kube import Kube
@@ -15,13 +18,29 @@ from backstop_core.settings_file import LiveSettings
 
 
 async def run(
-    node: str, paths: Paths, settings: LiveSettings, kubeconfig: Path | None, link: stream.Link | None, http: str | None
+    node: str,
+    paths: Paths,
+    settings: LiveSettings,
+    kubeconfig: Path | None,
+    link: stream.Link | None,
+    http: str | None,
+    host: Host | None = None,
 ) -> None:
+    """Without a `host` it repairs nothing, whatever the settings say."""
     async with await Kube.connect(kubeconfig) as kube:
         metrics, events = AgentMetrics(), EventWriter(kube, "gpu-backstop-agent")
-        writer = NodeWriter(kube, node, settings, events, metrics)
+        writer = NodeWriter(kube, node, settings, events, metrics, may_repair=bool(host and link))
         reports = stream.Stream(link) if link else None
         monitor: Monitor | None = None
+        may_be_due = asyncio.Event()
+
+        def on_node(found: node_patch.Node) -> None:
+            running.on_node(found)
+            may_be_due.set()
+
+        def on_grants(granted: Collection[str]) -> None:
+            running.on_grants(granted)
+            may_be_due.set()
 
         def changed() -> None:
             writer.wake()
@@ -32,6 +51,7 @@ async def run(
             # With a reconciler, one Event from it says so for the whole fleet.
             if settings.error and writer.node and not reports:
                 events.post(settings.refusal(node_patch.ref(writer.node)))
+            may_be_due.set()
             changed()
 
         def refresh() -> None:
@@ -49,10 +69,10 @@ async def run(
                 tasks.create_task(work)
             # The Node holds what earlier agents knew, so nothing is judged before it has been read.
             monitor = running = Monitor(paths, settings, await writer.first_node(), reports is None, changed)
-            writer.on_node = running.on_node
+            writer.on_node = on_node
             tasks.create_task(running.run())
             tasks.create_task(writer.run(lambda: running.health))
             if reports:
-                tasks.create_task(
-                    reports.run(lambda: stream.report(node, running.health, settings.current), running.on_grants)
-                )
+                tasks.create_task(reports.run(lambda: stream.report(node, running.health, settings.current), on_grants))
+            if reports and host:
+                tasks.create_task(Repairer(host, running, lambda: writer.node, lambda: reports.granted).run(may_be_due))

@@ -76,6 +76,8 @@ class Stream:
     def __init__(self, link: Link) -> None:
         self._link, self._wake, self._cause = link, asyncio.Event(), ""
         self.connected = False
+        self.granted: Collection[str] = ()
+        """What the reconciler grants now. Without a stream, that is nothing."""
 
     def wake(self) -> None:
         self._wake.set()
@@ -122,12 +124,12 @@ class Stream:
                 async for grants in rpc.NodeHealthStub(channel).Watch(self._reports(current), metadata=metadata):
                     if not self.connected:
                         log.info("connected to the reconciler", address=address)
-                    self.connected, self._cause = True, ""
-                    granted(frozenset(grants.fault_ids))
+                    self.connected, self._cause, self.granted = True, "", frozenset(grants.fault_ids)
+                    granted(self.granted)
             except grpc.aio.AioRpcError as error:
                 return "" if self.connected else f"{address}: {error.code().name}: {error.details()}"
             finally:
-                self.connected = False
+                self.connected, self.granted = False, ()
         return ""
 
     async def _reports(self, current: Callable[[], pb.Report]) -> AsyncIterator[pb.Report]:

@@ -1,3 +1,3 @@
-from backstop_cli.main import main
+from backstop_cli.start import start
 
-main()
+start()

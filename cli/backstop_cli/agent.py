@@ -35,11 +35,18 @@ def agent(
         list[Path] | None,
         typer.Option(metavar="DIR", help="A tree in which to look for the NVML library first. Repeatable."),
     ] = None,
+    repair_root: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Allows resets and reboots, through the nvidia-smi and D-Bus socket below DIR."
+        ),
+    ] = None,
 ) -> None:
     """Run the node agent."""
     # structlog would load rich for a renderer that we do not use, at 5 MiB on every node.
     sys.modules["rich"] = None  # type: ignore[assignment]
     from backstop_agent import monitor, service, stream
+    from backstop_agent.repair.host import Host
     from backstop_core import settings_file
     from backstop_core.service import log_as_json, run_until_signal
 
@@ -51,4 +58,5 @@ def agent(
         raise BackstopError(f"--reconciler {wrong[0]}: not HOST:PORT")
     paths = monitor.Paths(kmsg, sysfs, proc, pod_resources, tuple(driver_root or ()))
     link = stream.Link(tuple(reconciler), ca_file, token_file) if reconciler else None
-    run_until_signal(service.run(node, paths, settings, kubeconfig, link, metrics))
+    host = Host(repair_root) if repair_root else None
+    run_until_signal(service.run(node, paths, settings, kubeconfig, link, metrics, host))

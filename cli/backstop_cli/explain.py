@@ -75,6 +75,9 @@ def _show_node(story: dict[str, Any]) -> None:
             "Held by": listed(fault["heldBy"]),
         }
         page.table(fault["message"], (fact for fact in facts.items() if fact[1]))
+    if repair := story["repair"]:
+        steps = {repair["phase"]: repair["why"], "tried": ", ".join(repair["tried"])}
+        page.table("Repair", (step for step in steps.items() if step[1]))
     page.table("Jobs that it has hit", (job.values() for job in story["jobsHit"]))
     page.table("Jobs on it now", ([name] for name in story["jobsHere"]))
     gpus = (["" if value is None else value for value in gpu.values()] for gpu in story["gpus"])

@@ -1,4 +1,4 @@
-"""The entry point. Exit 0: fine; 1: it found a problem; 2: bad input or no access."""
+"""The commands. Exit 0: fine; 1: it found a problem; 2: bad input or no access."""
 
 import os
 import sys
@@ -11,11 +11,13 @@ from backstop_cli import (
     cleanup,
     clear,
     config,
+    dcgm,
     demo,
     doctor,
     drill,
     explain,
     fence,
+    history,
     reconciler,
     sandbox,
     scan,
@@ -58,6 +60,7 @@ for command in (
     doctor.doctor,
     status.status,
     explain.explain,
+    history.history,
     drill.drill,
     fence.fence,
     clear.clear,
@@ -66,6 +69,7 @@ for command in (
     reconciler.reconciler,
 ):
     app.command()(command)
+app.command("dcgm-verdict")(dcgm.dcgm_verdict)
 app.add_typer(config.app, name="config")
 app.add_typer(sandbox.app, name="sandbox")
 

@@ -1,6 +1,9 @@
 """Output for people. Names and messages come from the cluster, so they are never read as markup or escapes."""
 
+import csv
 import json
+import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,11 +12,22 @@ from backstop_core.text import printable
 SHOWN = 20
 """Rows of one list in text. JSON has them all."""
 COLOURS = {
-    **dict.fromkeys(("error", "failed", "fenced", "blocked", "OPEN"), "bold red"),
+    **dict.fromkeys(("error", "failed", "fenced", "blocked", "OPEN", "needs-person"), "bold red"),
     **dict.fromkeys(("warning", "degraded", "unknown", "waits", "left-alone", "reclaims"), "yellow"),
     **dict.fromkeys(("healthy", "fits", "recovers"), "green"),
     **dict.fromkeys(("info", "idle", "away", "no agent"), "dim"),
 }
+
+
+_FORMULA = re.compile(r"""(^|[,;])(?=[\s"]*[=+@-])""")
+"""Where a spreadsheet could begin a formula. Depending on its locale, it splits cells at commas or semicolons."""
+
+
+def as_csv(rows: Iterable[Iterable[object]]) -> None:
+    def inert(cell: object) -> object:
+        return _FORMULA.sub(r"\1'", printable(cell, 30_000)) if isinstance(cell, str) else cell
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(inert, row) for row in rows)
 
 
 def as_json(value: Any) -> None:

@@ -22,6 +22,9 @@ def reconciler(
     volcano_configmap: options.VolcanoConfigMap = options.VOLCANO_CONFIGMAP,
     kubeconfig: options.Kubeconfig = None,
     volcano_namespace: options.VolcanoNamespace = "",
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Before a node returns, run the PodTemplate gpu-backstop-verify on it.")
+    ] = False,
 ) -> None:
     """Run the reconciler."""
     import uuid
@@ -32,6 +35,6 @@ def reconciler(
 
     log_as_json()
     chosen = service.Options(
-        listen, identity or str(uuid.uuid4()), metrics, tls_dir, volcano_configmap, volcano_namespace
+        listen, identity or str(uuid.uuid4()), metrics, tls_dir, volcano_configmap, volcano_namespace, verify
     )
     run_until_signal(service.run(LiveSettings(config, last_good), kubeconfig, chosen))

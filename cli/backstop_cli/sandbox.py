@@ -1,6 +1,7 @@
-"""`sandbox up`, `sandbox fail` and `sandbox repair`."""
+"""`sandbox up`, `sandbox fail`, `sandbox behave` and `sandbox repair`."""
 
 import importlib.util
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -71,6 +72,27 @@ def fail(
     else:
         remote.send(folder, do="fail-nic", node=node, nic=nic)
         print(f"{node}: the port of NIC {nic} is down")
+
+
+class Behaviour(StrEnum):
+    WORKS = "works"
+    FAILS = "fails"
+    HANGS = "hangs"
+    NO_CURE = "no-cure"
+
+
+@app.command()
+def behave(
+    folder: Folder,
+    node: NodeName,
+    reset: Annotated[Behaviour, typer.Option(metavar="|".join(Behaviour), help="A GPU reset.")] = Behaviour.WORKS,
+    reboot: Annotated[Behaviour, typer.Option(metavar="|".join(Behaviour), help="A reboot.")] = Behaviour.WORKS,
+) -> None:
+    """Choose how a simulated machine answers its agent's repairs."""
+    from backstop_sandbox import remote
+
+    remote.send(folder, do="behave", node=node, reset=reset, reboot=reboot)
+    print(f"{node}: reset {reset}, reboot {reboot}")
 
 
 @app.command()

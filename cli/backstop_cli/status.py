@@ -62,12 +62,18 @@ def show(found: dict[str, Any]) -> None:
     page.line(f"Mode: {found['mode'] if known else 'unknown'}. Breaker: ", breaker, ". Leader: ", leads, ".")
     if unread:
         page.line((f"You may not read all of: {', '.join(unread)}", "warning"))
+    if error := found.get("history", {}).get("error"):
+        page.line((f"History is not being recorded: {error}. Recovery goes on.", "warning"))
     each, rows = fleet_map(found["nodes"])
     legend = ", ".join(f"{tally[state]} {state} ({mark})" for state, mark in STATES.items() if tally[state])
     if "/api/v1/nodes" not in unread:
         page.title(counted(len(found["nodes"]), "GPU node") + (f": {legend}" if legend else ""))
     if ignored := found.get("ignored"):
         page.line((f"  Ignored by label, and so never fenced: {listed(ignored)}", "warning"))
+    observed = found.get("observed", ())
+    if len(observed) != (len(found["nodes"]) if found["mode"] == "observe" else 0):
+        enforcing = len(found["nodes"]) - len(observed)
+        page.line(f"  By their labels, {enforcing} enforce. In observe mode: {listed(observed) or 'none'}")
     if each > 1:
         page.line(f"  Each cell shows the worst of {each} nodes.")
     width = max((len(name) for name, _ in rows), default=0)
@@ -77,6 +83,7 @@ def show(found: dict[str, Any]) -> None:
         )
     faults = sorted(found["faults"], key=lambda fault: fault["severity"] != "failed")
     page.table("Faults", ((f["severity"], f["node"], f["device"], f["since"], _in_words(f)) for f in faults))
+    page.table("Repairs", ((r["phase"], r["node"], r["why"]) for r in found.get("repairs", ())))
     page.table("Holds", _holds(found["holds"]))
     page.table("Recoveries", ((r["workload"], r["state"], r["since"], r["cause"]) for r in found["recoveries"]))
     page.table("Turned back by the node-fit check", (entry.values() for entry in found["turnedBack"]))

@@ -16,6 +16,9 @@ WHOLE_NODE = "node"
 WITHDRAWN = "Withdrawn"
 """The reason of the fault on a GPU that the device plugin no longer offers."""
 
+UNEXPLAINED = "UnexplainedFence"
+"""The reason of the fault that stands for a fence whose record is lost."""
+
 DRILL = "Drill"
 DECLARED = "Declared"
 """The reason of a fault that a person or a script has declared."""
@@ -204,6 +207,14 @@ class Offence(Stored, frozen=True):
     cleared_at: float
 
 
+class Attempt(Stored, frozen=True):
+    """What the agent has done about the reconciler's latest request for a repair."""
+
+    request: str
+    state: Literal["started", "done", "failed", "refused"]
+    why: str = ""
+
+
 class HealthRecord(Stored, frozen=True):
     version: int
     boot_id: str = ""
@@ -223,6 +234,9 @@ class HealthRecord(Stored, frozen=True):
     """By how many seconds the node's clock, which stamps faults and holders, is ahead of the API server's."""
     faults_cut: bool = False
     """There were more faults than a record holds. Each device's worst was kept."""
+    may_repair: bool = False
+    """Its agent was installed with leave to reset and reboot."""
+    attempt: Attempt | None = None
 
     @property
     def holders_cut(self) -> bool:

@@ -74,6 +74,7 @@ async def pages(
         if not page.metadata.next_page:
             return
         query["continue"] = page.metadata.next_page
+        query.pop("resourceVersion", None)
 
 
 async def _page(kube: Kube, path: str, query: Mapping[str, str], accept: str) -> Page:

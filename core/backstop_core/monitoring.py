@@ -46,11 +46,14 @@ class Metrics:
 
     def counter(self, name: str, meaning: str, label: str, *values: str) -> Counter:
         """Known values start at 0, so that their first rise shows in a rate."""
-        self.described.append((PREFIX + name, "counter", (label,), meaning))
-        made = Counter(PREFIX + name, meaning, (label,), registry=self.registry)
+        made = self.counter_by(name, meaning, label)
         for value in values:
             made.labels(value)
         return made
+
+    def counter_by(self, name: str, meaning: str, *labels: str) -> Counter:
+        self.described.append((PREFIX + name, "counter", labels, meaning))
+        return Counter(PREFIX + name, meaning, labels, registry=self.registry)
 
     def histogram(self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
         self.described.append((PREFIX + name, "histogram", labels, meaning))

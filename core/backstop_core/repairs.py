@@ -1,8 +1,11 @@
-"""The least repair that each fault needs."""
+"""The least repair that each fault needs, and the record of a node's repair in its annotation."""
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, get_args
 
+from backstop_core import stored
 from backstop_core.faults import Fault
+from backstop_core.stored import Stored
 
 Repair = Literal["none", "reset", "reboot", "service", "network"]
 
@@ -15,7 +18,66 @@ BY_REASON: dict[str, Repair] = {
     "NvLinkTraining": "reboot",
     "Drill": "none",
 }
+ADVICE = {
+    "reset": "Reset the GPU, or reboot the node",
+    "reboot": "Reboot the node",
+    "service": "Have it serviced",
+    "network": "Check its cables, the switch and Fabric Manager",
+}
 RESET_XIDS = frozenset({46, 48, 62, 74, 94, 95, 110, 119, 120, 136, 140, 143, *range(144, 151), 155, 158})
+
+
+Phase = Literal["waiting", "repairing", "verifying", "returned", "needs-person"]
+
+
+class Try(Stored, frozen=True):
+    action: str
+    gpus: tuple[str, ...] = ()
+
+
+class RepairRecord(Stored, frozen=True):
+    """Only the reconciler writes it, and only fleet/repair/machine.py decides what it says."""
+
+    version: int
+    phase: Phase
+    since: float
+    """When this repair was first wanted."""
+    phase_since: float
+    why: str = ""
+    """Where it stands, as a sentence."""
+    keeps_fence: bool = False
+    """The agent leaves the taint on, even once the faults have ended."""
+    action: str = ""
+    """The reset or reboot that is next, under way, or being verified."""
+    gpus: tuple[str, ...] = ()
+    """The PCI addresses of the GPUs that must be free, and are then reset. With none, it concerns all of them."""
+    by: str = ""
+    """While it is repairing: `auto` or `request`."""
+    boot_id: str = ""
+    """The boot in which it was asked for."""
+    tried: tuple[Try, ...] = ()
+    """Since the node was last well for a whole `offenderWindow`."""
+    drains: bool = False
+    """The jobs in its way are to be moved."""
+    is_withheld: bool = False
+    """After a reset the device plugin still withheld a GPU."""
+    job: str = ""
+    """The Job that verifies it."""
+    is_final: bool = False
+    """Only `clear` ends it. Otherwise a repair that needs a person goes on once nothing is in its way."""
+
+    @property
+    def has_known_phase(self) -> bool:
+        return self.phase in get_args(Phase)
+
+    @property
+    def request(self) -> str:
+        """Names one request to the agent. The reconciler sends it among its grants while it may be carried out."""
+        return f"repair/{self.boot_id}/{self.action}/{','.join(self.gpus)}@{self.phase_since:.3f}"
+
+
+def decode_repair(text: str | None) -> RepairRecord | None:
+    return stored.read(text, RepairRecord) if text else None
 
 
 def needed(fault: Fault) -> str:
@@ -25,6 +87,12 @@ def needed(fault: Fault) -> str:
     if not fault.wants_fence:
         return "none"
     return "reset" if fault.kind == "gpu" and fault.xid in RESET_XIDS else "reboot"
+
+
+def greatest(faults: Iterable[Fault]) -> str:
+    """The one repair to name for a node with these faults."""
+    needs = {needed(fault) for fault in faults if fault.wants_fence}
+    return next((repair for repair in ("service", "reboot", "reset", "network") if repair in needs), "none")
 
 
 def for_vendor(fault: Fault) -> dict[str, object]:

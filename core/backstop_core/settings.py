@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -21,8 +22,8 @@ from pydantic.alias_generators import to_camel
 from backstop_core import names, text
 from backstop_core.faults import Severity
 
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-_PART = r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)"
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h|d)"
 
 
 def seconds(value: object) -> float:
@@ -101,6 +102,9 @@ class Recovery(Section):
     park_borrowers: StrictBool = Field(default=True, description="Park borrowers where Kueue's reclaim falls short.")
     holds: StrictBool = Field(default=True, description="Hold the quota of lost GPUs. Without it nothing is reclaimed.")
     spare_queues: tuple[Name, ...] = Field(default=(), description="ClusterQueues whose unused quota is held first.")
+    protected_queues: tuple[Name, ...] = Field(
+        default=(), description="ClusterQueues and Cohorts that never carry a hold, except for a job of their own."
+    )
     autoscaled_flavors: tuple[Name, ...] = Field(
         default=(), description="ResourceFlavors whose nodes an autoscaler replaces. They get no hold."
     )
@@ -162,6 +166,44 @@ class Breaker(Section):
     window: Interval = Field(default=300, description="How long a fault counts as new.")
 
 
+class Repair(Section):
+    mode: Literal["advise", "request", "auto"] = Field(
+        default="advise",
+        description="`advise` only names the repair. `request` sets the Node condition `GPURepairRequested` once the "
+        "node is empty. `auto` has the agent reset or reboot, if it was installed with `agent.allowRepair`.",
+    )
+    max_at_once: Positive = Field(default=1, description="Nodes that are being repaired or verified.")
+    max_reboots: Count = Field(
+        default=2, description="For one node, until it has been well for `detection.offenderWindow`."
+    )
+    max_burst: Positive = Field(
+        default=10, description="If more nodes than this need a repair within `breaker.window`, they wait for a person."
+    )
+    start_after: Duration = Field(
+        default=10, description="The wait before each repair, in which a fault of many nodes can open the breaker."
+    )
+    drain_after: Duration | None = Field(
+        default=None, description="After this long, jobs in the way of a repair are moved. Unset, they finish first."
+    )
+    max_wait: Interval = Field(
+        default=3 * 86400, description="A node whose repair has not begun by then is reported as needing a person."
+    )
+    reset_timeout: Interval = Field(
+        default=120, description="Deadline for a reset, and for the device plugin to offer that GPU again."
+    )
+    timeout: Interval = Field(
+        default=1800, description="Deadline for a reboot or a requested repair, and for each step of verifying it."
+    )
+
+
+class History(Section):
+    keep_for: Interval = Field(default=90 * 86400, description="How long an incident is kept after it has ended.")
+    max_incidents: Positive = Field(default=10_000, description="Beyond this many, the oldest that have ended go.")
+    max_per_node_per_day: Positive = Field(
+        default=10, description="A node's further faults in 24 hours are added to its latest incident."
+    )
+
+
 class Reconciler(Section):
     lease_duration: Annotated[Interval, Field(ge=1)] = Field(
         default=15, description="How long after a leader dies the other replica takes over."
@@ -207,7 +249,9 @@ class Monitors(Section):
 
 class Settings(Section):
     mode: Literal["enforce", "observe"] = Field(
-        default="enforce", description="`observe` reports what would be done and changes nothing in scheduling."
+        default="enforce",
+        description="`observe` reports what would be done and changes nothing in scheduling. "
+        "The Node label `gpu-backstop/mode` overrides it.",
     )
     accelerators: Annotated[tuple[Name, ...], Field(min_length=1)] = Field(
         default=("nvidia.com/gpu", "nvidia.com/gpu.shared", "nvidia.com/mig-*"),
@@ -222,8 +266,14 @@ class Settings(Section):
     monitors: Monitors = Field(default_factory=Monitors)
     recovery: Recovery = Field(default_factory=Recovery)
     breaker: Breaker = Field(default_factory=Breaker)
+    repair: Repair = Field(default_factory=Repair)
+    history: History = Field(default_factory=History)
     reconciler: Reconciler = Field(default_factory=Reconciler)
     volcano: Volcano = Field(default_factory=Volcano)
+
+    def observes(self, labels: Mapping[str, str]) -> bool:
+        """Whether a node with these labels is in observe mode. A misspelt label must not turn enforcement on."""
+        return labels.get(names.MODE_LABEL, self.mode) != "enforce"
 
     def is_accelerator(self, resource: str) -> bool:
         if matches(resource, self.accelerators) or resource == names.DRA_GPU:

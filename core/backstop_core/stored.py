@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Iterable, Iterator
+from types import UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
@@ -120,6 +121,8 @@ def _read_value(raw: Any, kind: Any) -> tuple[Any, Any]:
     if origin is tuple and arguments[-1] is ... and isinstance(raw, list):
         known, unread = _read_entries(dict(enumerate(raw)), arguments[0])
         return tuple(known.values()), list(unread.values())
+    if origin is UnionType and raw is not None and type(None) in arguments:
+        return _read_value(raw, arguments[0])
     if isinstance(kind, type) and issubclass(kind, Stored):
         return _read_struct(raw, kind), None
     return msgspec.convert(raw, kind), None

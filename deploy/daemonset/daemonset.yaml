@@ -11,7 +11,7 @@ spec:
     rollingUpdate: {maxUnavailable: 10%}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: agent}
+      labels: {"app.kubernetes.io/component":"agent","app.kubernetes.io/name":"gpu-backstop"}
     spec:
       serviceAccountName: gpu-backstop-agent
       priorityClassName: "system-node-critical"
@@ -22,13 +22,17 @@ spec:
             nodeSelectorTerms:
               - matchExpressions: [{"key":"nvidia.com/gpu.present","operator":"In","values":["true"]}]
               - matchExpressions: [{"key":"feature.node.kubernetes.io/pci-10de.present","operator":"In","values":["true"]}]
+              - matchExpressions: [{"key":"feature.node.kubernetes.io/pci-0302_10de.present","operator":"In","values":["true"]}]
+              - matchExpressions: [{"key":"feature.node.kubernetes.io/pci-0300_10de.present","operator":"In","values":["true"]}]
               - matchExpressions: [{"key":"cloud.google.com/gke-accelerator","operator":"Exists"}]
+              - matchExpressions: [{"key":"kubernetes.azure.com/accelerator","operator":"In","values":["nvidia"]}]
+              - matchExpressions: [{"key":"karpenter.k8s.aws/instance-gpu-manufacturer","operator":"In","values":["nvidia"]}]
       tolerations:
         - {key: gpu-backstop/unhealthy, operator: Exists}
         - {key: nvidia.com/gpu, operator: Exists}
       containers:
         - name: agent
-          image: gpu-backstop-agent:0.1.0
+          image: "gpu-backstop-agent:0.1.0"
           imagePullPolicy: IfNotPresent
           args:
             - --config=/etc/gpu-backstop/settings/config.yaml
@@ -45,10 +49,15 @@ spec:
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
           ports:
             - {name: metrics, containerPort: 9441}
+          # The port opens only after Python's imports, which are slow on a busy node. This allows 10 minutes.
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 120
           # Liveness asks only whether the process answers. Neither a sick GPU nor an absent API server fails it.
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
-            initialDelaySeconds: 15
             periodSeconds: 20
             timeoutSeconds: 10
           readinessProbe:

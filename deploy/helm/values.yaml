@@ -3,8 +3,17 @@ image:
   registry: ""
   # Default: the chart's appVersion.
   tag: ""
+  # Such as sha256:..., to pin each image.
+  digests: {agent: "", reconciler: ""}
   pullPolicy: IfNotPresent
   pullSecrets: []
+
+# On every object and pod.
+commonLabels: {}
+# On the pods of both services. Each service has the same three keys for itself.
+podLabels: {}
+podAnnotations: {}
+extraEnv: []
 
 # The ConfigMap gpu-backstop. docs/settings.md lists every key.
 settings:
@@ -23,13 +32,19 @@ settings:
   breaker: {nodes: 3, percent: 15, window: 5m}
 
 agent:
-  # Labels of GPU nodes; a node needs any one. Default: those of the GPU Operator, Node Feature Discovery and GKE.
+  # Labels of GPU nodes; a node needs any one. Default: those of the GPU Operator, Node Feature Discovery, GKE,
+  # AKS and Karpenter on AWS.
   nodeLabels:
     - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
     - {key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}
+    - {key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}
+    - {key: feature.node.kubernetes.io/pci-0300_10de.present, operator: In, values: ["true"]}
     - {key: cloud.google.com/gke-accelerator, operator: Exists}
-  # Used instead of nodeLabels, if set.
+    - {key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}
+    - {key: karpenter.k8s.aws/instance-gpu-manufacturer, operator: In, values: [nvidia]}
+  # Either of these is used instead of nodeLabels, if set.
   nodeSelector: {}
+  affinity: {}
   # Besides our own taint and nvidia.com/gpu.
   tolerations: []
   # Another host folder with libnvidia-ml.so.1 in it or in its lib64, such as /home/kubernetes/bin/nvidia on GKE.
@@ -39,11 +54,21 @@ agent:
   resources:
     requests: {cpu: 20m, memory: 128Mi}
     limits: {memory: 256Mi}
+  podLabels: {}
+  podAnnotations: {}
+  extraEnv: []
+  # Lets the agent reset GPUs and reboot its node, once settings.repair.mode is auto. See docs/repair.md.
+  allowRepair: false
 
 reconciler:
   replicas: 2
   nodeSelector: {}
   tolerations: []
+  # Default: the replicas prefer different nodes.
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  extraEnv: []
   priorityClassName: system-cluster-critical
   resources:
     requests: {cpu: 200m, memory: 256Mi}
@@ -52,6 +77,17 @@ reconciler:
   tlsSecret: ""
   # More kinds of job that it may read, for recovery.restartableKinds: {apiGroups: [...], resources: [...]}.
   ownerKinds: []
+
+# A test that a repaired node must pass before its fence lifts. Set dcgmImage or podTemplate to turn it on.
+verification:
+  # An image with nv-hostengine, dcgmi and sh, such as the GPU Operator's for DCGM.
+  dcgmImage: ""
+  # Of dcgmi diag. 2 takes about 2 minutes and 3 about 15.
+  dcgmLevel: 2
+  # Such as nvidia, where that is not the nodes' default runtime.
+  runtimeClassName: ""
+  # Your own, as {metadata: ..., spec: ...}. docs/repair.md says how it gives its verdict.
+  podTemplate: {}
 
 kueue:
   enabled: true
@@ -76,4 +112,6 @@ monitoring:
   prometheusOperator: false
   # A ConfigMap that Grafana's sidecar picks up.
   dashboard: false
+  # Where your copy of docs/runbook.md can be read. Each alert's runbook_url links to its section there.
+  runbookUrl: ""
   labels: {}

@@ -32,7 +32,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: reconciler}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: reconciler}
+      labels: {"app.kubernetes.io/component":"reconciler","app.kubernetes.io/name":"gpu-backstop"}
     spec:
       serviceAccountName: gpu-backstop-reconciler
       priorityClassName: "system-cluster-critical"
@@ -49,7 +49,7 @@ spec:
                   matchLabels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: reconciler}
       containers:
         - name: reconciler
-          image: gpu-backstop-reconciler:0.1.0
+          image: "gpu-backstop-reconciler:0.1.0"
           imagePullPolicy: IfNotPresent
           args:
             - --config=/etc/gpu-backstop/settings/config.yaml
@@ -63,10 +63,15 @@ spec:
           ports:
             - {name: grpc, containerPort: 9440}
             - {name: metrics, containerPort: 9441}
+          # The port opens only after Python's imports, which are slow on a busy node. This allows 10 minutes.
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 120
           # Liveness asks only whether the process answers. Neither a sick GPU nor an absent API server fails it.
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
-            initialDelaySeconds: 15
             periodSeconds: 20
             timeoutSeconds: 10
           readinessProbe:

@@ -1,5 +1,5 @@
 # Rendered from the chart in deploy/helm by `make manifests`.
-# For the people who run doctor, status and explain. Bind both roles to them; nothing is bound here.
+# For the people who run doctor, status, explain and history. Bind both roles to them; nothing is bound here.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -9,6 +9,7 @@ rules:
     resources: [nodes, pods, namespaces, events, persistentvolumes, persistentvolumeclaims, resourcequotas, limitranges]
     verbs: [get, list]
   - apiGroups:
+      - history.gpu-backstop
       - kueue.x-k8s.io
       - scheduling.volcano.sh
       - batch.volcano.sh

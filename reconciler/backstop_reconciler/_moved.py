@@ -1,7 +1,7 @@
 """Where the modules of earlier releases went. `backstop_core._aliases` explains the rows."""
 
 MOVED = {
-    "applier": "cluster.applier",
+    "applier": "cluster.applier _released",
     "cleanup": "cluster.cleanup",
     "cluster.decode": "model.decode",
     "cluster.wire": "model.wire",

@@ -1,4 +1,4 @@
-"""Functions of earlier releases that our own code no longer calls. `_moved.py` gives them their old paths."""
+"""Names of earlier releases that our own code no longer uses. `_moved.py` gives them their old paths."""
 
 from collections.abc import Iterator, Mapping
 
@@ -17,6 +17,7 @@ from backstop_reconciler.schedulers.kueue.view import View
 from backstop_reconciler.schedulers.volcano import restarts
 
 OPEN = ("requeuing", "parked")
+VERDICT_SECONDS = 0.25
 
 
 def has_stopped(workload: Workload) -> bool:

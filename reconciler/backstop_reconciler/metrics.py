@@ -1,19 +1,32 @@
 """The reconciler's metrics. Those about the cluster come from the leader alone."""
 
+import itertools
+import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+
+from prometheus_client import Gauge
 
 from backstop_core.monitoring import Metrics, set_all
 from backstop_core.settings import Settings
 from backstop_reconciler.model import actions
 from backstop_reconciler.model.actions import Action, Plan
+from backstop_reconciler.model.incidents import Incident
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import Recovery
+from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning.planner import FLEET
 from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.status import attention
 
 RECOVERY_BUCKETS = (0.25, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
 PLAN_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 5)
+MAX_NAMED = 1000
+"""Series of one metric that names nodes or jobs."""
+
+
+def _name(gauge: Gauge, series: Iterable[tuple[str, ...]]) -> None:
+    set_all(gauge, dict.fromkeys(itertools.islice(series, MAX_NAMED), 1))
 
 
 class ReconcilerMetrics(Metrics):
@@ -72,6 +85,44 @@ class ReconcilerMetrics(Metrics):
             FLEET,
         )
         self.planning = self.histogram("plan_seconds", "Time to make one plan.", PLAN_BUCKETS)
+        self._node_fenced = gauge(
+            "node_fenced", "1 for each fenced node, with the repair that it needs.", "node", "repair"
+        )
+        self._node_repair = gauge("node_repair", "1 for each node in repair, with its phase.", "node", "phase")
+        self._repairs = counter(
+            "repairs_total",
+            "Repairs that were asked for, and how they ended.",
+            "step",
+            "reset",
+            "reboot",
+            "returned",
+            "needs-person",
+        )
+        self._node_missing = gauge("agent_missing", "1 for each ready GPU node whose agent has no stream.", "node")
+        self._job_waiting = gauge("job_waiting", "1 for each job that is being recovered.", "workload", "queue")
+        self._job_left = gauge(
+            "job_left_alone",
+            "1 for each job that a fault hit and that we cannot recover.",
+            "workload",
+            "queue",
+            "reason",
+        )
+        self._queue_evictions = self.counter_by(
+            "queue_evictions_total", "As evictions_total, but it counts real preemptions only.", "queue", "cause"
+        )
+        self._queue_outcomes = self.counter_by("queue_recoveries_total", "As recoveries_total.", "queue", "outcome")
+        self._queue_recovery = self.histogram(
+            "queue_recovery_seconds", "Time until a job's pods are all placed again.", RECOVERY_BUCKETS, "queue"
+        )
+        self._queue_lost = self.counter_by(
+            "queue_lost_gpu_seconds_total",
+            "Of jobs that were `affected` by a fault or `evicted` for one. Counted when their wait ends.",
+            "queue",
+            "cause",
+        )
+        self.recording = gauge("history_recording", "1 while the leader can record incidents.")
+        self._open = gauge("open_incidents", "Nodes whose trouble has not ended.")
+        self._incidents = counter("incidents_total", "Incidents opened.", "kind", "gpu", "nic", "switch", "drill")
 
     def show(self, snapshot: Snapshot, plan: Plan, settings: Settings, connected: Collection[str]) -> None:
         nodes = [
@@ -80,7 +131,19 @@ class ReconcilerMetrics(Metrics):
         self._nodes.set(len(nodes))
         self._fenced.set(sum(node.fenced for node in snapshot.nodes))
         self._connected.set(len(connected))
-        self._missing.set(sum(node.ready and not node.ignored and node.name not in connected for node in nodes))
+        missing = [(node.name,) for node in nodes if node.ready and not node.ignored and node.name not in connected]
+        self._missing.set(len(missing))
+        view = ClusterView(snapshot, settings, time.time())
+        _name(self._node_missing, missing)
+        _name(self._node_fenced, attention.fenced_nodes(view))
+        _name(self._node_repair, attention.repairing_nodes(view))
+        _name(self._job_waiting, attention.waiting_jobs(view))
+        _name(self._job_left, attention.unrecovered_jobs(view, plan))
+        # A series that begins at its first rise does not show that rise in a rate.
+        for queue in (queue.name for queue in snapshot.queues[:MAX_NAMED] if not queue.ours):
+            self._queue_recovery.labels(queue)
+            for cause in ("affected", "evicted"):
+                self._queue_lost.labels(queue, cause)
         self._breaker.set(snapshot.state.breaker_from is not None)
         faults = (fault for node in snapshot.nodes if node.record for fault in node.record.faults)
         set_all(self._faults, Counter((fault.kind, fault.severity) for fault in faults))
@@ -101,6 +164,10 @@ class ReconcilerMetrics(Metrics):
             for key, new in action.state.restarts.items():
                 if new != (old := action.before.restarts.get(key)):
                     self._advanced(old, new, evicts=new.is_requeuing)
+        elif isinstance(action, actions.SetRepair) and (repair := action.repair):
+            is_new = not action.node.repair or action.node.repair.phase != repair.phase
+            if is_new and repair.phase not in ("waiting", "verifying"):
+                self._repairs.labels(repair.action if repair.phase == "repairing" else repair.phase).inc()
         elif isinstance(action, actions.Advance):
             before = action.workload.recovery
             # Falling back to deactivation is not a second eviction.
@@ -113,7 +180,31 @@ class ReconcilerMetrics(Metrics):
             self._recovery.labels(old.phase).observe(new.phase_since - old.phase_since)
         if new.is_over:
             self._outcomes.labels(new.outcome).inc()
+            self._queue_outcomes.labels(new.queue, new.outcome).inc()
             if new.outcome == "Recovered":
+                self._queue_recovery.labels(new.queue).observe(new.phase_since - new.since)
                 self._recovery.labels("total").observe(new.phase_since - new.since)
         elif evicts:
-            self._evictions.labels("parked" if new.is_parked else "replaced" if new.replaces else "failure").inc()
+            cause = "parked" if new.is_parked else "replaced" if new.replaces else "failure"
+            self._evictions.labels(cause).inc()
+            self._queue_evictions.labels(new.queue, cause).inc()
+
+    def recorded(self, changed: Collection[tuple[Incident | None, Incident]], still_open: int) -> None:
+        """Takes each incident as it was and as it is. A job that two nodes hit together is in both, and counts once."""
+        self._open.set(still_open)
+        preempted, lost = set[tuple[str, str]](), dict[tuple[str, str, str], float]()
+        for old, new in changed:
+            if not old:
+                self._incidents.labels("drill" if new.drill else new.faults[0].kind).inc()
+            preempted |= {
+                (j.uid, j.queue) for j in new.evicted[len(old.evicted) if old else 0 :] if j.how == "Preempted"
+            }
+            for cause in ("affected", "evicted"):
+                counted = {(job.uid, job.since) for job in getattr(old, cause, ()) if job.until}
+                for job in getattr(new, cause):
+                    if job.until and (job.uid, job.since) not in counted:
+                        lost[job.uid, job.queue, cause] = 3600 * job.gpu_hours(job.until)
+        for _, queue in preempted:
+            self._queue_evictions.labels(queue, "preempted").inc()
+        for (_, queue, cause), seconds in lost.items():
+            self._queue_lost.labels(queue, cause).inc(seconds)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import gc
 import resource
 import sys
@@ -22,9 +23,11 @@ from backstop_reconciler.cluster.applier import Applier
 from backstop_reconciler.cluster.cache import Cache
 from backstop_reconciler.cluster.election import Elector
 from backstop_reconciler.cluster.prober import Prober
+from backstop_reconciler.cluster.recorder import Recorder
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import observing, planner
 from backstop_reconciler.server import HealthServer
 from backstop_reconciler.trust import certificates
@@ -52,6 +55,7 @@ class Options:
     tls_folder: Path | None
     volcano_configmap: str
     volcano_namespace: str = ""
+    verifies: bool = False
 
 
 def tune_interpreter() -> None:
@@ -108,13 +112,22 @@ class Reconciler:
         events = EventWriter(self._leader_kube, names.RECONCILER, lambda n: self._metrics.events.labels(n.reason).inc())
         applier = Applier(self._leader_kube, self._cache, events, self._metrics)
         prober = Prober(self._leader_kube, self._cache, events, self._wake)
+        recorder = Recorder(
+            self._leader_kube, self._settings.current.history, self._metrics, functools.partial(self._wake, False)
+        )
         async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
             stack.callback(applier.cancel)
-            for work in (events.run(), prober.run(), self._keeper.run(), self._serve()):
+            for work in (events.run(), prober.run(), recorder.run(), self._keeper.run(), self._serve()):
                 tasks.create_task(work)
             while True:
                 # A plan from a stale view could evict the wrong job, so a broken watch stops all planning.
-                cost, needs_timer = await self._step(applier, prober, events) if self._cache.synced else (0, False)
+                # It also withdraws each leave to repair, since a pod could land unseen.
+                cost, needs_timer = 0.0, False
+                if self._cache.synced:
+                    cost, needs_timer = await self._step(applier, prober, events, recorder.error)
+                    cost += self._record(recorder)
+                else:
+                    self._server.grant(self._plan.grants)
                 await wait_for_event(self._urgent, cost * REST_FACTOR)
                 await wait_for_event(self._changed, TICK_SECONDS if needs_timer else IDLE_SECONDS)
                 self._urgent.clear()
@@ -126,12 +139,29 @@ class Reconciler:
             log.info("serving agents")
             await asyncio.Future()
 
-    async def _step(self, applier: Applier, prober: Prober, events: EventWriter) -> tuple[float, bool]:
+    def _record(self, recorder: Recorder) -> float:
+        """After the plan's writes, so that it delays none of them. Returns the time that it took."""
+        started = time.monotonic()
+        # While a scheduler's watches are broken, its jobs would seem to be gone.
+        if self._cache.synced and not self._cache.is_catching_up:
+            recorder.note(ClusterView(self._cache.snapshot(), self._settings.current, time.time()), self._plan)
+        if (error := recorder.error) is not None:
+            self._metrics.recording.set(not error)
+        return time.monotonic() - started
+
+    async def _step(
+        self, applier: Applier, prober: Prober, events: EventWriter, history_error: str | None
+    ) -> tuple[float, bool]:
         started, settings, lifted = time.monotonic(), self._settings.current, self._cache.fences_lifted
         # In a thread, so that the lease and the streams are served however long a plan takes.
         with self._cache.frozen():
             snapshot = self._cache.snapshot(settings.recovery.scheduler_lag)
-            snapshot = dataclasses.replace(snapshot, leading_since=self._leading_since)
+            snapshot = dataclasses.replace(
+                snapshot,
+                leading_since=self._leading_since,
+                history_error=history_error,
+                verifies=self._options.verifies,
+            )
             planning = asyncio.create_task(
                 asyncio.to_thread(planner.plan, snapshot, settings, time.time(), self._planning_failed)
             )
@@ -149,7 +179,7 @@ class Reconciler:
         prober.ask(plan.probe)
         if plan.actions:
             log.info("planned", seconds=round(cost, 3), actions=len(plan.actions))
-        self._server.grant(plan.grants)
+        self._server.grant(plan.all_grants)
         await applier.apply(plan)
         refused = [self._settings.refusal(SETTINGS_REF)] if self._settings.error else []
         unusable = self._cache.unusable(SETTINGS_REF)
@@ -171,6 +201,8 @@ class Reconciler:
         monitoring.set_all(metrics.schedulers, {(name,): ready for name, ready in self._cache.schedulers.items()})
         metrics.certificate.set(certificates.expiry(self._keeper.files) if leads and self._keeper.files else 0)
         snapshot, plan = (self._cache.snapshot(), self._plan) if leads else (Snapshot(), Plan())
+        if not leads:
+            metrics.recorded((), 0)
         metrics.show(snapshot, plan, self._settings.current, self._server.agents)
 
 

@@ -1,4 +1,4 @@
-"""`sandbox up`, and the socket through which `sandbox fail` and `sandbox repair` reach it."""
+"""`sandbox up`, and the socket through which the other `sandbox` commands reach it."""
 
 import asyncio
 import contextlib
@@ -80,6 +80,8 @@ async def _answer(box: Sandbox, reader: asyncio.StreamReader, writer: asyncio.St
         try:
             if order["do"] == "repair":
                 await box.repair(order["node"])
+            elif order["do"] == "behave" and (host := box.machine(order["node"]).host):
+                host.behaviours |= {"reset": order["reset"], "reboot": order["reboot"]}
             elif order["do"] == "fail-nic":
                 hardware = box.machine(order["node"]).hardware
                 if order["nic"] >= hardware.nics:

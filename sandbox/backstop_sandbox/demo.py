@@ -15,7 +15,7 @@ from backstop_sandbox import manifests, objects, sandbox, tools, waiting
 from backstop_sandbox.kubelet import GPU
 from backstop_sandbox.observer import Observer, condition, job_name, observing
 
-SETTINGS = "detection: {pollInterval: 500ms, clearAfter: 2s}\n"
+SETTINGS = "detection: {pollInterval: 500ms, clearAfter: 2s}\nrepair: {mode: auto, startAfter: 5s}\n"
 GANG = "training"
 JOBS = {GANG: ("T", "bold green"), "borrower-a": ("a", "cyan"), "borrower-b": ("b", "magenta")}
 FAILED_GPU, XID = 3, 79
@@ -71,9 +71,10 @@ class _Story:
             ),
         )
         self._map("After")
-        self._begin(f"{node} is repaired and rebooted. (Here it must be healthy for 2 s; the default is 2 min.)")
+        self._begin(f"No one is called. (Here {node} must then be healthy for 2 s; the default is 2 min.)")
+        host = self._box.machine(node).host
         await asyncio.gather(
-            self._box.repair(node),
+            self._when(lambda: host and host.asked, lambda: f"{node} is empty, so its agent reboots it"),
             self._when(lambda: not seen.fenced(), lambda: "The agent lifts the fence"),
             self._when(lambda: not seen.holds(), lambda: "The reconciler releases the hold"),
             self._when(lambda: all(map(seen.pods, JOBS)), lambda: f"{', '.join(preempted())} runs again"),

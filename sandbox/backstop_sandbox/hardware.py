@@ -61,6 +61,8 @@ class Hardware:
         self.nvml, self.sysfs, self.proc, self.kmsg = (folder / part for part in ("nvml", "sys", "proc", "kmsg"))
         self.uuids = [f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{name}.{index}')}" for index in range(gpus)]
         self.withdrawn: set[str] = set()
+        self.broken: dict[int, int] = {}
+        """The last Xid of each GPU that has failed, by index."""
         self._pipe: int | None = None
         self.boot(uptime=86400)
 
@@ -88,10 +90,17 @@ class Hardware:
     def mend(self) -> None:
         """Makes every part answer well again, with no reboot."""
         self.withdrawn.clear()
+        self.broken.clear()
         write(self.nvml / "init", 0)
         self.enumerate(list(range(len(self.uuids))))
         for index in range(self.nics):
             self.set_port(f"mlx5_{index}", ACTIVE_PORT)
+
+    def reset(self, index: int) -> None:
+        """The device plugin offers it again, which a real one does only when it restarts."""
+        self.set_gpu(index, dict(HEALTHY_GPU))
+        self.withdrawn.discard(self.uuids[index])
+        self.broken.pop(index, None)
 
     def enumerate(self, present: list[int]) -> None:
         """Shows only these GPUs. As in the driver, later indexes shift down."""
@@ -133,6 +142,7 @@ class Hardware:
             self.set_gpu(index, {"error": "!15"})
         if xid not in PLUGIN_IGNORES:
             self.withdrawn.add(self.uuids[index])
+            self.broken[index] = xid
 
     def log(self, text: str, priority: int = 4) -> None:
         self._sequence += 1

@@ -118,10 +118,10 @@ class Kubelet:
         self._started.discard(uid)
         self._stopping.discard(uid)
 
-    async def end(self, uid: str, exit_code: int) -> None:
-        """The pod's process exits."""
+    async def end(self, uid: str, exit_code: int, message: str = "") -> None:
+        """The pod's process exits, with this termination message."""
         pod, _ = self.running.pop(uid)
-        state = {"terminated": {"exitCode": exit_code, "finishedAt": timestamp(time.time())}}
+        state = {"terminated": {"exitCode": exit_code, "finishedAt": timestamp(time.time()), "message": message}}
         await self._set_status(pod, _status(pod, "Failed" if exit_code else "Succeeded", state))
 
     def _admit(self, pod: Json, claimed: Sequence[str] = ()) -> Json:

@@ -35,7 +35,9 @@ def write_keys(folder: Path) -> None:
         )
 
     signing = x509.KeyUsage(True, False, False, False, False, True, False, False, False)
-    hosts = x509.IPAddress(ipaddress.ip_address("127.0.0.1")), x509.DNSName("kueue-webhook-service.kueue-system.svc")
+    # The second is the Service `kubernetes`, at which a real kubelet's pods look for the API server.
+    addresses = (x509.IPAddress(ipaddress.ip_address(address)) for address in ("127.0.0.1", "10.96.0.1"))
+    hosts = *addresses, x509.DNSName("kueue-webhook-service.kueue-system.svc")
     pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
     folder.mkdir(parents=True, exist_ok=True)
     pairs: list[tuple[str, Key, x509.CertificateBuilder]] = [

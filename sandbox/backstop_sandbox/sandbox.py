@@ -3,14 +3,16 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import json
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import grpc
@@ -23,7 +25,8 @@ from backstop_core.mirror import Mirror
 from backstop_sandbox import dra, manifests
 from backstop_sandbox.control_plane import ControlPlane, child_env
 from backstop_sandbox.hardware import Hardware
-from backstop_sandbox.kubelet import Kubelet
+from backstop_sandbox.host import Host
+from backstop_sandbox.kubelet import GPU, KILLED, Kubelet
 from backstop_sandbox.kueue_manager import KueueManager
 from backstop_sandbox.pod_resources import PodResourcesServer
 from backstop_sandbox.ports import free_port
@@ -34,6 +37,7 @@ from backstop_sandbox.volumes import Volumes
 SHIPPED = (
     *(f"reconciler/{name}.yaml" for name in ("namespace", "settings", "stores", "rbac")),
     *(f"daemonset/{name}.yaml" for name in ("rbac", "policy")),
+    "history/crd.yaml",
 )
 REPLICAS = ("reconciler", "standby")
 LEASE_SECONDS = 8
@@ -45,6 +49,9 @@ class Machine:
     hardware: Hardware
     kubelet: Kubelet
     server: grpc.aio.Server
+    host: Host | None = None
+    lost_pods: list[str] = field(default_factory=list)
+    """Those that a reboot has killed."""
 
 
 class Sandbox:
@@ -59,6 +66,9 @@ class Sandbox:
         """Where agents look for them."""
         self.metrics: dict[str, str] = collections.defaultdict(lambda: f"127.0.0.1:{free_port()}")
         """The HTTP address of each process."""
+        self.may_repair = True
+        """Whether the agents that start from now on may."""
+        self._tasks: set[asyncio.Task[None]] = set()
         self._config = [f"--config={self.volumes.settings}", f"--last-good={self.volumes.published / 'last-good.yaml'}"]
 
     def _env(self, **extra: str) -> dict[str, str]:
@@ -96,7 +106,11 @@ class Sandbox:
             hardware = Hardware(self.plane.folder / name, name, count, nics)
             kubelet = Kubelet(self.kube, name, hardware, self.plane.dra)
             server = PodResourcesServer(kubelet.pod_resources, kubelet.offered)
-            self.machines[name] = Machine(hardware, kubelet, await server.start(hardware.folder / "kubelet.sock"))
+            host = Host(
+                hardware.folder / "host", functools.partial(self._reset, name), functools.partial(self._reboot, name)
+            )
+            await host.start()
+            self.machines[name] = Machine(hardware, kubelet, await server.start(hardware.folder / "kubelet.sock"), host)
             await kubelet.register()
             await self.issue_tokens(name)
             if agents:
@@ -138,6 +152,7 @@ class Sandbox:
             f"--proc={hardware.proc}",
             f"--pod-resources={hardware.folder / 'kubelet.sock'}",
             f"--driver-root={self.plane.tools.nvml}",
+            *[f"--repair-root={hardware.folder / 'host'}"] * self.may_repair,
             *flags,
         ]
         await self.processes.start(f"agent-{name}", command, self._env(SIMULATED_NVML=str(hardware.nvml)))
@@ -165,13 +180,61 @@ class Sandbox:
         machine.hardware.fail_gpu(gpu, xid)
         await machine.kubelet.publish()
 
-    async def repair(self, name: str, uptime: float = 0) -> None:
+    async def repair(self, name: str, uptime: float = 0, cures: bool = True) -> None:
         """Mends the machine and reboots it. Unlike a real reboot, this leaves its pods running."""
         machine = self.machine(name)
         await self.processes.stop(f"agent-{name}")
+        lasting = {} if cures else dict(machine.hardware.broken)
         machine.hardware.boot(uptime)
+        for gpu, xid in lasting.items():
+            machine.hardware.fail_gpu(gpu, xid)
         await machine.kubelet.publish()
         await self.start_agent(name)
+
+    async def _reset(self, name: str, uuids: list[str], cures: bool) -> str:
+        """As the driver does, it refuses a GPU that is in use or off the bus."""
+        machine = self.machine(name)
+        hardware, used = (
+            machine.hardware,
+            {id_ for _, held in machine.kubelet.running.values() for id_ in held.get(GPU, ())},
+        )
+        if not set(uuids) <= set(hardware.uuids):
+            return "No devices were found"
+        gpus = {index: hardware.broken.get(index) for index in map(hardware.uuids.index, uuids or hardware.uuids)}
+        if 79 in gpus.values() or not used.isdisjoint(uuids or hardware.uuids):
+            return "GPU is lost" if 79 in gpus.values() else "In use by another client"
+        for index, xid in gpus.items():
+            hardware.reset(index)
+            if xid and not cures:
+                self._later(self._relapse(name, index, xid))
+        await machine.kubelet.publish()
+        return ""
+
+    async def _relapse(self, name: str, gpu: int, xid: int) -> None:
+        """A fault that a reset has not cured is back once the agent has taken the GPU for repaired."""
+
+        async def looks_repaired() -> bool:
+            notes = (await self.kube.get(f"/api/v1/nodes/{name}"))["metadata"]["annotations"]
+            return '"state":"started"' not in notes[names.HEALTH_ANNOTATION]
+
+        await self.plane.until("the agent to see the reset", looks_repaired)
+        await self.fail(name, gpu, xid)
+
+    def _reboot(self, name: str, cures: bool) -> None:
+        async def go_down_and_up() -> None:
+            machine = self.machine(name)
+            await self.processes.stop(f"agent-{name}")
+            for uid, (pod, _) in list(machine.kubelet.running.items()):
+                if all(owner["kind"] != "DaemonSet" for owner in pod["metadata"].get("ownerReferences", ())):
+                    machine.lost_pods.append(pod["metadata"]["name"])
+                    await machine.kubelet.end(uid, KILLED)
+            await self.repair(name, cures=cures)
+
+        self._later(go_down_and_up())
+
+    def _later(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
 
     def _pod_changed(self, old: Json | None, new: Json | None) -> None:
         pod = new or old
@@ -186,6 +249,8 @@ class Sandbox:
                     await machine.kubelet.heartbeat()
 
     async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
         for machine in self.machines.values():
             await self._close(machine)
 
@@ -193,6 +258,8 @@ class Sandbox:
     async def _close(machine: Machine) -> None:
         machine.kubelet.close()
         machine.hardware.close()
+        if machine.host:
+            machine.host.close()
         await machine.server.stop(None)
 
 
@@ -210,6 +277,7 @@ async def running(
     install: Callable[[Sandbox], Awaitable[None]] = Sandbox.apply_shipped,
     kueue: bool = True,
     with_dra: bool = False,
+    reconciler: bool = True,
 ) -> AsyncIterator[Sandbox]:
     """A sandbox with no nodes yet. Leaving it stops every process and removes its data."""
     # Memory is fastest for etcd, and a short path keeps Unix sockets within their limit.
@@ -230,9 +298,10 @@ async def running(
         await install(box)
         if with_dra:
             await manifests.apply(kube, dra.DEVICE_CLASS, *map(dra.template, range(1, 9)))
-        await box.configure(settings)
-        # The reconciler starts first, as it may in a cluster, and picks Kueue up when it comes.
-        await box.start_reconciler()
+        if reconciler:
+            await box.configure(settings)
+            # It starts first, as it may in a cluster, and picks Kueue up when it comes.
+            await box.start_reconciler()
         default = "/api/v1/namespaces/default/serviceaccounts/default"
         await plane.until("the default service account", lambda: kube.get(default))
         if kueue:

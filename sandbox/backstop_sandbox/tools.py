@@ -95,7 +95,7 @@ async def install(
     wanted = kueue_build(kueue_version)
     builds = [] if kueue and kueue_components else [wanted]
     _announce({"kubernetes": CONTROL_PLANE}, builds)
-    nvml, programs = await build_nvml(), await _conda("kubernetes", CONTROL_PLANE)
+    nvml, programs = await build_nvml(), await conda("kubernetes", CONTROL_PLANE)
     if not (kueue and kueue_components):
         folder = await build(wanted)
         kueue, kueue_components = kueue or folder / "kueue", kueue_components or folder / "components"
@@ -104,21 +104,21 @@ async def install(
 
 async def install_for_tests(kueue_version: str = KUEUE_VERSIONS[0]) -> None:
     packages = {"kubernetes": CONTROL_PLANE, "helm": (HELM,), "prometheus": (PROMETHEUS,)}
-    builds = [kueue_build(kueue_version), VOLCANO]
+    builds = [kueue_build(kueue_version), VOLCANO, PROMTOOL]
     _announce(packages, builds)
     await build_nvml()
     for name, specs in packages.items():
-        await _conda(name, specs)
+        await conda(name, specs)
     for what in builds:
         await build(what)
 
 
 async def helm() -> Path:
-    return await _conda("helm", (HELM,)) / "helm"
+    return await conda("helm", (HELM,)) / "helm"
 
 
 async def prometheus() -> Path:
-    return await _conda("prometheus", (PROMETHEUS,)) / "prometheus"
+    return await conda("prometheus", (PROMETHEUS,)) / "prometheus"
 
 
 async def promtool() -> Path:
@@ -127,7 +127,7 @@ async def promtool() -> Path:
 
 async def build_nvml(driver: int = DRIVERS[-1]) -> Path:
     source = HERE / "nvml.c"
-    async with _entry(f"nvml-r{driver}", source.read_bytes()) as (folder, missing):
+    async with cached(f"nvml-r{driver}", source.read_bytes()) as (folder, missing):
         if missing:
             compiler = shutil.which(os.environ.get("CC", "cc"))
             if not compiler:
@@ -143,7 +143,7 @@ async def build_nvml(driver: int = DRIVERS[-1]) -> Path:
                 name,
                 str(source),
             ]
-            await _run("Compiling the simulated NVML", command, folder, dict(os.environ))
+            await run_step("Compiling the simulated NVML", command, folder, dict(os.environ))
     return folder
 
 
@@ -156,11 +156,11 @@ def _announce(packages: Mapping[str, tuple[str, ...]], builds: list[GoBuild]) ->
     fetch = [spec for name, specs in packages.items() if missing(name, _conda_key(specs)) for spec in specs]
     compile_ = [what.source.name for what in builds if missing(what.source.name, _build_key(what))]
     if fetch or compile_:
-        _say(f"The first run needs the network. It keeps these in {cache_dir()}:")
+        say(f"The first run needs the network. It keeps these in {cache_dir()}:")
     if fetch:
-        _say(f"  fetched from conda-forge: {', '.join(fetch)}")
+        say(f"  fetched from conda-forge: {', '.join(fetch)}")
     if compile_:
-        _say(f"  compiled from Go modules, about 4 minutes each on two cores: {', '.join(compile_)}")
+        say(f"  compiled from Go modules, 2 to 4 minutes each on two cores: {', '.join(compile_)}")
 
 
 def _folder(name: str, key: bytes) -> Path:
@@ -176,7 +176,7 @@ def _build_key(what: GoBuild) -> bytes:
 
 
 @contextlib.asynccontextmanager
-async def _entry(name: str, key: bytes) -> AsyncIterator[tuple[Path, bool]]:
+async def cached(name: str, key: bytes) -> AsyncIterator[tuple[Path, bool]]:
     """Yields a locked cache folder and whether it must be filled. An interrupted fill starts afresh."""
     folder = _folder(name, key)
     done = folder / ".done"
@@ -199,9 +199,9 @@ async def _entry(name: str, key: bytes) -> AsyncIterator[tuple[Path, bool]]:
         done.touch()
 
 
-async def _conda(name: str, specs: tuple[str, ...]) -> Path:
+async def conda(name: str, specs: tuple[str, ...]) -> Path:
     """The folder with the programs of these packages."""
-    async with _entry(name, _conda_key(specs)) as (prefix, missing):
+    async with cached(name, _conda_key(specs)) as (prefix, missing):
         if missing:
             await conda_install(specs, prefix)
     return prefix / "bin"
@@ -210,7 +210,7 @@ async def _conda(name: str, specs: tuple[str, ...]) -> Path:
 async def conda_install(specs: tuple[str, ...], prefix: Path) -> None:
     import rattler
 
-    _say(f"Installing {', '.join(specs)} from conda-forge")
+    say(f"Installing {', '.join(specs)} from conda-forge")
     with tempfile.TemporaryDirectory(dir=cache_dir()) as scratch:
         try:
             records = await rattler.solve(
@@ -230,7 +230,7 @@ async def conda_install(specs: tuple[str, ...], prefix: Path) -> None:
 
 
 async def build(what: GoBuild) -> Path:
-    async with _entry(what.source.name, _build_key(what)) as (folder, missing):
+    async with cached(what.source.name, _build_key(what)) as (folder, missing):
         if missing:
             await _compile(what, folder)
     return folder
@@ -240,7 +240,7 @@ async def _compile(what: GoBuild, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as name:
         scratch = Path(name)
         source = shutil.copytree(what.source, scratch / "source")
-        go = str(await _conda("go", GO) / "go")
+        go = str(await conda("go", GO) / "go")
         env = {
             "GOMODCACHE": str(scratch / "modules"),
             "GOCACHE": str(scratch / "build"),
@@ -255,7 +255,7 @@ async def _compile(what: GoBuild, folder: Path) -> None:
             "GOMEMLIMIT": "1500MiB",
         }
         fetch = [go, "list", "-deps", "-f", "package {{.ImportPath}}", *what.programs.values()]
-        listed = await _run(f"Fetching the Go modules of {what.source.name}", fetch, source, env)
+        listed = await run_step(f"Fetching the Go modules of {what.source.name}", fetch, source, env)
         total = sum(line.startswith("package ") for line in listed)
         flags = ["-gcflags=all=-dwarf=false -N -l", *(f"-gcflags={part}=-dwarf=false" for part in OPTIMIZED)]
         compiled: list[str] = []
@@ -264,7 +264,7 @@ async def _compile(what: GoBuild, folder: Path) -> None:
             # With -v, Go prints one line for each package that it compiles.
             command = [go, "build", "-v", *flags, "-ldflags=-s -w", "-o", str(scratch / program), package]
             compiled.extend(
-                await _run(
+                await run_step(
                     f"Compiling {program}",
                     command,
                     source,
@@ -275,14 +275,14 @@ async def _compile(what: GoBuild, folder: Path) -> None:
             (scratch / program).rename(folder / program)
         for files in what.files:
             find = [go, "list", "-m", "-f", "{{.Dir}}", files.module]
-            root = Path((await _run(f"Reading the files of {files.module}", find, source, env))[-1], files.root)
+            root = Path((await run_step(f"Reading the files of {files.module}", find, source, env))[-1], files.root)
             for file in (file for pattern in files.patterns for file in root.glob(pattern)):
                 target = folder / files.into / file.relative_to(root)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, target)
 
 
-async def _run(
+async def run_step(
     what: str,
     command: list[str],
     cwd: Path,
@@ -290,7 +290,7 @@ async def _run(
     progress: Callable[[int], str] = lambda _: "still working",
 ) -> list[str]:
     """Runs one step and returns its output. `progress` puts the number of lines so far into words."""
-    _say(what)
+    say(what)
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as logs:
         async with ProcessGroup(Path(logs)) as group:
@@ -303,11 +303,11 @@ async def _run(
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(process.wait(), 20)
                     break
-                _say(f"  {progress(len(output()))}, {time.monotonic() - started:.0f} s")
+                say(f"  {progress(len(output()))}, {time.monotonic() - started:.0f} s")
             if process.returncode:
                 raise BackstopError(f"{what} failed:\n{group.tail('step')}")
             return output()
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)

@@ -49,8 +49,7 @@ class Rig(list):
 
 
 @pytest.fixture
-async def rig(monkeypatch):
-    monkeypatch.setattr(applier, "VERDICT_SECONDS", 0)
+async def rig():
     made = Rig()
     async with in_background(made.cache.run()):
         await until("the cache", lambda: made.cache.tried)
@@ -63,6 +62,8 @@ async def test_a_hold_is_made_and_admitted_before_the_job_is_stopped(rig):
     assert [f"{method} {path.removeprefix(f'{KUEUE_PATH}/namespaces/')}" for method, path in rig.kube.writes] == [
         "POST gpu-backstop/localqueues",
         "POST gpu-backstop/workloads",
+        "PATCH gpu-backstop/workloads/hold/status",
+        "PATCH gpu-backstop/workloads/hold",
         "PATCH gpu-backstop/workloads/hold/status",
         "PATCH default/workloads/a",
     ]

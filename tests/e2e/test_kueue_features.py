@@ -1,9 +1,6 @@
 """Features of Kueue that change what a Workload or a quota means, each turned on in real Kueue."""
 
-import json
-
 from backstop_reconciler.model import FlavorResource, Hold
-from backstop_reconciler.schedulers.kueue import decode
 from backstop_reconciler.schedulers.kueue.holds import objects as holds
 from backstop_sandbox import manifests
 from backstop_sandbox.kubelet import GPU
@@ -65,7 +62,9 @@ async def test_a_pending_hold_preempts_no_one_where_kueue_ignores_undeclared_res
     try:
         hold = holds.workload("hold", Hold("standard", {FlavorResource("gpu", GPU): 8}))
         await world.apply(holds.local_queue("standard"), hold)
-        await world.until("Kueue's verdict", lambda: world.evicted() or is_weighed(world.seen.workload("hold")))
+        await world.until(
+            "Kueue's verdict", lambda: world.evicted() or "must not exceed" in str(world.seen.workload("hold"))
+        )
         assert (world.evicted(), condition(world.seen.workload("hold"), "QuotaReserved")) == ([], None)
     finally:
         await world.box.start_reconciler()
@@ -75,10 +74,6 @@ async def test_a_pending_hold_preempts_no_one_where_kueue_ignores_undeclared_res
     await world.runs("gang", 2)
     assert world.evicted() == ["b1", "gang"]
     await world.finish()
-
-
-def is_weighed(item):
-    return item and decode.workload(json.dumps(item).encode()).weighed
 
 
 async def test_under_admission_fair_sharing_the_victim_is_our_choice(world):

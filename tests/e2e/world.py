@@ -13,7 +13,9 @@ from backstop_agent.node import clearing
 from backstop_core import names
 from backstop_core.faults import decode_record
 from backstop_core.kube import ApiError
+from backstop_core.repairs import decode_repair
 from backstop_core.text import timestamp
+from backstop_reconciler.model import incidents
 from backstop_sandbox import manifests, objects, tools, waiting
 from backstop_sandbox.control_plane import child_env
 from backstop_sandbox.manifests import KUEUE
@@ -64,13 +66,39 @@ async def helm_install(box):
     await helm(box, "install", "gpu-backstop", CHART, "--create-namespace", "--set=reconciler.replicas=0")
 
 
+@contextlib.asynccontextmanager
+async def without_history(world):
+    [crd] = manifests.shipped("history/crd.yaml")
+    meta = (await world.kube.get(manifests.path_of(crd)))["metadata"]
+    await world.kube.request("DELETE", manifests.path_of(crd))
+    await world.until("the reconciler to miss it", lambda: world.measures("history_recording", 0))
+    yield
+    # Helm takes it for its own by these.
+    crd["metadata"] |= {key: meta[key] for key in ("labels", "annotations") if key in meta}
+    await world.kube.request(
+        "POST", manifests.path(crd["apiVersion"], crd["kind"]), crd, query={"fieldManager": "helm"}
+    )
+    await world.box.start_reconciler()
+    await world.until("the history to be back", lambda: world.measures("history_recording", 1))
+
+
+@contextlib.asynccontextmanager
+async def history_refused(world):
+    path = "/apis/rbac.authorization.k8s.io/v1/clusterroles/gpu-backstop-reconciler"
+    rules = (await world.kube.get(path))["rules"]
+    fewer = [rule | {"verbs": ["list", "watch"]} if "gpuincidents" in rule["resources"] else rule for rule in rules]
+    await world.kube.patch(path, {"rules": fewer})
+    yield
+    await world.kube.patch(path, {"rules": rules})
+
+
 class World:
     job_kinds = JOB_KINDS
 
     def __init__(self, box, seen, folder):
         self.box, self.seen, self.kube, self.until = box, seen, box.kube, seen.until
         self._kueue, self.folder = {}, folder
-        self._cordoned = set()
+        self._cordoned, self._labels = set(), set()
         self._generations, self._agentless = {}, set()
         self.tampered = set()
         """Nodes that a test changed in ways that only a new machine undoes."""
@@ -238,6 +266,28 @@ class World:
         annotations = (self.seen.workload(job) or {"metadata": {}})["metadata"].get("annotations", {})
         return json.loads(annotations.get(names.RECOVERY_ANNOTATION, "{}"))
 
+    def repair(self, node):
+        return decode_repair(self.seen.node(node)["metadata"].get("annotations", {}).get(names.REPAIR_ANNOTATION))
+
+    async def label(self, path, key, value):
+        """Until the next test."""
+        self._labels.add((path, key))
+        await self.kube.patch(path, {"metadata": {"labels": {key: value}}})
+
+    async def incidents(self):
+        return [item["spec"] for item in (await self.kube.get(incidents.PATH))["items"]]
+
+    async def forget_history(self):
+        """The reconciler writes an incident again if it has not seen it end."""
+
+        async def is_gone():
+            found = await self.incidents()
+            if found and all("endedAt" in i and all("until" in job for job in i.get("affected", ())) for i in found):
+                await self.kube.request("DELETE", incidents.PATH)
+            return not found
+
+        await self.until("the history to go", is_gone)
+
     def inactive(self):
         return sorted(job_name(w) for w in self.seen.workloads.items.values() if not w["spec"]["active"])
 
@@ -269,7 +319,9 @@ class World:
         return [
             name
             for name, machine in self.box.machines.items()
-            if machine.hardware.withdrawn or ((record := self.record(name)) and (record.faults or record.offences))
+            if machine.hardware.withdrawn
+            or self.repair(name)
+            or ((record := self.record(name)) and (record.faults or record.offences))
         ]
 
     async def finish(self, reboot=False):
@@ -323,7 +375,7 @@ class World:
 
         await waiting.until(f"{kinds} to go", done, every=0.01)
 
-    async def _purge_events(self):
+    async def purge_events(self):
         for namespace in ("default", names.NAMESPACE):
             for service in ("agent", "reconciler"):
                 ours = {"fieldSelector": f"source=gpu-backstop-{service}"}
@@ -338,6 +390,10 @@ class World:
             await self.box.remove_machine(name)
         for name in self._cordoned - self.tampered:
             await self.kube.patch(f"/api/v1/nodes/{name}", {"spec": {"unschedulable": None}})
+        for path, key in self._labels:
+            with contextlib.suppress(ApiError):
+                await self.kube.patch(path, {"metadata": {"labels": {key: None}}})
+        self._labels.clear()
         self._cordoned.clear()
         self.tampered.clear()
         await self.mend(*self._faulty())
@@ -347,9 +403,11 @@ class World:
         await self._purge_all([(KUEUE, "ResourceFlavor"), (KUEUE, "Topology"), (KUEUE, "AdmissionCheck")])
         with contextlib.suppress(ApiError):
             await self.kube.request("DELETE", f"/api/v1/namespaces/{names.NAMESPACE}/configmaps/gpu-backstop-state")
-        await self._purge_events()
+        await self.purge_events()
         for machine in self.box.machines.values():
             machine.kubelet.refused.clear()
+            machine.host.asked.clear()
+            machine.host.behaviours = dict.fromkeys(machine.host.behaviours, "works")
         self.seen.evictions.clear()
         self.seen.reservations.clear()
         self._generations, self.crashes = {}, {}

@@ -1,12 +1,13 @@
 """One-line builders for snapshots. Objects go through the real decoders."""
 
 import dataclasses
+import itertools
 import json
 from collections import Counter
 
 from msgspec.structs import replace
 
-from backstop_core import faults, names
+from backstop_core import faults, names, repairs
 from backstop_core.faults import Fault, HealthRecord, Holder
 from backstop_core.notices import Ref
 from backstop_core.settings import Settings
@@ -164,7 +165,7 @@ class Cluster:
         self.now += after
         plan = self.plan()
         self.notices += plan.notices
-        for action in plan.actions:
+        for action in itertools.chain(plan.actions, *plan.labelling):
             self.apply(action)
         return plan
 
@@ -185,6 +186,22 @@ class Cluster:
             case actions.ShrinkHold(workload, to):
                 usage = dict.fromkeys(workload.hold.usage, to)
                 self.edit(workload.uid, hold=dataclasses.replace(workload.hold, usage=usage), usage=usage)
+            case actions.NameNodes(workload, nodes):
+                self.edit(workload.uid, hold=dataclasses.replace(workload.hold, nodes=nodes))
+            case actions.LabelFence(node):
+                labels = {key: value for key, value in node.labels.items() if key != names.FENCED_LABEL}
+                self.node(node.name, labels=labels | ({names.FENCED_LABEL: "true"} if node.fenced else {}))
+            case actions.SetRepair(node, record, notices):
+                self.node(node.name, repair=record and repairs.decode_repair(stored.encode(record)))
+                self.notices += notices
+            case actions.AskForRepair(node, reason):
+                asked = model.NodeCondition(names.REPAIR_CONDITION, str(bool(reason)), reason)
+                self.node(node.name, conditions=(asked,))
+            case actions.Verify(ref, node):
+                owner = dataclasses.replace(ref, uid=ref.name)
+                self.pods[ref.name] = model.Pod(ref.namespace, ref.name, ref.name, {}, node, owner=owner)
+            case actions.StopVerifying(ref):
+                del self.pods[ref.name]
             case actions.Delete(ref) if ref.kind == "Workload":
                 del self.workloads[ref.uid]
             case actions.Delete(ref):

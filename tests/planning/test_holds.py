@@ -54,7 +54,7 @@ class TestHolds:
 
     def test_a_hold_moves_when_its_queue_wants_the_quota_and_anothers_is_idle(self):
         cluster = held(*queue("a", 16), *queue("b", 16))
-        assert cluster.held == {"a": 8}
+        assert cluster.held == {"a": 4, "b": 4}
         cluster.job("wish", "a", 2)
         assert [type(action) for action in cluster.step().actions] == [actions.AddHold, actions.Delete]
         assert cluster.held == {"b": 8}

@@ -12,7 +12,7 @@ from backstop_core.kube import STRATEGIC, ApiError, Kube
 from backstop_core.settings import Settings
 
 ATTEMPTS = 5
-FROM_OTHERS = (names.FENCE_ANNOTATION, names.REPORTED_ANNOTATION)
+FROM_OTHERS = (names.FENCE_ANNOTATION, names.REPORTED_ANNOTATION, names.REPAIR_ANNOTATION)
 
 
 async def clear(kube: Kube, name: str) -> tuple[faults.Fault, ...]:

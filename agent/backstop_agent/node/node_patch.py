@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from backstop_agent.health import MAX_FAULTS, OWN_RECORD, Health
-from backstop_core import faults, names, stored
+from backstop_core import faults, names, repairs, stored
 from backstop_core.faults import CLOCK_SLACK, MAX_DRILL_SECONDS, VERSION, Drill, Fault, HealthRecord, decode_record
 from backstop_core.notices import Notice, Ref
 from backstop_core.settings import Settings
@@ -54,6 +54,10 @@ class Node(msgspec.Struct, frozen=True):
         return faults.decode_reported(self.metadata.annotations.get(names.REPORTED_ANNOTATION))
 
     @property
+    def repair(self) -> repairs.RepairRecord | None:
+        return repairs.decode_repair(self.metadata.annotations.get(names.REPAIR_ANNOTATION))
+
+    @property
     def fence(self) -> str | None:
         return next((taint.get("value", "") for taint in self.spec.taints if taint["key"] == names.TAINT), None)
 
@@ -78,10 +82,12 @@ def wanted_fence(node: Node, record: HealthRecord, settings: Settings) -> str | 
     wanted = faults.fence_for((*(() if record.withheld else record.faults), *node.reported))
     if is_ignored(node):
         return None
+    if not wanted and (repair := node.repair) and repair.keeps_fence:
+        wanted = "gpu"
     if not wanted:
         # A fault that we cannot judge neither adds a fence nor lifts one.
         return node.fence if record.has_unread_faults else None
-    return node.fence if settings.mode == "observe" else wanted
+    return node.fence if settings.observes(node.metadata.labels) else wanted
 
 
 def with_clock(record: HealthRecord, written: HealthRecord | None, measured: float | None) -> HealthRecord:
@@ -152,7 +158,8 @@ def notices(before: Node, after: Node, settings: Settings) -> Iterator[Notice]:
     for fault in new.values():
         if fault.id not in old:
             reason = ("NIC" if fault.kind == "nic" else "GPU") + fault.severity.capitalize()
-            unfenced = " (observe mode: not fenced)" if settings.mode == "observe" and fault.wants_fence else ""
+            observed = settings.observes(after.metadata.labels)
+            unfenced = " (observe mode: not fenced)" if observed and fault.wants_fence else ""
             yield Notice(about, reason, f"{fault.device}: {fault.message}{unfenced}", fault.id)
     for fault in old.values():
         if all((other.device, other.reason) != (fault.device, fault.reason) for other in new.values()):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import msgspec
 import structlog
+from msgspec.structs import replace
 
 from backstop_agent.health import Health
 from backstop_agent.metrics import AgentMetrics
@@ -31,8 +32,15 @@ def _decode(raw: bytes) -> Node:
 
 class NodeWriter:
     def __init__(
-        self, kube: Kube, name: str, settings: LiveSettings, events: EventWriter, metrics: AgentMetrics
+        self,
+        kube: Kube,
+        name: str,
+        settings: LiveSettings,
+        events: EventWriter,
+        metrics: AgentMetrics,
+        may_repair: bool = False,
     ) -> None:
+        self._may_repair = may_repair
         self._kube, self._settings, self._events, self._metrics = kube, settings, events, metrics
         self._path = node_patch.path(name)
         self._wake = asyncio.Event()
@@ -85,7 +93,7 @@ class NodeWriter:
     def _urgent(node: Node, health: Health) -> bool:
         def essence(record: HealthRecord | None) -> object:
             fencing = {(f.device, f.fences) for f in record.faults if f.wants_fence} if record else set()
-            return fencing, record and record.withheld, (record and record.holders) or {}
+            return fencing, record and record.withheld, (record and record.holders) or {}, record and record.attempt
 
         return essence(node.record) != essence(health.record)
 
@@ -93,6 +101,7 @@ class NodeWriter:
         """Returns whether the annotation or taint was written."""
         settings = self._settings.current
         record = node_patch.with_clock(health().stored(), node.record, self._kube.clock_ahead)
+        record = replace(record, may_repair=self._may_repair)
         if patch := node_patch.main_patch(node, record, settings, time.time()):
             try:
                 reply = await self._kube.patch(self._path, patch)

@@ -1,8 +1,9 @@
 """The source that polls GPUs through NVML."""
 
 import asyncio
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 from backstop_agent.nvidia import gpus
@@ -34,9 +35,21 @@ class NvmlSource:
         self._memory = gpus.Memory(booted_at)
         self._drivers: Mapping[str, str] | None = None
         self._unwatched: tuple[str, ...] = ()
-        self._paused = False
+        self._paused, self._turn = False, asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def closed(self) -> AsyncIterator[None]:
+        """Lets go of the driver meanwhile, since a GPU that is in use cannot be reset."""
+        async with self._turn:
+            await self._prober.stop()
+            self._paused = True
+            yield
 
     async def poll(self) -> Poll:
+        async with self._turn:
+            return await self._poll()
+
+    async def _poll(self) -> Poll:
         health, labels, settings = self._now()
         if label := pausing_label(labels):
             await self._prober.stop()

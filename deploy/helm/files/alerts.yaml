@@ -1,4 +1,5 @@
-# docs/runbook.md has a section for each alert.
+# docs/runbook.md has a section for each alert. The chart's monitoring.runbookUrl completes the links to it.
+# max_over_time bridges a change of leader, so that an alert's wait does not begin again.
 groups:
   - name: gpu-backstop
     rules:
@@ -6,59 +7,95 @@ groups:
         expr: absent(gpu_backstop_leader == 1)
         for: 2m
         labels: {severity: critical}
-        annotations: {summary: "No reconciler leads, so no job is recovered."}
+        annotations:
+          summary: "No reconciler leads, so no job is recovered."
+          runbook_url: "docs/runbook.md#gpubackstopnoleader"
       - alert: GpuBackstopCannotAct
         expr: gpu_backstop_watches_current == 0 or gpu_backstop_scheduler_ready == 0
         for: 5m
         labels: {severity: critical}
-        annotations: {summary: "A reconciler cannot read the cluster or its scheduler."}
+        annotations:
+          summary: "A reconciler cannot read the cluster or its scheduler."
+          runbook_url: "docs/runbook.md#gpubackstopcannotact"
       - alert: GpuBackstopPlanFailing
         expr: increase(gpu_backstop_plan_failures_total[5m]) > 0
         labels: {severity: critical}
-        annotations: {summary: "A bug stops the planning for {{ $labels.scheduler }}."}
+        annotations:
+          summary: "A bug stops the planning for {{ $labels.scheduler }}."
+          runbook_url: "docs/runbook.md#gpubackstopplanfailing"
       - alert: GpuBackstopBreakerOpen
         expr: max(gpu_backstop_breaker_open) == 1
         labels: {severity: critical}
-        annotations: {summary: "Many GPU nodes failed at once, and recoveries have stopped."}
+        annotations:
+          summary: "Many GPU nodes failed at once, and recoveries have stopped."
+          runbook_url: "docs/runbook.md#gpubackstopbreakeropen"
       - alert: GpuBackstopWritesFailing
         expr: >-
           increase(gpu_backstop_writes_total{result="failed"}[5m]) > 3
           or increase(gpu_backstop_agent_node_writes_total{result="failed"}[5m]) > 3
         for: 5m
         labels: {severity: critical}
-        annotations: {summary: "The API server refuses our writes."}
+        annotations:
+          summary: "The API server refuses our writes."
+          runbook_url: "docs/runbook.md#gpubackstopwritesfailing"
       - alert: GpuBackstopJobWaiting
-        expr: max(gpu_backstop_waiting_jobs{state=~"requeuing|queued"}) > 0
+        expr: max by (workload, queue) (gpu_backstop_job_waiting) == 1
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: "A job that lost a device has found no room."}
+        annotations:
+          summary: "Job {{ $labels.workload }} of queue {{ $labels.queue }} lost a device and has found no room."
+          runbook_url: "docs/runbook.md#gpubackstopjobwaiting"
       - alert: GpuBackstopJobLeftAlone
-        expr: >-
-          sum(increase(gpu_backstop_events_total{reason=~"WouldNotSurvive|RequeueLimit|KilledByFault|FailedInRecovery"}[15m])) > 0
+        expr: max by (workload, queue, reason) (max_over_time(gpu_backstop_job_left_alone[15m])) == 1
         labels: {severity: warning}
-        annotations: {summary: "A job on a failed device was not recovered."}
+        annotations:
+          summary: "Job {{ $labels.workload }} of queue {{ $labels.queue }} was not recovered: {{ $labels.reason }}."
+          runbook_url: "docs/runbook.md#gpubackstopjobleftalone"
       - alert: GpuBackstopNodeFenced
-        expr: max(gpu_backstop_fenced_nodes) > 0
+        expr: max by (node, repair) (max_over_time(gpu_backstop_node_fenced[2m])) == 1
         for: 30m
         labels: {severity: warning}
-        annotations: {summary: "{{ $value }} GPU nodes wait for repair."}
+        annotations:
+          summary: "Node {{ $labels.node }} is fenced. The repair that it needs: {{ $labels.repair }}."
+          runbook_url: "docs/runbook.md#gpubackstopnodefenced"
+      - alert: GpuBackstopNodeNeedsPerson
+        expr: max by (node) (max_over_time(gpu_backstop_node_repair{phase="needs-person"}[2m])) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Node {{ $labels.node }} will not be repaired without a person."
+          runbook_url: "docs/runbook.md#gpubackstopnodeneedsperson"
       - alert: GpuBackstopAgentsMissing
-        expr: max(gpu_backstop_agents_missing) > 0
+        expr: max by (node) (gpu_backstop_agent_missing) == 1
         for: 15m
         labels: {severity: warning}
-        annotations: {summary: "{{ $value }} GPU nodes have no connected agent."}
+        annotations:
+          summary: "Node {{ $labels.node }} has no connected agent."
+          runbook_url: "docs/runbook.md#gpubackstopagentsmissing"
       - alert: GpuBackstopAgentBlind
         expr: gpu_backstop_agent_blind == 1
         for: 30m
         labels: {severity: warning}
-        annotations: {summary: "An agent cannot read {{ $labels.source }}."}
+        annotations:
+          summary: "The agent of node {{ $labels.node }} cannot read {{ $labels.source }}."
+          runbook_url: "docs/runbook.md#gpubackstopagentblind"
+      - alert: GpuBackstopHistoryNotRecorded
+        expr: max(gpu_backstop_history_recording and gpu_backstop_leader == 1) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Incidents are not being recorded. Recovery goes on."
+          runbook_url: "docs/runbook.md#gpubackstophistorynotrecorded"
       - alert: GpuBackstopSettingsRefused
         expr: min(gpu_backstop_settings_valid) == 0
         for: 5m
         labels: {severity: warning}
-        annotations: {summary: "The ConfigMap gpu-backstop is invalid."}
+        annotations:
+          summary: "The ConfigMap gpu-backstop is invalid."
+          runbook_url: "docs/runbook.md#gpubackstopsettingsrefused"
       - alert: GpuBackstopCertificateExpiring
         expr: (gpu_backstop_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
         for: 1h
         labels: {severity: warning}
-        annotations: {summary: "The stream's certificate ends within a week."}
+        annotations:
+          summary: "The stream's certificate ends within a week."
+          runbook_url: "docs/runbook.md#gpubackstopcertificateexpiring"

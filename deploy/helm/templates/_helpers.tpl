@@ -2,10 +2,51 @@
 {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: {{ . }}}
 {{- end }}
 
+{{/* The line that gives an object the common labels, if there are any. */}}
+{{- define "commonLabels" }}
+{{- with .Values.commonLabels }}
+  labels: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* The metadata of a component's pods. Our own labels win, since selectors depend on them. */}}
+{{- define "podMetadata" -}}
+{{- $values := (index . 0).Values }}
+{{- $its := get $values (index . 1) | default dict }}
+{{- $ours := dict "app.kubernetes.io/name" "gpu-backstop" "app.kubernetes.io/component" (index . 1) -}}
+labels: {{ merge $ours ($its.podLabels | default dict) ($values.podLabels | default dict) ($values.commonLabels | default dict) | toJson }}
+{{- with merge (dict) ($its.podAnnotations | default dict) ($values.podAnnotations | default dict) }}
+annotations: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* More items for a service's list of variables. */}}
+{{- define "extraEnv" }}
+{{- $values := (index . 0).Values }}
+{{- range concat ($values.extraEnv | default list) ((get $values (index . 1)).extraEnv | default list) }}
+            - {{ toJson . }}
+{{- end }}
+{{- end }}
+
 {{- define "image" -}}
-{{- $top := index . 0 -}}
-image: {{ with $top.Values.image.registry }}{{ trimSuffix "/" . }}/{{ end }}gpu-backstop-{{ index . 1 }}:{{ $top.Values.image.tag | default $top.Chart.AppVersion }}
-imagePullPolicy: {{ $top.Values.image.pullPolicy }}
+{{- $image := (index . 0).Values.image }}
+{{- $registry := $image.registry | default "" | trimSuffix "/" }}
+{{- $tag := $image.tag | default (index . 0).Chart.AppVersion }}
+{{- $digest := get ($image.digests | default dict) (index . 1) }}
+{{- if and (not $registry) (eq $image.pullPolicy "Always") }}
+{{- fail "image.pullPolicy is Always, but image.registry is empty and no images are published. Run 'make images', push both, and set image.registry" }}
+{{- end }}
+{{- if and $registry (not (regexMatch `^([A-Za-z0-9._-]+|\[[0-9a-fA-F:]+\])(:[0-9]+)?(/[a-z0-9]+([._-]+[a-z0-9]+)*)*$` $registry)) }}
+{{- fail (printf "image.registry %q cannot be pulled from. Give a host and a lower-case path with no scheme or tag, such as registry.example.com/infra" $registry) }}
+{{- end }}
+{{- if not (regexMatch `^\w[\w.-]{0,127}(@sha256:[0-9a-f]{64})?$` $tag) }}
+{{- fail (printf "image.tag %q is not a tag. A digest goes in image.digests" $tag) }}
+{{- end }}
+{{- if and $digest (not (regexMatch `^sha256:[0-9a-f]{64}$` $digest)) }}
+{{- fail (printf "image.digests.%s %q should be sha256: and 64 hex digits" (index . 1) $digest) }}
+{{- end -}}
+image: {{ printf "%s%sgpu-backstop-%s:%s%s%s" $registry (ternary "/" "" (ne $registry "")) (index . 1) $tag (ternary "@" "" (ne $digest "")) $digest | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 
 {{- define "pullSecrets" -}}
@@ -13,10 +54,15 @@ imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
 {{- end }}
 
 {{- define "probes" -}}
+# The port opens only after Python's imports, which are slow on a busy node. This allows 10 minutes.
+startupProbe:
+  httpGet: {path: /healthz, port: metrics}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: 120
 # Liveness asks only whether the process answers. Neither a sick GPU nor an absent API server fails it.
 livenessProbe:
   httpGet: {path: /healthz, port: metrics}
-  initialDelaySeconds: 15
   periodSeconds: 20
   timeoutSeconds: 10
 readinessProbe:
@@ -47,12 +93,13 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* A binding of a role to an account: kind, namespace of a Role, name, account. */}}
+{{/* A binding of a role to an account: kind, namespace of a Role, name, account, and the root context. */}}
 {{- define "binding" -}}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ index . 0 }}Binding
 metadata:
   name: {{ index . 2 }}
+  {{- include "commonLabels" (index . 4) }}
   {{- with index . 1 }}
   namespace: {{ . }}
   {{- end }}

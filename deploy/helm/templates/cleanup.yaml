@@ -10,12 +10,14 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "hook" 0 | nindent 2 }}
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   {{- include "hook" 0 | nindent 2 }}
+  {{- include "commonLabels" $ }}
 rules:
   - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
@@ -23,11 +25,13 @@ rules:
   - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues], verbs: [list, delete]}
   - {apiGroups: [kueue.x-k8s.io], resources: [admissionchecks], verbs: [list]}
   - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, delete]}
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [nonroot-v2], verbs: [use]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   {{- include "hook" 0 | nindent 2 }}
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gpu-backstop-state], verbs: [delete]}
@@ -39,6 +43,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ . }}Binding
 metadata:
   {{- include "hook" 1 | nindent 2 }}
+  {{- include "commonLabels" $ }}
   {{- if eq . "Role" }}
   namespace: gpu-backstop
   {{- end }}
@@ -51,12 +56,13 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   {{- include "hook" 2 | nindent 2 }}
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 spec:
   backoffLimit: 3
   template:
     metadata:
-      labels: {{ include "labels" "cleanup" }}
+      {{- include "podMetadata" (list . "cleanup") | nindent 6 }}
     spec:
       serviceAccountName: gpu-backstop-cleanup
       restartPolicy: Never

@@ -1,31 +1,28 @@
 """The one writer. Every write is safe to repeat, and its reply goes straight into the cache."""
 
 import asyncio
-import contextlib
 import dataclasses
 import itertools
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import structlog
 
-from backstop_core.api import APPLY, JSON, STRATEGIC, Write, collection_path
+from backstop_core import names
+from backstop_core.api import APPLY, JSON, STRATEGIC, Json, Write, collection_path
 from backstop_core.events import EventWriter
 from backstop_core.kube import ApiError, Kube
 from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable, timestamp
 from backstop_reconciler.cluster import writes
 from backstop_reconciler.cluster.cache import Cache
+from backstop_reconciler.fleet.repair import verification
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model import Queue, actions, decode, stored
+from backstop_reconciler.model import Node, actions, decode, stored
 from backstop_reconciler.model.actions import Action, Plan, Steps
 from backstop_reconciler.planning import supported
 
-VERDICT_SECONDS = 0.25
-"""How long a new hold waits for Kueue to mark it pending. If that mark came later, it would undo our admission."""
-SURE_VERDICT_SECONDS = 5
-"""The same, in a queue that Kueue serves. There the mark is sure to come, if late on a busy cluster."""
 PATIENCE_SECONDS = 2
 """How long the next plan waits for this plan's writes. Slower ones go on in the background."""
 CONCURRENCY = 16
@@ -48,7 +45,7 @@ class Applier:
         self._in_flight: dict[asyncio.Task[bool], Steps] = {}
 
     async def apply(self, plan: Plan) -> None:
-        targets = {action.target for action in plan.actions}
+        targets = {action.target for action in itertools.chain(plan.actions, *plan.labelling)}
         self._failures = {ref: entry for ref, entry in self._failures.items() if ref in targets}
         self._forget_finished()
         busy, lifted = set().union(*map(_names, self._in_flight.values())), self._cache.fences_lifted
@@ -65,6 +62,7 @@ class Applier:
             others += start(plan.after_holds)
         await self._wait(others)
         self._forget_finished()
+        start(plan.labelling)
         for notice in plan.notices:
             self._events.post(notice)
 
@@ -91,7 +89,7 @@ class Applier:
             return False
         versions: dict[Ref, str] = {}
         async with self._turns:
-            # Holds do not depend on each other, and each must wait for Kueue.
+            # Holds do not depend on each other, and each takes several writes.
             adding = list(itertools.takewhile(lambda a: isinstance(a, actions.AddHold | actions.AdmitHold), steps))
             for together in (adding, *([action] for action in steps[len(adding) :])):
                 if not all(await asyncio.gather(*(self._try(action, versions) for action in together))):
@@ -158,9 +156,22 @@ class Applier:
                 await self._send(Write("POST", target, writes.taint_rule(action)))
             case actions.Report():
                 await self._report(action)
+            case actions.LabelFence(node):
+                labels = {names.FENCED_LABEL: "true" if node.fenced else None}
+                await self._send(Write("PATCH", target, {"metadata": {"labels": labels}}))
+            case actions.SetRepair():
+                fresh = await self._unchanged(action.node, lambda node: (node.repair, node.record, node.fenced))
+                await self._send(Write("PATCH", target, writes.repair(action, fresh)))
+            case actions.AskForRepair():
+                await self._send(Write("PATCH", target, writes.repair_condition(action, now), "/status", STRATEGIC))
+            case actions.Verify():
+                await self._verify(action)
+            case actions.StopVerifying():
+                await self._kube.request(
+                    "DELETE", Write("DELETE", target, {}).path, {"propagationPolicy": "Background"}
+                )
             case _:
-                [write] = supported.owning(target).writes(action, now)
-                return await self._send(write)
+                return [await self._send(write) for write in supported.owning(target).writes(action, now)][-1]
         return None
 
     async def _send(self, write: Write) -> bytes:
@@ -172,11 +183,25 @@ class Applier:
         return reply
 
     async def _report(self, action: actions.Report) -> None:
-        raw = await self._kube.request("GET", f"/api/v1/nodes/{action.node.name}")
-        now = decode.node(raw)
-        if (now.reported, now.declaration) != (action.node.reported, action.node.declaration):
+        node = await self._unchanged(action.node, lambda node: (node.reported, node.declaration, node.repair))
+        await self._send(Write("PATCH", action.target, writes.report(action, node)))
+
+    async def _unchanged(self, planned: Node, part: Callable[[Node], object]) -> Json:
+        """The Node as it is now. Its version moves with every heartbeat, so only the part that matters is compared."""
+        raw = await self._kube.request("GET", f"/api/v1/nodes/{planned.name}")
+        if part(decode.node(raw)) != part(planned):
             raise ApiError(409, "the Node has changed since this plan was made")
-        await self._send(Write("PATCH", action.target, writes.report(action, json.loads(raw))))
+        found: Json = json.loads(raw)
+        return found
+
+    async def _verify(self, action: actions.Verify) -> None:
+        source = await self._kube.get(f"{collection_path('v1', 'PodTemplate', names.NAMESPACE)}/{names.VERIFICATION}")
+        create = Write("POST", action.target, verification.job(action, source["template"]))
+        try:
+            await self._kube.request(create.method, create.path, create.body)
+        except ApiError as error:
+            if error.status != 409:
+                raise
 
     async def _save(self, action: actions.SaveState) -> None:
         """It succeeds only if the state is still as the planner saw it."""
@@ -190,26 +215,17 @@ class Applier:
             raise ApiError(409, "the state has changed since this plan was made")
 
     async def _add_hold(self, action: actions.AddHold) -> None:
-        scheduler, workloads = supported.owning(action.target), self._cache.mirrors[action.target.kind]
+        scheduler = supported.owning(action.target)
         *queues, create = scheduler.writes(action, time.time())
         for write in queues:
             there = (found.ref for found in self._cache.mirrors[write.about.kind].items.values())
             if all((ref.namespace, ref.name) != (write.about.namespace, write.about.name) for ref in there):
                 await self._send(write)
         made = scheduler.decoder(action.target.kind)(await self._send(create))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(SURE_VERDICT_SECONDS if self._is_served(action.queue) else VERDICT_SECONDS):
-                while not workloads.items.get(made.uid, made).weighed:
-                    await asyncio.sleep(0.005)
         await self._do(actions.AdmitHold(made, action.queue))
         if not action.hold.earmark_for:
             message = f"Holds {action.hold} in {action.queue.name}: {action.why}"
             self._events.post(Notice(made.ref, "Held", message, warning=False))
-
-    def _is_served(self, queue: Queue) -> bool:
-        """A queue of ours may have been made just now, so its cohort's other queues speak for it."""
-        peers = (other for other in self._cache.queues.items.values() if queue.ours and other.cohort == queue.cohort)
-        return queue.served or any(other.served for other in peers)
 
     async def _delete(self, ref: Ref) -> None:
         write = Write("DELETE", ref, {"preconditions": {"uid": ref.uid}})

@@ -37,7 +37,7 @@ log = structlog.get_logger()
 
 
 def _health(node: model.Node) -> object:
-    return node.record, node.fenced, node.declaration
+    return node.record, node.fenced, node.declaration, node.repair
 
 
 class Cache:
@@ -132,13 +132,20 @@ class Cache:
     def synced(self) -> bool:
         """An owner's kind that we may not read does not stop the rest; its jobs are left alone."""
         owners = all(mirror.answered for mirror in self._owners.values() if mirror)
-        return all(mirror.synced for mirror in self._core) and owners and not self._undiscovered
+        # A Namespace's label can opt its jobs out.
+        known = owners and not self._undiscovered and self._namespaces.answered
+        return all(mirror.synced for mirror in self._core) and known
+
+    @property
+    def is_catching_up(self) -> bool:
+        """A kind of a scheduler that is served has been neither read nor refused."""
+        wanted = (mirror for name, why in (self._served or {}).items() if not why for mirror in self._kinds[name])
+        return self._served is None or not all(mirror.answered for mirror in wanted)
 
     @property
     def tried(self) -> bool:
         """Everything that is served has been read, or refused."""
-        wanted = (mirror for name, why in (self._served or {}).items() if not why for mirror in self._kinds[name])
-        return self._served is not None and self.synced and all(m.answered for m in (*wanted, *self._optional))
+        return self.synced and not self.is_catching_up and all(mirror.answered for mirror in self._optional)
 
     def pods_on(self, node: str) -> Collection[model.Pod]:
         return self._index.pods_on[node]
@@ -186,7 +193,7 @@ class Cache:
             self._index,
             next(iter(self.state.items.values()), None),
             {name: self._watches[name].objects(self._index) for name in ready},
-            {meta.name: meta.labels for meta in self._namespaces.items.values() if self._namespaces.synced},
+            {meta.name: meta.labels for meta in self._namespaces.items.values()},
             list(self._deleted.values()),
         )
         doubted = self.fence_doubts.doubted(scheduler_lag, time.monotonic()) if scheduler_lag else frozenset()

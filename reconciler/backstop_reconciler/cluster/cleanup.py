@@ -20,9 +20,15 @@ from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.recovery import survival
 
 SERVICES = "app.kubernetes.io/name=gpu-backstop,app.kubernetes.io/component in (agent,reconciler)"
-NODE_ANNOTATIONS = (names.HEALTH_ANNOTATION, names.DRILL_ANNOTATION, names.FENCE_ANNOTATION, names.REPORTED_ANNOTATION)
+NODE_ANNOTATIONS = (
+    names.HEALTH_ANNOTATION,
+    names.DRILL_ANNOTATION,
+    names.FENCE_ANNOTATION,
+    names.REPORTED_ANNOTATION,
+    names.REPAIR_ANNOTATION,
+)
 WORKLOAD_ANNOTATIONS = (names.RECOVERY_ANNOTATION, names.UNFIT_ANNOTATION)
-CONDITIONS = (names.GPU_CONDITION, names.NIC_CONDITION)
+CONDITIONS = (names.GPU_CONDITION, names.NIC_CONDITION, names.REPAIR_CONDITION)
 OURS = f"{KUEUE_PATH}/namespaces/{names.NAMESPACE}"
 ATTEMPTS = 8
 AT_ONCE = 16
@@ -136,6 +142,8 @@ class Cleanup:
                 await asyncio.sleep(0.5)
 
     async def _restore_node(self, path: str, item: Json) -> None:
+        if names.FENCED_LABEL in item["metadata"].get("labels", {}) and not self._dry_run:
+            item = json.loads(await self._kube.patch(path, {"metadata": {"labels": {names.FENCED_LABEL: None}}}))
         taints = item["spec"].get("taints", [])
         others = [taint for taint in taints if taint["key"] != names.TAINT]
         if others != taints or _annotated(item, NODE_ANNOTATIONS):

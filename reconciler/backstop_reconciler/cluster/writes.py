@@ -2,6 +2,7 @@
 
 from backstop_core import faults, names, stored
 from backstop_core.api import Json
+from backstop_core.text import printable, timestamp
 from backstop_reconciler.model import actions, dra
 
 
@@ -16,11 +17,24 @@ def report(action: actions.Report, node: Json) -> Json:
     own = meta.get("annotations", {}).get(names.HEALTH_ANNOTATION)
     record = faults.decode_record(own)
     agent_needs_it = bool(own) and (not record or record.has_unread_faults or bool(faults.fence_for(record.faults)))
+    agent_needs_it = agent_needs_it or bool(action.node.repair and action.node.repair.keeps_fence)
     if action.fence and others == taints:
         patch["spec"] = {"taints": [*others, {"key": names.TAINT, "value": action.fence, "effect": "NoSchedule"}]}
     elif faults.fence_for(action.node.reported) and not (faults.fence_for(action.faults) or agent_needs_it):
         patch["spec"] = {"taints": others}
     return patch
+
+
+def repair(action: actions.SetRepair, node: Json) -> Json:
+    annotations = {names.REPAIR_ANNOTATION: stored.write(action.repair) if action.repair else None}
+    return {"metadata": {"resourceVersion": node["metadata"]["resourceVersion"], "annotations": annotations}}
+
+
+def repair_condition(action: actions.AskForRepair, now: float) -> Json:
+    said = {"status": str(bool(action.reason)), "reason": action.reason or "NotRequested"}
+    times = dict.fromkeys(("lastHeartbeatTime", "lastTransitionTime"), timestamp(now))
+    condition = {"type": names.REPAIR_CONDITION, **said, "message": printable(action.message, 600), **times}
+    return {"status": {"conditions": [condition]}}
 
 
 def taint_rule(action: actions.TaintDevice) -> Json:

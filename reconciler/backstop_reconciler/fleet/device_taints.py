@@ -28,7 +28,8 @@ def plan(view: ClusterView) -> Plan:
             kept |= set() if node.fenced else made
             continue
         kept |= names
-        steps += [(taint,) for name, taint in wanted.items() if name not in ours]
+        if view.observes or node.name not in view.observed:
+            steps += [(taint,) for name, taint in wanted.items() if name not in ours]
         if names and all(name in ours and view.now - ours[name].created >= SETTLING_SECONDS for name in names):
             grants[node.name] = grants.get(node.name, frozenset()) | {fault.taint_id}
         else:

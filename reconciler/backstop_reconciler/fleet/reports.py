@@ -23,7 +23,7 @@ def plan(view: ClusterView, grants: Mapping[str, frozenset[str]]) -> Plan:
             grants.get(node.name, ()),
         )
         wanted = tuple(replace(fault, needs_grant=False) if fault.id in granted else fault for fault in found)
-        fence = None if view.settings.mode == "observe" else faults.fence_for(wanted)
+        fence = None if view.settings.observes(node.labels) else faults.fence_for(wanted)
         waits = waits or any(fault.repair == "seen" for fault in wanted)
         if wanted != node.reported or (fence and not node.fenced):
             steps.append((Report(node, wanted, fence, tuple(_notices(node, wanted, fence))),))

@@ -12,6 +12,7 @@ from backstop_core import names
 from backstop_core._aliases import renamed_field
 from backstop_core.faults import Fault
 from backstop_core.notices import Notice, Ref
+from backstop_core.repairs import RepairRecord
 from backstop_reconciler.model import KUEUE, Hold, Node, Pod, Queue, Workload
 from backstop_reconciler.model.routes import Pool, Route
 from backstop_reconciler.model.stored import STATE_REF, Recovery, State, Unfit
@@ -45,6 +46,15 @@ class _OnRef:
 
 
 @dataclass(frozen=True, slots=True)
+class _OnNode:
+    node: Node
+
+    @property
+    def target(self) -> Ref:
+        return self.node.ref
+
+
+@dataclass(frozen=True, slots=True)
 class SaveState:
     state: State
     before: State
@@ -67,7 +77,7 @@ class AddHold:
 
 @dataclass(frozen=True, slots=True)
 class AdmitHold(_OnWorkload):
-    """For a hold that exists but is not admitted: we died after making it, or Kueue overwrote our admission."""
+    """For a hold that exists but is not admitted: we died while making it, or someone undid its admission."""
 
     queue: Queue
     disrupts: ClassVar[bool] = True
@@ -76,6 +86,14 @@ class AdmitHold(_OnWorkload):
 @dataclass(frozen=True, slots=True)
 class ShrinkHold(_OnWorkload):
     to: int
+    disrupts: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, slots=True)
+class NameNodes(_OnWorkload):
+    """Brings the list of a hold's lost nodes up to date."""
+
+    nodes: tuple[str, ...]
     disrupts: ClassVar[bool] = False
 
 
@@ -98,21 +116,64 @@ class TaintDevice(_OnRef):
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class Report(_OnNode):
     """Writes the faults that we keep on a Node, and with `fence` its taint. The taint goes once no fault needs it."""
 
-    node: Node
     faults: tuple[Fault, ...]
     fence: str | None
     notices: tuple[Notice, ...] = ()
 
     @property
-    def target(self) -> Ref:
-        return self.node.ref
+    def disrupts(self) -> bool:
+        return bool(self.fence)
+
+
+@dataclass(frozen=True, slots=True)
+class LabelFence(_OnNode):
+    """Sets or removes the label that shows our taint."""
+
+    disrupts: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, slots=True)
+class SetRepair(_OnNode):
+    """Writes or removes a Node's repair annotation, if the Node is still as the planner saw it."""
+
+    repair: RepairRecord | None
+    notices: tuple[Notice, ...] = ()
 
     @property
     def disrupts(self) -> bool:
-        return bool(self.fence)
+        new, old = self.repair, self.node.repair
+        adds_fence = new and new.keeps_fence and not (old and old.keeps_fence)
+        return bool(new and (adds_fence or (new.drains and not (old and old.drains)) or new.phase == "repairing"))
+
+
+@dataclass(frozen=True, slots=True)
+class AskForRepair(_OnNode):
+    """Sets the Node condition on which a remediator acts."""
+
+    reason: str
+    """Empty withdraws the request."""
+    message: str
+
+    @property
+    def disrupts(self) -> bool:
+        return bool(self.reason)
+
+
+@dataclass(frozen=True, slots=True)
+class Verify(_OnRef):
+    """Makes the Job that verifies a node."""
+
+    node: str
+    seconds: float
+    disrupts: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, slots=True)
+class StopVerifying(_OnRef):
+    disrupts: ClassVar[bool] = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,6 +280,12 @@ Action = (
     | EvictPod
     | TaintDevice
     | Report
+    | LabelFence
+    | SetRepair
+    | AskForRepair
+    | Verify
+    | StopVerifying
+    | NameNodes
     | Advance
     | Evict
     | Wake
@@ -257,6 +324,12 @@ class Plan:
     """For `explain`, `drill` and `doctor`: the route of each recovering Workload, by UID."""
     pools: tuple[Pool, ...] = ()
     probe: Probe | None = None
+    not_done: tuple[Action, ...] = ()
+    """For the history: what observe mode left out."""
+    labelling: tuple[Steps, ...] = ()
+    """Writes that only inform people. They come last, nothing waits for them, and they are not among `actions`."""
+    repairs: Mapping[str, str] = field(default_factory=dict)
+    """By node: the request that its agent may carry out now."""
 
     def joined(self, other: "Plan") -> "Plan":
         return Plan(
@@ -269,7 +342,15 @@ class Plan:
             {**self.routes, **other.routes},
             self.pools + other.pools,
             self.probe or other.probe,
+            self.not_done + other.not_done,
+            self.labelling + other.labelling,
+            {**self.repairs, **other.repairs},
         )
+
+    @property
+    def all_grants(self) -> Mapping[str, frozenset[str]]:
+        """What the agents are sent."""
+        return {**self.grants, **{n: frozenset({id_, *self.grants.get(n, ())}) for n, id_ in self.repairs.items()}}
 
     @property
     def actions(self) -> list[Action]:

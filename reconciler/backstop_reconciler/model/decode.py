@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from backstop_core import faults, names, quantity
+from backstop_core import faults, names, quantity, repairs
 from backstop_reconciler import model
 from backstop_reconciler.model import stored, wire
 from backstop_reconciler.model.labels import share
@@ -72,6 +72,7 @@ def node(raw: bytes) -> model.Node:
             if c.type not in USUAL_CONDITIONS
         ),
         declaration=faults.decode_declaration(meta.annotations.get(names.FENCE_ANNOTATION)),
+        repair=repairs.decode_repair(meta.annotations.get(names.REPAIR_ANNOTATION)),
     )
 
 
@@ -79,6 +80,7 @@ class _Run(Wire, frozen=True):
     started_at: datetime | None = None
     finished_at: datetime | None = None
     exit_code: int = 0
+    message: str = ""
 
 
 class _ContainerState(Wire, frozen=True):
@@ -97,6 +99,9 @@ class _PodStatus(Wire, frozen=True):
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[_ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[wire.PodClaim, ...] = ()
+
+    def last_words(self) -> str:
+        return "\n".join(c.state.terminated.message for c in self.container_statuses if c.state.terminated)
 
     def troubles(self) -> Iterator[float]:
         """The times at which the pod failed, restarted or turned unready. Infinity if its status gives no time."""
@@ -163,6 +168,7 @@ def pod(raw: bytes) -> model.Pod:
         ready=wire.condition(status.conditions, "Ready") is not None,
         restart="job" if meta.annotations.get("kueue.x-k8s.io/retriable-in-group") == "false" else meta.restart,
         device_claims=spec.device_claims(status.resource_claim_statuses) if spec.resource_claims else (),
+        last_words=status.last_words() if meta.namespace == names.NAMESPACE else "",
     )
 
 

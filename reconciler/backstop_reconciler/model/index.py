@@ -78,6 +78,7 @@ class Index:
         self.surroundings = Surroundings(self.pods)
         self.devices = Devices()
         self.scheduler_pods: dict[str, Pod] = {}
+        self.verifiers: dict[str, Pod] = {}
         self.owners: dict[str, Owner] = {}
         self.workloads: dict[str, Workload] = {}
         """By UID, without our holds."""
@@ -154,6 +155,8 @@ class Index:
                     self._claimants.set(claim, pod.uid, value)
                 if pod.scheduler_image:
                     _set(self.scheduler_pods, pod.uid, value)
+                if pod.verifies:
+                    _set(self.verifiers, pod.uid, value)
                 self.pods_on.set(pod.node, pod.uid, value)
                 for key in (pod.owner and pod.owner.uid, self._names(pod) and (pod.namespace, self._names(pod))):
                     if key:

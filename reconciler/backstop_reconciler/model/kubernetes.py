@@ -8,6 +8,7 @@ from backstop_core import names
 from backstop_core.faults import Declaration, Fault, HealthRecord
 from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
+from backstop_core.repairs import RepairRecord
 from backstop_reconciler.model.labels import NO_LABELS, Labels
 
 HOST_PORT = "host port "
@@ -177,6 +178,7 @@ class Node:
     conditions: tuple[NodeCondition, ...] = ()
     """Those that neither the kubelet nor our agent writes."""
     declaration: Declaration | None = None
+    repair: RepairRecord | None = None
 
     @property
     def fenced(self) -> bool:
@@ -238,6 +240,8 @@ class Pod:
     restart: str = ""
     """As on an Owner."""
     device_claims: tuple[Wanted, ...] = ()
+    last_words: str = ""
+    """Of a pod that has verified a node: its containers' termination messages."""
 
     @property
     def occupies(self) -> bool:
@@ -248,6 +252,11 @@ class Pod:
         return bool(self.workload or self.group or self.device_claims) or any(
             "/" in resource for resource in self.requests
         )
+
+    @property
+    def verifies(self) -> bool:
+        """It belongs to a Job of ours that tests a repaired node."""
+        return self.namespace == names.NAMESPACE and bool(self.owner and self.owner.name.startswith(names.VERIFICATION))
 
     @property
     def placed(self) -> bool:

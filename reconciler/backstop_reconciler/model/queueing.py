@@ -53,6 +53,8 @@ class Hold:
     """The UID of the Workload for which it keeps freed quota from the backlog."""
     units: int = 1
     """Its pod count. With more than one, it can shrink in place."""
+    nodes: tuple[str, ...] = ()
+    """The lost nodes that it stands for, together with the other holds of their flavor."""
 
     def __str__(self) -> str:
         return ", ".join(f"{amount} {what.resource}" for what, amount in self.usage.items())
@@ -98,11 +100,9 @@ class Workload:
     preempted_for: str = ""
     """While it is evicted: the UID of the Workload for which Kueue preempted it."""
     held_back: bool = False
-    """Kueue took its quota for our eviction, but did not put it back in its queue."""
+    """Kueue took its quota for our eviction, but did not put it back in its queue. Of a hold: we keep it out."""
     has_leftovers: bool = False
     """Its status has parts that only an eviction by Kueue itself clears, such as an admission check's pod updates."""
-    weighed: bool = False
-    """The verdict on it comes from Kueue's scheduler, and not from its controller, which may speak first."""
     restart: str = ""
     """As on an Owner."""
     unhealthy_nodes: tuple[str, ...] = ()
@@ -115,6 +115,11 @@ class Workload:
     @property
     def uid(self) -> str:
         return self.ref.uid
+
+    @property
+    def job(self) -> Ref:
+        """What its owner submitted."""
+        return next((owner for owner in self.owners if owner.kind != "Pod"), self.ref)
 
     @property
     def over(self) -> bool:
@@ -275,6 +280,7 @@ class Queue:
     """Its namespaceSelector. None matches no namespace."""
     served: bool = False
     """Kueue has marked it active."""
+    ignored: bool = False
 
     @property
     def ref(self) -> Ref:
@@ -289,6 +295,7 @@ class LocalQueue:
     ours: bool = False
     past_use: float = 0
     """By which admission fair sharing orders it, with every resource weighed alike."""
+    ignored: bool = False
 
 
 @dataclass(frozen=True, slots=True)

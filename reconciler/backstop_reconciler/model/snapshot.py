@@ -33,3 +33,9 @@ class Snapshot:
     """When this reconciler began to lead. A write that was due before then has not been tried."""
     memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
     """Results of long searches. The reconciler hands the same dict to each plan; it only saves time."""
+    minds_mode_labels: bool = True
+    """False in a rehearsal, which treats every node alike."""
+    verifies: bool = False
+    """It was installed with a pod template that verifies a node before its return."""
+    history_error: str | None = None
+    """Why incidents are not being recorded, or nothing. None if that is not known. It is only passed on to `status`."""

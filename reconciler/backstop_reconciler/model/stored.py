@@ -66,6 +66,12 @@ class Recovery(Stored, frozen=True):
     """Of a restart in two steps: 1 while only the broken pods are replaced, and then 2."""
     replaces: float = 0
     """If only `pods` are replaced: when Kueue reserved the quota that the job keeps meanwhile."""
+    queue: str = ""
+    """Where it had quota when it was stopped."""
+    gpus: int = 0
+    """For the history: how many GPUs the fault stopped."""
+    was_parked_for: str = ""
+    """Once its parking is over: what `parked_for` was."""
 
     @property
     def is_over(self) -> bool:
@@ -155,6 +161,8 @@ class State(Stored, frozen=True):
     """When the breaker last closed, for as long as faults from before then remain. They do not open it again."""
     first_seen: dict[str, float] = {}
     """By node and fault id: when we first saw a fault that was stamped in the future."""
+    history_error: str = ""
+    """For `status`: why incidents are not being recorded."""
 
 
 T = TypeVar("T", Recovery, Unfit, State)

@@ -3,9 +3,10 @@
 import copy
 import functools
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from backstop_core import names
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
 from backstop_reconciler.model import FlavorResource, Node, Pod, Usage, Workload
@@ -26,6 +27,43 @@ class ClusterView:
     @functools.cached_property
     def nodes(self) -> dict[str, Node]:
         return {node.name: node for node in self.snapshot.nodes}
+
+    @functools.cached_property
+    def observed(self) -> frozenset[str]:
+        """The nodes in observe mode, if any node has a mode of its own."""
+        nodes = self.snapshot.nodes if self.snapshot.minds_mode_labels else ()
+        if not any(names.MODE_LABEL in node.labels for node in nodes):
+            return frozenset()
+        return frozenset(node.name for node in nodes if self.settings.observes(node.labels))
+
+    @functools.cached_property
+    def observes(self) -> bool:
+        """Whether the whole cluster is in observe mode."""
+        nodes = self.snapshot.nodes if self.snapshot.minds_mode_labels else ()
+        return self.settings.mode == "observe" and all(self.settings.observes(node.labels) for node in nodes)
+
+    def runs_on_observed(self, workload: Workload) -> bool:
+        """Whether it has a pod on a node in observe mode, while other nodes are not."""
+        pods = self.pods_of[workload.uid] if self.observed and not self.observes else ()
+        return any(pod.node in self.observed for pod in pods)
+
+    def ignoring(self, workload: Workload) -> str:
+        """Names the Namespace or queue of this job that has the ignore label, if one has."""
+        namespace = workload.ref.namespace
+        if self.index.surroundings.namespaces.get(namespace, {}).get(names.IGNORE_LABEL) == "true":
+            return f"Namespace {namespace}"
+        by_local, by_name = self._ignored_queues
+        return by_local.get((namespace, workload.local_queue)) or by_name.get(workload.queue, "")
+
+    @functools.cached_property
+    def _ignored_queues(self) -> tuple[dict[tuple[str, str], str], dict[str, str]]:
+        """The queue that has the label: by namespace and LocalQueue, and by ClusterQueue."""
+        by_name = {queue.name: f"ClusterQueue {queue.name}" for queue in self.snapshot.queues if queue.ignored}
+        return {
+            (local.ref.namespace, local.ref.name): by_name.get(local.queue) or f"LocalQueue {local.ref.name}"
+            for local in self.snapshot.local_queues
+            if local.ignored or local.queue in by_name
+        }, by_name
 
     def replacing(self, changed: dict[str, Workload]) -> Self:
         if not changed:
@@ -50,6 +88,18 @@ class ClusterView:
         if self.rates:
             return sum((p.admitted_count or 0) * sum(self.gpus(p.requests).values()) for p in workload.pod_sets)
         return sum(self.gpu_usage(workload.usage).values())
+
+    def gpus_of(self, pods: Iterable[Pod]) -> int:
+        """The GPUs that these pods have on nodes."""
+        return sum(sum(self.gpus(pod.requests).values()) for pod in pods if pod.placed)
+
+    def queue_name(self, workload: Workload) -> str:
+        """Its ClusterQueue, whether or not it has quota there."""
+        return workload.queue or self._cluster_queues.get((workload.ref.namespace, workload.local_queue), "")
+
+    @functools.cached_property
+    def _cluster_queues(self) -> dict[tuple[str, str], str]:
+        return {(local.ref.namespace, local.ref.name): local.queue for local in self.snapshot.local_queues}
 
     @functools.cached_property
     def rates(self) -> dict[str, dict[str, int]]:

@@ -4,10 +4,12 @@ from collections.abc import Collection, Iterable, Mapping, Set
 
 from backstop_reconciler.model import (
     ZONE_LABELS,
+    Budget,
     Flavor,
     Node,
     Peers,
     Placement,
+    Pod,
     Requirement,
     Taint,
     Toleration,
@@ -108,3 +110,8 @@ def suits_flavor(placement: Placement, flavor: Flavor, keys: Set[str]) -> bool:
         and (not placement.any_of or any(map(all_hold, placement.any_of)))
         and all(tolerates(placement.tolerations + flavor.tolerations, taint) for taint in flavor.taints)
     )
+
+
+def covers(budget: Budget, pod: Pod) -> bool:
+    selector = budget.selector if budget.ref.namespace == pod.namespace else None
+    return selector is not None and all(holds(rule, pod.labels) for rule in selector)

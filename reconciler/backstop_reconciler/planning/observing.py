@@ -1,11 +1,34 @@
 """Observe mode: the same plan, with everything that would affect scheduling turned into words."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from backstop_core.notices import Notice
 from backstop_core.settings import Settings
+from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import Action, AddHold, Advance, Plan, Steps
+from backstop_reconciler.model.view import ClusterView
+
+
+def acted_on(view: ClusterView, lost: Mapping[str, Loss]) -> Mapping[str, Loss]:
+    """Where some nodes are in enforce mode, only their losses are planned for."""
+    if view.observes or not view.snapshot.minds_mode_labels:
+        return lost
+    return {name: loss for name, loss in lost.items() if not view.settings.observes(loss.node.labels)}
+
+
+def the_rest(view: ClusterView, lost: Mapping[str, Loss]) -> tuple[ClusterView, dict[str, Loss]]:
+    """What to plan a second time, for words only. The losses that are acted on still take room, but break no job."""
+    snapshot = dataclasses.replace(view.snapshot, minds_mode_labels=False)
+    harmless = {name: Loss(loss.node, loss.inventory, loss.closed) for name, loss in acted_on(view, lost).items()}
+    return ClusterView(snapshot, view.settings.model_copy(update={"mode": "observe"}), view.now), {**lost, **harmless}
+
+
+def words_of(plan: Plan) -> Plan:
+    """What that second plan would do, and which jobs it would leave alone."""
+    told = only_undoing(plan)
+    notices = tuple(notice for notice in told.notices if notice.why or notice.reason.startswith("Would"))
+    return Plan(notices=notices, routes=told.routes, not_done=told.not_done)
 
 
 def for_mode(plan: Plan, settings: Settings) -> Plan:
@@ -15,11 +38,14 @@ def for_mode(plan: Plan, settings: Settings) -> Plan:
 def only_undoing(plan: Plan) -> Plan:
     """Keeps the steps that disrupt nothing, such as those that finish what was begun in enforce mode."""
     would = tuple(notice for action in plan.actions for notice in _in_words(action))
-    return dataclasses.replace(without_disruption(plan), notices=plan.notices + would)
+    not_done = tuple(action for action in plan.actions if getattr(action, "disrupts", True))
+    return dataclasses.replace(without_disruption(plan), notices=plan.notices + would, not_done=not_done)
 
 
 def without_disruption(plan: Plan) -> Plan:
-    return dataclasses.replace(plan, holds=_harmless(plan.holds), after_holds=(), steps=_harmless(plan.steps))
+    return dataclasses.replace(
+        plan, holds=_harmless(plan.holds), after_holds=(), steps=_harmless(plan.steps), repairs={}
+    )
 
 
 def _harmless(planned: Iterable[Steps]) -> tuple[Steps, ...]:

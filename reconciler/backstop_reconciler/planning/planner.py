@@ -1,14 +1,25 @@
 """Turns a snapshot into a plan. It needs no earlier plan, so a new reconciler carries on where the last stopped."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from backstop_core.settings import Settings
-from backstop_reconciler.fleet import breaker, clocks, device_taints, grants, limits, losses, reporting, reports
+from backstop_reconciler.fleet import (
+    breaker,
+    clocks,
+    device_taints,
+    fence_labels,
+    grants,
+    limits,
+    losses,
+    reporting,
+    reports,
+)
 from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.fleet.repair import planning as repair
 from backstop_reconciler.model.actions import Plan, SaveState
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import State
@@ -38,20 +49,31 @@ def plan(
             failed(name, error)
             return None
 
+    def for_jobs(view: ClusterView, lost: Mapping[str, Loss] | None, state: State) -> tuple[Plan, State]:
+        result, is_open = Plan(), state.breaker_from is not None
+        for name in sorted(snapshot.schedulers):
+            planned = None if lost is None else guarded(name, BACK_ENDS[name], view, lost, is_open, state)
+            if not planned:
+                result, planned = result.joined(retry), guarded(name, SCHEDULERS[name].deadlines, view, state)
+            if planned:
+                result, state = result.joined(planned[0]), planned[1]
+        return result, state
+
     view, retry = ClusterView(snapshot, settings, now), Plan(needs_timer=True)
-    result, state, lost = guarded(FLEET, _plan_fleet, view) or (retry, snapshot.state, None)
-    for name in sorted(snapshot.schedulers):
-        is_open = state.breaker_from is not None
-        planned = None if lost is None else guarded(name, BACK_ENDS[name], view, lost, is_open, state)
-        if not planned:
-            result, planned = result.joined(retry), guarded(name, SCHEDULERS[name].deadlines, view, state)
-        if planned:
-            result, state = result.joined(planned[0]), planned[1]
+    result, before, lost = guarded(FLEET, _plan_fleet, view) or (retry, snapshot.state, None)
+    acted_on = lost and observing.acted_on(view, lost)
+    planned, state = for_jobs(view, acted_on, before)
+    if lost and len(acted_on or ()) < len(lost):
+        would, _ = for_jobs(*observing.the_rest(view, lost), before)
+        planned = observing.words_of(would).joined(planned)
+    result = result.joined(planned)
+    if snapshot.history_error is not None:
+        state = replace(state, history_error=snapshot.history_error)
     state, cuts = guarded(FLEET, limits.trimmed, state) or (state, ())
     result = result.joined(Plan(notices=cuts))
     if state != snapshot.state:
         result = dataclasses.replace(result, steps=(*result.steps, (SaveState(state, snapshot.state),)))
-    return observing.for_mode(result, settings)
+    return observing.for_mode(result, settings) if view.observes else result
 
 
 def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]:
@@ -71,5 +93,6 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]
         needs_timer=ungranted or any(drop.has_known_cause for drop in drops),
     )
     result = result.joined(reports.plan(view, result.grants)).joined(device_taints.plan(view))
+    result = result.joined(fence_labels.plan(view)).joined(repair.plan(view, circuit.open_from is not None))
     state = replace(snapshot.state, gaps=drops, breaker_from=circuit.open_from, breaker_closed=circuit.closed)
     return result, replace(state, first_seen=clocks.first_seen(snapshot.nodes, state, now)), lost

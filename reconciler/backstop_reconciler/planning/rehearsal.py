@@ -32,6 +32,5 @@ def _plan(
         faults.VERSION, faults=(*before.faults, fault), holders=before.holders | holders, inventory=before.inventory
     )
     nodes[at] = dataclasses.replace(node, record=record, taints=(*node.taints, Taint(names.TAINT, "gpu")))
-    return planner.plan(
-        dataclasses.replace(snapshot, nodes=nodes), settings.model_copy(update={"mode": "enforce"}), now
-    )
+    imagined = dataclasses.replace(snapshot, nodes=nodes, minds_mode_labels=False)
+    return planner.plan(imagined, settings.model_copy(update={"mode": "enforce"}), now)

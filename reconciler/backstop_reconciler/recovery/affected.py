@@ -7,6 +7,7 @@ from backstop_core.faults import CLOCK_SLACK as CLOCK_SLACK
 from backstop_core.faults import DRILL, MONITOR, OPERATOR, WHOLE_NODE, Fault, Holder
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.fleet.repair import needs
 from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.index import total
 from backstop_reconciler.model.stored import CapacityDrop
@@ -33,6 +34,12 @@ class AffectedJob:
     certain: bool = True
     stranded: bool = False
     """Nothing of it is broken, but a pod has no node to go to."""
+    healthy: bool = False
+    """Its pods are only in the way of a repair."""
+
+    @property
+    def broken_pods(self) -> tuple[Pod, ...]:
+        return () if self.healthy else self.pods
 
 
 def broken(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJob]:
@@ -49,7 +56,28 @@ def broken(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJ
         pods = tuple({pod.uid: pod for _, pod, _ in entries}.values())
         nodes = tuple(sorted({pod.node for pod in pods}))
         result[uid] = AffectedJob(view.workloads[uid], entries[0][2], nodes, pods, certain=entries[0][0])
-    return result
+    return result | {
+        uid: job for uid, job in _drained(view, losses).items() if not (uid in result and result[uid].certain)
+    }
+
+
+def _drained(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJob]:
+    found: dict[str, list[Pod]] = {}
+    for node in (loss.node for _, loss in sorted(losses.items()) if loss.node.fenced):
+        if (repair := node.repair) and repair.drains:
+            for pod in needs.in_the_way(view, node, repair.action, repair.gpus):
+                if pod.placed and (workload := view.workload_of(pod)) and _is_current(view, workload, pod):
+                    found.setdefault(workload.uid, []).append(pod)
+    return {
+        uid: AffectedJob(
+            view.workloads[uid],
+            f"Node {pods[0].node} is being emptied for its repair",
+            tuple(dict.fromkeys(pod.node for pod in pods)),
+            tuple(pods),
+            healthy=True,
+        )
+        for uid, pods in found.items()
+    }
 
 
 def _is_current(view: ClusterView, workload: Workload, pod: Pod) -> bool:

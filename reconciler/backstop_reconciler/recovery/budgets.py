@@ -20,7 +20,7 @@ class Budgets:
 
     def _over(self, pod: Pod) -> list[Budget]:
         if (key := ("budgets over", pod.namespace, pod.labels)) not in self._view.worked_out:
-            self._view.worked_out[key] = [budget for budget in self._all[pod.namespace] if _selects(budget, pod)]
+            self._view.worked_out[key] = [budget for budget in self._all[pod.namespace] if matching.covers(budget, pod)]
         found: list[Budget] = self._view.worked_out[key]
         return found
 
@@ -34,7 +34,7 @@ class Budgets:
             return 0
         if (key := ("pods under", budget)) not in self._view.worked_out:
             pods = self._view.index.surroundings.candidates(budget.selector or ())
-            self._view.worked_out[key] = [pod for pod in pods if _selects(budget, pod)]
+            self._view.worked_out[key] = [pod for pod in pods if matching.covers(budget, pod)]
         return min(budget.allowed, sum(map(self._counts, self._view.worked_out[key])) - budget.desired)
 
     def cost(self, pods: Iterable[Pod]) -> Counter[Budget]:
@@ -63,8 +63,3 @@ class Budgets:
                 found.append(pod)
                 spent.update(over if asks else ())
         return found, blocker
-
-
-def _selects(budget: Budget, pod: Pod) -> bool:
-    selector = budget.selector if budget.ref.namespace == pod.namespace else None
-    return selector is not None and all(matching.holds(rule, pod.labels) for rule in selector)

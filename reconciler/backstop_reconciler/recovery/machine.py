@@ -98,7 +98,7 @@ def park(before: Recovery | None, for_uid: str, now: float) -> Recovery:
 
 
 def end(record: Recovery, now: float, outcome: str, message: str = "", warning: bool = True) -> Transition:
-    ended = replace(_enter(record, "done", now), outcome=outcome, parked_for="")
+    ended = replace(_enter(record, "done", now), outcome=outcome, parked_for="", was_parked_for=record.parked_for)
     return Transition(ended, Intent.RESUME if record.is_stopped_by_us else Intent.WAIT, message, warning)
 
 

@@ -29,7 +29,7 @@ def left_alone(hit: AffectedJob, reason: str, why: str) -> tuple[Notice, ...]:
 
 def by_budget(view: ClusterView, hit: AffectedJob, budgets: Budgets, why_whole: str = "") -> tuple[str, str] | None:
     """For a job all of whose pods would be stopped."""
-    if not (budget := budgets.against(view.pods_of[hit.workload.uid], hit.pods)):
+    if not (budget := budgets.against(view.pods_of[hit.workload.uid], hit.broken_pods)):
         return None
     why = f"that would take down healthy pods, which {named(budget)} forbids"
     return "BlockedByBudget", why + (f". Nor is a pod replaced, since {why_whole}" if why_whole else "")

@@ -38,6 +38,8 @@ def assess(view: ClusterView, workload: Workload) -> Survival:
     owners = [seen[ref.uid] for ref in chain if ref.uid in seen]
     if workload.ignored or any(item.ignored for item in pods) or any(owner.ignored for owner in owners):
         return Survival("OptedOut", f"it has the label {names.IGNORE_LABEL}")
+    if labelled := view.ignoring(workload):
+        return Survival("OptedOut", f"its {labelled} has the label {names.IGNORE_LABEL}")
     kinds = RESTARTABLE | set(view.settings.recovery.restartable_kinds)
     if unseen := [ref for ref in chain if ref.uid not in seen and ref.kind in kinds]:
         return Survival("OwnerUnknown", f"its {unseen[0].kind} {unseen[0].name} cannot be read")

@@ -12,7 +12,7 @@ from backstop_reconciler.signals.evidence import Evidence
 def evidence(node: Node, drops: Mapping[str, CapacityDrop], settings: Settings, now: float) -> Evidence:
     faults, withheld = (node.record.faults, node.record.withheld) if node.record else ((), False)
     # In observe mode no agent fences, so the plan is made as if they had.
-    fenced = node.fenced or (settings.mode == "observe" and not withheld and any(f.fences for f in faults))
+    fenced = node.fenced or (settings.observes(node.labels) and not withheld and any(f.fences for f in faults))
     withdrawn = withheld or any(fault.reason == WITHDRAWN for fault in faults)
     return Evidence(
         lost=fenced or withdrawn,

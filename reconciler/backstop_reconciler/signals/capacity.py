@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from backstop_core.names import MODE_LABEL
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
 from backstop_reconciler.model import Node
@@ -43,7 +44,7 @@ def drops(snapshot: Snapshot, settings: Settings, now: float) -> tuple[CapacityD
         if suspect and not node.ignored:
             found += _node_drops(node, before, settings, now)
     if "Deleted" in settings.recovery.lost_nodes:
-        keys = {key for flavor in snapshot.flavors for key in flavor.labels}
+        keys = {MODE_LABEL, *(key for flavor in snapshot.flavors for key in flavor.labels)}
         deleted = {drop.node: drop for drop in before.values() if drop.cause == "Deleted"}
         for node, at in snapshot.deleted_nodes:
             if (had := inventory(node, settings)) and not node.ignored:

@@ -28,7 +28,7 @@ def preview(view: ClusterView, name: str) -> dict[str, Any]:
     return {
         "restarts": [{"job": r.job, "plan": r.cause} for key, r in saved if name in r.nodes and r != before.get(key)],
         "node": name,
-        "mode": view.settings.mode,
+        "mode": "observe" if view.settings.observes(node.labels) else "enforce",
         "holds": [{"queue": action.queue.name, "holds": str(action.hold)} for action in holds],
         "requeues": [
             {"workload": str(ref), "recovers": (recovers := route.has_room)}

@@ -15,6 +15,7 @@ def story(view: ClusterView, node: Node) -> dict[str, Any]:
         "node": node.name,
         "state": overview.state_of(node),
         "ignored": node.ignored,
+        "repair": overview.repair_of(node),
         "driver": record.inventory.driver if record else "",
         "faults": [
             overview.fault_of(node, fault, view.now)

@@ -42,8 +42,18 @@ def fault_of(node: Node, fault: Fault, now: float) -> dict[str, Any]:
     return {"node": node.name, "since": timestamp(fault.since), "returnsIn": returns_in} | repairs.for_vendor(fault)
 
 
+def repair_of(node: Node) -> dict[str, Any] | None:
+    """With no record, as in `advise` mode, its phase is `advised`."""
+    needs, record = repairs.greatest(node.record.faults if node.record else ()), node.repair
+    if record and (record.phase != "returned" or needs == "none"):
+        said = {"phase": record.phase, "since": timestamp(record.phase_since), "why": record.why}
+        return {"node": node.name, "needs": needs, "tried": [past.action for past in record.tried]} | said
+    said = {"phase": "advised", "since": "", "why": repairs.ADVICE.get(needs, "")}
+    return None if needs == "none" else {"node": node.name, "needs": needs, "tried": []} | said
+
+
 def _nodes_behind(view: ClusterView, what: FlavorResource) -> list[str]:
-    """The nodes whose loss a hold of this quota stands for."""
+    """For a hold of an earlier release, which does not name its nodes."""
     flavors, lost = [f for f in view.snapshot.flavors if f.name == what.flavor], losses.at_one_look(view)
     return sorted(name for name, loss in lost.items() if any(f.covers(loss.node.labels) for f in flavors))
 
@@ -66,16 +76,19 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
         "breaker": {"open": opened is not None},
         "leader": subject.leader if subject else None,
         "notRead": subject.forbidden if subject else [],
+        "history": {"error": view.snapshot.state.history_error},
+        "observed": [node.name for node in nodes if view.settings.observes(node.labels)],
         "ignored": [node.name for node in nodes if node.ignored],
         "nodes": [{"name": node.name, "state": state_of(node)} for node in nodes],
         "fences": [node.name for node in nodes if node.fenced],
         "faults": [
             fault_of(node, fault, view.now) for node in nodes for fault in (node.record.faults if node.record else ())
         ],
+        "repairs": list(filter(None, map(repair_of, nodes))),
         "holds": [
             {"name": w.ref.name, "queue": w.hold.queue, "flavor": what.flavor, "resource": what.resource}
             | {"amount": amount, "admitted": w.running, "earmark": bool(w.hold.earmark_for)}
-            | {"nodes": [] if w.hold.earmark_for else behind(what)}
+            | {"nodes": [] if w.hold.earmark_for else list(w.hold.nodes) or behind(what)}
             for w in view.holds
             if w.hold
             for what, amount in w.hold.usage.items()

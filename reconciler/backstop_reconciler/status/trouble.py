@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from backstop_core import names
 from backstop_core.text import duration, listed
 from backstop_reconciler.model.findings import Finding, Subject
 from backstop_reconciler.model.routes import intent
@@ -19,8 +20,11 @@ def of_now(view: ClusterView, subject: Subject) -> Iterator[Finding]:
         yield Finding("node-failed", f"Node/{failed[0]}", f"Failed: {listed(failed)}", "See gpu-backstop status")
     if view.snapshot.state.breaker_from is not None:
         yield Finding("breaker-open", "breaker", "No job is moved until fewer nodes are faulty", "See the runbook")
-    if view.settings.mode == "observe":
+    if view.observes:
         yield Finding("observe-mode", "settings", "Nothing is fenced or moved", "Set mode: enforce once you trust it")
+    elif observed := sorted(name for name in view.observed if view.gpus(view.nodes[name].capacity)):
+        fix = f"Label them {names.MODE_LABEL}=enforce once you trust it"
+        yield Finding("observe-mode", f"Node/{observed[0]}", f"Faults are only reported on {listed(observed)}", fix)
     jobs = [w for w in view.unusual if w.in_recovery and not (w.parked or w.over)]
     restarts = [record for record in view.snapshot.state.restarts.values() if not record.is_over]
     if (failed or jobs or restarts) and subject.knows_pods and not subject.narrow:

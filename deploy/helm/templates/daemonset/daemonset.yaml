@@ -2,6 +2,7 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: gpu-backstop-agent
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 spec:
   selector:
@@ -10,14 +11,17 @@ spec:
     rollingUpdate: {maxUnavailable: 10%}
   template:
     metadata:
-      labels: {{ include "labels" "agent" }}
+      {{- include "podMetadata" (list . "agent") | nindent 6 }}
     spec:
       serviceAccountName: gpu-backstop-agent
       priorityClassName: {{ quote .Values.agent.priorityClassName }}
       {{- include "pullSecrets" . | nindent 6 }}
       {{- with .Values.agent.nodeSelector }}
       nodeSelector: {{ toJson . }}
-      {{- else }}
+      {{- end }}
+      {{- if .Values.agent.affinity }}
+      affinity: {{ toJson .Values.agent.affinity }}
+      {{- else if not .Values.agent.nodeSelector }}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -46,11 +50,15 @@ spec:
             {{- end }}
             - --driver-root=/host/run/nvidia/driver
             - --driver-root=/host
+            {{- if .Values.agent.allowRepair }}
+            - --repair-root=/host
+            {{- end }}
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             # It takes no GPU, and must start even when a lost one makes the NVIDIA runtime fail.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            {{- include "extraEnv" (list . "agent") }}
           ports:
             - {name: metrics, containerPort: 9441}
           {{- include "probes" . | nindent 10 }}
@@ -70,6 +78,10 @@ spec:
             {{- if .Values.agent.driverRoot }}
             - {name: driver, mountPath: /host/driver, readOnly: true}
             {{- end }}
+            {{- if .Values.agent.allowRepair }}
+            # To ask systemd for a reboot.
+            - {name: dbus, mountPath: /host/run/dbus, readOnly: true}
+            {{- end }}
             # Which pod holds which device. The folder, since the kubelet makes a new socket when it restarts.
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
       volumes:
@@ -88,6 +100,10 @@ spec:
         {{- with .Values.agent.driverRoot }}
         - name: driver
           hostPath: {path: {{ quote . }}}
+        {{- end }}
+        {{- if .Values.agent.allowRepair }}
+        - name: dbus
+          hostPath: {path: /run/dbus, type: DirectoryOrCreate}
         {{- end }}
         - name: pod-resources
           hostPath: {path: {{ printf "%s/pod-resources" .Values.agent.kubeletRoot | quote }}}

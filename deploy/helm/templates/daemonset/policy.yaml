@@ -2,6 +2,7 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: gpu-backstop-agent
+  {{- include "commonLabels" $ }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -54,6 +55,7 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpu-backstop-agent
+  {{- include "commonLabels" $ }}
 spec:
   policyName: gpu-backstop-agent
   validationActions: [Deny]

@@ -2,12 +2,14 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: gpu-backstop-agent
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gpu-backstop-agent
+  {{- include "commonLabels" $ }}
 rules:
   # The taint and the health annotation. The admission policy narrows this to our fields on its own Node.
   - apiGroups: [""]
@@ -17,13 +19,19 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # On OpenShift, a privileged pod needs this.
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [privileged]
+    verbs: [use]
 ---
-{{ include "binding" (list "ClusterRole" "" "gpu-backstop-agent" "agent") }}
+{{ include "binding" (list "ClusterRole" "" "gpu-backstop-agent" "agent" $) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: gpu-backstop-agent
+  {{- include "commonLabels" $ }}
   # Events about Nodes live here.
   namespace: default
 rules:
@@ -31,4 +39,4 @@ rules:
     resources: [events]
     verbs: [create]
 ---
-{{ include "binding" (list "Role" "default" "gpu-backstop-agent" "agent") }}
+{{ include "binding" (list "Role" "default" "gpu-backstop-agent" "agent" $) }}

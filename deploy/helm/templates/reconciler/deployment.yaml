@@ -2,6 +2,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: gpu-backstop-reconciler
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 spec:
   replicas: {{ .Values.reconciler.replicas }}
@@ -9,13 +10,16 @@ spec:
     matchLabels: {{ include "labels" "reconciler" }}
   template:
     metadata:
-      labels: {{ include "labels" "reconciler" }}
+      {{- include "podMetadata" (list . "reconciler") | nindent 6 }}
     spec:
       serviceAccountName: gpu-backstop-reconciler
       priorityClassName: {{ quote .Values.reconciler.priorityClassName }}
       {{- include "pullSecrets" . | nindent 6 }}
       nodeSelector: {{ toJson .Values.reconciler.nodeSelector }}
       tolerations: {{ toJson .Values.reconciler.tolerations }}
+      {{- with .Values.reconciler.affinity }}
+      affinity: {{ toJson . }}
+      {{- else }}
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -24,6 +28,7 @@ spec:
                 topologyKey: kubernetes.io/hostname
                 labelSelector:
                   matchLabels: {{ include "labels" "reconciler" }}
+      {{- end }}
       containers:
         - name: reconciler
           {{- include "image" (list . "reconciler") | nindent 10 }}
@@ -39,9 +44,13 @@ spec:
             {{- if .Values.reconciler.tlsSecret }}
             - --tls-dir=/etc/gpu-backstop/tls
             {{- end }}
+            {{- if include "verifies" . }}
+            - --verify
+            {{- end }}
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            {{- include "extraEnv" (list . "reconciler") }}
           ports:
             - {name: grpc, containerPort: 9440}
             - {name: metrics, containerPort: 9441}
@@ -64,6 +73,7 @@ apiVersion: v1
 kind: Service
 metadata:
   name: gpu-backstop-reconciler
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 spec:
   # Headless: an agent tries each replica, and only the leader listens.
@@ -76,6 +86,7 @@ apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   name: gpu-backstop-reconciler
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 spec:
   maxUnavailable: 1

@@ -4,6 +4,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: gpu-backstop
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 spec:
   podSelector:

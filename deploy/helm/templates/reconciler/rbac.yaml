@@ -2,21 +2,34 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: gpu-backstop-reconciler
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gpu-backstop-reconciler
+  {{- include "commonLabels" $ }}
 rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [list, watch]
-  # To fence for other monitors' faults, on nodes that may have no agent. The second policy below narrows this.
+  # To fence for other monitors' faults, to label a fence, and for repairs. The second policy below narrows this.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, patch]
-  # For their labels, which a ClusterQueue's namespaceSelector tests.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  - apiGroups: [history.gpu-backstop]
+    resources: [gpuincidents]
+    verbs: [list, watch, create, patch, delete]
+  # On OpenShift, a pod with a fixed user needs this.
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [nonroot-v2]
+    verbs: [use]
+  # For their labels, which a ClusterQueue's namespaceSelector tests, and which can opt their jobs out.
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
@@ -89,12 +102,13 @@ rules:
   - {apiGroups: {{ toJson .apiGroups }}, resources: {{ toJson .resources }}, verbs: [list, watch]}
   {{- end }}
 ---
-{{ include "binding" (list "ClusterRole" "" "gpu-backstop-reconciler" "reconciler") }}
+{{ include "binding" (list "ClusterRole" "" "gpu-backstop-reconciler" "reconciler" $) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: gpu-backstop-reconciler
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 rules:
   {{- if .Values.kueue.enabled }}
@@ -133,13 +147,14 @@ rules:
     resourceNames: [gpu-backstop-reconciler]
     verbs: [get, create, patch]
 ---
-{{ include "binding" (list "Role" "gpu-backstop" "gpu-backstop-reconciler" "reconciler") }}
+{{ include "binding" (list "Role" "gpu-backstop" "gpu-backstop-reconciler" "reconciler" $) }}
 ---
 # RBAC cannot say "only its own", so this does.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: gpu-backstop-reconciler
+  {{- include "commonLabels" $ }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -176,6 +191,7 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpu-backstop-reconciler
+  {{- include "commonLabels" $ }}
 spec:
   policyName: gpu-backstop-reconciler
   validationActions: [Deny]
@@ -184,11 +200,12 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: gpu-backstop-reconciler-nodes
+  {{- include "commonLabels" $ }}
 spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, nodes/status]}
   matchConditions:
     - name: reconciler
       expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
@@ -198,23 +215,37 @@ spec:
       expression: "[dyn(oldObject), dyn(object)]"
     - name: annotations
       expression: "variables.both.map(n, n.metadata.?annotations.orValue({}))"
+    - name: labels
+      expression: "variables.both.map(n, n.metadata.?labels.orValue({}))"
+    - name: conditions
+      expression: "variables.both.map(n, n.status.?conditions.orValue([]).filter(c, c.type != 'GPURepairRequested'))"
     - name: taints
       expression: "variables.both.map(n, n.spec.?taints.orValue([]).filter(t, t.key != 'gpu-backstop/unhealthy'))"
   validations:
-    - message: the reconciler may change only the annotation gpu-backstop/reported, and our taint as NoSchedule
+    - message: the reconciler may change only its own annotations and label, and our taint as NoSchedule
       reason: Forbidden
       expression: >-
         variables.annotations.all(notes, notes.all(k,
-          k == 'gpu-backstop/reported' || variables.annotations[0][?k] == variables.annotations[1][?k]))
-        && ['labels', 'finalizers', 'ownerReferences'].all(k, variables.both[0].metadata[?k] == variables.both[1].metadata[?k])
+          k in ['gpu-backstop/reported', 'gpu-backstop/repair'] || variables.annotations[0][?k] == variables.annotations[1][?k]))
+        && variables.labels.all(labels, labels.all(k,
+          k == 'gpu-backstop/fenced' || variables.labels[0][?k] == variables.labels[1][?k]))
+        && ['finalizers', 'ownerReferences'].all(k, variables.both[0].metadata[?k] == variables.both[1].metadata[?k])
         && variables.taints[0] == variables.taints[1]
         && object.spec.?taints.orValue([]).all(t, t.key != 'gpu-backstop/unhealthy' || t.effect == 'NoSchedule')
         && variables.both.all(n, n.spec.all(k, k == 'taints' || variables.both[0].spec[?k] == variables.both[1].spec[?k]))
+    - message: the reconciler may change only the condition GPURepairRequested
+      reason: Forbidden
+      expression: >-
+        size(variables.conditions[0]) == size(variables.conditions[1])
+        && variables.conditions[0].all(c, c in variables.conditions[1])
+        && variables.both.all(n, n.status.all(k,
+          k == 'conditions' || variables.both[0].status[?k] == variables.both[1].status[?k]))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpu-backstop-reconciler-nodes
+  {{- include "commonLabels" $ }}
 spec:
   policyName: gpu-backstop-reconciler-nodes
   validationActions: [Deny]

@@ -1,13 +1,15 @@
-# For the people who run doctor, status and explain. Bind both roles to them; nothing is bound here.
+# For the people who run doctor, status, explain and history. Bind both roles to them; nothing is bound here.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gpu-backstop-reader
+  {{- include "commonLabels" $ }}
 rules:
   - apiGroups: [""]
     resources: [nodes, pods, namespaces, events, persistentvolumes, persistentvolumeclaims, resourcequotas, limitranges]
     verbs: [get, list]
   - apiGroups:
+      - history.gpu-backstop
       - kueue.x-k8s.io
       - scheduling.volcano.sh
       - batch.volcano.sh
@@ -28,6 +30,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: gpu-backstop-reader
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 rules:
   - apiGroups: [""]

@@ -5,6 +5,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: gpu-backstop
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 data:
   # Both services reload this while they run. docs/settings.md lists every key.

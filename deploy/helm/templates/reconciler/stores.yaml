@@ -3,12 +3,14 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: gpu-backstop-published
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 ---
 apiVersion: coordination.k8s.io/v1
 kind: Lease
 metadata:
   name: gpu-backstop-reconciler
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 {{- if not .Values.reconciler.tlsSecret }}
 ---
@@ -16,5 +18,6 @@ apiVersion: v1
 kind: Secret
 metadata:
   name: gpu-backstop-tls
+  {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 {{- end }}

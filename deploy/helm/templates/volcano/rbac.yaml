@@ -3,6 +3,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gpu-backstop-volcano
+  {{- include "commonLabels" $ }}
 rules:
   - {apiGroups: [scheduling.volcano.sh], resources: [podgroups, queues], verbs: [list, watch]}
   - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [list, watch]}
@@ -11,12 +12,13 @@ rules:
   # To restart a gang. The policy below narrows this to Volcano's pods.
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
 ---
-{{ include "binding" (list "ClusterRole" "" "gpu-backstop-volcano" "reconciler") }}
+{{ include "binding" (list "ClusterRole" "" "gpu-backstop-volcano" "reconciler" $) }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: gpu-backstop-volcano
+  {{- include "commonLabels" $ }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -36,6 +38,7 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpu-backstop-volcano
+  {{- include "commonLabels" $ }}
 spec:
   policyName: gpu-backstop-volcano
   validationActions: [Deny]

@@ -14,7 +14,7 @@ from backstop_core.mirror import pages
 from backstop_reconciler.cluster import discovery, dra_watches, election
 from backstop_reconciler.cluster.cache import BUDGETS, CLAIMS, CONFIGMAPS, MAX_OWNER_KINDS, VOLUMES
 from backstop_reconciler.cluster.inputs.collector import KUEUE_GROUP, Collector
-from backstop_reconciler.model import dra
+from backstop_reconciler.model import dra, incidents
 from backstop_reconciler.model.findings import MORE_ACCESS, Finding
 from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.schedulers.base import Scheduler
@@ -40,6 +40,7 @@ RIGHTS = {
         ("", "pods", names.NAMESPACE, "create"),
         ("", "configmaps", names.NAMESPACE, "create"),
         ("authentication.k8s.io", "tokenreviews", "", "create"),
+        (incidents.GROUP, "gpuincidents", "", "create"),
         (VOLCANO_GROUP, "podgroups", "", "watch"),
         (KUEUE_GROUP, "clusterqueues", "", "watch"),
         (KUEUE_GROUP, "workloads", "", "patch"),

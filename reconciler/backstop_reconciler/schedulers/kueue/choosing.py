@@ -77,7 +77,7 @@ def choose(
                 barred = way.hit and not way.replacement and refusals.by_budget(view, way.hit, budgets)
                 movers[uid] = last if barred else way
             continue
-        futile = [m.hit for uid, m in movers.items() if m.hit and _is_futile(view, m, survey.routes[uid])]
+        futile = [m.hit for uid, m in movers.items() if m.hit and _is_futile(view, m, survey, survey.routes[uid])]
         if not futile:
             first, survey = _without_later_turns(view, losses, movers, survey)
             for hit in (job.hit for uid, job in movers.items() if job.hit and uid not in first):
@@ -103,7 +103,7 @@ def _without_later_turns(
         uid for uid, route in survey.routes.items() if route.has_room and not route.keeps_its_usage and movers[uid].hit
     }
     later = {uid for uid in later if survey.guarantors.of(movers[uid].workload)}
-    if not later or view.settings.mode == "observe":
+    if not later or view.observes:
         return movers, survey
     first = {uid: job for uid, job in movers.items() if uid not in later}
     without = outlook.survey(view, losses, first)
@@ -125,9 +125,12 @@ def _broken_jobs_are_moving(view: View, losses: Mapping[str, Loss], movers: Mapp
     return any(is_recent(view, losses, workload, hit) for workload, hit in (*broken, *beginning))
 
 
-def _is_futile(view: View, job: RecoveringJob, route: Route) -> bool:
+def _is_futile(view: View, job: RecoveringJob, survey: Outlook, route: Route) -> bool:
     if route.has_room or not (hit := job.hit):
         return False
+    # A guaranteed job that runs well does not give up its place for a repair.
+    if hit.healthy and (job.replacement or survey.guarantors.of(hit.workload)):
+        return True
     if job.replacement:
         return hit.stranded or job.replacement.by_kueue
     if not hit.stranded:

@@ -15,10 +15,6 @@ from backstop_reconciler.model.wire import Condition, Meta, Quantity, Wire
 HOLD_ANNOTATION = "gpu-backstop/hold"
 FOR_DEFAULT = "gpu-backstop-default"
 """Our LocalQueue for a ClusterQueue named default. Under that name, Kueue would queue our own pods in it."""
-PRELIMINARY = ("Inadmissible", "Misconfigured", "Suspended", "PendingEvaluation")
-"""The reasons that Kueue's controller gives before its scheduler has seen a Workload."""
-OVER_ITS_LIMIT = "must not exceed its limits"
-"""In the words with which Kueue's scheduler refuses a pending hold."""
 PREEMPTOR = re.compile(r"\(UID: ([^,)]+)")
 """Kueue names the preempting Workload only in its message."""
 
@@ -27,6 +23,7 @@ class StoredHold(msgspec.Struct, rename="camel", omit_defaults=True):
     version: int
     usage: list[tuple[str, str, int]]
     earmark_for: str = ""
+    queue: str = ""
 
 
 class _Manager(Wire, frozen=True):
@@ -183,17 +180,14 @@ def _hold(item: _Workload) -> model.Hold | None:
         found = StoredHold(stored.VERSION, [])
     units, given_back = (item.spec.pod_sets[0].count, sum(entry.count for entry in item.status.reclaimable_pods))
     usage = {FlavorResource(flavor, resource): amount - given_back for flavor, resource, amount in found.usage}
-    queue = "default" if item.spec.queue_name == FOR_DEFAULT else item.spec.queue_name
-    return model.Hold(queue, usage, found.earmark_for, units)
+    queue = "default" if item.spec.queue_name == FOR_DEFAULT else item.spec.queue_name or found.queue
+    nodes = tuple(filter(None, item.metadata.annotations.get(names.LOST_NODES_ANNOTATION, "").split(",")))
+    return model.Hold(queue, usage, found.earmark_for, units, nodes)
 
 
 def _owns_active(fields: bytes) -> bool:
     # A label of a pod template may have the same name.
     return b'"f:active"' in fields and "f:active" in msgspec.json.decode(fields).get("f:spec", {})
-
-
-def _is_weighed(verdict: _Condition) -> bool:
-    return verdict.reason not in PRELIMINARY or OVER_ITS_LIMIT in verdict.message
 
 
 def workload(raw: bytes) -> model.Workload:
@@ -241,7 +235,7 @@ def workload(raw: bytes) -> model.Workload:
         owners=meta.owners,
         ignored=meta.ignored,
         recovery=recovery,
-        hold=_hold(item),
+        hold=(hold := _hold(item)),
         checks=tuple(
             model.CheckState(check.name, check.state, check.message, wire.seconds(check.last_transition_time))
             for check in status.admission_checks
@@ -250,8 +244,7 @@ def workload(raw: bytes) -> model.Workload:
         when_unsure=meta.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
         our_eviction=eviction if model.OUR_EVICTION in eviction else "",
         preempted_for=preemptor[1] if preemptor else "",
-        held_back=model.OUR_EVICTION in not_requeued and not reserved,
-        weighed=any(found.type == "QuotaReserved" and _is_weighed(found) for found in status.conditions),
+        held_back=bool(not_requeued if hold else model.OUR_EVICTION in not_requeued) and not reserved,
         restart=meta.restart,
         unhealthy_nodes=tuple(node.name for node in status.unhealthy_nodes),
         dispatched="kueue.x-k8s.io/multikueue-origin" in meta.labels,
@@ -394,6 +387,7 @@ def queue(raw: bytes) -> model.Queue:
         uid=meta.uid,
         namespaces=spec.namespace_selector.requirements() if spec.namespace_selector else None,
         served=wire.condition(item.status.conditions, "Active") is not None,
+        ignored=meta.ignored,
     )
 
 
@@ -404,7 +398,9 @@ def local_queue(raw: bytes) -> model.LocalQueue:
     used = (item.status.fair_sharing or _Share()).admission_fair_sharing_status.consumed_resources.values()
     past_use = float(sum(map(quantity.exact, used))) / (float(quantity.exact(item.spec.fair_sharing.weight)) or 1e-9)
     stopped = item.spec.stop_policy != "None"
-    return model.LocalQueue(meta.ref(KUEUE, "LocalQueue"), item.spec.cluster_queue, stopped, ours, past_use)
+    return model.LocalQueue(
+        meta.ref(KUEUE, "LocalQueue"), item.spec.cluster_queue, stopped, ours, past_use, meta.ignored
+    )
 
 
 def admission_check(raw: bytes) -> model.AdmissionCheck:

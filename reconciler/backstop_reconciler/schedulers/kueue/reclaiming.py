@@ -57,8 +57,7 @@ def _in_recovery(view: View) -> list[Workload]:
 
 
 def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
-    observes = view.settings.mode == "observe"
-    halted = breaker_open or observes
+    halted = breaker_open or view.observes
     hits = affected.broken(view, lost)
     endings, notices = closing.endings(view, hits.keys(), halted), list(reporting.preempted(view))
     view = view.after(endings.values())
@@ -68,12 +67,12 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     underway = [w for w in going if not w.parked and _is_leaving(view, w) and not held_up[w.uid]]
     moving, survey, left_alone = choosing.choose(view, lost, hits, underway, breaker_open)
     notices += [*left_alone, *(notice for told in held_up.values() for notice in told)]
-    notices += reporting.kept_waiting(view, survey, moving.keys())
+    notices += (*reporting.kept_waiting(view, survey, moving.keys()), *reporting.carriers(view))
     kept = {} if halted else surplus.wanted(view, survey, moving, going, lost)
     trees = hold_changes.by_tree(view, survey.holds, survey.pools), hold_changes.by_tree(view, kept, (), SURPLUS)
 
     acting = {uid: job for uid, job in moving.items() if uid not in endings and (job.hit or not halted)}
-    probe = None if observes else sequencing.probe(view, acting.values())
+    probe = None if view.observes else sequencing.probe(view, acting.values())
     result = sequencing.in_order(
         view, acting, survey, parked, [entry for tree in trees for entry in tree.items()], bool(probe)
     )
@@ -83,13 +82,14 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     result = result.joined(
         Plan(
             steps=(*steps, *removals, *sequencing.wake_held_back(going, result)),
+            labelling=tuple(hold_changes.renamings(view, survey.pools, {action.target for action in result.actions})),
             notices=tuple(notices),
             routes=survey.routes,
             pools=tuple(survey.pools),
             probe=probe,
         )
     )
-    requeues = state.requeues if observes else _note_disposals(view, result, state)
+    requeues = state.requeues if view.observes else _note_disposals(view, result, state)
     backoffs = hold_changes.backoffs_of(view, (changes for tree in trees for changes in tree.values()))
     return result, replace(state, requeues=requeues, evicted_holds=backoffs, unheld_since=unheld_since)
 

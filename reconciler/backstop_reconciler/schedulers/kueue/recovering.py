@@ -223,6 +223,8 @@ def _opened(view: View, hit: AffectedJob, outlook: Outlook, pods: Sequence[Pod])
         usage=tuple((*what, amount) for what, amount in sorted(workload.usage.items())),
         charges=workload.charges,
         disposable=bool(replaced_by),
+        queue=workload.queue,
+        gpus=view.gpu_count(workload),
     )
 
 
@@ -285,6 +287,7 @@ def _park(view: View, workload: Workload, route: Route, cause: str) -> Iterator[
         )
         disposable = bool(survival.assess(view, borrower).replaced_by)
         recovery = replace(machine.park(borrower.recovery, workload.uid, now), cause=cause, disposable=disposable)
+        recovery = replace(recovery, queue=borrower.queue)
         yield from _marks(view, borrower, f"Making room for {workload.ref}")
         yield Advance(borrower, recovery, False, job_events(borrower, "Parked", message, now))
 

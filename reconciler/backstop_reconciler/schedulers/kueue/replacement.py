@@ -63,7 +63,7 @@ def propose(
     why_not = _why_no_swap(losses, hit, levels) if levels else ""
     if len(pods) >= MAX_NAMED_PODS:
         why_not = f"it has {len(pods)} pods to replace, and the limit is {MAX_NAMED_PODS - 1}"
-    elif budget := budgets.against(going, hit.pods):
+    elif budget := budgets.against(going, hit.broken_pods):
         why_not = f"healthy pods would go too, which {named(budget)} forbids"
     if why_not:
         return None, choice._replace(replaces=False, why_not=why_not)

@@ -1,5 +1,9 @@
-"""Events for the jobs that pay for a recovery: those that are evicted, and those that a hold keeps waiting."""
+"""Events for the jobs that pay for a recovery: those that are evicted, and those that a hold keeps waiting.
 
+The queues that carry a hold are told too.
+"""
+
+from collections import Counter
 from collections.abc import Collection, Iterator
 
 from backstop_core.notices import Notice
@@ -36,6 +40,23 @@ def preempted(view: View) -> Iterator[Notice]:
             for victim in _victims(view, workload):
                 if not victim.parked:
                     yield from job_events(victim, "PreemptedForRecovery", message, recovery.since)
+
+
+def carriers(view: View) -> Iterator[Notice]:
+    """On each ClusterQueue that carries a hold, and on its LocalQueues, where its users look."""
+    carried: dict[str, Counter[tuple[str, tuple[str, ...]]]] = {}
+    for hold in (w.hold for w in view.holds if w.hold and w.running and w.hold.nodes):
+        amounts = {(what.resource, hold.nodes): amount for what, amount in hold.usage.items()}
+        carried.setdefault(hold.queue, Counter()).update(amounts)
+    told = [(queue.name, queue.ref) for queue in view.snapshot.queues if queue.name in carried and not queue.ours]
+    told += [(local.queue, local.ref) for local in view.snapshot.local_queues if not local.ours] if told else []
+    for queue, about in told:
+        for (resource, nodes), amount in carried.get(queue, {}).items():
+            message = (
+                f"{amount} {resource} of the quota of ClusterQueue {queue} are held, since GPUs are lost on "
+                f"{listed(nodes)}. They come back when those nodes do"
+            )
+            yield Notice(about, "CarriesHold", message, f"{amount} {resource} {nodes}")
 
 
 def kept_waiting(view: View, survey: Outlook, moving: Collection[str]) -> Iterator[Notice]:

@@ -51,15 +51,25 @@ def of(action: Action, now: float) -> list[Write]:
     match action:
         case actions.AddHold(name, hold, queue):
             bodies = [holds.cluster_queue(queue)] if queue.ours else []
-            bodies += holds.local_queue(queue.name), holds.workload(name, hold, 1 + int(now * 1000) % 100_000)
+            bodies += holds.local_queue(queue.name), holds.unqueued(name, hold)
             return [_create(body) for body in bodies]
         case actions.AdmitHold(workload, queue) if workload.hold:
             # Kueue may write meanwhile, which is no reason to fail, so only the UID must match.
-            body = {"metadata": {"uid": workload.uid}, "status": holds.admission(workload.hold, queue, now)}
-            return [Write("PATCH", workload.ref, body, "/status")]
+            def patch(part: str, value: Json) -> Write:
+                body = {"metadata": {"uid": workload.uid}, part: value}
+                return Write("PATCH", workload.ref, body, "/status" if part == "status" else "")
+
+            hide = (
+                [] if workload.local_queue or workload.held_back else [patch("status", holds.kept_from_scheduler(now))]
+            )
+            join = [] if workload.local_queue else [patch("spec", {"queueName": holds.local_name(workload.hold.queue)})]
+            return [*hide, *join, patch("status", holds.admission(workload.hold, queue, now))]
         case actions.ShrinkHold(workload, to) if workload.hold:
             body = {"metadata": {"resourceVersion": workload.version}, "status": holds.shrunk(workload.hold, to)}
             return [Write("PATCH", workload.ref, body, "/status")]
+        case actions.NameNodes(workload, nodes):
+            metadata = {"uid": workload.uid, "annotations": {names.LOST_NODES_ANNOTATION: ",".join(nodes)}}
+            return [Write("PATCH", workload.ref, {"metadata": metadata})]
         case actions.Advance(workload, recovery, is_active):
             return [_annotate(workload, names.RECOVERY_ANNOTATION, stored.encode(recovery), is_active)]
         case actions.Evict(workload, message):

@@ -214,7 +214,9 @@ class _Restarts:
         pods_only = way.by_parts and two_steps.asks_for_pods_only(view, self._volcano, workload)
         whole_gang = self._volcano.groups[workload.uid].min_member > 1 and not pods_only
         refusal = refusals.refusal(view, hit, survival.Survival(way.code, way.why), self._breaker_open)
-        if refusal := refusal or (refusals.by_budget(view, hit, self._budgets(workload)) if whole_gang else None):
+        if refusal := refusal or (
+            refusals.by_budget(view, hit, self._budgets(workload)) if whole_gang or hit.healthy else None
+        ):
             self._notices += refusals.left_alone(hit, *refusal)
             return
         verdict, forecaster = self._turns.judge(workload, hit.nodes[0]), self._turns.forecaster
@@ -224,6 +226,9 @@ class _Restarts:
             self._notices += refusals.left_alone(
                 hit, "WaitingForCapacity", f"{verdict.reasons[0]}, and this Volcano would evict in vain"
             )
+            return
+        if hit.healthy and verdict.outcome == "blocked":
+            self._notices += refusals.left_alone(hit, "WaitingForCapacity", intent(verdict))
             return
         what = (
             "Its broken pods are replaced"
@@ -240,11 +245,13 @@ class _Restarts:
             requeues=(*refusals.recent_requeues(view, workload, ""), self._now),
             job=str(next(iter(workload.owners), workload.ref)),
             step=1 if first else 0,
+            queue=workload.queue,
+            gpus=view.gpus_of(view.pods_of[workload.uid]),
             unread=workload.recovery.unread if workload.recovery else "",
         )
         key = record_key(workload)
         needs = limits.needs(record, key) - (limits.needs(self._records[key], key) if key in self._records else 0)
-        if self._observes:
+        if self._whole.observes:
             self._notices += job_events(workload, "WouldRequeue", f"Observe mode, so not done: {message}", hit.cause)
         elif needs > self._spare_bytes:
             # Without a record, a restart could be left half done, or be done twice.
@@ -313,22 +320,18 @@ class _Restarts:
             if old and untouched and self._knows_losses and self._losses.keys().isdisjoint(record.nodes):
                 message = "Its nodes were repaired before any pod was stopped, so it is not restarted"
                 return machine.end(replace(record, pods=()), now, machine.ABANDONED, message, warning=False)
-            if old and (len(record.tries) < TRIES or not self._is_next_try(record) or self._observes):
+            if old and (len(record.tries) < TRIES or not self._is_next_try(record) or self._whole.observes):
                 return machine.Transition(record, Intent.STOP)
         if record.is_requeuing and not old and facts.placed and now - record.since > settings.max_wait:
             record = machine.resume(record, now)
         return machine.advance(record, facts, settings, now)
-
-    @property
-    def _observes(self) -> bool:
-        return self._view.settings.mode == "observe"
 
     def _is_next_try(self, record: Recovery) -> bool:
         last = max((record.phase_since, *record.tries))
         return self._now - last >= self._view.settings.recovery.eviction_timeout / (TRIES + 1)
 
     def _go_on_stopping(self, record: Recovery, group: Workload, old: list[Pod]) -> Recovery:
-        if self._observes:
+        if self._whole.observes:
             message = f"Observe mode, so not done: stop its last {counted(len(old), 'old pod')}. Enforce mode will"
             self._notices += job_events(group, "WouldRequeue", f"{message} finish the restart", record.since)
             return replace(record, tries=())
@@ -385,12 +388,15 @@ class _Restarts:
         """Deletes all of them, or none if that would cost one of their jobs a retry or break a budget."""
         jobs = [(pod, job) for pod in intruders if (job := self._view.workload_of(pod))]
         ways = (method(self._view, self._volcano, job) for _, job in jobs)
-        if any(way.code or way.tags for way in ways) or self._budgets(group).against(intruders):
+        observed = any(self._view.runs_on_observed(job) for _, job in jobs)
+        if observed or any(way.code or way.tags for way in ways) or self._budgets(group).against(intruders):
             return False
         message = f"It took a node of {record.job} while that was restarted, so its pod is deleted"
         for pod, job in jobs:
             self._steps += self._stop(job, [pod], 0)
-            self._notices += () if self._observes else job_events(job, "PreemptedForRecovery", message, record.since)
+            self._notices += (
+                () if self._whole.observes else job_events(job, "PreemptedForRecovery", message, record.since)
+            )
         return bool(jobs)
 
     def _stop(self, workload: Workload, pods: list[Pod], waited: float) -> Iterator[Steps]:

@@ -14,9 +14,9 @@ def of_groups(view: ClusterView, volcano: Volcano) -> tuple[ClusterView, Volcano
     """The setting names the version where the cluster does not."""
     stated = version(view.settings.volcano.version)
     volcano = dataclasses.replace(volcano, version=stated or volcano.version)
-    return ClusterView(
-        Snapshot(view.snapshot.nodes, volcano.index, state=view.snapshot.state), view.settings, view.now
-    ), volcano
+    whole = view.snapshot
+    own = Snapshot(whole.nodes, volcano.index, state=whole.state, minds_mode_labels=whole.minds_mode_labels)
+    return ClusterView(own, view.settings, view.now), volcano
 
 
 def room(view: ClusterView, losses: Mapping[str, Loss]) -> fit.Room:

@@ -3,13 +3,13 @@
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from backstop_core import names
 from backstop_core.notices import Ref
 from backstop_reconciler.model import HOLD_PRIORITY, KUEUE, FlavorResource, Hold, Queue, Workload
-from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Delete, ShrinkHold, Steps
+from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Delete, NameNodes, ShrinkHold, Steps
 from backstop_reconciler.model.routes import Pool
 from backstop_reconciler.model.stored import Backoff
 from backstop_reconciler.schedulers.kueue.holds.hold_places import Place
@@ -17,6 +17,7 @@ from backstop_reconciler.schedulers.kueue.quota.ledger import Account
 from backstop_reconciler.schedulers.kueue.view import View
 
 MAX_UNITS = 2**31 - 1
+MAX_NAMED_NODES = 256
 MAX_BACKOFF = 60
 FORGIVEN_AFTER = 600
 UNHELD_QUEUE_SECONDS = 60
@@ -100,9 +101,8 @@ def changes(
     then: dict[FlavorResource, list[Action]] = defaultdict(list)
     for name, what in sorted({*existing, *targets}):
         queue, amount = targets.get((name, what), (Queue(name), 0))
-        why = next((str(pool) for pool in pools if what.flavor in pool.flavors and pool.resource == what.resource), "")
         waits = name in backoffs and view.now < backoffs[name].until
-        for action in _adjust(view, existing[name, what], queue, what, amount, why, earmark_for):
+        for action in _adjust(view, existing[name, what], queue, what, amount, _pool_of(pools, what), earmark_for):
             unsettled.add(what.flavor)
             if waits and isinstance(action, AddHold):
                 delayed.add(what.flavor)
@@ -114,7 +114,13 @@ def changes(
 
 
 def _adjust(
-    view: View, holds: Sequence[Workload], queue: Queue, what: FlavorResource, amount: int, why: str, earmark_for: str
+    view: View,
+    holds: Sequence[Workload],
+    queue: Queue,
+    what: FlavorResource,
+    amount: int,
+    pool: Pool | None,
+    earmark_for: str,
 ) -> Iterator[Action]:
     for workload in holds:
         assert workload.hold
@@ -129,8 +135,26 @@ def _adjust(
         else:
             yield Delete(workload.ref)
     if amount:
-        hold = Hold(queue.name, {what: amount}, earmark_for, amount if amount <= MAX_UNITS else 1)
-        yield AddHold(free_name(view, "kept" if earmark_for else "hold", (queue.name, *what)), hold, queue, why)
+        hold = Hold(queue.name, {what: amount}, earmark_for, amount if amount <= MAX_UNITS else 1, _nodes(pool))
+        name = free_name(view, "kept" if earmark_for else "hold", (queue.name, *what))
+        yield AddHold(name, hold, queue, str(pool or ""))
+
+
+def _pool_of(pools: Sequence[Pool], what: FlavorResource) -> Pool | None:
+    return next((pool for pool in pools if what.flavor in pool.flavors and pool.resource == what.resource), None)
+
+
+def _nodes(pool: Pool | None) -> tuple[str, ...]:
+    return tuple(itertools.islice(pool.lost, MAX_NAMED_NODES)) if pool else ()
+
+
+def renamings(view: View, pools: Sequence[Pool], written: Container[Ref]) -> Iterator[Steps]:
+    """A hold may stay as it is while one node returns and another is lost."""
+    for workload in view.holds:
+        if (hold := workload.hold) and workload.running and not hold.earmark_for and workload.ref not in written:
+            nodes = next((_nodes(_pool_of(pools, what)) for what in hold.usage), ())
+            if nodes and nodes != hold.nodes:
+                yield (NameNodes(workload, nodes),)
 
 
 def _unforgiven(view: View) -> dict[str, Backoff]:

@@ -13,6 +13,7 @@ from backstop_core.quantity import Amounts
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import FlavorResource, Queue, Quota, ResourceGroup, Usage, Workload
 from backstop_reconciler.model.routes import Pool
+from backstop_reconciler.schedulers.kueue.holds.shares import fair_parts
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -63,8 +64,9 @@ def place(
     """The holds that should exist. The ledger has the Workloads that stay, and no holds."""
     placer = _Placer(view, ledger, victims, leaving)
     for pool in pools:
-        for what, amount, victim in _shares(view, pool, losses, victims):
-            placer.put(what, amount, victim)
+        by_flavor_and_victim = itertools.groupby(_shares(view, pool, losses, victims), lambda s: (s[0], s[2]))
+        for (what, victim), shares in by_flavor_and_victim:
+            placer.put(what, sum(amount for _, amount, _ in shares), victim)
     return placer.placed
 
 
@@ -90,7 +92,7 @@ def place_surplus(
 
     placer = _Placer(view, ledger, (), (), earmark_for)
     for (root, what), amount in amounts.items():
-        placer.put(what, amount, None, functools.partial(may_carry, root=root))
+        placer.put(what, amount, None, functools.partial(may_carry, root=root), homes)
     return placer.placed
 
 
@@ -127,6 +129,8 @@ class _Placer:
         self, view: View, ledger: Ledger, victims: Sequence[Victim], leaving: Iterable[Workload], earmark_for: str = ""
     ) -> None:
         self.view, self.victims = view, victims
+        self.is_shared = not earmark_for
+        """Quota that is kept only for a moment goes in as few holds as can be, since each takes several writes."""
         self.placed: Counter[Place] = Counter()
         self.book = ledger.fork()
         self.wanted = Counter[tuple[Account, str]]()
@@ -157,33 +161,76 @@ class _Placer:
         amount: int,
         victim: Victim | None,
         among: Callable[[Account, Tier], bool] = lambda account, tier: True,
+        homes: Collection[Account] = (),
     ) -> None:
-        for tier in Tier:
-            # Holds that exist stay where they are, unless a better tier has room.
-            accounts = [a for a in self._accounts(what, tier, victim) if among(a, tier)] if amount else []
-            for keep, account in itertools.product((True, False), accounts):
-                place = Place(account, what)
-                take = min(amount, self.existing[place.queue().name, what] - self.placed[place]) if keep else amount
-                if take > 0 and (take := min(take, self._room(place, tier, victim))) > 0:
-                    self.placed[place] += take
-                    self.book.charge(account, {what: take})
-                    amount -= take
+        """`homes` are the accounts of the jobs that it is held for, besides the victim's."""
+        own = {*homes, *(a for a in (victim.queue, victim.guarantor) if a)} if victim else {*homes}
+        protected = self.view.settings.recovery.protected_queues
 
-    def _accounts(self, what: FlavorResource, tier: Tier, victim: Victim | None) -> list[Account]:
+        def may_carry(account: Account) -> bool:
+            return not account.spec.ignored and (account in own or account.name not in protected)
+
+        for tier in Tier:
+            if not amount:
+                return
+            groups = [
+                [a for a in group if may_carry(a) and among(a, tier)] for group in self._groups(what, tier, victim)
+            ]
+            # Holds that exist stay where they are, unless a better tier has room.
+            for limit in (self._held, self._unused_in_tree, None):
+                for group in groups:
+                    room = functools.partial(self._room_within, limit, what, tier, victim)
+                    amount -= self._divide(what, amount, group, room)
+
+    def _held(self, place: Place) -> int:
+        return self.existing[place.queue().name, place.what] - self.placed[place]
+
+    def _unused_in_tree(self, place: Place) -> int:
+        """Beyond this, a hold takes quota that is lent out. Another tree on the same nodes may have some to spare."""
+        return self.book.unused(place.account.root, place.what)
+
+    def _room_within(
+        self, limit: Callable[[Place], int] | None, what: FlavorResource, tier: Tier, victim: Victim | None, of: Account
+    ) -> int:
+        place = Place(of, what)
+        most = limit(place) if limit else None
+        if most is not None and most <= 0:
+            return 0
+        room = self._room(place, tier, victim)
+        return room if most is None else min(room, most)
+
+    def _divide(self, what: FlavorResource, amount: int, group: list[Account], room: Callable[[Account], int]) -> int:
+        """Places up to this amount on these accounts, in proportion to their quota. Returns how much it placed."""
+        left = amount
+        while left and (group := [account for account in group if room(account) > 0]):
+            carriers = group if self.is_shared else group[:1]
+            weights = [max(1, _owned(self.book, account, what)) for account in carriers]
+            parts = fair_parts(left, weights, [self.placed[Place(account, what)] for account in carriers])
+            for account, part in zip(carriers, parts, strict=True):
+                # Accounts of one tree share some of their room.
+                if part and (take := min(part, room(account))) > 0:
+                    self.placed[Place(account, what)] += take
+                    self.book.charge(account, {what: take})
+                    left -= take
+        return amount - left
+
+    def _groups(self, what: FlavorResource, tier: Tier, victim: Victim | None) -> list[list[Account]]:
+        """The accounts in this tier. Those of one group share it, and an earlier group goes first."""
+        spare, own = self.view.settings.recovery.spare_queues, {victim.queue, victim.guarantor} if victim else set()
         if tier == Tier.OWN:
-            return list(self._homes(what, victim))
-        spare = self.view.settings.recovery.spare_queues
+            return [[account] for account in self._homes(what, victim)]
         found = [
             account
             for account in self.view.tree.accounts()
             if account.total[what] and not account.spec.drains and not account.root.in_cycle
             if (victim is not None and account.root is not victim.queue.root) == (tier == Tier.FREE_ELSEWHERE)
         ]
-        own = {victim.queue, victim.guarantor} if victim else set()
-        return sorted(
-            found,
-            key=lambda a: (a.is_cohort or a.name not in spare, a in own, -self.book.unused(a.root, what), a.is_cohort),
-        )
+
+        def rank(account: Account) -> tuple[bool, bool]:
+            return account.is_cohort or account.name not in spare, account in own
+
+        found.sort(key=lambda a: (rank(a), -self.book.unused(a.root, what), a.is_cohort))
+        return [list(group) for _, group in itertools.groupby(found, rank)]
 
     def _homes(self, what: FlavorResource, first: Victim | None) -> Iterator[Account]:
         root = first.queue.root if first else None

@@ -51,19 +51,37 @@ def _by_flavor(hold: Hold) -> list[tuple[str, str, dict[str, int]]]:
     return [(f"held-{index}", flavor, found) for index, (flavor, found) in enumerate(amounts.items())]
 
 
-def workload(name: str, hold: Hold, salt: int = 1) -> Json:
-    """Kueue gives no verdict on a Workload that is like one it has refused, so `salt` makes each hold differ."""
+def workload(name: str, hold: Hold) -> Json:
     pod_sets = []
     for pod_set, _, amounts in _by_flavor(hold):
         requests = {resource: quantity.show(resource, amount // hold.units) for resource, amount in amounts.items()}
-        resources = {"requests": {**requests, UNCOVERED: str(salt)}, "limits": {UNCOVERED: "0"}}
+        resources = {"requests": {**requests, UNCOVERED: "1"}, "limits": {UNCOVERED: "0"}}
         container = {"name": "hold", "resources": resources}
         pod_sets.append({"name": pod_set, "count": hold.units, "template": {"spec": {"containers": [container]}}})
     spec = {"queueName": local_name(hold.queue), "priority": HOLD_PRIORITY, "podSets": pod_sets}
     body = _object("Workload", name, "earmark" if hold.earmark_for else "lost", spec)
-    note = StoredHold(stored.VERSION, [(*what, amount) for what, amount in hold.usage.items()], hold.earmark_for)
+    usage = [(*what, amount) for what, amount in hold.usage.items()]
+    note = StoredHold(stored.VERSION, usage, hold.earmark_for, hold.queue)
     body["metadata"]["annotations"] = {HOLD_ANNOTATION: msgspec.json.encode(note).decode()}
+    if hold.nodes:
+        body["metadata"]["annotations"][names.LOST_NODES_ANNOTATION] = ",".join(hold.nodes)
     return body
+
+
+def unqueued(name: str, hold: Hold) -> Json:
+    """A hold as it is first made: in no queue, so that Kueue's scheduler does not see it.
+
+    That scheduler writes its verdict on a pending Workload with no regard to later changes, so a verdict that was on
+    its way would undo our admission. The hold joins its queue only once `kept_from_scheduler` is in its status.
+    """
+    body = workload(name, hold)
+    del body["spec"]["queueName"]
+    return body
+
+
+def kept_from_scheduler(now: float) -> Json:
+    said = {"reason": "Hold", "message": "gpu-backstop admits it itself", "lastTransitionTime": timestamp(now)}
+    return {"conditions": [{"type": "Requeued", "status": "False", **said}]}
 
 
 def admission(hold: Hold, queue: Queue, now: float) -> Json:

@@ -76,7 +76,7 @@ class Borrowers:
 
 
 def _survives_parking(view: View, workload: Workload) -> bool:
-    return not (workload.dispatched or survival.assess(view, workload).code)
+    return not (workload.dispatched or view.runs_on_observed(workload) or survival.assess(view, workload).code)
 
 
 def gpus_in_use(view: View, workload: Workload) -> int:

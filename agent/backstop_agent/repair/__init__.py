@@ -1,0 +1,1 @@
+"""Resets and reboots, for an agent that was installed with leave to make them."""

@@ -1,0 +1,63 @@
+"""Carries out the reconciler's requests. It acts only once the Node shows that it has started."""
+
+import asyncio
+from collections.abc import Callable, Collection
+
+import structlog
+
+from backstop_agent.monitor import Monitor
+from backstop_agent.node.node_patch import Node
+from backstop_agent.repair import requests
+from backstop_agent.repair.host import Host, RepairError
+from backstop_agent.sources.kubelet import KubeletError
+from backstop_core.faults import Attempt
+from backstop_core.repairs import RepairRecord
+from backstop_core.service import wait_for_event
+from backstop_core.text import listed, printable
+
+log = structlog.get_logger()
+
+
+class Repairer:
+    def __init__(
+        self, host: Host, monitor: Monitor, node: Callable[[], Node | None], granted: Callable[[], Collection[str]]
+    ) -> None:
+        self._host, self._monitor, self._node, self._granted = host, monitor, node, granted
+
+    def _due(self) -> RepairRecord | None:
+        node, monitor = self._node(), self._monitor
+        return requests.due(node, monitor.health.record, self._granted(), monitor.settings) if node else None
+
+    async def run(self, wake: asyncio.Event) -> None:
+        while True:
+            await wait_for_event(wake, None)
+            if not ((asked := self._due()) and (node := self._node())):
+                continue
+            # That write and the reconciler's withdrawal of the request are each guarded by the Node's version.
+            if not node.record or node.record.attempt != requests.started(asked):
+                self._monitor.on_attempt(requests.started(asked))
+                continue
+            async with self._monitor.nvml.closed():
+                if attempt := await self._carry_out(asked):
+                    log.info("repair", action=asked.action, state=attempt.state, cause=attempt.why)
+                    was_reset = (asked.action, attempt.state) == ("reset", "done")
+                    self._monitor.on_attempt(attempt, asked.gpus if was_reset else None)
+
+    async def _carry_out(self, asked: RepairRecord) -> Attempt | None:
+        """None if it is no longer due."""
+        record, settings = self._monitor.health.record, self._monitor.settings
+        try:
+            if pods := requests.in_the_way(asked, await self._monitor.allocation(), record, settings):
+                return Attempt(asked.request, "refused", printable(f"the kubelet says that {listed(pods)} still run"))
+            if self._due() != asked:
+                return None
+            if asked.action == "reboot":
+                await self._host.reboot()
+            else:
+                uuids = {gpu.device: gpu.uuid for gpu in record.inventory.gpus}
+                await self._host.reset([uuids.get(device, "") for device in asked.gpus], settings.repair.reset_timeout)
+        except KubeletError as error:
+            return Attempt(asked.request, "refused", printable(str(error)))
+        except RepairError as error:
+            return Attempt(asked.request, "failed", printable(str(error)))
+        return Attempt(asked.request, "done")

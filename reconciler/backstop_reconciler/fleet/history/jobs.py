@@ -1,0 +1,121 @@
+"""What a snapshot and its plan show of the jobs that a node's trouble has stopped."""
+
+import functools
+from collections.abc import Iterator
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from backstop_core.faults import CLOCK_SLACK
+from backstop_core.notices import Notice, Ref
+from backstop_core.text import printable
+from backstop_reconciler.model import Workload
+from backstop_reconciler.model.actions import Plan
+from backstop_reconciler.model.groups import Groups
+from backstop_reconciler.model.incidents import LEFT_ALONE, WOULD_EVICT, WOULD_REQUEUE, Incident, StoppedJob, moment
+from backstop_reconciler.model.stored import Recovery
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.model.volcano import record_key
+
+MAX_WHY = 400
+GONE = "Gone"
+"""The outcome of a job that ended or was deleted, and left no record."""
+
+
+class Jobs:
+    def __init__(self, view: ClusterView, plan: Plan) -> None:
+        self._view, self._plan, self._now = view, plan, moment(view.now)
+        self._recoveries = {w.uid: w.recovery for w in view.unusual if w.recovery} | view.snapshot.state.restarts
+        self._by_node, self._parked_for = Groups[str](), Groups[str]()
+        for uid, record in self._recoveries.items():
+            for node in record.nodes:
+                self._by_node.set(node, uid, uid)
+            if claimant := record.parked_for or record.was_parked_for:
+                self._parked_for.set(claimant, uid, uid)
+
+    @functools.cached_property
+    def _told(self) -> dict[Ref, Notice]:
+        return {notice.about: notice for notice in self._plan.notices if notice.why or notice.reason == WOULD_REQUEUE}
+
+    def affected(self, incident: Incident) -> Iterator[StoppedJob]:
+        """The jobs that its node has hit, as they stand now."""
+        started, known = incident.started_at.timestamp(), {job.uid for job in incident.affected if job.until}
+        for uid in sorted(self._by_node[incident.node]):
+            record = self._recoveries[uid]
+            began, ended = max((record.since, *record.requeues)), record.phase_since if record.is_over else None
+            # A record goes on naming a node that is still lost, after the node of its latest fault.
+            is_ours = record.nodes[0] == incident.node or uid not in known
+            if is_ours and began >= started - CLOCK_SLACK and (ended is None or ended >= started):
+                yield self._recovered(uid, record, max(record.since, started))
+        yield from self._not_moved(incident)
+
+    def _recovered(self, uid: str, record: Recovery, since: float) -> StoppedJob:
+        name = record.job or str(self._view.workloads[uid].job)
+        how = "Restarted" if record.job else "Replaced" if record.replaces else "Requeued"
+        until = moment(record.phase_since) if record.is_over else None
+        why = printable(record.cause, MAX_WHY)
+        return StoppedJob(name, uid, how, moment(since), record.queue, record.gpus, until, record.outcome, why)
+
+    def _not_moved(self, incident: Incident) -> Iterator[StoppedJob]:
+        since = max((fault.since for fault in incident.faults if fault.severity == "failed"), default=self._now)
+        for uid, (workload, gpus) in self._on(incident.node).items():
+            if notice := self._told.get(workload.ref):
+                how, outcome = (LEFT_ALONE, notice.reason) if notice.why else (WOULD_REQUEUE, "")
+                why = printable(notice.why or notice.message, MAX_WHY)
+                yield StoppedJob(str(workload.job), uid, how, since, workload.queue, gpus, None, outcome, why)
+
+    def _on(self, node: str) -> dict[str, tuple[Workload, int]]:
+        """The jobs with a pod there that runs or has failed, each with its GPUs on all nodes."""
+        view, volcano, found = self._view, self._view.snapshot.volcano, {}
+        for pod in (pod for pod in view.pods_on[node] if pod.state in ("live", "failed")):
+            if workload := view.workload_of(pod):
+                found[workload.uid] = workload, view.gpu_count(workload)
+            elif volcano and (uid := volcano.index.workload_of.get(pod.uid)):
+                group, pods = volcano.index.workloads[uid], volcano.index.pods_of[uid]
+                found[record_key(group)] = group, view.gpus_of(pods)
+        return found
+
+    def followed(self, job: StoppedJob, incident: Incident) -> StoppedJob:
+        """An affected job with its end, if that has come."""
+        record = self._recoveries.get(job.uid)
+        if job.until:
+            return job
+        if job.how in (LEFT_ALONE, WOULD_REQUEUE):
+            hangs = not incident.ended_at and job.uid in self._on(incident.node)
+            return job if hangs else replace(job, until=incident.ended_at or self._now)
+        if record and record.is_over and record.phase_since >= job.since.timestamp():
+            return replace(job, until=moment(record.phase_since), outcome=record.outcome)
+        return job if record and not record.is_over else replace(job, until=self._now, outcome=GONE)
+
+    def evicted_for(self, job: StoppedJob) -> Iterator[StoppedJob]:
+        """Volcano does not say for whom it evicts, so only Kueue's victims are known."""
+        view, why = self._view, f"For {job.job}"
+        if job.how == WOULD_REQUEUE and (route := self._plan.routes.get(job.uid)) and route.has_room:
+            for w in route.verdict.victims:
+                yield StoppedJob(
+                    str(w.job), w.uid, WOULD_EVICT, job.since, w.queue, view.gpu_count(w), job.since, why=why
+                )
+        if job.how in (WOULD_REQUEUE, LEFT_ALONE):
+            return
+        stopped = {w.uid: (w, "Preempted", w.evicted_at or 0) for w in view.index.evicted_for[job.uid]}
+        for uid in self._parked_for[job.uid]:
+            workload = view.workloads[uid]
+            if workload.has_stopped or not workload.in_recovery:
+                stopped[uid] = workload, "Parked", self._recoveries[uid].since
+        # Kueue's times have whole seconds, and it may have evicted others when it first admitted the job.
+        first, last = int(job.since.timestamp()) - CLOCK_SLACK, (job.until or self._now).timestamp() + CLOCK_SLACK
+        for workload, how, at in (entry for entry in stopped.values() if first <= entry[2] <= last):
+            gpus = sum(pod_set.count * sum(view.gpus(pod_set.requests).values()) for pod_set in workload.pod_sets)
+            since = max(moment(at), job.since)
+            yield StoppedJob(str(workload.job), workload.uid, how, since, view.queue_name(workload), gpus, why=why)
+
+    def resumed(self, job: StoppedJob, ended_at: datetime | None) -> StoppedJob:
+        """An evicted job with its end. Once the node is back, its wait is no longer put down to this incident."""
+        workload = self._view.workloads.get(job.uid)
+        if job.until:
+            return job
+        if workload and workload.running:
+            return replace(job, until=max(job.since, moment(workload.reserved_at)), outcome="Readmitted")
+        if not workload or workload.over:
+            return replace(job, until=self._now, outcome=GONE)
+        return replace(job, until=max(job.since, ended_at)) if ended_at else job

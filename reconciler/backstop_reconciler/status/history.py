@@ -1,0 +1,147 @@
+"""What `history` says: the incidents, and their summary."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+from msgspec.structs import replace
+
+from backstop_reconciler.model.incidents import (
+    RETURNED,
+    WOULD_EVICT,
+    WOULD_REQUEUE,
+    Incident,
+    PastFault,
+    StoppedJob,
+    hours,
+)
+
+FAULT_FIELDS = PastFault.__struct_fields__[PastFault.__struct_fields__.index("device") : -1]
+
+
+def selected(
+    found: Iterable[Incident], node: str | None, since: datetime | None, namespace: str | None
+) -> list[Incident]:
+    """The oldest first. With a namespace, only those that stopped a job of it, and only its jobs."""
+
+    def own(jobs: tuple[StoppedJob, ...]) -> tuple[StoppedJob, ...]:
+        return tuple(job for job in jobs if job.job.startswith(f"{namespace}/"))
+
+    kept = [i for i in found if node in (None, i.node) and not (since and i.ended_at and i.ended_at < since)]
+    if namespace:
+        narrowed = (replace(i, affected=own(i.affected), evicted=own(i.evicted)) for i in kept)
+        kept = [incident for incident in narrowed if incident.affected or incident.evicted]
+    return sorted(kept, key=lambda incident: (incident.started_at, incident.node))
+
+
+def _time(moment: datetime | None) -> str | None:
+    return f"{moment:%Y-%m-%dT%H:%M:%SZ}" if moment else None
+
+
+def _names(jobs: Iterable[StoppedJob]) -> list[str]:
+    return list(dict.fromkeys(job.job for job in jobs))
+
+
+def _job(job: StoppedJob, now: datetime) -> dict[str, Any]:
+    said = {name: getattr(job, name) for name in ("job", "queue", "gpus", "how", "outcome", "why")}
+    times = {"since": _time(job.since), "until": _time(job.until), "gpuHours": round(job.gpu_hours(now), 4)}
+    return said | times | {"seconds": round((job.until - job.since).total_seconds(), 3) if job.until else None}
+
+
+def described(incident: Incident, now: datetime) -> dict[str, Any]:
+    """`evicted` names only those that really were."""
+    return {
+        "name": incident.name,
+        "node": incident.node,
+        "state": incident.state,
+        "startedAt": _time(incident.started_at),
+        "endedAt": _time(incident.ended_at),
+        "drill": incident.drill,
+        "observed": incident.observed,
+        "gpuHours": round(incident.node_gpu_hours(now), 4),
+        "faults": [
+            {name: getattr(fault, name) for name in FAULT_FIELDS} | {"since": _time(fault.since)}
+            for fault in incident.faults
+        ],
+        "affected": _names(incident.affected),
+        "evicted": _names(job for job in incident.evicted if job.how != WOULD_EVICT),
+        "wouldEvict": _names(job for job in incident.evicted if job.how == WOULD_EVICT),
+        "recoveries": [_job(job, now) for job in incident.affected],
+        "evictions": [_job(job, now) for job in incident.evicted],
+        "holds": [
+            {"queue": h.queue, "resource": h.resource, "amount": h.amount, "observed": h.observed}
+            for h in incident.holds
+        ],
+        "repairs": [{"at": _time(s.at), "phase": s.phase, "action": s.action, "why": s.why} for s in incident.repairs],
+        "repeats": incident.repeats,
+        "cut": incident.cut,
+    }
+
+
+def _spread(seconds: Iterable[float]) -> dict[str, float | None]:
+    found = sorted(seconds)
+
+    def at(part: float) -> float | None:
+        return round(found[math.ceil(part * len(found)) - 1], 3) if found else None
+
+    return {"count": len(found), "median": at(0.5), "p90": at(0.9), "max": at(1)}
+
+
+def _once(jobs: Iterable[StoppedJob]) -> list[StoppedJob]:
+    """A job that two nodes hit together is in both their incidents."""
+    return list({(job.uid, job.until): job for job in jobs}.values())
+
+
+def _offenders(found: Sequence[Incident]) -> Iterator[dict[str, Any]]:
+    """By serial, so that a GPU is known again after it has been moved to another node."""
+    counts, nodes = Counter[str](), dict[str, set[str]]()
+    for incident in found:
+        for serial in {fault.serial or fault.uuid for fault in incident.faults if fault.kind == "gpu"} - {""}:
+            counts[serial] += 1
+            nodes.setdefault(serial, set()).add(incident.node)
+    return ({"serial": s, "incidents": n, "nodes": sorted(nodes[s])} for s, n in counts.most_common() if n > 1)
+
+
+def _queues(affected: Sequence[StoppedJob], evicted: Sequence[StoppedJob], now: datetime) -> list[dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for key, jobs in (("affected", affected), ("evicted", evicted)):
+        for job in jobs:
+            row = found.setdefault(job.queue, {"queue": job.queue, "affected": 0, "evicted": 0, "gpuHours": 0})
+            row[key] += 1
+            row["gpuHours"] += job.gpu_hours(now)
+    rows = sorted(found.values(), key=lambda row: -row["gpuHours"])
+    return [row | {"gpuHours": round(row["gpuHours"], 4)} for row in rows]
+
+
+def summary(found: Sequence[Incident], now: datetime) -> dict[str, Any]:
+    """Drills are counted, and left out of all the rest."""
+    real = [incident for incident in found if not incident.drill]
+    faults = [fault for incident in real for fault in incident.faults]
+    affected, evicted = _once(j for i in real for j in i.affected), _once(j for i in real for j in i.evicted)
+    by_node = Counter[str]()
+    for incident in real:
+        by_node[incident.node] += 1 + incident.repeats
+    # The time between the openings of a flapping node's incident was not spent on a repair.
+    repaired = (i for i in real if i.state == RETURNED and not i.repeats)
+    return {
+        "incidents": len(real),
+        "open": sum(not incident.ended_at for incident in real),
+        "drills": len(found) - len(real),
+        "gpuHours": round(sum(incident.node_gpu_hours(now) for incident in real), 4),
+        "faultsByKind": dict(Counter(fault.kind for fault in faults).most_common()),
+        "faultsByReason": dict(Counter(fault.reason for fault in faults).most_common()),
+        "secondsToRecover": _spread(
+            3600 * hours(j.since, j.until) for j in affected if j.until and j.outcome == "Recovered"
+        ),
+        "secondsToRepair": _spread(3600 * hours(i.started_at, i.ended_at) for i in repaired if i.ended_at),
+        "repeatNodes": [{"node": node, "incidents": count} for node, count in by_node.most_common() if count > 1],
+        "repeatGpus": list(_offenders(real)),
+        "queues": _queues(affected, [job for job in evicted if job.how != WOULD_EVICT], now),
+        "enforceWouldHave": {
+            "fenced": sum(incident.observed for incident in real),
+            "requeued": sum(job.how == WOULD_REQUEUE for job in affected),
+            "evicted": sum(job.how == WOULD_EVICT for job in evicted),
+        },
+    }

@@ -1,0 +1,1 @@
+from tests.e2e.conftest import _lender, world  # noqa: F401
