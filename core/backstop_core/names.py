@@ -19,6 +19,7 @@ HOLD_LABEL = "gpu-backstop/hold"
 IGNORE_LABEL = "gpu-backstop/ignore"
 MODE_LABEL = "gpu-backstop/mode"
 FENCED_LABEL = "gpu-backstop/fenced"
+VERIFY_LABEL = "gpu-backstop/verify"
 DEVICE_FENCE_LABEL = "gpu-backstop/device-fence"
 EXPECTED_GPUS_LABEL = "gpu-backstop/expected-gpus"
 

@@ -19,7 +19,6 @@ from backstop_sandbox.processes import ProcessGroup
 CONTROL_PLANE = ("kubernetes-server==1.34.3", "kubernetes-client==1.34.3", "etcd==3.4.16")
 GO = ("go-nocgo>=1.26,<1.27",)
 HELM = "kubernetes-helm==4.2.0"
-PROMETHEUS = "prometheus==2.34.0"
 KUEUE_VERSIONS = ("0.19.2", "0.17.8")
 """The first is the default. Each has a folder here with its go.mod."""
 DRIVERS = (535, 550, 570)
@@ -103,7 +102,7 @@ async def install(
 
 
 async def install_for_tests(kueue_version: str = KUEUE_VERSIONS[0]) -> None:
-    packages = {"kubernetes": CONTROL_PLANE, "helm": (HELM,), "prometheus": (PROMETHEUS,)}
+    packages = {"kubernetes": CONTROL_PLANE, "helm": (HELM,)}
     builds = [kueue_build(kueue_version), VOLCANO, PROMTOOL]
     _announce(packages, builds)
     await build_nvml()
@@ -115,10 +114,6 @@ async def install_for_tests(kueue_version: str = KUEUE_VERSIONS[0]) -> None:
 
 async def helm() -> Path:
     return await conda("helm", (HELM,)) / "helm"
-
-
-async def prometheus() -> Path:
-    return await conda("prometheus", (PROMETHEUS,)) / "prometheus"
 
 
 async def promtool() -> Path:

@@ -33,7 +33,7 @@ def alive(pid):
 
 async def test_up_fail_repair_and_ctrl_c(cli, tmp_path, installed, pytestconfig):
     folder, settings = tmp_path / "box", tmp_path / "settings.yaml"
-    settings.write_text("detection: {pollInterval: 200ms, clearAfter: 200ms}")
+    settings.write_text("detection: {pollInterval: 200ms, clearAfter: 200ms}\nrepair: {mode: auto, startAfter: 0s}")
     kubeconfig = folder / "kubeconfig"
 
     def taints():
@@ -50,6 +50,7 @@ async def test_up_fail_repair_and_ctrl_c(cli, tmp_path, installed, pytestconfig)
             wrong = cli("sandbox", "fail", flags[0], "gpu-9")
             assert (wrong.returncode, wrong.stderr.count("\n")) == (2, 1)
 
+            assert cli("sandbox", "behave", flags[0], "gpu-1", "--reboot", "hangs").returncode == 0
             assert cli("sandbox", "fail", flags[0], "gpu-1", "--gpu", 3, "--xid", 79).returncode == 0
             await waiting.until("the fence", lambda: taints() == ["gpu-backstop/unhealthy"])
             assert cli("sandbox", "repair", flags[0], "gpu-1").returncode == 0
@@ -75,6 +76,7 @@ def test_the_demo_recovers(cli):
 
     assert result.returncode == 0, result.stderr
     assert "Kueue preempts borrower-" in result.stdout
+    assert "its agent reboots it" in result.stdout
     assert "with no Job retry spent" in result.stdout
 
 

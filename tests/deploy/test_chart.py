@@ -1,11 +1,9 @@
 """The chart, what is rendered from it, and the alerts and dashboard."""
 
-import contextlib
 import json
 import re
 import subprocess
 
-import aiohttp
 import pytest
 import yaml
 
@@ -13,9 +11,7 @@ from backstop_agent.metrics import AgentMetrics
 from backstop_core.errors import BackstopError
 from backstop_reconciler.cluster import discovery
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_sandbox import tools, waiting
-from backstop_sandbox.ports import free_port
-from backstop_sandbox.processes import ProcessGroup
+from backstop_sandbox import tools
 from deploy import render
 
 ALERTS = render.CHART / "files" / "alerts.yaml"
@@ -71,21 +67,8 @@ async def test_settings_and_rules_come_through_the_chart_whole(cli, tmp_path):
 async def test_prometheus_accepts_the_rules_and_the_panels(tmp_path):
     records = [{"record": f"panel{panel['id']}", "expr": panel["targets"][0]["expr"]} for panel in PANELS]
     (tmp_path / "panels.yaml").write_text(yaml.safe_dump({"groups": [{"name": "panels", "rules": records}]}))
-    (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS), "panels.yaml"]}))
-    address, loaded = f"127.0.0.1:{free_port()}", []
-
-    async def answers():
-        assert not processes.crashed(), processes.tail("prometheus")
-        with contextlib.suppress(aiohttp.ClientError):
-            async with aiohttp.request("GET", f"http://{address}/api/v1/rules", raise_for_status=True) as reply:
-                loaded.extend(rule for group in (await reply.json())["data"]["groups"] for rule in group["rules"])
-        return loaded
-
-    async with ProcessGroup(tmp_path) as processes:
-        command = [await tools.prometheus(), "--config.file=prometheus.yaml", f"--web.listen-address={address}"]
-        await processes.start("prometheus", command, {}, tmp_path)
-        await waiting.until("Prometheus to load the rules", answers)
-    assert len(loaded) == len(RULES) + len(PANELS)
+    result = await run(tools.promtool, "check", "rules", ALERTS, tmp_path / "panels.yaml")
+    assert (result.returncode, f"{len(PANELS)} rules found" in result.stdout) == (0, True), result.stderr
 
 
 def test_every_metric_and_label_in_use_is_exported():

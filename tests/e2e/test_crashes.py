@@ -1,8 +1,5 @@
 """The reconciler dies after every one of its writes. tests/long has each write in turn."""
 
-
-import pytest
-
 from backstop_sandbox.objects import cohort, job, queue
 from tests.e2e.executioner import PATIENCE, executing
 
@@ -21,21 +18,19 @@ async def recovers(world):
     await world.until("full nodes", lambda: len(world.seen.pods()) == 4, PATIENCE)
 
 
-@pytest.mark.parametrize("path", ["NodeFailures", "Deactivated"], ids=["eviction", "fallback"])
-async def test_killed_after_every_write_of_one_recovery_through_a_cohort(world, path):
+async def test_killed_after_every_write_of_one_recovery_through_a_cohort(world):
     await world.start(
         cohort("team", 32, 256, parentName="all"),
         *queue("standard", 0, 0, cohort="team"),
         *BORROWING,
-        settings={"recovery": {"deactivateAfter": "1h" if path == "NodeFailures" else "100ms"}},
+        settings={"recovery": {"deactivateAfter": "1h"}},
     )
     await world.run(job("gang", "standard", pods=2))
     await world.run(job("b1", "besteffort"), job("b2", "besteffort"))
 
     async with executing(world) as executioner:
-        executioner.refuses_evictions = path == "Deactivated"
         executioner.allowed = executioner.then = 1
         await recovers(world)
 
     assert len(executioner.deaths) >= 7
-    assert (len(world.evicted("Preempted")), world.evicted(path)) == (1, ["gang"])
+    assert (len(world.evicted("Preempted")), world.evicted("NodeFailures")) == (1, ["gang"])

@@ -7,14 +7,14 @@ import json
 from backstop_core import names
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import job, queue
-from tests.e2e.world import history_refused, on, prioritised, without_history
+from tests.e2e.world import history_refused, preferring, prioritised, without_history
 
 BORROWING = queue("besteffort", 0, reclaim="Never")
 
 
 async def full_cluster(world, cpu=256, **settings):
     await world.start(*queue("standard", 32, cpu), *BORROWING, settings=settings)
-    await world.run(*(prioritised(job(f"b{i}", "besteffort", pod=on(f"gpu-{i + 1}")), i) for i in (1, 2)))
+    await world.run(*(prioritised(job(f"b{i}", "besteffort", pod=preferring(f"gpu-{i + 1}")), i) for i in (1, 2)))
     await world.run(job("gang", "standard", pods=2))
 
 

@@ -150,7 +150,14 @@ async def test_the_plain_manifests_and_the_charts_options_are_accepted(world):
     )
 
 
-async def test_an_uninstall_in_the_middle_of_a_recovery_leaves_nothing(world):
+async def test_the_first_releases_values_still_apply(world):
+    flags = "--kube-version=1.34.0", f"--values={CHART.parents[1] / 'tests/deploy/values-deb8ea0.yaml'}"
+    (world.folder / "old.yaml").write_text(await helm(world.box, "template", "x", CHART, *flags))
+    applied = await world.kubectl("apply", "--dry-run=server", "-f", world.folder / "old.yaml")
+    assert "daemonset.apps/gpu-backstop-agent" in applied
+
+
+async def test_an_uninstall_in_the_middle_of_a_recovery_leaves_only_the_history(world):
     team = cohort("team", 32, 0, parentName="all"), *queue("standard", 0, 0, cohort="team")
     await needs_parking(world, *team, grace=3, settings={"recovery": {"requeueBy": "deactivation"}})
     await world.apply(job("theirs", "besteffort"))
@@ -159,6 +166,8 @@ async def test_an_uninstall_in_the_middle_of_a_recovery_leaves_nothing(world):
     assert "reconciler reconciler still run" in await world.cli("cleanup", "--wait=0s", status=2)
     await world.fail_under("gang")
     await world.until("the parking", lambda: world.inactive() == ["b1", "gang", "theirs"])
+    await world.until("its incident", lambda: world.measures("open_incidents", 1))
+    await world.until("that to be written", world.incidents)
     world.tampered |= world.box.machines.keys()
     for process in ("reconciler", *(f"agent-{name}" for name in world.box.machines)):
         await world.box.processes.stop(process)
@@ -184,6 +193,7 @@ async def test_an_uninstall_in_the_middle_of_a_recovery_leaves_nothing(world):
         left = json.loads(await world.kubectl("get", f"{kinds},configmaps", "--all-namespaces", "-o", "json"))["items"]
         ours = [i["metadata"]["name"] for i in left if "gpu-backstop" in json.dumps(i) or "Unhealthy" in json.dumps(i)]
         assert ours == ["kube-root-ca.crt"]
+        assert await world.incidents(), "the history stays"
     finally:
         await helm_install(world.box)
         await world.box.configure(world.settings_text({}))

@@ -17,6 +17,13 @@ async def test_a_generated_cluster(world, seed):
     assert any(" room: " in key for key in tally), "no guaranteed job was broken"
 
 
+async def test_a_generated_cluster_with_a_scope(world):
+    recipe = next(r for seed in range(999) if (r := recipes.draw(seed, scoped=True)).nodes == 4 and r.observed)
+    tally = await real.run(world, recipe)
+    assert tally
+    assert tally.keys() & set(judging.WRONG) == set()
+
+
 async def test_a_borrowing_queue_gives_up_a_node_although_each_has_one_of_its_oldest_jobs(world):
     policy = {"preemption": {"reclaimWithinCohort": "Any", "withinClusterQueue": "LowerPriority"}}
     await world.start(*(item for name in ("llm", "serve", "research") for item in queue(name, 16, **policy)), nodes=6)

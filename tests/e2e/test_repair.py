@@ -11,7 +11,7 @@ from backstop_reconciler.model.actions import Verify
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import job, queue
 from backstop_sandbox.observer import condition
-from tests.e2e.world import CHART, helm, on
+from tests.e2e.world import CHART, helm, on, preferring
 
 AUTO = {"repair": {"mode": "auto", "startAfter": "0s"}}
 NODE = "gpu-0"
@@ -114,12 +114,7 @@ async def test_a_remediator_is_asked_once_the_neighbour_has_been_moved(world):
     await world.start(
         *queue("standard", 32), settings={"repair": {"mode": "request", "startAfter": "0s", "drainAfter": "0s"}}
     )
-    preferred = {
-        "weight": 100,
-        "preference": {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [NODE]}]},
-    }
-    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [preferred]}}
-    await world.run(job("neighbour", "standard", gpus=2, pod={"affinity": affinity}))
+    await world.run(job("neighbour", "standard", gpus=2, pod=preferring(NODE)))
     assert world.seen.nodes_of("neighbour") == [NODE]
 
     def asked():
@@ -176,6 +171,7 @@ async def confined(world):
         "a label": lambda pod, job: job["spec"]["template"].update(metadata={"labels": {"app": "x"}}),
         "an annotation": lambda pod, job: job["spec"]["template"].update(metadata={"annotations": {"a": "b"}}),
         "more pods": lambda pod, job: job["spec"].update(parallelism=9),
+        "no label": lambda pod, job: job["metadata"].pop("labels"),
         "a name": lambda pod, job: job["metadata"].update(name="other"),
     }
     async with await Kube.connect(await world.account("reconciler")) as kube:
@@ -193,7 +189,7 @@ async def confined(world):
             return None
 
         async def is_in_force():
-            return not await refusal() and await refusal(changes["a name"])
+            return not await refusal() and await refusal(changes["an image"])
 
         await world.until("the policy", is_in_force)
         assert {what: await refusal(change) for what, change in changes.items()} == dict.fromkeys(changes, 403)

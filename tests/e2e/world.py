@@ -33,6 +33,13 @@ def on(node, **pod):
     return {"nodeSelector": {"kubernetes.io/hostname": node}, **pod}
 
 
+def preferring(node):
+    """Pod arguments that put a job on a node while that has room."""
+    term = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]}
+    preferred = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": term}]}
+    return {"affinity": {"nodeAffinity": preferred}}
+
+
 def prioritised(item, priority):
     item["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] = f"p{priority}"
     return item

@@ -11,7 +11,9 @@ from tests.generated.recipes import NODE_GPUS
 MISSED, IN_VAIN, TOO_COSTLY = "MISSED: sure room, and not back", "IN VAIN: evicted with no room", "TOO COSTLY"
 ONE_OF_TWO = "MISSED: sure room for both gangs, and one came back"
 RESTARTED = "RESTARTED: it opted in, and there was sure room for its broken pod"
-WRONG = (MISSED, ONE_OF_TWO, IN_VAIN, TOO_COSTLY, RESTARTED)
+TOUCHED = "TOUCHED: we stopped a job that is ignored or observed"
+CARRIED = "CARRIED: a hold is in a queue that is protected or ignored"
+WRONG = (MISSED, ONE_OF_TWO, IN_VAIN, TOO_COSTLY, RESTARTED, TOUCHED, CARRIED)
 
 
 class Incident(NamedTuple):
@@ -62,6 +64,27 @@ def pick_faults(state, count, chance):
 
 def opted_in(picked, orders):
     return {name: [node for node in picked if picked[node] == name] for name in picked.values() if orders[name].opts_in}
+
+
+def acted_on(state, picked):
+    """Those of the picked faults for which a job should be moved."""
+    jobs = {job.name: job for job in state.jobs}
+    return {node: name for node, name in picked.items() if state.is_acted_on(jobs[name], node)}
+
+
+def judge_scope(before, picked, requeued, parked, carriers, ever_requeued):
+    """`parked` has jobs as they were then, and `carriers` the teams that have had a hold for lost GPUs."""
+    teams, tally = {job.name: job.team for job in before.jobs}, Counter()
+    hit = acted_on(before, picked).values()
+    left = [name for name in picked.values() if name not in hit and name in teams]
+    tally["faults out of scope"] += len(left)
+    # A job whose pod has no node is requeued for a loss elsewhere, whatever else has hit it.
+    whole = {job.name for job in before.jobs if all(job.nodes)}
+    tally[TOUCHED] += sum(name in requeued for name in left if name in whole or before.teams[teams[name]].ignored)
+    tally[TOUCHED] += sum(not before.may_park(job) for job in parked)
+    for team in map(before.teams.get, carriers):
+        tally[CARRIED] += team.ignored == "ClusterQueue" or (team.protected and team.name not in ever_requeued)
+    return +tally
 
 
 def judge(incident):

@@ -41,6 +41,15 @@ class State(NamedTuple):
     jobs: tuple[Job, ...]
     zones: dict[str, str] = {}
     """By node, in the order of their numbers, failed ones too. It is needed only if a job has a rule."""
+    observed: frozenset[str] = frozenset()
+
+    def may_park(self, job):
+        """Kueue may preempt the others all the same."""
+        return not self.teams[job.team].ignored and self.observed.isdisjoint(job.nodes)
+
+    def is_acted_on(self, job, node):
+        """Of a fault on this node under this job."""
+        return not self.teams[job.team].ignored and node not in self.observed
 
 
 class Kind(NamedTuple):
@@ -133,7 +142,7 @@ def cheapest(state, gangs, sure):
         own, team = job.team == gang.team, state.teams[gang.team]
         policy = team.within if own else team.reclaim
         by_policy = policy == "Any" or (policy == "LowerPriority" and job.priority < gang.priority)
-        return by_policy and (over[job.team] > 0 or (own and not sure))
+        return by_policy and (state.may_park(job) or not sure) and (over[job.team] > 0 or (own and not sure))
 
     # For sure room, no gang may gain from a victim that only another gang's policy allows.
     candidates = [job for job in state.jobs if (all if sure else any)(allowed(gang, job) for gang in gangs)]

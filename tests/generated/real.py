@@ -35,13 +35,19 @@ class Run:
         self.stopped_for, self.came_back = defaultdict(list), set()
         self.zones = {f"gpu-{number}": zone for number, zone in enumerate(recipe.zones)}
         self.storage = []
+        self.observed = frozenset(f"gpu-{number}" for number in recipe.observed)
+        self.parked, self.requeued, self.carriers, self.ever_requeued = set(), set(), set(), set()
         self.mirror = Mirror(world.kube, manifests.path(KUEUE, "Workload"), json.loads, self._changed)
 
     def _changed(self, old, new):
         """Notes for whom each job was evicted: Kueue says so in its message, and we in our annotation."""
+        self.carriers |= self.world.seen.held().keys()
         if not (old and new and condition(new, "Evicted") and not condition(old, "Evicted")):
             return
         ours = json.loads(new["metadata"].get("annotations", {}).get(names.RECOVERY_ANNOTATION, "{}"))
+        if ours and condition(new, "Evicted")["reason"] != "Preempted":
+            (self.parked if ours.get("parkedFor") else self.requeued).add(job_name(new))
+            self.ever_requeued |= set() if ours.get("parkedFor") else {new["spec"]["queueName"]}
         kueues = re.search(r"\(UID: ([\w-]+)", condition(new, "Evicted")["message"])
         if claimant := self.mirror.items.get(kueues[1] if kueues else ours.get("parkedFor")):
             self.stopped_for[job_name(claimant)].append(job_name(new))
@@ -54,7 +60,9 @@ class Run:
                 age, nodes = (meta["creationTimestamp"], meta["uid"]), (*nodes, *[""] * (order.pods - len(nodes)))
                 jobs.append(Job(order.name, order.team, order.priority, age, order.size, nodes, order.rule))
         healthy = tuple(sorted(self.world.box.machines.keys() - self.failed))
-        return State({team.name: team for team in self.recipe.teams}, healthy, tuple(sorted(jobs)), self.zones)
+        return State(
+            {team.name: team for team in self.recipe.teams}, healthy, tuple(sorted(jobs)), self.zones, self.observed
+        )
 
     def _placed(self):
         """Whether every admitted job has its pods, and no Pending one fits on a node."""
@@ -93,8 +101,13 @@ class Run:
 
     async def fill(self):
         world, left = self.world, sum(team.quota for team in self.recipe.teams)
-        settings = {"breaker": {"nodes": 99}, "recovery": {"replaceWithin": f"{REPLACE_WITHIN}s"}}
+        settings = self.recipe.settings()
+        settings["recovery"]["replaceWithin"] = f"{REPLACE_WITHIN}s"
         await world.start(*simulated.queues(self.recipe, preempting=False), nodes=self.recipe.nodes, settings=settings)
+        for number, mode in self.recipe.mode_labels().items():
+            await world.label(f"/api/v1/nodes/gpu-{number}", names.MODE_LABEL, mode)
+        if self.recipe.teams[0].ignored == "Namespace":
+            await world.label("/api/v1/namespaces/default", names.IGNORE_LABEL, "true")
         for name, zone in self.zones.items():
             await world.kube.patch(f"/api/v1/nodes/{name}", {"metadata": {"labels": {specs.ZONE: zone}}})
         for order in self.recipe.orders:
@@ -124,12 +137,17 @@ class Run:
 
     async def incident(self, faults):
         world, before = self.world, self.state()
-        picked = judging.pick_faults(before, faults, self.chance)
+        # The oracle knows no node that has lost a GPU and still takes pods, so observed nodes do not fail here.
+        enforced = before._replace(healthy=tuple(name for name in before.healthy if name not in self.observed))
+        failing = judging.pick_faults(enforced, faults, self.chance)
+        picked = judging.acted_on(before, failing)
+        self.parked.clear()
+        self.requeued.clear()
         reservations, broken = len(world.seen.reservations), tuple(picked.values())
         self.stopped_for.clear()
         self.came_back.clear()
         evictions, old_pods = len(world.seen.evictions), {name: world.uids(name) for name in broken}
-        await self._break(picked)
+        await self._break(failing)
         before = before._replace(healthy=self.state().healthy)
         gangs = [found for found in before.jobs if found.name in broken and oracle.is_guaranteed(before, found)]
 
@@ -160,6 +178,8 @@ class Run:
         )
         raced = any(name in self.orders and name not in {gang.name for gang in gangs} for name in since[:last])
         requeued = {name for name, _ in world.seen.evictions[evictions:]}
+        parked = [found for found in before.jobs if found.name in self.parked]
+        self.scope = judging.judge_scope(before, failing, self.requeued, parked, self.carriers, self.ever_requeued)
         more = {}, judging.opted_in(picked, self.orders), requeued
         return judging.Incident(before, broken, self.state(), self.stopped_for, self.came_back, *more), raced
 
@@ -172,7 +192,7 @@ async def run(world, recipe):
         await real.fill()
         for faults in recipe.waves:
             incident, raced = await real.incident(faults)
-            found = judging.judge(incident)
+            found = judging.judge(incident) + real.scope
             if found.keys() & set(judging.WRONG):
                 print(f"seed {recipe.seed}: {incident}\n{await world.describe()}")
             tally += found

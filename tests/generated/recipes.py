@@ -15,6 +15,9 @@ class Team(NamedTuple):
     """Its withinClusterQueue."""
     cpu: int = 999
     """Its CPU quota. Each pod asks for one, so with a small quota it borrows, and Kueue reclaims nothing for it."""
+    ignored: str = ""
+    """The kind of object above its jobs that has the ignore label."""
+    protected: bool = False
 
 
 class Rule(NamedTuple):
@@ -54,13 +57,35 @@ class Recipe(NamedTuple):
     """How many nodes fail together, for each time that some do."""
     zones: tuple[str, ...] = ()
     """One for each node, if any job has a rule."""
+    observed: tuple[int, ...] = ()
+    """The numbers of the nodes in observe mode."""
+    mode: str = "enforce"
+    """The setting. Nodes that differ from it have the label."""
+
+    def settings(self):
+        protected = [team.name for team in self.teams if team.protected]
+        return {"mode": self.mode, "breaker": {"nodes": 99}, "recovery": {"protectedQueues": protected}}
+
+    def mode_labels(self):
+        """By node's number."""
+        modes = ("observe" if number in self.observed else "enforce" for number in range(self.nodes))
+        return {number: mode for number, mode in enumerate(modes) if mode != self.mode}
 
 
-def draw(seed, rules=False, opting_in=False):
+def draw(seed, rules=False, opting_in=False, scoped=False):
     """With `rules`, the same cluster gets zones, placement rules and queues that borrow CPU."""
     plain, chance = _plain(seed), random.Random(f"opting in {seed}")
     recipe = _with_rules(plain, random.Random(f"rules {seed}")) if rules else plain
+    recipe = _with_scope(recipe, random.Random(f"scope {seed}")) if scoped else recipe
     return recipe._replace(orders=tuple(o._replace(opts_in=opting_in and chance.random() < 0.7) for o in recipe.orders))
+
+
+def _with_scope(recipe, chance):
+    """All jobs are in one namespace, so its label is rare."""
+    kinds = ["Namespace"] if chance.random() < 0.05 else [""] * 8 + ["LocalQueue", "ClusterQueue"]
+    teams = tuple(team._replace(ignored=chance.choice(kinds), protected=chance.random() < 0.3) for team in recipe.teams)
+    observed = tuple(sorted(chance.sample(range(recipe.nodes), chance.choice([0, 1, 2]))))
+    return recipe._replace(teams=teams, observed=observed, mode=chance.choice(["enforce", "observe"]))
 
 
 def _with_rules(recipe, chance):

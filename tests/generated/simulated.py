@@ -4,12 +4,13 @@ import dataclasses
 import random
 from collections import Counter, defaultdict
 
+from backstop_core import names
 from backstop_reconciler.model import Mending, actions, decode
 from backstop_reconciler.model.labels import Labels
 from backstop_reconciler.schedulers.kueue import outlook
 from backstop_reconciler.schedulers.kueue.quota import forecast
 from backstop_reconciler.schedulers.kueue.view import View
-from backstop_sandbox.objects import queue
+from backstop_sandbox.objects import ignored, queue
 from tests.generated import judging, oracle
 from tests.generated.oracle import Job, State
 from tests.placement import specs
@@ -23,7 +24,8 @@ PAUSE = 6
 def queues(recipe, preempting=True):
     for team in recipe.teams:
         policy = {"reclaimWithinCohort": team.reclaim, "withinClusterQueue": team.within} if preempting else {}
-        yield from queue(team.name, team.quota, cpu=team.cpu, preemption=policy)
+        for item in queue(team.name, team.quota, cpu=team.cpu, preemption=policy):
+            yield ignored(item) if item["kind"] == team.ignored else item
 
 
 def pod_fields(order, claim):
@@ -44,7 +46,13 @@ def pod_fields(order, claim):
 class Simulation:
     def __init__(self, recipe):
         self.recipe, self.chance = recipe, random.Random(recipe.seed)
-        self.cluster = Cluster(*queues(recipe), nodes=recipe.nodes, breaker={"nodes": 99})
+        self.cluster = Cluster(*queues(recipe), nodes=recipe.nodes, **recipe.settings())
+        self.observed = frozenset(f"n{number}" for number in recipe.observed)
+        for number, mode in recipe.mode_labels().items():
+            self.cluster.node(f"n{number}", labels={**self.cluster.nodes[f"n{number}"].labels, names.MODE_LABEL: mode})
+        if recipe.teams[0].ignored == "Namespace":
+            self.cluster.index.surroundings.namespaces = {"default": {names.IGNORE_LABEL: "true"}}
+        self.parked, self.requeued, self.carriers, self.ever_requeued = [], set(), set(), set()
         self.stopped_for, self.stopped_in, self.placed = defaultdict(list), {}, set()
         self.admitted = set()
         self.orders = {order.name: order for order in recipe.orders}
@@ -143,6 +151,11 @@ class Simulation:
             for action in planned:
                 if isinstance(action, actions.Advance) and action.active is False and action.recovery.parked_for:
                     self._note_stop(action.recovery.parked_for, action.workload.uid)
+                    self.parked += [job for job in self.state().jobs if job.name == action.workload.uid]
+                elif isinstance(action, actions.Advance) and action.disrupts:
+                    self.requeued.add(action.workload.uid)
+                    self.ever_requeued.add(action.workload.local_queue)
+            self.carriers |= self.cluster.held.keys()
             self.cluster.evict_stopped()
             self._schedule()
             for name in self.cluster.terminating:
@@ -168,14 +181,16 @@ class Simulation:
             if w.queue and not w.hold
         )
         healthy = tuple(name for name, node in cluster.nodes.items() if not node.fenced)
-        return State({team.name: team for team in self.recipe.teams}, healthy, tuple(jobs), self.zones)
+        return State({team.name: team for team in self.recipe.teams}, healthy, tuple(jobs), self.zones, self.observed)
 
     def incident(self, faults):
         cluster, before = self.cluster, self.state()
         cluster.now += 100
         picked = judging.pick_faults(before, faults, self.chance)
         for node, name in picked.items():
-            cluster.fail(node, next(p.name for p in cluster.pods.values() if (p.workload, p.node) == (name, node)))
+            pod = next(p.name for p in cluster.pods.values() if (p.workload, p.node) == (name, node))
+            cluster.fail(node, pod, fenced=node not in self.observed)
+        self.requeued.clear()
         self.stopped_for.clear()
         self.stopped_in.clear()
         self.placed.clear()
@@ -186,7 +201,9 @@ class Simulation:
             if not self._kueue() and not acted and not any(w.requeued and w.queue for w in cluster.workloads.values()):
                 break
             cluster.now += PAUSE
-        after = self.state()
+        after, seen = self.state(), (self.requeued, self.parked, self.carriers, self.ever_requeued)
+        self.scope = judging.judge_scope(before, picked, *seen)
+        picked = judging.acted_on(before, picked)
         return judging.Incident(
             before._replace(healthy=after.healthy),
             tuple(picked.values()),
@@ -202,7 +219,7 @@ class Simulation:
 def run(recipe):
     simulation, tally = Simulation(recipe), Counter()
     for faults in recipe.waves:
-        tally += judging.judge(simulation.incident(faults))
+        tally += judging.judge(simulation.incident(faults)) + simulation.scope
         # The oracle does not know of a job that still waits from an earlier fault.
         if any(workload.in_recovery for workload in simulation.cluster.workloads.values()):
             break

@@ -16,6 +16,7 @@ KINDS = {
     "plain": ("plain", {}),
     "rules": ("with placement rules", {"rules": True}),
     "replace": ("with jobs that have a pod replaced", {"opting_in": True}),
+    "scope": ("with ignored and protected queues, and observed nodes", {"scoped": True}),
 }
 
 

@@ -46,6 +46,13 @@ def test_also_with_jobs_that_have_a_pod_replaced(rules):
     assert sum(tallies.values(), Counter())["back with its healthy pods"] > 40
 
 
+def test_also_with_ignored_and_protected_queues_and_observed_nodes():
+    tallies = {seed: simulated.run(recipes.draw(seed, scoped=True)) for seed in range(2 * BATCH)}
+    assert {seed: tally for seed, tally in tallies.items() if tally.keys() & set(judging.WRONG)} == {}
+    total = sum(tallies.values(), Counter())
+    assert min(total["sure room: back"], total["faults out of scope"]) > 50
+
+
 def test_a_gang_that_cannot_fit_on_empty_nodes_is_kept_from_preempting_later():
     simulation = simulated.Simulation(recipes.draw(14, rules=True))
     cluster = simulation.cluster

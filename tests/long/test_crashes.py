@@ -1,6 +1,5 @@
 """A service dies after each of its writes in turn, and the next one finishes the job."""
 
-
 import pytest
 
 from backstop_sandbox.objects import job, queue

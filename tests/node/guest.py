@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 NICS = ("nic0", "nic1")
 COREDNS = ("coredns==1.8.4",)
 IDLE = "#include <signal.h>\n#include <unistd.h>\nint main(void) { signal(SIGTERM, _exit); for (;;) pause(); }"
-NVML = '#include <stdlib.h>\n#define getenv(name) "/host/run/nvidia/sim"\n#include "nvml.c"'
+NVML = '#include <stdlib.h>\n#define getenv(name) "/host/run/nvidia/sim"\n#define DRIVER 570\n#include "nvml.c"'
 """The simulated library with a fixed folder, so that the DaemonSet needs no change."""
 UNITS = ("rig-setup", "rig-commands", "rig-plugin", "coredns", "kubelet")
 

@@ -15,7 +15,7 @@ from backstop_sandbox import sandbox, tools, waiting
 from backstop_sandbox.kubelet import GPU, pod_path
 from backstop_sandbox.objects import flavor, job, queue
 from backstop_sandbox.observer import condition, observing
-from tests.e2e.world import CHART, World, helm, on
+from tests.e2e.world import CHART, World, helm, preferring
 from tests.node import building
 from tests.node.guest import NAME, NICS, Guest
 
@@ -132,7 +132,7 @@ class Story:
         await self.clear()
 
     async def main_job_and_reboot(self):
-        jobs = [job(f"b{n}", "besteffort", pod=on(f"gpu-{n}")) for n in (1, 2)] + [
+        jobs = [job(f"b{n}", "besteffort", pod=preferring(f"gpu-{n}")) for n in (1, 2)] + [
             job("gang", "standard", 2, pod={"cpu": "100m"})
         ]
         jobs[-1]["spec"]["template"]["spec"]["containers"][0]["image"] = "idle:1"

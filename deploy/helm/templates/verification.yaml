@@ -31,7 +31,7 @@ spec:
   paramKind: {apiVersion: v1, kind: PodTemplate}
   matchConstraints:
     resourceRules:
-      - {apiGroups: [batch], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [jobs]}
+      - {apiGroups: [batch], apiVersions: ["*"], operations: [CREATE], resources: [jobs]}
   matchConditions:
     - name: reconciler
       expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
@@ -42,20 +42,15 @@ spec:
     - name: labels
       expression: "variables.pods.map(p, p.?metadata.?labels.orValue({}))"
   validations:
-    - message: the reconciler may create and delete only its verification Jobs
-      reason: Forbidden
-      expression: >-
-        (object == null ? oldObject : object).metadata.name.startsWith('gpu-backstop-verify-')
     - message: a verification Job must run the installed pod template once, and may change only its node
       reason: Forbidden
       expression: >-
-        object == null || (
           object.spec.parallelism == 1 && object.spec.?completions.orValue(0) == 1 && object.spec.backoffLimit == 0
           && !object.spec.?manualSelector.orValue(false) && !has(object.spec.podFailurePolicy)
           && variables.pods.all(p, p.spec.all(k, k == 'nodeName' || variables.pods[0].spec[?k] == variables.pods[1].spec[?k]))
           && variables.pods[0].?metadata.?annotations == variables.pods[1].?metadata.?annotations
           && variables.labels.all(labels, labels.all(k, variables.labels[0][?k] == variables.labels[1][?k]
-            || k in ['job-name', 'controller-uid', 'batch.kubernetes.io/job-name', 'batch.kubernetes.io/controller-uid'])))
+            || k in ['job-name', 'controller-uid', 'batch.kubernetes.io/job-name', 'batch.kubernetes.io/controller-uid']))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -65,8 +60,10 @@ metadata:
 spec:
   policyName: gpu-backstop-verify
   paramRef: {name: gpu-backstop-verify, namespace: gpu-backstop, parameterNotFoundAction: Deny}
+  # Without the template, this denies everyone. So it is kept to the label that the policy gpu-backstop-reconciler
+  # requires of the reconciler's Jobs.
   matchResources:
-    namespaceSelector:
-      matchLabels: {kubernetes.io/metadata.name: gpu-backstop}
+    objectSelector:
+      matchLabels: {gpu-backstop/verify: "true"}
   validationActions: [Deny]
 {{- end }}

@@ -162,6 +162,7 @@ spec:
       - {apiGroups: [kueue.x-k8s.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [clusterqueues]}
       - {apiGroups: [""], apiVersions: ["*"], operations: [CREATE], resources: [pods]}
       - {apiGroups: [resource.k8s.io], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [devicetaintrules]}
+      - {apiGroups: [batch], apiVersions: ["*"], operations: [CREATE, DELETE], resources: [jobs]}
   matchConditions:
     - name: reconciler
       expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
@@ -177,6 +178,12 @@ spec:
         request.resource.resource != 'devicetaintrules' || [object == null ? oldObject : object].all(rule,
           'gpu-backstop/device-fence' in rule.metadata.?labels.orValue({}) && rule.spec.taint.effect == 'NoSchedule' &&
           has(rule.spec.deviceSelector.pool) && has(rule.spec.deviceSelector.device))
+    # It has a right to Jobs only with a verification. The policy gpu-backstop-verify then checks those with this label.
+    - message: the reconciler may create and delete only its verification Jobs
+      reason: Forbidden
+      expression: >-
+        request.resource.resource != 'jobs' || [object == null ? oldObject : object].all(job,
+          job.metadata.name.startsWith('gpu-backstop-verify-') && job.metadata.?labels[?'gpu-backstop/verify'].orValue('') == 'true')
     # No registry can serve an image from the domain .invalid, so this pod never runs.
     - message: the reconciler may create only its probe pod
       reason: Forbidden

@@ -34,7 +34,7 @@ def job(action: Verify, template: Json) -> Json:
         "ttlSecondsAfterFinished": KEPT_SECONDS,
         "template": {**template, "spec": {**template["spec"], "nodeName": action.node}},
     }
-    return {"metadata": {"name": action.ref.name}, "spec": spec}
+    return {"metadata": {"name": action.ref.name, "labels": {names.VERIFY_LABEL: "true"}}, "spec": spec}
 
 
 def verdict(pod: Pod, gpus: Collection[Gpu]) -> str | None:
