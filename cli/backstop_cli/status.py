@@ -38,8 +38,13 @@ async def _read(namespace: str | None, config: Path | None, kubeconfig: Path | N
 
 
 def _in_words(fault: dict[str, Any]) -> str:
+    from backstop_core.repairs import ADVICE
+
     left = fault.get("returnsIn")
-    return str(fault["message"]) if left is None else f"Repaired; returns in {left} s. It was: {fault['message']}"
+    if left is not None:
+        return f"Repaired; returns in {left} s. It was: {fault['message']}"
+    advice = ADVICE.get(fault.get("repair", ""))
+    return f"{fault['message']}. {advice}" if advice else str(fault["message"])
 
 
 def _holds(holds: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
@@ -83,7 +88,7 @@ def show(found: dict[str, Any]) -> None:
         )
     faults = sorted(found["faults"], key=lambda fault: fault["severity"] != "failed")
     page.table("Faults", ((f["severity"], f["node"], f["device"], f["since"], _in_words(f)) for f in faults))
-    page.table("Repairs", ((r["phase"], r["node"], r["why"]) for r in found.get("repairs", ())))
+    page.table("Repairs", ((r["phase"], r["node"], r["why"]) for r in found.get("repairs", ()) if r["since"]))
     page.table("Holds", _holds(found["holds"]))
     page.table("Recoveries", ((r["workload"], r["state"], r["since"], r["cause"]) for r in found["recoveries"]))
     page.table("Turned back by the node-fit check", (entry.values() for entry in found["turnedBack"]))

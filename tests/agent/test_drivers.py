@@ -1,5 +1,7 @@
 """Each generation of NVIDIA's driver, through the real pynvml."""
 
+import shutil
+
 import pytest
 
 from backstop_agent.nvidia.nvml import Prober
@@ -129,3 +131,17 @@ async def test_links_get_their_time_to_train_after_a_pause(rig):
 )
 def test_the_labels_that_ask_us_to_let_go(component, value, pauses):
     assert bool(pausing_label({f"nvidia.com/gpu.deploy.{component}": value})) == pauses
+
+
+@pytest.mark.parametrize(
+    "folder",
+    ["usr/lib/x86_64-linux-gnu/nvidia/current", "usr/lib/nvidia/tesla", "usr/local/glibc/usr/lib"],
+    ids=["Debian", "Bottlerocket", "Talos"],
+)
+async def test_the_library_is_found_below_the_hosts_root(folder, hardware, nvml_library, tmp_path):
+    shutil.copytree(nvml_library, tmp_path / "host" / folder)
+    prober = Prober([tmp_path / "host"])
+    try:
+        assert len((await prober.probe(20)).gpus) == 8
+    finally:
+        await prober.stop()

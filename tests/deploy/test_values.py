@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
 
+from backstop_sandbox import tools
 from deploy import render
-from tests.deploy.test_chart import template
+from tests.deploy.test_chart import run, template
 
 AGENT, RECONCILER, CLEANUP = (
     "DaemonSet/gpu-backstop-agent",
@@ -135,6 +138,15 @@ async def test_common_labels_are_everywhere_and_never_replace_ours():
     for name in PODS:
         labels = found[name]["spec"]["template"]["metadata"]["labels"]
         assert (labels["team"], labels["app.kubernetes.io/name"]) == ("ml", "gpu-backstop")
+
+
+async def test_the_first_releases_values_are_enough(tmp_path):
+    """With --reuse-values, Helm gives the new chart none of its own defaults."""
+    chart = shutil.copytree(render.CHART, tmp_path / "chart")
+    shutil.copy(Path(__file__).with_name("values-deb8ea0.yaml"), chart / "values.yaml")
+    flags = "--kube-version=1.34.0", "--namespace=gpu-backstop", "--set=monitoring.prometheusOperator=true"
+    result = await run(tools.helm, "template", "x", chart, *flags, "--set=verification.dcgmImage=dcgm:4")
+    assert (result.returncode, "dcgmi diag --run 2" in result.stdout) == (0, True), result.stderr
 
 
 async def test_only_the_charts_values_give_a_right_to_repair(defaults):

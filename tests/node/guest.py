@@ -130,15 +130,15 @@ class Guest:
             )
             flags = [part for flag, values in options.items() for value in values for part in (flag, value)]
             await self._box.processes.start("qemu", [*qemu, *flags], {"PATH": os.environ["PATH"]})
-            try:
-                await plane.until("QEMU", lambda: (plane.folder / "commands").exists())
-                self._reader, self._writer = await asyncio.open_unix_connection(
-                    plane.folder / "commands", limit=1 << 26
-                )
-                with contextlib.closing(self._writer):
-                    yield self
-            finally:
-                await self._box.processes.stop("qemu")
+            # By then it has opened the disk. With the folder gone, not even a killed run leaves gigabytes behind.
+            await plane.until("QEMU", lambda: (plane.folder / "qmp").exists())
+            await self.hardware("query-status")
+        try:
+            self._reader, self._writer = await asyncio.open_unix_connection(plane.folder / "commands", limit=1 << 26)
+            with contextlib.closing(self._writer):
+                yield self
+        finally:
+            await self._box.processes.stop("qemu")
 
     async def run(self, script, seconds=600):
         """The one way to run anything in the guest. The script goes over its serial port, and checks where it is."""

@@ -90,7 +90,7 @@ class Story:
 
     def is_well(self):
         record = self.world.record(NAME)
-        has_all = record and len(record.inventory.gpus) == 8 and record.inventory.ports and record.inventory.resources
+        has_all = record and len(record.inventory.gpus) == 8 and record.inventory.resources
         return has_all and not (record.faults or self.seen.fenced() or self.seen.holds())
 
     async def upgrade_with_a_fault_open(self):
@@ -115,6 +115,7 @@ class Story:
         await self.clear()
 
     async def link_down_and_an_edit(self):
+        await self.until("its three NICs are known", lambda: len(self.world.record(NAME).inventory.ports) == 3)
         await self.guest.hardware("set_link", name=NICS[0], up=False)
         await self.until("a link that is down fences it, on a grant", self.seen.fenced)
         assert list(self.faults()) == ["PortDown"]
@@ -132,10 +133,10 @@ class Story:
         await self.clear()
 
     async def main_job_and_reboot(self):
-        jobs = [job(f"b{n}", "besteffort", pod=preferring(f"gpu-{n}")) for n in (1, 2)] + [
-            job("gang", "standard", 2, pod={"cpu": "100m"})
-        ]
-        jobs[-1]["spec"]["template"]["spec"]["containers"][0]["image"] = "idle:1"
+        jobs = [job(f"b{n}", "besteffort", pod={"cpu": "100m", **preferring(f"gpu-{n}")}) for n in (1, 2)]
+        jobs.append(job("gang", "standard", 2, pod={"cpu": "100m"}))
+        for item in jobs:
+            item["spec"]["template"]["spec"]["containers"][0]["image"] = "idle:1"
         await self.world.run(*jobs[:2])
         await self.world.apply(jobs[2])
         await self.until("the gang has a pod on it", lambda: self.seen.nodes_of("gang") == ["gpu-0", NAME])

@@ -41,6 +41,7 @@ async def test_a_recovery_that_one_release_began_is_finished_by_the_other(
         await world.run(job("gang", "standard", pods=2))
         await world.run(*(prioritised(job(f"b{i}", "besteffort"), i) for i in (1, 2)))
         monkeypatch.setattr(sandbox, "PROGRAM", released)
+        world.box.may_repair = False
         for name in world.box.machines:
             await world.box.start_agent(name)
         await start_reconciler(old=direction == "upgrade")

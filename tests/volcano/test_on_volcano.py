@@ -48,7 +48,7 @@ class VolcanoWorld(World):
         kinds = [("batch.volcano.sh/v1alpha1", "Job"), (build.SCHEDULING, "PodGroup"), ("v1", "Pod")]
         await self._purge_all([(*kind, "default") for kind in kinds])
         await self.until("the pods to go", lambda: not self.box.pods.items)
-        await self._purge_events()
+        await self.purge_events()
         for name in self.box.machines.keys() - (wanted := {f"gpu-{index}" for index in range(nodes)}):
             await self.box.remove_machine(name)
         await self.configure({**SETTINGS, "recovery": {**SETTINGS["recovery"], "replacePods": in_steps}})

@@ -29,6 +29,8 @@ class Facts:
     """Of the faults that show no sign of a repair."""
     faulty: bool = False
     """A fault has not ended yet, repaired or not."""
+    unreadable: bool = False
+    """Its agent's record cannot be read, or not all of it, so it does not say that the node is well."""
     ends_at: float = 0
     """When the last of the repaired faults ends, if its device stays well."""
     boot_id: str = ""
@@ -185,7 +187,7 @@ def _verifying(record: RepairRecord, facts: Facts, settings: Settings, now: floa
 
     if facts.need:
         return _enter(record, "waiting", now, "Its fault is back")
-    if facts.faulty:
+    if facts.faulty or facts.unreadable:
         return waits(WATCHED)
     if record.keeps_fence and not facts.offers_all:
         why = "It waits for the device plugin to offer every GPU"

@@ -76,9 +76,10 @@ def _facts(view: ClusterView, node: Node, halted: str, has_turn: bool) -> Facts:
     return Facts(
         node.name,
         needs.need(node),
-        # A record that cannot be read says neither that the node is well nor that it has rebooted.
-        faulty=bool(found) or not node.record or health.has_unread_faults,
+        faulty=bool(found),
+        unreadable=not node.record or health.has_unread_faults,
         ends_at=max((fault.ends_at - clocks.stated(node) for fault in found), default=0),
+        # A lost record is no sign of a reboot.
         boot_id=health.boot_id or (node.repair.boot_id if node.repair else ""),
         attempt=health.attempt,
         may_repair=health.may_repair,
