@@ -76,8 +76,8 @@ class Stream:
     def __init__(self, link: Link) -> None:
         self._link, self._wake, self._cause = link, asyncio.Event(), ""
         self.connected = False
-        self.granted: Collection[str] = ()
-        """What the reconciler grants now. Without a stream, that is nothing."""
+        self.granted: Collection[str] | None = None
+        """What the reconciler grants now. None without a stream."""
 
     def wake(self) -> None:
         self._wake.set()
@@ -129,7 +129,7 @@ class Stream:
             except grpc.aio.AioRpcError as error:
                 return "" if self.connected else f"{address}: {error.code().name}: {error.details()}"
             finally:
-                self.connected, self.granted = False, ()
+                self.connected, self.granted = False, None
         return ""
 
     async def _reports(self, current: Callable[[], pb.Report]) -> AsyncIterator[pb.Report]:

@@ -57,6 +57,8 @@ class RepairRecord(Stored, frozen=True):
     """The boot in which it was asked for."""
     tried: tuple[Try, ...] = ()
     """Since the node was last well for a whole `offenderWindow`."""
+    refusals: int = 0
+    """How often its agent has found that it must not act. Each doubles the wait before the next request."""
     drains: bool = False
     """The jobs in its way are to be moved."""
     is_withheld: bool = False

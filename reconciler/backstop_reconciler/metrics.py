@@ -190,7 +190,7 @@ class ReconcilerMetrics(Metrics):
             self._queue_evictions.labels(new.queue, cause).inc()
 
     def recorded(self, changed: Collection[tuple[Incident | None, Incident]], still_open: int) -> None:
-        """Takes each incident as it was and as it is. A job that two nodes hit together is in both, and counts once."""
+        """Takes each incident as it was and as it is. A wait that ends in two incidents at once counts once."""
         self._open.set(still_open)
         preempted, lost = set[tuple[str, str]](), dict[tuple[str, str, str], float]()
         for old, new in changed:

@@ -129,6 +129,13 @@ async def test_a_remediator_is_asked_once_the_neighbour_has_been_moved(world):
     await world.box.repair(NODE)
     await world.until("the return", lambda: is_back(world) and not asked())
     assert world.box.machines[NODE].host.asked == []
+
+    await world.box.fail(NODE, 7, 79)
+    await world.until("a second request", asked)
+    await world.box.processes.stop("reconciler")
+    await world.mend(NODE)
+    assert not asked(), "clear withdraws it, also with no reconciler"
+    await world.box.start_reconciler()
     await world.finish()
 
 

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from backstop_cli import printing
 from backstop_core import names
-from backstop_core.faults import HealthRecord
+from backstop_core.faults import HealthRecord, Offence
+from backstop_core.repairs import RepairRecord
 from backstop_core.settings import History
 from backstop_reconciler.fleet.history import recording
 from backstop_reconciler.model.incidents import moment
@@ -102,6 +103,35 @@ def test_a_job_that_two_nodes_hit_is_in_both_incidents_and_counts_once():
     kept.step()
     assert [incident["affected"] for incident in kept.described()] == [["default/gang"]] * 2
     assert [row["affected"] for row in kept.summary()["queues"]] == [1]
+
+
+@pytest.mark.parametrize("mode", ["enforce", "observe"])
+def test_nor_does_it_count_twice_if_they_return_at_different_times(mode):
+    kept = Recorded(cluster := standard(mode=mode))
+    for node, pod in (("n0", "gang-0"), ("n1", "gang-1")):
+        cluster.fail(node, pod, fenced=mode == "enforce")
+    kept.step()
+    for name in ("old", "young") if mode == "enforce" else ():
+        cluster.evict(name, by="gang")
+    for node in ("n0", "n1"):
+        kept.step(60)
+        cluster.repair(node)
+        kept.step(60)
+    summary = kept.summary()
+    assert summary["enforceWouldHave"] == {"fenced": 2, "requeued": 1, "evicted": 2} or mode == "enforce"
+    assert sum(row["evicted"] for row in summary["queues"]) == 2 * (mode == "enforce")
+
+
+def test_a_fault_during_the_verification_is_the_same_incident():
+    kept = Recorded(cluster := Cluster())
+    cluster.fail("n0")
+    kept.note()
+    cluster.now += 600
+    cluster.fail("n0")
+    record = replace(cluster.nodes["n0"].record, offences={"gpu": Offence(1, NOW + 300)})
+    cluster.node("n0", record=record, repair=RepairRecord(1, "verifying", NOW, NOW + 200, keeps_fence=True))
+    kept.note()
+    assert [(incident.state, len(incident.faults)) for incident in kept.incidents()] == [("Open", 2)]
 
 
 def flap(kept, times, apart):

@@ -10,7 +10,7 @@ from backstop_core import names
 from backstop_core.faults import Attempt, Declaration, Gpu, HealthRecord, Inventory
 from backstop_core.notices import Ref
 from backstop_reconciler.fleet.repair import dcgm, verification
-from backstop_reconciler.model import Pod
+from backstop_reconciler.model import Pod, actions
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import observing
 from backstop_reconciler.status import overview
@@ -287,6 +287,82 @@ def test_verification(mode, state, words, passes):
     fleet.settle(1801 if state == "live" else 1)
     assert fleet.stands() == (("returned", False) if passes else ("needs-person", True))
     assert [pod for pod in fleet.pods.values() if pod.occupies] == []
+
+
+def repaired_and_well(**options):
+    fleet = Fleet(verifies=True, **options)
+    fleet.breaks(79)
+    fleet.settle()
+    fleet.does_it()
+    fleet.says(faults=())
+    return fleet
+
+
+def test_a_job_that_is_refused_runs_into_the_deadline():
+    fleet = repaired_and_well()
+    fleet.step()
+    assert [type(action) for action in fleet.plan().actions] == [actions.Verify, actions.SetRepair]
+    fleet.step(1801)
+    assert (fleet.stands(), fleet.pods) == (("needs-person", True), {})
+
+
+def test_a_verification_waits_for_a_long_job_and_takes_no_turn_meanwhile():
+    fleet = repaired_and_well()
+    fleet.job("neighbour", "own", ["n0"], gpus=1)
+    fleet.breaks(79, "n1")
+    assert (fleet.settle(), fleet.settle(9 * DAY), fleet.stands()) == ({"n1": "reboot"}, {}, ("needs-person", True))
+    del fleet.pods["neighbour-0"]
+    fleet.settle()
+    assert fleet.nodes["n0"].repair.job in fleet.pods
+
+
+def test_observe_mode_does_not_cut_a_verification_short():
+    fleet = repaired_and_well()
+    fleet.settle()
+    fleet.settings = Fleet(mode="observe").settings
+    fleet.settle()
+    assert fleet.stands() == ("verifying", True)
+
+
+def test_an_agent_that_always_declines_is_asked_nine_times():
+    fleet, asked = Fleet(), 0
+    fleet.breaks(79)
+    for _ in range(40):
+        if fleet.settle(100):
+            asked += 1
+            fleet.says(attempt=Attempt(fleet.nodes["n0"].repair.request, "refused", "the kubelet does not answer"))
+    assert (asked, fleet.stands(), "the kubelet does not answer" in fleet.why) == (9, ("needs-person", True), True)
+
+
+def test_a_withdrawn_request_to_a_remediator_is_no_reboot():
+    fleet = Fleet(repair={"mode": "request"})
+    fleet.breaks(79)
+    for _ in range(3):
+        fleet.settle()
+        assert fleet.stands() == ("repairing", True)
+        fleet.pods["p"] = Pod("other", "p", "p", {}, "n0")
+        fleet.settle()
+        del fleet.pods["p"]
+
+
+@pytest.mark.parametrize("action", ["reset", "reboot"])
+def test_a_record_written_by_hand_gets_neither_a_turn_nor_a_greater_repair(action):
+    fleet = Fleet(repair={"maxAtOnce": 1 if action == "reset" else 2, "startAfter": "5s"})
+    fleet.breaks(79, "n1")
+    fleet.settle()
+    fleet.settle(5)
+    fleet.breaks(119)
+    forged = replace(fleet.nodes["n1"].repair, since=fleet.now, action=action, gpus=(DEVICE,) * (action == "reset"))
+    fleet.node("n0", repair=forged)
+    assert fleet.plan().repairs.keys() == {"n1"}
+
+
+def test_no_job_is_drained_while_a_pod_outside_any_queue_is_in_the_way():
+    fleet = Fleet(repair={"drainAfter": "0s"})
+    fleet.job("neighbour", "own", ["n0"], gpus=4)
+    fleet.pods["p"] = Pod("other", "p", "p", {}, "n0")
+    fleet.breaks(79)
+    assert (fleet.settle(), fleet.stopped) == ({}, [])
 
 
 def test_a_phase_of_a_later_release_is_left_as_it_is():

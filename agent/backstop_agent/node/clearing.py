@@ -20,6 +20,10 @@ async def clear(kube: Kube, name: str) -> tuple[faults.Fault, ...]:
     path = node_patch.path(name)
     for attempt in range(1, ATTEMPTS + 1):
         node = msgspec.json.decode(await kube.request("GET", path), type=node_patch.Node)
+        if any((c["type"], c["status"]) == (names.REPAIR_CONDITION, "True") for c in node.status.conditions):
+            # First, or a remediator could reboot the node under its next job.
+            withdrawn = {"status": {"conditions": [{"type": names.REPAIR_CONDITION, "$patch": "delete"}]}}
+            node = msgspec.json.decode(await kube.patch(f"{path}/status", withdrawn, STRATEGIC), type=node_patch.Node)
         before = node.record or faults.HealthRecord(faults.VERSION)
         # The agent acts only on a time later than the last `clear`, so this must be later even if our clock is behind.
         record = faults.cleared(before, max(time.time(), before.cleared_at + 1))

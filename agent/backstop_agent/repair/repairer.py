@@ -20,18 +20,23 @@ log = structlog.get_logger()
 
 class Repairer:
     def __init__(
-        self, host: Host, monitor: Monitor, node: Callable[[], Node | None], granted: Callable[[], Collection[str]]
+        self,
+        host: Host,
+        monitor: Monitor,
+        node: Callable[[], Node | None],
+        granted: Callable[[], Collection[str] | None],
     ) -> None:
         self._host, self._monitor, self._node, self._granted = host, monitor, node, granted
 
     def _due(self) -> RepairRecord | None:
         node, monitor = self._node(), self._monitor
-        return requests.due(node, monitor.health.record, self._granted(), monitor.settings) if node else None
+        return requests.due(node, monitor.health.record, self._granted() or (), monitor.settings) if node else None
 
     async def run(self, wake: asyncio.Event) -> None:
         while True:
             await wait_for_event(wake, None)
             if not ((asked := self._due()) and (node := self._node())):
+                self._give_back()
                 continue
             # That write and the reconciler's withdrawal of the request are each guarded by the Node's version.
             if not node.record or node.record.attempt != requests.started(asked):
@@ -42,6 +47,14 @@ class Repairer:
                     log.info("repair", action=asked.action, state=attempt.state, cause=attempt.why)
                     was_reset = (asked.action, attempt.state) == ("reset", "done")
                     self._monitor.on_attempt(attempt, asked.gpus if was_reset else None)
+                else:
+                    self._give_back()
+
+    def _give_back(self) -> None:
+        """Once we have started, the reconciler waits for our word, also on a request that it has withdrawn."""
+        attempt = self._monitor.health.record.attempt
+        if attempt and attempt.state == "started" and self._granted() is not None:
+            self._monitor.on_attempt(Attempt(attempt.request, "refused", "the request no longer stood"))
 
     async def _carry_out(self, asked: RepairRecord) -> Attempt | None:
         """None if it is no longer due."""

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,6 +18,8 @@ from backstop_reconciler.model.incidents import (
     hours,
 )
 
+FORECASTS_APART = timedelta(minutes=1)
+"""A forecast has no length. Two for one borrower that are closer than this count as one."""
 FAULT_FIELDS = PastFault.__struct_fields__[PastFault.__struct_fields__.index("device") : -1]
 
 
@@ -90,8 +92,15 @@ def _spread(seconds: Iterable[float]) -> dict[str, float | None]:
 
 
 def _once(jobs: Iterable[StoppedJob]) -> list[StoppedJob]:
-    """A job that two nodes hit together is in both their incidents."""
-    return list({(job.uid, job.until): job for job in jobs}.values())
+    """A job that two nodes hit together is in both their incidents, so waits that overlap are joined."""
+    found: list[StoppedJob] = []
+    for job in sorted(jobs, key=lambda job: (job.uid, job.since)):
+        last, slack = found[-1] if found else None, FORECASTS_APART if job.how == WOULD_EVICT else timedelta()
+        if not last or last.uid != job.uid or (last.until and job.since > last.until + slack):
+            found.append(job)
+        elif last.until and (not job.until or job.until > last.until):
+            found[-1] = replace(job, since=last.since)
+    return found
 
 
 def _offenders(found: Sequence[Incident]) -> Iterator[dict[str, Any]]:

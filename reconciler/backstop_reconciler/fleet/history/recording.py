@@ -52,6 +52,8 @@ def changes(view: ClusterView, plan: Plan, archive: Archive) -> Iterator[tuple[I
 def _came_and_went(incident: Incident, trouble: Trouble) -> bool:
     """Whether the node returned and failed again while no reconciler was looking."""
     back = moment(nodes.returned_at(trouble.node))
+    if (repair := trouble.node.repair) and repair.keeps_fence and moment(repair.since) < back:
+        return False
     is_new = trouble.grave and not _knows(incident, trouble) and not incident.cut
     return bool(is_new) and max(fault.since for fault in incident.faults) < back <= trouble.grave[0].since
 
@@ -109,6 +111,8 @@ def _ended(view: ClusterView, incident: Incident) -> Incident:
 def _with_repair(view: ClusterView, incident: Incident) -> Incident:
     record = node.repair if (node := view.nodes.get(incident.node)) else None
     if not record or (at := moment(record.phase_since)) < incident.started_at:
+        return incident
+    if incident.ended_at and moment(record.since) > incident.ended_at:
         return incident
     last = incident.repairs[-1] if incident.repairs else None
     if last and (last.at, last.phase) == (at, record.phase):

@@ -19,7 +19,9 @@ from backstop_core.text import counted, duration, listed, printable
 from backstop_reconciler.fleet.repair.needs import Need
 from backstop_reconciler.fleet.repair.verification import job_name
 
+MAX_REFUSALS = 8
 WATCHED = "It looks repaired. Its agent watches it for detection.clearAfter"
+MAKING_JOB = "Its verification Job is being made"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,8 @@ class Facts:
     has_turn: bool = True
     in_the_way: Callable[[str, tuple[str, ...]], list[str]] = lambda action, gpus: []
     """Names the pods that an action on these GPUs would take down."""
+    can_move: Callable[[str, tuple[str, ...]], bool] = lambda action, gpus: True
+    """Whether all those pods belong to jobs in a queue."""
     verifies: bool = False
     verdict: str | None = None
     """Once its Job has ended: why that is no pass, or nothing."""
@@ -111,8 +115,10 @@ def _not_ours(need: Need, facts: Facts, settings: Settings) -> str:
 def _waiting(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
     limits = settings.repair
     if not (need := _need(record, facts)):
-        keeps = record.keeps_fence or facts.verifies
-        return _enter(record, "verifying", now, WATCHED, action="", gpus=(), keeps_fence=keeps)
+        record = replace(record, action="", gpus=(), keeps_fence=record.keeps_fence or facts.verifies)
+        if facts.verifies and (pods := facts.in_the_way("", ())):
+            return _held_up(record, settings, now, f"Its verification waits for {listed(pods)} to leave")
+        return _enter(record, "verifying", now, WATCHED)
     if why := _not_ours(need, facts, settings):
         # With `fence: device` its good GPUs go on working until someone comes.
         keeps = facts.verifies and settings.fence == "node"
@@ -131,16 +137,21 @@ def _waiting(record: RepairRecord, facts: Facts, settings: Settings, now: float)
     if why := next((words for words, applies in hindrances.items() if applies), ""):
         drains = bool(pods) and not facts.halted and limits.drain_after is not None
         drains = drains and now - record.since >= (limits.drain_after or 0)
-        if now - record.since > limits.max_wait:
-            why = f"It has waited for over {duration(limits.max_wait)}. {why}"
-            return _enter(record, "needs-person", now, why, drains=drains)
-        return _enter(record, "waiting", now, why, drains=drains)
-    if now - record.phase_since < limits.start_after:
+        # No job is moved for a repair that another pod would block all the same.
+        return _held_up(record, settings, now, why, drains and facts.can_move(record.action, record.gpus))
+    pause = max(limits.start_after, 1) * 2**record.refusals if record.refusals else limits.start_after
+    if now - record.phase_since < pause:
         return replace(record, why=record.why or f"Its {step.action} begins in {duration(limits.start_after)}")
     what = f"a reset of {listed(step.gpus) or 'all GPUs'}" if step.action == "reset" else "a reboot"
     why = f"Its agent is asked for {what}" if limits.mode == "auto" else "A remediator is asked to repair it"
     tried = (*record.tried, step)
     return _enter(record, "repairing", now, why, gpus=step.gpus, by=limits.mode, boot_id=facts.boot_id, tried=tried)
+
+
+def _held_up(record: RepairRecord, settings: Settings, now: float, why: str, drains: bool = False) -> RepairRecord:
+    if now - record.since > (limit := settings.repair.max_wait):
+        return _enter(record, "needs-person", now, f"It has waited for over {duration(limit)}. {why}", drains=drains)
+    return _enter(record, "waiting", now, why, drains=drains)
 
 
 def _withdrawal(record: RepairRecord, facts: Facts, settings: Settings) -> str:
@@ -149,8 +160,14 @@ def _withdrawal(record: RepairRecord, facts: Facts, settings: Settings) -> str:
         return "Its faults have passed"
     if pods := facts.in_the_way(record.action, record.gpus):
         return f"Its {record.action} waits for {listed(pods)} to leave"
-    changed = f"repair.mode is now {settings.repair.mode}" * (record.by != settings.repair.mode)
-    return facts.halted or _not_ours(need, facts, settings) or changed or "It is not fenced" * (not facts.fenced)
+    is_due = _next(replace(record, tried=record.tried[:-1]), need, settings) == Try(record.action, record.gpus)
+    doubts = {
+        f"repair.mode is now {settings.repair.mode}": record.by != settings.repair.mode,
+        "It needs another repair than was asked for": not is_due,
+        "It is not its turn": not facts.has_turn,
+        "It is not fenced": not facts.fenced,
+    }
+    return facts.halted or _not_ours(need, facts, settings) or next((why for why in doubts if doubts[why]), "")
 
 
 def _repairing(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
@@ -161,10 +178,12 @@ def _repairing(record: RepairRecord, facts: Facts, settings: Settings, now: floa
     if facts.boot_id != record.boot_id or (is_reset and state == "done") or was_mended:
         return _enter(record, "verifying", now, WATCHED, is_withheld=False)
     if state == "refused":
-        return _enter(record, "waiting", now, f"Its agent did not act, since {why}", tried=record.tried[:-1])
+        record, why = replace(record, tried=record.tried[:-1]), f"Its agent did not act, since {why}"
+        if record.refusals >= MAX_REFUSALS:
+            return _give_up(record, now, why)
+        return _enter(record, "waiting", now, why, refusals=record.refusals + 1)
     if not attempt and (cause := _withdrawal(record, facts, settings)):
-        # A remediator does not tell us whether it has begun.
-        return _enter(record, "waiting", now, cause, tried=record.tried[:-1] if record.by == "auto" else record.tried)
+        return _enter(record, "waiting", now, cause, tried=record.tried[:-1])
     # The agent gives up on a reset by itself, so this is for one that has died.
     deadline = limits.reset_timeout + limits.timeout if is_reset and attempt else limits.timeout
     if state != "failed" and now - record.phase_since <= deadline:
@@ -195,7 +214,10 @@ def _verifying(record: RepairRecord, facts: Facts, settings: Settings, now: floa
             return _enter(record, "waiting", now, "The device plugin still withholds a GPU", is_withheld=True)
         return waits(why)
     if facts.verifies and not record.job and facts.in_the_way("reset", ()):
-        return waits("Its verification waits for every GPU to be free")
+        return _waiting(record, facts, settings, now)
+    # This step is stored first, so that its deadline runs even if the Job is refused.
+    if facts.verifies and not record.job and (making := waits(MAKING_JOB)) != record:
+        return making
     if facts.verifies and (not record.job or facts.verdict is None):
         job = record.job or job_name(facts.name, record)
         return waits(f"Job {job} verifies it", job=job)

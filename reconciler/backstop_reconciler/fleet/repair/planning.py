@@ -35,13 +35,13 @@ def plan(view: ClusterView, breaker_open: bool) -> Plan:
     ]
     nodes.sort(key=lambda node: (node.repair.since if node.repair else view.now, node.name))
     starts = [(n.repair.since if n.repair else view.now) for n in nodes if not n.ignored and needs.need(n)]
-    busy = sum(_takes_a_turn(node.repair) for node in nodes)
+    turns = [node.name for node in nodes if _takes_a_turn(node.repair)]
     steps, granted, is_timed = list[Steps](), dict[str, str](), False
     for node in nodes:
         halted = _halt(view, node, starts, breaker_open)
-        facts = _facts(view, node, halted, busy < limits.max_at_once)
+        facts = _facts(view, node, halted, node.name in [*turns, node.name][: limits.max_at_once])
         record = None if node.ignored else machine.advance(node.repair, facts, settings, view.now)
-        busy += _takes_a_turn(record) and not _takes_a_turn(node.repair)
+        turns += [node.name] * (_takes_a_turn(record) and not _takes_a_turn(node.repair))
         is_timed = is_timed or bool(record and record.phase != "returned" and not record.is_final)
         steps += _writes(view, node, record)
         if record and record == node.repair and machine.is_granted(record, facts, settings):
@@ -89,7 +89,8 @@ def _facts(view: ClusterView, node: Node, halted: str, has_turn: bool) -> Facts:
         halted=halted,
         has_turn=has_turn,
         in_the_way=lambda *what: [f"{pod.namespace}/{pod.name}" for pod in needs.in_the_way(view, node, *what)],
-        verifies=view.snapshot.verifies and enforced,
+        can_move=lambda *what: all(p.group or view.workload_of(p) for p in needs.in_the_way(view, node, *what)),
+        verifies=view.snapshot.verifies and (enforced or bool(job)),
         verdict=next((verification.verdict(pod, health.inventory.gpus) for pod in pods), None),
     )
 
