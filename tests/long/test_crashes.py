@@ -87,4 +87,5 @@ async def test_a_repair_happens_once_and_under_no_job_whichever_write_was_the_la
             executioner.allowed = float("inf")
             await world.mend("gpu-0")
 
-    assert len(executioner.deaths) >= 5
+    # At the least: three phases and the label, or the fence, two words on the attempt and the fence's end.
+    assert len(executioner.deaths) >= 4

@@ -19,7 +19,7 @@ def test_scan_doctor_and_demo(source, tmp_path):
         assert result.returncode == status, result.stdout + result.stderr
         return result.stdout
 
-    wanted, program = f"git+{PROJECT.as_uri()}", tmp_path / "venv/bin/gpu-backstop"
+    wanted, program = f"git+file://localhost{PROJECT}", tmp_path / "venv/bin/gpu-backstop"
     if source == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", PROJECT)
         wanted = next(tmp_path.glob("*.whl")).as_uri()
