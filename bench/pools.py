@@ -31,7 +31,6 @@ CARRIES_ON = {
     "completionMode": "Indexed",
     "podFailurePolicy": {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]},
 }
-SALTS = itertools.count(1)
 
 
 class Outcome(NamedTuple):
@@ -174,19 +173,12 @@ class Pool:
 
     async def _hold(self):
         hold = Hold(f"{self.name}-own", {FlavorResource(self.name, GPU): 8})
-        item = holds.workload(self.hold, hold) | {"metadata": {"name": self.hold, "namespace": "default"}}
-        # Kueue gives no verdict on a Workload that is like one it has refused.
-        [container] = item["spec"]["podSets"][0]["template"]["spec"]["containers"]
-        container["resources"]["requests"][holds.UNCOVERED] = str(next(SALTS))
-        await manifests.apply(self.world.kube, item)
-
-        # An admission written before Kueue's first verdict may be undone by it.
-        await waiting.until(
-            "Kueue's verdict", lambda: "must not exceed" in str(self.world.seen.workload(self.hold)), every=0.002
-        )
-        await self.world.kube.patch(
-            f"{manifests.path_of(item)}/status", {"status": holds.admission(hold, Queue(""), time.time())}
-        )
+        item = holds.unqueued(self.hold, hold) | {"metadata": {"name": self.hold, "namespace": "default"}}
+        kube, path = self.world.kube, manifests.path_of(item)
+        await kube.request("POST", path.rpartition("/")[0], item)
+        await kube.patch(f"{path}/status", {"status": holds.kept_from_scheduler(time.time())})
+        await kube.patch(path, {"spec": {"queueName": hold.queue}})
+        await kube.patch(f"{path}/status", {"status": holds.admission(hold, Queue(""), time.time())})
 
     async def _evict(self):
         item = self.world.seen.workload(self.gang)
