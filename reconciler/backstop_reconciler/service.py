@@ -38,6 +38,8 @@ TICK_SECONDS = 0.25
 IDLE_SECONDS = 30
 REST_FACTOR = 10
 """Ordinary changes wait this many times the last plan's cost, which bounds the CPU on a busy cluster."""
+RECORD_REST_FACTOR = 50
+"""The same for bringing the history up to date, which then waits a second at most."""
 FULL_COLLECTION_EVERY = 200
 """For the garbage collector; Python's default is 10. A full collection takes 0.2 s at 5,000 nodes."""
 SWITCH_SECONDS = 0.001
@@ -70,7 +72,7 @@ class Reconciler:
         self._settings, self._options = settings, options
         self._changed, self._urgent = asyncio.Event(), asyncio.Event()
         self._metrics, self._plan, self._started = ReconcilerMetrics(), Plan(), False
-        self._quiet_until = self._leading_since = 0.0
+        self._quiet_until = self._leading_since = self._record_after = 0.0
         self._cache = Cache(kube, self._wake, options.volcano_configmap, options.volcano_namespace)
         self._elector = Elector(kube, options.identity, lambda: settings.current.reconciler.lease_duration)
         self._leader_kube = kube.writing_while(lambda: self._elector.leads)
@@ -125,7 +127,7 @@ class Reconciler:
                 cost, needs_timer = 0.0, False
                 if self._cache.synced:
                     cost, needs_timer = await self._step(applier, prober, events, recorder.error)
-                    cost += self._record(recorder)
+                    needs_timer |= not self._record(recorder)
                 else:
                     self._server.grant(self._plan.grants)
                 await wait_for_event(self._urgent, cost * REST_FACTOR)
@@ -139,15 +141,17 @@ class Reconciler:
             log.info("serving agents")
             await asyncio.Future()
 
-    def _record(self, recorder: Recorder) -> float:
-        """After the plan's writes, so that it delays none of them. Returns the time that it took."""
-        started = time.monotonic()
+    def _record(self, recorder: Recorder) -> bool:
+        """After the plan's writes, so that it delays none of them. Returns False if it is put off to save CPU."""
+        if (started := time.monotonic()) < self._record_after:
+            return False
         # While a scheduler's watches are broken, its jobs would seem to be gone.
         if self._cache.synced and not self._cache.is_catching_up:
             recorder.note(ClusterView(self._cache.snapshot(), self._settings.current, time.time()), self._plan)
         if (error := recorder.error) is not None:
             self._metrics.recording.set(not error)
-        return time.monotonic() - started
+        self._record_after = started + min((time.monotonic() - started) * RECORD_REST_FACTOR, 1)
+        return True
 
     async def _step(
         self, applier: Applier, prober: Prober, events: EventWriter, history_error: str | None

@@ -134,7 +134,9 @@ def test_no_unit_of_a_division_could_go_to_a_much_fairer_place():
 
 def test_a_label_follows_the_fence():
     cluster = failed()
-    cluster.step()
+    for after in (0, 1):
+        assert not cluster.step(after).labelling, "the recovery goes first"
+    cluster.step(1)
     assert [name for name, node in cluster.nodes.items() if names.FENCED_LABEL in node.labels] == ["n0"]
     cluster.repair("n0")
     cluster.step()

@@ -13,6 +13,8 @@ from backstop_reconciler.model import FlavorResource, Node, Pod, Usage, Workload
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import MAX_NAMED_PODS
 
+HURRY_SECONDS = 2
+
 
 class ClusterView:
     def __init__(self, snapshot: Snapshot, settings: Settings, now: float) -> None:
@@ -41,6 +43,12 @@ class ClusterView:
         """Whether the whole cluster is in observe mode."""
         nodes = self.snapshot.nodes if self.snapshot.minds_mode_labels else ()
         return self.settings.mode == "observe" and all(self.settings.observes(node.labels) for node in nodes)
+
+    @functools.cached_property
+    def is_hurrying(self) -> bool:
+        """A recovery has only just begun. Writes that merely inform people wait, so that it has the API server."""
+        records = (*(w.recovery for w in self.unusual), *self.snapshot.state.restarts.values())
+        return any(r and not r.is_over and 0 <= self.now - r.since < HURRY_SECONDS for r in records)
 
     def runs_on_observed(self, workload: Workload) -> bool:
         """Whether it has a pod on a node in observe mode, while other nodes are not."""

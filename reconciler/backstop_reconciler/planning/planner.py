@@ -20,7 +20,7 @@ from backstop_reconciler.fleet import (
 )
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.fleet.repair import planning as repair
-from backstop_reconciler.model.actions import Plan, SaveState
+from backstop_reconciler.model.actions import Advance, Plan, SaveState
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView
@@ -67,6 +67,8 @@ def plan(
         would, _ = for_jobs(*observing.the_rest(view, lost), before)
         planned = observing.words_of(would).joined(planned)
     result = result.joined(planned)
+    if view.is_hurrying or any(isinstance(action, Advance) and action.disrupts for action in result.actions):
+        result = dataclasses.replace(result, labelling=())
     if snapshot.history_error is not None:
         state = replace(state, history_error=snapshot.history_error)
     state, cuts = guarded(FLEET, limits.trimmed, state) or (state, ())

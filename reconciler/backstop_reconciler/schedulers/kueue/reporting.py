@@ -44,6 +44,8 @@ def preempted(view: View) -> Iterator[Notice]:
 
 def carriers(view: View) -> Iterator[Notice]:
     """On each ClusterQueue that carries a hold, and on its LocalQueues, where its users look."""
+    if view.is_hurrying:
+        return
     carried: dict[str, Counter[tuple[str, tuple[str, ...]]]] = {}
     for hold in (w.hold for w in view.holds if w.hold and w.running and w.hold.nodes):
         amounts = {(what.resource, hold.nodes): amount for what, amount in hold.usage.items()}
