@@ -1,11 +1,9 @@
 """Sorts objects of any kind into a snapshot. Unrelated ones are passed over."""
 
-import dataclasses
 import functools
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
@@ -17,7 +15,9 @@ from backstop_core.settings import Settings
 from backstop_reconciler import model
 from backstop_reconciler.cluster import building, dra_watches
 from backstop_reconciler.cluster.inputs import coverage, kueue_config, mistakes, normal, partial, webhooks
+from backstop_reconciler.cluster.inputs.decoding import DECODERS, KUEUE_GROUP, Found, decoded, keep, was_submitted
 from backstop_reconciler.cluster.inputs.normal import at, listed_at
+from backstop_reconciler.cluster.inputs.unsubmitted import Unsubmitted
 from backstop_reconciler.model import decode, dra, stored
 from backstop_reconciler.model.findings import Finding, Subject
 from backstop_reconciler.model.index import Index
@@ -26,28 +26,10 @@ from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.recovery.survival import RESTARTABLE
 from backstop_reconciler.schedulers.base import Objects
 
-KUEUE_GROUP = model.KUEUE.partition("/")[0]
-DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
-    ("", "Node"): decode.node,
-    ("", "Pod"): decode.pod,
-    ("", "PersistentVolumeClaim"): decode.claim,
-    ("", "PersistentVolume"): decode.volume,
-    ("policy", "PodDisruptionBudget"): decode.budget,
-    **{(dra.GROUP, kind): read for kind, read in dra_watches.DECODERS.items()},
-    (dra.GROUP, dra.RULE): functools.partial(dra.taint_rule, dra.API),
-    **{
-        (kind.api_version.partition("/")[0], kind.kind): kind.decode
-        for scheduler in SCHEDULERS.values()
-        for kind in scheduler.kinds
-        if not kind.is_configuration
-    },
-}
 NEEDS_SPEC = {"ClusterQueue", "LocalQueue", "Workload", "Pod"}
 TOP_LEVEL = {"apiVersion", "kind", "metadata", "spec", "status"}
 VOLCANO_JOBS = {(kind.api_version, kind.kind) for kind in SCHEDULERS["volcano"].kinds}
 KUEUE_CONFIG_KEY = "controller_manager_config.yaml"
-
-T = TypeVar("T")
 
 
 class Collector:
@@ -57,22 +39,17 @@ class Collector:
         self.leader: str | None = None
         self._stand_ins: dict[str, Json] = {}
         """By ClusterQueue: a Workload with the usage in its status."""
-        self._plain_pods: list[tuple[str, Json]] = []
-        """Manifests of Pods for Volcano that name no PodGroup."""
         self._topologies: dict[str, set[str]] = defaultdict(set)
         """The flavors that name each."""
-        self.found: dict[str, dict[tuple[str, str], Any]] = defaultdict(dict)
+        self.found: Found = defaultdict(dict)
         """By kind, then namespace and name. As with kubectl apply, the last of two wins."""
+        self._unsubmitted = Unsubmitted(self.found)
         self.places: dict[tuple[str, str], str] = {}
         self.settings: Settings | None = None
         self.notes: list[Finding] = []
         self._owners: dict[str, model.Owner] = {}
-        self._later: list[tuple[str, Json]] = []
-        """Workloads, Jobs and Pods that need objects which may come after them."""
-        self._other_jobs: list[Ref] = []
         self._submitted: list[Ref] = []
         """Jobs that name a queue and have been to the API server."""
-        self._priorities: dict[str, int] = {}
         self._namespaces: dict[str, dict[str, str]] = {}
         self._kueue_config: Any = None
         self._configurations: dict[str, list[Any]] = defaultdict(list)
@@ -99,9 +76,9 @@ class Collector:
                 raise BackstopError(f"{place}: this {kind} has no metadata.name; has the file lost its indentation?")
             return
         if not at(item, "metadata", "name"):
-            item = {**item, "metadata": {**item["metadata"], "name": f"{name}{len(self._later)}"}}
+            item = {**item, "metadata": {**item["metadata"], "name": f"{name}{len(self._unsubmitted.later)}"}}
         item = normal.with_identity(item, self._namespace)
-        template = item if kind == "Pod" and not _was_submitted(item) else at(item, "spec", "template")
+        template = item if kind == "Pod" and not was_submitted(item) else at(item, "spec", "template")
         for container in listed_at(template, "spec", "containers"):
             if model.SCHEDULER_IMAGE in (image := str(at(container, "image"))):
                 self._images[str(item["metadata"]["namespace"])] = image
@@ -110,13 +87,13 @@ class Collector:
             if kind == "Job":
                 self._add_owner(api_version, item, place)
         elif kind.endswith("PriorityClass") and isinstance(item.get("value"), int):
-            self._priorities[name] = item["value"]
+            self._unsubmitted.priorities[name] = item["value"]
         elif (group, kind) == ("", "Namespace") and isinstance(labels := at(item, "metadata", "labels") or {}, dict):
             self._namespaces[name] = {"kubernetes.io/metadata.name": name, **labels}
         elif (group, kind) == ("", "ConfigMap"):
             self._add_configmap(item, place)
         elif (group, kind) == (KUEUE_GROUP, "Topology"):
-            self._keep(item, name)
+            keep(self.found, item, name)
         else:
             self.notes += coverage.of_kind(group, kind)
             if group:
@@ -134,14 +111,14 @@ class Collector:
         self.notes += coverage.of_fields(item, place)
         if group == KUEUE_GROUP and kind != "Workload":
             item = self._checked(item, place)
-        if kind == "Pod" and self._is_put_off(item, place):
+        if kind == "Pod" and self._unsubmitted.takes_pod(item, place):
             return
         if kind == "Workload":
             if at(item, "spec", "priority") is None:
-                self._later.append((place, item))
+                self._unsubmitted.later.append((place, item))
                 return
             item = normal.completed(item, {})
-        self._keep(item, _decoded(DECODERS[group, kind], item, place))
+        keep(self.found, item, decoded(DECODERS[group, kind], item, place))
 
     def _checked(self, item: Json, place: str) -> Json:
         """Notes what Kueue would refuse in one of its objects, and returns that in the form of v1beta2."""
@@ -152,7 +129,7 @@ class Collector:
             self.notes.append(Finding(code, f"{kind}/{name}", message, f"Write '{should_say}'"))
         if kind in normal.RENAMED and item["apiVersion"] != model.KUEUE:
             item = normal.upgraded(item)
-        for wrong, fix in () if _was_submitted(item) else webhooks.refusals(item):
+        for wrong, fix in () if was_submitted(item) else webhooks.refusals(item):
             self.notes.append(Finding("invalid-field", f"{kind}/{name}", f"{wrong}, so it is refused ({place})", fix))
         if kind == "ClusterQueue" and (stand_in := normal.workload_of_status(item)):
             self._stand_ins[name] = stand_in
@@ -160,31 +137,12 @@ class Collector:
             self._topologies[str(topology)].add(name)
         return item
 
-    def _is_put_off(self, pod: Json, place: str) -> bool:
-        """Whether it is the manifest of a plain Pod, which is judged as a job once all is read."""
-        meta = pod["metadata"]
-        if _was_submitted(pod) or pod.get("status") or meta.get("ownerReferences"):
-            return False
-        if at(pod, "spec", "schedulerName") == "volcano":
-            plain = not at(meta, "annotations", "scheduling.k8s.io/group-name")
-            self._plain_pods += [(place, pod)] * plain
-            return plain
-        labels = meta.get("labels") if isinstance(meta.get("labels"), dict) else {}
-        plain = not at(pod, "spec", "nodeName") and labels.keys().isdisjoint(decode.WORKLOAD_NAME_KEYS)
-        self._later += [(place, pod)] * plain
-        if not plain and normal.QUEUE_LABEL in labels:
-            self._other_jobs.append(Ref("v1", "Pod", meta["namespace"], meta["name"], meta["uid"]))
-        return plain
-
-    def _keep(self, item: Json, value: object) -> None:
-        self.found[item["kind"]][str(item["metadata"]["namespace"]), item["metadata"]["name"]] = value
-
     def _add_owner(self, api_version: str, item: Json, place: str) -> None:
         is_job = (api_version, item["kind"]) == ("batch/v1", "Job")
         convert = functools.partial(decode.owner, api_version, item["kind"])
         whole = is_read_whole(api_version, item["kind"])
         try:
-            owner = _decoded(convert, item if whole else {"kind": item["kind"], "metadata": item["metadata"]}, place)
+            owner = decoded(convert, item if whole else {"kind": item["kind"], "metadata": item["metadata"]}, place)
         except BackstopError:
             if whole:
                 raise
@@ -193,7 +151,7 @@ class Collector:
         # A job that has been to the API server has its Workload there.
         templates = (item, at(item, "spec", "template"), at(item, "spec", "jobTemplate"))
         queued = any(at(part, "metadata", "labels", normal.QUEUE_LABEL) for part in templates)
-        if _was_submitted(item) or (api_version, item["kind"]) in VOLCANO_JOBS:
+        if was_submitted(item) or (api_version, item["kind"]) in VOLCANO_JOBS:
             self._submitted += [owner.ref] * (queued and not at(item, "status", "completionTime"))
             return
         counts = [at(item, "spec", key) for key in ("parallelism", "completions")]
@@ -201,9 +159,9 @@ class Collector:
             raise BackstopError(f"{place}: Job {owner.ref.name}: parallelism and completions should be whole numbers")
         for_volcano = at(item, "spec", "template", "spec", "schedulerName") == "volcano"
         if is_job and not for_volcano and not item.get("status"):
-            self._later.append((place, item))
+            self._unsubmitted.later.append((place, item))
         elif for_volcano or queued:
-            self._other_jobs.append(owner.ref)
+            self._unsubmitted.other_jobs.append(owner.ref)
 
     def _add_configmap(self, item: Json, place: str) -> None:
         name, ours = item["metadata"]["name"], item["metadata"]["namespace"] == names.NAMESPACE
@@ -215,9 +173,9 @@ class Collector:
             except BackstopError as error:
                 self.notes.append(Finding("bad-settings", f"ConfigMap/{name}", str(error), "Correct that line"))
         elif ours and name == stored.STATE_CONFIGMAP:
-            self._state = _decoded(decode.state, item, place)
+            self._state = decoded(decode.state, item, place)
         else:
-            _decoded(lambda raw: self._add_configuration(msgspec.json.decode(raw), place), item, place)
+            decoded(lambda raw: self._add_configuration(msgspec.json.decode(raw), place), item, place)
 
     def _add_configuration(self, item: Json, place: str) -> None:
         for name, scheduler in SCHEDULERS.items():
@@ -236,46 +194,13 @@ class Collector:
         jobs += [pod_set.placement for workload in self.found["Workload"].values() for pod_set in workload.pod_sets]
         return any(placement.rules.claims or placement.rules.scratch for placement in jobs)
 
-    def _complete_later(self) -> tuple[list[str], list[model.Workload], list[Finding]]:
-        """Returns the UIDs of the Workloads that stand for manifests, those with no queue, and what was not judged."""
-        workloads, unsubmitted, unqueued = self.found["Workload"].values(), [], []
-        owned = {(workload.ref.namespace, owner.name) for workload in workloads for owner in workload.owners}
-        for _, item in self._later:
-            owners = listed_at(item, "metadata", "ownerReferences")
-            owned |= {(item["metadata"]["namespace"], str(at(owner, "name"))) for owner in owners}
-        notes = [partial.unjudged(ref) for ref in self._other_jobs if (ref.namespace, ref.name) not in owned]
-        for place, item in self._later:
-            is_job = item["kind"] != "Workload"
-            if not (is_job and (item["metadata"]["namespace"], item["metadata"]["name"]) in owned):
-                workload = normal.completed(normal.workload_of_job(item) if is_job else item, self._priorities)
-                decoded = _decoded(DECODERS[KUEUE_GROUP, "Workload"], workload, place, item)
-                if is_job and not decoded.local_queue:
-                    unqueued.append(decoded)
-                    continue
-                self._keep(workload, decoded)
-                notes += coverage.of_job(item, self._kueue_config, place) if is_job else ()
-                unsubmitted += [workload["metadata"]["uid"]] if is_job else []
-                if (name := normal.priority_class(workload)) and name not in self._priorities:
-                    notes.append(partial.missing_priority(name))
-        return unsubmitted, unqueued, notes
-
     def _use_status(self) -> list[Finding]:
         """Without any Workload that has quota, each queue's status tells what is in use."""
         if any(workload.queue for workload in self.found["Workload"].values()):
             self._stand_ins = {}
         for name, item in self._stand_ins.items():
-            self._keep(item, _decoded(DECODERS[KUEUE_GROUP, "Workload"], item, self.places["ClusterQueue", name]))
+            keep(self.found, item, decoded(DECODERS[KUEUE_GROUP, "Workload"], item, self.places["ClusterQueue", name]))
         return [partial.from_status(name) for name in self._stand_ins]
-
-    def _submit_to_volcano(self) -> None:
-        pods = [_decoded(decode.pod, item, place) for place, item in self._plain_pods]
-        placed = (
-            partial.placed(pods, list(self.found["Node"].values()), Index(self.found["Pod"].values())) if pods else ()
-        )
-        for (place, item), pod in zip(self._plain_pods, list(placed), strict=True):
-            group = normal.group_of_pod(item, bool(pod.node))
-            self._keep(group, _decoded(SCHEDULERS["volcano"].decoder("PodGroup"), group, place, item))
-            self._keep(item, dataclasses.replace(pod, group=pod.name))
 
     def _missing_topologies(self, live: bool) -> Iterator[Finding]:
         known = set(self.found["Topology"].values())
@@ -285,11 +210,11 @@ class Collector:
             yield Finding(code, about, f"Its Topology {name} {where}. Without it, its queues are inactive", "Add it")
 
     def subject(self, live: bool) -> Subject:
-        unsubmitted, unqueued, notes = self._complete_later()
+        unsubmitted, unqueued, notes = self._unsubmitted.submit_to_kueue(self._kueue_config)
         notes += (*self._missing_topologies(live), *coverage.of_configuration(self._kueue_config))
         notes += () if live or self.found["Workload"] else map(partial.unjudged, self._submitted)
         notes += () if live else self._use_status()
-        self._submit_to_volcano()
+        self._unsubmitted.submit_to_volcano()
 
         def of(kind: str) -> list[Any]:
             return list(self.found[kind].values())
@@ -329,33 +254,3 @@ class Collector:
         stand_ins = frozenset(item["metadata"]["uid"] for item in self._stand_ins.values() if not live)
         given = tuple(unsubmitted), self._namespaces, tuple(unqueued), stand_ins
         return Subject(snapshot, live, (*self.notes, *notes), *given, self.narrow, self.leader)
-
-
-def _was_submitted(item: Json) -> bool:
-    return bool(item["metadata"].get("resourceVersion"))
-
-
-def _decoded(convert: Callable[[bytes], T], item: Json, place: str, written: Json | None = None) -> T:
-    try:
-        try:
-            return convert(msgspec.json.encode(item))
-        except msgspec.ValidationError:
-            return convert(msgspec.json.encode(normal.without_nulls(item)))
-    except (ValueError, TypeError, OverflowError, IndexError) as error:
-        written, cause = written or item, str(error)
-        if typed := re.fullmatch(r"(.*) - at `\$\.?(.*)`", cause):
-            cause = f"{typed[2]}: {typed[1].replace('`', '').lower()}"
-        elif field := next((path for path, value in _leaves(written) if cause.startswith(f"{value!r} is not")), None):
-            cause = f"{field}: {cause}"
-        raise BackstopError(f"{place}: {written['kind']} {written['metadata']['name']}: {cause}") from error
-
-
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _leaves(item, f"{path}.{key}" if path else str(key)) if key != "metadata" else ()
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from _leaves(item, f"{path}[{index}]")
-    else:
-        yield path, value

@@ -13,7 +13,8 @@ from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import pages
 from backstop_reconciler.cluster import discovery, dra_watches, election
 from backstop_reconciler.cluster.cache import BUDGETS, CLAIMS, CONFIGMAPS, MAX_OWNER_KINDS, VOLUMES
-from backstop_reconciler.cluster.inputs.collector import KUEUE_GROUP, Collector
+from backstop_reconciler.cluster.inputs.collector import Collector
+from backstop_reconciler.cluster.inputs.decoding import KUEUE_GROUP
 from backstop_reconciler.model import dra, incidents
 from backstop_reconciler.model.findings import MORE_ACCESS, Finding
 from backstop_reconciler.planning.supported import SCHEDULERS

@@ -1,0 +1,70 @@
+"""Turns one object into the model's value, or into an error that names its place and field."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+
+from backstop_core.api import Json
+from backstop_core.errors import BackstopError
+from backstop_reconciler import model
+from backstop_reconciler.cluster import dra_watches
+from backstop_reconciler.cluster.inputs import normal
+from backstop_reconciler.model import decode, dra
+from backstop_reconciler.planning.supported import SCHEDULERS
+
+KUEUE_GROUP = model.KUEUE.partition("/")[0]
+DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
+    ("", "Node"): decode.node,
+    ("", "Pod"): decode.pod,
+    ("", "PersistentVolumeClaim"): decode.claim,
+    ("", "PersistentVolume"): decode.volume,
+    ("policy", "PodDisruptionBudget"): decode.budget,
+    **{(dra.GROUP, kind): read for kind, read in dra_watches.DECODERS.items()},
+    (dra.GROUP, dra.RULE): functools.partial(dra.taint_rule, dra.API),
+    **{
+        (kind.api_version.partition("/")[0], kind.kind): kind.decode
+        for scheduler in SCHEDULERS.values()
+        for kind in scheduler.kinds
+        if not kind.is_configuration
+    },
+}
+
+Found = dict[str, dict[tuple[str, str], Any]]
+T = TypeVar("T")
+
+
+def keep(found: Found, item: Json, value: object) -> None:
+    found[item["kind"]][str(item["metadata"]["namespace"]), item["metadata"]["name"]] = value
+
+
+def was_submitted(item: Json) -> bool:
+    return bool(item["metadata"].get("resourceVersion"))
+
+
+def decoded(convert: Callable[[bytes], T], item: Json, place: str, written: Json | None = None) -> T:
+    try:
+        try:
+            return convert(msgspec.json.encode(item))
+        except msgspec.ValidationError:
+            return convert(msgspec.json.encode(normal.without_nulls(item)))
+    except (ValueError, TypeError, OverflowError, IndexError) as error:
+        written, cause = written or item, str(error)
+        if typed := re.fullmatch(r"(.*) - at `\$\.?(.*)`", cause):
+            cause = f"{typed[2]}: {typed[1].replace('`', '').lower()}"
+        elif field := next((path for path, value in _leaves(written) if cause.startswith(f"{value!r} is not")), None):
+            cause = f"{field}: {cause}"
+        raise BackstopError(f"{place}: {written['kind']} {written['metadata']['name']}: {cause}") from error
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}" if path else str(key)) if key != "metadata" else ()
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _leaves(item, f"{path}[{index}]")
+    else:
+        yield path, value

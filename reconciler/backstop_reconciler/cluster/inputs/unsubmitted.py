@@ -1,0 +1,77 @@
+"""Manifests that have not been to an API server, and the objects that a scheduler would make for them."""
+
+import dataclasses
+from typing import Any
+
+from backstop_core.api import Json
+from backstop_core.notices import Ref
+from backstop_reconciler import model
+from backstop_reconciler.cluster.inputs import coverage, normal, partial
+from backstop_reconciler.cluster.inputs.decoding import DECODERS, KUEUE_GROUP, Found, decoded, keep, was_submitted
+from backstop_reconciler.cluster.inputs.normal import at, listed_at
+from backstop_reconciler.model import decode
+from backstop_reconciler.model.findings import Finding
+from backstop_reconciler.model.index import Index
+from backstop_reconciler.planning.supported import SCHEDULERS
+
+
+class Unsubmitted:
+    def __init__(self, found: Found) -> None:
+        """What is made is added to `found`."""
+        self._found = found
+        self._plain_pods: list[tuple[str, Json]] = []
+        """Manifests of Pods for Volcano that name no PodGroup."""
+        self.later: list[tuple[str, Json]] = []
+        """Workloads, Jobs and Pods that need objects which may come after them."""
+        self.other_jobs: list[Ref] = []
+        """Jobs whose Workload we cannot work out."""
+        self.priorities: dict[str, int] = {}
+
+    def takes_pod(self, pod: Json, place: str) -> bool:
+        """Whether it is the manifest of a plain Pod, which is judged as a job once all is read."""
+        meta = pod["metadata"]
+        if was_submitted(pod) or pod.get("status") or meta.get("ownerReferences"):
+            return False
+        if at(pod, "spec", "schedulerName") == "volcano":
+            plain = not at(meta, "annotations", "scheduling.k8s.io/group-name")
+            self._plain_pods += [(place, pod)] * plain
+            return plain
+        labels = meta.get("labels") if isinstance(meta.get("labels"), dict) else {}
+        plain = not at(pod, "spec", "nodeName") and labels.keys().isdisjoint(decode.WORKLOAD_NAME_KEYS)
+        self.later += [(place, pod)] * plain
+        if not plain and normal.QUEUE_LABEL in labels:
+            self.other_jobs.append(Ref("v1", "Pod", meta["namespace"], meta["name"], meta["uid"]))
+        return plain
+
+    def submit_to_kueue(self, kueue_config: Any) -> tuple[list[str], list[model.Workload], list[Finding]]:
+        """Returns the UIDs of the Workloads that stand for manifests, those with no queue, and what was not judged."""
+        workloads, unsubmitted, unqueued = self._found["Workload"].values(), [], []
+        owned = {(workload.ref.namespace, owner.name) for workload in workloads for owner in workload.owners}
+        for _, item in self.later:
+            owners = listed_at(item, "metadata", "ownerReferences")
+            owned |= {(item["metadata"]["namespace"], str(at(owner, "name"))) for owner in owners}
+        notes = [partial.unjudged(ref) for ref in self.other_jobs if (ref.namespace, ref.name) not in owned]
+        for place, item in self.later:
+            is_job = item["kind"] != "Workload"
+            if not (is_job and (item["metadata"]["namespace"], item["metadata"]["name"]) in owned):
+                workload = normal.completed(normal.workload_of_job(item) if is_job else item, self.priorities)
+                value = decoded(DECODERS[KUEUE_GROUP, "Workload"], workload, place, item)
+                if is_job and not value.local_queue:
+                    unqueued.append(value)
+                    continue
+                keep(self._found, workload, value)
+                notes += coverage.of_job(item, kueue_config, place) if is_job else ()
+                unsubmitted += [workload["metadata"]["uid"]] if is_job else []
+                if (name := normal.priority_class(workload)) and name not in self.priorities:
+                    notes.append(partial.missing_priority(name))
+        return unsubmitted, unqueued, notes
+
+    def submit_to_volcano(self) -> None:
+        pods = [decoded(decode.pod, item, place) for place, item in self._plain_pods]
+        placed = (
+            partial.placed(pods, list(self._found["Node"].values()), Index(self._found["Pod"].values())) if pods else ()
+        )
+        for (place, item), pod in zip(self._plain_pods, list(placed), strict=True):
+            group = normal.group_of_pod(item, bool(pod.node))
+            keep(self._found, group, decoded(SCHEDULERS["volcano"].decoder("PodGroup"), group, place, item))
+            keep(self._found, item, dataclasses.replace(pod, group=pod.name))
