@@ -8,6 +8,7 @@ import gc
 import resource
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,6 +66,16 @@ def tune_interpreter() -> None:
     gc.freeze()
     gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
     sys.setswitchinterval(SWITCH_SECONDS)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A plan makes so many objects that it would set off the garbage collector, just when a job is waiting."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class Reconciler:
@@ -158,7 +169,7 @@ class Reconciler:
     ) -> tuple[float, bool]:
         started, settings, lifted = time.monotonic(), self._settings.current, self._cache.fences_lifted
         # In a thread, so that the lease and the streams are served however long a plan takes.
-        with self._cache.frozen():
+        with self._cache.frozen(), _without_collection():
             snapshot = self._cache.snapshot(settings.recovery.scheduler_lag)
             snapshot = dataclasses.replace(
                 snapshot,

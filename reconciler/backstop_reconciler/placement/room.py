@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from backstop_core.quantity import Amounts
-from backstop_reconciler.model import Node, Peers, Placement, Pod
+from backstop_reconciler.model import HOST_PORT, Node, Peers, Placement, Pod
 from backstop_reconciler.model.index import NOBODY, VACANT, Index, Tenancy, total
 from backstop_reconciler.placement import gangs, matching, neighbours
 from backstop_reconciler.placement.neighbours import LEAVING, Census, Gate, Offer, Question, Where
@@ -54,6 +54,7 @@ class Room:
         self._homes: dict[str, frozenset[str]] = {}
         self._suits: dict[object, dict[str, bool]] = {}
         self._roomy: dict[object, list[Offer]] = {}
+        self._free: dict[str, list[str]] = {}
         self._bare: list[Room] = []
 
     def fork(self) -> "Room":
@@ -68,7 +69,7 @@ class Room:
             bare = copy.copy(self)
             kept = {node: found.tenants[NOBODY] for node, found in self._base.items() if NOBODY in found.tenants}
             bare._base = {node: Tenancy({NOBODY: used}, used, {}) for node, used in kept.items()}
-            bare._changed, bare._seated, bare._roomy, bare.waiting = {}, {}, {}, []
+            bare._changed, bare._seated, bare._roomy, bare._free, bare.waiting = {}, {}, {}, {}, []
             bare._reversed, bare._last_gate, bare._as_now, bare._emptied = None, None, False, True
             self._bare.append(bare)
         found = self._bare[0].fork()
@@ -323,14 +324,24 @@ class Room:
             return iter(listed)
         # The rest are as in the index, so they are sorted only once however many jobs are placed.
         if (key := (evenly, *shape.requests.items())) not in self._roomy:
-            # Devices run out first, so asking for them first rules out most nodes at once.
-            requests = dict(sorted(shape.requests.items(), key=lambda item: "/" not in item[0]))
             self._roomy[key] = sorted(
                 offer(name, tenancy)
-                for name, node in self.nodes.items()
-                if slots(requests, node.allocatable, (tenancy := self._base.get(name, VACANT)).used)
+                for name in self._with_free(scarce, shape.requests.get(scarce, 0))
+                if slots(shape.requests, self.nodes[name].allocatable, (tenancy := self._base.get(name, VACANT)).used)
             )
         return heapq.merge((found for found in self._roomy[key] if found[1] not in changed), listed)
+
+    def _with_free(self, resource: str, amount: int) -> Collection[str]:
+        """Devices run out first, so one quick pass for them rules out most nodes, for pods of every shape."""
+        if not amount or resource.startswith(HOST_PORT):
+            return self.nodes
+        if resource not in self._free:
+            self._free[resource] = [
+                name
+                for name, node in self.nodes.items()
+                if node.allocatable.get(resource, 0) > self._base.get(name, VACANT).used.get(resource, 0)
+            ]
+        return self._free[resource]
 
     def _commit(self, tenant: str, shape: Shape, taken: Mapping[str, int]) -> None:
         if not taken:

@@ -62,12 +62,14 @@ def _groups(
             groups.remove(other)
             names, members = names | other[0], members | other[1]
         groups.append((names, members))
-    found = []
+    found, tenancies = [], view.index.tenancies
     for names, members in groups:
         steady, odd = 0, []
-        for node in (node for name, node in nodes.items() if name in members):
-            foreign = view.index.tenancies.get(node.name, VACANT).tenants.get(NOBODY)
-            if node.name in losses or node.cordoned or not node.ready or (foreign and amount(foreign)):
+        for name, node in nodes.items():
+            if name not in members:
+                continue
+            foreign = tenancies.get(name, VACANT).tenants.get(NOBODY)
+            if name in losses or node.cordoned or not node.ready or (foreign and amount(foreign)):
                 odd.append(node)
             else:
                 steady += amount(node.capacity)
