@@ -20,7 +20,12 @@ from tests.history.recorded import Recorded
 from tests.planning.build import NOW, Cluster
 from tests.planning.scenes import failed
 
-INCIDENTS, RECOVERIES = 10_000, 9
+INCIDENTS, ROUNDS, RECOVERIES = 10_000, 4, 3
+SITUATIONS = {
+    "recording": contextlib.nullcontext,
+    "with its writes refused": history_refused,
+    "with no CRD": without_history,
+}
 
 
 def counted_directly(events):
@@ -131,15 +136,14 @@ async def run(options):
         await world.run(job("gang", "own", 2))
         await world.run(job("b1", "lend"), job("b2", "lend"))
         await recovery_seconds(world)
-        times = {}
-        for name, situation in (
-            ("recording", contextlib.nullcontext),
-            ("with its writes refused", history_refused),
-            ("with no CRD", without_history),
-        ):
-            async with situation(world):
-                times[name] = statistics.median([await recovery_seconds(world) for _ in range(RECOVERIES)])
-            yield figure(f"recovery, {name} (median of {RECOVERIES})", times[name], "s")
+        # They take turns, so that whatever else the machine does falls on each.
+        trials = {name: [] for name in SITUATIONS}
+        for name in [*SITUATIONS] * ROUNDS:
+            async with SITUATIONS[name](world):
+                trials[name] += [await recovery_seconds(world) for _ in range(RECOVERIES)]
+        times = {name: statistics.median(found) for name, found in trials.items()}
+        for name, seconds in times.items():
+            yield figure(f"recovery, {name} (median of {len(trials[name])})", seconds, "s")
         yield at_most(
             "the slower of those two, to recording", max(list(times.values())[1:]) / times["recording"], "times", 1.2
         )

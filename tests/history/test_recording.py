@@ -55,6 +55,29 @@ def test_a_fault_its_recovery_and_its_repair(how, looks_away):
     assert [(hold["queue"], hold["amount"]) for hold in incident["holds"]] == [("own", 8)]
 
 
+@pytest.mark.parametrize("how", ["Preempted", "Parked"])
+def test_a_recovery_that_is_first_seen_once_the_node_is_back(how):
+    cluster = standard(*(CPU_BORROWER if how == "Parked" else QUEUES))
+    cluster.fail("n0", "gang-0")
+    (kept := Recorded(cluster)).note()
+    cluster.step()
+    cluster.evict_stopped()
+    if how == "Preempted":
+        cluster.evict("young", by="gang")
+    cluster.step()
+    cluster.admit("gang", ["n1", "n3"], at=cluster.now + 1)
+    cluster.step(2)
+    cluster.step()
+    cluster.repair("n0")
+    kept.step(1)
+    [incident] = kept.described()
+    assert [incident[key] for key in ("state", "affected", "evicted")] == [
+        "Returned",
+        ["default/gang"],
+        ["default/young"],
+    ]
+
+
 def test_observe_mode_records_what_enforce_would_have_done():
     cluster = standard(mode="observe")
     cluster.fail("n0", "gang-0", fenced=False)

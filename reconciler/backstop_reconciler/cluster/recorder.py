@@ -34,7 +34,7 @@ class Recorder:
     def __init__(self, kube: Kube, limits: History, metrics: ReconcilerMetrics, wake: Callable[[], None]) -> None:
         self._kube, self._metrics, self._wake = kube, metrics, wake
         self._archive, self._due, self._failure, self._bug = Archive(), asyncio.Event(), "", ""
-        self._limits, self._may_write = limits, asyncio.Event()
+        self._limits, self._is_hurrying = limits, False
         self._mirror = Mirror(kube, PATH, archive.entry, self._changed)
 
     @property
@@ -52,7 +52,7 @@ class Recorder:
             self._wake()
 
     def note(self, view: ClusterView, plan: Plan) -> None:
-        (self._may_write.clear if view.is_hurrying else self._may_write.set)()
+        self._is_hurrying = view.is_hurrying
         if view.settings.history != self._limits:
             self._limits = view.settings.history
             self._due.set()
@@ -77,7 +77,6 @@ class Recorder:
             tasks.create_task(self._mirror.run())
             pause = PAUSE_SECONDS
             while True:
-                await self._may_write.wait()
                 refused = await self._write_all() if self._mirror.synced else None
                 # The cause names one incident or another, and each new wording would cost a write of our state.
                 if bool(refused) != bool(self._failure):
@@ -93,6 +92,9 @@ class Recorder:
         refused = None
         expired = self._archive.expired(self._limits, time.time())
         items: list[Incident | Entry] = [*self._archive.drafts.values(), *expired[:DELETED_AT_ONCE]]
+        if self._is_hurrying:
+            # A new leader can fill in the rest, but the fault itself is gone once the node is repaired.
+            items = [incident for name, incident in self._archive.drafts.items() if name not in self._archive.entries]
         for item in items:
             try:
                 await (self._delete(item) if isinstance(item, Entry) else self._write(item))

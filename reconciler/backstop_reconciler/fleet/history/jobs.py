@@ -1,6 +1,7 @@
 """What a snapshot and its plan show of the jobs that a node's trouble has stopped."""
 
 import functools
+import math
 from collections.abc import Iterator
 from datetime import datetime
 
@@ -40,14 +41,16 @@ class Jobs:
     def affected(self, incident: Incident) -> Iterator[StoppedJob]:
         """The jobs that its node has hit, as they stand now."""
         started, known = incident.started_at.timestamp(), {job.uid for job in incident.affected if job.until}
+        back = incident.ended_at.timestamp() if incident.ended_at else math.inf
         for uid in sorted(self._by_node[incident.node]):
             record = self._recoveries[uid]
             began, ended = max((record.since, *record.requeues)), record.phase_since if record.is_over else None
             # A record goes on naming a node that is still lost, after the node of its latest fault.
             is_ours = record.nodes[0] == incident.node or uid not in known
-            if is_ours and began >= started - CLOCK_SLACK and (ended is None or ended >= started):
+            if is_ours and started - CLOCK_SLACK <= began <= back and (ended is None or ended >= started):
                 yield self._recovered(uid, record, max(record.since, started))
-        yield from self._not_moved(incident)
+        if not incident.ended_at:
+            yield from self._not_moved(incident)
 
     def _recovered(self, uid: str, record: Recovery, since: float) -> StoppedJob:
         name = record.job or str(self._view.workloads[uid].job)

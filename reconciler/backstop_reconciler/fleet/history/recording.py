@@ -43,9 +43,12 @@ def changes(view: ClusterView, plan: Plan, archive: Archive) -> Iterator[tuple[I
         incident = _with_trouble(view, _opened(view, trouble, archive, revised), trouble)
         revised[incident.name] = incident
     for name, incident in revised.items():
-        incident = _with_jobs(_with_repair(view, incident), jobs)
+        before = archive.get(name)
+        # One that has just ended gets a last look, since its jobs may have been recovered while no one was looking.
+        was_over = bool(incident.ended_at and before and before.ended_at)
+        incident = _with_jobs(_with_repair(view, incident), jobs, () if was_over else jobs.affected(incident))
         incident = incident if incident.ended_at else _with_holds(incident, holds.get(incident.node, ()))
-        if incident != (before := archive.get(name)):
+        if incident != before:
             yield before, incident
 
 
@@ -121,8 +124,7 @@ def _with_repair(view: ClusterView, incident: Incident) -> Incident:
     return replace(incident, repairs=kept)
 
 
-def _with_jobs(incident: Incident, jobs: Jobs) -> Incident:
-    seen = [] if incident.ended_at else list(jobs.affected(incident))
+def _with_jobs(incident: Incident, jobs: Jobs, seen: Iterable[StoppedJob]) -> Incident:
     forecast = {job.uid for job in incident.affected if job.how == incidents.WOULD_REQUEUE}
     affected = [jobs.followed(job, incident) for job in _merged(incident.affected, seen)]
     # A forecast changes with the cluster, and only the one from the time of the fault is kept.
