@@ -107,8 +107,14 @@ class Kube:
         if method in ("POST", "PUT", "PATCH"):
             query = {"fieldManager": self._manager, **(query or {})}
         headers = {"Content-Type": content_type, "Accept": accept}
+        payload: Json | list[Json] | bytes | None = body
+        if content_type == APPLY:
+            # The server reads an apply as YAML, which refuses JSON's escape for an emoji but takes Python's.
+            # With a charset in the type, the client library sends our bytes as they are.
+            headers["Content-Type"] += "; charset=utf-8"
+            payload = json.dumps(body, ensure_ascii=False).encode("ascii", "backslashreplace")
         timeout = aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=5)
-        async with self._open(method, path, query, headers, body, timeout) as response:
+        async with self._open(method, path, query, headers, payload, timeout) as response:
             return await response.read()
 
     async def get(self, path: str, **query: str) -> Json:
@@ -149,7 +155,7 @@ class Kube:
         path: str,
         query: Mapping[str, str] | None,
         headers: dict[str, str],
-        body: Json | list[Json] | None,
+        body: Json | list[Json] | bytes | None,
         timeout: aiohttp.ClientTimeout,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         host = self._configuration.host

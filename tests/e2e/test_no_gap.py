@@ -40,6 +40,17 @@ async def test_the_events_name_the_real_victim_and_the_fault(world):
     await world.finish()
 
 
+async def test_any_character_in_the_fault_reaches_the_eviction(world):
+    await full(world)
+    reason = 'caf\N{LATIN SMALL LETTER E WITH ACUTE} \N{SNOWMAN} \N{FIRE} "a": \\ud83d \\\N{FIRE} #b'
+    await world.cli("fence", world.seen.nodes_of("gang")[0], "--reason", reason)
+    await world.told("gang", "Recovered")
+    assert world.evicted("NodeFailures") == ["gang"]
+    [evicted] = [c for c in world.seen.workload("gang")["status"]["conditions"] if c["type"] == "Evicted"]
+    assert reason in evicted["message"]
+    await world.finish()
+
+
 async def test_a_waiting_job_goes_before_younger_jobs_of_its_queue_and_before_borrowers(world):
     await world.start(*queue("standard", 16), *queue("idle", 16), *queue("besteffort", 0))
     await world.run(job("gang", "standard", pods=2))
