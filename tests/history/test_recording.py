@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from backstop_cli import printing
 from backstop_core import names
-from backstop_core.faults import HealthRecord, Offence
+from backstop_core.faults import Declaration, HealthRecord, Offence, declared
 from backstop_core.repairs import RepairRecord
 from backstop_core.settings import History
 from backstop_reconciler.fleet.history import recording
@@ -76,6 +76,18 @@ def test_a_recovery_that_is_first_seen_once_the_node_is_back(how):
         ["default/gang"],
         ["default/young"],
     ]
+
+
+def test_a_declared_fault_is_listed_once_though_the_reconciler_and_the_agent_both_report_it():
+    cluster = standard()
+    kept = Recorded(cluster)
+    ours, agents = (replace(declared(Declaration("slow")), since=NOW - ago) for ago in (1, 2))
+    other = replace(declared(Declaration("noisy")), since=NOW)
+    for seen in ((ours,), (agents, ours), (agents,), (other,)):
+        cluster.node("n0", record=HealthRecord(1, faults=seen))
+        kept.note()
+    [incident] = kept.described()
+    assert [fault["message"] for fault in incident["faults"]] == ["Declared by hand: slow", "Declared by hand: noisy"]
 
 
 def test_observe_mode_records_what_enforce_would_have_done():

@@ -7,14 +7,14 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from backstop_core.faults import DRILL
+from backstop_core.faults import DECLARED, DRILL
 from backstop_reconciler.fleet.history import nodes
 from backstop_reconciler.fleet.history.archive import Archive
 from backstop_reconciler.fleet.history.jobs import Jobs
 from backstop_reconciler.fleet.history.nodes import Trouble
 from backstop_reconciler.model import incidents
 from backstop_reconciler.model.actions import AddHold, Plan
-from backstop_reconciler.model.incidents import HeldQuota, Incident, RepairStep, StoppedJob, moment
+from backstop_reconciler.model.incidents import HeldQuota, Incident, PastFault, RepairStep, StoppedJob, moment
 from backstop_reconciler.model.stored import VERSION
 from backstop_reconciler.model.view import ClusterView
 
@@ -78,11 +78,11 @@ def _opened(view: ClusterView, trouble: Trouble, archive: Archive, revised: dict
 
 
 def _with_trouble(view: ClusterView, incident: Incident, trouble: Trouble) -> Incident:
-    faults = {fault.id: fault for fault in incident.faults}
+    faults = {_identity(fault): fault for fault in incident.faults}
     for fault in (*trouble.grave, *trouble.minor):
-        known = faults.get(fault.id, fault)
+        known = faults.get(key := _identity(fault), fault)
         # An agent may learn a GPU's identity only after the fault.
-        faults[fault.id] = replace(fault, since=known.since, unread=known.unread)
+        faults[key] = replace(fault, since=known.since, unread=known.unread)
     incident, kept = _limited(incident, faults.values())
     incident = replace(
         incident,
@@ -93,6 +93,11 @@ def _with_trouble(view: ClusterView, incident: Incident, trouble: Trouble) -> In
     return (
         incident if trouble.idle_gpus == incident.idle_gpus else _counted(incident, moment(view.now), trouble.idle_gpus)
     )
+
+
+def _identity(fault: PastFault) -> str:
+    """The reconciler reports a declared fault until the agent does, and each gives it an id of its own."""
+    return f"{fault.device}/{fault.message}" if fault.reason == DECLARED else fault.id
 
 
 def _counted(incident: Incident, until: datetime, idle_gpus: int) -> Incident:
