@@ -109,10 +109,10 @@ class Kube:
         headers = {"Content-Type": content_type, "Accept": accept}
         payload: Json | list[Json] | bytes | None = body
         if content_type == APPLY:
-            # The server reads an apply as YAML, which refuses JSON's escape for an emoji but takes Python's.
+            # The server reads an apply as YAML, which refuses a raw DEL and JSON's escape for an emoji.
             # With a charset in the type, the client library sends our bytes as they are.
             headers["Content-Type"] += "; charset=utf-8"
-            payload = json.dumps(body, ensure_ascii=False).encode("ascii", "backslashreplace")
+            payload = json.dumps(body, ensure_ascii=False).replace("\x7f", r"\x7f").encode("ascii", "backslashreplace")
         timeout = aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=5)
         async with self._open(method, path, query, headers, payload, timeout) as response:
             return await response.read()

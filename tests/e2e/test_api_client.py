@@ -1,9 +1,9 @@
-"""A watch that breaks, on the real API server."""
+"""The API client on the real API server: a watch that breaks, and text of any kind."""
 
 import json
 
 from backstop_core import mirror
-from backstop_core.kube import Kube
+from backstop_core.kube import APPLY, Kube
 from backstop_core.mirror import Mirror
 from backstop_sandbox.proxy import proxying
 from tests.stub_kube import in_background
@@ -52,3 +52,12 @@ async def test_a_cut_watch_catches_up_without_a_list(world, monkeypatch):
             await world.until("it to catch up", lambda: watch.synced)
     await world.kube.request("DELETE", CONFIGMAPS, query={"labelSelector": "made=here"})
     assert (views, lists) == ([["a", "b", "c"], ["b", "c", "d"]], [CONFIGMAPS])
+
+
+async def test_an_apply_carries_any_character(world):
+    text = "".join(map(chr, [*range(0x100), 0x2028, 0x2029, 0xFEFF, 0xFFFF, 0x1F525])) + "\\\x7f"
+    sent = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "text"}, "data": {"text": text}}
+    await world.kube.request("PATCH", f"{CONFIGMAPS}/text", sent, content_type=APPLY)
+    stored = await world.kube.get(f"{CONFIGMAPS}/text")
+    await world.kube.request("DELETE", f"{CONFIGMAPS}/text")
+    assert stored["data"] == {"text": text}
