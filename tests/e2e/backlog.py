@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import itertools
+import math
 import os
 import subprocess
 import sys
@@ -27,31 +28,34 @@ def admitted_since(world, count):
     return [name for name in world.seen.reservations[count:] if not name.startswith(ours)]
 
 
-async def admitted_ahead(world, scene):
-    """The jobs that got quota between the fault and the gang's own readmission."""
+async def admitted_ahead(world, scene, max_unseen=math.inf):
+    """The jobs that got quota between the fault and the gang's own readmission.
+
+    Arrivals pause while `max_unseen` Jobs still have no Workload. On a machine where Kueue cannot keep up with them,
+    its work queue would otherwise grow without end, and the gang's restart would wait in that queue.
+    """
     await world.start(*queue("standard", 32, cpu=SCENES[scene]["cpu"]), *queue("besteffort", 0, reclaim="Never"))
     await world.run(job("gang", "standard", pods=2))
     await world.run(*(job(f"b{i}", "besteffort", pods) for i, pods in enumerate(SCENES[scene]["borrowers"])))
+    before = len(world.seen.reservations)
 
     async def arrive():
-        # Sizes differ, since Kueue passes over a job that is like one which it has just refused.
-        async with asyncio.TaskGroup() as submitting:
-            for number in itertools.count():
-                new = job(
-                    f"new-{number}", "besteffort", gpus=(8, 4, 2, 1)[number % 4], pod={"cpu": f"{1000 + number}m"}
-                )
-                submitting.create_task(world.apply(new))
-                await asyncio.sleep(ARRIVAL_SECONDS)
+        number = 0
+        while "gang" not in admitted_since(world, before):
+            if number < max_unseen or world.seen.workload(f"new-{number - max_unseen}"):
+                # Sizes differ, since Kueue passes over a job that is like one which it has just refused.
+                size = {"gpus": (8, 4, 2, 1)[number % 4], "pod": {"cpu": f"{1000 + number}m"}}
+                tasks.create_task(world.apply(job(f"new-{number}", "besteffort", **size)))
+                number += 1
+            await asyncio.sleep(ARRIVAL_SECONDS)
 
-    before, arriving = len(world.seen.reservations), asyncio.create_task(arrive())
-    try:
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(arrive())
         await world.waits("new-2")
         await world.fail_under("gang")
         await world.until("the eviction", lambda: "gang" in world.evicted())
-        await world.runs("gang", 2)
-    finally:
-        arriving.cancel()
-    await world.until("its readmission", lambda: "gang" in admitted_since(world, before))
+        await world.until("its readmission", lambda: "gang" in admitted_since(world, before), 40)
+    await world.runs("gang", 2)
     admitted = admitted_since(world, before)
     return admitted[: admitted.index("gang")]
 

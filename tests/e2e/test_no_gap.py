@@ -24,7 +24,7 @@ async def full(world, *queues, **start):
 
 @pytest.mark.parametrize("scene", backlog.SCENES)
 async def test_no_arriving_borrower_is_admitted_ahead_of_the_gang(world, scene):
-    assert await backlog.admitted_ahead(world, scene) == []
+    assert await backlog.admitted_ahead(world, scene, max_unseen=10) == []
 
 
 async def test_the_events_name_the_real_victim_and_the_fault(world):
