@@ -26,7 +26,7 @@ from backstop_reconciler.cluster.election import Elector
 from backstop_reconciler.cluster.prober import Prober
 from backstop_reconciler.cluster.recorder import Recorder
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model.actions import Plan
+from backstop_reconciler.model.actions import Plan, SetRepair
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import observing, planner
@@ -154,7 +154,9 @@ class Reconciler:
 
     def _record(self, recorder: Recorder) -> bool:
         """After the plan's writes, so that it delays none of them. Returns False if it is put off to save CPU."""
-        if (started := time.monotonic()) < self._record_after:
+        # A Node holds only the latest step of its repair, and the very next plan may overwrite that.
+        cannot_wait = any(isinstance(action, SetRepair) for action in self._plan.actions)
+        if (started := time.monotonic()) < self._record_after and not cannot_wait:
             return False
         # While a scheduler's watches are broken, its jobs would seem to be gone.
         if self._cache.synced and not self._cache.is_catching_up:
