@@ -22,6 +22,11 @@ async def ended(world, count):
     return ["endedAt" in incident for incident in await world.incidents()] == [True] * count
 
 
+async def names_a_job(world, role):
+    """An incident can open a second before it has its jobs."""
+    return any(incident.get(role) for incident in await world.incidents())
+
+
 async def test_a_fault_is_one_incident_that_outlasts_its_events_and_a_later_one_is_another(world):
     await full_cluster(world)
     await world.forget_history()
@@ -34,6 +39,7 @@ async def test_a_fault_is_one_incident_that_outlasts_its_events_and_a_later_one_
     await world.until("the label", lambda: names.FENCED_LABEL in world.seen.node(node)["metadata"]["labels"])
     assert await world.kubectl("get", "nodes", "-l", names.FENCED_LABEL, "-o", "name") == f"node/{node}\n"
     assert await world.box.measure(f'node_fenced{{node="{node}",repair="reboot"}}') == 1
+    await world.until("the victim to be recorded", lambda: names_a_job(world, "evicted"))
     await world.finish(reboot=True)
     await world.until("the incident to end", lambda: ended(world, 1))
     await world.purge_events()
@@ -113,7 +119,7 @@ async def test_one_pool_enforces_while_the_rest_observes(world):
 
     await world.told("b1", "WouldRequeue")
     assert (world.seen.fenced(), world.seen.holds(), world.evicted()) == (set(), [], [])
-    await world.until("the incident", lambda: world.incidents())
+    await world.until("the forecast to be recorded", lambda: names_a_job(world, "affected"))
     await world.mend("gpu-2")
 
     await world.fail_under("gang")
