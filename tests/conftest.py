@@ -17,8 +17,11 @@ def pytest_addoption(parser):
 
 @pytest.fixture
 def cli(tmp_path):
-    def run(*arguments, env=None, **options):
+    def run(*arguments, env=None, max_mib=None, **options):
         command = [sys.executable, "-m", "backstop_cli", *map(str, arguments)]
+        if max_mib:
+            # Not with preexec_fn: it needs a full fork, which can crash once another test has started gRPC's threads.
+            command = ["/bin/sh", "-c", f'ulimit -v {max_mib * 1024} && exec "$@"', "sh", *command]
         env = {"HOME": str(tmp_path), **(env or {})}
         return subprocess.run(command, capture_output=True, text=True, env=env, timeout=300, check=False, **options)
 

@@ -1,7 +1,6 @@
 """`doctor -f`, with good files and bad."""
 
 import json
-import resource
 
 import pytest
 import yaml
@@ -119,8 +118,5 @@ HOSTILE = {
 
 @pytest.mark.parametrize("cause", HOSTILE)
 def test_hostile_yaml_is_refused_in_little_memory(cli, cause):
-    def cap():
-        resource.setrlimit(resource.RLIMIT_AS, (512 << 20, 512 << 20))
-
-    result = cli("doctor", "-f", "-", input=HOSTILE[cause], preexec_fn=cap)
+    result = cli("doctor", "-f", "-", input=HOSTILE[cause], max_mib=512)
     assert (result.returncode, cause in result.stderr) == (2, True)
