@@ -54,8 +54,8 @@ async def admitted_ahead(world, scene, max_unseen=math.inf):
         await world.waits("new-2")
         await world.fail_under("gang")
         await world.until("the eviction", lambda: "gang" in world.evicted())
-        await world.until("its readmission", lambda: "gang" in admitted_since(world, before), 40)
-    await world.runs("gang", 2)
+        await world.runs("gang", 2)
+        await world.until("its readmission", lambda: "gang" in admitted_since(world, before))
     admitted = admitted_since(world, before)
     return admitted[: admitted.index("gang")]
 
