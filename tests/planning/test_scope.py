@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import re
 
 import pytest
 
@@ -77,6 +78,9 @@ def test_a_loss_is_shared_in_proportion_as_it_grows_and_shrinks():
     cluster, held = teams(), []
     for change, node in ((cluster.fail, "n0"), (cluster.fail, "n1"), (cluster.repair, "n0")):
         change(node)
+        # The applier does not wait for the holds to be renamed, so the next plan may come first.
+        for action in cluster.plan().actions:
+            cluster.apply(action)
         cluster.step()
         cluster.step()
         held.append((cluster.held, {w.hold.nodes for w in cluster.workloads.values()}))
@@ -87,7 +91,11 @@ def test_a_loss_is_shared_in_proportion_as_it_grows_and_shrinks():
     ]
     told = [n for n in cluster.notices if n.reason == "CarriesHold" and n.about.name == "c"]
     assert {notice.about.kind for notice in told} == {"ClusterQueue", "LocalQueue"}
-    assert "8 nvidia.com/gpu of the quota of ClusterQueue c" in " ".join(notice.message for notice in told)
+    assert {re.search(r"^(\d+) nvidia.com/gpu .* lost on (.*)\. ", notice.message).groups() for notice in told} == {
+        ("4", "n0"),
+        ("8", "n0, n1"),
+        ("4", "n1"),
+    }
 
 
 def test_a_team_that_uses_its_quota_gives_only_the_rest():

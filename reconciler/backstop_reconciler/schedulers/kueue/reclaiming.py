@@ -67,7 +67,10 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     underway = [w for w in going if not w.parked and _is_leaving(view, w) and not held_up[w.uid]]
     moving, survey, left_alone = choosing.choose(view, lost, hits, underway, breaker_open)
     notices += [*left_alone, *(notice for told in held_up.values() for notice in told)]
-    notices += (*reporting.kept_waiting(view, survey, moving.keys()), *reporting.carriers(view))
+    notices += reporting.kept_waiting(view, survey, moving.keys())
+    # While a hold still names other nodes, the Event would give an amount that does not go with its nodes.
+    if not any(hold_changes.renamings(view, survey.pools, ())):
+        notices += reporting.carriers(view)
     kept = {} if halted else surplus.wanted(view, survey, moving, going, lost)
     trees = hold_changes.by_tree(view, survey.holds, survey.pools), hold_changes.by_tree(view, kept, (), SURPLUS)
 
