@@ -38,10 +38,11 @@ async def test_an_open_breaker_survives_a_restart_and_closes_after_repairs(world
     await world.start(*QUEUES, settings=settings)
     await world.run(job("gang", "standard", pod={"cpu": 64}))
     spare = sorted(world.box.machines.keys() - set(world.seen.nodes_of("gang")))
-    for node in spare[:2]:
-        await world.box.fail(node, 0, 79)
+    await world.box.fail(spare[0], 0, 79)
+    await world.told("standard", "CarriesHold")
+    await world.box.fail(spare[1], 0, 79)
     assert "2 of 4 GPU nodes" in await world.told("gpu-backstop-state", "BreakerOpened")
-    # Only what was saved can keep it open now, since those faults are no longer new.
+    # Only what was saved can keep it open now, since those faults are more than a window apart.
     await world.configure({"breaker": {**settings["breaker"], "window": "50ms"}})
     await world.box.start_reconciler()
 

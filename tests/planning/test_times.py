@@ -64,6 +64,27 @@ class TestBreaker:
             assert not is_open(cluster)
         assert cluster.state.breaker_closed is None
 
+    @pytest.mark.parametrize(("later", "opened_by"), [("1s", "1h"), ("5m", "1h"), ("1s", "an earlier release")])
+    def test_a_shorter_window_does_not_close_it_but_repairs_do(self, later, opened_by):
+        cluster = Cluster(*QUEUES, nodes=10, breaker={"window": "1h"})
+        for index in range(4):
+            cluster.fail(f"n{index}")
+            cluster.step(600)
+        if opened_by == "an earlier release":
+            cluster.state = replace(cluster.state, breaker_window=0)
+            cluster.step()
+        cluster.settings = Cluster(breaker={"window": later}).settings
+        cluster.step(DAY)
+        assert is_open(cluster)
+        cluster.repair("n0")
+        cluster.step()
+        assert not is_open(cluster)
+        # Once it has closed, the shorter window applies.
+        for index in range(4, 8):
+            cluster.fail(f"n{index}")
+            cluster.step(600)
+        assert not is_open(cluster)
+
     def test_faults_that_an_operator_let_through_do_not_open_it_again_but_new_ones_do(self):
         cluster = Cluster(*QUEUES, nodes=40)
         usual = cluster.settings

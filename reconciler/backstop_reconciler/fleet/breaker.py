@@ -19,6 +19,8 @@ class Breaker:
     fleet: int = 0
     closed: float | None = None
     """For State.breaker_closed."""
+    window: float = 0
+    """For State.breaker_window."""
 
 
 def breaker(
@@ -30,10 +32,13 @@ def breaker(
     those may belong to any window.
     """
     state, limits = snapshot.state, settings.breaker
+    # Shortening the window repairs no node, so it does not close an open breaker.
+    opened_with = (state.breaker_from is not None and state.breaker_window) or limits.window
+    window = max(opened_with, limits.window)
     always = {drop.node for drop in undated if drop.cause != "Cordoned"}
     failures = sorted(_failures(snapshot, losses, settings, now))
-    judged = None if state.breaker_closed is None else min(state.breaker_closed, now - limits.window)
-    start, faulty = _worst_window([f for f in failures if f[1] not in always], limits.window, judged) or (now, set())
+    judged = None if state.breaker_closed is None else min(state.breaker_closed, now - window)
+    start, faulty = _worst_window([f for f in failures if f[1] not in always], window, judged) or (now, set())
     faulty |= always
     closed = round(now, 3) if state.breaker_from is not None else state.breaker_closed
     closed = closed if closed is not None and failures and failures[0][0] <= closed else None
@@ -44,7 +49,7 @@ def breaker(
         return Breaker(None, tuple(sorted(faulty)), fleet, closed)
     # Rounded down, since an older release counts the faults from this time on.
     opened = float(int(start)) if state.breaker_from is None else state.breaker_from
-    return Breaker(opened, tuple(sorted(faulty)), fleet, state.breaker_closed)
+    return Breaker(opened, tuple(sorted(faulty)), fleet, state.breaker_closed, opened_with)
 
 
 def _failures(

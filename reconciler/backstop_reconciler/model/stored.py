@@ -163,6 +163,8 @@ class State(Stored, frozen=True):
     """By node and fault id: when we first saw a fault that was stamped in the future."""
     history_error: str = ""
     """For `status`: why incidents are not being recorded."""
+    breaker_window: float = 0
+    """While the breaker is open: the setting `breaker.window` when it opened."""
 
 
 T = TypeVar("T", Recovery, Unfit, State)

@@ -96,5 +96,11 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]
     )
     result = result.joined(reports.plan(view, result.grants)).joined(device_taints.plan(view))
     result = result.joined(fence_labels.plan(view)).joined(repair.plan(view, circuit.open_from is not None))
-    state = replace(snapshot.state, gaps=drops, breaker_from=circuit.open_from, breaker_closed=circuit.closed)
+    state = replace(
+        snapshot.state,
+        gaps=drops,
+        breaker_from=circuit.open_from,
+        breaker_closed=circuit.closed,
+        breaker_window=circuit.window,
+    )
     return result, replace(state, first_seen=clocks.first_seen(snapshot.nodes, state, now)), lost
