@@ -22,7 +22,8 @@ OVER_THE_FLOOR = 1.2
 class Effort(NamedTuple):
     graces: tuple[int, ...] = (5, 30)
     """Besides 0."""
-    quick_trials: int = 11
+    quick_trials: int = 51
+    """With no grace period, single trials differ by more than the target allows, so the median needs many."""
     slow_trials: int = 3
     fences: int = 100
     scheduler_lag: int = 45
