@@ -98,6 +98,15 @@ def test_a_loss_is_shared_in_proportion_as_it_grows_and_shrinks():
     }
 
 
+def test_a_hold_that_cannot_be_renamed_keeps_the_event_only_from_its_own_queue():
+    cluster = teams()
+    cluster.fail("n0")
+    cluster.step()
+    name, stuck = next((name, w.hold) for name, w in cluster.workloads.items() if w.hold.queue == "a")
+    cluster.edit(name, hold=dataclasses.replace(stuck, nodes=("n1",)))
+    assert {n.about.name for n in cluster.plan().notices if n.reason == "CarriesHold"} == {"b", "c"}
+
+
 def test_a_team_that_uses_its_quota_gives_only_the_rest():
     cluster = teams()
     cluster.job("busy", "c", ["n4", "n5", "n6", "n7"], gpus=7)

@@ -68,9 +68,7 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     moving, survey, left_alone = choosing.choose(view, lost, hits, underway, breaker_open)
     notices += [*left_alone, *(notice for told in held_up.values() for notice in told)]
     notices += reporting.kept_waiting(view, survey, moving.keys())
-    # While a hold still names other nodes, the Event would give an amount that does not go with its nodes.
-    if not any(hold_changes.renamings(view, survey.pools, ())):
-        notices += reporting.carriers(view)
+    notices += reporting.carriers(view, survey.pools)
     kept = {} if halted else surplus.wanted(view, survey, moving, going, lost)
     trees = hold_changes.by_tree(view, survey.holds, survey.pools), hold_changes.by_tree(view, kept, (), SURPLUS)
 

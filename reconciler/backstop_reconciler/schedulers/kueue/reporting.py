@@ -4,13 +4,15 @@ The queues that carry a hold are told too.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from backstop_core.notices import Notice
 from backstop_core.text import listed
 from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.routes import Pool
 from backstop_reconciler.recovery.affected import CLOCK_SLACK
+from backstop_reconciler.schedulers.kueue.holds import hold_changes
 from backstop_reconciler.schedulers.kueue.outlook import Outlook
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -42,12 +44,15 @@ def preempted(view: View) -> Iterator[Notice]:
                     yield from job_events(victim, "PreemptedForRecovery", message, recovery.since)
 
 
-def carriers(view: View) -> Iterator[Notice]:
+def carriers(view: View, pools: Sequence[Pool] = ()) -> Iterator[Notice]:
     """On each ClusterQueue that carries a hold, and on its LocalQueues, where its users look."""
     if view.is_hurrying:
         return
     carried: dict[str, Counter[tuple[str, tuple[str, ...]]]] = {}
-    for hold in (w.hold for w in view.holds if w.hold and w.running and w.hold.nodes):
+    holds = [w.hold for w in view.holds if w.hold and w.running and w.hold.nodes]
+    # While a hold still names other nodes, the Event would give an amount that does not go with its nodes.
+    unsettled = {hold.queue for hold in holds if hold.nodes != hold_changes.lost_nodes(hold, pools)}
+    for hold in (hold for hold in holds if hold.queue not in unsettled):
         amounts = {(what.resource, hold.nodes): amount for what, amount in hold.usage.items()}
         carried.setdefault(hold.queue, Counter()).update(amounts)
     told = [(queue.name, queue.ref) for queue in view.snapshot.queues if queue.name in carried and not queue.ours]

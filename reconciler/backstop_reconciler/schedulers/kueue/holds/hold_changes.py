@@ -148,13 +148,16 @@ def _nodes(pool: Pool | None) -> tuple[str, ...]:
     return tuple(itertools.islice(pool.lost, MAX_NAMED_NODES)) if pool else ()
 
 
+def lost_nodes(hold: Hold, pools: Sequence[Pool]) -> tuple[str, ...]:
+    """The nodes that this hold should name. It may stay as it is while one node returns and another is lost."""
+    lost = () if hold.earmark_for else next((_nodes(_pool_of(pools, what)) for what in hold.usage), ())
+    return lost or hold.nodes
+
+
 def renamings(view: View, pools: Sequence[Pool], written: Container[Ref]) -> Iterator[Steps]:
-    """A hold may stay as it is while one node returns and another is lost."""
-    for workload in view.holds:
-        if (hold := workload.hold) and workload.running and not hold.earmark_for and workload.ref not in written:
-            nodes = next((_nodes(_pool_of(pools, what)) for what in hold.usage), ())
-            if nodes and nodes != hold.nodes:
-                yield (NameNodes(workload, nodes),)
+    for workload in (w for w in view.holds if w.running and w.ref not in written):
+        if workload.hold and (nodes := lost_nodes(workload.hold, pools)) != workload.hold.nodes:
+            yield (NameNodes(workload, nodes),)
 
 
 def _unforgiven(view: View) -> dict[str, Backoff]:
