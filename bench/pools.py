@@ -3,12 +3,14 @@
 import asyncio
 import itertools
 import math
+import random
 import statistics
 import time
 from typing import NamedTuple
 
 from backstop_core import names
 from backstop_core.kube import APPLY
+from backstop_core.service import wait_for_event
 from backstop_core.text import timestamp
 from backstop_reconciler.model import FlavorResource, Hold, Queue
 from backstop_reconciler.schedulers.kueue.holds import objects as holds
@@ -22,6 +24,8 @@ from tests.e2e.world import restarting
 BACKLOG = (8, 4, 2, 1)
 """The GPUs of each borrower that waits."""
 NEVER_SECONDS, STAGGER_SECONDS = 25, 2
+KUBELET_PERIOD = 10
+"""Seconds between a kubelet's updates of its Node's status: the default of nodeStatusUpdateFrequency."""
 OURS, FLOOR, STOCK, REQUEUE, TOPOLOGY = "ours", "floor", "stock Kueue", "taint and requeue", "topology and NoExecute"
 REPLACE, SWAP, SWAP_TO_SPARE = "ours, one pod replaced", "Kueue's node swap", "Kueue's node swap with a node idle"
 WITH_US, SWAPS = (OURS, REPLACE), (SWAP, SWAP_TO_SPARE)
@@ -54,6 +58,7 @@ class Pool:
         if way == SWAP_TO_SPARE:
             self.borrowers, self.backlog = self.borrowers[:1], {}
         self.jobs = [*self.backlog, *self.borrowers, self.gang]
+        self._chance = random.Random(name)
 
     async def build(self):
         """Only the node that fails has an agent, since the others' would have nothing to say."""
@@ -116,7 +121,7 @@ class Pool:
         for node in self.nodes:
             await self.world.box.remove_machine(node)
 
-    async def trial(self, grace):
+    async def trial(self, grace, kubelet_period=KUBELET_PERIOD):
         world, admitted, began = self.world, len(self.world.seen.reservations), time.monotonic()
         lost_from, stopped = {}, {}
         """By a borrower's pod: its GPUs and when it started, if after the fault; and when it was told to stop."""
@@ -138,12 +143,14 @@ class Pool:
             return len(running.keys() - lost_from.keys()) == self.size
 
         is_back()
-        acting = asyncio.gather(world.box.fail(self.node, 0, 79), self._act())
+        over = asyncio.Event()
+        acting = asyncio.gather(self._fail(kubelet_period, over), self._act())
         try:
             await world.until("the gang", is_back, NEVER_SECONDS + 3 * grace)
             ended = time.monotonic()
         except waiting.WaitError:
             ended = math.inf
+        over.set()
         await acting
         # A borrower that was running loses the time from its eviction on. One that slipped in loses all that it ran.
         lost = sum(
@@ -156,6 +163,14 @@ class Pool:
         # A job that can take in a new pod is taken to work on meanwhile. Any other hangs from the fault on.
         worked = sum(at - began for at in ran_until.values()) if self.way in (REPLACE, *SWAPS) else 0
         return Outcome(ended - began, 8 * (self.size * (ended - began) - worked), lost, retries, ahead)
+
+    async def _fail(self, kubelet_period, over):
+        """The Node offers one GPU less from the kubelet's next update on, which may be anywhere in its period."""
+        machine = self.world.box.machines[self.node]
+        machine.hardware.fail_gpu(0, 79)
+        if kubelet_period:
+            await wait_for_event(over, self._chance.uniform(0, kubelet_period))
+        await machine.kubelet.publish()
 
     async def _act(self):
         if self.way in (FLOOR, REQUEUE, TOPOLOGY, *SWAPS):

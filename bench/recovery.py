@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 from backstop_core.mirror import Mirror
 from bench.common import at_most, figure, percentile, world_for
-from bench.pools import FLOOR, HOSTS, OURS, REQUEUE, STOCK, TOPOLOGY, Pool, median, rows, side_by_side
+from bench.pools import FLOOR, HOSTS, KUBELET_PERIOD, OURS, REQUEUE, STOCK, TOPOLOGY, Pool, median, rows, side_by_side
 
 SIZES = (2, 16)
 """The gang's nodes."""
 OVER_THE_FLOOR = 1.2
+CONFLICT = ", the kubelet writing at once"
+"""The worst moment for us: its update conflicts with our taint, which unlike the floor's has a resourceVersion."""
 
 
 class Effort(NamedTuple):
@@ -33,12 +35,12 @@ class Effort(NamedTuple):
 SMOKE = Effort((3,), 2, 1, 3, 0)
 
 
-async def in_turn(pools, trials, chance):
+async def in_turn(pools, trials, chance, kubelet_period=KUBELET_PERIOD):
     """With no grace period. Ours and the floor alternate, so that whatever else the machine does falls on both."""
     for pool in pools * trials:
         await pool.fill(0)
         await asyncio.sleep(1 + chance.random() / 2)
-        yield pool.way, await pool.trial(0)
+        yield pool.way, await pool.trial(0, kubelet_period)
         await pool.empty()
 
 
@@ -76,6 +78,9 @@ async def measure(world, size, effort, chance):
     pools = await built(OURS, FLOOR)
     async for way, outcome in in_turn(pools, effort.quick_trials, chance):
         found[0][way].append(outcome)
+    if size == SIZES[0]:
+        async for way, outcome in in_turn(pools, effort.quick_trials, chance, kubelet_period=0):
+            found[0][way + CONFLICT].append(outcome)
     pools += await built(TOPOLOGY, *(OURS, FLOOR, TOPOLOGY) * (effort.slow_trials - 1))
     hopeless = await built(STOCK, REQUEUE) if size == SIZES[0] else []
     slow_anyway = hopeless + [pool for pool in pools if pool.way == TOPOLOGY]
@@ -84,6 +89,10 @@ async def measure(world, size, effort, chance):
             found[grace][way].append(outcome)
     await asyncio.gather(*(pool.remove() for pool in (*pools, *hopeless)))
     return found
+
+
+def over_the_floor(ours, floor):
+    return median(ours) / median(floor) if median(floor) < math.inf else math.inf
 
 
 async def run(options):
@@ -104,6 +113,9 @@ async def run(options):
                 for way, outcomes in by_way.items():
                     for row in rows(f"{name}, {way}", outcomes):
                         yield row
-                over = ours / median(by_way[FLOOR]) if median(by_way[FLOOR]) < math.inf else math.inf
+                over = over_the_floor(by_way[OURS], by_way[FLOOR])
                 yield at_most(f"{name}: ours over the floor", over, "times", OVER_THE_FLOOR)
+                if OURS + CONFLICT in by_way:
+                    over = over_the_floor(by_way[OURS + CONFLICT], by_way[FLOOR + CONFLICT])
+                    yield figure(f"{name}: ours over the floor{CONFLICT}", over, "times")
                 yield figure(f"{name}: the best stock set-up over ours", median(by_way[TOPOLOGY]) / ours, "times")
