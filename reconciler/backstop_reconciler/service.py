@@ -70,7 +70,10 @@ def tune_interpreter() -> None:
 
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
-    """A plan makes so many objects that it would set off the garbage collector, just when a job is waiting."""
+    """A plan makes so many objects that it would set off the garbage collector, just when a job is waiting.
+
+    Collecting them takes up to 0.15 s at 10,000 nodes, so that is put off until the plan's writes are made.
+    """
     gc.disable()
     try:
         yield
@@ -137,7 +140,8 @@ class Reconciler:
                 # It also withdraws each leave to repair, since a pod could land unseen.
                 cost, needs_timer = 0.0, False
                 if self._cache.synced:
-                    cost, needs_timer = await self._step(applier, prober, events, recorder.error)
+                    with _without_collection():
+                        cost, needs_timer = await self._step(applier, prober, events, recorder.error)
                     needs_timer |= not self._record(recorder)
                 else:
                     self._server.grant(self._plan.grants)
@@ -171,7 +175,7 @@ class Reconciler:
     ) -> tuple[float, bool]:
         started, settings, lifted = time.monotonic(), self._settings.current, self._cache.fences_lifted
         # In a thread, so that the lease and the streams are served however long a plan takes.
-        with self._cache.frozen(), _without_collection():
+        with self._cache.frozen():
             snapshot = self._cache.snapshot(settings.recovery.scheduler_lag)
             snapshot = dataclasses.replace(
                 snapshot,

@@ -17,7 +17,7 @@ from backstop_reconciler.schedulers.kueue.view import View
 
 def probe(view: View, jobs: Iterable[RecoveringJob]) -> Probe | None:
     """While there is one, holds are made but no job is stopped."""
-    nodes = tuple(view.nodes[name] for name in sorted(view.snapshot.doubted_fences & view.nodes.keys()))
+    nodes = tuple(view.nodes[name] for name in sorted(view.snapshot.doubted_fences) if name in view.nodes)
     why = "kube-scheduler may not have seen the fence yet, and could put its new pods on that node"
     told = (refusals.left_alone(job.hit, "WaitingForScheduler", why) for job in jobs if nodes and job.hit)
     notices = tuple(itertools.chain.from_iterable(told))
