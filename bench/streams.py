@@ -5,6 +5,7 @@ Run as `python -m bench.streams ADDRESS FOLDER NODES`. The folder has ca.crt and
 
 import asyncio
 import functools
+import gc
 import resource
 import sys
 from pathlib import Path
@@ -35,4 +36,6 @@ async def main(address, folder, nodes):
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
+    # A collection stops all these agents at once, for up to 1.5 s, and their heartbeats then come in bursts.
+    gc.disable()
     asyncio.run(main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])))
