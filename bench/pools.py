@@ -165,7 +165,10 @@ class Pool:
         return Outcome(ended - began, 8 * (self.size * (ended - began) - worked), lost, retries, ahead)
 
     async def _fail(self, kubelet_period, over):
-        """The Node offers one GPU less from the kubelet's next update on, which may be anywhere in its period."""
+        """The Node offers one GPU less from the kubelet's next update on, which may be anywhere in its period.
+
+        `over` is set when the trial ends. The update is then made at once, so that it cannot fall into the next trial.
+        """
         machine = self.world.box.machines[self.node]
         machine.hardware.fail_gpu(0, 79)
         if kubelet_period:
