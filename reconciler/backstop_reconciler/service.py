@@ -204,7 +204,7 @@ class Reconciler:
         await applier.apply(plan)
         refused = [self._settings.refusal(SETTINGS_REF)] if self._settings.error else []
         unusable = self._cache.unusable(SETTINGS_REF)
-        for notice in (*refused, *unusable, *self._server.unrecorded({node.name: node for node in snapshot.nodes})):
+        for notice in (*refused, *unusable, *self._server.unrecorded(snapshot.node_index.by_name)):
             events.post(notice)
         return cost, plan.needs_timer or bool(plan.actions)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.signals.evidence import inventory
@@ -55,8 +56,8 @@ def breaker(
 def _failures(
     snapshot: Snapshot, losses: Mapping[str, Loss], settings: Settings, now: float
 ) -> Iterator[tuple[float, str]]:
-    for node in snapshot.nodes:
-        if node.record and node.record.faults and not node.ignored:
+    for node in snapshot.node_index.where(has_faults):
+        if node.record and not node.ignored:
             grave = (fault for fault in node.record.faults if fault.wants_fence and fault.repair != "seen")
             yield from ((clocks.began(node, fault, snapshot.state, now), node.name) for fault in grave)
     for name, loss in losses.items():

@@ -7,6 +7,7 @@ from backstop_core.faults import Fault
 from backstop_core.notices import Ref
 from backstop_reconciler.model import Node, dra
 from backstop_reconciler.model.actions import Delete, Plan, Steps, TaintDevice
+from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.view import ClusterView
 
 SETTLING_SECONDS = 2
@@ -45,8 +46,8 @@ def _is_in_doubt(node: Node | None) -> bool:
 
 
 def _failed_gpus(view: ClusterView) -> Iterator[tuple[Node, Fault]]:
-    for node in view.snapshot.nodes:
-        if node.record and node.record.faults and not node.ignored:
+    for node in view.node_index.where(has_faults):
+        if node.record and not node.ignored:
             yield from ((node, fault) for fault in node.record.faults if fault.fences and fault.kind == "gpu")
 
 

@@ -2,15 +2,15 @@
 
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet import clocks
+from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.snapshot import Snapshot
 
 
 def grants(snapshot: Snapshot, settings: Settings, now: float) -> dict[str, frozenset[str]]:
     """Fault ids by node. Each waits one poll, so that a sign on many nodes opens the breaker first."""
     found = {}
-    for node in snapshot.nodes:
-        if not (node.record and node.record.faults):
-            continue
+    for node in snapshot.node_index.where(has_faults):
+        assert node.record
         waiting = [f for f in node.record.faults if f.needs_grant and f.repair != "seen"]
         ages = {fault.id: now - clocks.began(node, fault, snapshot.state, now) for fault in waiting}
         if confirmed := frozenset(id_ for id_, age in ages.items() if age >= settings.detection.poll_interval):

@@ -8,6 +8,7 @@ from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.model import Node
+from backstop_reconciler.model.node_index import has_faults, is_closed, is_fenced
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
@@ -51,10 +52,8 @@ def find(snapshot: Snapshot, known: tuple[CapacityDrop, ...], settings: Settings
             by_node.setdefault(drop.node, {})[drop.cause] = drop
     deleted = [Node(d.node, "", d.labels, d.inventory, {}, ready=False) for d in known if d.cause == "Deleted"]
     losses = {}
-    for node in (*snapshot.nodes, *deleted):
-        # Nearly every node is healthy, and asking each signal about thousands of them would slow every plan.
-        suspect = node.name in by_node or (node.record and node.record.faults) or (node.taints and node.fenced)
-        if not suspect or node.ignored:
+    for node in (*suspects(snapshot, by_node), *deleted):
+        if node.ignored:
             continue
         drops = by_node.get(node.name, {})
         found = [signal(node, drops, settings, now) for signal in SIGNALS]
@@ -73,6 +72,12 @@ def find(snapshot: Snapshot, known: tuple[CapacityDrop, ...], settings: Settings
     return losses
 
 
+def suspects(snapshot: Snapshot, dropped: Iterable[str]) -> list[Node]:
+    """The nodes with a fault, a fence or a drop. Asking each signal about all the others would slow every plan."""
+    nodes = snapshot.node_index
+    return nodes.named((*dropped, *(node.name for test in (has_faults, is_fenced) for node in nodes.where(test))))
+
+
 def at_one_look(view: ClusterView) -> dict[str, Loss]:
     """For a command, which cannot wait to see whether a drop lasts: every drop counts at once."""
     long_ago = view.now - view.settings.recovery.withdrawn_for - 1
@@ -80,9 +85,10 @@ def at_one_look(view: ClusterView) -> dict[str, Loss]:
 
 
 def open_nodes(view: ClusterView, losses: Mapping[str, Loss]) -> Iterable[Node]:
-    return (node for node in view.snapshot.nodes if is_open(node, losses.get(node.name)))
+    doubtful = (*view.node_index.where(is_closed), *view.node_index.named(losses))
+    return view.node_index.without(node.name for node in doubtful if not is_open(node, losses.get(node.name)))
 
 
 def is_open(node: Node, loss: Loss | None) -> bool:
     """Whether new pods can be placed on it."""
-    return node.ready and not node.cordoned and not (loss and loss.closed)
+    return not (is_closed(node) or (loss and loss.closed))

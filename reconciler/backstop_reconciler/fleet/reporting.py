@@ -8,6 +8,7 @@ from backstop_core.text import duration, listed
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.breaker import Breaker
 from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.stored import STATE_REF, VERSION, Recovery, State, Unfit
 from backstop_reconciler.model.view import ClusterView
 
@@ -31,8 +32,8 @@ def fleet(before: State, breaker: Breaker, lost: Mapping[str, Loss]) -> Iterator
 
 def wrong_clocks(view: ClusterView) -> Iterator[Notice]:
     """Only for nodes with a grave fault, since that is when their clocks matter to us."""
-    for node in view.snapshot.nodes:
-        if node.record and node.record.faults:
+    for node in view.node_index.where(has_faults):
+        if node.record:
             grave = (fault for fault in node.record.faults if fault.wants_fence)
             offsets = (fault.since - clocks.began(node, fault, view.snapshot.state, view.now) for fault in grave)
             if ahead := round(max(offsets, key=abs, default=0)):

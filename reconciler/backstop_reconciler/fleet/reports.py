@@ -15,9 +15,7 @@ from backstop_reconciler.signals import monitors
 
 def plan(view: ClusterView, grants: Mapping[str, frozenset[str]]) -> Plan:
     rules, steps, waits = monitors.rules(view.settings), list[Steps](), False
-    for node in view.snapshot.nodes:
-        if not (node.reported or node.declaration or (rules and node.conditions)):
-            continue
+    for node in view.node_index.where(_is_concerned, frozenset((rule.type, rule.status) for rule in rules)):
         found, granted = (
             () if node.ignored else monitors.current(node, rules, view.settings, view.now),
             grants.get(node.name, ()),
@@ -28,6 +26,11 @@ def plan(view: ClusterView, grants: Mapping[str, frozenset[str]]) -> Plan:
         if wanted != node.reported or (fence and not node.fenced):
             steps.append((Report(node, wanted, fence, tuple(_notices(node, wanted, fence))),))
     return Plan(steps=tuple(steps), needs_timer=waits)
+
+
+def _is_concerned(node: Node, bad: frozenset[tuple[str, str]]) -> bool:
+    """`bad` has the type and status of each condition that a rule is about."""
+    return bool(node.reported or node.declaration or (bad and any((c.type, c.status) in bad for c in node.conditions)))
 
 
 def _notices(node: Node, wanted: tuple[Fault, ...], fence: str | None) -> Iterator[Notice]:

@@ -94,6 +94,10 @@ class Index:
         self.workload_of: dict[str, str] = {}
         """From a pod's UID to its Workload's."""
         self.tenancies: dict[str, Tenancy] = {}
+        self.nodes_using: Groups[str] = Groups()
+        """By resource and amount: the nodes whose tenants use just that much."""
+        self.nodes_used_outside: Groups[str] = Groups()
+        """By resource: the nodes on which pods of no Workload request it."""
         self.rosters: dict[str, Roster] = {}
         self.demands: dict[tuple[str, str], Amounts] = {}
         """What the waiting Workloads ask for, by namespace and LocalQueue."""
@@ -234,7 +238,7 @@ class Index:
                     if found != before:
                         self.surroundings.pod_came(found, pod)
         for node in self._stale_nodes - {""}:
-            _set(self.tenancies, node, self._tenancy(node) if self.pods_on[node] else None)
+            self._put_tenancy(node, self._tenancy(node) if self.pods_on[node] else None)
         for queue in self._stale_queues:
             _set(self.rosters, queue, roster(self._members[queue]) if self._members[queue] else None)
         for local in self._stale_locals:
@@ -253,6 +257,14 @@ class Index:
                 current = [workload for workload in current if workload.has_quota] or current
                 return current[0].uid if len(current) == 1 else named
         return named
+
+    def _put_tenancy(self, node: str, new: Tenancy | None) -> None:
+        for tenancy, value in ((self.tenancies.get(node, VACANT), None), (new or VACANT, node)):
+            for use in tenancy.used.items():
+                self.nodes_using.set(use, node, value)
+            for resource in tenancy.tenants.get(NOBODY, ()):
+                self.nodes_used_outside.set(resource, node, value)
+        _set(self.tenancies, node, new)
 
     def _tenancy(self, node: str) -> Tenancy:
         parts: dict[str, list[Amounts]] = {}

@@ -6,6 +6,7 @@ from typing import Any
 
 from backstop_reconciler.model import AdmissionCheck, Flavor, LocalQueue, Node, Queue
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.node_index import NodeIndex
 from backstop_reconciler.model.stored import VERSION, State
 from backstop_reconciler.model.volcano import Volcano
 
@@ -32,10 +33,16 @@ class Snapshot:
     leading_since: float = 0
     """When this reconciler began to lead. A write that was due before then has not been tried."""
     memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
-    """Results of long searches. The reconciler hands the same dict to each plan; it only saves time."""
+    """Results of long searches, and the last index of nodes. Each plan gets the same dict; it only saves time."""
     minds_mode_labels: bool = True
     """False in a rehearsal, which treats every node alike."""
     verifies: bool = False
     """It was installed with a pod template that verifies a node before its return."""
     history_error: str | None = None
     """Why incidents are not being recorded, or nothing. None if that is not known. It is only passed on to `status`."""
+
+    @property
+    def node_index(self) -> NodeIndex:
+        found: NodeIndex = self.memo.get("nodes", NodeIndex()).after(self.nodes)
+        self.memo["nodes"] = found
+        return found

@@ -10,6 +10,7 @@ from backstop_core import names
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
 from backstop_reconciler.model import FlavorResource, Node, Pod, Usage, Workload
+from backstop_reconciler.model.node_index import Labelling, NodeIndex, labelling
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import MAX_NAMED_PODS
 
@@ -24,25 +25,30 @@ class ClusterView:
         self.unusual = sorted(self.index.unusual.values(), key=lambda w: w.rank)
         self.pods_of, self.pods_on = self.index.pods_of, self.index.pods_on
         self.worked_out: dict[object, Any] = {}
-        """A cache for results that take a pass over every node, and that one plan needs several times."""
+        """A cache for costly results that one plan needs several times."""
+
+    @functools.cached_property
+    def node_index(self) -> NodeIndex:
+        return self.snapshot.node_index
 
     @functools.cached_property
     def nodes(self) -> dict[str, Node]:
-        return {node.name: node for node in self.snapshot.nodes}
+        return self.node_index.by_name
+
+    @property
+    def _by_mode_label(self) -> Mapping[Labelling, frozenset[str]]:
+        return self.node_index.grouped(labelling, (names.MODE_LABEL,)) if self.snapshot.minds_mode_labels else {}
 
     @functools.cached_property
     def observed(self) -> frozenset[str]:
         """The nodes in observe mode, if any node has a mode of its own."""
-        nodes = self.snapshot.nodes if self.snapshot.minds_mode_labels else ()
-        if not any(names.MODE_LABEL in node.labels for node in nodes):
-            return frozenset()
-        return frozenset(node.name for node in nodes if self.settings.observes(node.labels))
+        groups = self._by_mode_label.items() if any(self._by_mode_label) else ()
+        return frozenset[str]().union(*(nodes for labels, nodes in groups if self.settings.observes(dict(labels))))
 
     @functools.cached_property
     def observes(self) -> bool:
         """Whether the whole cluster is in observe mode."""
-        nodes = self.snapshot.nodes if self.snapshot.minds_mode_labels else ()
-        return self.settings.mode == "observe" and all(self.settings.observes(node.labels) for node in nodes)
+        return self.settings.mode == "observe" and all(map(self.settings.observes, map(dict, self._by_mode_label)))
 
     @functools.cached_property
     def is_hurrying(self) -> bool:

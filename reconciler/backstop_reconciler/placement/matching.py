@@ -15,6 +15,7 @@ from backstop_reconciler.model import (
     Toleration,
     Volume,
 )
+from backstop_reconciler.model.node_index import NodeIndex
 
 NAMESPACE_NAME = "kubernetes.io/metadata.name"
 
@@ -50,11 +51,13 @@ def presumed_tolerations(fleet: Collection[Node], extended: Iterable[str]) -> tu
     We cannot read whether it is on. We assume so if every node with a resource has that resource's taint, since
     otherwise no pod could run there.
     """
+    nodes = NodeIndex.of(fleet)
+    guarded = (name for name in extended if not nodes.grouped(_is_unguarded, name))
+    return tuple(Toleration(name, "Exists", effect="NoSchedule") for name in guarded)
 
-    def is_guarded(name: str) -> bool:
-        return all(any(taint.key == name for taint in node.taints) for node in fleet if node.capacity.get(name))
 
-    return tuple(Toleration(name, "Exists", effect="NoSchedule") for name in extended if is_guarded(name))
+def _is_unguarded(node: Node, resource: str) -> bool:
+    return bool(node.capacity.get(resource)) and resource not in [taint.key for taint in node.taints]
 
 
 def selects(placement: Placement, node: Node) -> bool:

@@ -7,10 +7,12 @@ import heapq
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Literal
 
 from backstop_core.quantity import Amounts
 from backstop_reconciler.model import HOST_PORT, Node, Peers, Placement, Pod
 from backstop_reconciler.model.index import NOBODY, VACANT, Index, Tenancy, total
+from backstop_reconciler.model.node_index import NodeIndex
 from backstop_reconciler.placement import gangs, matching, neighbours
 from backstop_reconciler.placement.neighbours import LEAVING, Census, Gate, Offer, Question, Where
 from backstop_reconciler.placement.shapes import Shape, difficulty, shape_of, slots
@@ -30,8 +32,9 @@ class Room:
     """
 
     def __init__(self, nodes: Iterable[Node], index: Index, as_now: bool = False, fleet: Collection[Node] = ()) -> None:
-        self.nodes, self._index, self._as_now = {node.name: node for node in nodes}, index, as_now
-        self.fleet = fleet or self.nodes.values()
+        nodes = NodeIndex.of(nodes)
+        self.nodes, self._index, self._as_now = nodes.by_name, index, as_now
+        self.fleet = NodeIndex.of(fleet or nodes)
         self.census, self._templates = Census(index, self.fleet), Templates(index)
         self._presumed = functools.cache(functools.partial(matching.presumed_tolerations, self.fleet))
         self.waiting: list[tuple[str, Shape]] = []
@@ -130,6 +133,11 @@ class Room:
         if self._as_now and tenancy.departing:
             used = total((used, tenancy.departing))
         return slots(shape.requests, self.nodes[node].allocatable, used)
+
+    def free(self, resource: str) -> int:
+        """How much of it no tenant uses, on all nodes together."""
+        nodes = (self.nodes[name] for name in {*self._with_free(resource, 1), *self._changed} if name in self.nodes)
+        return sum(max(0, n.allocatable.get(resource, 0) - self.tenancy(n.name).used.get(resource, 0)) for n in nodes)
 
     def gate(self, shape: Shape) -> Gate | None:
         """The rules between pods that bear on its next pod, if any do. It holds until the room changes."""
@@ -332,15 +340,15 @@ class Room:
         return heapq.merge((found for found in self._roomy[key] if found[1] not in changed), listed)
 
     def _with_free(self, resource: str, amount: int) -> Collection[str]:
-        """Devices run out first, so one quick pass for them rules out most nodes, for pods of every shape."""
+        """Leaves out the nodes that are full in the index. Devices run out first, so that rules out most nodes."""
         if not amount or resource.startswith(HOST_PORT):
             return self.nodes
         if resource not in self._free:
-            self._free[resource] = [
-                name
-                for name, node in self.nodes.items()
-                if node.allocatable.get(resource, 0) > self._base.get(name, VACANT).used.get(resource, 0)
-            ]
+            not_full = (
+                names if self._emptied else names.difference(self._index.nodes_using[resource, offered])
+                for offered, names in self.fleet.grouped(_offered, resource).items()
+            )
+            self._free[resource] = [name for names in not_full for name in names if name in self.nodes]
         return self._free[resource]
 
     def _commit(self, tenant: str, shape: Shape, taken: Mapping[str, int]) -> None:
@@ -392,6 +400,10 @@ class Room:
             if self.census.counts(question, next(self._templates.resolve(shape)) if shape.pod_set else shape):
                 found[tenant] = Counter(found[tenant]) + Counter(nodes) if tenant in found else nodes
         return found
+
+
+def _offered(node: Node, resource: str) -> int | Literal[False]:
+    return node.allocatable.get(resource) or False
 
 
 def _scarce(requests: Amounts) -> str:

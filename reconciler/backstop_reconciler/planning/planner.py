@@ -21,6 +21,7 @@ from backstop_reconciler.fleet import (
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.fleet.repair import planning as repair
 from backstop_reconciler.model.actions import Advance, Plan, SaveState
+from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView
@@ -83,7 +84,8 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]
     drops, cut = limits.drops(capacity.drops(snapshot, settings, now), snapshot.state)
     lost = losses.find(snapshot, drops, settings, now)
     circuit = breaker.breaker(snapshot, lost, settings, now, cut)
-    ungranted = any(fault.needs_grant for node in snapshot.nodes if node.record for fault in node.record.faults)
+    faulty = view.node_index.where(has_faults)
+    ungranted = any(fault.needs_grant for node in faulty if node.record for fault in node.record.faults)
     result = Plan(
         notices=(
             *reporting.fleet(snapshot.state, circuit, lost),
@@ -103,4 +105,4 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]
         breaker_closed=circuit.closed,
         breaker_window=circuit.window,
     )
-    return result, replace(state, first_seen=clocks.first_seen(snapshot.nodes, state, now)), lost
+    return result, replace(state, first_seen=clocks.first_seen(faulty, state, now)), lost

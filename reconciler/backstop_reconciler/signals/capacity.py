@@ -8,6 +8,7 @@ from backstop_core.names import MODE_LABEL
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
 from backstop_reconciler.model import Node
+from backstop_reconciler.model.node_index import is_closed
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.signals.evidence import Evidence, accelerators, inventory
@@ -33,15 +34,13 @@ def drops(snapshot: Snapshot, settings: Settings, now: float) -> tuple[CapacityD
     """The drops to remember, also those that have not yet lasted long enough to count."""
     found = [drop for drop in snapshot.state.gaps if not drop.has_known_cause]
     before: dict[tuple[str, str], CapacityDrop] = {(drop.node, drop.cause): drop for drop in snapshot.state.gaps}
-    remembered, other_causes = {drop.node for drop in before.values()}, bool(settings.recovery.lost_nodes)
-    # Nodes that are alike share one mapping of amounts, so each pair of mappings is compared only once.
-    short: dict[tuple[int, int], bool] = {}
-    for node in snapshot.nodes:
-        amounts = id(node.capacity), id(node.allocatable)
-        if amounts not in short:
-            short[amounts] = _is_short(node, settings)
-        suspect = short[amounts] or node.name in remembered or (other_causes and (node.cordoned or not node.ready))
-        if suspect and not node.ignored:
+    nodes = snapshot.node_index
+    suspects = {drop.node for drop in before.values()}.union(
+        *(names for short, names in nodes.grouped(_short_of).items() if any(map(settings.is_accelerator, short))),
+        (node.name for node in nodes.where(is_closed) if settings.recovery.lost_nodes),
+    )
+    for node in nodes.named(suspects):
+        if not node.ignored:
             found += _node_drops(node, before, settings, now)
     if "Deleted" in settings.recovery.lost_nodes:
         keys = {MODE_LABEL, *(key for flavor in snapshot.flavors for key in flavor.labels)}
@@ -50,13 +49,14 @@ def drops(snapshot: Snapshot, settings: Settings, now: float) -> tuple[CapacityD
             if (had := inventory(node, settings)) and not node.ignored:
                 labels = {key: value for key, value in node.labels.items() if key in keys}
                 deleted.setdefault(node.name, CapacityDrop(node.name, "Deleted", round(at, 3), had, labels))
-        present, keep = {node.name for node in snapshot.nodes}, settings.recovery.forget_deleted_after
+        present, keep = nodes.by_name, settings.recovery.forget_deleted_after
         found += [drop for drop in deleted.values() if drop.node not in present and now - drop.since < keep]
     return tuple(sorted(found, key=lambda drop: (drop.node, drop.cause)))
 
 
-def _is_short(node: Node, settings: Settings) -> bool:
-    return any(node.allocatable.get(name, 0) < n for name, n in accelerators(node.capacity, settings).items())
+def _short_of(node: Node) -> tuple[str, ...]:
+    """The resources of which it offers less than its capacity."""
+    return tuple([name for name, count in node.capacity.items() if node.allocatable.get(name, 0) < count])
 
 
 def _node_drops(
@@ -64,7 +64,7 @@ def _node_drops(
 ) -> Iterator[CapacityDrop]:
     old = before.get((node.name, "Withdrawn"))
     capacity = accelerators(node.capacity, settings)
-    short = _is_short(node, settings)
+    short = any(map(settings.is_accelerator, _short_of(node)))
     # A kubelet lowers capacity too once a plugin has been away for minutes, or comes back without a GPU.
     shrunk = old and (not capacity or any(0 < capacity.get(name, 0) < n for name, n in old.inventory.items()))
     if old and (short or not node.ready or (shrunk and not _is_intended(node, old, capacity))):

@@ -1,6 +1,5 @@
 """What a snapshot shows of each node's trouble."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -27,9 +26,9 @@ class Trouble:
 
 def troubles(view: ClusterView) -> dict[str, Trouble]:
     """By name, the nodes that are out of service, or in observe mode would be."""
-    snapshot, dropped = view.snapshot, {drop.node for drop in view.snapshot.state.gaps}
-    suspects = [n for n in snapshot.nodes if n.taints or (n.record and n.record.faults) or n.name in dropped]
-    lost = losses.find(dataclasses.replace(snapshot, nodes=suspects), snapshot.state.gaps, view.settings, view.now)
+    snapshot = view.snapshot
+    suspects = losses.suspects(snapshot, (drop.node for drop in snapshot.state.gaps))
+    lost = losses.find(snapshot, snapshot.state.gaps, view.settings, view.now)
     found = {}
     for name, node in ({name: loss.node for name, loss in lost.items()} | {n.name: n for n in suspects}).items():
         loss, recorded = lost.get(name), node.record.faults if node.record else ()

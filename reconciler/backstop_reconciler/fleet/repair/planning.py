@@ -12,6 +12,7 @@ from backstop_reconciler.fleet.repair import machine, needs, verification
 from backstop_reconciler.fleet.repair.machine import Facts
 from backstop_reconciler.model import Node, NodeCondition
 from backstop_reconciler.model.actions import AskForRepair, Plan, SetRepair, Steps, StopVerifying, Verify
+from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.signals.evidence import inventory
 
@@ -28,11 +29,7 @@ REASONS = {
 def plan(view: ClusterView, breaker_open: bool) -> Plan:
     settings, limits = view.settings, view.settings.repair
     begins = limits.mode != "advise" or view.snapshot.verifies
-    nodes = [
-        n
-        for n in view.snapshot.nodes
-        if n.repair or (begins and n.record and n.record.faults) or (n.conditions and _condition(n))
-    ]
+    nodes = view.node_index.where(_is_concerned, begins)
     nodes.sort(key=lambda node: (node.repair.since if node.repair else view.now, node.name))
     starts = [(n.repair.since if n.repair else view.now) for n in nodes if not n.ignored and needs.need(n)]
     turns = [node.name for node in nodes if _takes_a_turn(node.repair)]
@@ -47,6 +44,10 @@ def plan(view: ClusterView, breaker_open: bool) -> Plan:
         if record and record == node.repair and machine.is_granted(record, facts, settings):
             granted[node.name] = record.request
     return Plan(steps=(*steps, *_strays(view)), repairs=granted, needs_timer=is_timed)
+
+
+def _is_concerned(node: Node, begins: bool) -> bool:
+    return bool(node.repair or (begins and has_faults(node)) or (node.conditions and _condition(node)))
 
 
 def _takes_a_turn(record: RepairRecord | None) -> bool:

@@ -95,7 +95,7 @@ def ledger_with_holds(
 
 
 def room(view: View, losses: Mapping[str, Loss], leaving: Collection[str], as_now: bool = False) -> fit.Room:
-    found = fit.Room(open_nodes(view, losses), view.index, as_now, view.snapshot.nodes)
+    found = fit.Room(open_nodes(view, losses), view.index, as_now, view.node_index)
     found.evict(leaving)
     unbound = ((view.workload_of(pod), pod) for pod in view.pods_on[""] if pod.state == "live")
     found.line_up(

@@ -15,10 +15,12 @@ def of_groups(view: ClusterView, volcano: Volcano) -> tuple[ClusterView, Volcano
     stated = version(view.settings.volcano.version)
     volcano = dataclasses.replace(volcano, version=stated or volcano.version)
     whole = view.snapshot
-    own = Snapshot(whole.nodes, volcano.index, state=whole.state, minds_mode_labels=whole.minds_mode_labels)
+    own = Snapshot(
+        whole.nodes, volcano.index, state=whole.state, memo=whole.memo, minds_mode_labels=whole.minds_mode_labels
+    )
     return ClusterView(own, view.settings, view.now), volcano
 
 
 def room(view: ClusterView, losses: Mapping[str, Loss]) -> fit.Room:
     """Volcano does not seat waiting pods in order of arrival, so none is seated here."""
-    return fit.Room(open_nodes(view, losses), view.index, fleet=view.snapshot.nodes)
+    return fit.Room(open_nodes(view, losses), view.index, fleet=view.node_index)

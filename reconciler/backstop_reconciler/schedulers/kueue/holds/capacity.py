@@ -1,12 +1,14 @@
 """Lost and usable GPUs, for each set of flavors that share nodes."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 from backstop_core.quantity import Amounts
 from backstop_reconciler.fleet.losses import Loss, is_open
 from backstop_reconciler.model import FlavorResource, Node, Pod
 from backstop_reconciler.model.index import NOBODY, VACANT, total
+from backstop_reconciler.model.node_index import Labelling, is_closed, labelling
 from backstop_reconciler.model.routes import Pool
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -51,42 +53,54 @@ def _groups(
     view: View, losses: Mapping[str, Loss], resource: str, flavors: tuple[str, ...]
 ) -> list[tuple[tuple[str, ...], int, list[Node]]]:
     """For flavors that share nodes: their names, what their open and healthy nodes offer, and their other nodes."""
-    amount = _measure(view, resource)
-    nodes = {name: node for name, node in view.nodes.items() if amount(node.capacity)}
-    nodes |= {name: loss.node for name, loss in losses.items() if amount(loss.inventory)}
-    groups: list[tuple[set[str], set[str]]] = []
+    lots = _lots(view, losses, resource, tuple(sorted({key for name in flavors for key in view.flavors[name].labels})))
+    groups: list[tuple[set[str], set[int]]] = []
     for flavor in flavors:
         labels = view.flavors[flavor].labels.items()
-        names, members = {flavor}, {name for name, node in nodes.items() if labels <= node.labels.items()}
+        names, members = {flavor}, {place for place, lot in enumerate(lots) if labels <= lot.labels.items()}
         for other in [group for group in groups if group[1] & members]:
             groups.remove(other)
             names, members = names | other[0], members | other[1]
         groups.append((names, members))
-    found, tenancies = [], view.index.tenancies
-    for names, members in groups:
-        steady, odd = 0, []
-        for name, node in nodes.items():
-            if name not in members:
-                continue
-            foreign = tenancies.get(name, VACANT).tenants.get(NOBODY)
-            if name in losses or node.cordoned or not node.ready or (foreign and amount(foreign)):
-                odd.append(node)
-            else:
-                steady += amount(node.capacity)
-        found.append((tuple(sorted(names)), steady, odd))
-    return found
+    return [
+        (tuple(sorted(names)), sum(lots[at].steady for at in members), [n for at in members for n in lots[at].odd])
+        for names, members in groups
+    ]
 
 
-def _measure(view: View, resource: str) -> Callable[[Amounts], int]:
-    # It is called for every node, so the common case is kept short.
-    return functools.partial(view.in_quota, resource) if resource in view.rates else lambda of: of.get(resource, 0)
+class _Lot(NamedTuple):
+    """Nodes that no flavor can tell apart."""
+
+    labels: Mapping[str, str]
+    steady: int = 0
+    """What those offer that are open and healthy, and on which no pod outside Kueue has the resource."""
+    odd: tuple[Node, ...] = ()
+    """The others, which are counted one by one."""
+
+
+def _lots(view: View, losses: Mapping[str, Loss], resource: str, keys: tuple[str, ...]) -> list[_Lot]:
+    """All nodes that have the resource, or had it. `keys` are the labels that flavors select by."""
+    nodes, parts = view.node_index, (resource, *view.rates.get(resource, ()))
+    outside = (name for part in parts for name in view.index.nodes_used_outside[part])
+    doubtful = (*nodes.named((*losses, *outside)), *nodes.where(is_closed))
+    odd = {node.name: node for node in doubtful if view.in_quota(resource, node.capacity)}
+    odd |= {name: loss.node for name, loss in losses.items() if view.in_quota(resource, loss.inventory)}
+    lots, counted = [_Lot(node.labels, odd=(node,)) for node in odd.values()], set(odd)
+    for (labels, capacity), names in nodes.grouped(_kind, keys, parts).items():
+        if steady := (len(names) - len(names & counted)) * view.in_quota(resource, dict(capacity)):
+            lots.append(_Lot(dict(labels), steady))
+    return lots
+
+
+def _kind(node: Node, keys: tuple[str, ...], parts: tuple[str, ...]) -> tuple[Labelling, tuple[tuple[str, int], ...]]:
+    return labelling(node, keys), tuple([(name, node.capacity.get(name, 0)) for name in parts])
 
 
 def _count(
     view: View, node: Node, loss: Loss | None, resource: str, leaving: Collection[str], freed: Amounts
 ) -> tuple[int, int]:
     """The node's usable and lost GPUs. Those that pods outside Kueue use count as neither."""
-    tenants, amount = view.index.tenancies.get(node.name, VACANT).tenants, _measure(view, resource)
+    tenants, amount = view.index.tenancies.get(node.name, VACANT).tenants, functools.partial(view.in_quota, resource)
     foreign = amount(tenants.get(NOBODY, {}))
     # An unexplained dip that has not lasted may be a device plugin restart.
     offered = amount(node.allocatable if loss else node.capacity)

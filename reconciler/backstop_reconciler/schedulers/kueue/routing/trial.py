@@ -189,16 +189,8 @@ class Trial:
 
     def missing_gpus(self) -> int:
         """The GPUs that it needs beyond all that are free. No plan can cost less."""
-        room, gpus = (
-            self.room,
-            total(self.view.gpus(shape.requests) for shape in self.shapes for _ in range(shape.count)),
-        )
-        free = (
-            max(0, node.allocatable.get(resource, 0) - room.tenancy(name).used.get(resource, 0))
-            for name, node in room.nodes.items()
-            for resource in gpus
-        )
-        return sum(gpus.values()) - sum(free)
+        gpus = total(self.view.gpus(shape.requests) for shape in self.shapes for _ in range(shape.count))
+        return sum(gpus.values()) - sum(map(self.room.free, gpus))
 
     def price(self, group: Sequence[Workload], left: Excess | None = None) -> Price:
         gpus, priority, running = self.borrowers.cost(group)
