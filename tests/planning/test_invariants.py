@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from operator import attrgetter
 
 import pytest
 
@@ -174,6 +175,9 @@ def run(seed):
     fresh = Index(cluster.pods.values(), cluster.workloads.values(), cluster.owners.values())
     for part in ("workload_of", "tenancies", "rosters", "demands", "unusual", "holds"):
         assert getattr(kept, part) == getattr(fresh, part), f"the index's {part} differ from a fresh one's"
+    for part in ("nodes_using", "nodes_used_outside"):
+        ours, its = ({key: {*groups[key]} for key in groups.keys()} for groups in map(attrgetter(part), (kept, fresh)))  # noqa: SIM118
+        assert ours == its, f"the index's {part} differ from a fresh one's"
     for name in trial.cluster.nodes:
         trial.cluster.repair(name)
     trial.cluster.now += 1800

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from backstop_reconciler.model import Taint
 from backstop_reconciler.model.routes import Way
 from backstop_reconciler.schedulers.kueue.routing import failures, parking, trial
 from backstop_sandbox.objects import flavor, group, queue
@@ -14,15 +15,16 @@ from tests.planning.build import GPU, Cluster
 NODES = failures.SMALL_CLUSTER + 6
 
 
-def calls(cluster):
-    """How many Python functions one plan calls."""
+def calls(cluster, by_line=False):
+    """How many Python functions one plan calls, or how many lines it runs."""
     count = 0
 
     def note(frame, event, argument):
         nonlocal count
         count += 1
+        return note if by_line else None
 
-    cluster.take()
+    assert cluster.take().node_index
     before = sys.gettrace()
     sys.settrace(note)
     try:
@@ -50,6 +52,20 @@ def victims(cluster, uid="gang"):
 
 def pinned(jobs, nodes=NODES):
     return crowds.fail(crowds.many_jobs(nodes, jobs, pinned=True), jobs)
+
+
+@pytest.mark.parametrize("cpu", [True, False], ids=["reclaiming", "parking"])
+def test_one_failure_costs_no_more_work_among_more_nodes(cpu):
+    def lines(nodes):
+        cluster = crowds.fail(crowds.one_gang(nodes, 2, cpu=cpu), 1)
+        for name in cluster.nodes:
+            cluster.node(name, taints=(*cluster.nodes[name].taints, Taint(GPU)))
+        assert cluster.plan().routes["gang"].has_room
+        cluster.node("n9", cordoned=True)
+        return calls(cluster, by_line=True)
+
+    # A single pass over the nodes would run a line for each.
+    assert lines(NODES + 400) - lines(NODES) < 400
 
 
 @pytest.mark.parametrize("build", [crowds.one_gang, crowds.many_jobs])

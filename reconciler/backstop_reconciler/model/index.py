@@ -262,8 +262,8 @@ class Index:
         for tenancy, value in ((self.tenancies.get(node, VACANT), None), (new or VACANT, node)):
             for use in tenancy.used.items():
                 self.nodes_using.set(use, node, value)
-            for resource in tenancy.tenants.get(NOBODY, ()):
-                self.nodes_used_outside.set(resource, node, value)
+            for resource, amount in tenancy.tenants.get(NOBODY, {}).items():
+                self.nodes_used_outside.set(resource, node, value if amount else None)
         _set(self.tenancies, node, new)
 
     def _tenancy(self, node: str) -> Tenancy:
