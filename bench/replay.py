@@ -19,6 +19,8 @@ from bench import fleet
 from tests.stub_kube import merged
 
 GROUPS = {"groups": [{"name": "kueue.x-k8s.io", "versions": [{"version": "v1beta2"}]}]}
+BOOKMARK_SECONDS = 60
+"""As a real server does. A client takes a watch that stays silent for broken, and lists again."""
 encode, decode = msgspec.json.encode, msgspec.json.decode
 
 
@@ -40,6 +42,12 @@ class Store:
             if wanted(meta.get("namespace"), meta["name"]):
                 queue.put_nowait(b'{"type":"%s","object":%s}\n' % (event.encode(), raw))
         return raw
+
+    def bookmark(self):
+        event = encode({"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": str(self.version)}}})
+        for _, queue in itertools.chain(*self.watchers.values()):
+            queue.put_nowait(event + b"\n")
+        asyncio.get_running_loop().call_later(BOOKMARK_SECONDS, self.bookmark)
 
     async def handle(self, request):
         parts = request.path.strip("/").split("/")
@@ -114,7 +122,9 @@ def main(port, nodes):
         store.put(manifests.path(item["apiVersion"], item["kind"]).rpartition("/")[2], item)
     application = web.Application()
     application.router.add_route("*", "/{path:.*}", store.handle)
-    web.run_app(application, host="127.0.0.1", port=port, access_log=None, print=None)
+    loop = asyncio.new_event_loop()
+    loop.call_soon(store.bookmark)
+    web.run_app(application, host="127.0.0.1", port=port, access_log=None, print=None, loop=loop)
 
 
 if __name__ == "__main__":
