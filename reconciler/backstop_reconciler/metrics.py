@@ -145,7 +145,7 @@ class ReconcilerMetrics(Metrics):
             for cause in ("affected", "evicted"):
                 self._queue_lost.labels(queue, cause)
         self._breaker.set(snapshot.state.breaker_from is not None)
-        faults = (fault for node in snapshot.nodes if node.record for fault in node.record.faults)
+        faults = (fault for node in snapshot.nodes for fault in node.faults)
         set_all(self._faults, Counter((fault.kind, fault.severity) for fault in faults))
         set_all(self._lost, {(pool.resource, ",".join(pool.flavors)): sum(pool.lost.values()) for pool in plan.pools})
         held: Counter[tuple[str, ...]] = Counter()

@@ -125,7 +125,7 @@ class HealthServer:
         now = time.monotonic()
         for agent in self.agents.values():
             if agent.failed and (node := nodes.get(agent.node)):
-                recorded = {fault.id for fault in node.record.faults} if node.record else set()
+                recorded = {fault.id for fault in node.faults}
                 for id_, (heard, message) in agent.failed.items():
                     if id_ not in recorded and now - heard > UNRECORDED_SECONDS:
                         text = f"Its agent reports {message}, but has not fenced the node. Can it reach the API server?"

@@ -57,8 +57,8 @@ def _failures(
     snapshot: Snapshot, losses: Mapping[str, Loss], settings: Settings, now: float
 ) -> Iterator[tuple[float, str]]:
     for node in snapshot.node_index.where(has_faults):
-        if node.record and not node.ignored:
-            grave = (fault for fault in node.record.faults if fault.wants_fence and fault.repair != "seen")
+        if not node.ignored:
+            grave = (fault for fault in node.faults if fault.wants_fence and fault.repair != "seen")
             yield from ((clocks.began(node, fault, snapshot.state, now), node.name) for fault in grave)
     for name, loss in losses.items():
         if drop := loss.gone or (None if loss.explained else loss.withdrawn):

@@ -47,8 +47,8 @@ def _is_in_doubt(node: Node | None) -> bool:
 
 def _failed_gpus(view: ClusterView) -> Iterator[tuple[Node, Fault]]:
     for node in view.node_index.where(has_faults):
-        if node.record and not node.ignored:
-            yield from ((node, fault) for fault in node.record.faults if fault.fences and fault.kind == "gpu")
+        if not node.ignored:
+            yield from ((node, fault) for fault in node.faults if fault.fences and fault.kind == "gpu")
 
 
 def _taints(view: ClusterView, node: Node, fault: Fault) -> Iterator[TaintDevice]:

@@ -3,7 +3,6 @@
 from backstop_core import names
 from backstop_reconciler.model import Node
 from backstop_reconciler.model.actions import LabelFence, Plan
-from backstop_reconciler.model.node_index import is_fenced
 from backstop_reconciler.model.view import ClusterView
 
 
@@ -13,4 +12,4 @@ def plan(view: ClusterView) -> Plan:
 
 
 def _is_mislabelled(node: Node) -> bool:
-    return is_fenced(node) != (names.FENCED_LABEL in node.labels)
+    return node.fenced != (names.FENCED_LABEL in node.labels)

@@ -33,15 +33,14 @@ def fleet(before: State, breaker: Breaker, lost: Mapping[str, Loss]) -> Iterator
 def wrong_clocks(view: ClusterView) -> Iterator[Notice]:
     """Only for nodes with a grave fault, since that is when their clocks matter to us."""
     for node in view.node_index.where(has_faults):
-        if node.record:
-            grave = (fault for fault in node.record.faults if fault.wants_fence)
-            offsets = (fault.since - clocks.began(node, fault, view.snapshot.state, view.now) for fault in grave)
-            if ahead := round(max(offsets, key=abs, default=0)):
-                message = (
-                    f"Its clock seems to be {duration(abs(ahead))} {'fast' if ahead > 0 else 'slow'}. The times of "
-                    "its faults are corrected by that much. Check its time service"
-                )
-                yield Notice(node.ref, "ClockSkew", message)
+        grave = (fault for fault in node.faults if fault.wants_fence)
+        offsets = (fault.since - clocks.began(node, fault, view.snapshot.state, view.now) for fault in grave)
+        if ahead := round(max(offsets, key=abs, default=0)):
+            message = (
+                f"Its clock seems to be {duration(abs(ahead))} {'fast' if ahead > 0 else 'slow'}. The times of "
+                "its faults are corrected by that much. Check its time service"
+            )
+            yield Notice(node.ref, "ClockSkew", message)
 
 
 def not_understood(view: ClusterView) -> Iterator[Notice]:

@@ -181,6 +181,11 @@ class Node:
     repair: RepairRecord | None = None
 
     @property
+    def faults(self) -> tuple[Fault, ...]:
+        """Those in its record, if it has one."""
+        return self.record.faults if self.record else ()
+
+    @property
     def fenced(self) -> bool:
         return any(taint.key == names.TAINT for taint in self.taints)
 

@@ -111,11 +111,11 @@ def labelling(node: Node, keys: tuple[str, ...]) -> Labelling:
 
 
 def has_faults(node: Node) -> bool:
-    return bool(node.record and node.record.faults)
+    return bool(node.faults)
 
 
 def is_fenced(node: Node) -> bool:
-    return bool(node.taints) and node.fenced
+    return node.fenced
 
 
 def is_closed(node: Node) -> bool:

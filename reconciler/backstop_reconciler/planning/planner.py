@@ -85,7 +85,7 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]
     lost = losses.find(snapshot, drops, settings, now)
     circuit = breaker.breaker(snapshot, lost, settings, now, cut)
     faulty = view.node_index.where(has_faults)
-    ungranted = any(fault.needs_grant for node in faulty if node.record for fault in node.record.faults)
+    ungranted = any(fault.needs_grant for node in faulty for fault in node.faults)
     result = Plan(
         notices=(
             *reporting.fleet(snapshot.state, circuit, lost),

@@ -48,7 +48,7 @@ def current(node: Node, in_force: tuple[Rule, ...], settings: Settings, now: flo
     for condition in node.conditions:
         if its := [rule for rule in in_force if rule.type == condition.type]:
             yield from _of_condition(condition, its, before.get(condition.type), settings, now)
-    own = node.record.faults[: len(node.record.faults) - len(node.reported)] if node.record else ()
+    own = node.faults[: len(node.faults) - len(node.reported)]
     if not (declaration := node.declaration) or any(fault.reason == faults.DECLARED for fault in own):
         return
     # Only an agent can tell which pods hold one GPU.

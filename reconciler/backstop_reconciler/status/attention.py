@@ -18,7 +18,7 @@ def fenced_nodes(view: ClusterView) -> Iterator[tuple[str, ...]]:
     """Each with the repair that it needs."""
     for node in view.snapshot.nodes:
         if node.taints and node.fenced:
-            yield node.name, repairs.greatest(node.record.faults if node.record else ())
+            yield node.name, repairs.greatest(node.faults)
 
 
 def repairing_nodes(view: ClusterView) -> Iterator[tuple[str, ...]]:

@@ -20,7 +20,7 @@ MAP_COLUMNS, MAP_ROWS = 50, 20
 
 
 def state_of(node: Node) -> str:
-    found = node.record.faults if node.record else ()
+    found = node.faults
     tests = (
         node.fenced,
         any(f.wants_fence for f in found),
@@ -44,7 +44,7 @@ def fault_of(node: Node, fault: Fault, now: float) -> dict[str, Any]:
 
 def repair_of(node: Node) -> dict[str, Any] | None:
     """With no record, as in `advise` mode, its phase is `advised`."""
-    needs, record = repairs.greatest(node.record.faults if node.record else ()), node.repair
+    needs, record = repairs.greatest(node.faults), node.repair
     if record and (record.phase != "returned" or needs == "none"):
         said = {"phase": record.phase, "since": timestamp(record.phase_since), "why": record.why}
         return {"node": node.name, "needs": needs, "tried": [past.action for past in record.tried]} | said
@@ -81,9 +81,7 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
         "ignored": [node.name for node in nodes if node.ignored],
         "nodes": [{"name": node.name, "state": state_of(node)} for node in nodes],
         "fences": [node.name for node in nodes if node.fenced],
-        "faults": [
-            fault_of(node, fault, view.now) for node in nodes for fault in (node.record.faults if node.record else ())
-        ],
+        "faults": [fault_of(node, fault, view.now) for node in nodes for fault in node.faults],
         "repairs": list(filter(None, map(repair_of, nodes))),
         "holds": [
             {"name": w.ref.name, "queue": w.hold.queue, "flavor": what.flavor, "resource": what.resource}

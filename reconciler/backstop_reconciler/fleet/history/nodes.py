@@ -31,7 +31,7 @@ def troubles(view: ClusterView) -> dict[str, Trouble]:
     lost = losses.find(snapshot, snapshot.state.gaps, view.settings, view.now)
     found = {}
     for name, node in ({name: loss.node for name, loss in lost.items()} | {n.name: n for n in suspects}).items():
-        loss, recorded = lost.get(name), node.record.faults if node.record else ()
+        loss, recorded = lost.get(name), node.faults
         seen = [(f.wants_fence, _past(f, clocks.began(node, f, snapshot.state, view.now))) for f in recorded]
         grave = [fault for is_grave, fault in seen if is_grave] or list(_drops(loss))
         if not node.ignored and (grave or node.fenced or (loss and loss.withdrawn)):

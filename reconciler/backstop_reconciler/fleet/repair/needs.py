@@ -25,7 +25,7 @@ def hardware_faults(node: Node) -> list[Fault]:
     """Those that fence it and that a repair is for. Another monitor's are left to that monitor's own remediation."""
     return [
         fault
-        for fault in (node.record.faults if node.record else ())
+        for fault in node.faults
         if fault.fences and fault.kind != "nic" and fault.source != MONITOR
         if fault.reason not in (DRILL, DECLARED, UNEXPLAINED) and repairs.needed(fault) not in ("none", "network")
     ]
