@@ -20,7 +20,7 @@ from tests.stub_kube import merged
 
 GROUPS = {"groups": [{"name": "kueue.x-k8s.io", "versions": [{"version": "v1beta2"}]}]}
 BOOKMARK_SECONDS = 60
-"""As a real server does. A client takes a watch that stays silent for broken, and lists again."""
+"""A real server sends bookmarks this often. Without them the client would think that a quiet watch is broken."""
 encode, decode = msgspec.json.encode, msgspec.json.decode
 
 
