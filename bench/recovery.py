@@ -11,7 +11,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from backstop_core.mirror import Mirror
-from bench.common import at_most, figure, percentile, world_for
+from bench.common import Row, at_most, figure, percentile, world_for
 from bench.pools import FLOOR, HOSTS, KUBELET_PERIOD, OURS, REQUEUE, STOCK, TOPOLOGY, Pool, median, rows, side_by_side
 
 SIZES = (2, 16)
@@ -30,9 +30,11 @@ class Effort(NamedTuple):
     fences: int = 100
     scheduler_lag: int = 45
     """For so long after it starts, the reconciler probes the scheduler before it requeues. No trial is made then."""
+    closest_trials: int = 201
+    """For the smallest gang with no grace period, which comes too close to the target for `quick_trials` to decide."""
 
 
-SMOKE = Effort((3,), 2, 1, 3, 0)
+SMOKE = Effort((3,), 2, 1, 3, 0, 2)
 
 
 async def in_turn(pools, trials, chance, kubelet_period=KUBELET_PERIOD):
@@ -76,7 +78,8 @@ async def measure(world, size, effort, chance):
 
     # The other pools come later, since their nodes' heartbeats would weigh on the quick trials.
     pools = await built(OURS, FLOOR)
-    async for way, outcome in in_turn(pools, effort.quick_trials, chance):
+    trials = effort.closest_trials if size == SIZES[0] else effort.quick_trials
+    async for way, outcome in in_turn(pools, trials, chance):
         found[0][way].append(outcome)
     if size == SIZES[0]:
         async for way, outcome in in_turn(pools, effort.quick_trials, chance, kubelet_period=0):
@@ -93,6 +96,13 @@ async def measure(world, size, effort, chance):
 
 def over_the_floor(ours, floor):
     return median(ours) / median(floor) if median(floor) < math.inf else math.inf
+
+
+def likely_range(ours, floor, chance):
+    """Where 90% of the ratios fall when the pairs of trials are drawn again at random (a bootstrap)."""
+    pairs = list(zip(ours, floor, strict=True))
+    ratios = [over_the_floor(*zip(*chance.choices(pairs, k=len(pairs)), strict=True)) for _ in range(2000)]
+    return f"{percentile(ratios, 0.05):.2f} to {percentile(ratios, 0.95):.2f}"
 
 
 async def run(options):
@@ -115,6 +125,9 @@ async def run(options):
                         yield row
                 over = over_the_floor(by_way[OURS], by_way[FLOOR])
                 yield at_most(f"{name}: ours over the floor", over, "times", OVER_THE_FLOOR)
+                if grace == 0:
+                    likely = likely_range(by_way[OURS], by_way[FLOOR], chance)
+                    yield Row(f"{name}: ours over the floor, 90% interval", likely, "times")
                 if OURS + CONFLICT in by_way:
                     over = over_the_floor(by_way[OURS + CONFLICT], by_way[FLOOR + CONFLICT])
                     yield figure(f"{name}: ours over the floor{CONFLICT}", over, "times")
