@@ -59,7 +59,8 @@ async def fences(world, node, count):
         await asyncio.sleep(0.3)
         began = time.monotonic()
         world.box.machines[node].hardware.log("NVRM: Xid (PCI:0000:1a:00): 48, pid=1, name=a, An uncorrectable error")
-        await asyncio.wait_for(tainted.wait(), 30)
+        async with asyncio.timeout(30):
+            await tainted.wait()
         found.append(1000 * (time.monotonic() - began))
         await asyncio.sleep(0.2)
         await world.clear(node)

@@ -190,7 +190,8 @@ class Trial:
         mark, jobs, began = self.mark(), {f"job-{fleet.victim(index)[0]}" for index in indexes}, time.monotonic()
         self.wrote.clear()
         reporting = asyncio.gather(*(self.set_node(index, True) for index in indexes))
-        await asyncio.wait_for(self.wrote.wait(), 60)
+        async with asyncio.timeout(60):
+            await self.wrote.wait()
         first = time.monotonic() - began
         await reporting
         await waiting.until("every requeue", lambda: jobs <= set(self.written(mark)), 120)

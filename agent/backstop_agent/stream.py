@@ -130,6 +130,9 @@ class Stream:
                 return "" if self.connected else f"{address}: {error.code().name}: {error.details()}"
             finally:
                 self.connected, self.granted = False, None
+                # gRPC swallows a cancellation that comes just as the call fails.
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise asyncio.CancelledError
         return ""
 
     async def _reports(self, current: Callable[[], pb.Report]) -> AsyncIterator[pb.Report]:

@@ -296,7 +296,8 @@ async def run_step(
 
             while True:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(process.wait(), 20)
+                    async with asyncio.timeout(20):
+                        await process.wait()
                     break
                 say(f"  {progress(len(output()))}, {time.monotonic() - started:.0f} s")
             if process.returncode:

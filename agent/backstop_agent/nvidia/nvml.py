@@ -61,7 +61,8 @@ class Prober:
         self._hung_on = WHOLE_NODE
         while True:
             with contextlib.suppress(TimeoutError):
-                probe = await asyncio.wait_for(self._answers.get(), deadline / LOOKS)
+                async with asyncio.timeout(deadline / LOOKS):
+                    probe = await self._answers.get()
                 self._last_asked()
                 return probe
             if asked := self._last_asked():
@@ -77,7 +78,8 @@ class Prober:
             with contextlib.suppress(ProcessLookupError):
                 self._child.kill()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._child.wait(), EXIT_SECONDS)
+                async with asyncio.timeout(EXIT_SECONDS):
+                    await self._child.wait()
 
     def _last_asked(self) -> str:
         """Since the last call, if any was."""

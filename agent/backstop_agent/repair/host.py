@@ -56,7 +56,8 @@ class Host:
         except OSError as error:
             raise RepairError(f"{program}: {error.strerror}") from error
         try:
-            said, _ = await asyncio.wait_for(process.communicate(), seconds)
+            async with asyncio.timeout(seconds):
+                said, _ = await process.communicate()
         except TimeoutError as error:
             raise RepairError(f"nvidia-smi did not end within {duration(seconds)}") from error
         finally:
