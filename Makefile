@@ -7,6 +7,8 @@ install_tools = $(BIN)/python -c 'import asyncio; from backstop_sandbox import t
 OLD_KUEUE := 0.17.8
 # SHUFFLE=SEED runs the tests in another order.
 PYTEST := $(BIN)/pytest -q --numprocesses=2 --shuffle="$(SHUFFLE)"
+# A test that hangs prints its stack and fails. The limit leaves time for one that must first compile a tool.
+PYTEST += -o faulthandler_timeout=900 -o faulthandler_exit_on_timeout=true
 BY_FILE := --dist=loadfile --no-loadscope-reorder
 
 .PHONY: setup demo tools check test test-versions test-features test-driver test-operators test-node test-gpu test-long images soak soak-backlog soak-agent lint bench manifests docs proto proto-check lock
@@ -33,10 +35,10 @@ tools: setup
 
 # Lint, and every test that needs no cluster.
 check: lint
-	$(PYTEST) --dist=worksteal -m "not cluster"
+	$(PYTEST) --dist=worksteal -m "not cluster and not long"
 
 test: lint proto-check tools
-	$(PYTEST) $(BY_FILE)
+	$(PYTEST) $(BY_FILE) -m "not long"
 
 # The tests that need a cluster, on the older Kueue; then an upgrade from the last release, which needs git.
 test-versions: setup
@@ -67,9 +69,11 @@ test-driver: setup
 test-operators: setup
 	$(BIN)/pytest -q tests/operators
 
-# What takes too long for every change: each crash of a repair and of the history, twenty nodes at once, and the wheel.
+# What takes too long for every change: each crash of a repair and of the history, twenty nodes at once, the wheel,
+# and the cases that are marked long.
 test-long: setup
 	$(BIN)/pytest -q tests/long
+	$(BIN)/pytest -q -m long
 
 # The images and the chart under a real kubelet and kernel, in a QEMU guest.
 test-node: setup

@@ -60,7 +60,7 @@ class Scenario:
         await self.world.finish()
 
 
-@pytest.fixture(params=[False, True], ids=["alone", "backlog"])
+@pytest.fixture(params=[pytest.param(False, marks=pytest.mark.long), True], ids=["alone", "backlog"])
 def scene(world, request):
     return Scenario(world, request.param)
 

@@ -9,9 +9,12 @@ from tests.generated.oracle import Job, State
 from tests.generated.recipes import Rule, Team
 
 CLUSTERS, WITH_RULES, BATCH = 2000, 100, 100
+ON_EVERY_CHANGE = 500
 
 
-@pytest.mark.parametrize("first", range(0, CLUSTERS, BATCH))
+@pytest.mark.parametrize(
+    "first", [pytest.param(n, marks=() if n < ON_EVERY_CHANGE else pytest.mark.long) for n in range(0, CLUSTERS, BATCH)]
+)
 def test_the_gang_comes_back_wherever_the_oracle_finds_room(first):
     tallies = {seed: simulated.run(recipes.draw(seed)) for seed in range(first, first + BATCH)}
     assert {seed: tally for seed, tally in tallies.items() if tally.keys() & set(judging.WRONG)} == {}
