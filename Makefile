@@ -27,8 +27,9 @@ setup: .venv/.ready
 	.venv-proto/bin/pip install --quiet -r requirements/proto.txt
 	touch $@
 
+# SCENARIO=withdraw plays a withdrawal of 8 GPUs out of 100.
 demo: setup
-	$(BIN)/gpu-backstop demo
+	$(BIN)/gpu-backstop demo $(if $(SCENARIO),--scenario=$(SCENARIO))
 
 tools: setup
 	$(call install_tools,)

@@ -20,18 +20,7 @@ from backstop_agent.readings import (
 )
 from backstop_core import faults, repairs, stored
 from backstop_core.faults import MAX_HOLDERS as MAX_HOLDERS
-from backstop_core.faults import (
-    RANK,
-    WHOLE_NODE,
-    WITHDRAWN,
-    Declaration,
-    Fault,
-    Gpu,
-    HealthRecord,
-    Holder,
-    Inventory,
-    Offence,
-)
+from backstop_core.faults import RANK, WHOLE_NODE, Declaration, Fault, Gpu, HealthRecord, Holder, Inventory, Offence
 from backstop_core.settings import Detection, Settings
 from backstop_core.text import printable
 
@@ -86,6 +75,7 @@ def start(record: HealthRecord | None, fenced: bool, boot_id: str, now: float) -
         kept = tuple(replace(fault, repair="seen", ends_at=0) for fault in record.faults if fault.clears != "quiet")
         inventory = replace(record.inventory, ports=tuple(replace(p, unseen=True) for p in record.inventory.ports))
         record = replace(record, boot_id=boot_id, cursor=-1, faults=kept, contained=(), inventory=inventory)
+        record = replace(record, harmless_xids={})
     unknown = sorted(set(stored.not_understood(record)))
     blind = {OWN_RECORD: stored.describe(unknown)} if unknown else {}
     return Health(record, last_seen={key(fault): now for fault in record.faults}, blind=blind)
@@ -132,7 +122,7 @@ def _follow(health: Health, reason: str, wanted: Fault | None, now: float) -> He
     if current == ([(wanted.device, wanted.message)] if wanted else []):
         return health
     others = [fault for fault in health.faults if fault.reason != reason]
-    failed = {fault.device for fault in others if fault.severity == "failed"}
+    failed = {fault.device for fault in others if fault.names_holders}
     holders = {device: named for device, named in health.record.holders.items() if device in failed}
     health = health.with_record(faults=tuple(others), holders=holders)
     return _raise(health, wanted, now) if wanted else health
@@ -170,7 +160,7 @@ def on_log(health: Health, item: Logged, now: float, settings: Detection, age: f
 
 def on_poll(health: Health, poll: Poll, now: float, settings: Detection) -> Health:
     before = health.streaks.get(poll.source, {})
-    streaks, due = {}, []
+    streaks, due, began = {}, [], {}
     for finding in poll.findings:
         if not finding.muted:
             count, first = before.get(key(finding.fault), (0, now))
@@ -179,10 +169,11 @@ def on_poll(health: Health, poll: Poll, now: float, settings: Detection) -> Heal
             if confirmed and now - first >= finding.lasts:
                 shows_reset = finding.shows_reset or finding.fault.reason in (*ACTION_REASONS, GPU_LOST)
                 fault = replace(finding.fault, repair="awaited" if shows_reset else "none")
+                began[key(fault)] = first if finding.backdated else now
                 due.append(fault if fault.ended_by == poll.source else replace(fault, source=poll.source))
     milder = [fault for fault in due if _has_eased(health, fault)]
     for fault in (fault for fault in due if fault not in milder):
-        health = _raise(health, fault, now)
+        health = _raise(health, fault, now, began[key(fault)])
     unwatched = {**health.unwatched, poll.source: poll.unwatched}
     health = dataclasses.replace(health, streaks={**health.streaks, poll.source: streaks}, unwatched=unwatched)
     if poll.driver and poll.driver != health.record.inventory.driver:
@@ -227,7 +218,7 @@ def on_pods(health: Health, allocation: Allocation | None, now: float, settings:
         return health
     named = dict(health.record.holders)
     for fault in health.faults:
-        if fault.severity == "failed" and fault.repair != "seen":
+        if fault.names_holders and fault.repair != "seen":
             known = {holder.pod: holder for holder in named.get(fault.device, ())}
             for holder in holders.holders(fault.device, fault.kind, health.history, gpus, settings):
                 known[holder.pod] = _later(known.get(holder.pod), holder)
@@ -259,14 +250,14 @@ def _later(old: Holder | None, new: Holder) -> Holder:
     return old if old and old.at >= new.at and old.certain >= new.certain else new
 
 
-def _raise(health: Health, new: Fault, now: float) -> Health:
+def _raise(health: Health, new: Fault, now: float, began: float | None = None) -> Health:
     current = {key(fault): fault for fault in health.faults}
     old = current.get(key(new))
     if old and _repeats(health, old, new):
         return dataclasses.replace(health, last_seen={**health.last_seen, key(new): now})
     worse = old is None or _weight(new) > _weight(old) or (old.needs_grant and new.fences)
     if old is None or worse:
-        current[key(new)] = _described(replace(new, since=round(now, 3)), health.record.inventory)
+        current[key(new)] = _described(replace(new, since=round(began or now, 3)), health.record.inventory)
     elif old.xid is None and new.xid is not None:
         current[key(new)] = replace(old, xid=new.xid, message=new.message, line=new.line)
     if new.wants_fence:
@@ -384,7 +375,7 @@ def _is_of_former_card(fault: Fault, inventory: Inventory) -> bool:
 
 def clear_after(record: HealthRecord, fault: Fault, settings: Detection) -> float:
     """The healthy time that ends this fault."""
-    if fault.reason == WITHDRAWN:
+    if fault.is_withdrawal:
         return 0
     return settings.clear_after * (1 << min(_offences(record, fault.device, fault.since, settings), MAX_DOUBLINGS))
 
@@ -400,7 +391,7 @@ def _settle(record: HealthRecord, kept: list[Fault], ended: set[str], settings: 
     for device in ended - {fault.device for fault in kept if fault.fences}:
         began = min(fault.since for fault in record.faults if fault.device == device and fault.fences)
         offences[device] = Offence(_offences(record, device, began, settings) + 1, round(now, 3))
-    failed = {fault.device for fault in kept if fault.severity == "failed"}
+    failed = {fault.device for fault in kept if fault.names_holders}
     return replace(
         record,
         faults=tuple(kept),

@@ -12,13 +12,14 @@ import structlog
 from msgspec.structs import replace
 
 from backstop_agent import health, kernel_log
-from backstop_agent.checks import holders, log_formats
+from backstop_agent.checks import log_formats
 from backstop_agent.health import Health
 from backstop_agent.node.node_patch import Node, is_drilling
+from backstop_agent.nvidia import withdrawals
 from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.nvidia.source import NvmlSource, pausing_label
 from backstop_agent.readings import Allocation, Logged
-from backstop_agent.sources import kmsg, sysfs
+from backstop_agent.sources import kmsg, plugin_socket, sysfs
 from backstop_agent.sources.base import Situation, Source, steady_time
 from backstop_agent.sources.kubelet import Kubelet, KubeletError
 from backstop_agent.sources.ports import ERROR_COUNTERS_EVERY as ERROR_COUNTERS_EVERY
@@ -26,7 +27,7 @@ from backstop_agent.sources.ports import PortSource
 from backstop_agent.sources.ports import port_counters as port_counters
 from backstop_core import quantity
 from backstop_core.errors import BackstopError
-from backstop_core.faults import Attempt, Fault
+from backstop_core.faults import Attempt
 from backstop_core.service import wait_for_event
 from backstop_core.settings import Settings
 from backstop_core.settings_file import LiveSettings
@@ -46,6 +47,7 @@ class Paths:
     proc: Path
     pod_resources: Path
     driver_roots: tuple[Path, ...]
+    device_plugins: Path
 
 
 class Monitor:
@@ -147,12 +149,21 @@ class Monitor:
             allocation, blind = await self._kubelet.read(deadline), ""
         except KubeletError as error:
             allocation, blind = None, str(error)
-        now, settings = time.time(), self.settings
-        new = health.on_pods(self.health, allocation, now, settings).with_blindness("kubelet", blind)
-        if allocation and polled:
-            poll = holders.withdrawals(allocation, new.record.inventory.gpus, _suspects(new.faults), settings)
-            new = health.on_poll(new, poll, now, settings.detection)
-        self._update(new)
+        plugin = await self._plugin() if allocation and polled else None
+        new, now, settings = self.health, time.time(), self.settings
+        if allocation and plugin:
+            new = withdrawals.on_allocation(new, allocation, plugin, now, settings)
+        self._update(health.on_pods(new, allocation, now, settings).with_blindness("kubelet", blind))
+
+    async def _plugin(self) -> withdrawals.Plugin:
+        """Its socket is tried only while the Node offers none of its GPUs."""
+        capacity, allocatable = self._capacity(), quantity.parse_all(self._node.status.allocatable)
+        is_short = any(allocatable.get(name, 0) < count for name, count in capacity.items())
+        resources = capacity or self.health.record.inventory.resources
+        if not resources or any(map(allocatable.get, resources)):
+            return withdrawals.Plugin(is_short, None)
+        patterns = withdrawals.socket_patterns(resources)
+        return withdrawals.Plugin(is_short, await plugin_socket.answers(self._paths.device_plugins, patterns))
 
     async def _log_loop(self) -> None:
         # A card's old lines count only if it is in use, which on a first start is not yet known.
@@ -191,7 +202,7 @@ class Monitor:
                     # The cursor is not saved for a line that repeats, so one from before a `clear` can come again.
                     cleared = not live and new.record.cleared_at and now - age <= self._cleared_at()
                     if item and item != previous and not cleared:
-                        new, previous = health.on_log(new, item, now, detection, age), item
+                        new, previous = self._logged(new, item, now, age), item
                 cursor = max(cursor, record.sequence)
             self._update(new.with_record(cursor=cursor))
 
@@ -201,7 +212,11 @@ class Monitor:
 
     def _on_nvml_xid(self, device: str, xid: int) -> None:
         if item := kernel_log.from_xid(device, xid, "", self.settings.detection):
-            self._update(health.on_log(self.health, item, time.time(), self.settings.detection))
+            self._update(self._logged(self.health, item, time.time()))
+
+    def _logged(self, before: Health, item: Logged, now: float, age: float = 0) -> Health:
+        detection = self.settings.detection
+        return withdrawals.on_log(health.on_log(before, item, now, detection, age), item, now - age, detection)
 
     async def _poll_loop(self, source: Source) -> None:
         while True:
@@ -222,8 +237,3 @@ class Monitor:
     def _capacity(self) -> Mapping[str, int]:
         capacity = quantity.parse_all(self._node.status.capacity)
         return {name: count for name, count in capacity.items() if count and self.settings.is_accelerator(name)}
-
-
-def _suspects(faults: Collection[Fault]) -> set[str]:
-    """GPUs with a fault that does not itself explain their loss."""
-    return {fault.device for fault in faults} - {fault.device for fault in faults if fault.wants_fence}

@@ -108,6 +108,8 @@ class Finding:
     """It raises no fault, but it is no sign of health either."""
     shows_reset: bool = False
     """Its going away proves that the GPU was reset."""
+    backdated: bool = False
+    """The fault's time is that of the first poll that showed it, and not of the one that confirmed it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,6 +31,9 @@ def agent(
     pod_resources: Annotated[Path, typer.Option(metavar="SOCKET", help="The kubelet's socket.")] = Path(
         "/var/lib/kubelet/pod-resources/kubelet.sock"
     ),
+    device_plugins: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder of the device plugins' sockets.")
+    ] = Path("/var/lib/kubelet/device-plugins"),
     driver_root: Annotated[
         list[Path] | None,
         typer.Option(metavar="DIR", help="A tree in which to look for the NVML library first. Repeatable."),
@@ -56,7 +59,7 @@ def agent(
         raise BackstopError("the agent needs its node's name: give --node or set NODE_NAME")
     if wrong := [address for address in reconciler or () if not address.rpartition(":")[2].isdecimal()]:
         raise BackstopError(f"--reconciler {wrong[0]}: not HOST:PORT")
-    paths = monitor.Paths(kmsg, sysfs, proc, pod_resources, tuple(driver_root or ()))
+    paths = monitor.Paths(kmsg, sysfs, proc, pod_resources, tuple(driver_root or ()), device_plugins)
     link = stream.Link(tuple(reconciler), ca_file, token_file) if reconciler else None
     host = Host(repair_root) if repair_root else None
     run_until_signal(service.run(node, paths, settings, kubeconfig, link, metrics, host))

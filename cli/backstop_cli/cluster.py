@@ -10,6 +10,7 @@ from backstop_reconciler.cluster.inputs.collector import Collector
 from backstop_reconciler.cluster.inputs.live import Reader
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.schedulers.kueue.view import View
+from backstop_reconciler.status import present
 
 
 def settings_of(collector: Collector, config: Path | None) -> Settings:
@@ -17,9 +18,17 @@ def settings_of(collector: Collector, config: Path | None) -> Settings:
 
 
 async def look(kube: Kube, config: Path | None, pods: bool = True, namespace: str = "") -> tuple[Subject, View]:
-    """With a `namespace` it does with what may be read there."""
+    """With a `namespace` it does with what may be read there. Without `pods` it reads them only if there is trouble."""
     reader = Reader(kube, namespace=namespace)
     collector = await reader.read(pods)
     await reader.check_leader(time.time())
-    subject = collector.subject(live=True)
-    return subject, View(subject.snapshot, settings_of(collector, config), time.time())
+
+    def seen() -> tuple[Subject, View]:
+        subject = collector.subject(live=True)
+        return subject, View(subject.snapshot, settings_of(collector, config), time.time())
+
+    subject, view = seen()
+    if pods or present.is_calm(view):
+        return subject, view
+    await reader.read_pods()
+    return seen()

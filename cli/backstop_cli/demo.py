@@ -1,20 +1,37 @@
 """`demo`."""
 
+from enum import StrEnum
+from typing import Annotated
+
 import typer
 
 from backstop_cli.sandbox import Dra, require_extra
+from backstop_core.errors import BackstopError
 
 INTERRUPTED = 130
 
 
-def demo(dra: Dra = False) -> None:
-    """Fail one simulated GPU under real Kueue, and watch the job recover. Exit 1 if it does not."""
+class Scenario(StrEnum):
+    XID = "xid"
+    WITHDRAW = "withdraw"
+
+
+def demo(
+    scenario: Annotated[
+        Scenario,
+        typer.Option(metavar="|".join(Scenario), help="One GPU logs an Xid, or the device plugin withdraws 8 of 100."),
+    ] = Scenario.XID,
+    dra: Dra = False,
+) -> None:
+    """Fail simulated GPUs under real Kueue, and watch the job recover. Exit 1 if it does not."""
+    if dra and scenario == Scenario.WITHDRAW:
+        raise BackstopError("--scenario withdraw needs a device plugin, so it does not go with --dra")
     require_extra()
     from backstop_core.service import run_until_signal
     from backstop_sandbox import demo as story
 
     try:
-        finished = run_until_signal(story.run(dra=dra))
+        finished = run_until_signal(story.run(dra=dra, scenario=scenario))
     except story.DemoError as error:
         typer.echo(f"The demo failed: {error}", err=True)
         raise typer.Exit(1) from error

@@ -55,23 +55,49 @@ def up(
     run_until_signal(control.serve(folder, nodes, config, kueue, kueue_crds, overrides[0], ready, version, dra))
 
 
+class How(StrEnum):
+    XID = "xid"
+    WITHDRAW = "withdraw"
+    PLUGIN_DOWN = "plugin-down"
+    DIE = "die"
+
+
 @app.command()
 def fail(
     folder: Folder,
     node: NodeName,
-    gpu: Annotated[int, typer.Option(metavar="INDEX", min=0, help="The GPU's index.")] = 0,
-    xid: Annotated[int, typer.Option(metavar="NUMBER", min=0, max=999_999, help="The Xid that it logs.")] = 79,
+    how: Annotated[How, typer.Option(metavar="|".join(How), help="The way in which it fails.")] = How.XID,
+    gpu: Annotated[int | None, typer.Option(metavar="INDEX", min=0, help="The GPU's index. Default: 0.")] = None,
+    all_gpus: Annotated[bool, typer.Option("--all-gpus", help="Every GPU of the node.")] = False,
+    xid: Annotated[
+        int | None, typer.Option(metavar="NUMBER", min=0, max=999_999, help="The Xid that it logs. Default: 79.")
+    ] = None,
+    unkillable: Annotated[bool, typer.Option("--unkillable", help="Its pods end only with a reboot.")] = False,
     nic: Annotated[int | None, typer.Option(metavar="INDEX", min=0, help="Take this NIC's port down instead.")] = None,
 ) -> None:
-    """Break simulated hardware. The node stays Ready and its pods hang."""
+    """Break simulated hardware. Its pods hang, and the node stays Ready unless it dies."""
     from backstop_sandbox import remote
 
-    if nic is None:
-        remote.send(folder, do="fail", node=node, gpu=gpu, xid=xid)
-        print(f"{node}: GPU {gpu} logged Xid {xid}")
-    else:
+    if all_gpus and gpu is not None:
+        raise BackstopError("give --gpu or --all-gpus, not both")
+    if xid is not None and how != How.XID:
+        raise BackstopError(f"--xid does not go with --how {how}, which logs nothing")
+    if nic is not None:
+        if how != How.XID or all_gpus or unkillable:
+            raise BackstopError("--nic does not go with --how, --all-gpus or --unkillable")
         remote.send(folder, do="fail-nic", node=node, nic=nic)
         print(f"{node}: the port of NIC {nic} is down")
+        return
+    gpu, xid = None if all_gpus else gpu or 0, 79 if xid is None else xid
+    remote.send(folder, do="fail", node=node, gpu=gpu, xid=xid, how=how, unkillable=unkillable)
+    which = "every GPU" if all_gpus else f"GPU {gpu}"
+    done = {
+        How.XID: f"{which} logged Xid {xid}",
+        How.WITHDRAW: f"the device plugin withholds {which}",
+        How.PLUGIN_DOWN: "the device plugin has gone",
+        How.DIE: "the machine has stopped, and turns NotReady in about 50 s",
+    }
+    print(f"{node}: {done[how]}" + (f". The pods on {which} end only with a reboot" if unkillable else ""))
 
 
 class Behaviour(StrEnum):

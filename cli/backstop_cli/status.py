@@ -18,12 +18,17 @@ def status(
     context: options.Context = None,
     output: options.Output = options.Format.TEXT,
 ) -> None:
-    """Show faults, fences, holds, recoveries and the breaker. Exit 1 on a failed node, an open breaker or no leader."""
+    """Show the jobs that are down, faults, holds and the breaker.
+
+    Exit 1 if a guaranteed job is down, a node has failed or offers fewer GPUs than it has, the breaker is open or no
+    reconciler leads.
+    """
     import asyncio
 
     found = asyncio.run(_read(namespace, config, kubeconfig, context))
     (printing.as_json if output == options.Format.JSON else show)(found)
     failed = any(node["state"] in ("fenced", "failed") for node in found["nodes"])
+    failed = failed or bool(found["shortages"]) or any(job["guaranteed"] for job in found["down"])
     raise typer.Exit(failed or found["breaker"]["open"] or found["leader"] == "")
 
 
@@ -45,6 +50,10 @@ def _in_words(fault: dict[str, Any]) -> str:
         return f"Repaired; returns in {left} s. It was: {fault['message']}"
     advice = ADVICE.get(fault.get("repair", ""))
     return f"{fault['message']}. {advice}" if advice else str(fault["message"])
+
+
+def _down(job: dict[str, Any]) -> tuple[str, ...]:
+    return job["job"], "guaranteed" if job["guaranteed"] else "borrowing", job["reason"], job["message"]
 
 
 def _holds(holds: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
@@ -86,6 +95,9 @@ def show(found: dict[str, Any]) -> None:
         page.line(
             f"  {name:{width}}  ", *((STATES[cell] + " " * (at % 10 == 9), cell) for at, cell in enumerate(cells))
         )
+    page.table("Jobs that are down", map(_down, found["down"]))
+    page.table("Pods outside any queue that hold a failed GPU", (entry.values() for entry in found["unqueued"]))
+    page.table("Nodes that lack GPUs", ((entry["node"], entry["message"]) for entry in found["shortages"]))
     faults = sorted(found["faults"], key=lambda fault: fault["severity"] != "failed")
     page.table("Faults", ((f["severity"], f["node"], f["device"], f["since"], _in_words(f)) for f in faults))
     page.table("Repairs", ((r["phase"], r["node"], r["why"]) for r in found.get("repairs", ()) if r["since"]))

@@ -14,7 +14,9 @@ VERSION = 1
 WHOLE_NODE = "node"
 """The device of a fault that no one PCI device explains."""
 WITHDRAWN = "Withdrawn"
-"""The reason of the fault on a GPU that the device plugin no longer offers."""
+"""The reason of the fault on a GPU that the device plugin no longer offers, because of an Xid that broke no job."""
+WITHHELD = "Withheld"
+"""The same where nothing harmless explains it, so that the GPU counts as broken."""
 
 UNEXPLAINED = "UnexplainedFence"
 """The reason of the fault that stands for a fence whose record is lost."""
@@ -71,7 +73,16 @@ class Fault(Stored, frozen=True):
     @property
     def ended_by(self) -> str:
         usual = {"gpu": "nvml", "switch": "nvml", "nic": "sysfs"}.get(self.kind, "")
-        return self.source or ("plugin" if self.reason == WITHDRAWN else usual)
+        return self.source or ("plugin" if self.is_withdrawal else usual)
+
+    @property
+    def is_withdrawal(self) -> bool:
+        return self.reason in (WITHDRAWN, WITHHELD)
+
+    @property
+    def names_holders(self) -> bool:
+        """Whether the record lists the pods that held this device."""
+        return self.severity == "failed" or self.is_withdrawal
 
     @property
     def rank(self) -> int:
@@ -222,7 +233,7 @@ class HealthRecord(Stored, frozen=True):
     """The last kernel log record of this boot that the faults account for."""
     faults: tuple[Fault, ...] = ()
     holders: dict[str, tuple[Holder, ...]] = {}
-    """By failed device. A device is absent until the kubelet has answered."""
+    """By failed or withdrawn device. A device is absent until the kubelet has answered."""
     inventory: Inventory = Inventory()
     offences: dict[str, Offence] = {}
     contained: tuple[str, ...] = ()
@@ -237,6 +248,10 @@ class HealthRecord(Stored, frozen=True):
     may_repair: bool = False
     """Its agent was installed with leave to reset and reboot."""
     attempt: Attempt | None = None
+    harmless_xids: dict[str, float] = {}
+    """By GPU: when it logged an Xid that breaks no job, but on which the device plugin withdraws it."""
+    plugin_away: bool = False
+    """The node offers no GPU because its device plugin is not running, and NVML can still see them."""
 
     @property
     def holders_cut(self) -> bool:
@@ -265,6 +280,6 @@ def cleared(record: HealthRecord, now: float) -> HealthRecord:
     """The record of a node declared repaired. What it has now becomes its inventory."""
     fresh = HealthRecord(VERSION, record.boot_id, record.cursor, contained=record.contained, cleared_at=round(now, 3))
     former = {gpu.device: gpu for gpu in (*record.inventory.former, *record.inventory.gpus)}
-    fresh = replace(fresh, inventory=Inventory(former=tuple(former.values())))
+    fresh = replace(fresh, inventory=Inventory(former=tuple(former.values())), harmless_xids=record.harmless_xids)
     kept = {key: value for key, value in record.unread_fields().items() if key not in ("faults", "holders")}
     return replace(fresh, unread=json.dumps(kept, sort_keys=True) if kept else "")

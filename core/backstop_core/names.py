@@ -43,3 +43,7 @@ DRA_GPU = f"{DRA_DRIVER}/gpu"
 
 OUT_OF_SYNC = "volcano.sh/controller-out-of-sync"
 """Volcano's own. From v1.14 its job controller replaces a pod with this annotation, and consults no policy."""
+SAFE_TO_FORCE = "kueue.x-k8s.io/safe-to-forcefully-delete"
+"""Kueue's own. A pod with this annotation may be deleted while its node cannot be reached."""
+OUT_OF_SERVICE = "node.kubernetes.io/out-of-service"
+"""Kubernetes' own. By this taint an operator says that a node is switched off, and its pods are then removed."""

@@ -65,6 +65,8 @@ class RepairRecord(Stored, frozen=True):
     """After a reset the device plugin still withheld a GPU."""
     job: str = ""
     """The Job that verifies it."""
+    stuck_pods: tuple[str, ...] = ()
+    """While it is repairing: the pods that have outlived their kill. The agent does not wait for them."""
     is_final: bool = False
     """Only `clear` ends it. Otherwise a repair that needs a person goes on once nothing is in its way."""
 

@@ -93,10 +93,12 @@ class Detection(Section):
 
 class Recovery(Section):
     withdrawn_for: Duration = Field(
-        default=60, description="Allocatable below capacity this long, unexplained, counts as lost."
+        default=60,
+        description="How long a GPU must be withheld, or a node in a state of `lostNodes`, to count as lost.",
     )
     trust_allocatable: StrictBool = Field(
-        default=False, description="That alone requeues jobs which must be holding a withdrawn GPU."
+        default=False,
+        description="Where no agent can tell why a node offers fewer GPUs than a job holds there, requeue that job.",
     )
     max_requeues_per_hour: Count = Field(default=3, description="For one Workload.")
     park_borrowers: StrictBool = Field(default=True, description="Park borrowers where Kueue's reclaim falls short.")
@@ -109,7 +111,7 @@ class Recovery(Section):
         default=(), description="ResourceFlavors whose nodes an autoscaler replaces. They get no hold."
     )
     lost_nodes: tuple[Literal["NotReady", "Cordoned", "Deleted"], ...] = Field(
-        default=(), description="Other states in which a GPU node counts as lost, after `withdrawnFor`."
+        default=("NotReady",), description="The states in which a GPU node counts as lost, after `withdrawnFor`."
     )
     forget_deleted_after: Duration = Field(default=3600, description="How long a deleted node counts as lost.")
     stranded_for: Duration = Field(
@@ -156,7 +158,7 @@ class Recovery(Section):
         default=(), description="More kinds of job, or of pod owner, that survive a requeue."
     )
     allow_destructive: StrictBool = Field(
-        default=False, description="Also requeue and park work that does not survive it, such as bare pods."
+        default=False, description="Also requeue a broken job that does not survive it, such as a bare pod."
     )
 
 

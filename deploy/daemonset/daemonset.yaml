@@ -80,6 +80,8 @@ spec:
             - {name: host-driver, mountPath: /host/usr, readOnly: true}
             # Which pod holds which device. The folder, since the kubelet makes a new socket when it restarts.
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            # Whether the device plugin is running.
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
       volumes:
         - name: settings
           configMap: {name: gpu-backstop}
@@ -98,3 +100,6 @@ spec:
           hostPath: {path: /usr}
         - name: pod-resources
           hostPath: {path: "/var/lib/kubelet/pod-resources"}
+        # The kubelet keeps these sockets here whatever its root is.
+        - name: device-plugins
+          hostPath: {path: /var/lib/kubelet/device-plugins}

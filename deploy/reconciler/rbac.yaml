@@ -36,10 +36,14 @@ rules:
   - apiGroups: [""]
     resources: [persistentvolumeclaims, persistentvolumes]
     verbs: [list, watch]
-  # To mark a pod DisruptionTarget, so that its Job spends no retry.
+  # To mark a pod DisruptionTarget, so that its Job spends no retry, and to abandon a pod that cannot end.
+  # The last policy below narrows both rights.
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
   # To count the GPUs that DRA offers, and who uses them.
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices, resourceclaims, resourceclaimtemplates]
@@ -117,10 +121,6 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [create]
-  - apiGroups: [""]
-    resources: [pods]
-    resourceNames: [gpu-backstop-probe]
-    verbs: [delete]
   # What must survive a restart and fits on no other object, and what every pod mounts.
   - apiGroups: [""]
     resources: [configmaps]
@@ -236,6 +236,52 @@ spec:
           k == 'conditions' || variables.both[0].status[?k] == variables.both[1].status[?k]))
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpu-backstop-reconciler-pods
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
+  matchConditions:
+    - name: reconciler
+      expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
+  variables:
+    - name: ending
+      expression: "has(oldObject.metadata.deletionTimestamp) && request.namespace != 'kube-system'"
+    # Each is a pair: as it was, and as it would be.
+    - name: both
+      expression: "[dyn(oldObject), dyn(object)]"
+    - name: annotations
+      expression: "variables.both.map(p, p.metadata.?annotations.orValue({}))"
+    - name: conditions
+      expression: "variables.both.map(p, p.status.?conditions.orValue([]).filter(c, c.type != 'DisruptionTarget'))"
+  validations:
+    # It may list PodGroups only where it was installed for Volcano.
+    - message: the reconciler may delete only pods that are already being deleted, Volcano's pods and its probe pod
+      reason: Forbidden
+      expression: >-
+        request.operation != 'DELETE' || variables.ending ||
+        (request.namespace == 'gpu-backstop' && request.name == 'gpu-backstop-probe') ||
+        ('scheduling.k8s.io/group-name' in oldObject.metadata.?annotations.orValue({}) &&
+          authorizer.group('scheduling.volcano.sh').resource('podgroups').check('list').allowed())
+    - message: the reconciler may set only the condition DisruptionTarget, and the phase Failed of a pod that is being deleted
+      reason: Forbidden
+      expression: >-
+        request.operation != 'UPDATE' || (
+          size(variables.conditions[0]) == size(variables.conditions[1])
+          && variables.conditions[0].all(c, c in variables.conditions[1])
+          && (object.status.phase == oldObject.status.phase || (object.status.phase == 'Failed' && variables.ending))
+          && variables.both.all(p, p.status.all(k,
+            k in ['conditions', 'phase'] || variables.both[0].status[?k] == variables.both[1].status[?k]))
+          && variables.annotations.all(notes, notes.all(k,
+            k == 'volcano.sh/controller-out-of-sync' || variables.annotations[0][?k] == variables.annotations[1][?k]))
+          && ['labels', 'finalizers', 'ownerReferences'].all(k,
+            variables.both[0].metadata[?k] == variables.both[1].metadata[?k]))
+---
+apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpu-backstop-reconciler
@@ -249,4 +295,12 @@ metadata:
   name: gpu-backstop-reconciler-nodes
 spec:
   policyName: gpu-backstop-reconciler-nodes
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpu-backstop-reconciler-pods
+spec:
+  policyName: gpu-backstop-reconciler-pods
   validationActions: [Deny]

@@ -99,7 +99,16 @@ class ReconcilerMetrics(Metrics):
             "needs-person",
         )
         self._node_missing = gauge("agent_missing", "1 for each ready GPU node whose agent has no stream.", "node")
-        self._job_waiting = gauge("job_waiting", "1 for each job that is being recovered.", "workload", "queue")
+        self._node_short = gauge(
+            "node_short", "1 for each GPU node that is not ready or offers fewer GPUs than it has.", "node", "cause"
+        )
+        self._job_down = gauge(
+            "job_down", "1 for each guaranteed job that is down, until it runs again.", "workload", "queue", "reason"
+        )
+        self._unqueued = gauge(
+            "unqueued_pod_hit", "1 for each pod outside any queue that holds a failed GPU.", "pod_name", "node"
+        )
+        self._job_waiting = gauge("job_waiting", "1 for each job that is down and waits for room.", "workload", "queue")
         self._job_left = gauge(
             "job_left_alone",
             "1 for each job that a fault hit and that we cannot recover.",
@@ -122,7 +131,9 @@ class ReconcilerMetrics(Metrics):
         )
         self.recording = gauge("history_recording", "1 while the leader can record incidents.")
         self._open = gauge("open_incidents", "Nodes whose trouble has not ended.")
-        self._incidents = counter("incidents_total", "Incidents opened.", "kind", "gpu", "nic", "switch", "drill")
+        self._incidents = counter(
+            "incidents_total", "Incidents opened.", "kind", "gpu", "nic", "switch", "node", "drill"
+        )
 
     def show(self, snapshot: Snapshot, plan: Plan, settings: Settings, connected: Collection[str]) -> None:
         nodes = [
@@ -137,7 +148,10 @@ class ReconcilerMetrics(Metrics):
         _name(self._node_missing, missing)
         _name(self._node_fenced, attention.fenced_nodes(view))
         _name(self._node_repair, attention.repairing_nodes(view))
-        _name(self._job_waiting, attention.waiting_jobs(view))
+        _name(self._job_waiting, attention.waiting_jobs(plan))
+        _name(self._job_down, attention.guaranteed_jobs_down(plan))
+        _name(self._node_short, attention.short_nodes(view))
+        _name(self._unqueued, ((f"{pod.namespace}/{pod.name}", pod.node) for pod in plan.unqueued))
         _name(self._job_left, attention.unrecovered_jobs(view, plan))
         # A series that begins at its first rise does not show that rise in a rate.
         for queue in (queue.name for queue in snapshot.queues[:MAX_NAMED] if not queue.ours):
@@ -176,6 +190,8 @@ class ReconcilerMetrics(Metrics):
             self._evictions.labels("preempted").inc(action.preempts)
 
     def _advanced(self, old: Recovery | None, new: Recovery, evicts: bool) -> None:
+        if old and old.still_down and new.is_over:
+            return
         if old and not old.is_over and old.phase != new.phase:
             self._recovery.labels(old.phase).observe(new.phase_since - old.phase_since)
         if new.is_over:

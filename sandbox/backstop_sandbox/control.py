@@ -88,7 +88,7 @@ async def _answer(box: Sandbox, reader: asyncio.StreamReader, writer: asyncio.St
                     raise BackstopError(f"{order['node']} has NICs 0 to {hardware.nics - 1}, not {order['nic']}")
                 hardware.fail_nic(order["nic"])
             else:
-                await box.fail(order["node"], order["gpu"], order["xid"])
+                await box.fail(order["node"], order["gpu"], order["xid"], order["how"], order["unkillable"])
             writer.write(b"{}\n")
         except BackstopError as error:
             writer.write(json.dumps({"error": str(error)}).encode() + b"\n")

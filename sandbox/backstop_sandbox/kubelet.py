@@ -4,7 +4,7 @@ import asyncio
 import collections
 import json
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Collection, Coroutine, Sequence
 from typing import Any
 
 from backstop_core import quantity
@@ -12,6 +12,7 @@ from backstop_core.kube import STRATEGIC, ApiError, Json, Kube
 from backstop_core.text import timestamp
 from backstop_proto import podresources_pb2 as pb
 from backstop_sandbox import manifests, pod_resources
+from backstop_sandbox.device_plugin import DevicePlugin
 from backstop_sandbox.dra import Driver
 from backstop_sandbox.hardware import Hardware
 
@@ -19,6 +20,10 @@ GPU = "nvidia.com/gpu"
 RDMA = "rdma/ib"
 MACHINE = {"cpu": "64", "memory": "512Gi", "pods": "110", "ephemeral-storage": "1Ti"}
 KILLED = 137
+EXIT_ON_SIGTERM = "sandbox.gpu-backstop/exit-on-sigterm"
+"""A pod with this annotation ends as soon as it is told to, with the annotation's value as its exit code."""
+STATUS_SECONDS = 0.3
+"""How soon a status that someone else changed is written back. A real kubelet takes up to 10 s."""
 
 
 def pod_path(pod: Json) -> str:
@@ -30,8 +35,13 @@ class Kubelet:
         self._kube, self.name, self.hardware = kube, name, hardware
         self.devices = {**({} if dra else {GPU: hardware.uuids}), RDMA: [str(slot) for slot in range(64)]}
         self._driver = Driver(kube, name, hardware) if dra else None
+        self.plugin = DevicePlugin(hardware.folder / "device-plugins")
         self.extra_resources: dict[str, str] = {}
         self.ready = True
+        self.is_dead = False
+        self.unkillable: dict[str, list[str]] = {}
+        """By UID: the GPUs of each pod that is stuck in the driver. It keeps them even once its Pod is deleted."""
+        self._unstuck = asyncio.Event()
         self.running: dict[str, tuple[Json, dict[str, list[str]]]] = {}
         """Each running pod and its devices, by UID."""
         self.refused: list[Json] = []
@@ -41,7 +51,7 @@ class Kubelet:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def offered(self) -> dict[str, list[str]]:
-        withdrawn = self.hardware.withdrawn
+        withdrawn = self.hardware.withdrawn.union(self.hardware.uuids if self.plugin.is_away else ())
         return {name: [id_ for id_ in ids if id_ not in withdrawn] for name, ids in self.devices.items()}
 
     def pod_resources(self) -> list[pb.PodResources]:
@@ -57,7 +67,29 @@ class Kubelet:
         claimed = self._driver.reported(held[GPU]) if self._driver and GPU in held else []
         return pb.ContainerResources(devices=from_plugins, dynamic_resources=claimed)
 
+    def gpus_in_use(self) -> set[str]:
+        return set[str]().union(*(held.get(GPU, ()) for _, held in self.running.values()), *self.unkillable.values())
+
+    def wedge(self, uuids: Collection[str]) -> None:
+        """The pods on these GPUs no longer end when they are killed."""
+        self._unstuck.clear()
+        for uid, (_, held) in self.running.items():
+            if not set(uuids).isdisjoint(held.get(GPU, ())):
+                self.unkillable[uid] = held[GPU]
+
+    def unwedge(self) -> None:
+        self.unkillable.clear()
+        self._unstuck.set()
+
+    def die(self) -> None:
+        """It writes nothing more, so its pods keep the status that they had."""
+        self.close()
+        self.is_dead = True
+        self._stopping.clear()
+
     async def register(self) -> None:
+        if not self._driver:
+            await self.plugin.start()
         labels = {"pool": "gpu", "kubernetes.io/hostname": self.name, "kubernetes.io/os": "linux"}
         node = {"metadata": {"name": self.name, "labels": labels}, "status": self._status()}
         made = json.loads(await self._kube.request("POST", "/api/v1/nodes", node))
@@ -66,18 +98,24 @@ class Kubelet:
         await self.renew_lease()
 
     async def publish(self) -> None:
-        await self._kube.patch(f"/api/v1/nodes/{self.name}/status", {"status": self._status()}, STRATEGIC)
+        if not self.is_dead:
+            await self._kube.patch(f"/api/v1/nodes/{self.name}/status", {"status": self._status()}, STRATEGIC)
 
     def _status(self) -> Json:
         def counts(devices: dict[str, list[str]]) -> dict[str, str]:
             return {**MACHINE, **self.extra_resources, **{name: str(len(ids)) for name, ids in devices.items()}}
 
         ready = {"type": "Ready", "status": str(self.ready), "lastHeartbeatTime": timestamp(time.time())}
-        return {"capacity": counts(self.devices), "allocatable": counts(self.offered()), "conditions": [ready]}
+        known = {**self.devices, GPU: []} if self.plugin.is_forgotten else self.devices
+        return {"capacity": counts(known), "allocatable": counts(self.offered()), "conditions": [ready]}
 
     async def heartbeat(self) -> None:
         """The node controller marks a node and its pods unready when it misses the lease. A kubelet undoes that."""
+        if self.is_dead:
+            return
         await self.renew_lease()
+        if self.plugin.is_forgotten:
+            await self.publish()
         conditions = (await self._kube.get(f"/api/v1/nodes/{self.name}"))["status"]["conditions"]
         if any(found["type"] == "Ready" and found["status"] != str(self.ready) for found in conditions):
             await self.publish()
@@ -97,7 +135,11 @@ class Kubelet:
     def sync(self, pod: Json) -> None:
         uid = pod["metadata"]["uid"]
         ended = pod["status"]["phase"] in ("Succeeded", "Failed")
-        if ended:
+        if self.is_dead:
+            return
+        if ended and uid in self.unkillable:
+            self._spawn(self._write_running_back(pod))
+        elif ended:
             self.running.pop(uid, None)
         if "deletionTimestamp" in pod["metadata"]:
             if uid not in self._stopping:
@@ -106,6 +148,11 @@ class Kubelet:
         elif not ended and uid not in self._started:
             self._started.add(uid)
             self._spawn(self._prepare(pod, self._driver) if self._driver else self._set_status(pod, self._admit(pod)))
+
+    async def _write_running_back(self, pod: Json) -> None:
+        await asyncio.sleep(STATUS_SECONDS)
+        if pod["metadata"]["uid"] in self.unkillable:
+            await self._set_status(pod, {"phase": "Running"})
 
     async def _prepare(self, pod: Json, driver: Driver) -> None:
         uuids, uid = await driver.allocated(pod), pod["metadata"]["uid"]
@@ -133,19 +180,21 @@ class Kubelet:
             taken = {id_ for _, devices in self.running.values() for id_ in devices.get(resource, ())}
             held[resource] = [id_ for id_ in offered if id_ not in taken][: wanted[resource]]
             if len(held[resource]) < wanted[resource]:
-                if self.hardware.withdrawn:
+                if self.hardware.withdrawn or self.plugin.is_away:
                     self.refused.append(pod)
                 return {"phase": "Failed", "reason": "UnexpectedAdmissionError"}
         self.running[pod["metadata"]["uid"]] = pod, {name: ids for name, ids in held.items() if ids}
         return _status(pod, "Running", {"running": {"startedAt": timestamp(time.time())}})
 
     async def _stop(self, pod: Json) -> None:
-        """A pod uses its whole grace period and is then killed."""
-        uid = pod["metadata"]["uid"]
-        if uid in self.running:
+        """Unless its annotation says otherwise, a pod uses its whole grace period and is then killed."""
+        uid, stated = pod["metadata"]["uid"], pod["metadata"].get("annotations", {}).get(EXIT_ON_SIGTERM, "")
+        if uid in self.running and not stated.isdecimal():
             await asyncio.sleep(pod["metadata"].get("deletionGracePeriodSeconds", 0))
+        if uid in self.unkillable:
+            await self._unstuck.wait()
         if uid in self.running:
-            await self.end(uid, KILLED)
+            await self.end(uid, int(stated) if stated.isdecimal() else KILLED)
         elif uid not in self._started and pod["status"]["phase"] == "Pending":
             await self._set_status(pod, {"phase": "Failed"})
         await self._persist("DELETE", pod_path(pod), {"gracePeriodSeconds": 0, "preconditions": {"uid": uid}})
@@ -172,6 +221,7 @@ class Kubelet:
         task.add_done_callback(self._tasks.discard)
 
     def close(self) -> None:
+        self.plugin.stop()
         for task in self._tasks:
             task.cancel()
 

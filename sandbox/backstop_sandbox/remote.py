@@ -7,7 +7,7 @@ from pathlib import Path
 from backstop_core.errors import BackstopError
 
 
-def send(folder: Path, **order: str | int) -> None:
+def send(folder: Path, **order: str | int | None) -> None:
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(str((folder / "control.sock").resolve()))

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import aiohttp
 import grpc
@@ -26,7 +26,7 @@ from backstop_sandbox import dra, manifests
 from backstop_sandbox.control_plane import ControlPlane, child_env
 from backstop_sandbox.hardware import Hardware
 from backstop_sandbox.host import Host
-from backstop_sandbox.kubelet import GPU, KILLED, Kubelet
+from backstop_sandbox.kubelet import KILLED, Kubelet
 from backstop_sandbox.kueue_manager import KueueManager
 from backstop_sandbox.pod_resources import PodResourcesServer
 from backstop_sandbox.ports import free_port
@@ -42,6 +42,9 @@ SHIPPED = (
 REPLICAS = ("reconciler", "standby")
 LEASE_SECONDS = 8
 PROGRAM = (sys.executable, "-m", "backstop_cli")
+
+How = Literal["xid", "withdraw", "plugin-down", "die"]
+"""The ways in which a machine can fail. With `withdraw` nothing is logged, and NVML answers as usual."""
 
 
 @dataclass
@@ -151,6 +154,7 @@ class Sandbox:
             f"--sysfs={hardware.sysfs}",
             f"--proc={hardware.proc}",
             f"--pod-resources={hardware.folder / 'kubelet.sock'}",
+            f"--device-plugins={self.machine(name).kubelet.plugin.folder}",
             f"--driver-root={self.plane.tools.nvml}",
             *[f"--repair-root={hardware.folder / 'host'}"] * self.may_repair,
             *flags,
@@ -173,31 +177,59 @@ class Sandbox:
             raise BackstopError(f"no node {name!r} in the sandbox; it has {', '.join(self.machines)}")
         return self.machines[name]
 
-    async def fail(self, name: str, gpu: int, xid: int) -> None:
+    async def fail(
+        self, name: str, gpu: int | None = 0, xid: int = 79, how: How = "xid", unkillable: bool = False
+    ) -> None:
+        """With None for `gpu`, all of the machine's GPUs fail."""
         machine = self.machine(name)
-        if not 0 <= gpu < len(machine.hardware.uuids):
-            raise BackstopError(f"{name} has GPUs 0 to {len(machine.hardware.uuids) - 1}, not {gpu}")
-        machine.hardware.fail_gpu(gpu, xid)
-        await machine.kubelet.publish()
+        hardware, kubelet = machine.hardware, machine.kubelet
+        if gpu is not None and not 0 <= gpu < len(hardware.uuids):
+            raise BackstopError(f"{name} has GPUs 0 to {len(hardware.uuids) - 1}, not {gpu}")
+        if self.plane.dra and how in ("withdraw", "plugin-down"):
+            raise BackstopError(f"--how {how} needs a device plugin, and this sandbox offers its GPUs through DRA")
+        indexes = range(len(hardware.uuids)) if gpu is None else [gpu]
+        uuids = [hardware.uuids[index] for index in indexes]
+        if unkillable:
+            kubelet.wedge(uuids)
+        match how:
+            case "xid":
+                for index in indexes:
+                    hardware.fail_gpu(index, xid)
+            case "withdraw":
+                hardware.withdrawn.update(uuids)
+            case "plugin-down":
+                kubelet.plugin.stop()
+            case "die":
+                await self.processes.stop(f"agent-{name}")
+                kubelet.die()
+        await kubelet.publish()
 
     async def repair(self, name: str, uptime: float = 0, cures: bool = True) -> None:
-        """Mends the machine and reboots it. Unlike a real reboot, this leaves its pods running."""
+        """Mends the machine and reboots it. Unlike a real reboot, this leaves its pods running, unless it had died."""
         machine = self.machine(name)
+        hardware, kubelet = machine.hardware, machine.kubelet
         await self.processes.stop(f"agent-{name}")
-        lasting = {} if cures else dict(machine.hardware.broken)
-        machine.hardware.boot(uptime)
+        lasting = {} if cures else dict(hardware.broken)
+        hardware.boot(uptime)
         for gpu, xid in lasting.items():
-            machine.hardware.fail_gpu(gpu, xid)
-        await machine.kubelet.publish()
+            hardware.fail_gpu(gpu, xid)
+        kubelet.unwedge()
+        if not self.plane.dra:
+            await kubelet.plugin.start()
+        if kubelet.is_dead:
+            await self._kill_pods(machine)
+            kubelet.is_dead = False
+            await kubelet.heartbeat()
+            for pod in self.pods.items.values():
+                if pod["spec"].get("nodeName") == name:
+                    kubelet.sync(pod)
+        await kubelet.publish()
         await self.start_agent(name)
 
     async def _reset(self, name: str, uuids: list[str], cures: bool) -> str:
         """As the driver does, it refuses a GPU that is in use or off the bus."""
         machine = self.machine(name)
-        hardware, used = (
-            machine.hardware,
-            {id_ for _, held in machine.kubelet.running.values() for id_ in held.get(GPU, ())},
-        )
+        hardware, used = machine.hardware, machine.kubelet.gpus_in_use()
         if not set(uuids) <= set(hardware.uuids):
             return "No devices were found"
         gpus = {index: hardware.broken.get(index) for index in map(hardware.uuids.index, uuids or hardware.uuids)}
@@ -222,15 +254,20 @@ class Sandbox:
 
     def _reboot(self, name: str, cures: bool) -> None:
         async def go_down_and_up() -> None:
-            machine = self.machine(name)
             await self.processes.stop(f"agent-{name}")
-            for uid, (pod, _) in list(machine.kubelet.running.items()):
-                if all(owner["kind"] != "DaemonSet" for owner in pod["metadata"].get("ownerReferences", ())):
-                    machine.lost_pods.append(pod["metadata"]["name"])
-                    await machine.kubelet.end(uid, KILLED)
+            await self._kill_pods(self.machine(name))
             await self.repair(name, cures=cures)
 
         self._later(go_down_and_up())
+
+    @staticmethod
+    async def _kill_pods(machine: Machine) -> None:
+        machine.kubelet.unkillable.clear()
+        for uid, (pod, _) in list(machine.kubelet.running.items()):
+            is_daemon = any(owner["kind"] == "DaemonSet" for owner in pod["metadata"].get("ownerReferences", ()))
+            if uid in machine.kubelet.running and not is_daemon:
+                machine.lost_pods.append(pod["metadata"]["name"])
+                await machine.kubelet.end(uid, KILLED)
 
     def _later(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))

@@ -51,7 +51,7 @@ async def watch(hardware, nvml_library, tmp_path):
     tasks = []
 
     def start(node=NODE):
-        paths = Paths(hardware.kmsg, hardware.sysfs, hardware.proc, tmp_path / "none", (nvml_library,))
+        paths = Paths(hardware.kmsg, hardware.sysfs, hardware.proc, tmp_path / "none", (nvml_library,), tmp_path)
         monitor = Monitor(paths, LiveSettings(None), node, True, lambda: None)
         tasks.append(asyncio.create_task(monitor.run()))
         return monitor

@@ -219,7 +219,9 @@ def test_dead_firmware_on_an_ignored_card_fences_nothing(hardware):
 
 async def test_a_first_start_knows_the_ports_before_it_replays_the_log(hardware, nvml_library):
     hardware.log("mlx5_core 0000:ee:00.0: device's health compromised - reached miss count")
-    paths = Paths(hardware.kmsg, hardware.sysfs, hardware.proc, hardware.folder / "absent.sock", (nvml_library,))
+    paths = Paths(
+        hardware.kmsg, hardware.sysfs, hardware.proc, hardware.folder / "absent.sock", (nvml_library,), hardware.folder
+    )
     monitor = Monitor(paths, LiveSettings(None), NODE, True, lambda: None)
     task = asyncio.create_task(monitor.run())
     try:

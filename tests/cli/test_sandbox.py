@@ -55,6 +55,12 @@ async def test_up_fail_repair_and_ctrl_c(cli, tmp_path, installed, pytestconfig)
             await waiting.until("the fence", lambda: taints() == ["gpu-backstop/unhealthy"])
             assert cli("sandbox", "repair", flags[0], "gpu-1").returncode == 0
             await waiting.until("the fence to lift", lambda: not taints())
+            assert cli("sandbox", "fail", flags[0], "gpu-0", "--how=withdraw", "--all-gpus").returncode == 0
+            assert "offers only 0 of 8" in cli("status", f"--kubeconfig={kubeconfig}").stdout
+            for how in ("plugin-down", "die"):
+                assert cli("sandbox", "fail", flags[0], "gpu-0", f"--how={how}", "--unkillable").returncode == 0
+            assert cli("sandbox", "repair", flags[0], "gpu-0").returncode == 0
+            await waiting.until("all to be well", lambda: not cli("status", f"--kubeconfig={kubeconfig}").returncode)
             children = list(descendants(up.pid))
         finally:
             up.send_signal(signal.SIGINT)
@@ -63,6 +69,12 @@ async def test_up_fail_repair_and_ctrl_c(cli, tmp_path, installed, pytestconfig)
     await waiting.until("every process to end", lambda: not any(map(alive, children)), 10)
     assert (up.returncode, kubeconfig.exists()) == (0, False)
     assert "no sandbox is running" in cli("sandbox", "repair", flags[0], "gpu-1").stderr
+
+
+@pytest.mark.parametrize("flags", ["--gpu=1 --all-gpus", "--how=die --xid=79", "--nic=0 --unkillable"])
+def test_ways_of_failing_that_do_not_go_together_are_refused(cli, tmp_path, flags):
+    result = cli("sandbox", "fail", f"--dir={tmp_path}", "gpu-0", *flags.split())
+    assert (result.returncode, flags.split()[-1].partition("=")[0] in result.stderr) == (2, True)
 
 
 def test_a_kueue_that_the_sandbox_cannot_build_is_refused(cli, tmp_path):
@@ -78,6 +90,14 @@ def test_the_demo_recovers(cli):
     assert "Kueue preempts borrower-" in result.stdout
     assert "its agent reboots it" in result.stdout
     assert "with no Job retry spent" in result.stdout
+
+
+@pytest.mark.long
+def test_the_demo_of_a_withdrawal_recovers(cli):
+    result = cli("demo", "--scenario=withdraw", env=dict(os.environ))
+
+    assert result.returncode == 0, result.stderr
+    assert "The guaranteed queue has its 50 GPUs again, and the borrowers have 42" in result.stdout
 
 
 def test_offline_is_one_clear_error(cli, tmp_path):

@@ -7,6 +7,11 @@ from tests.deploy.test_chart import ALERTS, RULES, run
 
 STEADY, RISING = "1x120", "0+9x120"
 JOB = {"workload": "ml/train", "queue": "research"}
+SHORT_NODES = {
+    'node_short{node="a",cause="NotReady"}': STEADY,
+    'node_short{node="b",cause="Unknown"}': STEADY,
+    'node_short{node="c",cause="PluginAway"}': "_x88 1x30",
+}
 CASES = {
     "NoLeader": ({"leader": "0x120"}, [{}]),
     "CannotAct": ({'scheduler_ready{scheduler="kueue"}': "0x120"}, [{"scheduler": "kueue"}]),
@@ -16,6 +21,18 @@ CASES = {
         {'agent_node_writes_total{result="failed",node="a"}': RISING},
         [{"result": "failed", "node": "a"}],
     ),
+    # Its wait does not begin again when the reason changes.
+    "GuaranteedJobDown": (
+        {
+            'job_down{workload="ml/train",queue="research",reason="Overdue"}': "_x80 1x7 stale",
+            'job_down{workload="ml/train",queue="research",reason="RecoveryTimedOut"}': "_x88 1x30",
+            'job_down{workload="ml/other",queue="research",reason="PossiblyAffected"}': STEADY,
+        },
+        [JOB],
+    ),
+    "UnqueuedPodHit": ({'unqueued_pod_hit{pod_name="ml/web",node="a"}': STEADY}, [{"pod_name": "ml/web", "node": "a"}]),
+    "NodeDown": (SHORT_NODES, [{"node": "a"}]),
+    "GpusNotOffered": (SHORT_NODES, [{"node": "b", "cause": "Unknown"}]),
     "JobWaiting": ({'job_waiting{workload="ml/train",queue="research",pod="x"}': STEADY}, [JOB]),
     "JobLeftAlone": (
         {'job_left_alone{workload="ml/train",queue="research",reason="RequeueLimit"}': "_x79 1 stale"},

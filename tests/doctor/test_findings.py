@@ -51,7 +51,7 @@ def test_parking_gets_a_cpu_borrower_through_a_failure(examine):
     queues = [*queue("owner", 16, cpu=0), *queue("lend", 0)]
     jobs = [cases.admitted(workload(name, name, {GPU: 8, "cpu": 1})) for name in ("owner", "lend")]
     [guarantee] = examine([*FLAVORS, *queues, *jobs]).guarantees
-    assert guarantee.outcome == "waits"
+    assert "default/lend must go as a last resort" in guarantee.message
     [guarantee] = examine([*FLAVORS, *queues, jobs[0], running("b", "lend", ["n1"])[1]]).guarantees
     assert (guarantee.outcome, guarantee.victims) == ("recovers", ("default/b",))
     assert "parking" in guarantee.message

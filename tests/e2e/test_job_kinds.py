@@ -103,7 +103,9 @@ async def test_a_job_that_suspension_would_fail_is_left_alone_and_passed_over(wo
     fragile = {"podFailurePolicy": {"rules": [FAIL_ON_ERROR]}, "pod": {"grace": 1}}
     await world.start(*QUEUES)
     await world.run(job("gang", "standard"), job("doomed", "standard", **fragile))
-    await world.run(prioritised(job("b1", "besteffort", **fragile), 1), prioritised(job("b2", "besteffort"), 2))
+    await world.run(job("b2", "besteffort"))
+    await world.next_second()
+    await world.run(job("b1", "besteffort", **fragile))
 
     await world.fail_under("doomed")
     assert "podFailurePolicy" in await world.told("doomed", "WouldNotSurvive")

@@ -113,7 +113,9 @@ async def test_a_budget_that_blocks_the_broken_pod_is_reported_and_obeyed(world)
 async def test_a_borrower_with_a_budget_is_passed_over_and_a_job_that_would_spend_a_retry_is_requeued(world):
     await world.start(*queue("standard", 32), *BORROWING)
     await world.run(restarting(job("gang", "standard", pods=2), "pod"))
-    await borrow(world)
+    await world.run(job("b2", "besteffort"))
+    await world.next_second()
+    await world.run(job("b1", "besteffort"))
     await budget(world, "b1", {"job-name": "b1"}, 1, 1)
 
     await world.fail_under("gang")

@@ -113,32 +113,18 @@ async def test_a_workload_that_its_user_deactivated_stays_inactive(world):
     assert world.inactive() == ["before", "during"]
 
 
-@pytest.mark.parametrize("state", ["NotReady", "Cordoned", "Deleted"])
+@pytest.mark.parametrize("state", ["Cordoned", "Deleted"])
 async def test_other_lost_nodes_by_opt_in(world, state):
-    await full(world)
+    await world.start(*QUEUES)
     # This reconciler has seen the nodes of earlier tests go, and would count those as lost too.
     await world.box.start_reconciler()
     await world.configure({"recovery": {"lostNodes": [state], "withdrawnFor": "1s"}})
-    node = world.seen.nodes_of("gang")[0]
-    world.tampered.add(node)
 
-    if state == "Deleted":
-        await world.box.remove_machine(node)
-    elif state == "NotReady":
-        world.box.machines[node].kubelet.ready = False
-        await world.box.machines[node].kubelet.publish()
-    else:
-        # A cordon alone breaks no job. The drain that follows it does.
-        await world.kube.patch(f"/api/v1/nodes/{node}", {"spec": {"unschedulable": True}})
-        await world.kube.patch(manifests.path("batch/v1", "Job", "default", "gang"), {"spec": {"backoffLimit": 6}})
-        pod = next(pod for pod in world.seen.pods("gang") if pod["spec"]["nodeName"] == node)
-        await world.kube.request("DELETE", manifests.path_of({**pod, "apiVersion": "v1", "kind": "Pod"}))
+    await (world.scale_down if state == "Deleted" else world.cordon)("gpu-0")
 
-    await world.until("the gang to move", lambda: len(set(world.seen.nodes_of("gang")) - {node}) == 2)
-    assert world.seen.held() == {"standard": 8}
-    assert len(world.evicted("Preempted")) == 1
-    await world.configure({})
-    await world.until("the hold to go with the setting", lambda: not world.seen.holds())
+    await world.until("its hold, although no job misses it", lambda: world.seen.held() == {"standard": 8})
+    await (world.box.add_machines({"gpu-0": 8}) if state == "Deleted" else world.kubectl("uncordon", "gpu-0"))
+    await world.until("the hold to go", lambda: not world.seen.holds())
 
 
 async def test_a_job_that_fails_while_every_node_is_not_ready_recovers_when_they_return(world):

@@ -12,7 +12,7 @@ from pathlib import Path
 from backstop_agent.node import clearing
 from backstop_core import names
 from backstop_core.faults import decode_record
-from backstop_core.kube import ApiError
+from backstop_core.kube import STRATEGIC, ApiError
 from backstop_core.repairs import decode_repair
 from backstop_core.text import timestamp
 from backstop_reconciler.model import incidents
@@ -120,7 +120,7 @@ class World:
         wanted = {f"gpu-{i}": n for i, n in enumerate([8] * nodes if isinstance(nodes, int) else nodes)}
         for name, machine in list(self.box.machines.items()):
             if wanted.get(name) != len(machine.hardware.uuids) or (name in self._agentless) == agents:
-                await self.box.remove_machine(name)
+                await self.scale_down(name)
         await self.configure(settings or {})
         if (kueue or {}) != self._kueue:
             self._kueue = kueue or {}
@@ -128,6 +128,19 @@ class World:
         await self.box.add_machines({name: n for name, n in wanted.items() if name not in self.box.machines}, agents)
         self._agentless = set() if agents else set(wanted)
         await self.apply(objects.flavor(), *items)
+
+    async def scale_down(self, node):
+        """As an autoscaler removes a node, so that no later test's job misses it."""
+        taint = {"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}
+        await self.kube.patch(f"/api/v1/nodes/{node}", {"spec": {"taints": [taint]}})
+        await self.box.remove_machine(node)
+
+    async def kill(self, node):
+        """The machine dies. We then do at once what the node controller does after 50 s."""
+        self.tampered.add(node)
+        await self.box.fail(node, how="die")
+        ready = {"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown"}
+        await self.kube.patch(f"/api/v1/nodes/{node}/status", {"status": {"conditions": [ready]}}, STRATEGIC)
 
     async def configure(self, settings):
         """Edits the settings, and waits until every service has taken the edit."""
@@ -194,19 +207,21 @@ class World:
         for job in jobs:
             await self.runs(job["metadata"]["name"], job["spec"]["parallelism"])
 
-    async def runs(self, job, pods):
+    async def runs(self, job, pods, seconds=40):
         """Waits until this many of the job's pods run, and none on a GPU that has failed."""
 
         def healthy():
             found = self.seen.pods(job)
             return len(found) == pods and not any(map(self._on_broken_device, found))
 
-        await self.until(f"{pods} pods of {job} on healthy GPUs", healthy, 40)
+        await self.until(f"{pods} pods of {job} on healthy GPUs", healthy, seconds)
 
     def _on_broken_device(self, pod):
         machine = self.box.machines.get(pod["spec"]["nodeName"])
         _, held = machine.kubelet.running.get(pod["metadata"]["uid"], (None, None)) if machine else (None, None)
-        return held is None or any(id_ in machine.hardware.withdrawn for ids in held.values() for id_ in ids)
+        if held is None or machine.kubelet.is_dead:
+            return True
+        return any(id_ in machine.hardware.withdrawn for ids in held.values() for id_ in ids)
 
     def refused(self, job):
         """Whether Kueue has considered this active job, and given it no quota.
@@ -231,12 +246,12 @@ class World:
         now = timestamp(time.time())
         await self.until("the next second", lambda: timestamp(time.time()) != now)
 
-    async def fail_under(self, job, xid=79, index=0):
+    async def fail_under(self, job, xid=79, index=0, **way):
         """Fails a GPU that one of the job's pods holds. Returns the node."""
         pod = sorted(self.seen.pods(job), key=lambda pod: pod["spec"]["nodeName"])[index]
         machine = self.box.machines[pod["spec"]["nodeName"]]
         uuid = machine.kubelet.running[pod["metadata"]["uid"]][1]["nvidia.com/gpu"][0]
-        await self.box.fail(machine.kubelet.name, machine.hardware.uuids.index(uuid), xid)
+        await self.box.fail(machine.kubelet.name, machine.hardware.uuids.index(uuid), xid, **way)
         return machine.kubelet.name
 
     async def events(self, reason, about=None):
@@ -307,6 +322,9 @@ class World:
         for name in nodes:
             machine = self.box.machines[name]
             machine.hardware.mend()
+            machine.kubelet.unwedge()
+            if machine.kubelet.plugin.is_away:
+                await machine.kubelet.plugin.start()
             await machine.kubelet.publish()
 
             async def cleared(name=name):
@@ -327,6 +345,7 @@ class World:
             name
             for name, machine in self.box.machines.items()
             if machine.hardware.withdrawn
+            or machine.kubelet.plugin.is_away
             or self.repair(name)
             or ((record := self.record(name)) and (record.faults or record.offences))
         ]
@@ -394,7 +413,7 @@ class World:
         await self._purge_all([("v1", "PersistentVolumeClaim", "default"), ("v1", "PersistentVolume")])
         await self._purge("policy/v1", "PodDisruptionBudget", "default")
         for name in self.tampered & self.box.machines.keys():
-            await self.box.remove_machine(name)
+            await self.scale_down(name)
         for name in self._cordoned - self.tampered:
             await self.kube.patch(f"/api/v1/nodes/{name}", {"spec": {"unschedulable": None}})
         for path, key in self._labels:

@@ -13,14 +13,17 @@ ONE_OF_TWO = "MISSED: sure room for both gangs, and one came back"
 RESTARTED = "RESTARTED: it opted in, and there was sure room for its broken pod"
 TOUCHED = "TOUCHED: we stopped a job that is ignored or observed"
 CARRIED = "CARRIED: a hold is in a queue that is protected or ignored"
-WRONG = (MISSED, ONE_OF_TWO, IN_VAIN, TOO_COSTLY, RESTARTED, TOUCHED, CARRIED)
+RAISED = "RAISED: a tenant's setting raised the highest priority among the evicted"
+ABANDONED = "ABANDONED: a pod that may still be running was given up"
+UNSEEN = "UNSEEN: a guaranteed job is down, and the plan does not say so"
+WRONG = (MISSED, ONE_OF_TWO, IN_VAIN, TOO_COSTLY, RESTARTED, TOUCHED, CARRIED, RAISED, ABANDONED, UNSEEN)
 
 
 class Incident(NamedTuple):
     before: State
     """Its healthy nodes are those that are left."""
     broken: tuple[str, ...]
-    """One job for each node that failed."""
+    """For each node that failed, the jobs that it broke."""
     after: State
     stopped_for: dict[str, list[str]]
     """By broken job: the jobs that we parked, or that Kueue preempted, for it."""
@@ -52,14 +55,31 @@ def cheapest(state, gangs, sure, parts):
 
 def pick_faults(state, count, chance):
     """Jobs to break, each with a different node. The first is a guaranteed job if any runs."""
-    picked = {}
+    picked, intact = {}, set(state.healthy) - state.withheld
     for _ in range(count):
-        pods = [(job, node) for job in state.jobs for node in job.nodes if node in state.healthy and node not in picked]
+        pods = [(job, node) for job in state.jobs for node in job.nodes if node in intact and node not in picked]
         guaranteed = [(job, node) for job, node in pods if oracle.is_guaranteed(state, job)]
         if pods:
             job, node = chance.choice(pods if picked else guaranteed or pods)
             picked[node] = job.name
     return picked
+
+
+def broken_by(state, node, name, how):
+    """The jobs that lose a GPU if the node fails in this way under the named job."""
+    everyone = [job.name for job in state.jobs if node in job.nodes]
+    return {"plugin-down": [], "withdraw all": everyone, "die": everyone}.get(how, [name])
+
+
+def must_wait_for_its_pod(job, dead, awaits_old_pods):
+    """No pod on a dead node is given up unless the job has one elsewhere that is stopped."""
+    return awaits_old_pods and not dead.isdisjoint(job.nodes) and set(job.nodes) <= {*dead, ""}
+
+
+def highest_evicted(incident):
+    priorities = {job.name: job.priority for job in incident.before.jobs}
+    victims = (name for gang in incident.broken for name in incident.stopped_for.get(gang, ()))
+    return max((priorities[name] for name in victims if name in priorities), default=-1)
 
 
 def opted_in(picked, orders):

@@ -42,6 +42,11 @@ class State(NamedTuple):
     zones: dict[str, str] = {}
     """By node, in the order of their numbers, failed ones too. It is needed only if a job has a rule."""
     observed: frozenset[str] = frozenset()
+    withheld: frozenset[str] = frozenset()
+    """The healthy nodes that offer one GPU fewer."""
+
+    def gpus_of(self, node):
+        return NODE_GPUS - (node in self.withheld)
 
     def may_park(self, job):
         """Kueue may preempt the others all the same."""
@@ -83,7 +88,9 @@ def layout(state, coming=()):
         here = [job for job in state.jobs for node in job.nodes if node == name]
         pods = tuple(sorted(kind_of(job) for job in here if job.rule.kind or job.team in shunned))
         volumes = tuple(job.name for job in everyone if number in job.rule.nodes)
-        found[name] = Place(zone, name in state.healthy, NODE_GPUS - sum(job.size for job in here), pods, volumes)
+        found[name] = Place(
+            zone, name in state.healthy, state.gpus_of(name) - sum(job.size for job in here), pods, volumes
+        )
     return found
 
 
@@ -165,7 +172,7 @@ def cheapest(state, gangs, sure):
     def has_room(stopped, mind_pending):
         if ruled:
             return sum(job.gpus for job in stopped) >= quota_short and has_room_by_rules(stopped, mind_pending)
-        free, pending = dict.fromkeys(state.healthy, NODE_GPUS), []
+        free, pending = {node: state.gpus_of(node) for node in state.healthy}, []
         for job in (job for job in state.jobs if job not in stopped):
             pending += [job.size] * job.nodes.count("")
             for node in filter(free.__contains__, job.nodes):

@@ -45,6 +45,18 @@ class Order(NamedTuple):
     rule: Rule = Rule()
     opts_in: bool = False
     """It asks that only its broken pod be replaced."""
+    awaits_old_pods: bool = False
+    """Its controller makes no successor for a pod that is still terminating."""
+    setting: str = ""
+    """One of SETTINGS, or nothing. It has that only while no fault hits the job itself."""
+
+
+class Way(NamedTuple):
+    """How one node fails."""
+
+    how: str = "xid"
+    """One of WAYS."""
+    unkillable: bool = False
 
 
 class Recipe(NamedTuple):
@@ -61,6 +73,8 @@ class Recipe(NamedTuple):
     """The numbers of the nodes in observe mode."""
     mode: str = "enforce"
     """The setting. Nodes that differ from it have the label."""
+    ways: tuple[Way, ...] = ()
+    """For each node that fails, in turn. Any further one logs an Xid."""
 
     def settings(self):
         protected = [team.name for team in self.teams if team.protected]
@@ -72,12 +86,26 @@ class Recipe(NamedTuple):
         return {number: mode for number, mode in enumerate(modes) if mode != self.mode}
 
 
-def draw(seed, rules=False, opting_in=False, scoped=False):
+def draw(seed, rules=False, opting_in=False, scoped=False, unkind=False):
     """With `rules`, the same cluster gets zones, placement rules and queues that borrow CPU."""
     plain, chance = _plain(seed), random.Random(f"opting in {seed}")
     recipe = _with_rules(plain, random.Random(f"rules {seed}")) if rules else plain
     recipe = _with_scope(recipe, random.Random(f"scope {seed}")) if scoped else recipe
+    recipe = _unkind(recipe, random.Random(f"unkind {seed}")) if unkind else recipe
     return recipe._replace(orders=tuple(o._replace(opts_in=opting_in and chance.random() < 0.7) for o in recipe.orders))
+
+
+def _unkind(recipe, chance):
+    """Nodes fail in every way, pods may never end, and tenants protect their jobs."""
+    share = chance.choice([0.3, 0.6, 1])
+    orders = tuple(
+        order._replace(
+            awaits_old_pods=chance.random() < 0.5, setting=chance.choice(SETTINGS) * (chance.random() < share)
+        )
+        for order in recipe.orders
+    )
+    ways = tuple(Way(chance.choice(WAYS), chance.random() < 0.5) for _ in range(sum(recipe.waves)))
+    return recipe._replace(orders=orders, ways=ways)
 
 
 def _with_scope(recipe, chance):
@@ -123,6 +151,8 @@ def _plain(seed):
     return Recipe(seed, nodes, teams, tuple(orders), chance.choice([(1,), (1,), (2,), (1, 1)]))
 
 
+WAYS = ("xid", "withdraw", "withdraw all", "plugin-down", "die")
+SETTINGS = ("label", "budget", "FailJob")
 WITHIN = ["Never", "LowerPriority"]
 RULES = ("apart", "near", "spread", "spread over healthy nodes", "shun", "volume")
 """The first four are about the job's own pods. A spread has a skew of 1."""

@@ -44,9 +44,11 @@ def pod_fields(order, claim):
 
 
 class Simulation:
+    make_cluster = Cluster
+
     def __init__(self, recipe):
         self.recipe, self.chance = recipe, random.Random(recipe.seed)
-        self.cluster = Cluster(*queues(recipe), nodes=recipe.nodes, **recipe.settings())
+        self.cluster = self.make_cluster(*queues(recipe), nodes=recipe.nodes, **recipe.settings())
         self.observed = frozenset(f"n{number}" for number in recipe.observed)
         for number, mode in recipe.mode_labels().items():
             self.cluster.node(f"n{number}", labels={**self.cluster.nodes[f"n{number}"].labels, names.MODE_LABEL: mode})
@@ -92,7 +94,9 @@ class Simulation:
 
     def _schedule(self, newest=None):
         """As kube-scheduler does by default: each pod on the emptiest node. Those that were waiting go first."""
-        free = {name: oracle.NODE_GPUS for name, node in self.cluster.nodes.items() if not node.fenced}
+        free = {
+            name: node.allocatable[GPU] for name, node in self.cluster.nodes.items() if node.ready and not node.fenced
+        }
         for pod in self.cluster.pods.values():
             if pod.node in free:
                 free[pod.node] -= pod.requests[GPU]
@@ -107,7 +111,8 @@ class Simulation:
                 node = self.chance.choice([name for name in nodes if free[name] == most])
                 free[node] -= pod.requests[GPU]
                 self.cluster.edit_pod(pod.name, node=node, unschedulable_since=None, bound_at=self.cluster.now)
-                if all(other.node for other in self.cluster.pods.values() if other.workload == pod.workload):
+                own = (other for other in self.cluster.pods.values() if other.workload == pod.workload)
+                if sum(other.placed for other in own) == self.orders[pod.workload].pods:
                     self.placed.add(pod.workload)
 
     def _note_stop(self, claimant, victim):
@@ -166,7 +171,8 @@ class Simulation:
     def state(self):
         cluster, nodes = self.cluster, defaultdict(tuple)
         for pod in cluster.pods.values():
-            nodes[pod.workload] += (pod.node,)
+            # A pod that outlives its job's admission is not one of the job's pods.
+            nodes[pod.workload] += () if pod.deadline else (pod.node,)
         jobs = (
             Job(
                 w.uid,
@@ -174,7 +180,7 @@ class Simulation:
                 w.priority,
                 (w.created,),
                 w.pod_sets[0].requests[GPU],
-                nodes[w.uid],
+                nodes[w.uid] + ("",) * (w.pod_sets[0].count - len(nodes[w.uid])),
                 self.orders[w.uid].rule,
             )
             for w in cluster.workloads.values()
@@ -183,6 +189,19 @@ class Simulation:
         healthy = tuple(name for name, node in cluster.nodes.items() if not node.fenced)
         return State({team.name: team for team in self.recipe.teams}, healthy, tuple(jobs), self.zones, self.observed)
 
+    def forget_the_last_incident(self):
+        for seen in (self.requeued, self.stopped_for, self.stopped_in, self.placed, self.admitted):
+            seen.clear()
+
+    def settle(self):
+        cluster = self.cluster
+        for _ in range(TURNS):
+            acted = self._plan()
+            cluster.now += 1
+            if not self._kueue() and not acted and not any(w.requeued and w.queue for w in cluster.workloads.values()):
+                break
+            cluster.now += PAUSE
+
     def incident(self, faults):
         cluster, before = self.cluster, self.state()
         cluster.now += 100
@@ -190,17 +209,8 @@ class Simulation:
         for node, name in picked.items():
             pod = next(p.name for p in cluster.pods.values() if (p.workload, p.node) == (name, node))
             cluster.fail(node, pod, fenced=node not in self.observed)
-        self.requeued.clear()
-        self.stopped_for.clear()
-        self.stopped_in.clear()
-        self.placed.clear()
-        self.admitted.clear()
-        for _ in range(TURNS):
-            acted = self._plan()
-            cluster.now += 1
-            if not self._kueue() and not acted and not any(w.requeued and w.queue for w in cluster.workloads.values()):
-                break
-            cluster.now += PAUSE
+        self.forget_the_last_incident()
+        self.settle()
         after, seen = self.state(), (self.requeued, self.parked, self.carriers, self.ever_requeued)
         self.scope = judging.judge_scope(before, picked, *seen)
         picked = judging.acted_on(before, picked)

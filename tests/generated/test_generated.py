@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.generated import judging, oracle, recipes, simulated
+from tests.generated import judging, oracle, recipes, simulated, unkind
 from tests.generated.oracle import Job, State
 from tests.generated.recipes import Rule, Team
 
@@ -54,6 +54,16 @@ def test_also_with_ignored_and_protected_queues_and_observed_nodes():
     assert {seed: tally for seed, tally in tallies.items() if tally.keys() & set(judging.WRONG)} == {}
     total = sum(tallies.values(), Counter())
     assert min(total["sure room: back"], total["faults out of scope"]) > 50
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(BATCH, 1000, BATCH))])
+def test_also_however_nodes_fail_and_whatever_tenants_set(first):
+    tallies = {seed: unkind.run(recipes.draw(seed, unkind=True)) for seed in range(first, first + BATCH)}
+    assert {seed: tally for seed, tally in tallies.items() if tally.keys() & set(judging.WRONG)} == {}
+    total = sum(tallies.values(), Counter())
+    assert min(total[f"nodes that failed by: {how}"] for how in recipes.WAYS) > 10
+    assert min(total["sure room: back"], total["pods that were abandoned"]) > 20
+    assert total["incidents in which a setting changed who was evicted"]
 
 
 def test_a_gang_that_cannot_fit_on_empty_nodes_is_kept_from_preempting_later():

@@ -136,6 +136,25 @@ def mending_leader_worker_set():
 
 
 @pytest.mark.parametrize(
+    ("kind", "stated"), [*((kind, "job") for kind in (*KINDS, mending_jobset)), (mending_jobset, "pod")]
+)
+async def test_it_comes_back_although_its_broken_pod_never_ends(world, kind, stated):
+    await world.start(*queue("standard", 32), *BORROWING, kueue=KUEUE)
+    await world.apply(item := restarting(app(kind, "standard"), stated))
+    await world.until("its pods", lambda: len(pods(world)) == 2)
+    await world.run(job("b1", "besteffort"), job("b2", "besteffort"))
+    node = nodes(world)[0]
+
+    await world.box.fail(node, 0, 79, unkillable=True)
+
+    await world.told("app", "PodAbandoned")
+    await world.until("it to move", lambda: len(nodes(world)) == 2 and node not in nodes(world))
+    assert [name for name in world.evicted() if name != "app"] in (["b1"], ["b2"])
+    await world.finish()
+    await unharmed(world, item)
+
+
+@pytest.mark.parametrize(
     ("kind", "stated", "kept"),
     [(mending_jobset, "pod", 1), (mending_leader_worker_set, "", 1), (leader_worker_set, "", 0), (ray_cluster, "", 1)],
     ids=["JobSet", "LeaderWorkerSet", "LeaderWorkerSet that restarts its group", "RayCluster"],

@@ -219,6 +219,9 @@ class Cluster:
             case actions.EvictPod(pod):
                 assert self.pods[pod.name].uid == pod.uid
                 self.edit_pod(pod.name, state="terminating", marked=True)
+            case actions.AbandonPod(pod, notices=notices):
+                self.edit_pod(pod.name, state="failed", is_forced=True)
+                self.notices += notices
             case actions.Evict(workload, message):
                 assert self.workloads[workload.uid].running
                 self.edit(workload.uid, evicted_at=self.now, our_eviction=message)

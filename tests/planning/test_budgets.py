@@ -87,8 +87,9 @@ def test_a_borrower_with_a_budget_is_passed_over(queues):
 
 
 def replicas_and_two_faults(together):
-    """Three borrowers share a budget that can spare one. Two nodes of the owner's fail."""
-    cluster = Cluster(*queue("own", 40, cpu=0), *queue("lend", 0), nodes=5)
+    """Three borrowers share a budget that can spare one, and an older one has none. Two nodes of the owner's fail."""
+    cluster = Cluster(*queue("own", 48, cpu=0), *queue("lend", 0), nodes=6)
+    cluster.job("batch", "lend", ["n5"])
     for name, nodes in {"gang": ["n0", "n1"]}.items() if together else {"a": ["n0"], "b": ["n1"]}.items():
         cluster.job(name, "own", nodes)
     for number in (2, 3, 4):
@@ -102,7 +103,7 @@ def test_borrowers_that_share_a_budget_are_not_parked_together():
     cluster.fail("n0", "gang-0")
     cluster.fail("n1", "gang-1")
     cluster.step()
-    assert cluster.stopped == ["gang"]
+    assert cluster.stopped == ["batch", "gang", "web2"]
 
 
 @pytest.mark.parametrize("at_once", [True, False])
@@ -113,7 +114,7 @@ def test_nor_for_two_jobs_before_the_budgets_status_has_caught_up(at_once):
         cluster.step()
     cluster.fail("n1", "b-0")
     cluster.step()
-    assert [name for name in cluster.stopped if "web" in name] == ["web2"]
+    assert cluster.stopped == ["a", "b", "batch", "web2"]
 
 
 @pytest.mark.parametrize("groups", [False, True], ids=["jobs with no room for one pod", "groups that restart whole"])

@@ -32,7 +32,7 @@ class Trial:
             item for name, n in self.nominal.items() for item in queue(name, n, cpu[name], reclaim=self.policy[name])
         ]
         self.cluster = Cluster(*items, nodes=nodes, breaker={"nodes": 99})
-        self.protected, self.broken, self.seen = set(), set(), Counter()
+        self.flaws, self.broken, self.seen = {}, set(), Counter()
         for index in range(60):
             self._submit(f"w{index}", backlog=index >= 57)
 
@@ -54,7 +54,7 @@ class Trial:
             if backlog and chance.random() < 0.3:
                 cluster.edit(name, active=False, deactivated_by_others=True)
                 flaw = "inactive"
-            self.protected |= {name} if flaw else set()
+            self.flaws[name] = flaw
 
     def free(self, without=()):
         room = {name: 8 for name, node in self.cluster.nodes.items() if not node.fenced}
@@ -106,7 +106,11 @@ class Trial:
         if not isinstance(action, actions.Advance):
             return
         workload = action.workload
-        assert workload.uid not in self.protected, "4: it would not survive, or is not ours to touch"
+        flaw, is_borrower = self.flaws[workload.uid], action.recovery.parked_for or action.recovery.was_parked_for
+        assert flaw != "inactive", "7: it is not ours to touch"
+        assert is_borrower or not flaw, "4: it would not survive, or has opted out"
+        if flaw == "bare" and action.active is False:
+            assert "last resort" in action.notices[0].message, "4: its Event does not say so"
         if action.active:
             assert workload.phase in ("requeuing", "parked"), "7: we did not deactivate it"
         elif action.active is False and action.recovery.phase == "parked":

@@ -15,8 +15,8 @@ def test_10000_nodes_that_are_withdrawn_not_ready_and_cordoned():
     cluster = Cluster(nodes=10_000, recovery={"lostNodes": CAUSES}, breaker={"percent": 90})
     cluster.snapshot = dataclasses.replace(cluster.snapshot, schedulers=frozenset())
     cluster.state = State(1, tuple(CapacityDrop(name, "Withdrawn", NOW - 5, {GPU: 8}) for name in cluster.nodes))
-    for name, node in cluster.nodes.items():
-        cluster.nodes[name] = dataclasses.replace(node, ready=False, cordoned=True, allocatable={})
+    for number, (name, node) in enumerate(cluster.nodes.items()):
+        cluster.nodes[name] = dataclasses.replace(node, ready=False, cordoned=number < 500, allocatable={})
     [save] = cluster.plan().actions
     cluster.state, cluster.now = save.state, NOW + 60
     plan = cluster.plan()

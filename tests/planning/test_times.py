@@ -221,15 +221,15 @@ class TestDrops:
         before = cluster.state
         offering(cluster, 0, 7, pause=pause)
         cluster.edit_pod("job-0", troubled_at=cluster.now)
-        assert (hits(cluster), cluster.state) == ({}, before)
+        assert (hits(cluster), cluster.state) == ({"job": False}, before)
 
-    @pytest.mark.parametrize(("after", "found"), [(-31, {}), (1800, {"job": True}), (3600, {}), (7 * DAY, {})])
-    def test_only_trouble_near_the_fall_counts(self, after, found):
+    @pytest.mark.parametrize(("after", "certain"), [(-31, False), (1800, True), (3600, False), (7 * DAY, False)])
+    def test_only_trouble_near_the_fall_counts(self, after, certain):
         cluster = watching()
         cluster.job("job", "own", ["n0"], gpus=4)
         offering(cluster, 7, pause=7 * DAY)
         cluster.edit_pod("job-0", troubled_at=NOW + after)
-        assert hits(cluster) == found
+        assert hits(cluster) == {"job": certain}
 
     def test_trouble_with_no_time_is_a_doubt_once_the_fall_is_old(self):
         cluster = watching()

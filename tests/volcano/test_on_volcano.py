@@ -175,6 +175,19 @@ async def test_in_one_step_a_gang_is_restarted_once_although_the_reconciler_dies
     assert complaints(world) == []
 
 
+@pytest.mark.parametrize("policies", [[], RESTARTING], ids=["no policy", "restart policies"])
+async def test_a_gang_whose_pod_never_ends_comes_back(world, policies):
+    await world.with_volcano(build.SOUND)
+    await world.fill(policies=policies)
+
+    await world.fail_under("gang", unkillable=True)
+
+    await world.told("gang", "PodAbandoned")
+    await world.told("gang", "Recovered")
+    await world.runs("gang", 2)
+    assert (await world.status("gang"))[1] == 0
+
+
 async def test_a_gang_veto_is_told_and_the_doctors_fix_lifts_it(world):
     await world.with_volcano(build.FIRST_SUGGESTION)
     await world.fill()
@@ -268,7 +281,7 @@ async def test_with_both_each_job_is_recovered_by_its_own_scheduler(world):
     for name in ("batch", "gang"):
         await world.runs(name, 1)
     async with await Kube.connect(await world.account("reconciler")) as kube:
-        with pytest.raises(ApiError, match="only the pods of a PodGroup"):
+        with pytest.raises(ApiError, match="may delete only pods that are already being deleted, Volcano's pods"):
             await kube.request(
                 "DELETE", manifests.path_of({**world.seen.pods("batch")[0], "apiVersion": "v1", "kind": "Pod"})
             )

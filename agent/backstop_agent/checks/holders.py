@@ -1,12 +1,12 @@
 """From the kubelet's device ids to physical devices, and so from a failed device to its pods."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from backstop_agent.readings import Allocation, Finding, Poll
+from backstop_agent.readings import Allocation
 from backstop_core import names
-from backstop_core.faults import WHOLE_NODE, WITHDRAWN, Fault, Gpu, Holder, Kind
+from backstop_core.faults import WHOLE_NODE, Gpu, Holder, Kind
 from backstop_core.settings import Settings
 
 NVIDIA_DRA = names.DRA_DRIVER
@@ -86,25 +86,16 @@ def holders(device: str, kind: Kind, history: History, gpus: tuple[Gpu, ...], se
     return found
 
 
-def _offered(allocation: Allocation, gpus: tuple[Gpu, ...], settings: Settings) -> set[str | None]:
-    return {gpu_of(resource, id_, gpus, settings) for resource, id_ in allocation.offered or ()} - {None}
+def ids_by_gpu(devices: Iterable[tuple[str, str]], gpus: tuple[Gpu, ...], settings: Settings) -> dict[str, set[str]]:
+    """The kubelet's ids, by the GPU behind them or UNRESOLVED."""
+    found: dict[str, set[str]] = {}
+    for resource, id_ in devices:
+        if gpu := gpu_of(resource, id_, gpus, settings):
+            found.setdefault(gpu, set()).add(id_)
+    return found
 
 
 def withheld(devices: set[str], allocation: Allocation, gpus: tuple[Gpu, ...], settings: Settings) -> bool:
     """Whether the device plugin is running, and offers no part of these GPUs."""
-    offered = _offered(allocation, gpus, settings)
+    offered = ids_by_gpu(allocation.offered or (), gpus, settings).keys()
     return bool(offered) and devices <= {gpu.device for gpu in gpus} and not offered & {UNRESOLVED, *devices}
-
-
-def withdrawals(allocation: Allocation, gpus: tuple[Gpu, ...], suspects: set[str], settings: Settings) -> Poll:
-    """GPUs that the plugin dropped after they logged something. A plugin that offers none may be restarting."""
-    offered = _offered(allocation, gpus, settings)
-    if not offered or UNRESOLVED in offered:
-        return Poll("plugin")
-    message = f"The device plugin withdrew this GPU and offers {len(offered)} of {len(gpus)}"
-    findings = tuple(
-        Finding(Fault(gpu.device, "gpu", "degraded", WITHDRAWN, message, clears="passing"), confirm=True)
-        for gpu in gpus
-        if gpu.device not in offered and gpu.device in suspects
-    )
-    return Poll("plugin", findings, frozenset(gpu.device for gpu in gpus))

@@ -79,6 +79,9 @@ XIDS = {
     173: Xid("degraded", "fatal error on the link to the CPU", drain=True),
 }
 
+PLUGIN_IGNORES = frozenset({13, 31, 43, 45, 68, 109})
+"""NVIDIA's device plugin withdraws a GPU on any other Xid."""
+
 UNLESS_FATAL: dict[int, Severity] = {147: "info", 148: "info"}
 """For Xids 144 to 150 without the word Fatal; the others are degraded."""
 

@@ -33,4 +33,5 @@ def in_the_way(asked: RepairRecord, allocation: Allocation, record: HealthRecord
         gpu = holders.gpu_of(resource, id_, record.inventory.gpus, settings)
         return gpu is not None and (not asked.gpus or gpu in (*asked.gpus, holders.UNRESOLVED))
 
-    return sorted(pod for pod, devices in allocation.pods.items() if any(is_touched(*device) for device in devices))
+    touched = {pod for pod, devices in allocation.pods.items() if any(is_touched(*device) for device in devices)}
+    return sorted(touched.difference(asked.stuck_pods))

@@ -38,12 +38,19 @@ groups:
         annotations:
           summary: "The API server refuses our writes."
           runbook_url: "docs/runbook.md#gpubackstopwritesfailing"
+      - alert: GpuBackstopGuaranteedJobDown
+        expr: max by (workload, queue) (max_over_time(gpu_backstop_job_down{reason!="PossiblyAffected"}[1m])) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The guaranteed job {{ $labels.workload }} of queue {{ $labels.queue }} is down."
+          runbook_url: "docs/runbook.md#gpubackstopguaranteedjobdown"
       - alert: GpuBackstopJobWaiting
         expr: max by (workload, queue) (gpu_backstop_job_waiting) == 1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Job {{ $labels.workload }} of queue {{ $labels.queue }} lost a device and has found no room."
+          summary: "Job {{ $labels.workload }} of queue {{ $labels.queue }} lost a device or a node, and does not run again yet."
           runbook_url: "docs/runbook.md#gpubackstopjobwaiting"
       - alert: GpuBackstopJobLeftAlone
         expr: max by (workload, queue, reason) (max_over_time(gpu_backstop_job_left_alone[15m])) == 1
@@ -51,6 +58,26 @@ groups:
         annotations:
           summary: "Job {{ $labels.workload }} of queue {{ $labels.queue }} was not recovered: {{ $labels.reason }}."
           runbook_url: "docs/runbook.md#gpubackstopjobleftalone"
+      - alert: GpuBackstopUnqueuedPodHit
+        expr: max by (pod_name, node) (max_over_time(gpu_backstop_unqueued_pod_hit[2m])) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Pod {{ $labels.pod_name }} holds a failed GPU on node {{ $labels.node }}, and belongs to no queue."
+          runbook_url: "docs/runbook.md#gpubackstopunqueuedpodhit"
+      - alert: GpuBackstopNodeDown
+        expr: max by (node) (max_over_time(gpu_backstop_node_short{cause="NotReady"}[1m])) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "GPU node {{ $labels.node }} is not ready."
+          runbook_url: "docs/runbook.md#gpubackstopnodedown"
+      - alert: GpuBackstopGpusNotOffered
+        expr: max by (node, cause) (max_over_time(gpu_backstop_node_short{cause!="NotReady"}[1m])) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Node {{ $labels.node }} offers fewer GPUs than it has. The cause: {{ $labels.cause }}."
+          runbook_url: "docs/runbook.md#gpubackstopgpusnotoffered"
       - alert: GpuBackstopNodeFenced
         expr: max by (node, repair) (max_over_time(gpu_backstop_node_fenced[2m])) == 1
         for: 30m

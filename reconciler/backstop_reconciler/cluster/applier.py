@@ -14,9 +14,10 @@ from backstop_core.api import APPLY, JSON, STRATEGIC, Json, Write, collection_pa
 from backstop_core.events import EventWriter
 from backstop_core.kube import ApiError, Kube
 from backstop_core.notices import Notice, Ref
-from backstop_core.text import printable, timestamp
+from backstop_core.text import printable
 from backstop_reconciler.cluster import writes
 from backstop_reconciler.cluster.cache import Cache
+from backstop_reconciler.cluster.refusals import REFUSED
 from backstop_reconciler.fleet.repair import verification
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model import Node, actions, decode, stored
@@ -34,6 +35,10 @@ log = structlog.get_logger()
 def _names(steps: Steps) -> set[tuple[str, str, str]]:
     """The objects that these steps write. A hold that is being made has no UID yet, so names are used."""
     return {(action.target.kind, action.target.namespace, action.target.name) for action in steps}
+
+
+def _parks(action: Action) -> bool:
+    return isinstance(action, actions.Advance) and action.recovery.is_parked and action.active is False
 
 
 class Applier:
@@ -89,12 +94,36 @@ class Applier:
             return False
         versions: dict[Ref, str] = {}
         async with self._turns:
+            if not await self._may_park(steps):
+                return False
             # Holds do not depend on each other, and each takes several writes.
             adding = list(itertools.takewhile(lambda a: isinstance(a, actions.AddHold | actions.AdmitHold), steps))
             for together in (adding, *([action] for action in steps[len(adding) :])):
                 if not all(await asyncio.gather(*(self._try(action, versions) for action in together))):
                     return False
         return True
+
+    async def _may_park(self, steps: Steps) -> bool:
+        """Tries each borrower's writes as a dry run, so that a refusal of the last does not waste the first."""
+        now, parked = time.time(), {self._workload_stopped_by(a): a for a in steps if _parks(a)}
+        marks = {self._workload_stopped_by(a): a for a in steps if isinstance(a, actions.MarkPod)}
+        tried = [(a, write) for a in parked.values() for write in supported.owning(a.target).writes(a, now)]
+        tried += [(a, writes.mark(a, now)) for uid, a in marks.items() if uid in parked]
+        return all(await asyncio.gather(*itertools.starmap(self._dry_run, tried)))
+
+    async def _dry_run(self, action: Action, write: Write) -> bool:
+        try:
+            await self._request(write, dryRun="All")
+        except ApiError as error:
+            self._failed(action, error)
+            return False
+        return True
+
+    def _workload_stopped_by(self, action: Action) -> str:
+        """Its UID, if the action parks a Workload or marks one's pod."""
+        if isinstance(action, actions.MarkPod):
+            return self._cache.workload_of(action.pod)
+        return action.target.uid if _parks(action) else ""
 
     async def _try(self, action: Action, versions: dict[Ref, str]) -> bool:
         """`versions` has those that earlier writes of the same steps left, which the planner could not know."""
@@ -120,9 +149,11 @@ class Applier:
         pause = 0 if stale else min(0.1 * 2**count, MAX_RETRY_SECONDS)
         self._failures[action.target] = count + 1, time.monotonic() + max(pause, error.retry_after)
         self._metrics.writes.labels("conflict" if stale else "failed").inc()
+        if refused := error.status in REFUSED and self._workload_stopped_by(action):
+            self._cache.refusals.add(refused, printable(str(error), 200), time.monotonic())
         if not stale:
             log.warning("write failed; will try again", action=type(action).__name__, cause=str(error))
-            if count >= 3 and error.status:
+            if refused or (count >= 3 and error.status):
                 about = action.queue.ref if isinstance(action, actions.AddHold) else action.target
                 self._events.post(Notice(about, "WriteFailed", str(error), type(action).__name__))
 
@@ -135,11 +166,10 @@ class Applier:
                 await self._add_hold(action)
             case actions.Delete():
                 await self._delete(target)
-            case actions.MarkPod(_, why):
-                condition = {"type": "DisruptionTarget", "status": "True", "reason": "EvictionByGpuBackstop"}
-                condition |= {"message": printable(why), "lastTransitionTime": timestamp(now)}
-                body = {"metadata": {"uid": target.uid}, "status": {"conditions": [condition]}}
-                await self._send(Write("PATCH", target, body, "/status", STRATEGIC))
+            case actions.MarkPod():
+                await self._send(writes.mark(action, now))
+            case actions.AbandonPod():
+                await self._abandon(action)
             case actions.TagPod(_, key):
                 # The status subresource takes annotations, which spares us the right to patch a pod's spec.
                 metadata = {"uid": target.uid, "annotations": {key: "true"}}
@@ -174,13 +204,24 @@ class Applier:
                 return [await self._send(write) for write in supported.owning(target).writes(action, now)][-1]
         return None
 
+    async def _abandon(self, action: actions.AbandonPod) -> None:
+        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": action.pod.uid}}
+        try:
+            await self._send(writes.failure(action, time.time()))
+            await self._request(Write("DELETE", action.target, options))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
     async def _send(self, write: Write) -> bytes:
-        content_type = write.content_type if write.method == "PATCH" else JSON
-        query = {"force": "true"} if content_type == APPLY else {}
-        query |= {"fieldManager": write.manager} if write.manager else {}
-        reply = await self._kube.request(write.method, write.path, write.body, content_type=content_type, query=query)
-        self._cache.mirrors[write.about.kind].wrote(reply)
+        self._cache.mirrors[write.about.kind].wrote(reply := await self._request(write))
         return reply
+
+    async def _request(self, write: Write, **query: str) -> bytes:
+        content_type = write.content_type if write.method == "PATCH" else JSON
+        query |= {"force": "true"} if content_type == APPLY else {}
+        query |= {"fieldManager": write.manager} if write.manager else {}
+        return await self._kube.request(write.method, write.path, write.body, content_type=content_type, query=query)
 
     async def _report(self, action: actions.Report) -> None:
         node = await self._unchanged(action.node, lambda node: (node.reported, node.declaration, node.repair))

@@ -18,6 +18,7 @@ from backstop_reconciler import model
 from backstop_reconciler.cluster import building, discovery
 from backstop_reconciler.cluster.dra_watches import DraWatches
 from backstop_reconciler.cluster.fence_doubts import FenceDoubts
+from backstop_reconciler.cluster.refusals import Refusals
 from backstop_reconciler.cluster.watches import Watches
 from backstop_reconciler.model import decode, stored
 from backstop_reconciler.model.index import Index
@@ -49,7 +50,7 @@ class Cache:
         self._kube, self._changed, self._index = kube, changed, Index()
         self._deferred: list[Callable[[], None]] | None = None
         self._memo: dict[Any, Any] = {}
-        self.fence_doubts = FenceDoubts()
+        self.fence_doubts, self.refusals = FenceDoubts(), Refusals()
         self.nodes = Mirror(kube, "/api/v1/nodes", decode.node, self._node_changed)
         self.pods = Mirror(kube, "/api/v1/pods", decode.pod, self._deferring(self._pod_changed))
         only_state = {"fieldSelector": f"metadata.name={stored.STATE_CONFIGMAP}"}
@@ -150,6 +151,10 @@ class Cache:
     def pods_on(self, node: str) -> Collection[model.Pod]:
         return self._index.pods_on[node]
 
+    def workload_of(self, pod: model.Pod) -> str:
+        """The UID of its Workload, or nothing."""
+        return self._index.workload_of.get(pod.uid, "")
+
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
         """Keeps the watches from changing the index, so that a snapshot stays valid while another thread reads it."""
@@ -197,7 +202,8 @@ class Cache:
             list(self._deleted.values()),
         )
         doubted = self.fence_doubts.doubted(scheduler_lag, time.monotonic()) if scheduler_lag else frozenset()
-        return dataclasses.replace(found, doubted_fences=doubted, memo=self._memo)
+        refused = self.refusals.current(time.monotonic())
+        return dataclasses.replace(found, doubted_fences=doubted, refused=refused, memo=self._memo)
 
     def _decode_state(self, raw: bytes) -> stored.State:
         self.state_version = decode.metadata(raw).resource_version

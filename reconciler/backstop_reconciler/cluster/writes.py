@@ -1,7 +1,7 @@
-"""The bodies of our writes to Nodes and DeviceTaintRules."""
+"""The bodies of our writes to Nodes, pods and DeviceTaintRules."""
 
 from backstop_core import faults, names, stored
-from backstop_core.api import Json
+from backstop_core.api import STRATEGIC, Json, Write
 from backstop_core.text import printable, timestamp
 from backstop_reconciler.model import actions, dra
 
@@ -35,6 +35,25 @@ def repair_condition(action: actions.AskForRepair, now: float) -> Json:
     times = dict.fromkeys(("lastHeartbeatTime", "lastTransitionTime"), timestamp(now))
     condition = {"type": names.REPAIR_CONDITION, **said, "message": printable(action.message, 600), **times}
     return {"status": {"conditions": [condition]}}
+
+
+def mark(action: actions.MarkPod, now: float) -> Write:
+    return _pod_status(action, {"conditions": [_disruption("EvictionByGpuBackstop", action.why, now)]})
+
+
+def failure(action: actions.AbandonPod, now: float) -> Write:
+    """One write, since a Job's controller judges a pod by its conditions as soon as it has failed."""
+    conditions = {"conditions": [_disruption("AbandonedByGpuBackstop", action.why, now)]} if action.marks else {}
+    return _pod_status(action, {"phase": "Failed", **conditions})
+
+
+def _disruption(reason: str, why: str, now: float) -> Json:
+    said = {"reason": reason, "message": printable(why), "lastTransitionTime": timestamp(now)}
+    return {"type": "DisruptionTarget", "status": "True", **said}
+
+
+def _pod_status(action: actions.MarkPod | actions.AbandonPod, status: Json) -> Write:
+    return Write("PATCH", action.target, {"metadata": {"uid": action.pod.uid}, "status": status}, "/status", STRATEGIC)
 
 
 def taint_rule(action: actions.TaintDevice) -> Json:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet import clocks
-from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.fleet.losses import Loss, is_emptied
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop
+from backstop_reconciler.signals import capacity
 from backstop_reconciler.signals.evidence import inventory
 
 
@@ -25,7 +26,12 @@ class Breaker:
 
 
 def breaker(
-    snapshot: Snapshot, losses: Mapping[str, Loss], settings: Settings, now: float, undated: Iterable[CapacityDrop] = ()
+    snapshot: Snapshot,
+    losses: Mapping[str, Loss],
+    settings: Settings,
+    now: float,
+    drops: Iterable[CapacityDrop] = (),
+    undated: Iterable[CapacityDrop] = (),
 ) -> Breaker:
     """It is open while too many of the nodes that are still faulty failed within one window of each other.
 
@@ -36,8 +42,8 @@ def breaker(
     # Shortening the window repairs no node, so it does not close an open breaker.
     opened_with = (state.breaker_from is not None and state.breaker_window) or limits.window
     window = max(opened_with, limits.window)
-    always = {drop.node for drop in undated if drop.cause != "Cordoned"}
-    failures = sorted(_failures(snapshot, losses, settings, now))
+    always = {drop.node for drop in undated if _is_failure(drop, settings)}
+    failures = sorted((*_faults(snapshot, now), *_drops(snapshot, losses, drops, settings)))
     judged = None if state.breaker_closed is None else min(state.breaker_closed, now - window)
     start, faulty = _worst_window([f for f in failures if f[1] not in always], window, judged) or (now, set())
     faulty |= always
@@ -53,16 +59,34 @@ def breaker(
     return Breaker(opened, tuple(sorted(faulty)), fleet, state.breaker_closed, opened_with)
 
 
-def _failures(
-    snapshot: Snapshot, losses: Mapping[str, Loss], settings: Settings, now: float
-) -> Iterator[tuple[float, str]]:
+def _faults(snapshot: Snapshot, now: float) -> Iterator[tuple[float, str]]:
     for node in snapshot.node_index.where(has_faults):
         if not node.ignored:
             grave = (fault for fault in node.faults if fault.wants_fence and fault.repair != "seen")
             yield from ((clocks.began(node, fault, snapshot.state, now), node.name) for fault in grave)
-    for name, loss in losses.items():
-        if drop := loss.gone or (None if loss.explained else loss.withdrawn):
-            yield from ((at + settings.recovery.withdrawn_for, name) for at in drop.times)
+
+
+def _is_failure(drop: CapacityDrop, settings: Settings) -> bool:
+    return drop.cause != "Cordoned" and capacity.counts(drop, settings)
+
+
+def _drops(
+    snapshot: Snapshot, losses: Mapping[str, Loss], drops: Iterable[CapacityDrop], settings: Settings
+) -> list[tuple[float, str]]:
+    """Nodes that fail together are noticed seconds apart. So once one has lasted, those that followed it count too."""
+    found = [
+        (at + settings.recovery.withdrawn_for, name)
+        for name, loss in losses.items()
+        if (drop := loss.gone or (None if loss.explained else loss.withdrawn))
+        if not is_emptied(snapshot, loss.node, settings)
+        for at in drop.times
+    ]
+    latest, nodes = max((at for at, _ in found), default=0), snapshot.node_index.by_name
+    for drop in drops:
+        followed = drop.node not in losses and drop.since <= latest and _is_failure(drop, settings)
+        if followed and not (drop.node in nodes and is_emptied(snapshot, nodes[drop.node], settings)):
+            found.append((latest, drop.node))
+    return found
 
 
 def _worst_window(

@@ -13,7 +13,7 @@ from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.signals import agent, capacity
-from backstop_reconciler.signals.evidence import Signal, inventory
+from backstop_reconciler.signals.evidence import Signal, accelerators, inventory
 
 SIGNALS: tuple[Signal, ...] = (agent.evidence, capacity.evidence)
 
@@ -34,6 +34,13 @@ class Loss:
     """The agent knows why the device plugin withholds a GPU."""
     dated: Mapping[str, float] = field(default_factory=dict)
     """By fault id: when it began in the cluster's time."""
+    only_for: frozenset[str] | None = None
+    """Set if nothing has failed, and the node is only cordoned or deleted: the Workloads whose pods miss it."""
+
+    @property
+    def plugin_away(self) -> bool:
+        """Its agent has found that the device plugin is not running, and that the GPUs answer."""
+        return bool(self.node.record and self.node.record.plugin_away)
 
     def began(self, fault: Fault) -> float:
         return self.dated.get(fault.id, fault.since)
@@ -50,9 +57,8 @@ def find(snapshot: Snapshot, known: tuple[CapacityDrop, ...], settings: Settings
     for drop in known:
         if drop.has_known_cause:
             by_node.setdefault(drop.node, {})[drop.cause] = drop
-    deleted = [Node(d.node, "", d.labels, d.inventory, {}, ready=False) for d in known if d.cause == "Deleted"]
     losses = {}
-    for node in (*suspects(snapshot, by_node), *deleted):
+    for node in (*suspects(snapshot, by_node), *_deleted_nodes(known)):
         if node.ignored:
             continue
         drops = by_node.get(node.name, {})
@@ -70,6 +76,27 @@ def find(snapshot: Snapshot, known: tuple[CapacityDrop, ...], settings: Settings
                 dated={fault.id: clocks.began(node, fault, snapshot.state, now) for fault in faults},
             )
     return losses
+
+
+def _deleted_nodes(known: Iterable[CapacityDrop]) -> list[Node]:
+    return [
+        Node(drop.node, "", drop.labels, drop.inventory, {}, ready=False) for drop in known if drop.cause == "Deleted"
+    ]
+
+
+def absent(view: ClusterView, known: Iterable[CapacityDrop]) -> list[Loss]:
+    """The cordoned and deleted GPU nodes, each as the loss that it is to a pod which it would have taken."""
+    cordoned = (node for node in view.node_index.where(is_closed) if node.cordoned)
+    nodes = (
+        node for node in (*cordoned, *_deleted_nodes(known)) if not (node.ignored or capacity.is_scaled_down(node))
+    )
+    return [Loss(node, had, closed=True) for node in nodes if (had := inventory(node, view.settings))]
+
+
+def is_emptied(snapshot: Snapshot, node: Node, settings: Settings) -> bool:
+    """Whether someone has cordoned the node and moved its GPU pods. It is no failure if it then goes away."""
+    placed = (pod for pod in snapshot.index.pods_on[node.name] if pod.placed)
+    return node.cordoned and not any(accelerators(pod.requests, settings) for pod in placed)
 
 
 def suspects(snapshot: Snapshot, dropped: Iterable[str]) -> list[Node]:

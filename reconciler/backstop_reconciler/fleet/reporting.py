@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping
 
 from backstop_core import stored
 from backstop_core.notices import Notice, Ref
+from backstop_core.quantity import Amounts
 from backstop_core.text import duration, listed
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.breaker import Breaker
 from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model import Node
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.stored import STATE_REF, VERSION, Recovery, State, Unfit
 from backstop_reconciler.model.view import ClusterView
@@ -24,10 +26,20 @@ def fleet(before: State, breaker: Breaker, lost: Mapping[str, Loss]) -> Iterator
     elif before.breaker_from is not None:
         yield Notice(STATE_REF, "BreakerClosed", "Recoveries resume", str(before.breaker_from), warning=False)
     for loss in lost.values():
+        if loss.gone and loss.gone.cause == "NotReady":
+            message = "It is not ready, so its GPUs count as lost"
+            yield Notice(loss.node.ref, "NodeDown", message, str(loss.gone.since))
         if (drop := loss.withdrawn) and not loss.explained:
-            short = {name: (loss.node.allocatable.get(name, 0), count) for name, count in drop.inventory.items()}
-            amounts = ", ".join(f"{has} of {had} {name}" for name, (has, had) in short.items() if has < had)
-            yield Notice(loss.node.ref, "CapacityLost", f"It offers only {amounts}", str(max(drop.times)))
+            message = f"It {shortage(loss.node, drop.inventory)}"
+            yield Notice(loss.node.ref, "CapacityLost", message, str(max(drop.times)))
+
+
+def shortage(node: Node, inventory: Amounts) -> str:
+    """Such as "offers only 7 of 8 nvidia.com/gpu", with the cause if its agent knows that no GPU is to blame."""
+    short = {name: (node.allocatable.get(name, 0), count) for name, count in inventory.items()}
+    amounts = ", ".join(f"{has} of {had} {name}" for name, (has, had) in short.items() if has < had)
+    cause = ", since its device plugin is not running" if node.record and node.record.plugin_away else ""
+    return f"offers only {amounts}{cause}"
 
 
 def wrong_clocks(view: ClusterView) -> Iterator[Notice]:

@@ -14,6 +14,7 @@ from backstop_core.faults import Fault
 from backstop_core.notices import Notice, Ref
 from backstop_core.repairs import RepairRecord
 from backstop_reconciler.model import KUEUE, Hold, Node, Pod, Queue, Workload
+from backstop_reconciler.model.downtime import DownJob
 from backstop_reconciler.model.routes import Pool, Route
 from backstop_reconciler.model.stored import STATE_REF, Recovery, State, Unfit
 
@@ -201,6 +202,17 @@ class EvictPod(_OnPod):
 
 
 @dataclass(frozen=True, slots=True)
+class AbandonPod(_OnPod):
+    """Gives a pod that cannot end the phase Failed, and then deletes it with no grace period. That is two writes."""
+
+    why: str
+    marks: bool
+    """Whether the same write gives it the condition DisruptionTarget."""
+    notices: tuple[Notice, ...] = ()
+    disrupts: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, slots=True)
 class Advance(_OnWorkload):
     """Writes a Workload's recovery annotation and, in the same patch, `spec.active` unless that is None."""
 
@@ -278,6 +290,7 @@ Action = (
     | TagPod
     | DeletePod
     | EvictPod
+    | AbandonPod
     | TaintDevice
     | Report
     | LabelFence
@@ -330,6 +343,9 @@ class Plan:
     """Writes that only inform people. They come last, nothing waits for them, and they are not among `actions`."""
     repairs: Mapping[str, str] = field(default_factory=dict)
     """By node: the request that its agent may carry out now."""
+    down: tuple[DownJob, ...] = ()
+    unqueued: tuple[Pod, ...] = ()
+    """The pods that hold a failed GPU and belong to no queue, so that nothing moves them."""
 
     def joined(self, other: "Plan") -> "Plan":
         return Plan(
@@ -345,6 +361,8 @@ class Plan:
             self.not_done + other.not_done,
             self.labelling + other.labelling,
             {**self.repairs, **other.repairs},
+            self.down + other.down,
+            self.unqueued + other.unqueued,
         )
 
     @property

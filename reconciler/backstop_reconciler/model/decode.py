@@ -169,6 +169,10 @@ def pod(raw: bytes) -> model.Pod:
         restart="job" if meta.annotations.get("kueue.x-k8s.io/retriable-in-group") == "false" else meta.restart,
         device_claims=spec.device_claims(status.resource_claim_statuses) if spec.resource_claims else (),
         last_words=status.last_words() if meta.namespace == names.NAMESPACE else "",
+        deadline=wire.seconds(meta.deletion_timestamp) or None,
+        is_forced=meta.deletion_grace_period_seconds == 0,
+        safe_to_force=meta.annotations.get(names.SAFE_TO_FORCE) == "true",
+        has_block_device=any(volume.is_block_device for volume in spec.volumes),
     )
 
 
@@ -180,6 +184,7 @@ def is_shielded(meta: Meta) -> bool:
 
 class _ClaimSpec(Wire, frozen=True):
     volume_name: str = ""
+    access_modes: tuple[str, ...] = ()
 
 
 class _Claim(Wire, frozen=True):
@@ -189,9 +194,9 @@ class _Claim(Wire, frozen=True):
 
 def claim(raw: bytes) -> model.Claim:
     item = msgspec.json.decode(raw, type=_Claim)
-    return model.Claim(
-        sys.intern(item.metadata.namespace), item.metadata.name, item.metadata.uid, item.spec.volume_name
-    )
+    meta, spec = item.metadata, item.spec
+    single_writer = "ReadWriteMany" not in spec.access_modes and spec.access_modes != ("ReadOnlyMany",)
+    return model.Claim(sys.intern(meta.namespace), meta.name, meta.uid, spec.volume_name, single_writer)
 
 
 class _VolumeAffinity(Wire, frozen=True):

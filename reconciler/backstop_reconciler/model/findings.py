@@ -16,6 +16,9 @@ MORE_ACCESS = "Run it with more read access"
 CODES: dict[str, tuple[Severity, str]] = {
     "recovery-stuck": ("warning", "A job that a fault has hit has no room to come back, or is overdue."),
     "job-left-hanging": ("warning", "A fault has hit a job that we do not move."),
+    "job-down": ("warning", "A guaranteed job does not run: it is being recovered, or has opted out of that."),
+    "unqueued-pod-hit": ("warning", "A pod that belongs to no queue holds a failed GPU, and is not moved."),
+    "gpus-not-offered": ("warning", "A GPU node is not ready, or offers fewer GPUs than it has."),
     "would-not-come-back": ("warning", "If a GPU failed under this guaranteed job, it would wait or be left hanging."),
     "breaker-open": ("warning", "Too many nodes have failed at once, so no job is moved."),
     "reclaim-disabled": ("warning", "A queue lends its GPUs, and `reclaimWithinCohort: Never` cannot take them back."),
@@ -116,13 +119,19 @@ class Guarantee:
     node: str = ""
     victims: tuple[str, ...] = ()
 
+    @property
+    def _names_the_label(self) -> bool:
+        """A job that is left alone by that label has opted out. One that waits is blocked by an exempt borrower."""
+        return names.IGNORE_LABEL in self.message
+
     def findings(self, kind: str) -> Iterator[Finding]:
         """Only a rehearsal on a node gives a warning. One by quota alone assumes that there is no spare hardware."""
         if not self.node and self.outcome == "waits":
             message = f"No failure was rehearsed under its pods. The forecast: {self.message}"
             yield Finding("not-checked", f"{kind}/{self.workload}", message, "Run doctor once it is running")
-        elif self.node and self.outcome in ("waits", "left-alone") and names.IGNORE_LABEL not in self.message:
-            fix = "Keep spare or borrowed GPUs that it could take" if self.outcome == "waits" else "Remove that cause"
+        elif self.node and (self.outcome == "waits" or (self.outcome == "left-alone" and not self._names_the_label)):
+            lacks_gpus = self.outcome == "waits" and not self._names_the_label
+            fix = "Keep spare or borrowed GPUs that it could take" if lacks_gpus else "Remove that cause"
             message = f"If a GPU failed on {self.node}: {self.message}"
             yield Finding("would-not-come-back", f"{kind}/{self.workload}", message, fix)
 

@@ -12,6 +12,8 @@ PATH = collection_path(API, KIND)
 NO_CRD = f"the CustomResourceDefinition gpuincidents.{GROUP} is not installed"
 OPEN, RETURNED, DELETED, IGNORED = "Open", "Returned", "NodeDeleted", "Ignored"
 LEFT_ALONE, WOULD_REQUEUE, WOULD_EVICT = "LeftAlone", "WouldRequeue", "WouldEvict"
+NODE_KIND = "node"
+"""The kind of the fault of a node that is not ready or was deleted."""
 
 
 def moment(seconds: float) -> datetime:

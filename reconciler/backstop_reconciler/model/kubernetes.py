@@ -15,6 +15,8 @@ HOST_PORT = "host port "
 """A host port is modelled as a resource of which every node has one."""
 UNKNOWN_CLAIM = "a resource claim that is not for whole GPUs of the DeviceClass gpu.nvidia.com"
 KILL_CODES = (137, 143)
+KILL_SECONDS = 5
+"""How long a kubelet may take to end a pod once its grace period is over."""
 HOSTNAME = "kubernetes.io/hostname"
 KUBEFLOW = frozenset({"JAXJob", "MPIJob", "PaddleJob", "PyTorchJob", "TFJob", "XGBoostJob"})
 SCHEDULER_IMAGE = "vc-scheduler"
@@ -123,6 +125,8 @@ class Claim(NamedTuple):
     uid: str
     volume: str
     """Empty until it is bound."""
+    single_writer: bool = True
+    """Only one node or one pod may mount it."""
 
 
 class Volume(NamedTuple):
@@ -247,6 +251,17 @@ class Pod:
     device_claims: tuple[Wanted, ...] = ()
     last_words: str = ""
     """Of a pod that has verified a node: its containers' termination messages."""
+    deadline: float | None = None
+    """Once it is being deleted: when its grace period ends."""
+    is_forced: bool = False
+    """It was deleted with no grace period, so only its finalizers keep it."""
+    safe_to_force: bool = False
+    """Its owner says, by Kueue's annotation, that it may be deleted while its node cannot be reached."""
+    has_block_device: bool = False
+    """It mounts a disk directly, and not through a claim."""
+
+    def outlives_its_kill(self, now: float) -> bool:
+        return self.state == "terminating" and self.deadline is not None and now - self.deadline >= KILL_SECONDS
 
     @property
     def occupies(self) -> bool:
@@ -317,3 +332,7 @@ class Owner:
     restart: str = ""
     """The value of its annotation gpu-backstop/restart."""
     mending: Mending = UNMENDED
+    dies_marked: bool = False
+    """Its pod failure policy fails it for a pod that has the condition DisruptionTarget."""
+    awaits_old_pods: bool = False
+    """Of a Job: it makes no successor for a pod that is still terminating."""

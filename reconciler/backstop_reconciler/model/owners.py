@@ -49,6 +49,10 @@ class _FailurePolicy(Wire, frozen=True):
         """What the policy does about a killed pod. The first rule that matches decides."""
         return {next((r.action for r in self.rules if r.matches(code, marked)), "Count") for code in model.KILL_CODES}
 
+    def on_mark(self) -> str:
+        """What the policy does about a pod that is marked and has no exit code."""
+        return next((rule.action for rule in self.rules if not rule.on_exit_codes and rule.matches(0, True)), "Count")
+
 
 class _Restarts(Wire, frozen=True):
     max_restarts: int = 0
@@ -67,6 +71,7 @@ class _RunPolicy(Wire, frozen=True):
 
 class _OwnerSpec(Wire, frozen=True):
     pod_failure_policy: _FailurePolicy = _FailurePolicy()
+    pod_replacement_policy: str = ""
     failure_policy: _Restarts = _Restarts()
     leader_worker_template: _Role | None = None
     elastic_policy: _Restarts = _Restarts()
@@ -129,4 +134,6 @@ def owner(api_version: str, kind: str, raw: bytes) -> model.Owner:
         when_unsure=item.metadata.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
         restart=item.metadata.restart,
         mending=_mending(item),
+        dies_marked=policy.on_mark() in ("FailJob", "FailIndex"),
+        awaits_old_pods=item.spec.pod_replacement_policy == "Failed" or bool(policy.rules),
     )

@@ -1,12 +1,15 @@
 """How a recovering job is expected to get back to running, and the lost GPUs behind that."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
 from backstop_core.text import counted, listed
 from backstop_reconciler.model import Usage, Workload
+from backstop_reconciler.model.queueing import FlavorResource
+
+NO_OTHER_BORROWERS = "no other borrowers of that priority or lower will do"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +52,10 @@ class Route:
     """A volume ties it to nodes that are out of service, so no eviction can help it."""
     replaces: int = 0
     """If the job keeps its quota: for how many new pods it needs room."""
+    last_resort: Mapping[str, str] = field(default_factory=dict)
+    """By UID, the victims that do not survive their eviction or have a disruption budget against it, and why."""
+    flavor_change: str = ""
+    """In words, if the job is expected to come back on other flavors than it had."""
 
     @property
     def has_room(self) -> bool:
@@ -75,6 +82,19 @@ class Route:
 
 def intent(route: Route) -> str:
     """The route in words, for Events and commands."""
+    parts = [_way_in_words(route), route.flavor_change]
+    if harmed := [str(victim.ref) for victim in route.verdict.victims if victim.uid in route.last_resort]:
+        parts.append(f"{listed(harmed)} must go as a last resort, since {NO_OTHER_BORROWERS}")
+    return "; ".join(filter(None, parts))
+
+
+def flavor_change(before: Iterable[FlavorResource], after: Iterable[FlavorResource]) -> str:
+    """Such as "from flavor h100 to flavor a100". Nothing if they are the same, or if either is not known."""
+    old, new = (sorted({what.flavor for what in usage}) for usage in (before, after))
+    return f"from flavor {listed(old)} to flavor {listed(new)}" if old and new and old != new else ""
+
+
+def _way_in_words(route: Route) -> str:
     victims = route.verdict.victims
     named = listed(str(victim.ref) for victim in victims)
     if route.way == Way.PARK:

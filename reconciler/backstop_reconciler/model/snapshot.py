@@ -30,6 +30,8 @@ class Snapshot:
     """Labels by name, of those that could be read."""
     doubted_fences: frozenset[str] = frozenset()
     """The nodes whose fence kube-scheduler may not have seen yet."""
+    refused: Mapping[str, str] = field(default_factory=dict)
+    """By Workload's UID: the API server's words, if it has just refused to let us park the job or mark its pods."""
     leading_since: float = 0
     """When this reconciler began to lead. A write that was due before then has not been tried."""
     memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)

@@ -72,10 +72,19 @@ class Recovery(Stored, frozen=True):
     """For the history: how many GPUs the fault stopped."""
     was_parked_for: str = ""
     """Once its parking is over: what `parked_for` was."""
+    stopped_peers_at: float = 0
+    """When we requeued the job, if that stopped a pod on a Ready node other than those in `nodes`."""
+    still_down: bool = False
+    """The recovery ended before the job ran again. Once the job does, `phase_since` says when."""
 
     @property
     def is_over(self) -> bool:
         return self.phase == "done"
+
+    @property
+    def is_down(self) -> bool:
+        """We have stopped the job for its own fault, and it has not run since."""
+        return self.still_down or not (self.is_over or self.is_parked)
 
     @property
     def is_parked(self) -> bool:

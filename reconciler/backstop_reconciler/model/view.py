@@ -70,6 +70,12 @@ class ClusterView:
         return by_local.get((namespace, workload.local_queue)) or by_name.get(workload.queue, "")
 
     @functools.cached_property
+    def ignores_any(self) -> bool:
+        """Whether any Namespace or queue has the ignore label."""
+        namespaces = self.index.surroundings.namespaces.values()
+        return any(self._ignored_queues) or any(labels.get(names.IGNORE_LABEL) == "true" for labels in namespaces)
+
+    @functools.cached_property
     def _ignored_queues(self) -> tuple[dict[tuple[str, str], str], dict[str, str]]:
         """The queue that has the label: by namespace and LocalQueue, and by ClusterQueue."""
         by_name = {queue.name: f"ClusterQueue {queue.name}" for queue in self.snapshot.queues if queue.ignored}

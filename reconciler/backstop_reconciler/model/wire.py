@@ -36,6 +36,7 @@ class Meta(Wire, frozen=True):
     resource_version: str = ""
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int | None = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: tuple[OwnerReference, ...] = ()
@@ -220,6 +221,19 @@ class PodVolume(Wire, frozen=True):
     name: str = ""
     persistent_volume_claim: ClaimSource | None = None
     ephemeral: Opaque | None = None
+    aws_elastic_block_store: Opaque | None = None
+    azure_disk: Opaque | None = None
+    cinder: Opaque | None = None
+    fc: Opaque | None = None
+    gce_persistent_disk: Opaque | None = None
+    iscsi: Opaque | None = None
+    rbd: Opaque | None = None
+    vsphere_volume: Opaque | None = None
+
+    @property
+    def is_block_device(self) -> bool:
+        cloud = self.aws_elastic_block_store or self.azure_disk or self.gce_persistent_disk
+        return bool(cloud or self.cinder or self.fc or self.iscsi or self.rbd or self.vsphere_volume)
 
 
 class PodClaim(Wire, frozen=True):

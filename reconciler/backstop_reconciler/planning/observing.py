@@ -28,7 +28,7 @@ def words_of(plan: Plan) -> Plan:
     """What that second plan would do, and which jobs it would leave alone."""
     told = only_undoing(plan)
     notices = tuple(notice for notice in told.notices if notice.why or notice.reason.startswith("Would"))
-    return Plan(notices=notices, routes=told.routes, not_done=told.not_done)
+    return Plan(notices=notices, routes=told.routes, not_done=told.not_done, down=told.down)
 
 
 def for_mode(plan: Plan, settings: Settings) -> Plan:

@@ -27,6 +27,7 @@ from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import observing
 from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.recovery import downtime, unqueued
 from backstop_reconciler.signals import capacity
 
 BACK_ENDS = {name: scheduler.plan for name, scheduler in SCHEDULERS.items()}
@@ -68,6 +69,9 @@ def plan(
         would, _ = for_jobs(*observing.the_rest(view, lost), before)
         planned = observing.words_of(would).joined(planned)
     result = result.joined(planned)
+    # What a scheduler's own part says of a job goes before what its record alone shows.
+    down = {job.uid: job for job in (*downtime.by_records_alone(view), *result.down)}
+    result = dataclasses.replace(result, down=tuple(down.values()))
     if view.is_hurrying or any(isinstance(action, Advance) and action.disrupts for action in result.actions):
         result = dataclasses.replace(result, labelling=())
     if snapshot.history_error is not None:
@@ -83,7 +87,7 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]
     snapshot, settings, now = view.snapshot, view.settings, view.now
     drops, cut = limits.drops(capacity.drops(snapshot, settings, now), snapshot.state)
     lost = losses.find(snapshot, drops, settings, now)
-    circuit = breaker.breaker(snapshot, lost, settings, now, cut)
+    circuit = breaker.breaker(snapshot, lost, settings, now, drops, cut)
     faulty = view.node_index.where(has_faults)
     ungranted = any(fault.needs_grant for node in faulty for fault in node.faults)
     result = Plan(
@@ -94,10 +98,11 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]
             *limits.forgotten(cut),
         ),
         grants=grants.grants(snapshot, settings, now) if ungranted and circuit.open_from is None else {},
-        needs_timer=ungranted or any(drop.has_known_cause for drop in drops),
+        needs_timer=ungranted or any(capacity.counts(drop, settings) for drop in drops),
     )
     result = result.joined(reports.plan(view, result.grants)).joined(device_taints.plan(view))
     result = result.joined(fence_labels.plan(view)).joined(repair.plan(view, circuit.open_from is not None))
+    result = result.joined(unqueued.plan(view, lost))
     state = replace(
         snapshot.state,
         gaps=drops,

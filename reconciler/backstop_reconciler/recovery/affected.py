@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from backstop_core.faults import CLOCK_SLACK as CLOCK_SLACK
-from backstop_core.faults import DRILL, MONITOR, OPERATOR, WHOLE_NODE, Fault, Holder
+from backstop_core.faults import DRILL, MONITOR, OPERATOR, WHOLE_NODE, WITHDRAWN, Fault, Holder
+from backstop_core.text import duration
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.fleet.repair import needs
@@ -13,6 +14,7 @@ from backstop_reconciler.model.index import total
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit, matching
+from backstop_reconciler.recovery import stuck_pods
 
 STATUS_LAG = 30
 """A pod may crash this long before the kubelet reports the GPU that did it."""
@@ -20,6 +22,8 @@ AFTER_DROP = 40 * 60
 """Later trouble is not put down to a drop in allocatable. A job may hang for 30 minutes before it times out."""
 AFTER_FAULT = 6 * 3600
 """The same where the agent has found failed hardware on the node, which makes a coincidence less likely."""
+PLUGIN_FORGOTTEN = 6 * 60
+"""A kubelet zeroes the capacity of a plugin that has been away for five minutes. If it stands, the plugin is live."""
 MAX_UNSTATED_SKEW = 3600
 """A pod with a holder's name that came this long after the fault is another pod, whatever the node's clock says."""
 _NAMESAKE = ". A pod named {} held it before this one was made, by the node's clock, which may be slow"
@@ -34,6 +38,8 @@ class AffectedJob:
     certain: bool = True
     stranded: bool = False
     """Nothing of it is broken, but a pod has no node to go to."""
+    drained: bool = False
+    """The node that it lacks has not failed, and is only cordoned or deleted."""
     healthy: bool = False
     """Its pods are only in the way of a repair."""
 
@@ -92,6 +98,10 @@ def _is_current(view: ClusterView, workload: Workload, pod: Pod) -> bool:
     if pod.state == "failed":
         earlier = pod.bound_at < workload.reserved_at or bool(recovery and pod.created <= recovery.since)
         return not (earlier or _is_replaced(view, workload, pod) or view.is_whole(workload))
+    if pod.state == "terminating":
+        # Kubernetes deletes the pods of a node that has been away for minutes, but nothing there can end them.
+        is_stuck = pod.node in view.nodes and not view.nodes[pod.node].ready and stuck_pods.blocks_successor(view, pod)
+        return is_stuck and pod.bound_at >= workload.reserved_at and not view.is_whole(workload)
     return pod.state == "live"
 
 
@@ -120,29 +130,53 @@ def _suspects(view: ClusterView, loss: Loss) -> Iterator[tuple[bool, Pod, str]]:
     if loss.gone:
         state = "was deleted" if loss.gone.cause == "Deleted" else "is not ready"
         yield from ((True, pod, f"Node {node.name} {state}") for pod in pods)
+    yield from _on_withdrawn_gpus(view, loss, pods)
     if loss.withdrawn:
         yield from _under_drop(view, loss, loss.withdrawn, pods)
 
 
+def _on_withdrawn_gpus(view: ClusterView, loss: Loss, pods: list[Pod]) -> Iterator[tuple[bool, Pod, str]]:
+    """A harmless Xid breaks no job. But a holder that then fails may not get its GPU back."""
+    record = loss.node.record
+    for fault in (fault for fault in loss.node.faults if fault.reason == WITHDRAWN):
+        named = {holder.pod for holder in record.holders.get(fault.device, ())} if record else set()
+        for pod in pods:
+            held_it = f"{pod.namespace}/{pod.name}" in named and pod.bound_at <= fault.since - clocks.stated(loss.node)
+            if held_it and _is_troubled(view, loss, pod, fault.since):
+                yield True, pod, f"GPU {fault.device} on node {loss.node.name} is withdrawn, and {_trouble(pod)}"
+
+
+def _trouble(pod: Pod) -> str:
+    return f"pod {pod.name} there failed, restarted or turned unready"
+
+
 def _under_drop(view: ClusterView, loss: Loss, drop: CapacityDrop, pods: list[Pod]) -> Iterator[tuple[bool, Pod, str]]:
-    node = loss.node
+    """For the missing GPUs that no agent has accounted for."""
     for resource, offered, since in reversed(drop.falls):
         count = drop.inventory.get(resource, 0)
-        cause = f"Node {node.name} offers only {offered} of its {count} {resource}"
+        if (loss.plugin_away and not offered) or offered >= count - _accounted_for(loss, count):
+            continue
+        cause = f"Node {loss.node.name} offers only {offered} of its {count} {resource}"
+        has_capacity = loss.node.ready and loss.node.capacity.get(resource, 0) > 0
+        is_all_withheld = not offered and has_capacity and view.now - since >= PLUGIN_FORGOTTEN
         # A pod that came later was given a good GPU.
         users = [pod for pod in pods if pod.requests.get(resource) and pod.bound_at <= since]
-        for pod in users if offered < count - _accounted_for(loss, count) else ():
+        for pod in users:
             # The kubelet stamps a pod's trouble by the node's clock.
-            if near := _is_troubled(view, loss, pod, since + clocks.stated(node)):
-                yield True, pod, f"{cause}, and pod {pod.name} there failed, restarted or turned unready"
-                continue
-            if view.settings.recovery.trust_allocatable and not loss.explained:
-                mine = view.workload_of(pod)
-                held = sum(p.requests[resource] for p in users if p.placed and view.workload_of(p) is mine)
-                if held > offered:
-                    yield True, pod, f"{cause}, and this job holds {held}"
-            if near is None:
+            troubled = _is_troubled(view, loss, pod, since + clocks.stated(loss.node))
+            held = sum(p.requests[resource] for p in users if p.placed and view.workload_of(p) is view.workload_of(pod))
+            if troubled:
+                yield True, pod, f"{cause}, and {_trouble(pod)}"
+            elif troubled is None and loss.explained:
                 yield False, pod, f"{cause}, and pod {pod.name} there failed or restarted at an unknown time"
+            elif loss.explained:
+                continue
+            elif is_all_withheld:
+                yield True, pod, f"{cause}, and its device plugin has withheld them for {duration(PLUGIN_FORGOTTEN)}"
+            elif view.settings.recovery.trust_allocatable and held > offered:
+                yield True, pod, f"{cause}, and this job holds {held}"
+            else:
+                yield False, pod, f"{cause}, and no agent there can tell why"
 
 
 def _is_troubled(view: ClusterView, loss: Loss, pod: Pod, at: float) -> bool | None:
@@ -154,12 +188,11 @@ def _is_troubled(view: ClusterView, loss: Loss, pod: Pod, at: float) -> bool | N
 
 
 def _accounted_for(loss: Loss, count: int) -> int:
-    """How many missing units belong to failed GPUs whose pods the agent has named. Those cannot be another pod's."""
+    """How many missing units belong to GPUs whose pods the agent has named. Those cannot be another pod's."""
     if not (record := loss.node.record):
         return 0
-    named = {
-        f.device for f in loss.faults if f.kind == "gpu" and ":" in f.device and record.names_all_holders(f.device)
-    }
+    faults = (*loss.faults, *(fault for fault in record.faults if fault.is_withdrawal))
+    named = {f.device for f in faults if f.kind == "gpu" and ":" in f.device and record.names_all_holders(f.device)}
     return len(named) * max(1, count // (len(record.inventory.gpus) or count))
 
 
@@ -250,13 +283,18 @@ def stranded(view: ClusterView, losses: Mapping[str, Loss], room: fit.Room) -> d
             continue
         if workload.recovery and workload.requeued:
             found[uid] = AffectedJob(workload, workload.recovery.cause, workload.recovery.nodes, stranded=True)
-        elif nodes := tuple(_would_take(view, losses.values(), shape)):
-            cause = f"A pod fits no healthy node, since node {nodes[0]} lost capacity"
-            found[uid] = AffectedJob(workload, cause, nodes[:8], stranded=True)
+            continue
+        missed = (loss for loss in losses.values() if loss.only_for is None or uid in loss.only_for)
+        nodes = sorted(would_take(view, missed, shape), key=lambda name: losses[name].only_for is not None)
+        if nodes:
+            node, drained = losses[nodes[0]].node, losses[nodes[0]].only_for is not None
+            state = "lost capacity" if not drained else "is cordoned" if node.uid else "was deleted"
+            cause = f"A pod fits no healthy node, since node {node.name} {state}"
+            found[uid] = AffectedJob(workload, cause, tuple(nodes[:8]), stranded=True, drained=drained)
     return found
 
 
-def _would_take(view: ClusterView, losses: Iterable[Loss], shape: fit.Shape) -> Iterator[str]:
+def would_take(view: ClusterView, losses: Iterable[Loss], shape: fit.Shape) -> Iterator[str]:
     for loss in sorted(losses, key=lambda loss: loss.node.name):
         node = loss.node
         tenants = total(pod.requests for pod in view.pods_on[node.name] if pod.placed)

@@ -102,6 +102,18 @@ def end(record: Recovery, now: float, outcome: str, message: str = "", warning: 
     return Transition(ended, Intent.RESUME if record.is_stopped_by_us else Intent.WAIT, message, warning)
 
 
+def _give_up(record: Recovery, now: float, outcome: str, message: str) -> Transition:
+    """The job is left to its scheduler, and counts as down until it runs again."""
+    return end(replace(record, still_down=not record.parked_for), now, outcome, message)
+
+
+def follow_up(record: Recovery, facts: Facts, now: float) -> Transition:
+    """For a job that was still down when its recovery ended."""
+    if facts.placed or facts.ended or facts.changed_by_others:
+        return Transition(replace(_enter(record, "done", now), still_down=False))
+    return Transition(record)
+
+
 def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Transition:
     """The next step of a recovery that is not over."""
     overdue = now - max(record.since, record.waits_from) > limits.max_wait
@@ -123,7 +135,7 @@ def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Trans
     if facts.changed_by_others and record.is_parked:
         return end(record, now, "Unparked", "Someone else reactivated it", warning=False)
     if facts.changed_by_others:
-        return end(record, now, ABANDONED, "Someone else reactivated it, so it is left to Kueue")
+        return _give_up(record, now, ABANDONED, "Someone else reactivated it, so it is left to Kueue")
     if record.is_stopped_by_us and not facts.stopped:
         message = facts.why_not_stopped.format(duration(limits.eviction_timeout))
         return _end_and_retry(record, now, NOT_EVICTED, message) if stop_overdue else Transition(record, Intent.STOP)
@@ -131,7 +143,7 @@ def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Trans
         return _advance_parked(record, facts, limits, now)
     if facts.keeps_quota:
         message = f"It was evicted, but Kueue has not released its quota in {duration(limits.eviction_timeout)}"
-        return end(record, now, "QuotaNotReleased", message)
+        return _give_up(record, now, "QuotaNotReleased", message)
     if record.is_queued and facts.placed:
         return end(record, now, RECOVERED, f"All its pods are placed again after {now - record.since:.1f} s", False)
     # A job's controller can miss a short suspension. The long wait rules out that it is our own watch that lags.
@@ -140,7 +152,9 @@ def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Trans
         return _end_and_retry(record, now, NOT_EVICTED, message)
     if overdue:
         why = "Its old pods did not go" if facts.old_pods_remain else "It found no room"
-        return end(record, now, TIMED_OUT, f"{why} within {duration(limits.max_wait)}, and it is now left to its queue")
+        return _give_up(
+            record, now, TIMED_OUT, f"{why} within {duration(limits.max_wait)}, and it is now left to its queue"
+        )
     if record.is_stopped_by_us and facts.resume_now and not facts.old_pods_remain:
         return Transition(resume(record, now), Intent.RESUME)
     return Transition(record)
@@ -161,7 +175,7 @@ def _advance_parked(record: Recovery, facts: Facts, limits: Limits, now: float) 
 
 def _end_and_retry(record: Recovery, now: float, outcome: str, message: str) -> Transition:
     """Forgets which pods were dealt with, so that any still on the failed device begin a new recovery."""
-    return end(replace(record, pods=()), now, outcome, message)
+    return _give_up(replace(record, pods=()), now, outcome, message)
 
 
 def failure(pods: Iterable[Pod]) -> str:

@@ -23,7 +23,7 @@ class Choice(NamedTuple):
 
 
 def choose(view: ClusterView, workload: Workload, pods: Collection[Pod], begun: bool = False) -> Choice:
-    """`begun`: the scheduler is already finding other nodes for these pods, so only a reason against that counts."""
+    """`begun`: these pods are already being replaced without us, so only a reason against that counts."""
     found = (view.index.owners.get(ref.uid) for ref in survival.owners_above(view, workload))
     owners = {owner.ref.kind: owner for owner in found if owner}
     stated = {workload.restart, *(owner.restart for owner in owners.values()), *(pod.restart for pod in pods)} - {""}

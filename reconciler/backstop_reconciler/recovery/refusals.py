@@ -6,6 +6,7 @@ from backstop_core.notices import Notice
 from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import job_events
 from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.recovery import stuck_pods
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.recovery.survival import Survival
@@ -33,6 +34,12 @@ def by_budget(view: ClusterView, hit: AffectedJob, budgets: Budgets, why_whole: 
         return None
     why = f"that would take down healthy pods, which {named(budget)} forbids"
     return "BlockedByBudget", why + (f". Nor is a pod replaced, since {why_whole}" if why_whole else "")
+
+
+def by_stuck_pod(view: ClusterView, hit: AffectedJob, stops_peer: bool) -> tuple[str, str] | None:
+    """The job could not come back, so no one may be evicted for it."""
+    why = stuck_pods.obstacle(view, view.pods_of[hit.workload.uid], stops_peer)
+    return (stuck_pods.CANNOT_END, why) if why else None
 
 
 def refusal(view: ClusterView, hit: AffectedJob, verdict: Survival, breaker_open: bool) -> tuple[str, str] | None:

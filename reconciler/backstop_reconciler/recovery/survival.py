@@ -34,12 +34,27 @@ def owners_above(view: ClusterView, workload: Workload) -> list[Ref]:
 
 
 def assess(view: ClusterView, workload: Workload) -> Survival:
+    """For a job that is to be moved for its own fault."""
+    if why := opt_out(view, workload):
+        return Survival("OptedOut", why)
+    found = of_eviction(view, workload)
+    if found.code == "WouldNotSurvive" and view.settings.recovery.allow_destructive:
+        return Survival(marks=found.marks, replaced_by=found.replaced_by)
+    return Survival(found.code, found.why) if found.code else found
+
+
+def opt_out(view: ClusterView, workload: Workload) -> str:
+    """Why we must not move the job for its own fault, if it has opted out."""
+    owners = (view.index.owners.get(ref.uid) for ref in owners_above(view, workload))
+    if workload.ignored or any(item and item.ignored for item in (*view.pods_of[workload.uid], *owners)):
+        return f"it has the label {names.IGNORE_LABEL}"
+    return f"its {labelled} has the label {names.IGNORE_LABEL}" if (labelled := view.ignoring(workload)) else ""
+
+
+def of_eviction(view: ClusterView, workload: Workload) -> Survival:
+    """What an eviction would do to the job, whatever its labels and our settings allow."""
     pods, seen, chain = list(view.pods_of[workload.uid]), view.index.owners, owners_above(view, workload)
     owners = [seen[ref.uid] for ref in chain if ref.uid in seen]
-    if workload.ignored or any(item.ignored for item in pods) or any(owner.ignored for owner in owners):
-        return Survival("OptedOut", f"it has the label {names.IGNORE_LABEL}")
-    if labelled := view.ignoring(workload):
-        return Survival("OptedOut", f"its {labelled} has the label {names.IGNORE_LABEL}")
     kinds = RESTARTABLE | set(view.settings.recovery.restartable_kinds)
     if unseen := [ref for ref in chain if ref.uid not in seen and ref.kind in kinds]:
         return Survival("OwnerUnknown", f"its {unseen[0].kind} {unseen[0].name} cannot be read")
@@ -64,9 +79,7 @@ def assess(view: ClusterView, workload: Workload) -> Survival:
         why = f"it is not known whether a {strange[0].kind} makes its pods again (see recovery.restartableKinds)"
     else:
         why = "nothing would make its pods again"
-    if why and not view.settings.recovery.allow_destructive:
-        return Survival("WouldNotSurvive", why)
-    return Survival(marks=marks, replaced_by=replaced_by)
+    return Survival("WouldNotSurvive" if why else "", why, marks, replaced_by)
 
 
 def lingering(view: ClusterView, workload: Workload) -> Pod | None:

@@ -17,8 +17,22 @@ MAX_FALLS = 8
 """For one resource of one node. The latest are kept."""
 
 
+SCALE_DOWN_TAINTS = frozenset({"ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"})
+"""An autoscaler that removes a node adds another when a pod needs it."""
+
+
+def counts(drop: CapacityDrop, settings: Settings) -> bool:
+    """Whether it is a loss once it has lasted. A deleted node is remembered even if it is not."""
+    return drop.cause == "Withdrawn" or drop.cause in settings.recovery.lost_nodes
+
+
+def is_scaled_down(node: Node) -> bool:
+    return any(taint.key in SCALE_DOWN_TAINTS for taint in node.taints)
+
+
 def evidence(node: Node, drops: Mapping[str, CapacityDrop], settings: Settings, now: float) -> Evidence:
-    confirmed = {cause: drop for cause, drop in drops.items() if now - drop.since >= settings.recovery.withdrawn_for}
+    counted = (drop for drop in drops.values() if counts(drop, settings))
+    confirmed = {drop.cause: drop for drop in counted if now - drop.since >= settings.recovery.withdrawn_for}
     if withdrawn := confirmed.get("Withdrawn"):
         lasting = (fall for fall in withdrawn.falls if now - fall[2] >= settings.recovery.withdrawn_for)
         withdrawn = replace(withdrawn, falls=tuple(lasting))
@@ -37,26 +51,37 @@ def drops(snapshot: Snapshot, settings: Settings, now: float) -> tuple[CapacityD
     nodes = snapshot.node_index
     suspects = {drop.node for drop in before.values()}.union(
         *(names for short, names in nodes.grouped(_short_of).items() if any(map(settings.is_accelerator, short))),
+        (node.name for node in nodes.where(_has_lost_its_capacity)),
         (node.name for node in nodes.where(is_closed) if settings.recovery.lost_nodes),
     )
     for node in nodes.named(suspects):
         if not node.ignored:
             found += _node_drops(node, before, settings, now)
-    if "Deleted" in settings.recovery.lost_nodes:
-        keys = {MODE_LABEL, *(key for flavor in snapshot.flavors for key in flavor.labels)}
-        deleted = {drop.node: drop for drop in before.values() if drop.cause == "Deleted"}
-        for node, at in snapshot.deleted_nodes:
-            if (had := inventory(node, settings)) and not node.ignored:
-                labels = {key: value for key, value in node.labels.items() if key in keys}
-                deleted.setdefault(node.name, CapacityDrop(node.name, "Deleted", round(at, 3), had, labels))
-        present, keep = nodes.by_name, settings.recovery.forget_deleted_after
-        found += [drop for drop in deleted.values() if drop.node not in present and now - drop.since < keep]
+    found += _deleted(snapshot, settings, now)
     return tuple(sorted(found, key=lambda drop: (drop.node, drop.cause)))
+
+
+def _deleted(snapshot: Snapshot, settings: Settings, now: float) -> list[CapacityDrop]:
+    keys = {MODE_LABEL, *(key for flavor in snapshot.flavors for key in flavor.labels)}
+    deleted = {drop.node: drop for drop in snapshot.state.gaps if drop.cause == "Deleted"}
+    for node, at in snapshot.deleted_nodes:
+        is_missed = "Deleted" in settings.recovery.lost_nodes or not is_scaled_down(node)
+        if is_missed and (had := inventory(node, settings)) and not node.ignored:
+            labels = {key: value for key, value in node.labels.items() if key in keys}
+            deleted.setdefault(node.name, CapacityDrop(node.name, "Deleted", round(at, 3), had, labels))
+    present, keep = snapshot.node_index.by_name, settings.recovery.forget_deleted_after
+    return [drop for drop in deleted.values() if drop.node not in present and now - drop.since < keep]
 
 
 def _short_of(node: Node) -> tuple[str, ...]:
     """The resources of which it offers less than its capacity."""
     return tuple([name for name, count in node.capacity.items() if node.allocatable.get(name, 0) < count])
+
+
+def _has_lost_its_capacity(node: Node) -> bool:
+    """A kubelet that restarts zeroes the capacity too, until the plugin registers again."""
+    had = node.record.inventory.resources if node.record else {}
+    return bool(had) and not any(map(node.capacity.get, had))
 
 
 def _node_drops(
@@ -71,6 +96,8 @@ def _node_drops(
         yield _with_falls(old, node, now) if node.ready else old
     elif short and node.ready:
         yield _with_falls(CapacityDrop(node.name, "Withdrawn", round(now, 3), capacity), node, now)
+    elif node.ready and not (old or capacity) and _has_lost_its_capacity(node):
+        yield _with_falls(CapacityDrop(node.name, "Withdrawn", round(now, 3), inventory(node, settings)), node, now)
     for cause in settings.recovery.lost_nodes:
         applies = {"NotReady": not node.ready, "Cordoned": node.cordoned}.get(cause)
         if applies and (had := inventory(node, settings)):

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 
 from backstop_core import repairs
-from backstop_core.notices import Notice
-from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.status import present
 
-NOT_RECOVERED = ("WouldNotSurvive", "RequeueLimit", "KilledByFault")
 FAILED = "FailedInRecovery"
 FAILURE_SHOWN_FOR = 15 * 60
 
@@ -31,21 +29,24 @@ def _recoveries(view: ClusterView) -> Iterator[tuple[str, Recovery]]:
     yield from ((record.job, record) for record in view.snapshot.state.restarts.values())
 
 
-def waiting_jobs(view: ClusterView) -> Iterator[tuple[str, ...]]:
-    """Those that a fault has hit, and that do not run again yet. Each with its queue."""
-    return ((job, record.queue) for job, record in _recoveries(view) if record.is_requeuing or record.is_queued)
+def short_nodes(view: ClusterView) -> Iterator[tuple[str, ...]]:
+    """Each with the cause. A fenced node has an alert of its own, unless it is not ready."""
+    found = present.unplanned_shortages(view)
+    return ((node.name, cause) for node, cause, _ in found if not (node.fenced and node.ready))
+
+
+def guaranteed_jobs_down(plan: Plan) -> Iterator[tuple[str, ...]]:
+    return ((job.job, job.queue, job.reason) for job in plan.down if job.guaranteed)
+
+
+def waiting_jobs(plan: Plan) -> Iterator[tuple[str, ...]]:
+    """Those that are down and wait for room. Each with its queue."""
+    return ((job.job, job.queue) for job in plan.down if job.standing in ("recovering", "stuck"))
 
 
 def unrecovered_jobs(view: ClusterView, plan: Plan) -> Iterator[tuple[str, ...]]:
     """Each with its queue and the reason of its Event."""
-    for notice in plan.notices:
-        if notice.reason in NOT_RECOVERED and (workload := _about(view, notice)):
-            yield str(workload.job), view.queue_name(workload), notice.reason
+    yield from ((job.job, job.queue, job.reason) for job in plan.down if job.standing == "hanging")
     for job, record in _recoveries(view):
         if record.outcome == FAILED and view.now - record.phase_since < FAILURE_SHOWN_FOR:
             yield job, record.queue, FAILED
-
-
-def _about(view: ClusterView, notice: Notice) -> Workload | None:
-    groups = view.snapshot.volcano.index.workloads if view.snapshot.volcano else {}
-    return view.workloads.get(notice.about.uid) or groups.get(notice.about.uid)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from backstop_core.errors import BackstopError
+from backstop_core.faults import WITHDRAWN
 from backstop_core.notices import Ref
 from backstop_core.text import listed, timestamp
 from backstop_reconciler.model import Pod, Workload
@@ -17,7 +18,7 @@ from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import BATCH, SCHEDULING, record_key
 from backstop_reconciler.planning import planner, supported
 from backstop_reconciler.recovery import survival
-from backstop_reconciler.status.overview import KEPT_INACTIVE, state_of
+from backstop_reconciler.status.overview import KEPT_INACTIVE, states
 
 SHORT_NAMES = {(BATCH, "Job"): ("vcjob", "vcjobs", "vj"), (SCHEDULING, "PodGroup"): ("pg",)}
 
@@ -98,7 +99,8 @@ def _state(workload: Workload) -> str:
 def _failed_device(view: ClusterView, pod: Pod) -> str:
     """The one that its node's agent says this pod held."""
     record = view.nodes[pod.node].record if pod.node in view.nodes else None
-    named = record.holders.items() if record else ()
+    broken = {fault.device for fault in record.faults if fault.reason != WITHDRAWN} if record else set()
+    named = [(device, holders) for device, holders in record.holders.items() if device in broken] if record else ()
     return next(
         (device for device, holders in named if any(h.pod == f"{pod.namespace}/{pod.name}" for h in holders)), ""
     )
@@ -116,7 +118,7 @@ def _evicted_for(view: ClusterView, workload: Workload) -> dict[str, str] | None
 
 def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, Any]:
     plan = Plan() if subject.narrow else planner.plan(view.snapshot, view.settings, view.now)
-    recovery = workload.recovery
+    recovery, state_of = workload.recovery, states(view)
     route, is_gang = plan.routes.get(workload.uid), workload.ref.api_version in (BATCH, SCHEDULING)
     scheduler = supported.SCHEDULERS["volcano"] if is_gang else supported.owning(workload.ref)
     own = _of_gangs(view) if is_gang else view

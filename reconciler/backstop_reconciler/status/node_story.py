@@ -13,7 +13,7 @@ def story(view: ClusterView, node: Node) -> dict[str, Any]:
     here = {str(job.ref) for pod in view.pods_on[node.name] if pod.placed and (job := view.workload_of(pod))}
     return {
         "node": node.name,
-        "state": overview.state_of(node),
+        "state": overview.states(view)(node),
         "ignored": node.ignored,
         "repair": overview.repair_of(node),
         "driver": record.inventory.driver if record else "",

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from backstop_core import repairs
@@ -12,6 +12,7 @@ from backstop_reconciler.fleet import losses
 from backstop_reconciler.model import FlavorResource, Node
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.status import present
 
 STATES = {"fenced": "X", "failed": "!", "degraded": "~", "away": "-", "no agent": "?", "healthy": "."}
 """The worst first."""
@@ -19,17 +20,24 @@ KEPT_INACTIVE = "kept inactive until there is room"
 MAP_COLUMNS, MAP_ROWS = 50, 20
 
 
-def state_of(node: Node) -> str:
+def state_of(node: Node, is_short: bool = False) -> str:
+    """`is_short`: it is Ready, and offers fewer GPUs than it has."""
     found = node.faults
     tests = (
         node.fenced,
         any(f.wants_fence for f in found),
-        found or (node.record and node.record.has_unread_faults),
+        found or is_short or (node.record and node.record.has_unread_faults),
         node.cordoned or not node.ready,
         not node.record,
         True,
     )
     return next(state for state, applies in zip(STATES, tests, strict=True) if applies)
+
+
+def states(view: ClusterView) -> Callable[[Node], str]:
+    """Gives each node's state, also where only the Node's own figures show that GPUs are missing."""
+    short = {found.node.name for found in present.shortages(view) if found.node.ready}
+    return lambda node: state_of(node, node.name in short)
 
 
 def _naturally(node: Node) -> list[tuple[int, str]]:
@@ -59,7 +67,12 @@ def _nodes_behind(view: ClusterView, what: FlavorResource) -> list[str]:
 
 
 def status(view: ClusterView, namespace: str | None = None, subject: Subject | None = None) -> dict[str, Any]:
-    nodes = [node for node in view.snapshot.nodes if view.gpus(node.capacity) or node.record or node.fenced]
+    dropped = {drop.node for drop in view.snapshot.state.gaps}
+    nodes = [
+        node
+        for node in view.snapshot.nodes
+        if view.gpus(node.capacity) or node.record or node.fenced or node.name in dropped
+    ]
     nodes.sort(key=_naturally)
     jobs = [w for w in view.unusual if namespace in (None, w.ref.namespace) and not w.over]
     recoveries, inactive = (
@@ -70,7 +83,10 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
     recoveries += [
         (r.job, r) for r in view.snapshot.state.restarts.values() if namespace in (None, r.job.partition("/")[0])
     ]
-    opened = view.snapshot.state.breaker_from
+    opened, shortages = view.snapshot.state.breaker_from, list(present.shortages(view))
+    state = states(view)
+    plan = present.plan(view, subject or Subject(view.snapshot, live=True))
+    down = [job for job in plan.down if namespace in (None, job.job.partition("/")[0])]
     return {
         "mode": view.settings.mode,
         "breaker": {"open": opened is not None},
@@ -79,7 +95,18 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
         "history": {"error": view.snapshot.state.history_error},
         "observed": [node.name for node in nodes if view.settings.observes(node.labels)],
         "ignored": [node.name for node in nodes if node.ignored],
-        "nodes": [{"name": node.name, "state": state_of(node)} for node in nodes],
+        "nodes": [{"name": node.name, "state": state(node)} for node in nodes],
+        "shortages": [{"node": node.name, "cause": cause, "message": message} for node, cause, message in shortages],
+        "down": [
+            {"job": job.job, "queue": job.queue, "guaranteed": job.guaranteed, "reason": job.reason}
+            | {"message": job.message}
+            for job in sorted(down, key=lambda job: (not job.guaranteed, job.job))
+        ],
+        "unqueued": [
+            {"pod": f"{pod.namespace}/{pod.name}", "node": pod.node}
+            for pod in plan.unqueued
+            if namespace in (None, pod.namespace)
+        ],
         "fences": [node.name for node in nodes if node.fenced],
         "faults": [fault_of(node, fault, view.now) for node in nodes for fault in node.faults],
         "repairs": list(filter(None, map(repair_of, nodes))),

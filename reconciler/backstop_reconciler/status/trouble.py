@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 from backstop_core import names
-from backstop_core.text import duration, listed
+from backstop_core.text import listed
 from backstop_reconciler.model.findings import Finding, Subject
-from backstop_reconciler.model.routes import intent
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.planning import planner
+from backstop_reconciler.status import present
 from backstop_reconciler.status.overview import state_of
 
 SEE = "See gpu-backstop explain for its story"
-NOT_A_PROBLEM = ("OptedOut", "WaitingForKueue", "WaitingForBudget")
+CODES = {"stuck": "recovery-stuck", "hanging": "job-left-hanging"}
+"""By the standing of a job that is down. Any other is a finding only if it is guaranteed."""
 
 
 def of_now(view: ClusterView, subject: Subject) -> Iterator[Finding]:
@@ -25,24 +25,14 @@ def of_now(view: ClusterView, subject: Subject) -> Iterator[Finding]:
     elif observed := sorted(name for name in view.observed if view.gpus(view.nodes[name].capacity)):
         fix = f"Label them {names.MODE_LABEL}=enforce once you trust it"
         yield Finding("observe-mode", f"Node/{observed[0]}", f"Faults are only reported on {listed(observed)}", fix)
-    jobs = [w for w in view.unusual if w.in_recovery and not (w.parked or w.over)]
-    restarts = [record for record in view.snapshot.state.restarts.values() if not record.is_over]
-    if (failed or jobs or restarts) and subject.knows_pods and not subject.narrow:
-        yield from _by_plan(view)
-    for about, record in (*((f"Workload/{w.ref}", w.recovery) for w in jobs), *((f"Job/{r.job}", r) for r in restarts)):
-        if record and view.now - record.since > view.settings.recovery.eviction_timeout:
-            message = f"It has not come back in {duration(round(view.now - record.since))}. {record.cause}"
-            yield Finding("recovery-stuck", about, message, SEE)
-
-
-def _by_plan(view: ClusterView) -> Iterator[Finding]:
-    plan = planner.plan(view.snapshot, view.settings, view.now)
-    for uid, route in plan.routes.items():
-        if not route.has_room and (workload := view.workloads.get(uid)):
-            yield Finding("recovery-stuck", f"Workload/{workload.ref}", f"A fault has hit it, and {intent(route)}", SEE)
-    for notice in (notice for notice in plan.notices if notice.about.kind in ("Workload", "PodGroup")):
-        about = f"{notice.about.kind}/{notice.about}"
-        if notice.reason in ("Stranded", "ReclaimBlocked"):
-            yield Finding("recovery-stuck", about, notice.message, SEE)
-        elif notice.why and notice.reason not in NOT_A_PROBLEM:
-            yield Finding("job-left-hanging", about, notice.message, SEE)
+    for node, _, message in present.shortages(view):
+        if node.name not in failed:
+            yield Finding("gpus-not-offered", f"Node/{node.name}", f"It {message}", "See gpu-backstop status")
+    plan = present.plan(view, subject)
+    for job in plan.down:
+        about = f"{job.about.kind}/{job.about}" if job.about else f"Job/{job.job}"
+        if job.standing in CODES or job.guaranteed:
+            yield Finding(CODES.get(job.standing, "job-down"), about, job.message, SEE)
+    for pod in plan.unqueued:
+        message = f"It holds a failed GPU on node {pod.node}, and belongs to no queue"
+        yield Finding("unqueued-pod-hit", f"Pod/{pod.namespace}/{pod.name}", message, "Delete it to have it made again")

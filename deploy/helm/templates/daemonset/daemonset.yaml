@@ -84,6 +84,8 @@ spec:
             {{- end }}
             # Which pod holds which device. The folder, since the kubelet makes a new socket when it restarts.
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            # Whether the device plugin is running.
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
       volumes:
         {{- include "settingsVolumes" . | nindent 8 }}
         # Good for the reconciler alone, and it names this node.
@@ -107,3 +109,6 @@ spec:
         {{- end }}
         - name: pod-resources
           hostPath: {path: {{ printf "%s/pod-resources" .Values.agent.kubeletRoot | quote }}}
+        # The kubelet keeps these sockets here whatever its root is.
+        - name: device-plugins
+          hostPath: {path: /var/lib/kubelet/device-plugins}

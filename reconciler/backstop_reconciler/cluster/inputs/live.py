@@ -33,6 +33,7 @@ RIGHTS = {
         ("", "nodes", "", "patch"),
         ("", "pods", "", "watch"),
         ("", "pods/status", "", "patch"),
+        ("", "pods", "", "delete"),
         ("", "persistentvolumeclaims", "", "watch"),
         ("", "persistentvolumes", "", "watch"),
         ("policy", "poddisruptionbudgets", "", "watch"),
@@ -66,18 +67,25 @@ class Reader:
         await self._list(CONFIGMAPS, optional=True)
         for scheduler in SCHEDULERS.values():
             # Jobs that are known only through their pods are of no use without them.
-            if scheduler.group in self.groups and (pods or not scheduler.job_of_pod):
+            if scheduler.group in self.groups and not scheduler.job_of_pod:
                 await self._list_kinds(scheduler)
         if pods:
-            await self._list("/api/v1/pods", optional=True)
-            await self._list("/api/v1/namespaces", optional=True, quiet=True)
-            for path in (CLAIMS, VOLUMES):
-                await self._list(path, optional=True, quiet=not self.collector.uses_volumes())
-            await self._list(BUDGETS, optional=True)
-            await self._list_devices()
-            await self._list(KUEUE_CONFIG, optional=True, quiet=True)
-            await self._list_owners()
+            await self.read_pods()
         return self.collector
+
+    async def read_pods(self) -> None:
+        """With all that is needed only together with them."""
+        for scheduler in SCHEDULERS.values():
+            if scheduler.group in self.groups and scheduler.job_of_pod:
+                await self._list_kinds(scheduler)
+        await self._list("/api/v1/pods", optional=True)
+        await self._list("/api/v1/namespaces", optional=True, quiet=True)
+        for path in (CLAIMS, VOLUMES):
+            await self._list(path, optional=True, quiet=not self.collector.uses_volumes())
+        await self._list(BUDGETS, optional=True)
+        await self._list_devices()
+        await self._list(KUEUE_CONFIG, optional=True, quiet=True)
+        await self._list_owners()
 
     async def read_limits(self) -> None:
         for path in LIMITS:

@@ -10,13 +10,11 @@ from msgspec.structs import replace
 from backstop_core.faults import CLOCK_SLACK
 from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable
-from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.groups import Groups
 from backstop_reconciler.model.incidents import LEFT_ALONE, WOULD_EVICT, WOULD_REQUEUE, Incident, StoppedJob, moment
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import record_key
 
 MAX_WHY = 400
 GONE = "Gone"
@@ -27,6 +25,7 @@ class Jobs:
     def __init__(self, view: ClusterView, plan: Plan) -> None:
         self._view, self._plan, self._now = view, plan, moment(view.now)
         self._recoveries = {w.uid: w.recovery for w in view.unusual if w.recovery} | view.snapshot.state.restarts
+        self._down = {job.uid: job for job in plan.down}
         self._by_node, self._parked_for = Groups[str](), Groups[str]()
         for uid, record in self._recoveries.items():
             for node in record.nodes:
@@ -35,8 +34,8 @@ class Jobs:
                 self._parked_for.set(claimant, uid, uid)
 
     @functools.cached_property
-    def _told(self) -> dict[Ref, Notice]:
-        return {notice.about: notice for notice in self._plan.notices if notice.why or notice.reason == WOULD_REQUEUE}
+    def _would_requeue(self) -> dict[Ref | None, Notice]:
+        return {notice.about: notice for notice in self._plan.notices if notice.reason == WOULD_REQUEUE}
 
     def affected(self, incident: Incident) -> Iterator[StoppedJob]:
         """The jobs that its node has hit, as they stand now."""
@@ -44,7 +43,7 @@ class Jobs:
         back = incident.ended_at.timestamp() if incident.ended_at else math.inf
         for uid in sorted(self._by_node[incident.node]):
             record = self._recoveries[uid]
-            began, ended = max((record.since, *record.requeues)), record.phase_since if record.is_over else None
+            began, ended = max((record.since, *record.requeues)), None if record.is_down else record.phase_since
             # A record goes on naming a node that is still lost, after the node of its latest fault.
             is_ours = record.nodes[0] == incident.node or uid not in known
             if is_ours and started - CLOCK_SLACK <= began <= back and (ended is None or ended >= started):
@@ -55,28 +54,19 @@ class Jobs:
     def _recovered(self, uid: str, record: Recovery, since: float) -> StoppedJob:
         name = record.job or str(self._view.workloads[uid].job)
         how = "Restarted" if record.job else "Replaced" if record.replaces else "Requeued"
-        until = moment(record.phase_since) if record.is_over else None
+        until = None if record.is_down else moment(record.phase_since)
         why = printable(record.cause, MAX_WHY)
         return StoppedJob(name, uid, how, moment(since), record.queue, record.gpus, until, record.outcome, why)
 
     def _not_moved(self, incident: Incident) -> Iterator[StoppedJob]:
         since = max((fault.since for fault in incident.faults if fault.severity == "failed"), default=self._now)
-        for uid, (workload, gpus) in self._on(incident.node).items():
-            if notice := self._told.get(workload.ref):
-                how, outcome = (LEFT_ALONE, notice.reason) if notice.why else (WOULD_REQUEUE, "")
-                why = printable(notice.why or notice.message, MAX_WHY)
-                yield StoppedJob(str(workload.job), uid, how, since, workload.queue, gpus, None, outcome, why)
-
-    def _on(self, node: str) -> dict[str, tuple[Workload, int]]:
-        """The jobs with a pod there that runs or has failed, each with its GPUs on all nodes."""
-        view, volcano, found = self._view, self._view.snapshot.volcano, {}
-        for pod in (pod for pod in view.pods_on[node] if pod.state in ("live", "failed")):
-            if workload := view.workload_of(pod):
-                found[workload.uid] = workload, view.gpu_count(workload)
-            elif volcano and (uid := volcano.index.workload_of.get(pod.uid)):
-                group, pods = volcano.index.workloads[uid], volcano.index.pods_of[uid]
-                found[record_key(group)] = group, view.gpus_of(pods)
-        return found
+        for job in (job for job in self._down.values() if incident.node in job.nodes):
+            if job.refusal:
+                why = printable(job.refusal, MAX_WHY)
+                yield StoppedJob(job.job, job.uid, LEFT_ALONE, since, job.queue, job.gpus, None, job.reason, why)
+            elif notice := self._would_requeue.get(job.about):
+                why = printable(notice.message, MAX_WHY)
+                yield StoppedJob(job.job, job.uid, WOULD_REQUEUE, since, job.queue, job.gpus, why=why)
 
     def followed(self, job: StoppedJob, incident: Incident) -> StoppedJob:
         """An affected job with its end, if that has come."""
@@ -84,8 +74,9 @@ class Jobs:
         if job.until:
             return job
         if job.how in (LEFT_ALONE, WOULD_REQUEUE):
-            hangs = not incident.ended_at and job.uid in self._on(incident.node)
-            return job if hangs else replace(job, until=incident.ended_at or self._now)
+            return job if job.uid in self._down else replace(job, until=incident.ended_at or self._now)
+        if record and record.is_down:
+            return replace(job, outcome=record.outcome)
         if record and record.is_over and record.phase_since >= job.since.timestamp():
             return replace(job, until=moment(record.phase_since), outcome=record.outcome)
         return job if record and not record.is_over else replace(job, until=self._now, outcome=GONE)

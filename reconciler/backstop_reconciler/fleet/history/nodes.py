@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from backstop_core import repairs
 from backstop_core.faults import WHOLE_NODE, Fault
-from backstop_reconciler.fleet import clocks, losses
+from backstop_reconciler.fleet import clocks, losses, reporting
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Node
-from backstop_reconciler.model.incidents import PastFault, moment
+from backstop_reconciler.model.incidents import NODE_KIND, PastFault, moment
+from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.signals.evidence import inventory
 
@@ -33,8 +35,11 @@ def troubles(view: ClusterView) -> dict[str, Trouble]:
     for name, node in ({name: loss.node for name, loss in lost.items()} | {n.name: n for n in suspects}).items():
         loss, recorded = lost.get(name), node.faults
         seen = [(f.wants_fence, _past(f, clocks.began(node, f, snapshot.state, view.now))) for f in recorded]
-        grave = [fault for is_grave, fault in seen if is_grave] or list(_drops(loss))
-        if not node.ignored and (grave or node.fenced or (loss and loss.withdrawn)):
+        grave = [fault for is_grave, fault in seen if is_grave]
+        # A withdrawal or a reboot that follows a grave fault is no second failure.
+        if loss and not grave and not losses.is_emptied(snapshot, node, view.settings):
+            grave = list(_drops(loss))
+        if not node.ignored and (grave or node.fenced or (loss and (loss.withdrawn or loss.gone))):
             grave.sort(key=lambda fault: fault.since)
             minor = tuple(fault for is_grave, fault in seen if not is_grave)
             found[name] = Trouble(node, tuple(grave), minor, _idle_gpus(view, node, loss))
@@ -53,10 +58,16 @@ def _past(fault: Fault, began: float) -> PastFault:
     return msgspec.convert({"id": fault.id, "since": moment(began), **repairs.for_vendor(fault)}, PastFault)
 
 
-def _drops(loss: Loss | None) -> Iterator[PastFault]:
-    for drop in filter(None, (loss.gone, loss.withdrawn) if loss else ()):
-        message = f"It lost capacity ({drop.cause}), though no agent reported a failure"
-        yield _past(Fault(WHOLE_NODE, "gpu", "failed", drop.cause, message, drop.since, needs="none"), drop.since)
+def _drops(loss: Loss) -> Iterator[PastFault]:
+    if drop := loss.gone:
+        yield _of_drop(drop, NODE_KIND, "The node was deleted" if drop.cause == "Deleted" else "The node is not ready")
+    if drop := loss.withdrawn:
+        yield _of_drop(drop, "gpu", f"The node {reporting.shortage(loss.node, drop.inventory)}")
+
+
+def _of_drop(drop: CapacityDrop, kind: str, message: str) -> PastFault:
+    fault = Fault(WHOLE_NODE, "gpu", "failed", drop.cause, message, drop.since, needs="none")
+    return replace(_past(fault, drop.since), kind=kind)
 
 
 def _idle_gpus(view: ClusterView, node: Node, loss: Loss | None) -> int:

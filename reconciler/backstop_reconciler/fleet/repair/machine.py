@@ -47,6 +47,7 @@ class Facts:
     has_turn: bool = True
     in_the_way: Callable[[str, tuple[str, ...]], list[str]] = lambda action, gpus: []
     """Names the pods that an action on these GPUs would take down."""
+    stuck_pods: tuple[str, ...] = ()
     can_move: Callable[[str, tuple[str, ...]], bool] = lambda action, gpus: True
     """Whether all those pods belong to jobs in a queue."""
     verifies: bool = False
@@ -76,7 +77,7 @@ def is_granted(record: RepairRecord, facts: Facts, settings: Settings) -> bool:
 
 def _enter(record: RepairRecord, phase: Phase, now: float, why: str, **changes: Any) -> RepairRecord:
     since = record.phase_since if phase == record.phase else round(now, 3)
-    cleared = {"drains": False, "by": "", "job": ""}
+    cleared = {"drains": False, "by": "", "job": "", "stuck_pods": ()}
     return replace(record, phase=phase, phase_since=since, why=printable(why, 600), **(cleared | changes))
 
 
@@ -144,8 +145,8 @@ def _waiting(record: RepairRecord, facts: Facts, settings: Settings, now: float)
         return replace(record, why=record.why or f"Its {step.action} begins in {duration(limits.start_after)}")
     what = f"a reset of {listed(step.gpus) or 'all GPUs'}" if step.action == "reset" else "a reboot"
     why = f"Its agent is asked for {what}" if limits.mode == "auto" else "A remediator is asked to repair it"
-    tried = (*record.tried, step)
-    return _enter(record, "repairing", now, why, gpus=step.gpus, by=limits.mode, boot_id=facts.boot_id, tried=tried)
+    record = replace(record, gpus=step.gpus, boot_id=facts.boot_id, tried=(*record.tried, step))
+    return _enter(record, "repairing", now, why, by=limits.mode, stuck_pods=facts.stuck_pods)
 
 
 def _held_up(record: RepairRecord, settings: Settings, now: float, why: str, drains: bool = False) -> RepairRecord:

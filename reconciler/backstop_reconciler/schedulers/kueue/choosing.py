@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from backstop_core.notices import Notice
 from backstop_reconciler.fleet.losses import Loss
@@ -19,13 +20,21 @@ from backstop_reconciler.schedulers.kueue.routing.turns import is_recent
 from backstop_reconciler.schedulers.kueue.view import View
 
 
+class Choice(NamedTuple):
+    moving: dict[str, RecoveringJob]
+    outlook: Outlook
+    notices: list[Notice]
+    stranded: list[AffectedJob]
+    """The jobs that only lack a node, whether or not they are moved."""
+
+
 def choose(
     view: View,
     losses: Mapping[str, Loss],
     hits: Mapping[str, AffectedJob],
     underway: Iterable[Workload],
     breaker_open: bool,
-) -> tuple[dict[str, RecoveringJob], Outlook, list[Notice]]:
+) -> Choice:
     movers: dict[str, RecoveringJob] = {}
     further: dict[str, list[RecoveringJob]] = {}
     """For each job, the ways that are left to try if it has no room."""
@@ -56,6 +65,7 @@ def choose(
     for workload in underway:
         take(workload, options.for_open(view, workload, budgets, breaker_open))
     consider(hits.values())
+    stranded: dict[str, AffectedJob] = {}
     if any(pod.unschedulable_since is not None for pod in view.pods_on[""]):
         room = outlook.room(view, losses, outlook.leavers(view, outlook.requeuing(movers)))
         stranded = affected.stranded(view, losses, room)
@@ -83,7 +93,7 @@ def choose(
             for hit in (job.hit for uid, job in movers.items() if job.hit and uid not in first):
                 message = f"{hit.cause}. The job will be requeued once another recovery in its cohort is placed"
                 notices += job_events(hit.workload, "WaitingItsTurn", message, hit.workload.reserved_at)
-            return first, survey, notices
+            return Choice(first, survey, notices, list(stranded.values()))
         # These jobs are not moved after all, which changes the room and the holds for the rest.
         for hit in futile:
             why = f"a requeue would not help: {survey.routes[hit.workload.uid].why}"

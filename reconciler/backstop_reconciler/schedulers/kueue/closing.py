@@ -1,13 +1,14 @@
 """Tells the state machine what Kueue shows of each open recovery, and turns its answers into writes."""
 
+import dataclasses
 from collections.abc import Collection
 
 from backstop_core.notices import Notice
 from backstop_core.text import duration
 from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.actions import Advance, job_events
-from backstop_reconciler.recovery import machine, survival
-from backstop_reconciler.recovery.machine import Facts, Intent, Transition
+from backstop_reconciler.recovery import machine, stuck_pods, survival
+from backstop_reconciler.recovery.machine import RECOVERED, Facts, Intent, Transition
 from backstop_reconciler.schedulers.kueue import replacement, reporting
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -56,7 +57,8 @@ def _advance(view: View, workload: Workload, seen: Facts) -> Advance | None:
     assert workload.recovery
     transition = machine.advance(workload.recovery, seen, view.settings.recovery, view.now)
     if transition.message and transition.record.is_over and not workload.parked:
-        transition = transition._replace(message=f"{transition.message}. {reporting.who_paid(view, workload)}")
+        sentences = transition.message, reporting.new_flavor(view, workload), reporting.who_paid(view, workload)
+        transition = transition._replace(message=". ".join(filter(None, sentences)))
     return None if transition.record == workload.recovery else write(workload, transition)
 
 
@@ -64,11 +66,16 @@ def endings(view: View, hit: Collection[str], halted: bool) -> dict[str, Advance
     """The writes that end or resume recoveries, by UID. `hit` has the UIDs of jobs that are on a failed device."""
     found = (_advance(view, w, facts(view, w, halted)) for w in view.unusual if w.in_recovery and not w.deleting)
     # A job whose new pods are already on a failed device has not recovered.
-    return {
-        step.workload.uid: step
-        for step in found
-        if step and not (step.workload.uid in hit and step.recovery.outcome == machine.RECOVERED)
-    }
+    steps = [step for step in found if step and not (step.workload.uid in hit and step.recovery.outcome == RECOVERED)]
+    given_up = (w for w in view.unusual if w.recovery and w.recovery.still_down and not w.deleting)
+    steps += filter(None, (_follow_up(view, w) for w in given_up if w.uid not in hit and not w.deactivated_by_us))
+    return {step.workload.uid: step for step in steps}
+
+
+def _follow_up(view: View, workload: Workload) -> Advance | None:
+    assert workload.recovery
+    transition = machine.follow_up(workload.recovery, facts(view, workload), view.now)
+    return None if transition.record == workload.recovery else write(workload, transition)
 
 
 def unpark(view: View, workload: Workload, still_needed: bool) -> Advance | None:
@@ -83,6 +90,9 @@ def requeued(view: View, workload: Workload, preempts: int = 0) -> Advance:
 def held_up(view: View, workload: Workload) -> tuple[Notice, ...]:
     """The Event of a job that cannot resume because an old pod is overdue to go. No room is kept for it meanwhile."""
     recovery, limit = workload.recovery, view.settings.recovery.eviction_timeout
+    if recovery and not recovery.is_parked and (why := stuck_pods.of_recovery(view, workload)):
+        told = job_events(workload, stuck_pods.CANNOT_END, f"No room is made for it, since {why}", recovery.since)
+        return tuple(dataclasses.replace(notice, why=why) for notice in told)
     overdue = recovery and recovery.is_stopped_by_us and view.now - recovery.phase_since > limit
     if not (recovery and overdue and (pod := survival.lingering(view, workload))):
         return ()

@@ -11,7 +11,7 @@ from backstop_core.text import duration, timestamp
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Budget, Workload
 from backstop_reconciler.model.actions import job_events
-from backstop_reconciler.recovery import refusals, survival
+from backstop_reconciler.recovery import refusals, stuck_pods, survival
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.schedulers.kueue import replacement
@@ -97,7 +97,8 @@ def _affected(job: RecoveringJob) -> AffectedJob:
 
 
 def _whole(view: View, hit: AffectedJob, budgets: Budgets, why: str) -> Options:
-    if refusal := refusals.by_budget(view, hit, budgets, why):
+    stops_peer = stuck_pods.has_reachable_peer(view, hit.workload, hit.nodes)
+    if refusal := refusals.by_stuck_pod(view, hit, stops_peer) or refusals.by_budget(view, hit, budgets, why):
         return Options((), refusals.left_alone(hit, *refusal))
     return Options((dataclasses.replace(_job(view, hit.workload, hit, None), why_whole=why),))
 

@@ -10,11 +10,13 @@ from backstop_reconciler.model import FlavorResource, Usage, Workload
 from backstop_reconciler.model.index import NOBODY
 from backstop_reconciler.model.routes import Pool, Route
 from backstop_reconciler.placement import fit
+from backstop_reconciler.recovery import stuck_pods
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue.holds import capacity, hold_changes, hold_places
 from backstop_reconciler.schedulers.kueue.holds.hold_places import Place, Victim
 from backstop_reconciler.schedulers.kueue.quota.ledger import Ledger, Tree
-from backstop_reconciler.schedulers.kueue.replacement import Replacement
+from backstop_reconciler.schedulers.kueue.replacement import Replacement, missing
+from backstop_reconciler.schedulers.kueue.routing import sparing
 from backstop_reconciler.schedulers.kueue.routing.borrowers import gpus_in_use
 from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.routing.routes import Router
@@ -106,6 +108,9 @@ def room(view: View, losses: Mapping[str, Loss], leaving: Collection[str], as_no
         landing = workload.requeued and workload.has_quota and workload.uid not in leaving
         if landing and not any(pod.state == "live" for pod in view.pods_of[workload.uid]):
             found.book(workload.uid, fit.admitted_gang(workload, view.flavors))
+        elif landing and not workload.replacing and stuck_pods.awaits_old_pods(view, workload):
+            found.thin(workload.uid, ())
+            found.wait(workload.uid, missing(view, workload, ()))
     return found
 
 
@@ -120,10 +125,23 @@ class _Approach(NamedTuple):
     spared: frozenset[str] = frozenset()
     """Borrowers that are left alone, in case others would make room for more jobs."""
     prefers_parking: bool = False
+    spares: bool = False
+    """Other victims are sought for those that have a disruption budget or would not survive."""
 
 
 def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, RecoveringJob]) -> Outlook:
-    """Holds and routes for these jobs. Another approach is taken only if it is no worse for any of them."""
+    """Holds and routes for these jobs. The borrowers' own settings count last, so they change nothing else."""
+    approach, found = _best_approach(view, losses, movers)
+    if not any(route.last_resort for route in found.routes.values()):
+        return found
+    gentle = _settled(view, losses, movers, approach._replace(spares=True))
+    return gentle if sparing.is_fair(gentle.routes, found.routes) else found
+
+
+def _best_approach(
+    view: View, losses: Mapping[str, Loss], movers: Mapping[str, RecoveringJob]
+) -> tuple[_Approach, Outlook]:
+    """Another approach is taken only if it is no worse for any of the jobs."""
     chosen, best = _Approach(), _settled(view, losses, movers, _Approach())
     unplaced = _unplaced(view, leavers(view, requeuing(movers))) if any(price(view, best, movers)) else {}
     by_holds = [chosen, _Approach(unplaced)] if unplaced else [chosen]
@@ -137,13 +155,14 @@ def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, Recoveri
         if is_no_worse(new, old) and (new != old or safer):
             chosen, best = approach, other
     if not (few and any(route.has_room for route in best.routes.values())):
-        return best
+        return chosen, best
     # Kueue would preempt for one job after another, and each choice could spoil the next. Parking is done at once.
     if any(route.preempts for route in best.routes.values()) and any(
         r.yields and r.has_room for r in best.routes.values()
     ):
         other = _settled(view, losses, movers, chosen._replace(prefers_parking=True))
-        best = other if is_no_worse(price(view, other, movers), price(view, best, movers)) else best
+        if is_no_worse(price(view, other, movers), price(view, best, movers)):
+            chosen, best = chosen._replace(prefers_parking=True), other
     waiting = price(view, best, movers)[0]
     victims = frozenset(w.uid for route in best.routes.values() if route.has_room for w in route.verdict.victims)
     retries = [found._replace(last_first=True) for found in by_holds] + [chosen._replace(spared=victims)] * bool(
@@ -152,8 +171,8 @@ def survey(view: View, losses: Mapping[str, Loss], movers: Mapping[str, Recoveri
     for approach in retries if waiting else ():
         other = _settled(view, losses, movers, approach._replace(prefers_parking=True))
         if price(view, other, movers)[0] < waiting and not any(route.preempts for route in other.routes.values()):
-            return other
-    return best
+            return approach._replace(prefers_parking=True), other
+    return chosen, best
 
 
 def price(view: View, found: Outlook, movers: Mapping[str, RecoveringJob]) -> tuple[set[str], int]:
@@ -200,7 +219,10 @@ def _settled(
                 if route.parks_now:
                     earlier = parking[uid].verdict.victims if uid in parking else ()
                     verdict = replace(route.verdict, victims=earlier + route.verdict.victims)
-                    parking[uid] = replace(parking.get(uid, route), verdict=verdict)
+                    first = parking.get(uid, route)
+                    parking[uid] = replace(
+                        first, verdict=verdict, last_resort={**first.last_resort, **route.last_resort}
+                    )
 
 
 def _keeping_room(
@@ -259,7 +281,9 @@ def _survey(
     if movers:
         book = ledger_with_holds(view, leaving, holds)
         open_room = room(view, losses, leaving)
-        router = Router(view, book, open_room.fork(), guarantors, movers.keys(), approach.prefers_parking)
+        router = Router(
+            view, book, open_room.fork(), guarantors, movers.keys(), approach.prefers_parking, approach.spares
+        )
         # Room that borrowers have already given up for one job is not handed to another.
         promised = {w.recovery.parked_for for w in view.unusual if w.recovery} | parking.keys()
 

@@ -8,12 +8,24 @@ from msgspec.structs import replace
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import Advance, Delete, Evict, Plan, Steps
+from backstop_reconciler.model.downtime import DownJob
 from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.recovery import affected, refusals, survival
-from backstop_reconciler.schedulers.kueue import choosing, closing, node_fit, reporting, sequencing, surplus
+from backstop_reconciler.recovery import affected, downtime, refusals, stuck_pods, survival
+from backstop_reconciler.recovery.affected import AffectedJob
+from backstop_reconciler.schedulers.kueue import (
+    absent_nodes,
+    choosing,
+    closing,
+    node_fit,
+    outlook,
+    reporting,
+    sequencing,
+    surplus,
+)
 from backstop_reconciler.schedulers.kueue.holds import hold_changes
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
+from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.surplus import SURPLUS
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -26,9 +38,10 @@ def plan(whole: ClusterView, lost: Mapping[str, losses.Loss], breaker_open: bool
         if (recent := {uid: at for uid, at in times.items() if view.now - at < refusals.HOUR})
     }
     state = replace(state, requeues=requeues, unheld_since=None)
+    lost = absent_nodes.with_missed(view, lost, state.gaps)
     busy = (
         bool(lost or view.holds)
-        or any(workload.in_recovery for workload in view.unusual)
+        or any(workload.in_recovery or downtime.is_down(workload) for workload in view.unusual)
         or any(local.ours for local in snapshot.local_queues)
         or any(queue.ours for queue in snapshot.queues)
     )
@@ -65,7 +78,7 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     parked = [w for w in going if w.parked]
     held_up = {w.uid: closing.held_up(view, w) for w in going}
     underway = [w for w in going if not w.parked and _is_leaving(view, w) and not held_up[w.uid]]
-    moving, survey, left_alone = choosing.choose(view, lost, hits, underway, breaker_open)
+    moving, survey, left_alone, stranded = choosing.choose(view, lost, hits, underway, breaker_open)
     notices += [*left_alone, *(notice for told in held_up.values() for notice in told)]
     notices += reporting.kept_waiting(view, survey, moving.keys())
     notices += reporting.carriers(view, survey.pools)
@@ -78,7 +91,9 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
         view, acting, survey, parked, [entry for tree in trees for entry in tree.items()], bool(probe)
     )
     steps: list[Steps] = [(endings[uid],) for uid in sorted(endings.keys() - survey.parked)]
-    steps += _unpark(view, parked, set() if halted else _served(going, moving, survey))
+    served = set() if halted else _served((w for w in going if not held_up[w.uid]), moving, survey)
+    steps += _unpark(view, parked, served)
+    steps += () if breaker_open else stuck_pods.abandon(view, lost)
     unheld_since, removals = hold_changes.idle_queues(view, bool(survey.holds or kept))
     result = result.joined(
         Plan(
@@ -90,9 +105,21 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
             probe=probe,
         )
     )
+    result = dataclasses.replace(result, down=_down(view, (*hits.values(), *stranded), result))
     requeues = state.requeues if view.observes else _note_disposals(view, result, state)
     backoffs = hold_changes.backoffs_of(view, (changes for tree in trees for changes in tree.values()))
     return result, replace(state, requeues=requeues, evicted_holds=backoffs, unheld_since=unheld_since)
+
+
+def _down(view: View, hits: Iterable[AffectedJob], result: Plan) -> tuple[DownJob, ...]:
+    broken = (downtime.of_hit(view, h.workload.uid, h, view.gpu_count(h.workload)) for h in hits if not h.healthy)
+    jobs = downtime.explained((*downtime.recovering_workloads(view), *broken), result.notices, result.routes)
+    if not jobs:
+        return ()
+    leaving, workloads = outlook.leavers(view), [view.workloads[job.uid] for job in jobs]
+    returning = [w for w in workloads if w.uid in leaving or not w.has_quota]
+    guarantors = Guarantors(view, outlook.ledger(view, leaving), returning)
+    return tuple(dataclasses.replace(job, guaranteed=bool(guarantors.of(view.workloads[job.uid]))) for job in jobs)
 
 
 def _is_leaving(view: View, workload: Workload) -> bool:
@@ -117,6 +144,6 @@ def _note_disposals(view: View, result: Plan, state: State) -> dict[str, dict[st
     requeues = dict(state.requeues)
     for action in result.actions:
         if isinstance(action, Advance) and action.recovery.disposable and action.recovery.is_requeuing:
-            owner = survival.assess(view, action.workload).replaced_by
+            owner = survival.of_eviction(view, action.workload).replaced_by
             requeues[owner] = {action.workload.uid: round(view.now, 3), **requeues.get(owner, {})}
     return requeues

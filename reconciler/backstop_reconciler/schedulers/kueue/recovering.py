@@ -21,9 +21,9 @@ from backstop_reconciler.model.actions import (
     Wake,
     job_events,
 )
-from backstop_reconciler.model.routes import Route, Way, intent
+from backstop_reconciler.model.routes import NO_OTHER_BORROWERS, Route, Way, intent
 from backstop_reconciler.model.stored import MAX_NAMED_PODS, Recovery
-from backstop_reconciler.recovery import machine, refusals, survival
+from backstop_reconciler.recovery import machine, refusals, stuck_pods, survival
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue import closing, surplus
 from backstop_reconciler.schedulers.kueue.holds import hold_changes
@@ -60,7 +60,7 @@ def advance(
     competes = workload.active and not workload.dispatched and (not workload.queue or workload.our_eviction)
     harms = route.way == Way.STAY_INACTIVE and competes
     if mover.hit or route.parks_now or workload.awaits_eviction or harms or _was_ignored(view, workload):
-        return _stop(view, mover, outlook, earmark, behind_another)
+        return _stop(view, mover, outlook, parked, earmark, behind_another)
     if not route.has_room:
         kept = tuple(_earmark(view, workload, route.keeps, earmark))
         stays = route.way == Way.STAY_INACTIVE or route.yields or not workload.has_stopped
@@ -102,7 +102,14 @@ def _replace(view: View, mover: RecoveringJob, outlook: Outlook, parked: Sequenc
     return Progress(tuple(steps), waiting)
 
 
-def _stop(view: View, mover: RecoveringJob, outlook: Outlook, earmark: Workload | None, behind: bool) -> Progress:
+def _stop(
+    view: View,
+    mover: RecoveringJob,
+    outlook: Outlook,
+    parked: Sequence[Workload],
+    earmark: Workload | None,
+    behind: bool,
+) -> Progress:
     """Room is made while the job still has its quota, or an earmark stands in for that."""
     workload, route = mover.workload, outlook.routes[mover.workload.uid]
     evicts = _can_evict(view, workload, route)
@@ -112,13 +119,16 @@ def _stop(view: View, mover: RecoveringJob, outlook: Outlook, earmark: Workload 
     steps = list(_earmark(view, workload, kept, earmark))
     record = _record(view, mover, outlook, evicts)
     if workload.has_quota:
-        steps += _marks(view, workload, record.recovery.cause)
+        steps += (MarkPod(pod, record.recovery.cause) for pod in survival.assess(view, workload).marks)
     if record.recovery != workload.recovery:
         steps.append(record)
     if route.parks_now:
         steps += _park(view, workload, route, record.recovery.cause)
     # Kueue admits one job of a ClusterQueue in each cycle, and would give the second one's quota to a borrower.
-    if evicts and not (behind and route.has_room and view.now - record.recovery.phase_since < TURN_SECONDS):
+    waits_its_turn = behind and route.has_room and view.now - record.recovery.phase_since < TURN_SECONDS
+    # While its borrowers still have quota, Kueue would give the job the next flavor that has room.
+    waits_for_quota = view.has_other_flavors(workload) and (route.parks_now or any(w.queue for w in parked))
+    if evicts and not (waits_its_turn or waits_for_quota):
         message = f"{OUR_EVICTION} at {record.recovery.eviction_stamp}: {record.recovery.cause}"
         steps += (*_victim_marks(view, workload, route), Evict(workload, message))
     return Progress(tuple(steps), keeps_earmark=bool(kept))
@@ -184,15 +194,16 @@ def _have_left(view: View, workload: Workload, parked: Sequence[Workload]) -> bo
     return not lingering and not any(other.queue for other in (workload, *parked))
 
 
-def _marks(view: View, workload: Workload, why: str) -> Iterator[MarkPod]:
-    if not workload.hold:
-        yield from (MarkPod(pod, why) for pod in survival.assess(view, workload).marks)
+def _marks(view: View, victim: Workload, workload: Workload) -> Iterator[MarkPod]:
+    """A victim whose pods we may not mark must not keep the job from coming back."""
+    if not (victim.hold or victim.uid in view.snapshot.refused):
+        yield from (MarkPod(pod, f"Making room for {workload.ref}") for pod in survival.of_eviction(view, victim).marks)
 
 
 def _victim_marks(view: View, workload: Workload, route: Route) -> Iterator[MarkPod]:
     """For the jobs that Kueue is expected to preempt."""
     for victim in route.verdict.victims if route.way == Way.KUEUE else ():
-        yield from _marks(view, victim, f"Making room for {workload.ref}")
+        yield from _marks(view, victim, workload)
 
 
 def _earmark(view: View, workload: Workload, usage: Usage, existing: Workload | None) -> Iterator[Action]:
@@ -240,6 +251,8 @@ def _record(view: View, mover: RecoveringJob, outlook: Outlook, evicts: bool) ->
         recovery = replace(machine.evict(recovery, workload.reserved_at, now), had_pods=_untouched(view, workload))
     elif workload.active and not evicts:
         recovery = machine.stop_again(recovery, now)
+    if hit and not replacement and stuck_pods.has_reachable_peer(view, workload, hit.nodes):
+        recovery = replace(recovery, stopped_peers_at=now)
     recovery = replace(recovery, takes_gpus=surplus.taken_gpus(view, workload, route))
     if route.parks_now:
         since, rounds = recovery.parking_since or now, recovery.parking_rounds + 1
@@ -252,10 +265,22 @@ def _record(view: View, mover: RecoveringJob, outlook: Outlook, evicts: bool) ->
         notices = job_events(workload, "MakingRoom", intent(route), now)
     if _was_ignored(view, workload):
         recovery, waited = replace(recovery, fell_back=True), duration(view.settings.recovery.deactivate_after)
-        message = f"The condition Evicted did not stop it within {waited}, so it is deactivated instead"
+        what = "could not be set" if workload.awaits_eviction else "did not stop it"
+        message = f"The condition Evicted {what} within {waited}, so it is deactivated instead"
         notices += job_events(workload, "EvictionIgnored", message, now)
+    if hit and route.way == Way.KUEUE:
+        notices += _last_resort(view, route)
     preempts = len(route.verdict.victims) if hit and evicts and route.way == Way.KUEUE else 0
     return Advance(workload, recovery, False if workload.active and not evicts else None, notices, preempts, evicts)
+
+
+def _last_resort(view: View, route: Route) -> tuple[Notice, ...]:
+    """For the victims of Kueue's that we would have spared."""
+    notices: tuple[Notice, ...] = ()
+    for uid, why in route.last_resort.items():
+        message = f"Kueue is expected to preempt it for a guaranteed job, although {why}: {NO_OTHER_BORROWERS}"
+        notices += job_events(view.workloads[uid], "LastResort", message, view.workloads[uid].reserved_at)
+    return notices
 
 
 def _announcement(mover: RecoveringJob, route: Route, guaranteed: bool) -> tuple[str, str]:
@@ -285,10 +310,12 @@ def _park(view: View, workload: Workload, route: Route, cause: str) -> Iterator[
             f"Parked, since it runs on borrowed quota that the guaranteed job {workload.ref} needs back. "
             f"It returns to the queue once that job is placed. {cause}"
         )
-        disposable = bool(survival.assess(view, borrower).replaced_by)
+        if why := route.last_resort.get(borrower.uid):
+            message += f". It goes as a last resort, although {why}: {NO_OTHER_BORROWERS}"
+        disposable = bool(survival.of_eviction(view, borrower).replaced_by)
         recovery = replace(machine.park(borrower.recovery, workload.uid, now), cause=cause, disposable=disposable)
         recovery = replace(recovery, queue=borrower.queue)
-        yield from _marks(view, borrower, f"Making room for {workload.ref}")
+        yield from _marks(view, borrower, workload)
         yield Advance(borrower, recovery, False, job_events(borrower, "Parked", message, now))
 
 

@@ -10,7 +10,7 @@ from backstop_reconciler.model import HOSTNAME, NO_RULES, Budget, Pod, Workload
 from backstop_reconciler.model.stored import MAX_NAMED_PODS
 from backstop_reconciler.model.surroundings import POD_SET_LABEL
 from backstop_reconciler.placement import fit
-from backstop_reconciler.recovery import mending
+from backstop_reconciler.recovery import mending, stuck_pods
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.schedulers.kueue.view import View
@@ -56,7 +56,7 @@ def propose(
         pods |= {pod.uid: pod for pod in everything if pod.node in hit.nodes and pod.placed}
     judged = list(pods.values()) or successors(view, workload)
     swapping = bool(levels) and not any(pod.placed for pod in pods.values())
-    choice = mending.choose(view, workload, judged, swapping)
+    choice = mending.choose(view, workload, judged, swapping or hit.drained)
     if not choice.replaces or (hit.stranded and (levels or workload.requeued)):
         return None, choice
     going = everything if choice.restarts_group else pods.values()
@@ -65,6 +65,8 @@ def propose(
         why_not = f"it has {len(pods)} pods to replace, and the limit is {MAX_NAMED_PODS - 1}"
     elif budget := budgets.against(going, hit.broken_pods):
         why_not = f"healthy pods would go too, which {named(budget)} forbids"
+    elif stuck_pods.obstacle(view, pods.values(), stops_peer=False):
+        why_not = "a pod on a node that is not ready cannot be replaced alone"
     if why_not:
         return None, choice._replace(replaces=False, why_not=why_not)
     return _of(view, workload, tuple(pods.values()), hit.nodes, budgets, choice), choice
@@ -113,13 +115,13 @@ def _of(
 ) -> Replacement:
     evictable, blocker = budgets.evictable(pod for pod in pods if pod.placed)
     lost = view.nodes[nodes[0]].labels if nodes and nodes[0] in view.nodes else {}
-    shapes = tuple(_in_its_domain(shape, lost) for shape in _missing(view, workload, {pod.uid for pod in pods}))
+    shapes = tuple(_in_its_domain(shape, lost) for shape in missing(view, workload, {pod.uid for pod in pods}))
     by_kueue = any(pod_set.assigned_by for pod_set in workload.pod_sets)
     # Kueue swaps nothing until all the job's pods have left the node.
     return Replacement(pods, shapes, () if by_kueue and blocker else tuple(evictable), blocker, by_kueue, choice)
 
 
-def _missing(view: View, workload: Workload, going: Collection[str]) -> Iterator[fit.Shape]:
+def missing(view: View, workload: Workload, going: Collection[str]) -> Iterator[fit.Shape]:
     """A pod's own labels and claims are known from its successor if that exists, or else from itself."""
     templates, pods = fit.admitted_gang(workload, view.flavors), view.pods_of[workload.uid]
     left = Counter({template.pod_set: template.count for template in templates})

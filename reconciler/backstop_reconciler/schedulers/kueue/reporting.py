@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from backstop_core.notices import Notice
 from backstop_core.text import listed
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model import FlavorResource, Workload
 from backstop_reconciler.model.actions import job_events
-from backstop_reconciler.model.routes import Pool
+from backstop_reconciler.model.routes import Pool, flavor_change
 from backstop_reconciler.recovery.affected import CLOCK_SLACK
 from backstop_reconciler.schedulers.kueue.holds import hold_changes
 from backstop_reconciler.schedulers.kueue.outlook import Outlook
@@ -31,6 +31,14 @@ def who_paid(view: View, workload: Workload) -> str:
     victims = _victims(view, workload)
     named = (f"{victim.ref} ({'parked' if victim.parked else 'preempted'})" for victim in victims)
     return f"Evicted for it: {listed(named, MOST_NAMED)}" if victims else "No other job was evicted for it"
+
+
+def new_flavor(view: View, workload: Workload) -> str:
+    """A sentence, if Kueue has admitted the job on other flavors than it had."""
+    assert workload.recovery
+    had = {FlavorResource(flavor, resource): amount for flavor, resource, amount in workload.recovery.usage}
+    change = flavor_change(view.gpu_usage(had), view.gpu_usage(workload.usage))
+    return f"It has moved {change}" if change else ""
 
 
 def preempted(view: View) -> Iterator[Notice]:

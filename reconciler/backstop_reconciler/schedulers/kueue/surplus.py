@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import Workload
 from backstop_reconciler.model.routes import Route
+from backstop_reconciler.recovery import stuck_pods
 from backstop_reconciler.schedulers.kueue import options, outlook
 from backstop_reconciler.schedulers.kueue.holds import hold_places
 from backstop_reconciler.schedulers.kueue.holds.hold_places import Place
@@ -77,6 +78,7 @@ def _claims(
     """The most that is held for each job, so that a large cohort with quota to spare does not stand still."""
     for workload in jobs:
         route, own = survey.routes.get(workload.uid), sum(view.gpu_usage(view.claim(workload)).values())
+        hit = moving[workload.uid].hit if workload.uid in moving else None
         if route and route.has_room and (route.replaces or not route.keeps_its_usage):
             yield workload, own
         elif route and not route.has_room:
@@ -84,5 +86,10 @@ def _claims(
             yield workload, own if route.may_get_room and moving[workload.uid].may_keep_room else 0
         elif not route and workload.uid in lacks_nodes and options.may_keep_room(view, workload):
             yield workload, own
-        elif (route and moving[workload.uid].hit) or is_recent(view, {}, workload, None):
+        elif stuck_pods.awaits_old_pods(view, workload, hit.pods if hit else ()) and options.may_keep_room(
+            view, workload
+        ):
+            # Its room stands empty until its old pods have gone, and a new job could land there first.
+            yield workload, max(own, taken_gpus(view, workload, route))
+        elif (route and hit) or is_recent(view, {}, workload, None):
             yield workload, taken_gpus(view, workload, route)

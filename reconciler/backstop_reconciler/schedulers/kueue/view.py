@@ -51,6 +51,11 @@ class View(ClusterView):
             return workload.usage
         return {FlavorResource(flavor, name): amount for flavor, name, amount in workload.recovery.usage}
 
+    def has_other_flavors(self, workload: Workload) -> bool:
+        """Whether its queue offers its GPUs in more than one flavor."""
+        queue, resources = self.queue_of(workload), {what.resource for what in self.gpu_usage(self.claim(workload))}
+        return queue is not None and any(len(g.flavors) > 1 and g.resources & resources for g in queue.spec.groups)
+
     def is_stuck(self, workload: Workload) -> bool:
         """Evicted long ago, yet its quota was never released."""
         waited = self.now - (self.now if workload.evicted_at is None else workload.evicted_at)

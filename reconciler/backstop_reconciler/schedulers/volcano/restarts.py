@@ -19,10 +19,11 @@ from backstop_reconciler.fleet import limits
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model import KILL_CODES, Pod, Workload
 from backstop_reconciler.model.actions import DeletePod, MarkPod, Plan, Steps, TagPod, job_events
+from backstop_reconciler.model.downtime import DownJob
 from backstop_reconciler.model.stored import Recovery, State
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import BATCH, Job, Volcano, record_key
-from backstop_reconciler.recovery import affected, machine, refusals, survival
+from backstop_reconciler.recovery import affected, downtime, machine, refusals, stuck_pods, survival
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.recovery.machine import Facts, Intent
 from backstop_reconciler.schedulers.volcano import two_steps, views
@@ -121,6 +122,8 @@ def plan(view: ClusterView, losses: Mapping[str, Loss], breaker_open: bool, stat
         return Plan(), state
     restarts = _Restarts(view, view.snapshot.volcano, losses, breaker_open)
     restarts.begin_new(restarts.follow_open())
+    if not breaker_open:
+        restarts.abandon_stuck_pods()
     return restarts.result(state)
 
 
@@ -148,11 +151,12 @@ class _Restarts:
         self._now = round(whole.now, 3)
         self._steps: list[Steps] = []
         self._notices: list[Notice] = []
+        self._down: list[DownJob] = []
         # A record that is over is kept only as long as it counts towards the limit on requeues.
         self._records = {
             key: record
             for key, record in whole.snapshot.state.restarts.items()
-            if not record.is_over or self._now - record.phase_since < refusals.HOUR
+            if not record.is_over or record.still_down or self._now - record.phase_since < refusals.HOUR
         }
 
     @functools.cached_property
@@ -181,6 +185,7 @@ class _Restarts:
     def result(self, state: State) -> tuple[Plan, State]:
         needs_timer = not all(record.is_over for record in self._records.values())
         made = Plan(steps=tuple(self._steps), notices=tuple(self._notices), needs_timer=needs_timer)
+        made = dataclasses.replace(made, down=tuple(downtime.explained(self._down, self._notices, {})))
         return made, replace(state, restarts=self._records)
 
     def follow_open(self) -> dict[str, Workload]:
@@ -194,6 +199,12 @@ class _Restarts:
                 current = [group for group in groups if not group.deleting]
                 broken = (group for group in current if _still_running(record, index.pods_of[group.uid]))
                 self._follow(key, record, next(itertools.chain(broken, current), None))
+            elif record.still_down:
+                facts = self._facts(record, self._volcano.jobs.get(key), next(iter(groups), None), stopped=True)
+                self._records[key] = machine.follow_up(record, facts, self._now).record
+            if self._records[key].is_down:
+                about = next((group.ref for group in groups if not group.deleting), None)
+                self._down.append(downtime.of_record(self._view, key, record.job, about, self._records[key]))
         return recorded
 
     def begin_new(self, recorded: dict[str, Workload]) -> None:
@@ -208,12 +219,21 @@ class _Restarts:
             if not (stopped or (record and record.is_stopped_by_us) or any(map(self._whole.workload_of, hit.pods))):
                 self._consider(hit)
 
+    def abandon_stuck_pods(self) -> None:
+        planned = stuck_pods.abandon(self._view, self._losses)
+        self._steps += (steps for steps in planned if steps[0].target.uid not in self._whole.index.workload_of)
+
     def _consider(self, hit: affected.AffectedJob) -> None:
         view, workload = self._view, hit.workload
+        if not hit.healthy:
+            self._down.append(
+                downtime.of_hit(view, record_key(workload), hit, view.gpus_of(view.pods_of[workload.uid]))
+            )
         way = method(view, self._volcano, workload)
         pods_only = way.by_parts and two_steps.asks_for_pods_only(view, self._volcano, workload)
         whole_gang = self._volcano.groups[workload.uid].min_member > 1 and not pods_only
         refusal = refusals.refusal(view, hit, survival.Survival(way.code, way.why), self._breaker_open)
+        refusal = refusal or refusals.by_stuck_pod(view, hit, stops_peer=False)
         if refusal := refusal or (
             refusals.by_budget(view, hit, self._budgets(workload)) if whole_gang or hit.healthy else None
         ):
@@ -382,7 +402,8 @@ class _Restarts:
         )
         if not (due and self._remove(two_steps.intruders(record, pods, verdict), group, record)) and overdue:
             fixes = "".join(f". Fix: {finding.fix}" for finding in verdict.findings[:1])
-            self._notices += job_events(group, "ReclaimBlocked", "; ".join(verdict.reasons) + fixes, record.since)
+            told = job_events(group, "ReclaimBlocked", "; ".join(verdict.reasons) + fixes, record.since)
+            self._notices += (dataclasses.replace(notice, why=notice.message) for notice in told)
 
     def _remove(self, intruders: list[Pod], group: Workload, record: Recovery) -> bool:
         """Deletes all of them, or none if that would cost one of their jobs a retry or break a budget."""

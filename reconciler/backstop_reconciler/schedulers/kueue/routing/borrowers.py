@@ -7,18 +7,30 @@ import copy
 import functools
 import heapq
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from backstop_reconciler.model import Budget, FlavorResource, Usage, Workload
-from backstop_reconciler.recovery import survival
 from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue.quota import preemption
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
+from backstop_reconciler.schedulers.kueue.routing import sparing
 from backstop_reconciler.schedulers.kueue.routing.failures import Failures
+from backstop_reconciler.schedulers.kueue.routing.sparing import Care
 from backstop_reconciler.schedulers.kueue.view import View
 
 Cost = tuple[float, float, float]
 """GPUs lost, then priority, then running time."""
+
+
+class Limits(NamedTuple):
+    """Which borrowers one search may choose, besides what the queue's policy says."""
+
+    spared: frozenset[str] = frozenset()
+    """The UIDs of jobs that it may not displace."""
+    care: Care | None = None
+    minds_exemptions: bool = True
+    """False only to learn whether an exemption is what keeps the job waiting."""
 
 
 class Borrowers:
@@ -28,7 +40,7 @@ class Borrowers:
         self._view, self._guarantor = view, guarantor
         self._queues = [q for q in ledger.tree.queues.values() if q.name in view.index.rosters]
         self._orders: dict[str, tuple[Cost, str]] = {}
-        self._survives = functools.cache(lambda uid: _survives_parking(view, view.workloads[uid]))
+        self._is_exempt = functools.cache(lambda uid: bool(sparing.exemption(view, view.workloads[uid])))
         self.failures = Failures(view, ledger)
         self.second_looks = 0
         """How many searches have gone on to look for a cheaper plan."""
@@ -59,24 +71,21 @@ class Borrowers:
         found = {q.name: policy.reclaim for q in self._queues if q.root is root and guarantor not in [*q.path()]}
         return {name: rule for name, rule in (found | {queue.name: policy.within_queue}).items() if rule != "Never"}
 
-    def open_to(
-        self, claimant: Workload, queue: Account, ledger: Ledger, spared: frozenset[str] = frozenset()
-    ) -> Callable[[str], bool]:
-        """Whether the claimant's queue has a policy that lets it displace a job, and the job would survive."""
+    def open_to(self, claimant: Workload, queue: Account, ledger: Ledger, limits: Limits) -> Callable[[str], bool]:
+        """Whether the claimant's queue has a policy that lets it displace a job, within these limits."""
         rules = self.rules(claimant, queue)
 
         @functools.cache
         def eligible(uid: str) -> bool:
-            other = None if uid in spared else self._view.workloads.get(uid)
+            other = None if uid in limits.spared else self._view.workloads.get(uid)
             if not (other and other.running and other.queue in rules) or ledger.lacks(other):
                 return False
-            return preemption.allowed(rules[other.queue], claimant, other) and self._survives(uid)
+            if not preemption.allowed(rules[other.queue], claimant, other):
+                return False
+            is_exempt = limits.minds_exemptions and self._is_exempt(uid)
+            return not is_exempt and (not limits.care or limits.care.allows(self._view, other))
 
         return eligible
-
-
-def _survives_parking(view: View, workload: Workload) -> bool:
-    return not (workload.dispatched or view.runs_on_observed(workload) or survival.assess(view, workload).code)
 
 
 def gpus_in_use(view: View, workload: Workload) -> int:
@@ -90,12 +99,12 @@ class Excess:
     """What each queue uses beyond its nominal quota, and so how many of its jobs may be parked.
 
     A queue may lose jobs until it no longer borrows. The largest can be chosen last, so a set of its jobs is allowed
-    if the queue still borrows without all the others. Our holds do not make a queue a borrower. Nor may the set take
-    more pods than a disruption budget can spare.
+    if the queue still borrows without all the others. Our holds do not make a queue a borrower. With `care`, the set
+    may also take no more pods than a disruption budget can spare.
     """
 
-    def __init__(self, view: View, ledger: Ledger, queue: Account, usage: Usage) -> None:
-        self._view, self._queue, self._usage = view, queue, usage
+    def __init__(self, view: View, ledger: Ledger, queue: Account, usage: Usage, care: Care | None) -> None:
+        self._view, self._queue, self._usage, self._care = view, queue, usage, care
         self.ledger = ledger.without_holds()
         """With the claimant in it, since its own queue may borrow too."""
         self.ledger.charge(queue, usage)
@@ -107,7 +116,10 @@ class Excess:
 
     def kind(self, borrower: Workload) -> Hashable:
         """Jobs for which this is equal are allowed or refused alike."""
-        return borrower.queue, *borrower.usage.items(), *self._budgets.cost_of(borrower).items()
+        return borrower.queue, *borrower.usage.items(), *self._budget_cost(borrower).items()
+
+    def _budget_cost(self, borrower: Workload) -> Mapping[Budget, int]:
+        return self._budgets.cost_of(borrower) if self._care and borrower.uid not in self._care.chosen else {}
 
     def _work_out_terms(
         self, queue: str, used: tuple[FlavorResource, ...]
@@ -124,7 +136,7 @@ class Excess:
         later, tests = copy.copy(self), set()
         later._taken = dict(self._taken)
         for borrower in group:
-            if cost := self._budgets.cost_of(borrower):
+            if cost := self._budget_cost(borrower):
                 later._spent = later._spent + Counter(cost)
                 if any(later._spent[budget] > self._spare(budget) for budget in cost):
                     return None

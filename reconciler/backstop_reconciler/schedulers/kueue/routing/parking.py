@@ -11,11 +11,11 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from typing import NamedTuple
 
 from backstop_reconciler.model import FlavorResource, Workload
-from backstop_reconciler.model.routes import Verdict
+from backstop_reconciler.model.routes import Verdict, flavor_change
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue.quota import forecast
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
-from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers, Excess
+from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers, Excess, Limits
 from backstop_reconciler.schedulers.kueue.routing.failures import is_large
 from backstop_reconciler.schedulers.kueue.routing.trial import Parking, Trial, slots_without
 from backstop_reconciler.schedulers.kueue.view import View
@@ -41,14 +41,14 @@ def search(
     claimant: Workload,
     queue: Account,
     borrowers: Borrowers,
-    spared: frozenset[str] = frozenset(),
+    limits: Limits,
     lacking: Sequence[fit.Shape] = (),
 ) -> Parking | None:
     """With `lacking`, the claimant keeps its quota, and needs only nodes for these pods."""
-    eligible, found = borrowers.open_to(claimant, queue, ledger, spared), []
+    eligible, found = borrowers.open_to(claimant, queue, ledger, limits), []
     for aim in [as_admitted(claimant)] if lacking else _aims(view, ledger, claimant, queue, borrowers, eligible):
-        trial = Trial(view, ledger, room, claimant, queue, borrowers, eligible, aim, lacking)
-        for_nodes = trial.question(), spared
+        trial = Trial(view, ledger, room, claimant, queue, borrowers, eligible, aim, lacking, limits.care)
+        for_nodes = trial.question(), limits, frozenset(view.snapshot.refused)
         for_quota = for_nodes, queue.name, tuple(aim.usage.items()), ledger.held
         if any(borrowers.failures.has(question, claimant, ledger, aim.usage) for question in (for_nodes, for_quota)):
             continue
@@ -58,11 +58,16 @@ def search(
             borrowers.second_looks += bool(best)
             best = _Backtracking(trial, best).run()
         if best:
-            found.append((trial.price(best.borrowers), best))
+            found.append(((bool(changed_flavor(view, claimant, best.verdict)), trial.price(best.borrowers)), best))
         else:
             has_nodes = any(greedy.has_nodes for greedy in tries)
             borrowers.failures.add(for_quota if has_nodes else for_nodes, claimant, ledger, aim.usage)
     return min(found, key=lambda entry: entry[0])[1] if found else None
+
+
+def changed_flavor(view: View, claimant: Workload, verdict: Verdict) -> str:
+    """In words, how this verdict would change the flavors of the claimant's GPUs."""
+    return flavor_change(view.gpu_usage(view.claim(claimant)), view.gpu_usage(verdict.usage))
 
 
 def as_admitted(workload: Workload) -> Verdict:
@@ -78,11 +83,15 @@ def _aims(
     borrowers: Borrowers,
     eligible: Callable[[str], bool],
 ) -> Iterable[Verdict]:
-    """The flavors that Kueue would pick now, and with no borrower in the way."""
+    """The flavors that Kueue would pick now, those with no borrower in the way, and the claimant's own."""
     emptied = Ledger(ledger.tree)
     if any(len(group.flavors) > 1 for group in queue.spec.groups):
         emptied = _emptied(ledger, claimant, queue, borrowers, eligible)
     options = [forecast.forecast(book, claimant, queue, view.flavors) for book in (ledger, emptied)]
+    has_own = any(verdict.flavors and not changed_flavor(view, claimant, verdict) for verdict in options)
+    if view.has_other_flavors(claimant) and not has_own:
+        had = {what.resource: what.flavor for what in view.claim(claimant)}
+        options.append(Verdict("fits", (), (had,) * len(claimant.pod_sets), view.claim(claimant)))
     return {repr(verdict.flavors): verdict for verdict in options if verdict.flavors}.values()
 
 

@@ -1,17 +1,19 @@
 """Chooses a route for each recovering Workload in turn, so that no room is counted twice."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 
+from backstop_core.text import listed
 from backstop_reconciler.model import Pod, Usage, Workload
 from backstop_reconciler.model.routes import Route, Verdict, Way
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
-from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
-from backstop_reconciler.schedulers.kueue.routing import admission, parking, unsure
-from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers
+from backstop_reconciler.schedulers.kueue.routing import admission, parking, sparing, unsure
+from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers, Limits
 from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
+from backstop_reconciler.schedulers.kueue.routing.trial import Parking
 from backstop_reconciler.schedulers.kueue.view import View
 
 PREEMPTION_SECONDS = 15
@@ -29,7 +31,10 @@ class Router:
         guarantors: Guarantors,
         moving: Collection[str],
         prefers_parking: bool = False,
+        spares: bool = False,
     ) -> None:
+        """With `spares`, other victims are sought for those that have a disruption budget or would not survive."""
+        self._spares = spares
         self._view, self._ledger, self._room, self._moving = view, ledger, room, moving
         self._guarantors, self._prefers_parking = guarantors, prefers_parking
         self._borrowers = Borrowers(view, ledger, self._guarantor)
@@ -54,7 +59,7 @@ class Router:
             view, workload, queue, self._head_of_line(workload, queue), view.snapshot.namespaces
         ):
             return Route(Way.WAIT_IN_QUEUE, Verdict("blocked"), why)
-        route = self._choose(workload, queue, may_park, spared)
+        route = self._gentlest(workload, functools.partial(self._choose, workload, queue, may_park), spared)
         if route.has_room:
             self._ledger.charge(queue, route.verdict.usage)
             self._book(workload, route, fit.gang(workload, route.verdict.flavors, view.flavors))
@@ -71,28 +76,62 @@ class Router:
         spared: frozenset[str],
     ) -> Route:
         """As `route`, for a job that keeps its quota. Kueue preempts no one for it."""
-        view, room, queue = self._view, self._room, self._ledger.tree.queues.get(workload.queue)
-        route = Route(Way.KUEUE, parking.as_admitted(workload), replaces=sum(shape.count for shape in shapes))
+        replaces = sum(shape.count for shape in shapes)
         if self._ledger.lacks(workload):
-            return Route(Way.WAIT_IN_QUEUE, Verdict("blocked"), "it must make room itself", replaces=route.replaces)
-        room.thin(workload.uid, going)
-        if not room.fits(shapes):
-            doubt = unsure.doubt(view, workload, fit.unknown_rule(room, shapes))
-            stuck, found = fit.volume_out_of_reach(room, shapes), None
-            if queue and may_park and self._guarantor(workload) and not (doubt.blocks or stuck):
-                spared |= {workload.uid}
-                found = parking.search(view, self._ledger, room, workload, queue, self._borrowers, spared, shapes)
-            if found:
-                verdict = dataclasses.replace(found.verdict, victims=found.borrowers)
-                route = dataclasses.replace(route, way=Way.PARK, verdict=verdict, why="no healthy node has room")
-            else:
-                why = "; ".join(filter(None, (fit.why_not(room, shapes), doubt.why if doubt.blocks else "")))
-                route = Route(Way.WAIT_IN_QUEUE, Verdict("blocked"), why, replaces=route.replaces)
+            return Route(Way.WAIT_IN_QUEUE, Verdict("blocked"), "it must make room itself", replaces=replaces)
+        self._room.thin(workload.uid, going)
+        choose = functools.partial(self._choose_nodes, workload, shapes, may_park)
+        route = dataclasses.replace(self._gentlest(workload, choose, spared | {workload.uid}), replaces=replaces)
         if route.has_room:
             self._book(workload, route, shapes)
         else:
-            room.wait(workload.uid, shapes)
+            self._room.wait(workload.uid, shapes)
         return route
+
+    def _gentlest(self, workload: Workload, choose: Callable[[Limits], Route], spared: frozenset[str]) -> Route:
+        def described(care: sparing.Care | None) -> Route:
+            route = choose(Limits(spared, care))
+            if not route.gets_quota:
+                return route
+            change = parking.changed_flavor(self._view, workload, route.verdict)
+            return dataclasses.replace(
+                route,
+                last_resort=sparing.harms(self._view, route.verdict.victims, self._ledger.lacks),
+                flavor_change=change and f"it is expected to move {change}",
+            )
+
+        first = described(None)
+        return sparing.gentlest(first, described) if self._spares and first.last_resort else first
+
+    def _choose_nodes(self, workload: Workload, shapes: Sequence[fit.Shape], may_park: bool, limits: Limits) -> Route:
+        room, queue = self._room, self._ledger.tree.queues.get(workload.queue)
+        if room.fits(shapes):
+            return Route(Way.KUEUE, parking.as_admitted(workload))
+        doubt, exempt = unsure.doubt(self._view, workload, fit.unknown_rule(room, shapes)), ""
+        is_hopeless = doubt.blocks or fit.volume_out_of_reach(room, shapes)
+        if queue and may_park and self._guarantor(workload) and not is_hopeless:
+            if found := self._search(workload, queue, limits, shapes):
+                verdict = dataclasses.replace(found.verdict, victims=found.borrowers)
+                return Route(Way.PARK, verdict, "no healthy node has room")
+            exempt = self._exempt_borrowers(workload, queue, limits, shapes)
+        why = "; ".join(filter(None, (fit.why_not(room, shapes), doubt.why if doubt.blocks else "", exempt)))
+        return Route(Way.WAIT_IN_QUEUE, Verdict("blocked"), why)
+
+    def _search(
+        self, workload: Workload, queue: Account, limits: Limits, lacking: Sequence[fit.Shape] = ()
+    ) -> Parking | None:
+        return parking.search(self._view, self._ledger, self._room, workload, queue, self._borrowers, limits, lacking)
+
+    def _exempt_borrowers(
+        self, workload: Workload, queue: Account, limits: Limits, lacking: Sequence[fit.Shape] = ()
+    ) -> str:
+        """For a job that has no room: says so if borrowers that we may not park would make it."""
+        view = self._view
+        if limits.care or not (view.ignores_any or view.observed or view.snapshot.refused):
+            return ""
+        found = self._search(workload, queue, limits._replace(minds_exemptions=False), lacking)
+        causes = sorted({sparing.exemption(view, borrower) for borrower in found.borrowers} - {""}) if found else ()
+        return f"parking borrowers would make room, but {listed(causes)}" if causes else ""
 
     def _book(self, workload: Workload, route: Route, shapes: Sequence[fit.Shape]) -> None:
         for victim in route.verdict.victims:
@@ -122,7 +161,7 @@ class Router:
         ahead = (other for other in pending if other.uid not in self._moving and other.rank[:2] < workload.rank[:2])
         return self._heads.get(queue) or min(ahead, key=lambda other: other.rank, default=None)
 
-    def _choose(self, workload: Workload, queue: Account, may_park: bool, spared: frozenset[str]) -> Route:
+    def _choose(self, workload: Workload, queue: Account, may_park: bool, limits: Limits) -> Route:
         view = self._view
         foreseen = admission.foresee(view, self._ledger, self._room, workload, queue)
         verdict, sees_nodes = foreseen.whole, foreseen.sees_nodes
@@ -135,37 +174,46 @@ class Router:
         # A preempted hold frees quota, but no GPU.
         pods_fit = (
             foreseen.pods_fit
-            and not any(victim.hold or victim.uid in spared for victim in foreseen.verdict.victims)
+            and not any(victim.hold or victim.uid in limits.spared for victim in foreseen.verdict.victims)
             and not self._blames_a_hold(foreseen.verdict, queue)
         )
         seated = admits and pods_fit
         owns_all = self._ledger.owner_of(queue, verdict.usage) is queue and queue.spec.policy.reclaim != "Never"
 
-        if admits and sees_nodes and (seated or owns_all):
+        moves = parking.changed_flavor(view, workload, verdict)
+        if admits and sees_nodes and (seated or owns_all) and not moves:
             return Route(Way.KUEUE, verdict)
         if seated and verdict.victims and doubt.blocks:
             return Route(Way.STAY_INACTIVE, verdict, doubt.why, may_get_room=True)
-        victims_survive = self._bear_it(verdict.victims)
+        objection = self._objection(verdict.victims, limits.care)
         overdue = bool(verdict.victims) and self._is_overdue(workload)
         unforeseeable = unsure.of_victims(view, verdict)
-        acceptable = seated and victims_survive and not overdue and not (unforeseeable and workload.running)
+        acceptable = seated and not objection and not overdue and not (unforeseeable and workload.running)
         rivals = unsure.of_order(view, workload, queue.spec)
         cost = self._borrowers.cost(verdict.victims)[0]
         # Once the job is back in the queue, Kueue may already be preempting, and a second choice would add to that.
         competes = workload.pending or (workload.requeued and not workload.running)
         late = bool(verdict.victims) and (self._prefers_parking or self._preempts_late(workload))
         by_kueue = Route(Way.KUEUE, verdict, doubt.why or rivals.why or unforeseeable)
-        if acceptable and (competes or (cost <= parking.node_gpus(view, workload) and not late)):
+        if acceptable and (competes or (cost <= parking.node_gpus(view, workload) and not (late or moves))):
             return by_kueue
         policy, doubt = queue.spec.policy, doubt if doubt.blocks else rivals
         may_park = may_park and not doubt.blocks and (policy.reclaim, policy.within_queue) != ("Never", "Never")
-        if may_park and self._guarantor(workload):
-            found = parking.search(view, self._ledger, self._room, workload, queue, self._borrowers, spared)
-            saves = cost - self._borrowers.cost(found.borrowers)[0] if found else 0
-            if found and (not acceptable or saves > 0 or (late and saves == 0)):
-                why = unforeseeable or _why_not_kueue(verdict, seated, victims_survive, overdue, saves > 0)
-                return Route(Way.PARK, dataclasses.replace(found.verdict, victims=found.borrowers), why)
-        if seated:
+        may_park = may_park and bool(self._guarantor(workload))
+        if may_park and (found := self._search(workload, queue, limits)):
+            parked = dataclasses.replace(found.verdict, victims=found.borrowers)
+            saves, also_moves = (
+                cost - self._borrowers.cost(found.borrowers)[0],
+                parking.changed_flavor(view, workload, parked),
+            )
+            if seated and moves and not also_moves:
+                return Route(Way.PARK, parked, f"Kueue would move it {moves}")
+            is_better = (saves > 0 or (late and saves == 0)) and bool(moves) == bool(also_moves)
+            if is_better or not acceptable:
+                return Route(
+                    Way.PARK, parked, unforeseeable or _why_not_kueue(verdict, seated, objection, overdue, saves > 0)
+                )
+        if seated or (admits and sees_nodes and owns_all):
             # We have no better choice, and the queue's own policy allows Kueue's.
             return by_kueue
         route = _without_room(foreseen, pods_fit)
@@ -175,7 +223,8 @@ class Router:
         if obstacle and not may_grow and self._may_preempt_later(workload, queue):
             route = dataclasses.replace(route, way=Way.STAY_INACTIVE)
         rule = fit.why_not(foreseen.room, shapes) if foreseen.room and not self._room.is_plain(shapes) else ""
-        causes = route.why, obstacle or ("" if foreseen.pods_fit else rule), doubt.why if doubt.blocks else ""
+        exempt = self._exempt_borrowers(workload, queue, limits) if may_park and not obstacle else ""
+        causes = route.why, obstacle or ("" if foreseen.pods_fit else rule), doubt.why if doubt.blocks else "", exempt
         why = "; ".join(filter(None, causes))
         return dataclasses.replace(route, why=why, may_get_room=not (queue.spec.stopped or obstacle))
 
@@ -188,12 +237,14 @@ class Router:
         preempts = (policy.reclaim, policy.within_queue) != ("Never", "Never")
         return preempts and later.whole.outcome != "blocked" and not later.sees_nodes
 
-    def _bear_it(self, victims: Collection[Workload]) -> bool:
-        """Whether Kueue's victims survive being preempted, and no disruption budget is against it."""
-        view, jobs = self._view, [victim for victim in victims if not victim.hold]
-        pods = [pod for job in jobs for pod in view.pods_of[job.uid]]
-        survive = not any(survival.assess(view, job).code for job in jobs)
-        return survive and not Budgets(view, lambda job, _: self._ledger.lacks(job)).against(pods)
+    def _objection(self, victims: Collection[Workload], care: sparing.Care | None) -> str:
+        """Which of Kueue's victims we would rather spare, in words."""
+        view = self._view
+        if labelled := next(filter(None, (view.ignoring(victim) for victim in victims if not victim.hold)), ""):
+            return f"a job of the exempt {labelled}"
+        if care and not care.chosen.issuperset(sparing.harms(view, victims, self._ledger.lacks)):
+            return "work that does not survive it, or against a disruption budget"
+        return "a job of a higher priority" if care and not all(care.allows(view, victim) for victim in victims) else ""
 
     def _blames_a_hold(self, verdict: Verdict, claimant: Account) -> bool:
         """Whether Kueue would preempt in a queue that borrows only because one of our holds is in it."""
@@ -223,14 +274,13 @@ def _without_room(foreseen: admission.Admission, pods_fit: bool) -> Route:
     return Route(Way.STAY_INACTIVE, foreseen.verdict, why) if harms else Route(Way.WAIT_IN_QUEUE, verdict, why)
 
 
-def _why_not_kueue(verdict: Verdict, seated: bool, victims_survive: bool, overdue: bool, cheaper: bool) -> str:
+def _why_not_kueue(verdict: Verdict, seated: bool, objection: str, overdue: bool, cheaper: bool) -> str:
     if seated and overdue:
         return "Kueue has not preempted for it"
-    if seated and victims_survive and not cheaper:
+    if seated and not (objection or cheaper):
         return "Kueue would preempt only after other pods have had their grace period"
     if seated:
-        fragile = "work that does not survive it, or against a disruption budget"
-        return f"Kueue would preempt {'more than is needed' if victims_survive else fragile}"
+        return f"Kueue would preempt {objection or 'more than is needed'}"
     if verdict.outcome == "blocked":
         return f"Kueue would not reclaim for it ({verdict.reasons[0]})"
     return "Kueue's own choice would leave no nodes on which all its pods fit"

@@ -12,6 +12,7 @@ from backstop_reconciler.schedulers.kueue.quota import forecast
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers, Excess
 from backstop_reconciler.schedulers.kueue.routing.failures import is_large
+from backstop_reconciler.schedulers.kueue.routing.sparing import Care
 from backstop_reconciler.schedulers.kueue.view import View
 
 EXHAUSTIVE_UP_TO = 8
@@ -58,6 +59,7 @@ class Trial:
         eligible: Callable[[str], bool],
         aim: Verdict,
         lacking: Sequence[fit.Shape] = (),
+        care: Care | None = None,
     ) -> None:
         """`aim` has the flavors that the claimant should get, and its usage in them.
 
@@ -71,7 +73,7 @@ class Trial:
             self.shapes = room.resolve(self.shapes)
         self.ruled = not room.is_plain(self.shapes)
         """Where one of its pods may go depends on other nodes."""
-        self.excess = Excess(view, ledger, queue, aim.usage)
+        self.excess = Excess(view, ledger, queue, aim.usage, care)
         self.pods = sum(shape.count for shape in self.shapes)
         self._borrows: dict[Hashable, bool] = {}
         """By queue and size: whether such a job is a borrower when it is chosen first."""

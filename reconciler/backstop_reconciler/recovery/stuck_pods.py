@@ -1,0 +1,133 @@
+"""Pods that cannot end: which of them we abandon, and which keep their job from coming back.
+
+On a Ready node such a pod has been killed, and is stuck in the driver. On a node that cannot be reached it may still
+be running and writing, so its successor must not start unless that is known to be safe.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from backstop_core import names
+from backstop_core.faults import DRILL
+from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model import Node, Pod, Workload
+from backstop_reconciler.model.actions import AbandonPod, Steps, job_events
+from backstop_reconciler.model.kubernetes import KILL_SECONDS
+from backstop_reconciler.model.node_index import is_closed
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.model.volcano import BATCH
+from backstop_reconciler.recovery import survival
+
+CANNOT_END = "PodCannotEnd"
+UNREACHABLE_SECONDS = 60
+"""How long after its grace period a pod on a node that cannot be reached is abandoned."""
+
+
+def blocks_successor(view: ClusterView, pod: Pod) -> bool:
+    """Whether the pod must be gone before another can do its work. Most controllers reuse its name."""
+    if _single_writer_volume(view, pod) or not pod.owner:
+        return True
+    if _is_of_job(pod):
+        owner = view.index.owners.get(pod.owner.uid)
+        return not owner or owner.awaits_old_pods
+    return pod.owner.kind != "ReplicaSet"
+
+
+def awaits_old_pods(view: ClusterView, workload: Workload, going: Iterable[Pod] = ()) -> bool:
+    """Whether it is a Job that makes new pods only once these, or its terminating ones, have gone."""
+    old = (*going, *(pod for pod in view.pods_of[workload.uid] if pod.state == "terminating"))
+    return any(pod.occupies and _is_of_job(pod) and blocks_successor(view, pod) for pod in old)
+
+
+def has_reachable_peer(view: ClusterView, workload: Workload, lost_nodes: Iterable[str]) -> bool:
+    """Whether a requeue stops a pod on another, Ready node. A gang's other pods cannot go on without that one."""
+    others = {pod.node for pod in view.pods_of[workload.uid] if pod.placed}.difference(lost_nodes)
+    return any(node.ready for node in view.node_index.named(others))
+
+
+def obstacle(view: ClusterView, pods: Iterable[Pod], stops_peer: bool) -> str:
+    """Names one of these pods that could not go if it were stopped, and the cure. Nothing if all can."""
+    for pod in sorted((pod for pod in pods if pod.occupies), key=lambda pod: pod.name):
+        node = view.nodes.get(pod.node)
+        if node and _is_unreachable(node) and blocks_successor(view, pod) and (why := _danger(view, pod, stops_peer)):
+            return (
+                f"its pod {pod.name} cannot end while node {node.name} is not ready, and may still be running: {why}. "
+                f"Switch that node off, then run: kubectl taint node {node.name} "
+                f"{names.OUT_OF_SERVICE}=nodeshutdown:NoExecute"
+            )
+    return ""
+
+
+def of_recovery(view: ClusterView, workload: Workload) -> str:
+    """As `obstacle`, for the pods that a recovery has already stopped."""
+    stopped = (pod for pod in view.pods_of[workload.uid] if pod.state == "terminating")
+    return next(filter(None, (obstacle(view, [pod], _lost_a_peer(workload, pod)) for pod in stopped)), "")
+
+
+def abandon(view: ClusterView, losses: Mapping[str, Loss]) -> Iterator[Steps]:
+    """A live kubelet writes Running back over our Failed, so this is planned again until the pod has gone."""
+    for node in view.node_index.named((*losses, *(node.name for node in view.node_index.where(is_closed)))):
+        if node.ignored or (node.name in view.observed and not view.observes):
+            continue
+        for pod in view.pods_on[node.name]:
+            is_due = pod.state == "terminating" or (pod.state == "failed" and not pod.is_forced)
+            if not (is_due and pod.deadline and (workload := view.workload_of(pod))):
+                continue
+            why = _why_abandon(view, losses.get(node.name), node, workload, pod, view.now - pod.deadline)
+            if why and not survival.opt_out(view, workload):
+                owner = view.index.owners.get(pod.owner.uid) if pod.owner else None
+                message = f"Its pod {pod.name} is marked as failed and deleted, so that it can be replaced. {why}"
+                notices = job_events(workload, "PodAbandoned", message, pod.uid)
+                yield (AbandonPod(pod, why, not (owner and owner.dies_marked), notices),)
+
+
+def _why_abandon(view: ClusterView, loss: Loss | None, node: Node, workload: Workload, pod: Pod, late: float) -> str:
+    if node.ready:
+        is_stuck = loss and _has_failed_device(loss) and view.gpus(pod.requests) and late >= KILL_SECONDS
+        return f"It outlived its kill on node {node.name}, which has a failed device" if is_stuck else ""
+    if late < UNREACHABLE_SECONDS or not (loss or workload.in_recovery):
+        return ""
+    peers = view.node_index.named(peer.node for peer in view.pods_of[workload.uid] if _is_ending(view, peer))
+    has_stopped = _lost_a_peer(workload, pod) and not any(peer.ready for peer in peers)
+    return "" if _danger(view, pod, has_stopped) else f"It cannot end while node {node.name} is not ready"
+
+
+def _is_ending(view: ClusterView, pod: Pod) -> bool:
+    return pod.state == "terminating" and not pod.outlives_its_kill(view.now)
+
+
+def _has_failed_device(loss: Loss) -> bool:
+    is_withheld = bool(loss.withdrawn) and not (loss.plugin_away or loss.explained)
+    return is_withheld or any(fault.wants_fence and fault.reason != DRILL for fault in loss.node.faults)
+
+
+def _lost_a_peer(workload: Workload, pod: Pod) -> bool:
+    return bool(workload.recovery and pod.bound_at < workload.recovery.stopped_peers_at)
+
+
+def _is_unreachable(node: Node) -> bool:
+    """Kubernetes itself removes the pods of a node that is marked out of service."""
+    return not node.ready and all(taint.key != names.OUT_OF_SERVICE for taint in node.taints)
+
+
+def _is_of_job(pod: Pod) -> bool:
+    return bool(pod.owner and pod.owner.kind == "Job" and pod.owner.api_version != BATCH)
+
+
+def _danger(view: ClusterView, pod: Pod, peer_is_stopped: bool) -> str:
+    """Why the pod must not be abandoned on a node that cannot be reached. Nothing if it may be."""
+    if not _is_of_job(pod):
+        return f"a {pod.owner.kind if pod.owner else 'bare Pod'} must not have two copies of one pod"
+    if volume := _single_writer_volume(view, pod):
+        return f"{volume} may have only one writer"
+    if not (peer_is_stopped or pod.safe_to_force):
+        return f"no pod on a Ready node is stopped with it, and it lacks the annotation {names.SAFE_TO_FORCE}"
+    return ""
+
+
+def _single_writer_volume(view: ClusterView, pod: Pod) -> str:
+    """A claim that cannot be read is taken for one."""
+    claims = view.index.surroundings.claims.get(pod.namespace, {})
+    for name in pod.placement.rules.claims:
+        if name not in claims or claims[name].single_writer:
+            return f"its claim {name}"
+    return "its disk" if pod.has_block_device else ""
