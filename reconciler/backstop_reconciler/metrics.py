@@ -190,7 +190,7 @@ class ReconcilerMetrics(Metrics):
             self._evictions.labels("preempted").inc(action.preempts)
 
     def _advanced(self, old: Recovery | None, new: Recovery, evicts: bool) -> None:
-        if old and old.still_down and new.is_over:
+        if old and old.is_over and old.still_down and new.is_over:
             return
         if old and not old.is_over and old.phase != new.phase:
             self._recovery.labels(old.phase).observe(new.phase_since - old.phase_since)

@@ -137,6 +137,10 @@ def judge(incident):
                 {*itertools.chain(*stopped_for.values())} - {*stopped_for[gang.name]},
             )
             states = then, then._replace(jobs=tuple(job for job in then.jobs if job.name not in theirs))
+            # A team may borrow only once its other broken gang is back.
+            coming = tuple(other._replace(nodes=("",) * len(other.nodes)) for other in back if other != gang)
+            known = {job.name for job in then.jobs}
+            states += (then._replace(jobs=then.jobs + tuple(job for job in coming if job.name not in known)),)
             own = [{}, {gang.name: splits[gang.name]}] if gang.name in splits else [{}]
             had_room = any(cheapest(state, [gang], False, its) is not None for state in states for its in own)
             tally[IN_VAIN] += gang not in back or not had_room

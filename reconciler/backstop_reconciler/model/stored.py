@@ -72,10 +72,11 @@ class Recovery(Stored, frozen=True):
     """For the history: how many GPUs the fault stopped."""
     was_parked_for: str = ""
     """Once its parking is over: what `parked_for` was."""
-    stopped_peers_at: float = 0
-    """When we requeued the job, if that stopped a pod on a Ready node other than those in `nodes`."""
+    peer_node: str = ""
+    """A Ready node on which the requeue stopped a pod. The job's pods elsewhere cannot go on without that one."""
+    peer_stopped_at: float = 0
     still_down: bool = False
-    """The recovery ended before the job ran again. Once the job does, `phase_since` says when."""
+    """The recovery ended, or the job was parked, before it ran again. Once the job does, `phase_since` says when."""
 
     @property
     def is_over(self) -> bool:

@@ -69,7 +69,11 @@ def _enter(record: Recovery, phase: Phase, now: float) -> Recovery:
 
 
 def _new(before: Recovery | None, phase: Phase, now: float) -> Recovery:
-    return Recovery(VERSION, phase, round(now, 3), round(now, 3), unread=before.unread if before else "")
+    fresh = Recovery(VERSION, phase, round(now, 3), round(now, 3))
+    if not before:
+        return fresh
+    # A pod that the last recovery stopped may still be on a dead node.
+    return replace(fresh, unread=before.unread, peer_node=before.peer_node, peer_stopped_at=before.peer_stopped_at)
 
 
 def begin(before: Recovery | None, now: float) -> Recovery:
@@ -94,7 +98,10 @@ def resume(record: Recovery, now: float) -> Recovery:
 
 
 def park(before: Recovery | None, for_uid: str, now: float) -> Recovery:
-    return replace(_new(before, "parked", now), parked_for=for_uid, requeues=before.requeues if before else ())
+    record = replace(_new(before, "parked", now), parked_for=for_uid, requeues=before.requeues if before else ())
+    if before and before.is_down:
+        return replace(record, still_down=True, nodes=before.nodes, gpus=before.gpus, usage=before.usage)
+    return record
 
 
 def end(record: Recovery, now: float, outcome: str, message: str = "", warning: bool = True) -> Transition:
@@ -104,7 +111,7 @@ def end(record: Recovery, now: float, outcome: str, message: str = "", warning: 
 
 def _give_up(record: Recovery, now: float, outcome: str, message: str) -> Transition:
     """The job is left to its scheduler, and counts as down until it runs again."""
-    return end(replace(record, still_down=not record.parked_for), now, outcome, message)
+    return end(replace(record, still_down=record.is_down), now, outcome, message)
 
 
 def follow_up(record: Recovery, facts: Facts, now: float) -> Transition:

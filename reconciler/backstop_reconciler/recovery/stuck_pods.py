@@ -4,7 +4,7 @@ On a Ready node such a pod has been killed, and is stuck in the driver. On a nod
 be running and writing, so its successor must not start unless that is known to be safe.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from backstop_core import names
 from backstop_core.faults import DRILL
@@ -38,17 +38,17 @@ def awaits_old_pods(view: ClusterView, workload: Workload, going: Iterable[Pod] 
     return any(pod.occupies and _is_of_job(pod) and blocks_successor(view, pod) for pod in old)
 
 
-def has_reachable_peer(view: ClusterView, workload: Workload, lost_nodes: Iterable[str]) -> bool:
-    """Whether a requeue stops a pod on another, Ready node. A gang's other pods cannot go on without that one."""
-    others = {pod.node for pod in view.pods_of[workload.uid] if pod.placed}.difference(lost_nodes)
-    return any(node.ready for node in view.node_index.named(others))
+def peer_node(view: ClusterView, workload: Workload, lost_nodes: Collection[str]) -> str:
+    """A Ready node on which a requeue stops one of the job's pods, or nothing. One with no fault is preferred."""
+    nodes = view.node_index.named(pod.node for pod in view.pods_of[workload.uid] if pod.placed)
+    return min((node.name for node in nodes if node.ready), key=lambda name: name in lost_nodes, default="")
 
 
 def obstacle(view: ClusterView, pods: Iterable[Pod], stops_peer: bool) -> str:
     """Names one of these pods that could not go if it were stopped, and the cure. Nothing if all can."""
     for pod in sorted((pod for pod in pods if pod.occupies), key=lambda pod: pod.name):
         node = view.nodes.get(pod.node)
-        if node and _is_unreachable(node) and blocks_successor(view, pod) and (why := _danger(view, pod, stops_peer)):
+        if node and _keeps_its_pods(node) and blocks_successor(view, pod) and (why := _danger(view, pod, stops_peer)):
             return (
                 f"its pod {pod.name} cannot end while node {node.name} is not ready, and may still be running: {why}. "
                 f"Switch that node off, then run: kubectl taint node {node.name} "
@@ -59,8 +59,9 @@ def obstacle(view: ClusterView, pods: Iterable[Pod], stops_peer: bool) -> str:
 
 def of_recovery(view: ClusterView, workload: Workload) -> str:
     """As `obstacle`, for the pods that a recovery has already stopped."""
-    stopped = (pod for pod in view.pods_of[workload.uid] if pod.state == "terminating")
-    return next(filter(None, (obstacle(view, [pod], _lost_a_peer(workload, pod)) for pod in stopped)), "")
+    stopped = [pod for pod in view.pods_of[workload.uid] if pod.state == "terminating"]
+    found = (obstacle(view, [pod], _stops_peer(view, workload, pod)) for pod in stopped if not _is_reachable(view, pod))
+    return next(filter(None, found), "")
 
 
 def abandon(view: ClusterView, losses: Mapping[str, Loss]) -> Iterator[Steps]:
@@ -86,13 +87,27 @@ def _why_abandon(view: ClusterView, loss: Loss | None, node: Node, workload: Wor
         return f"It outlived its kill on node {node.name}, which has a failed device" if is_stuck else ""
     if late < UNREACHABLE_SECONDS or not (loss or workload.in_recovery):
         return ""
-    peers = view.node_index.named(peer.node for peer in view.pods_of[workload.uid] if _is_ending(view, peer))
-    has_stopped = _lost_a_peer(workload, pod) and not any(peer.ready for peer in peers)
-    return "" if _danger(view, pod, has_stopped) else f"It cannot end while node {node.name} is not ready"
+    is_ending = any(
+        _is_reachable(view, peer) and not peer.outlives_its_kill(view.now) for peer in _peers(view, workload)
+    )
+    danger = _danger(view, pod, _stops_peer(view, workload, pod) and not is_ending)
+    return "" if danger else f"It cannot end while node {node.name} is not ready"
 
 
-def _is_ending(view: ClusterView, pod: Pod) -> bool:
-    return pod.state == "terminating" and not pod.outlives_its_kill(view.now)
+def _peers(view: ClusterView, workload: Workload) -> list[Pod]:
+    """The job's pods on its `peer_node` that have not ended yet."""
+    pods = view.pods_on[workload.recovery.peer_node] if workload.recovery and workload.recovery.peer_node else ()
+    return [pod for pod in pods if pod.state == "terminating" and view.index.workload_of.get(pod.uid) == workload.uid]
+
+
+def _stops_peer(view: ClusterView, workload: Workload, pod: Pod) -> bool:
+    """Whether a pod that ran together with this one has ended, or is ending on a node that can still be reached."""
+    ran_then = workload.recovery and pod.bound_at < workload.recovery.peer_stopped_at
+    return bool(ran_then) and all(_is_reachable(view, peer) for peer in _peers(view, workload))
+
+
+def _is_reachable(view: ClusterView, pod: Pod) -> bool:
+    return pod.node in view.nodes and view.nodes[pod.node].ready
 
 
 def _has_failed_device(loss: Loss) -> bool:
@@ -100,11 +115,7 @@ def _has_failed_device(loss: Loss) -> bool:
     return is_withheld or any(fault.wants_fence and fault.reason != DRILL for fault in loss.node.faults)
 
 
-def _lost_a_peer(workload: Workload, pod: Pod) -> bool:
-    return bool(workload.recovery and pod.bound_at < workload.recovery.stopped_peers_at)
-
-
-def _is_unreachable(node: Node) -> bool:
+def _keeps_its_pods(node: Node) -> bool:
     """Kubernetes itself removes the pods of a node that is marked out of service."""
     return not node.ready and all(taint.key != names.OUT_OF_SERVICE for taint in node.taints)
 

@@ -67,7 +67,7 @@ def endings(view: View, hit: Collection[str], halted: bool) -> dict[str, Advance
     found = (_advance(view, w, facts(view, w, halted)) for w in view.unusual if w.in_recovery and not w.deleting)
     # A job whose new pods are already on a failed device has not recovered.
     steps = [step for step in found if step and not (step.workload.uid in hit and step.recovery.outcome == RECOVERED)]
-    given_up = (w for w in view.unusual if w.recovery and w.recovery.still_down and not w.deleting)
+    given_up = (w for w in view.unusual if w.recovery and w.recovery.still_down and not (w.in_recovery or w.deleting))
     steps += filter(None, (_follow_up(view, w) for w in given_up if w.uid not in hit and not w.deactivated_by_us))
     return {step.workload.uid: step for step in steps}
 

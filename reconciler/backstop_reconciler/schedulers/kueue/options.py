@@ -97,7 +97,7 @@ def _affected(job: RecoveringJob) -> AffectedJob:
 
 
 def _whole(view: View, hit: AffectedJob, budgets: Budgets, why: str) -> Options:
-    stops_peer = stuck_pods.has_reachable_peer(view, hit.workload, hit.nodes)
+    stops_peer = bool(stuck_pods.peer_node(view, hit.workload, hit.nodes))
     if refusal := refusals.by_stuck_pod(view, hit, stops_peer) or refusals.by_budget(view, hit, budgets, why):
         return Options((), refusals.left_alone(hit, *refusal))
     return Options((dataclasses.replace(_job(view, hit.workload, hit, None), why_whole=why),))

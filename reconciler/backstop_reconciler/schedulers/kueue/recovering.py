@@ -190,7 +190,9 @@ def _put_off_deadline(view: View, workload: Workload) -> Iterator[Advance]:
 
 
 def _have_left(view: View, workload: Workload, parked: Sequence[Workload]) -> bool:
-    lingering = any(pod.occupies for borrower in parked for pod in view.pods_of[borrower.uid])
+    pods = (pod for borrower in parked for pod in view.pods_of[borrower.uid] if pod.occupies)
+    # A pod on a node that takes no new ones is in no one's way, and may never end.
+    lingering = any(node.ready and not node.fenced for node in view.node_index.named(pod.node for pod in pods))
     return not lingering and not any(other.queue for other in (workload, *parked))
 
 
@@ -251,8 +253,8 @@ def _record(view: View, mover: RecoveringJob, outlook: Outlook, evicts: bool) ->
         recovery = replace(machine.evict(recovery, workload.reserved_at, now), had_pods=_untouched(view, workload))
     elif workload.active and not evicts:
         recovery = machine.stop_again(recovery, now)
-    if hit and not replacement and stuck_pods.has_reachable_peer(view, workload, hit.nodes):
-        recovery = replace(recovery, stopped_peers_at=now)
+    if hit and not replacement and (peer_node := stuck_pods.peer_node(view, workload, hit.nodes)):
+        recovery = replace(recovery, peer_node=peer_node, peer_stopped_at=now)
     recovery = replace(recovery, takes_gpus=surplus.taken_gpus(view, workload, route))
     if route.parks_now:
         since, rounds = recovery.parking_since or now, recovery.parking_rounds + 1

@@ -21,6 +21,9 @@ from backstop_reconciler.schedulers.kueue.view import View
 
 SURPLUS = "surplus"
 """The `earmark_for` of these holds, which serve all recoveries of their cohort tree."""
+WHILE_PODS_END = 64
+"""GPUs. At least this much free quota is held for a Job that waits for its old pods, since any new job goes to the
+emptiest node first. A cohort with more to spare goes on admitting."""
 
 
 def taken_gpus(view: View, workload: Workload, route: Route | None) -> int:
@@ -59,13 +62,22 @@ def wanted(
             if not (victim.hold or book.lacks(victim)):
                 book.remove(victim)
         if queue := view.queue_of(jobs[uid]):
-            gets_quota = route.keeps_its_usage if route.has_room else route.gets_quota
+            gets_quota = route.keeps_its_usage if route.has_room else route.gets_quota and not route.yields
             book.charge(queue, route.verdict.usage if gets_quota else route.keeps)
     free = Counter({place: min(amount, book.unused(*place)) for place, amount in most.items()})
     parked = [w for w in view.unusual if w.parked and w.recovery and w.recovery.parked_for in jobs]
     parked += [view.workloads[uid] for uid in survey.parked]
     emptied = {queue.name for queue in map(view.queue_of, parked) if queue}
+    # Another queue's waiting job would have time to take a room that stands empty until old pods have gone.
+    for uid, workload in jobs.items():
+        if (queue := view.queue_of(workload)) and _awaits_old_pods(view, workload, moving.get(uid)):
+            emptied.update(other.name for other in queue.root.queues())
     return hold_places.place_surplus(view, book, +free, homes, SURPLUS, emptied)
+
+
+def _awaits_old_pods(view: View, workload: Workload, job: RecoveringJob | None) -> bool:
+    going = job.hit.pods if job and job.hit else ()
+    return stuck_pods.awaits_old_pods(view, workload, going) and options.may_keep_room(view, workload)
 
 
 def _claims(
@@ -78,7 +90,6 @@ def _claims(
     """The most that is held for each job, so that a large cohort with quota to spare does not stand still."""
     for workload in jobs:
         route, own = survey.routes.get(workload.uid), sum(view.gpu_usage(view.claim(workload)).values())
-        hit = moving[workload.uid].hit if workload.uid in moving else None
         if route and route.has_room and (route.replaces or not route.keeps_its_usage):
             yield workload, own
         elif route and not route.has_room:
@@ -86,10 +97,8 @@ def _claims(
             yield workload, own if route.may_get_room and moving[workload.uid].may_keep_room else 0
         elif not route and workload.uid in lacks_nodes and options.may_keep_room(view, workload):
             yield workload, own
-        elif stuck_pods.awaits_old_pods(view, workload, hit.pods if hit else ()) and options.may_keep_room(
-            view, workload
-        ):
+        elif _awaits_old_pods(view, workload, moving.get(workload.uid)):
             # Its room stands empty until its old pods have gone, and a new job could land there first.
-            yield workload, max(own, taken_gpus(view, workload, route))
-        elif (route and hit) or is_recent(view, {}, workload, None):
+            yield workload, max(own, taken_gpus(view, workload, route), WHILE_PODS_END)
+        elif (route and moving[workload.uid].hit) or is_recent(view, {}, workload, None):
             yield workload, taken_gpus(view, workload, route)
