@@ -78,7 +78,7 @@ def must_wait_for_its_pod(job, dead, awaits_old_pods):
 
 def highest_evicted(incident):
     priorities = {job.name: job.priority for job in incident.before.jobs}
-    victims = (name for gang in incident.broken for name in incident.stopped_for.get(gang, ()))
+    victims = {name for gang in incident.broken for name in incident.stopped_for.get(gang, ())}
     return max((priorities[name] for name in victims if name in priorities), default=-1)
 
 

@@ -198,7 +198,10 @@ class Simulation:
         for _ in range(TURNS):
             acted = self._plan()
             cluster.now += 1
-            if not self._kueue() and not acted and not any(w.requeued and w.queue for w in cluster.workloads.values()):
+            acted = self._kueue() or acted
+            landing = any(w.requeued and w.queue for w in cluster.workloads.values())
+            ending = any(pod.deadline and cluster.now < pod.deadline + 70 for pod in cluster.pods.values())
+            if not (acted or landing or ending):
                 break
             cluster.now += PAUSE
 

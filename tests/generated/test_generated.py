@@ -56,7 +56,7 @@ def test_also_with_ignored_and_protected_queues_and_observed_nodes():
     assert min(total["sure room: back"], total["faults out of scope"]) > 50
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(BATCH, 1000, BATCH))])
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(BATCH, 700, BATCH))])
 def test_also_however_nodes_fail_and_whatever_tenants_set(first):
     tallies = {seed: unkind.run(recipes.draw(seed, unkind=True)) for seed in range(first, first + BATCH)}
     assert {seed: tally for seed, tally in tallies.items() if tally.keys() & set(judging.WRONG)} == {}

@@ -138,6 +138,9 @@ class Unkind(Simulation):
 
         after, jobs = self.state(), {job.name: job for job in before.jobs}
         stuck = {n for n in hit if judging.must_wait_for_its_pod(jobs[n], self.dead, self.orders[n].awaits_old_pods)}
+        # A Pending pod that gets a node meanwhile is a peer that can be stopped, so nothing is required of its job.
+        open_ended = {name for name in stuck if not all(jobs[name].nodes)}
+        hit, stuck = [name for name in hit if name not in open_ended], stuck - open_ended
         victims = {name for names in self.stopped_for.values() for name in names}
         whole = {job.name for job in before.jobs if all(job.nodes)} - victims
         down = {n for n in hit if oracle.is_guaranteed(before, jobs[n]) and (n in stuck or n not in self.placed)}
@@ -173,7 +176,9 @@ def run(recipe):
         # To spare a borrower may take more GPUs from others, so the cost is judged without the settings.
         found[judging.TOO_COSTLY] = judging.judge(plain)[judging.TOO_COSTLY]
         tally += found + simulation.scope
-        tally[judging.RAISED] += judging.highest_evicted(incident) > judging.highest_evicted(plain)
+        # If a further gang happens to come back, its victims are the price of that.
+        if incident.came_back.intersection(incident.broken) <= plain.came_back:
+            tally[judging.RAISED] += judging.highest_evicted(incident) > judging.highest_evicted(plain)
         tally["incidents in which a setting changed who was evicted"] += incident.stopped_for != plain.stopped_for
         # The oracle does not know of a job that is still down from an earlier fault.
         if simulation.cluster.plan().down:

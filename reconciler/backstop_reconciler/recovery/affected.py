@@ -101,7 +101,7 @@ def _is_current(view: ClusterView, workload: Workload, pod: Pod) -> bool:
     if pod.state == "terminating":
         # Kubernetes deletes the pods of a node that has been away for minutes, but nothing there can end them.
         is_stuck = pod.node in view.nodes and not view.nodes[pod.node].ready and stuck_pods.blocks_successor(view, pod)
-        return is_stuck and pod.bound_at >= workload.reserved_at and not view.is_whole(workload)
+        return is_stuck and not (stuck_pods.has_lost_its_peer(view, workload, pod) or view.is_whole(workload))
     return pod.state == "live"
 
 

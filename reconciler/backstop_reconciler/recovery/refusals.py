@@ -38,7 +38,7 @@ def by_budget(view: ClusterView, hit: AffectedJob, budgets: Budgets, why_whole: 
 
 def by_stuck_pod(view: ClusterView, hit: AffectedJob, stops_peer: bool) -> tuple[str, str] | None:
     """The job could not come back, so no one may be evicted for it."""
-    why = stuck_pods.obstacle(view, view.pods_of[hit.workload.uid], stops_peer)
+    why = stuck_pods.obstacle(view, hit.workload, view.pods_of[hit.workload.uid], stops_peer)
     return (stuck_pods.CANNOT_END, why) if why else None
 
 

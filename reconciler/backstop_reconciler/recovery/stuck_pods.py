@@ -44,11 +44,12 @@ def peer_node(view: ClusterView, workload: Workload, lost_nodes: Collection[str]
     return min((node.name for node in nodes if node.ready), key=lambda name: name in lost_nodes, default="")
 
 
-def obstacle(view: ClusterView, pods: Iterable[Pod], stops_peer: bool) -> str:
+def obstacle(view: ClusterView, workload: Workload, pods: Iterable[Pod], stops_peer: bool = False) -> str:
     """Names one of these pods that could not go if it were stopped, and the cure. Nothing if all can."""
     for pod in sorted((pod for pod in pods if pod.occupies), key=lambda pod: pod.name):
-        node = view.nodes.get(pod.node)
-        if node and _keeps_its_pods(node) and blocks_successor(view, pod) and (why := _danger(view, pod, stops_peer)):
+        if not ((node := view.nodes.get(pod.node)) and _keeps_its_pods(node) and blocks_successor(view, pod)):
+            continue
+        if why := _danger(view, pod, stops_peer or has_lost_its_peer(view, workload, pod)):
             return (
                 f"its pod {pod.name} cannot end while node {node.name} is not ready, and may still be running: {why}. "
                 f"Switch that node off, then run: kubectl taint node {node.name} "
@@ -59,9 +60,7 @@ def obstacle(view: ClusterView, pods: Iterable[Pod], stops_peer: bool) -> str:
 
 def of_recovery(view: ClusterView, workload: Workload) -> str:
     """As `obstacle`, for the pods that a recovery has already stopped."""
-    stopped = [pod for pod in view.pods_of[workload.uid] if pod.state == "terminating"]
-    found = (obstacle(view, [pod], _stops_peer(view, workload, pod)) for pod in stopped if not _is_reachable(view, pod))
-    return next(filter(None, found), "")
+    return obstacle(view, workload, (pod for pod in view.pods_of[workload.uid] if pod.state == "terminating"))
 
 
 def abandon(view: ClusterView, losses: Mapping[str, Loss]) -> Iterator[Steps]:
@@ -90,7 +89,7 @@ def _why_abandon(view: ClusterView, loss: Loss | None, node: Node, workload: Wor
     is_ending = any(
         _is_reachable(view, peer) and not peer.outlives_its_kill(view.now) for peer in _peers(view, workload)
     )
-    danger = _danger(view, pod, _stops_peer(view, workload, pod) and not is_ending)
+    danger = _danger(view, pod, has_lost_its_peer(view, workload, pod) and not is_ending)
     return "" if danger else f"It cannot end while node {node.name} is not ready"
 
 
@@ -100,7 +99,7 @@ def _peers(view: ClusterView, workload: Workload) -> list[Pod]:
     return [pod for pod in pods if pod.state == "terminating" and view.index.workload_of.get(pod.uid) == workload.uid]
 
 
-def _stops_peer(view: ClusterView, workload: Workload, pod: Pod) -> bool:
+def has_lost_its_peer(view: ClusterView, workload: Workload, pod: Pod) -> bool:
     """Whether a pod that ran together with this one has ended, or is ending on a node that can still be reached."""
     ran_then = workload.recovery and pod.bound_at < workload.recovery.peer_stopped_at
     return bool(ran_then) and all(_is_reachable(view, peer) for peer in _peers(view, workload))

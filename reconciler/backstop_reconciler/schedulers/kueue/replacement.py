@@ -65,7 +65,7 @@ def propose(
         why_not = f"it has {len(pods)} pods to replace, and the limit is {MAX_NAMED_PODS - 1}"
     elif budget := budgets.against(going, hit.broken_pods):
         why_not = f"healthy pods would go too, which {named(budget)} forbids"
-    elif stuck_pods.obstacle(view, pods.values(), stops_peer=False):
+    elif stuck_pods.obstacle(view, workload, pods.values()):
         why_not = "a pod on a node that is not ready cannot be replaced alone"
     if why_not:
         return None, choice._replace(replaces=False, why_not=why_not)
