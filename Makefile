@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest -q --numprocesses=2 --shuffle="$(SHUFFLE)"
 PYTEST += -o faulthandler_timeout=900 -o faulthandler_exit_on_timeout=true
 BY_FILE := --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo tools check test test-versions test-features test-driver test-operators test-node test-gpu test-long images soak soak-backlog soak-agent lint bench manifests docs proto proto-check lock
+.PHONY: setup demo tools check test test-versions test-features test-driver test-operators test-node test-gpu test-long images push tag soak soak-backlog soak-agent lint bench manifests docs proto proto-check lock
 
 setup: .venv/.ready
 
@@ -85,14 +85,27 @@ test-gpu: setup
 	$(BIN)/python -m tests.gpu.report
 
 # REGISTRY=registry.example.com/infra names them for a push. BUILDER is docker, podman or buildah.
-TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+# A node never pulls a tag that it has, so the tag has a digest of all that goes into the images.
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+IMAGE_INPUTS := agent cli core proto reconciler requirements/agent.txt requirements/reconciler.txt pyproject.toml Dockerfile.*
+DIGEST = $(shell find $(IMAGE_INPUTS) -type f -not -name '*.pyc' | LC_ALL=C sort | xargs cksum | $(PYTHON) -c \
+	'import hashlib, sys; print(hashlib.sha256(sys.stdin.buffer.read() + b"$(BASE)").hexdigest()[:12])')
+TAG ?= $(VERSION)-$(DIGEST)
+IMAGE = $(if $(REGISTRY),$(REGISTRY)/)gpu-backstop-$$name
 BUILDER ?= $(shell for tool in docker podman buildah; do $$tool info >/dev/null 2>&1 && echo $$tool && break; done)
 images:
 	$(if $(BUILDER),,$(error this needs Docker with a running engine, Podman or Buildah))
 	for name in agent reconciler; do \
 		$(BUILDER) build --file Dockerfile.$$name $(if $(BASE),--build-arg BASE=$(BASE)) \
-			--tag $(if $(REGISTRY),$(REGISTRY)/)gpu-backstop-$$name:$(TAG) . || exit; \
+			--tag $(IMAGE):$(TAG) --tag $(IMAGE):$(VERSION) . || exit; \
 	done
+
+push:
+	$(if $(REGISTRY),,$(error say where to, as in REGISTRY=registry.example.com/infra))
+	for name in agent reconciler; do for tag in $(TAG) $(VERSION); do $(BUILDER) push $(IMAGE):$$tag || exit; done; done
+
+tag:
+	@echo $(TAG)
 
 lint: setup
 	$(BIN)/ruff check .

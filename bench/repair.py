@@ -9,6 +9,7 @@ import random
 from backstop_core.faults import Attempt
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet.repair import machine
+from backstop_reconciler.fleet.repair.facts import Facts
 from backstop_reconciler.fleet.repair.needs import Need
 from bench import trace
 from bench.common import figure
@@ -40,7 +41,7 @@ def outages(events):
 
 def repaired(record, start, end, need, curable, free_at):
     """The node's record, when it was back, and until when it had the one turn. A person still comes at `end`."""
-    faulty = machine.Facts(need=Need(need), faulty=True, may_repair=True)
+    faulty = Facts(need=Need(need), faulty=True, may_repair=True)
     facts, now = faulty, start
     while now < end:
         record = machine.advance(record, dataclasses.replace(facts, has_turn=now >= free_at), SETTINGS, now)

@@ -17,7 +17,7 @@ from backstop_sandbox import tools
 
 HERE = Path(__file__).parent
 CHART = HERE / "helm"
-FOLDERS = ("daemonset", "history", "reconciler", "volcano")
+FOLDERS = ("daemonset", "device-fence", "history", "reconciler", "volcano")
 HEADER = "# Rendered from the chart in deploy/helm by `make manifests`.\n"
 
 FREE_FORM = {"nodeSelector", "resources", "labels", "affinity", "podTemplate"}
@@ -113,17 +113,25 @@ def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
 def values_schema() -> dict[str, Any]:
     schema, settings = _of_value("", yaml.safe_load((CHART / "values.yaml").read_text())), Settings.model_json_schema()
     schema["properties"] |= {"settings": _inlined(settings, settings["$defs"]), "global": {"type": "object"}}
+    schema["properties"]["settings"]["properties"]["mode"]["enum"].append("")
     return schema
 
 
-def manifests(helm: Path) -> dict[Path, str]:
-    command = [str(helm), "template", "gpu-backstop", str(CHART), "--namespace=gpu-backstop", "--kube-version=1.34.0"]
-    command.append("--set=volcano.enabled=true")
+def _rendered(command: list[str]) -> dict[Path, list[str]]:
     output = subprocess.run(command, capture_output=True, text=True, check=True, env={"HOME": "/nonexistent"}).stdout
     found: dict[Path, list[str]] = {}
     for source, text in re.findall(r"^# Source: gpu-backstop/templates/(\S+)\n(.*?)(?=^---$|\Z)", output, re.M | re.S):
         if source.partition("/")[0] in FOLDERS:
             found.setdefault(HERE / source, []).append(f"{text.strip()}\n")
+    return found
+
+
+def manifests(helm: Path) -> dict[Path, str]:
+    command = [str(helm), "template", "gpu-backstop", str(CHART), "--namespace=gpu-backstop", "--kube-version=1.34.0"]
+    command.append("--set=settings.mode=observe")
+    # The folders for optional rights come from a second rendering, which turns their features on.
+    optional = _rendered([*command, "--set=volcano.enabled=true,settings.fence=device"])
+    found = optional | _rendered(command)
     return {path: HEADER + "---\n".join(parts) for path, parts in found.items()}
 
 

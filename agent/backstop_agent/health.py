@@ -83,7 +83,7 @@ def start(record: HealthRecord | None, fenced: bool, boot_id: str, now: float) -
 
 def on_clear(health: Health, theirs: HealthRecord) -> Health:
     """An operator declared the node repaired. Log lines that were read before raise no fault again."""
-    record = faults.cleared(health.record, theirs.cleared_at)
+    record = faults.cleared(health.record, theirs.cleared_at, theirs.faults)
     blind = {source: cause for source, cause in health.blind.items() if source != OWN_RECORD}
     return Health(record, blind=blind, history=health.history, unwatched=health.unwatched)
 
@@ -122,9 +122,7 @@ def _follow(health: Health, reason: str, wanted: Fault | None, now: float) -> He
     if current == ([(wanted.device, wanted.message)] if wanted else []):
         return health
     others = [fault for fault in health.faults if fault.reason != reason]
-    failed = {fault.device for fault in others if fault.names_holders}
-    holders = {device: named for device, named in health.record.holders.items() if device in failed}
-    health = health.with_record(faults=tuple(others), holders=holders)
+    health = dataclasses.replace(health, record=faults.with_only(health.record, others))
     return _raise(health, wanted, now) if wanted else health
 
 
@@ -260,7 +258,8 @@ def _raise(health: Health, new: Fault, now: float, began: float | None = None) -
         current[key(new)] = _described(replace(new, since=round(began or now, 3)), health.record.inventory)
     elif old.xid is None and new.xid is not None:
         current[key(new)] = replace(old, xid=new.xid, message=new.message, line=new.line)
-    if new.wants_fence:
+    is_evidence = new.wants_fence and not new.is_ordered
+    if is_evidence:
         # It is failing now, whatever looked like a repair before.
         for name, fault in current.items():
             if fault.device == new.device and (fault.repair == "seen" or new.repair == "awaited"):
@@ -278,7 +277,7 @@ def _raise(health: Health, new: Fault, now: float, began: float | None = None) -
         well_since={
             name: at
             for name, at in health.well_since.items()
-            if name in names and name != key(new) and not (new.wants_fence and name[0] == new.device)
+            if name in names and name != key(new) and not (is_evidence and name[0] == new.device)
         },
     )
 
@@ -313,8 +312,7 @@ def _without_bystanders(found: Iterable[Fault]) -> list[Fault]:
     culprits = {
         f.device
         for f in found
-        if (f.kind, f.severity) == ("gpu", "failed")
-        and f.reason not in (REBOOT_REQUIRED, faults.DRILL, faults.DECLARED)
+        if (f.kind, f.severity) == ("gpu", "failed") and f.reason != REBOOT_REQUIRED and not f.is_ordered
     }
     return [
         replace(fault, severity="degraded", drain=True)
@@ -344,7 +342,7 @@ def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health
         if fault.clears == "quiet":
             if now - health.last_seen.get(name, now) >= settings.forget_after:
                 continue
-        elif fault.ended_by == poll.source and fault.reason != faults.DRILL:
+        elif fault.ended_by == poll.source and not fault.is_ordered:
             if fault.kind == "switch" or (fault.device == WHOLE_NODE and fault.clears == "repair"):
                 well = WHOLE_NODE in poll.answered and not sick
             elif fault.reason == nics.PORT_MISSING or _is_of_former_card(fault, health.record.inventory):
@@ -365,6 +363,9 @@ def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health
             else:
                 well_since.pop(name, None)
                 fault = replace(fault, ends_at=0)
+            # Only `clear` reads this, so it is written only where it changes what that does.
+            fault = replace(fault, passes=False)
+            fault = replace(fault, passes=fault.still_shows and well and name not in showing)
         kept.append(fault)
     return dataclasses.replace(health, record=_settle(health.record, kept, ended, settings, now), well_since=well_since)
 

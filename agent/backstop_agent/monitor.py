@@ -1,6 +1,7 @@
 """Feeds the state machine from the sources. Each runs on its own, so a hung one stops no other."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import time
@@ -68,6 +69,8 @@ class Monitor:
         self._sources: list[Source] = [self.nvml, PortSource(paths.sysfs, self._booted_at, self._situation)]
         self._poll_now = {source.name: asyncio.Event() for source in self._sources}
         self._name_pods, self._poll_pods, self._ports_read = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._named = asyncio.Event()
+        self._named.set()
 
     def _situation(self) -> Situation:
         return Situation(self.health, self._node.metadata.labels, self.settings.detection)
@@ -127,6 +130,7 @@ class Monitor:
             if cause and cause != old.blind.get(source):
                 log.warning("blind", source=source, cause=cause)
         if any(fault.severity == "failed" for fault in fresh):
+            self._named.clear()
             self._name_pods.set()
         elif replace(old.record, cursor=new.record.cursor) != new.record or old.blind != new.blind:
             self._changed()
@@ -136,7 +140,16 @@ class Monitor:
         while True:
             await wait_for_event(self._name_pods, None)
             await self._read_pods(URGENT_KUBELET_SECONDS, polled=False)
+            if not self._name_pods.is_set():
+                self._named.set()
             self._changed()
+
+    async def named(self) -> None:
+        """Waits until the holders of each new failure are named. Without them, every pod there would be in doubt."""
+        with contextlib.suppress(TimeoutError):
+            # A storm of new faults must not put off the fence.
+            async with asyncio.timeout(2 * URGENT_KUBELET_SECONDS):
+                await self._named.wait()
 
     async def _pod_loop(self) -> None:
         while True:

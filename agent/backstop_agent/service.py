@@ -11,9 +11,10 @@ from backstop_agent.node import node_patch
 from backstop_agent.node.node_writer import NodeWriter
 from backstop_agent.repair.host import Host
 from backstop_agent.repair.repairer import Repairer
-from backstop_core import monitoring
+from backstop_core import monitoring, pause_watch
 from backstop_core.events import EventWriter
 from backstop_core.kube import Kube
+from backstop_core.service import wait_for_event
 from backstop_core.settings_file import LiveSettings
 
 
@@ -54,7 +55,7 @@ async def run(
             may_be_due.set()
             changed()
 
-        def refresh() -> None:
+        def refresh(with_names: bool) -> None:
             metrics.show_settings(settings)
             metrics.connected.set(bool(reports and reports.connected))
             metrics.fenced.set(bool(writer.node and writer.node.fence))
@@ -65,13 +66,16 @@ async def run(
             monitoring.serving(http, metrics, refresh, lambda: monitor is not None),
             asyncio.TaskGroup() as tasks,
         ):
-            for work in (events.run(), writer.mirror.run(), settings.follow(reloaded)):
+            paused = pause_watch.watch(kube, settings, reloaded)
+            for work in (events.run(), writer.mirror.run(), paused.run(), settings.follow(reloaded)):
                 tasks.create_task(work)
+            while not paused.answered:
+                await wait_for_event(may_be_due, 1)
             # The Node holds what earlier agents knew, so nothing is judged before it has been read.
             monitor = running = Monitor(paths, settings, await writer.first_node(), reports is None, changed)
             writer.on_node = on_node
             tasks.create_task(running.run())
-            tasks.create_task(writer.run(lambda: running.health))
+            tasks.create_task(writer.run(lambda: running.health, running.named))
             if reports:
                 tasks.create_task(reports.run(lambda: stream.report(node, running.health, settings.current), on_grants))
             if reports and host:

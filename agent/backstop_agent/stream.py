@@ -103,7 +103,11 @@ class Stream:
         causes = []
         for address in self._link.addresses:
             host, _, port = address.rpartition(":")
-            found = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+            try:
+                found = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+            except (OSError, UnicodeError) as error:
+                causes.append(f"{address}: {error}")
+                continue
             for ip in sorted({str(entry[4][0]) for entry in found}):
                 if not (
                     cause := await self._converse(f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}", current, granted)

@@ -15,7 +15,10 @@ def cleanup(
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
 ) -> None:
-    """With both services stopped: reactivate jobs, untaint nodes, and delete holds and our queues."""
+    """Remove all that we wrote, once both services have stopped.
+
+    It reactivates jobs, cordons failed nodes, lifts our taints, and deletes holds and our queues.
+    """
     import asyncio
 
     asyncio.run(_run(options.seconds("--wait", wait), dry_run, kubeconfig, context))

@@ -21,7 +21,10 @@ def drill(
     context: options.Context = None,
     output: options.Output = options.Format.TEXT,
 ) -> None:
-    """Rehearse the failure of all of a node's GPUs. Without --confirm it only shows the plan."""
+    """Rehearse the failure of all of a node's GPUs. Without --confirm it only shows the plan.
+
+    Exit 1 if the drill has begun and the node's jobs are not being moved.
+    """
     import asyncio
 
     from backstop_core import faults
@@ -30,6 +33,7 @@ def drill(
         raise BackstopError(f"--for {length}: should be from 1s to {duration(faults.MAX_DRILL_SECONDS)}")
     plan = asyncio.run(_run(node, seconds if confirm else 0, config, kubeconfig, context))
     (printing.as_json if output == options.Format.JSON else _show)(plan)
+    raise typer.Exit(bool(plan["until"] and plan["heldBack"]))
 
 
 async def _run(node: str, seconds: float, config: Path | None, kubeconfig: Path | None, context: str | None) -> Any:
@@ -37,10 +41,11 @@ async def _run(node: str, seconds: float, config: Path | None, kubeconfig: Path 
     from backstop_cli import cluster
     from backstop_core.kube import Kube
     from backstop_reconciler.status import drill as report
+    from backstop_reconciler.status import present
 
     async with await Kube.connect(kubeconfig, context) as kube:
-        _, view = await cluster.look(kube, config)
-        plan = report.preview(view, node)
+        subject, view = await cluster.look(kube, config)
+        plan = report.preview(view, node) | {"heldBack": present.held_back(view, subject, node)}
         return plan | {"until": timestamp(await drilling.start(kube, node, seconds)) if seconds else None}
 
 
@@ -53,8 +58,8 @@ def _show(plan: dict[str, Any]) -> None:
     steps += [("leave", entry["workload"], entry["why"]) for entry in plan["leftAlone"]]
     page.table(f"If every GPU of {node} failed now", steps)
     page.line()
-    if plan["mode"] == "observe":
-        page.line("The mode is observe, so these steps are only reported as Events.")
+    if plan["heldBack"]:
+        page.line((f"As things are, no job is moved, since {plan['heldBack']}", "warning"))
     if plan["until"]:
         page.line(
             f"The drill has begun, and ends by itself at {plan['until']}. To end it now: gpu-backstop clear {node}"

@@ -15,7 +15,10 @@ def fence(
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
 ) -> None:
-    """Declare a fault by hand: fence the node and move its jobs. It lasts until `clear`."""
+    """Declare a fault by hand: fence the node and move its jobs. It lasts until `clear`.
+
+    Exit 1 if the node is not fenced, or its jobs are not being moved.
+    """
     import asyncio
 
     raise typer.Exit(asyncio.run(_fence(node, reason, gpu, kubeconfig, context)))
@@ -23,14 +26,18 @@ def fence(
 
 async def _fence(node: str, reason: str, gpu: str, kubeconfig: Path | None, context: str | None) -> int:
     from backstop_agent.node import declaring
+    from backstop_cli import cluster
     from backstop_core.kube import Kube
 
     async with await Kube.connect(kubeconfig, context) as kube:
         answered = await declaring.declare(kube, node, reason, gpu)
+        why = await cluster.held_back(kube, node) if answered else ""
     if not answered:
         print(f"node/{node} has the annotation, but no agent or reconciler has acted on it. It is not fenced yet.")
     elif not answered.fence:
-        print(f"node/{node} has the fault recorded, but no taint. Is the mode observe?")
+        print(f"node/{node} has the fault recorded, but no taint.")
     else:
         print(f"node/{node} is fenced until: gpu-backstop clear {node}")
-    return int(not answered)
+    if why:
+        print(f"Its jobs are not being moved, since {why}")
+    return int(not (answered and answered.fence) or bool(why))

@@ -1,4 +1,4 @@
-"""The commands. Exit 0: fine; 1: it found a problem; 2: bad input or no access."""
+"""The commands. Exit 0: fine; 1: it found a problem, or could not tell; 2: bad input or no access."""
 
 import os
 import sys
@@ -18,6 +18,7 @@ from backstop_cli import (
     explain,
     fence,
     history,
+    pause,
     reconciler,
     sandbox,
     scan,
@@ -64,6 +65,8 @@ for command in (
     drill.drill,
     fence.fence,
     clear.clear,
+    pause.pause,
+    pause.resume,
     cleanup.cleanup,
     agent.agent,
     reconciler.reconciler,

@@ -20,7 +20,10 @@ def scan(
     config: options.Config = None,
     output: options.Output = options.Format.TEXT,
 ) -> None:
-    """Look once at this machine's GPUs and NICs, or only at the named inputs. Exit 1 if one has failed."""
+    """Look once at this machine's GPUs and NICs, or only at the named inputs.
+
+    Exit 1 if one has failed, or if that cannot be told.
+    """
     import asyncio
 
     from backstop_agent import scan as scanner
@@ -41,7 +44,7 @@ def scan(
         printing.as_json({"status": result.status, "faults": faults, "sources": sources, **left_out})
     else:
         _show(result)
-    raise typer.Exit(result.status == "failed")
+    raise typer.Exit(result.status in ("failed", "unknown"))
 
 
 def _show(result: "Scan") -> None:

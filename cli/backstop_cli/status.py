@@ -20,16 +20,22 @@ def status(
 ) -> None:
     """Show the jobs that are down, faults, holds and the breaker.
 
-    Exit 1 if a guaranteed job is down, a node has failed or offers fewer GPUs than it has, the breaker is open or no
-    reconciler leads.
+    Exit 1 if a guaranteed job is down, a node has failed, offers fewer GPUs than it has or is not watched, the breaker
+    is open, all action is paused or no reconciler leads.
     """
     import asyncio
 
     found = asyncio.run(_read(namespace, config, kubeconfig, context))
     (printing.as_json if output == options.Format.JSON else show)(found)
-    failed = any(node["state"] in ("fenced", "failed") for node in found["nodes"])
-    failed = failed or bool(found["shortages"]) or any(job["guaranteed"] for job in found["down"])
-    raise typer.Exit(failed or found["breaker"]["open"] or found["leader"] == "")
+    raise typer.Exit(not _is_well(found))
+
+
+def _is_well(found: dict[str, Any]) -> bool:
+    failed = any(node["state"] in ("fenced", "failed") for node in found["nodes"]) or found["shortages"]
+    is_down = any(job["guaranteed"] for job in found["down"])
+    cannot_tell = found["unwatched"] or not (found["nodes"] or "/api/v1/nodes" in found["notRead"])
+    cannot_act = found["breaker"]["open"] or found["paused"] or found["leader"] == ""
+    return not (failed or is_down or cannot_tell or cannot_act)
 
 
 async def _read(namespace: str | None, config: Path | None, kubeconfig: Path | None, context: str | None) -> Any:
@@ -65,6 +71,12 @@ def _holds(holds: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
     return ((queue, f"{amount} {resource}", flavor, why) for (queue, resource, flavor, why), amount in amounts.items())
 
 
+def _unwatched(entries: list[dict[str, str]]) -> Iterator[tuple[str, str]]:
+    """One row for each cause, since it is often the same across the fleet."""
+    for why in dict.fromkeys(entry["why"] for entry in entries):
+        yield listed(entry["node"] for entry in entries if entry["why"] == why), why
+
+
 def show(found: dict[str, Any]) -> None:
     from backstop_reconciler.status.overview import STATES, fleet_map
 
@@ -74,6 +86,8 @@ def show(found: dict[str, Any]) -> None:
     breaker = ("OPEN", "OPEN") if found["breaker"]["open"] else "closed" if known else "unknown"
     leads = ("NONE, so no job is recovered", "OPEN") if leader == "" else leader or "unknown"
     page.line(f"Mode: {found['mode'] if known else 'unknown'}. Breaker: ", breaker, ". Leader: ", leads, ".")
+    if found["paused"]:
+        page.line(("PAUSED, so nothing is fenced, repaired or moved. To go on: gpu-backstop resume", "OPEN"))
     if unread:
         page.line((f"You may not read all of: {', '.join(unread)}", "warning"))
     if error := found.get("history", {}).get("error"):
@@ -81,7 +95,7 @@ def show(found: dict[str, Any]) -> None:
     each, rows = fleet_map(found["nodes"])
     legend = ", ".join(f"{tally[state]} {state} ({mark})" for state, mark in STATES.items() if tally[state])
     if "/api/v1/nodes" not in unread:
-        page.title(counted(len(found["nodes"]), "GPU node") + (f": {legend}" if legend else ""))
+        page.title(counted(len(found["nodes"]), "GPU node") + (f": {legend}" if legend else ", so nothing is watched"))
     if ignored := found.get("ignored"):
         page.line((f"  Ignored by label, and so never fenced: {listed(ignored)}", "warning"))
     observed = found.get("observed", ())
@@ -98,6 +112,7 @@ def show(found: dict[str, Any]) -> None:
     page.table("Jobs that are down", map(_down, found["down"]))
     page.table("Pods outside any queue that hold a failed GPU", (entry.values() for entry in found["unqueued"]))
     page.table("Nodes that lack GPUs", ((entry["node"], entry["message"]) for entry in found["shortages"]))
+    page.table("Nodes on which a fault could go unnoticed", _unwatched(found["unwatched"]))
     faults = sorted(found["faults"], key=lambda fault: fault["severity"] != "failed")
     page.table("Faults", ((f["severity"], f["node"], f["device"], f["since"], _in_words(f)) for f in faults))
     page.table("Repairs", ((r["phase"], r["node"], r["why"]) for r in found.get("repairs", ()) if r["since"]))

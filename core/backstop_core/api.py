@@ -30,4 +30,5 @@ class Write(NamedTuple):
     @property
     def path(self) -> str:
         collection = collection_path(self.about.api_version, self.about.kind, self.about.namespace)
-        return collection if self.method == "POST" else f"{collection}/{self.about.name}{self.subresource}"
+        is_new = self.method == "POST" and not self.subresource
+        return collection if is_new else f"{collection}/{self.about.name}{self.subresource}"

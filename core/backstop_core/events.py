@@ -1,6 +1,7 @@
 """Kubernetes Events, each written once however often it is asked for and whoever restarts."""
 
 import asyncio
+import dataclasses
 import hashlib
 import time
 from collections.abc import Callable
@@ -26,6 +27,8 @@ class EventWriter:
     kube: Kube
     component: str
     posted: Callable[[Notice], object] = lambda notice: None
+    worded: Callable[[Notice], str] = lambda notice: notice.message
+    """Gives the message as the readers of the Event's namespace may see it. The log has it whole."""
 
     def __post_init__(self) -> None:
         self._queue: asyncio.Queue[tuple[str, Notice]] = asyncio.Queue(BACKLOG)
@@ -40,7 +43,7 @@ class EventWriter:
         if len(self._sent) >= REMEMBERED:
             del self._sent[next(iter(self._sent))]
         self._sent[name] = now
-        self._queue.put_nowait((name, notice))
+        self._queue.put_nowait((name, dataclasses.replace(notice, message=self.worded(notice))))
         self.posted(notice)
         log.info(notice.reason, kind=notice.about.kind, object=str(notice.about), message=notice.message)
 
@@ -71,7 +74,7 @@ class EventWriter:
             "count": 1,
         }
         try:
-            await self.kube.request("POST", f"/api/v1/namespaces/{about.namespace or 'default'}/events", body)
+            await self.kube.request("POST", f"/api/v1/namespaces/{notice.namespace}/events", body)
         except ApiError as error:
             if error.status != 409:
                 log.warning("cannot write an Event", cause=str(error))

@@ -1,7 +1,7 @@
 """Faults, and the record of them that an agent keeps in its Node's annotation."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from msgspec.structs import replace
@@ -69,6 +69,14 @@ class Fault(Stored, frozen=True):
     driver: str = ""
     ends_at: float = 0
     """Once it is repaired: when it ends, by the node's clock, if the device stays well."""
+    passes: bool = False
+    """The check that found it no longer shows it, although nothing has shown a repair either."""
+
+    @property
+    def still_shows(self) -> bool:
+        """Whether a check goes on finding it. A line in the kernel log is no check, since it is written only once."""
+        is_logged = bool(self.line) or self.xid is not None or self.reason == UNEXPLAINED
+        return not (self.passes or self.repair == "seen") and (self.repair == "awaited" or not is_logged)
 
     @property
     def ended_by(self) -> str:
@@ -78,6 +86,11 @@ class Fault(Stored, frozen=True):
     @property
     def is_withdrawal(self) -> bool:
         return self.reason in (WITHDRAWN, WITHHELD)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Someone asked for it, by a drill or a declaration. No check has found it."""
+        return self.reason in (DRILL, DECLARED)
 
     @property
     def names_holders(self) -> bool:
@@ -101,7 +114,7 @@ class Fault(Stored, frozen=True):
     @property
     def breaks_every_job(self) -> bool:
         """Someone has said that all jobs on the node's GPUs must move."""
-        return self.device == WHOLE_NODE and self.reason in (DRILL, DECLARED) and self.source != MONITOR
+        return self.device == WHOLE_NODE and self.is_ordered and self.source != MONITOR
 
     @property
     def wants_fence(self) -> bool:
@@ -276,10 +289,22 @@ def decode_record(text: str | None) -> HealthRecord | None:
     return record if record and record.version == VERSION else None
 
 
-def cleared(record: HealthRecord, now: float) -> HealthRecord:
-    """The record of a node declared repaired. What it has now becomes its inventory."""
+def cleared(record: HealthRecord, now: float, kept: Collection[Fault] = ()) -> HealthRecord:
+    """The record of a node declared repaired. What it has now becomes its inventory.
+
+    While some faults are `kept`, the inventory stays too, since their checks compare against it.
+    """
+    if kept:
+        return replace(with_only(record, kept), cleared_at=round(now, 3), offences={}, attempt=None)
     fresh = HealthRecord(VERSION, record.boot_id, record.cursor, contained=record.contained, cleared_at=round(now, 3))
     former = {gpu.device: gpu for gpu in (*record.inventory.former, *record.inventory.gpus)}
     fresh = replace(fresh, inventory=Inventory(former=tuple(former.values())), harmless_xids=record.harmless_xids)
-    kept = {key: value for key, value in record.unread_fields().items() if key not in ("faults", "holders")}
-    return replace(fresh, unread=json.dumps(kept, sort_keys=True) if kept else "")
+    unread = {key: value for key, value in record.unread_fields().items() if key not in ("faults", "holders")}
+    return replace(fresh, unread=json.dumps(unread, sort_keys=True) if unread else "")
+
+
+def with_only(record: HealthRecord, kept: Collection[Fault]) -> HealthRecord:
+    """The record without its other faults, and without their holders."""
+    named = {fault.device for fault in kept if fault.names_holders}
+    holders = {device: pods for device, pods in record.holders.items() if device in named}
+    return replace(record, faults=tuple(kept), holders=holders)

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 from aiohttp import web
 from prometheus_client import (
@@ -32,12 +32,14 @@ class Metrics:
         self.settings_valid = self.gauge(
             "settings_valid", "0 while an edit is refused and the last good settings stay."
         )
+        self._paused = self.gauge("paused", "1 from `gpu-backstop pause` until `resume`.")
         self._settings_checksum = self.gauge(
             "settings_checksum", "CRC-32 of the settings in force. It is the same everywhere once an edit has arrived."
         )
 
     def show_settings(self, settings: LiveSettings) -> None:
         self.settings_valid.set(not settings.error)
+        self._paused.set(settings.current.is_paused)
         self._settings_checksum.set(zlib.crc32((settings.text or "").encode()))
 
     def gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
@@ -69,12 +71,21 @@ def set_all(gauge: Gauge, values: Mapping[tuple[str, ...], float]) -> None:
 
 @contextlib.asynccontextmanager
 async def serving(
-    address: str | None, metrics: Metrics, refresh: Callable[[], None], ready: Callable[[], bool]
+    address: str | None,
+    metrics: Metrics,
+    refresh: Callable[[bool], None],
+    ready: Callable[[], bool],
+    may_see_names: Callable[[str], Awaitable[bool]] | None = None,
 ) -> AsyncIterator[None]:
-    """/healthz depends on nothing but this process, so neither a sick GPU nor an absent API server fails it."""
+    """/healthz depends on nothing but this process, so neither a sick GPU nor an absent API server fails it.
 
-    async def scrape(_: web.Request) -> web.Response:
-        refresh()
+    `may_see_names` judges a scraper by its Authorization header, and `refresh` is told the answer.
+    """
+
+    async def scrape(request: web.Request) -> web.Response:
+        with_names = may_see_names is not None and await may_see_names(request.headers.get("Authorization", ""))
+        # Nothing may be awaited from here on, or one scraper could get the series that were made for another.
+        refresh(with_names)
         return web.Response(body=generate_latest(metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def alive(_: web.Request) -> web.Response:

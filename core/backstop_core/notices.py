@@ -25,3 +25,8 @@ class Notice:
     warning: bool = True
     why: str = ""
     """The part of the message that says why nothing was done, for those who show it alone."""
+
+    @property
+    def namespace(self) -> str:
+        """Where its Event is kept. Kubernetes puts those about a Node or a ClusterQueue in `default`."""
+        return self.about.namespace or "default"

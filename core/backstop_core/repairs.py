@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal, get_args
 
 from backstop_core import stored
-from backstop_core.faults import Fault
+from backstop_core.faults import MONITOR, UNEXPLAINED, Declaration, Fault, HealthRecord
 from backstop_core.stored import Stored
 
 Repair = Literal["none", "reset", "reboot", "service", "network"]
@@ -97,6 +97,40 @@ def greatest(faults: Iterable[Fault]) -> str:
     """The one repair to name for a node with these faults."""
     needs = {needed(fault) for fault in faults if fault.wants_fence}
     return next((repair for repair in ("service", "reboot", "reset", "network") if repair in needs), "none")
+
+
+def still_needed(faults: Iterable[Fault], record: RepairRecord | None) -> str:
+    """As `greatest`, but never a repair that has been tried and did not hold."""
+    need = greatest(faults)
+    if not record or record.phase == "returned" or need not in ("none", "reset", "reboot"):
+        return need
+    if record.is_final:
+        return "service"
+    return "reboot" if record.action == "reboot" and (need == "reset" or record.is_withheld) else need
+
+
+def hardware_faults(faults: Iterable[Fault]) -> list[Fault]:
+    """Those that fence a node and that a repair is for. Another monitor's are left to its own remediation."""
+    return [
+        fault
+        for fault in faults
+        if fault.fences and fault.kind != "nic" and fault.source != MONITOR and not fault.is_ordered
+        if fault.reason != UNEXPLAINED and needed(fault) not in ("none", "network")
+    ]
+
+
+def forbidden(record: HealthRecord | None, declaration: Declaration | None) -> str:
+    """What on the Node itself rules out a reset or a reboot. The reconciler's guard asks, and so does the agent."""
+    if declaration:
+        return "A fault was also declared by hand, so someone may be at work on it"
+    if not record:
+        return "Its agent's record cannot be read"
+    if record.has_unread_faults:
+        return "It has a fault that this release does not know"
+    for fault in hardware_faults(record.faults):
+        if fault.repair != "seen" and needed(fault) not in ("reset", "reboot"):
+            return f"No reset or reboot mends {fault.device}: {fault.message}"
+    return ""
 
 
 def for_vendor(fault: Fault) -> dict[str, object]:

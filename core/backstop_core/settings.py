@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import re
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import (
     BaseModel,
@@ -152,7 +152,12 @@ class Recovery(Section):
         default="wait",
         description="For a gang with placement rules that we cannot judge, where Kueue would preempt: "
         "keep it inactive until there is free room, or let Kueue preempt. "
-        "The annotation `gpu-backstop/when-unsure` on a job overrides it.",
+        "A job with the annotation `gpu-backstop/when-unsure: wait` always waits.",
+    )
+    jobs_may_requeue_when_unsure: StrictBool = Field(
+        default=False,
+        description="Lets a job's annotation `gpu-backstop/when-unsure: requeue` override `whenUnsure: wait`. "
+        "Any tenant can then have borrowers evicted for a gang that may not fit.",
     )
     restartable_kinds: tuple[Name, ...] = Field(
         default=(), description="More kinds of job, or of pod owner, that survive a requeue."
@@ -273,6 +278,8 @@ class Settings(Section):
     reconciler: Reconciler = Field(default_factory=Reconciler)
     volcano: Volcano = Field(default_factory=Volcano)
 
+    is_paused: ClassVar[bool] = False
+
     def observes(self, labels: Mapping[str, str]) -> bool:
         """Whether a node with these labels is in observe mode. A misspelt label must not turn enforcement on."""
         return labels.get(names.MODE_LABEL, self.mode) != "enforce"
@@ -281,6 +288,15 @@ class Settings(Section):
         if matches(resource, self.accelerators) or resource == names.DRA_GPU:
             return True
         return resource == "amd.com/gpu" and "amd" in self.monitors.presets
+
+
+class PausedSettings(Settings):
+    """While an operator has paused us, every node is in observe mode, whatever its label says."""
+
+    is_paused: ClassVar[bool] = True
+
+    def observes(self, labels: Mapping[str, str]) -> bool:
+        return True
 
 
 @functools.lru_cache(maxsize=4096)

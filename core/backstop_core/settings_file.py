@@ -9,7 +9,7 @@ from typing import Any
 import structlog
 from pydantic import ValidationError
 
-from backstop_core import documents
+from backstop_core import documents, pause
 from backstop_core.errors import BackstopError
 from backstop_core.notices import Notice, Ref
 from backstop_core.settings import Settings
@@ -93,7 +93,9 @@ class LiveSettings:
     """The settings in force. A bad edit keeps the last good ones."""
 
     def __init__(self, path: Path | None, last_good: Path | None = None) -> None:
-        self._path, self.current, self.error = path, Settings(), ""
+        self._path, self.error = path, ""
+        self.current = self._stated = Settings()
+        self.pause: pause.Pause | None = None
         self.text: str | None = None
         """What `current` was read from."""
         self._stamp = self._stat()
@@ -108,7 +110,13 @@ class LiveSettings:
     def _read(self, path: Path | None) -> None:
         if path:
             text = documents.read_text(path)
-            self.current, self.text, self.error = parse(text, str(path)), text, ""
+            self._stated, self.text, self.error = parse(text, str(path)), text, ""
+            self.current = pause.applied(self._stated, self.pause)
+
+    def set_pause(self, latest: pause.Pause | None) -> None:
+        if latest != self.pause:
+            self.pause, self.current = latest, pause.applied(self._stated, latest)
+            log.info("paused" if self.current.is_paused else "resumed")
 
     def _refuse(self, error: BackstopError) -> None:
         self.error = str(error)

@@ -32,7 +32,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists}
       containers:
         - name: agent
-          image: "gpu-backstop-agent:0.1.0"
+          image: "gpu-backstop-agent:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - --config=/etc/gpu-backstop/settings/config.yaml

@@ -44,10 +44,31 @@ rules:
     verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpu-backstop-agent
+  namespace: gpu-backstop
+rules:
+  # A mounted ConfigMap can lag by a minute, and a pause must not.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [gpu-backstop-pause]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: gpu-backstop-agent
   namespace: default
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpu-backstop-agent}
+subjects:
+  - {kind: ServiceAccount, name: gpu-backstop-agent, namespace: gpu-backstop}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpu-backstop-agent
+  namespace: gpu-backstop
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gpu-backstop-agent}
 subjects:
   - {kind: ServiceAccount, name: gpu-backstop-agent, namespace: gpu-backstop}

@@ -1,7 +1,7 @@
 image:
   # Where you pushed the two images, such as registry.example.com/infra.
   registry: ""
-  # Default: the chart's appVersion.
+  # What `make -s tag` prints, which changes with the code. Default: the chart's appVersion.
   tag: ""
   # Such as sha256:..., to pin each image.
   digests: {agent: "", reconciler: ""}
@@ -15,9 +15,14 @@ podLabels: {}
 podAnnotations: {}
 extraEnv: []
 
+# Puts the uninstall hook in the output of `helm template` too. Only for a tool that runs post-delete hooks, such as
+# Argo CD 2.10 or later. kubectl would run it at once.
+renderUninstallHook: false
+
 # The ConfigMap gpu-backstop. docs/settings.md lists every key.
 settings:
-  mode: enforce
+  # observe or enforce. A first install must state it. An upgrade that does not keeps the mode in force.
+  mode: ""
   detection:
     pollInterval: 5s
     confirmPolls: 3
@@ -104,7 +109,7 @@ volcano:
 
 networkPolicy:
   enabled: true
-  # Who may scrape metrics, as NetworkPolicy peers. Default: anyone.
+  # Who may scrape metrics, as NetworkPolicy peers. Default: anyone, but with UIDs in place of job names.
   metricsFrom: []
 
 monitoring:

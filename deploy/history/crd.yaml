@@ -7,6 +7,8 @@ metadata:
   annotations:
     # Deleting it would delete the history.
     helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   group: history.gpu-backstop
   scope: Cluster

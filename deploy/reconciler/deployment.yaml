@@ -49,7 +49,7 @@ spec:
                   matchLabels: {app.kubernetes.io/name: gpu-backstop, app.kubernetes.io/component: reconciler}
       containers:
         - name: reconciler
-          image: "gpu-backstop-reconciler:0.1.0"
+          image: "gpu-backstop-reconciler:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - --config=/etc/gpu-backstop/settings/config.yaml

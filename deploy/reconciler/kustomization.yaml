@@ -1,3 +1,3 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [namespace.yaml, settings.yaml, stores.yaml, rbac.yaml, reader.yaml, network.yaml, deployment.yaml]
+resources: [namespace.yaml, settings.yaml, stores.yaml, rbac.yaml, scraper.yaml, reader.yaml, network.yaml, deployment.yaml]

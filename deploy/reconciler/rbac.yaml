@@ -37,21 +37,21 @@ rules:
     resources: [persistentvolumeclaims, persistentvolumes]
     verbs: [list, watch]
   # To mark a pod DisruptionTarget, so that its Job spends no retry, and to abandon a pod that cannot end.
-  # The last policy below narrows both rights.
+  # The patch of a pod takes a Job's finalizer off it. The policy gpu-backstop-reconciler-pods narrows these rights.
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [delete]
+    verbs: [patch, delete]
   # To count the GPUs that DRA offers, and who uses them.
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices, resourceclaims, resourceclaimtemplates]
     verbs: [list, watch]
-  # For `fence: device`. The policy below allows only rules of our own, which evict no one.
+  # To take back the rules of `fence: device`, also once that is turned off. Only that setting grants `create`.
   - apiGroups: [resource.k8s.io]
     resources: [devicetaintrules]
-    verbs: [list, watch, create, delete]
+    verbs: [list, watch, delete]
   # So that no healthy pod is taken down against a budget.
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
@@ -59,9 +59,12 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # To check agents' tokens.
+  # To check the tokens of agents and of scrapers.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
     verbs: [create]
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads, clusterqueues, localqueues, cohorts, resourceflavors, admissionchecks]
@@ -129,6 +132,10 @@ rules:
     resources: [configmaps]
     resourceNames: [gpu-backstop-state, gpu-backstop-published]
     verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [gpu-backstop-pause]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [gpu-backstop-tls]
@@ -244,13 +251,16 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods, pods/status]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}
   matchConditions:
     - name: reconciler
       expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
   variables:
     - name: ending
-      expression: "has(oldObject.metadata.deletionTimestamp) && request.namespace != 'kube-system'"
+      expression: "has(oldObject.metadata.deletionTimestamp)"
+    - name: probe
+      expression: "request.operation == 'DELETE' && request.namespace == 'gpu-backstop' && request.name == 'gpu-backstop-probe'"
     # Each is a pair: as it was, and as it would be.
     - name: both
       expression: "[dyn(oldObject), dyn(object)]"
@@ -258,16 +268,22 @@ spec:
       expression: "variables.both.map(p, p.metadata.?annotations.orValue({}))"
     - name: conditions
       expression: "variables.both.map(p, p.status.?conditions.orValue([]).filter(c, c.type != 'DisruptionTarget'))"
+    - name: finalizers
+      expression: "variables.both.map(p, p.metadata.?finalizers.orValue([]).filter(f, f != 'batch.kubernetes.io/job-tracking'))"
   validations:
+    - message: the reconciler may not touch the pods of the cluster's own services
+      reason: Forbidden
+      expression: >-
+        variables.probe || !(request.namespace.matches('^(kube|openshift)-') || request.namespace in
+          ['gpu-backstop', 'kueue-system', 'volcano-system', 'gpu-operator', 'nvidia-gpu-operator'])
     # It may list PodGroups only where it was installed for Volcano.
     - message: the reconciler may delete only pods that are already being deleted, Volcano's pods and its probe pod
       reason: Forbidden
       expression: >-
-        request.operation != 'DELETE' || variables.ending ||
-        (request.namespace == 'gpu-backstop' && request.name == 'gpu-backstop-probe') ||
+        request.operation != 'DELETE' || variables.ending || variables.probe ||
         ('scheduling.k8s.io/group-name' in oldObject.metadata.?annotations.orValue({}) &&
           authorizer.group('scheduling.volcano.sh').resource('podgroups').check('list').allowed())
-    - message: the reconciler may set only the condition DisruptionTarget, and the phase Failed of a pod that is being deleted
+    - message: the reconciler may change only the condition DisruptionTarget, a Job's finalizer, and the phase of a pod that is being deleted
       reason: Forbidden
       expression: >-
         request.operation != 'UPDATE' || (
@@ -278,8 +294,56 @@ spec:
             k in ['conditions', 'phase'] || variables.both[0].status[?k] == variables.both[1].status[?k]))
           && variables.annotations.all(notes, notes.all(k,
             k == 'volcano.sh/controller-out-of-sync' || variables.annotations[0][?k] == variables.annotations[1][?k]))
-          && ['labels', 'finalizers', 'ownerReferences'].all(k,
-            variables.both[0].metadata[?k] == variables.both[1].metadata[?k]))
+          && ['labels', 'ownerReferences'].all(k, variables.both[0].metadata[?k] == variables.both[1].metadata[?k])
+          && variables.finalizers[0] == variables.finalizers[1]
+          && variables.both[0].spec == variables.both[1].spec)
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpu-backstop-reconciler-workloads
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    # Our own namespace has the holds, which the reconciler makes and admits itself.
+    namespaceSelector:
+      matchExpressions: [{key: kubernetes.io/metadata.name, operator: NotIn, values: [gpu-backstop]}]
+    resourceRules:
+      - {apiGroups: [kueue.x-k8s.io], apiVersions: ["*"], operations: [UPDATE], resources: [workloads, workloads/status, admissionchecks/status]}
+  matchConditions:
+    - name: reconciler
+      expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
+  variables:
+    - name: workload
+      expression: "request.resource.resource == 'workloads'"
+    # Each is a pair: as it was, and as it would be.
+    - name: both
+      expression: "[dyn(oldObject), dyn(object)]"
+    - name: annotations
+      expression: "variables.both.map(w, w.metadata.?annotations.orValue({}))"
+    - name: statuses
+      expression: "variables.both.map(w, w.?status.orValue({}))"
+    - name: conditions
+      expression: "variables.statuses.map(s, s.?conditions.orValue([]).filter(c, !(c.type in ['Evicted', 'Requeued'])))"
+  validations:
+    - message: the reconciler may write only to its own AdmissionChecks
+      reason: Forbidden
+      expression: "variables.workload || variables.both[0].spec.controllerName == 'gpu-backstop/node-fit'"
+    - message: the reconciler may change only its own annotations and spec.active
+      reason: Forbidden
+      expression: >-
+        variables.annotations.all(notes, notes.all(k,
+          k in ['gpu-backstop/recovery', 'gpu-backstop/unfit'] || variables.annotations[0][?k] == variables.annotations[1][?k]))
+        && ['labels', 'finalizers', 'ownerReferences'].all(k, variables.both[0].metadata[?k] == variables.both[1].metadata[?k])
+        && variables.both.all(w, w.spec.all(k, k == 'active' || variables.both[0].spec[?k] == variables.both[1].spec[?k]))
+    - message: the reconciler may set only the conditions Evicted and Requeued, the time of a requeue and the states of checks
+      reason: Forbidden
+      expression: >-
+        !variables.workload || (
+          size(variables.conditions[0]) == size(variables.conditions[1])
+          && variables.conditions[0].all(c, c in variables.conditions[1])
+          && variables.statuses.all(s, s.all(k,
+            k in ['conditions', 'admissionChecks', 'requeueState'] || variables.statuses[0][?k] == variables.statuses[1][?k])))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -303,4 +367,12 @@ metadata:
   name: gpu-backstop-reconciler-pods
 spec:
   policyName: gpu-backstop-reconciler-pods
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpu-backstop-reconciler-workloads
+spec:
+  policyName: gpu-backstop-reconciler-workloads
   validationActions: [Deny]

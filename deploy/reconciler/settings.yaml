@@ -17,7 +17,7 @@ data:
       pollInterval: 5s
       xids: {}
     fence: node
-    mode: enforce
+    mode: observe
     recovery:
       maxRequeuesPerHour: 3
       parkBorrowers: true

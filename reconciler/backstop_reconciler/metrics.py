@@ -25,8 +25,13 @@ MAX_NAMED = 1000
 """Series of one metric that names nodes or jobs."""
 
 
-def _name(gauge: Gauge, series: Iterable[tuple[str, ...]]) -> None:
-    set_all(gauge, dict.fromkeys(itertools.islice(series, MAX_NAMED), 1))
+def _set_named(gauge: Gauge, series: Iterable[attention.Series], with_names: bool) -> None:
+    def label(value: str | attention.Name) -> str:
+        if isinstance(value, str):
+            return value
+        return value.name if with_names else value.uid
+
+    set_all(gauge, {tuple(map(label, labels)): 1 for labels in itertools.islice(series, MAX_NAMED)})
 
 
 class ReconcilerMetrics(Metrics):
@@ -116,6 +121,9 @@ class ReconcilerMetrics(Metrics):
             "queue",
             "reason",
         )
+        self._job_suspect = gauge(
+            "job_suspect", "1 for 15 minutes for each job that may be wedging its own GPUs.", "workload", "queue", "xid"
+        )
         self._queue_evictions = self.counter_by(
             "queue_evictions_total", "As evictions_total, but it counts real preemptions only.", "queue", "cause"
         )
@@ -135,7 +143,9 @@ class ReconcilerMetrics(Metrics):
             "incidents_total", "Incidents opened.", "kind", "gpu", "nic", "switch", "node", "drill"
         )
 
-    def show(self, snapshot: Snapshot, plan: Plan, settings: Settings, connected: Collection[str]) -> None:
+    def show(
+        self, snapshot: Snapshot, plan: Plan, settings: Settings, connected: Collection[str], with_names: bool
+    ) -> None:
         nodes = [
             n for n in snapshot.nodes if any(count and settings.is_accelerator(r) for r, count in n.capacity.items())
         ]
@@ -145,14 +155,19 @@ class ReconcilerMetrics(Metrics):
         missing = [(node.name,) for node in nodes if node.ready and not node.ignored and node.name not in connected]
         self._missing.set(len(missing))
         view = ClusterView(snapshot, settings, time.time())
-        _name(self._node_missing, missing)
-        _name(self._node_fenced, attention.fenced_nodes(view))
-        _name(self._node_repair, attention.repairing_nodes(view))
-        _name(self._job_waiting, attention.waiting_jobs(plan))
-        _name(self._job_down, attention.guaranteed_jobs_down(plan))
-        _name(self._node_short, attention.short_nodes(view))
-        _name(self._unqueued, ((f"{pod.namespace}/{pod.name}", pod.node) for pod in plan.unqueued))
-        _name(self._job_left, attention.unrecovered_jobs(view, plan))
+        named: dict[Gauge, Iterable[attention.Series]] = {
+            self._node_missing: missing,
+            self._node_fenced: attention.fenced_nodes(view),
+            self._node_repair: attention.repairing_nodes(view),
+            self._node_short: attention.short_nodes(view),
+            self._job_waiting: attention.waiting_jobs(plan),
+            self._job_down: attention.guaranteed_jobs_down(plan),
+            self._job_left: attention.unrecovered_jobs(view, plan),
+            self._job_suspect: attention.suspect_jobs(view),
+            self._unqueued: attention.unqueued_pods(plan),
+        }
+        for gauge, series in named.items():
+            _set_named(gauge, series, with_names)
         # A series that begins at its first rise does not show that rise in a rate.
         for queue in (queue.name for queue in snapshot.queues[:MAX_NAMED] if not queue.ours):
             self._queue_recovery.labels(queue)

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import structlog
 
-from backstop_core import monitoring, names
+from backstop_core import monitoring, names, pause_watch
 from backstop_core.events import EventWriter
 from backstop_core.kube import Kube
-from backstop_core.notices import Ref
+from backstop_core.notices import Notice, Ref
 from backstop_core.service import wait_for_event
 from backstop_core.settings_file import CONFIGMAP, LiveSettings
 from backstop_reconciler.cluster.applier import Applier
@@ -33,7 +33,7 @@ from backstop_reconciler.planning import observing, planner
 from backstop_reconciler.server import HealthServer
 from backstop_reconciler.trust import certificates
 from backstop_reconciler.trust.keeper import Keeper
-from backstop_reconciler.trust.tokens import Reviewer
+from backstop_reconciler.trust.tokens import Reviewer, Scrapers
 
 TICK_SECONDS = 0.25
 IDLE_SECONDS = 30
@@ -88,17 +88,22 @@ class Reconciler:
         self._metrics, self._plan, self._started = ReconcilerMetrics(), Plan(), False
         self._quiet_until = self._leading_since = self._record_after = 0.0
         self._cache = Cache(kube, self._wake, options.volcano_configmap, options.volcano_namespace)
+        self._pause = pause_watch.watch(kube, settings, self._wake)
+        self._scrapers = Scrapers(kube)
         self._elector = Elector(kube, options.identity, lambda: settings.current.reconciler.lease_duration)
         self._leader_kube = kube.writing_while(lambda: self._elector.leads)
         self._keeper = Keeper(self._leader_kube, settings, options.tls_folder)
         self._server = HealthServer(Reviewer(kube).node_of, self._cache.pods_on, self._metrics)
 
     async def run(self) -> None:
-        probes = monitoring.serving(self._options.http, self._metrics, self._refresh, lambda: self._started)
+        probes = monitoring.serving(
+            self._options.http, self._metrics, self._refresh, lambda: self._started, self._scrapers.may_see_names
+        )
         async with probes, asyncio.TaskGroup() as tasks:
             tasks.create_task(self._cache.run())
             tasks.create_task(self._settings.follow(self._reloaded))
-            while not self._cache.tried:
+            tasks.create_task(self._pause.run())
+            while not (self._cache.tried and self._pause.answered):
                 await wait_for_event(self._changed, None)
             self._cache.snapshot()
             tune_interpreter()
@@ -125,8 +130,10 @@ class Reconciler:
 
     async def _lead(self) -> None:
         self._leading_since = time.time()
-        events = EventWriter(self._leader_kube, names.RECONCILER, lambda n: self._metrics.events.labels(n.reason).inc())
-        applier = Applier(self._leader_kube, self._cache, events, self._metrics)
+        events = EventWriter(self._leader_kube, names.RECONCILER, self._count_event, self._for_its_readers)
+        applier = Applier(
+            self._leader_kube, self._cache, events, self._metrics, lambda: self._settings.current.is_paused
+        )
         prober = Prober(self._leader_kube, self._cache, events, self._wake)
         recorder = Recorder(
             self._leader_kube, self._settings.current.history, self._metrics, functools.partial(self._wake, False)
@@ -139,7 +146,7 @@ class Reconciler:
                 # A plan from a stale view could evict the wrong job, so a broken watch stops all planning.
                 # It also withdraws each leave to repair, since a pod could land unseen.
                 cost, needs_timer = 0.0, False
-                if self._cache.synced:
+                if self._cache.synced and self._pause.answered:
                     with _without_collection():
                         cost, needs_timer = await self._step(applier, prober, events, recorder.error)
                     needs_timer |= not self._record(recorder)
@@ -148,6 +155,12 @@ class Reconciler:
                 await wait_for_event(self._urgent, cost * REST_FACTOR)
                 await wait_for_event(self._changed, TICK_SECONDS if needs_timer else IDLE_SECONDS)
                 self._urgent.clear()
+
+    def _count_event(self, notice: Notice) -> None:
+        self._metrics.events.labels(notice.reason).inc()
+
+    def _for_its_readers(self, notice: Notice) -> str:
+        return self._cache.directory().for_readers_in(notice.namespace, notice.message)
 
     async def _serve(self) -> None:
         """Only the leader listens, which is how agents find it."""
@@ -182,6 +195,8 @@ class Reconciler:
                 leading_since=self._leading_since,
                 history_error=history_error,
                 verifies=self._options.verifies,
+                pause=self._settings.pause,
+                refused_writes=applier.refused_writes(),
             )
             planning = asyncio.create_task(
                 asyncio.to_thread(planner.plan, snapshot, settings, time.time(), self._planning_failed)
@@ -214,7 +229,7 @@ class Reconciler:
             self._quiet_until = time.monotonic() + IDLE_SECONDS
             log.error("cannot plan; will try again", scheduler=scheduler, exc_info=error)
 
-    def _refresh(self) -> None:
+    def _refresh(self, with_names: bool) -> None:
         metrics, leads = self._metrics, self._elector.leads
         metrics.leader.set(leads)
         metrics.watching.set(self._cache.synced)
@@ -224,7 +239,7 @@ class Reconciler:
         snapshot, plan = (self._cache.snapshot(), self._plan) if leads else (Snapshot(), Plan())
         if not leads:
             metrics.recorded((), 0)
-        metrics.show(snapshot, plan, self._settings.current, self._server.agents)
+        metrics.show(snapshot, plan, self._settings.current, self._server.agents, with_names)
 
 
 async def run(settings: LiveSettings, kubeconfig: Path | None, options: Options) -> None:

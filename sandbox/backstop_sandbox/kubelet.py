@@ -184,7 +184,17 @@ class Kubelet:
                     self.refused.append(pod)
                 return {"phase": "Failed", "reason": "UnexpectedAdmissionError"}
         self.running[pod["metadata"]["uid"]] = pod, {name: ids for name, ids in held.items() if ids}
-        return _status(pod, "Running", {"running": {"startedAt": timestamp(time.time())}})
+        status = _status(pod, "Running", {"running": {"startedAt": timestamp(time.time())}})
+        probes = (container.get("readinessProbe", {}) for container in pod["spec"]["containers"])
+        if delay := max(probe.get("initialDelaySeconds", 0) for probe in probes):
+            self._spawn(self._turn_ready(pod, delay))
+            return status | {"conditions": _conditions(ready=False)}
+        return status
+
+    async def _turn_ready(self, pod: Json, after: float) -> None:
+        await asyncio.sleep(after)
+        if pod["metadata"]["uid"] in self.running:
+            await self._set_status(pod, {"conditions": _conditions(ready=True)})
 
     async def _stop(self, pod: Json) -> None:
         """Unless its annotation says otherwise, a pod uses its whole grace period and is then killed."""

@@ -35,7 +35,7 @@ from backstop_sandbox.tools import Tools
 from backstop_sandbox.volumes import Volumes
 
 SHIPPED = (
-    *(f"reconciler/{name}.yaml" for name in ("namespace", "settings", "stores", "rbac")),
+    *(f"reconciler/{name}.yaml" for name in ("namespace", "settings", "stores", "rbac", "scraper")),
     *(f"daemonset/{name}.yaml" for name in ("rbac", "policy")),
     "history/crd.yaml",
 )
@@ -71,6 +71,7 @@ class Sandbox:
         """The HTTP address of each process."""
         self.may_repair = True
         """Whether the agents that start from now on may."""
+        self._scraper_token = ""
         self._tasks: set[asyncio.Task[None]] = set()
         self._config = [f"--config={self.volumes.settings}", f"--last-good={self.volumes.published / 'last-good.yaml'}"]
 
@@ -97,6 +98,9 @@ class Sandbox:
         self, kubeconfig: Path | None = None, *flags: str, wait: bool = True, name: str = REPLICAS[0]
     ) -> None:
         kubeconfig = kubeconfig or await self.plane.account_kubeconfig(self.kube, "reconciler")
+        # A test of an upgrade starts from a chart that has no such account.
+        with contextlib.suppress(ApiError):
+            self._scraper_token = await self.plane.token(self.kube, "scraper")
         ports = f"--listen={self.addresses[name]}", f"--metrics={self.metrics[name]}"
         command = [*PROGRAM, "reconciler", f"--kubeconfig={kubeconfig}", f"--identity={name}", *ports, *self._config]
         await self.processes.start(name, [*command, *flags], self._env())
@@ -161,10 +165,12 @@ class Sandbox:
         ]
         await self.processes.start(f"agent-{name}", command, self._env(SIMULATED_NVML=str(hardware.nvml)))
 
-    async def scrape(self, process: str = REPLICAS[0], path: str = "/metrics") -> str:
-        """Nothing, if it does not answer well."""
+    async def scrape(self, process: str = REPLICAS[0], path: str = "/metrics", token: str | None = None) -> str:
+        """Nothing, if it does not answer well. By default it authenticates, as the chart's PodMonitor does."""
+        url, token = f"http://{self.metrics[process]}{path}", self._scraper_token if token is None else token
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
         with contextlib.suppress(aiohttp.ClientError):
-            async with aiohttp.request("GET", f"http://{self.metrics[process]}{path}", raise_for_status=True) as reply:
+            async with aiohttp.request("GET", url, headers=headers, raise_for_status=True) as reply:
                 return await reply.text()
         return ""
 

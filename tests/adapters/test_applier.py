@@ -4,11 +4,12 @@ import json
 import pytest
 
 from backstop_core.kube import ApiError
+from backstop_core.notices import Ref
 from backstop_reconciler.cluster import applier
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH, Cache
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model import FlavorResource, Hold, Queue
-from backstop_reconciler.model.actions import AddHold, Advance, Evict, Plan, SaveState
+from backstop_reconciler.model import FlavorResource, Hold, Pod, Queue
+from backstop_reconciler.model.actions import AddHold, Advance, Evict, EvictPod, Plan, SaveState
 from backstop_reconciler.model.stored import STATE_CONFIGMAP, Recovery, State
 from backstop_sandbox.objects import kueue_object
 from tests.stub_kube import StubKube, in_background, until
@@ -21,11 +22,12 @@ class Rig(list):
     """It is also the list of the Events that were posted."""
 
     post = list.append
+    is_paused = False
 
     def __init__(self):
         self.kube = StubKube(*(kueue_object("Workload", name, {"active": True}, "default") for name in "ab"))
         self.cache = Cache(self.kube, lambda urgent: None, "")
-        self.applier = applier.Applier(self.kube, self.cache, self, ReconcilerMetrics())
+        self.applier = applier.Applier(self.kube, self.cache, self, ReconcilerMetrics(), lambda: self.is_paused)
         self.apply = self.applier.apply
 
     def stop(self, name):
@@ -139,3 +141,47 @@ async def test_a_write_is_not_repeated_before_the_server_allows(rig):
     for _ in range(2):
         await rig.apply(Plan(steps=((rig.stop("a"),),)))
     assert rig.inactive() == []
+
+
+async def test_conflicts_between_successes_are_not_failures_in_a_row(rig):
+    async def conflict(method, path):
+        raise ApiError(409, "it has changed")
+
+    for before_write in [conflict, None] * 8:
+        rig.kube.before_write, written = before_write, len(rig.kube.writes)
+        await rig.apply(Plan(steps=((rig.stop("a"),),)))
+        assert len(rig.kube.writes) - written == (before_write is None)
+    assert rig == []
+
+
+async def test_a_pause_stops_a_plan_that_is_being_applied(rig):
+    async def pause(method, path):
+        rig.is_paused = True
+
+    rig.kube.before_write = pause
+    await rig.apply(Plan(steps=((rig.stop("a"), rig.stop("b")),)))
+    assert rig.inactive() == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("refused", "sent"),
+    [
+        (None, ["dry run", "untrack", "evict"]),
+        ("dry run", ["dry run", "track"]),
+        ("evict", ["dry run", "untrack", "evict", "track"]),
+    ],
+)
+async def test_a_jobs_pod_loses_its_finalizer_only_if_it_is_evicted(rig, monkeypatch, refused, sent):
+    seen = []
+
+    async def request(method, path, body, **options):
+        text = json.dumps(body)
+        kinds = {"dryRun": "dry run", "Eviction": "evict", "$delete": "untrack", "finalizers": "track"}
+        seen.append(next(kind for word, kind in kinds.items() if word in text))
+        if seen[-1] == refused:
+            raise ApiError(429, "a budget forbids it")
+
+    monkeypatch.setattr(rig.kube, "request", request)
+    pod = Pod("default", "p", "uid", {}, owner=Ref("batch/v1", "Job", "default", "j", "j"))
+    await rig.apply(Plan(steps=((EvictPod(pod),),)))
+    assert seen == sent

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import time
 
@@ -36,7 +37,7 @@ class Rig(list):
 @contextlib.asynccontextmanager
 async def running():
     rig = Rig()
-    async with in_background(rig.writer.mirror.run(), rig.writer.run(lambda: rig.health)):
+    async with in_background(rig.writer.mirror.run(), rig.writer.run(lambda: rig.health, lambda: asyncio.sleep(0))):
         await until("the first write", lambda: rig.kube.writes)
         rig.kube.writes.clear()
         yield rig

@@ -127,3 +127,8 @@ def peak_mib_of_scan(megabytes):
 
 def test_a_large_log_streams_in_constant_memory():
     assert peak_mib_of_scan(128) < peak_mib_of_scan(4) + 5
+
+
+def test_unknown_exits_1(cli, tmp_path):
+    result = cli("scan", "--sysfs", tmp_path)
+    assert ("Status: unknown" in result.stdout, result.returncode) == (True, 1)

@@ -73,8 +73,8 @@ def test_bad_settings_name_the_place_and_cause(tmp_path, text, message):
     assert message in str(caught.value)
 
 
-def test_the_shipped_configmap_states_the_defaults():
-    assert settings_file.load(SHIPPED) == Settings()
+def test_the_shipped_configmap_states_the_defaults_but_only_observes():
+    assert settings_file.load(SHIPPED) == Settings(mode="observe")
 
 
 def test_settings_in_force_can_be_read_back():

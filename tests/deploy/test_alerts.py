@@ -33,7 +33,16 @@ CASES = {
     "UnqueuedPodHit": ({'unqueued_pod_hit{pod_name="ml/web",node="a"}': STEADY}, [{"pod_name": "ml/web", "node": "a"}]),
     "NodeDown": (SHORT_NODES, [{"node": "a"}]),
     "GpusNotOffered": (SHORT_NODES, [{"node": "b", "cause": "Unknown"}]),
-    "JobWaiting": ({'job_waiting{workload="ml/train",queue="research",pod="x"}': STEADY}, [JOB]),
+    "JobWaiting": (
+        {
+            'job_waiting{workload="ml/train",queue="research",pod="x"}': STEADY,
+            'job_down{workload="ml/train",queue="research",reason="Overdue",pod="x"}': STEADY,
+            'job_waiting{workload="ml/sweep",queue="spot",pod="x"}': STEADY,
+        },
+        [JOB | {"guaranteed": "true"}, {"workload": "ml/sweep", "queue": "spot", "guaranteed": "false"}],
+    ),
+    "SuspectJob": ({'job_suspect{workload="ml/train",queue="research",xid="119"}': STEADY}, [JOB | {"xid": "119"}]),
+    "Paused": ({"paused": STEADY}, [{}]),
     "JobLeftAlone": (
         {'job_left_alone{workload="ml/train",queue="research",reason="RequeueLimit"}': "_x79 1 stale"},
         [JOB | {"reason": "RequeueLimit"}],

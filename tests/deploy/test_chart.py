@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import tomllib
 
 import pytest
 import yaml
@@ -24,10 +25,24 @@ async def run(program, *arguments):
     return subprocess.run(command, capture_output=True, text=True, env={"HOME": "/nonexistent"}, check=False)
 
 
-async def template(*flags):
-    return await run(
-        tools.helm, "template", "x", render.CHART, "--kube-version=1.34.0", "--namespace=gpu-backstop", *flags
-    )
+async def template(*flags, mode="observe"):
+    usual = "--kube-version=1.34.0", "--namespace=gpu-backstop", f"--set=settings.mode={mode}"
+    return await run(tools.helm, "template", "x", render.CHART, *usual, *flags)
+
+
+async def test_there_is_no_default_mode():
+    result = await template(mode="")
+    assert (result.returncode, "--set settings.mode=observe" in result.stderr) == (1, True), result.stderr
+
+
+def test_each_release_has_its_own_version():
+    root = render.HERE.parent
+    version = tomllib.loads((root / "pyproject.toml").read_text())["project"]["version"]
+    chart = yaml.safe_load((render.CHART / "Chart.yaml").read_text())
+    newest, *earlier = re.findall(r"^## (\S+)", (root / "CHANGELOG.md").read_text(), re.M)
+    assert (chart["version"], chart["appVersion"], newest) == (version,) * 3
+    assert earlier
+    assert version not in earlier
 
 
 async def test_nothing_has_drifted():

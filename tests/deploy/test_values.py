@@ -37,7 +37,7 @@ CASES = {
     "podLabels": ({"mark": "1"}, PODS, '"mark": "1"'),
     "podAnnotations": ({"mark": "a: b\n"}, PODS, '"annotations": {"mark": "a: b\\n"}'),
     "extraEnv": ([{"name": "MARK", "value": "1"}], [AGENT, RECONCILER], '{"name": "MARK", "value": "1"}'),
-    "settings": ({"repair": {"drainAfter": "2d"}}, ["ConfigMap/gpu-backstop"], "drainAfter: 2d"),
+    "settings": ({"mode": "observe", "repair": {"drainAfter": "2d"}}, ["ConfigMap/gpu-backstop"], "drainAfter: 2d"),
     **{
         f"{service}.{key}": (
             value,
@@ -71,8 +71,9 @@ CASES = {
         [VERIFY],
         '[{"name": "mark"}], "restartPolicy": "Never"',
     ),
-    "kueue.enabled": (True, [ROLE], '"pods/eviction"', {"kueue.enabled": False}),
-    "kueue.nodeFit": (True, [ROLE], "admissionchecks/status", {"kueue.nodeFit": False}),
+    "renderUninstallHook": (True, [CLEANUP], '"cleanup", "--wait', {"renderUninstallHook": False}),
+    "kueue.enabled": (True, [ROLE], '["pods/eviction"], "verbs"', {"kueue.enabled": False}),
+    "kueue.nodeFit": (True, [ROLE], '"admissionchecks/status"], "verbs"', {"kueue.nodeFit": False}),
     "volcano.enabled": (True, ["ClusterRole/gpu-backstop-volcano"], '"resources": ["podgroups"'),
     "volcano.configMap": ("mark", [RECONCILER], "--volcano-configmap=mark"),
     "volcano.namespace": ("mark", [RECONCILER], "--volcano-namespace=mark"),
@@ -101,6 +102,7 @@ CASES = {
 
 
 async def rendered(values):
+    values = {"renderUninstallHook": True} | values
     result = await template(*(f"--set-json={key}={json.dumps(value)}" for key, value in values.items()))
     assert result.returncode == 0, result.stderr
     found = filter(None, yaml.load_all(result.stdout, yaml.CSafeLoader))
@@ -164,6 +166,7 @@ async def test_only_the_charts_values_give_a_right_to_repair(defaults):
         ("image.registry=r.example.com/agent:1.0", "no scheme or tag"),
         (f"image.tag={DIGEST}", "image.digests"),
         ("image.digests.agent=abc", "64 hex digits"),
+        ("image.tag=0.0.9-0123456789ab", "the old code would go on running"),
     ],
 )
 async def test_an_image_name_that_cannot_be_pulled_is_refused(flag, message):
@@ -185,4 +188,42 @@ def test_make_images_uses_whichever_builder_answers(builder, called, tmp_path):
         command, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, capture_output=True, text=True, check=False
     )
     assert (result.returncode == 0, "Podman or Buildah" in result.stderr) == (called, not called)
-    assert not called or (tmp_path / "calls").read_text().count(" --tag r.example.com/gpu-backstop-") == 2
+    assert not called or (tmp_path / "calls").read_text().count(" --tag r.example.com/gpu-backstop-") == 4
+
+
+async def test_the_tag_changes_with_the_code_and_the_chart_takes_it(tmp_path):
+    root = render.HERE.parent
+    for name in ("agent", "cli", "core", "proto", "reconciler", "requirements"):
+        shutil.copytree(root / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for path in (root / "Makefile", root / "pyproject.toml", *root.glob("Dockerfile.*")):
+        shutil.copy(path, tmp_path)
+
+    def tag(folder):
+        return subprocess.check_output(["make", "-s", "tag"], cwd=folder, env={"PATH": os.environ["PATH"]}, text=True)
+
+    tags = [tag(tmp_path)]
+    for name in ("reconciler/backstop_reconciler/service.py", "requirements/agent.txt", "Dockerfile.agent"):
+        with (tmp_path / name).open("a") as file:
+            file.write("# changed\n")
+        tags.append(tag(tmp_path))
+    assert (tags[0], len(set(tags))) == (tag(root), 4)
+    assert f":{tags[0].strip()}" in json.dumps((await rendered({"image.tag": tags[0].strip()}))[AGENT])
+
+
+async def test_only_fence_device_gives_the_right_to_taint_devices(defaults):
+    def may_create(found):
+        rules = (rule for item in found.values() if item["kind"] == "ClusterRole" for rule in item["rules"])
+        return any("devicetaintrules" in rule.get("resources", ()) and "create" in rule["verbs"] for rule in rules)
+
+    assert (may_create(defaults), may_create(await rendered({"settings.fence": "device"}))) == (False, True)
+
+
+async def test_the_pod_monitor_shows_its_token_to_the_reconciler_alone():
+    found = await rendered(OPERATOR)
+    tokens = {
+        endpoint["relabelings"][0]["regex"]: endpoint.get("authorization", {}).get("credentials", {}).get("name")
+        for endpoint in found["PodMonitor/gpu-backstop"]["spec"]["podMetricsEndpoints"]
+    }
+    assert tokens == {"reconciler": "gpu-backstop-scraper", "agent": None}
+    account = found["Secret/gpu-backstop-scraper"]["metadata"]["annotations"]["kubernetes.io/service-account.name"]
+    assert f"ServiceAccount/{account}" in found

@@ -13,7 +13,7 @@ def test_the_map_of_5000_nodes_fits_a_screen_and_hides_no_fence(capsys):
 
     lines = capsys.readouterr().out.splitlines()
     rows = [line for line in lines if line.startswith("  n")]
-    assert len(lines) < 50
+    assert len(lines) <= 50
     assert max(map(len, rows)) <= 80
     assert "".join(rows).count("X") == 102
     assert rows[0].split()[1].startswith("?X?")

@@ -9,7 +9,7 @@ from pathlib import Path
 from backstop_sandbox.hardware import Hardware, write
 from backstop_sandbox.objects import job, queue
 from backstop_sandbox.observer import condition
-from tests.e2e.world import on
+from tests.e2e.jobs import on
 
 QUEUES = [*queue("standard", 32), *queue("besteffort", 0)]
 RDMA = {"rdma/ib": 1}

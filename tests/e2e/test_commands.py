@@ -10,7 +10,7 @@ from backstop_reconciler.cluster import election
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import QUEUE_LABEL, job, pod_spec, queue
 from backstop_sandbox.observer import condition
-from tests.e2e.world import on
+from tests.e2e.jobs import on
 
 BORROWING = [*queue("standard", 32), *queue("besteffort", 0)]
 FAILS = {"rules": [{"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": [0]}}]}
@@ -51,7 +51,8 @@ async def test_the_stories_of_a_node_and_of_the_borrower_that_paid(world):
     for fact in (uuid, "165000", "Simulated H100", "570.0.0", "NVRM: Xid (PCI:0000:1a:00): 79", "job-gang", "reboot"):
         assert fact in ticket
 
-    await world.cli("clear", node)
+    assert "Remains 0000:1a:00" in await world.cli("clear", node, status=1)
+    await world.cli("clear", node, "--force")
     await world.until("the fault to return", lambda: world.record(node).faults)
     assert [(fault.device, fault.uuid) for fault in world.record(node).faults] == [("0000:1a:00", uuid)]
 

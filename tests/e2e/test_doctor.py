@@ -7,7 +7,7 @@ from backstop_sandbox import manifests
 from backstop_sandbox.objects import flavor, group, job, kueue_object, queue
 from backstop_sandbox.observer import condition
 from tests.doctor import cases
-from tests.e2e.world import prioritised
+from tests.e2e.jobs import prioritised
 
 
 async def apply_fixes(world, findings):

@@ -7,7 +7,8 @@ import json
 from backstop_core import names
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import job, queue
-from tests.e2e.world import history_refused, preferring, prioritised, without_history
+from tests.e2e.jobs import preferring, prioritised
+from tests.e2e.world import history_refused, without_history
 
 BORROWING = queue("besteffort", 0, reclaim="Never")
 

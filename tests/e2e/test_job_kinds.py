@@ -6,7 +6,7 @@ from backstop_core import names
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import QUEUE_LABEL, job, pod_spec, queue
 from backstop_sandbox.observer import condition
-from tests.e2e.world import on, prioritised, restarting
+from tests.e2e.jobs import on, prioritised, restarting
 
 QUEUES = [*queue("standard", 32), *queue("besteffort", 0, reclaim="Never")]
 IGNORE_DISRUPTION = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}

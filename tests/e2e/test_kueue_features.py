@@ -6,7 +6,7 @@ from backstop_sandbox import manifests
 from backstop_sandbox.kubelet import GPU
 from backstop_sandbox.objects import group, job, kueue_object, queue
 from backstop_sandbox.observer import condition
-from tests.e2e.world import prioritised
+from tests.e2e.jobs import prioritised
 
 BORROWING = queue("besteffort", 0, reclaim="Never")
 CREDITS = "example.com/credits"

@@ -9,8 +9,8 @@ from backstop_core.kube import ApiError, Kube
 from backstop_sandbox import manifests
 from backstop_sandbox.kubelet import EXIT_ON_SIGTERM
 from backstop_sandbox.objects import job, queue
+from tests.e2e.jobs import preferring, prioritised, restarting
 from tests.e2e.test_job_kinds import IGNORE_DISRUPTION, replicated
-from tests.e2e.world import preferring, prioritised, restarting
 
 QUEUES = [*queue("standard", 32), *queue("besteffort", 0, reclaim="Never")]
 SOON = {"recovery": {"withdrawnFor": "1s"}}

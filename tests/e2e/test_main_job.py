@@ -7,7 +7,7 @@ import pytest
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import flavor, job, kueue_object, queue
 from backstop_sandbox.observer import condition
-from tests.e2e.world import on
+from tests.e2e.jobs import on
 
 HUNDRED = [8] * 12 + [4]
 TWO_QUEUES = [*queue("standard", 32), *queue("besteffort", 0, reclaim="Never")]

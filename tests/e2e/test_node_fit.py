@@ -4,7 +4,7 @@ import asyncio
 
 from backstop_sandbox.objects import job, kueue_object, pod_spec, queue
 from backstop_sandbox.observer import condition
-from tests.e2e.world import on
+from tests.e2e.jobs import on
 
 CHECK = kueue_object("AdmissionCheck", "node-fit", {"controllerName": "gpu-backstop/node-fit"})
 CHECKED = {"admissionChecksStrategy": {"admissionChecks": [{"name": "node-fit"}]}}

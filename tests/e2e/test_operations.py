@@ -11,7 +11,8 @@ from backstop_reconciler.cluster.election import LEASE
 from backstop_sandbox import manifests, waiting
 from backstop_sandbox.objects import cohort, job, queue
 from backstop_sandbox.proxy import proxying
-from tests.e2e.world import CHART, helm, helm_install, prioritised
+from tests.e2e.jobs import prioritised
+from tests.e2e.world import CHART, helm, helm_install
 
 BORROWING = queue("besteffort", 0, reclaim="Never")
 SHORT_LEASE = {"reconciler": {"leaseDuration": "3s"}}
@@ -63,7 +64,9 @@ async def test_a_leader_that_is_cut_off_writes_nothing_once_its_lease_has_ended(
     writes = []
 
     async def wrote(request):
-        writes.append(request.path)
+        # A review of a scraper's token stores nothing.
+        if not request.path.endswith("reviews"):
+            writes.append(request.path)
 
     async with proxying(world.box.plane) as proxy:
         await world.box.start_reconciler(proxy.kubeconfig(await world.account("reconciler")))
@@ -143,7 +146,14 @@ async def test_the_plain_manifests_and_the_charts_options_are_accepted(world):
         "reconciler.tlsSecret=own,agent.driverRoot=/opt/nvidia,agent.nodeSelector.pool=gpu,monitoring.dashboard=true"
     )
     (world.folder / "all.yaml").write_text(
-        await helm(world.box, "template", "x", CHART, "--kube-version=1.34.0", f"--set={options}")
+        await helm(
+            world.box,
+            "template",
+            "x",
+            CHART,
+            "--kube-version=1.34.0",
+            f"--set={options},settings.mode=observe,renderUninstallHook=true",
+        )
     )
     assert "job.batch/gpu-backstop-cleanup" in await world.kubectl(
         "apply", "--dry-run=server", "-f", world.folder / "all.yaml"
@@ -164,7 +174,7 @@ async def test_an_uninstall_in_the_middle_of_a_recovery_leaves_only_the_history(
     await world.waits("theirs")
     await world.kube.patch(manifests.path_of(world.seen.workload("theirs")), {"spec": {"active": False}})
     assert "reconciler reconciler still run" in await world.cli("cleanup", "--wait=0s", status=2)
-    await world.fail_under("gang")
+    failed = await world.fail_under("gang")
     await world.until("the parking", lambda: world.inactive() == ["b1", "gang", "theirs"])
     await world.until("its incident", lambda: world.measures("open_incidents", 1))
     await world.until("that to be written", world.incidents)
@@ -184,11 +194,13 @@ async def test_an_uninstall_in_the_middle_of_a_recovery_leaves_only_the_history(
 
         assert [line.split()[0] for line in said.splitlines()] == [
             *["Reactivate"] * 2,
+            "Cordon",
             "Untaint",
             *["Delete"] * 5,
             "Done.",
         ]
         assert world.inactive() == ["theirs"]
+        assert [name for name in world.box.machines if world.seen.node(name)["spec"].get("unschedulable")] == [failed]
         kinds = "nodes,workloads,clusterqueues,localqueues,clusterroles,validatingadmissionpolicies,secrets,leases,ds"
         left = json.loads(await world.kubectl("get", f"{kinds},configmaps", "--all-namespaces", "-o", "json"))["items"]
         ours = [i["metadata"]["name"] for i in left if "gpu-backstop" in json.dumps(i) or "Unhealthy" in json.dumps(i)]

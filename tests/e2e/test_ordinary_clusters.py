@@ -3,7 +3,7 @@
 import pytest
 
 from backstop_sandbox.objects import job, queue
-from tests.e2e.world import on
+from tests.e2e.jobs import on
 from tests.generated import judging, real, recipes
 from tests.placement import specs
 

@@ -10,7 +10,7 @@ from backstop_core.text import timestamp
 from backstop_sandbox.hardware import write
 from backstop_sandbox.objects import GPU, job, queue
 from backstop_sandbox.observer import condition
-from tests.e2e.world import on
+from tests.e2e.jobs import on
 
 AMD = "amd.com/gpu"
 QUEUES = [*queue("standard", 32), *queue("besteffort", 0)]

@@ -6,7 +6,7 @@ from backstop_sandbox import manifests
 from backstop_sandbox.manifests import KUEUE
 from backstop_sandbox.objects import cohort, flavor, group, job, queue
 from backstop_sandbox.observer import condition
-from tests.e2e.world import on, prioritised
+from tests.e2e.jobs import on, prioritised
 
 GPU = "nvidia.com/gpu"
 GRACE = 1
@@ -326,8 +326,8 @@ async def test_a_job_in_a_stopped_queue_waits_and_evicts_no_one(scene, world):
     await world.until("the queue to stop", stopped)
     await world.fail_under("gang")
     assert "stopPolicy Hold" in await world.told("gang", "WaitingForCapacity")
-    await world.waits("gang")
-    assert world.evicted() == ["gang"]
+    await world.until("its quota to go", lambda: "admission" not in world.seen.workload("gang")["status"])
+    assert (world.evicted(), world.inactive()) == (["gang"], ["gang"])
     await world.apply(*queue("standard", 32))
     await world.runs("gang", 2)
     await world.finish()

@@ -11,7 +11,8 @@ from backstop_reconciler.model.actions import Verify
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import job, queue
 from backstop_sandbox.observer import condition
-from tests.e2e.world import CHART, helm, on, preferring
+from tests.e2e.jobs import on, preferring
+from tests.e2e.world import CHART, helm
 
 AUTO = {"repair": {"mode": "auto", "startAfter": "0s"}}
 NODE = "gpu-0"
@@ -142,7 +143,9 @@ async def test_a_remediator_is_asked_once_the_neighbour_has_been_moved(world):
 async def test_a_node_returns_only_with_a_pass_for_every_gpu(world):
     await world.start(*queue("standard", 32), settings=AUTO)
     flags = "--kube-version=1.34.0", "--set=verification.dcgmImage=dcgm:4", "--show-only=templates/verification.yaml"
-    (file := world.folder / "verification.yaml").write_text(await helm(world.box, "template", "x", CHART, *flags))
+    (file := world.folder / "verification.yaml").write_text(
+        await helm(world.box, "template", "x", CHART, "--set=settings.mode=enforce", *flags)
+    )
     await world.kubectl("apply", "-f", file)
     await world.box.start_reconciler(None, "--verify")
     machine = world.box.machines[NODE]

@@ -8,8 +8,8 @@ import pytest
 from backstop_core.mirror import Mirror
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import flavor, job, kueue_object, queue
+from tests.e2e.jobs import prioritised, restarting
 from tests.e2e.test_job_kinds import IGNORE_DISRUPTION, replicated
-from tests.e2e.world import prioritised, restarting
 
 HOSTNAME = "kubernetes.io/hostname"
 BORROWING = queue("besteffort", 0, reclaim="Never")
@@ -127,14 +127,16 @@ async def test_a_borrower_with_a_budget_is_passed_over_and_a_job_that_would_spen
 
 
 async def test_at_the_deadline_the_job_is_requeued_into_the_room_that_was_made(world):
-    """The Job controller waits 10 s before it makes a new pod."""
     await world.start(*queue("standard", 32), *BORROWING, settings={"recovery": {"replaceWithin": "1s"}})
     await world.run(trainer(2))
     await borrow(world)
+    await world.box.processes.stop("kube-controller-manager")
 
-    await world.fail_under("gang")
-
-    assert "not placed within 1s" in await world.told("gang", "Requeued")
+    try:
+        await world.fail_under("gang")
+        assert "not placed within 1s" in await world.told("gang", "Requeued")
+    finally:
+        await world.box.plane.start_controllers()
     await world.runs("gang", 2)
     assert world.evicted() == ["b1", "gang"]
     await world.finish()

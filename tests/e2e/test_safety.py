@@ -8,7 +8,7 @@ from backstop_sandbox import manifests
 from backstop_sandbox.manifests import KUEUE
 from backstop_sandbox.objects import job, kueue_object, queue
 from backstop_sandbox.proxy import proxying
-from tests.e2e.world import on
+from tests.e2e.jobs import on
 
 QUEUES = [*queue("standard", 32), *queue("besteffort", 0, reclaim="Never")]
 

@@ -18,7 +18,7 @@ from backstop_reconciler.cluster import election
 from backstop_reconciler.trust import certificates, keeper
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import job, queue
-from tests.e2e.world import on
+from tests.e2e.jobs import on
 
 Code = grpc.StatusCode
 

@@ -28,28 +28,6 @@ CHART = Path(__file__).parents[2] / "deploy" / "helm"
 JOB_KINDS = [("batch/v1", "Job"), ("apps/v1", "Deployment"), ("apps/v1", "ReplicaSet"), ("apps/v1", "StatefulSet")]
 
 
-def on(node, **pod):
-    """Pod arguments that pin a job to a node."""
-    return {"nodeSelector": {"kubernetes.io/hostname": node}, **pod}
-
-
-def preferring(node):
-    """Pod arguments that put a job on a node while that has room."""
-    term = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]}
-    preferred = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": term}]}
-    return {"affinity": {"nodeAffinity": preferred}}
-
-
-def prioritised(item, priority):
-    item["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] = f"p{priority}"
-    return item
-
-
-def restarting(item, what):
-    item["metadata"].setdefault("annotations", {})[names.RESTART_ANNOTATION] = what
-    return item
-
-
 def _request(workload):
     spec = workload["spec"]
     pods = [(pod_set["count"], pod_set["template"]["spec"]["containers"]) for pod_set in spec["podSets"]]
@@ -70,7 +48,8 @@ async def helm(box, *arguments):
 
 async def helm_install(box):
     """Sandbox pods run nothing, so the services run as processes under the chart's accounts instead."""
-    await helm(box, "install", "gpu-backstop", CHART, "--create-namespace", "--set=reconciler.replicas=0")
+    values = "--set=reconciler.replicas=0,settings.mode=enforce"
+    await helm(box, "install", "gpu-backstop", CHART, "--create-namespace", values)
 
 
 @contextlib.asynccontextmanager
@@ -206,6 +185,19 @@ class World:
         await self.apply(*jobs)
         for job in jobs:
             await self.runs(job["metadata"]["name"], job["spec"]["parallelism"])
+        await self.until("Kueue to show that their queues are open", self._queues_in_use_are_active)
+
+    async def _queues_in_use_are_active(self):
+        """A queue's status can lag behind its first admissions, and we keep a job inactive while its queue is closed."""
+        statuses = [workload.get("status", {}) for workload in self.seen.workloads.items.values()]
+        used = {
+            status["admission"]["clusterQueue"]
+            for status in statuses
+            if status.get("admissionChecks") and "admission" in status
+        }
+        return all(
+            [condition(await self.kube.get(manifests.path(KUEUE, "ClusterQueue", name=n)), "Active") for n in used]
+        )
 
     async def runs(self, job, pods, seconds=40):
         """Waits until this many of the job's pods run, and none on a GPU that has failed."""
@@ -314,7 +306,7 @@ class World:
         return sorted(job_name(w) for w in self.seen.workloads.items.values() if not w["spec"]["active"])
 
     async def clear(self, name):
-        await clearing.clear(self.kube, name)
+        await clearing.clear(self.kube, name, force=True)
         await self.until("the fence to lift", lambda: name not in self.seen.fenced())
 
     async def mend(self, *nodes):
@@ -427,8 +419,9 @@ class World:
         local = [(KUEUE, "LocalQueue", namespace) for namespace in ("default", names.NAMESPACE)]
         await self._purge_all([*local, (KUEUE, "ClusterQueue"), (KUEUE, "Cohort")])
         await self._purge_all([(KUEUE, "ResourceFlavor"), (KUEUE, "Topology"), (KUEUE, "AdmissionCheck")])
-        with contextlib.suppress(ApiError):
-            await self.kube.request("DELETE", f"/api/v1/namespaces/{names.NAMESPACE}/configmaps/gpu-backstop-state")
+        for name in ("gpu-backstop-pause", "gpu-backstop-state"):
+            with contextlib.suppress(ApiError):
+                await self.kube.request("DELETE", f"/api/v1/namespaces/{names.NAMESPACE}/configmaps/{name}")
         await self.purge_events()
         for machine in self.box.machines.values():
             machine.kubelet.refused.clear()

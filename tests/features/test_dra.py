@@ -9,9 +9,9 @@ from backstop_core.kube import ApiError, Kube
 from backstop_reconciler.cluster.cleanup import Cleanup
 from backstop_sandbox import dra, manifests
 from backstop_sandbox.objects import dra_job, dra_queue, pod_spec
+from tests.e2e.jobs import prioritised
 from tests.e2e.lending import Lender, new_world
 from tests.e2e.test_job_kinds import replicated
-from tests.e2e.world import prioritised
 
 RULES = manifests.path("resource.k8s.io/v1alpha3", "DeviceTaintRule")
 BORROWING = dra_queue("besteffort", 0, reclaim="Never")
@@ -72,6 +72,7 @@ async def test_one_replica_is_replaced(world):
 
 async def test_a_device_fence_takes_out_only_the_bad_gpu(world):
     await world.start(*dra_queue("standard", 32), *BORROWING, settings={"fence": "device"})
+    await world.apply(*manifests.shipped("device-fence/rbac.yaml"))
     await world.run(*(dra_job(f"full{i}", "standard") for i in range(3)))
     [node] = world.box.machines.keys() - {node for i in range(3) for node in world.seen.nodes_of(f"full{i}")}
 

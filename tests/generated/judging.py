@@ -16,7 +16,8 @@ CARRIED = "CARRIED: a hold is in a queue that is protected or ignored"
 RAISED = "RAISED: a tenant's setting raised the highest priority among the evicted"
 ABANDONED = "ABANDONED: a pod that may still be running was given up"
 UNSEEN = "UNSEEN: a guaranteed job is down, and the plan does not say so"
-WRONG = (MISSED, ONE_OF_TWO, IN_VAIN, TOO_COSTLY, RESTARTED, TOUCHED, CARRIED, RAISED, ABANDONED, UNSEEN)
+ENDED = "ENDED: a job ended or lost an index because we moved it"
+WRONG = (MISSED, ONE_OF_TWO, IN_VAIN, TOO_COSTLY, RESTARTED, TOUCHED, CARRIED, RAISED, ABANDONED, UNSEEN, ENDED)
 
 
 class Incident(NamedTuple):

@@ -44,13 +44,15 @@ class State(NamedTuple):
     observed: frozenset[str] = frozenset()
     withheld: frozenset[str] = frozenset()
     """The healthy nodes that offer one GPU fewer."""
+    spared: frozenset[str] = frozenset()
+    """The jobs that sure room must do without."""
 
     def gpus_of(self, node):
         return NODE_GPUS - (node in self.withheld)
 
     def may_park(self, job):
         """Kueue may preempt the others all the same."""
-        return not self.teams[job.team].ignored and self.observed.isdisjoint(job.nodes)
+        return not (self.teams[job.team].ignored or job.name in self.spared) and self.observed.isdisjoint(job.nodes)
 
     def is_acted_on(self, job, node):
         """Of a fault on this node under this job."""

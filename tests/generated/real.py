@@ -16,8 +16,8 @@ from backstop_sandbox.manifests import KUEUE
 from backstop_sandbox.objects import job
 from backstop_sandbox.observer import condition, job_name
 from backstop_sandbox.waiting import WaitError
+from tests.e2e.jobs import prioritised, restarting
 from tests.e2e.test_job_kinds import IGNORE_DISRUPTION
-from tests.e2e.world import prioritised, restarting
 from tests.generated import judging, oracle, simulated
 from tests.generated.oracle import Job, State
 from tests.placement import specs, volumes

@@ -49,6 +49,12 @@ class Order(NamedTuple):
     """Its controller makes no successor for a pod that is still terminating."""
     setting: str = ""
     """One of SETTINGS, or nothing. It has that only while no fault hits the job itself."""
+    kind: str = "Indexed"
+    """One of JOB_KINDS."""
+    rules: str = "none"
+    """A key of FAILURE_RULES."""
+    exit_code: int = 137
+    """With which its pods end when they are told to stop."""
 
 
 class Way(NamedTuple):
@@ -86,12 +92,14 @@ class Recipe(NamedTuple):
         return {number: mode for number, mode in enumerate(modes) if mode != self.mode}
 
 
-def draw(seed, rules=False, opting_in=False, scoped=False, unkind=False):
+def draw(seed, rules=False, opting_in=False, scoped=False, unkind=False, exiting=False):
     """With `rules`, the same cluster gets zones, placement rules and queues that borrow CPU."""
     plain, chance = _plain(seed), random.Random(f"opting in {seed}")
     recipe = _with_rules(plain, random.Random(f"rules {seed}")) if rules else plain
     recipe = _with_scope(recipe, random.Random(f"scope {seed}")) if scoped else recipe
     recipe = _unkind(recipe, random.Random(f"unkind {seed}")) if unkind else recipe
+    recipe = _exiting(recipe, random.Random(f"exiting {seed}")) if exiting else recipe
+    opting_in = opting_in or exiting
     return recipe._replace(orders=tuple(o._replace(opts_in=opting_in and chance.random() < 0.7) for o in recipe.orders))
 
 
@@ -106,6 +114,16 @@ def _unkind(recipe, chance):
     )
     ways = tuple(Way(chance.choice(WAYS), chance.random() < 0.5) for _ in range(sum(recipe.waves)))
     return recipe._replace(orders=orders, ways=ways)
+
+
+def _exiting(recipe, chance):
+    """Jobs are of every kind and have failure rules, and their pods end with any exit code."""
+
+    def drawn(order):
+        kind, rules = chance.choice(JOB_KINDS), chance.choice(["none", "ignore", "ignore", *FAILURE_RULES])
+        return order._replace(kind=kind, rules=rules, exit_code=chance.choice(EXIT_CODES))
+
+    return recipe._replace(orders=tuple(map(drawn, recipe.orders)))
 
 
 def _with_scope(recipe, chance):
@@ -153,6 +171,19 @@ def _plain(seed):
 
 WAYS = ("xid", "withdraw", "withdraw all", "plugin-down", "die")
 SETTINGS = ("label", "budget", "FailJob")
+EXIT_CODES = (0, 1, 137, 143)
+JOB_KINDS = ("Indexed", "Indexed", "NonIndexed", "NonIndexed", "work queue", "work queue with a pod done")
+_IGNORE = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
+_ON_ERROR = {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": [0]}}
+FAILURE_RULES = {
+    "none": [],
+    "ignore": [_IGNORE],
+    "ignore, then fail on any error": [_IGNORE, _ON_ERROR],
+    "fail on any error": [_ON_ERROR],
+    "fail on 1, then ignore": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1]}}, _IGNORE],
+    "fail on 42, then ignore": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [42]}}, _IGNORE],
+    "fail on a disruption": [{**_IGNORE, "action": "FailJob"}],
+}
 WITHIN = ["Never", "LowerPriority"]
 RULES = ("apart", "near", "spread", "spread over healthy nodes", "shun", "volume")
 """The first four are about the job's own pods. A spread has a skew of 1."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from backstop_sandbox import tools
 from tests.e2e.lending import new_world
-from tests.generated import judging, real, recipes, simulated, unkind
+from tests.generated import exiting, judging, real, recipes, simulated, unkind
 
 KINDS = {
     "plain": ("plain", {}),
@@ -18,7 +18,9 @@ KINDS = {
     "replace": ("with jobs that have a pod replaced", {"opting_in": True}),
     "scope": ("with ignored and protected queues, and observed nodes", {"scoped": True}),
     "unkind": ("with every way of failing, pods that cannot end and tenants' settings", {"unkind": True}),
+    "exiting": ("with every kind of Job and every exit code", {"exiting": True}),
 }
+PLANNER_ONLY = {"unkind": unkind.run, "exiting": exiting.run}
 
 
 def report(title, tallies):
@@ -54,10 +56,10 @@ def main():
     seeds = range(options.seed, options.seed + options.clusters)
     with multiprocessing.Pool() as pool:
         for title, more in kinds if seeds else ():
-            run = unkind.run if "unkind" in more else simulated.run
+            run = next((PLANNER_ONLY[key] for key in more if key in PLANNER_ONLY), simulated.run)
             tallies = pool.map(run, [recipes.draw(seed, **more) for seed in seeds], 50)
             wrong |= report(f"The planner alone, {title}", dict(zip(seeds, tallies, strict=True)))
-    for title, more in (kind for kind in kinds if options.real and "unkind" not in kind[1]):
+    for title, more in (kind for kind in kinds if options.real and PLANNER_ONLY.keys().isdisjoint(kind[1])):
         drawn = [recipes.draw(options.seed + index, **more) for index in range(options.real)]
         wrong |= report(f"Real Kueue, {title}", asyncio.run(on_real_kueue(drawn)))
     sys.exit(wrong)

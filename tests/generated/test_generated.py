@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.generated import judging, oracle, recipes, simulated, unkind
+from tests.generated import exiting, judging, oracle, recipes, simulated, unkind
 from tests.generated.oracle import Job, State
 from tests.generated.recipes import Rule, Team
 
@@ -64,6 +64,20 @@ def test_also_however_nodes_fail_and_whatever_tenants_set(first):
     assert min(total[f"nodes that failed by: {how}"] for how in recipes.WAYS) > 10
     assert min(total["sure room: back"], total["pods that were abandoned"]) > 20
     assert total["incidents in which a setting changed who was evicted"]
+
+
+def test_no_job_ends_or_shrinks_because_of_us():
+    tallies = {seed: exiting.run(recipes.draw(seed, exiting=True)) for seed in range(2 * BATCH)}
+    assert {seed: tally for seed, tally in tallies.items() if judging.ENDED in tally} == {}
+    total = sum(tallies.values(), Counter())
+    assert min(total[f"jobs moved whose pods exit with {code}"] for code in recipes.EXIT_CODES) > 20
+    assert min(total["jobs that kept their healthy pods"], total["jobs left alone that would not survive"]) > 10
+    assert total["borrowers that ended as a last resort"]
+
+
+def test_the_judge_notices_a_pod_that_is_evicted_with_its_finalizer(monkeypatch):
+    monkeypatch.setattr(exiting.writes, "removal", lambda action: [])
+    assert any(judging.ENDED in exiting.run(recipes.draw(seed, exiting=True)) for seed in range(BATCH))
 
 
 def test_a_gang_that_cannot_fit_on_empty_nodes_is_kept_from_preempting_later():

@@ -4,11 +4,11 @@ import pytest
 
 from backstop_sandbox.objects import job, queue
 from tests.e2e.executioner import PATIENCE, executing, of_a_recovery
+from tests.e2e.jobs import prioritised
 from tests.e2e.test_crashes import BORROWING, recovers
 from tests.e2e.test_history import ended
 from tests.e2e.test_job_kinds import replicated
 from tests.e2e.test_repair import AUTO, is_back, with_neighbour
-from tests.e2e.world import prioritised
 
 
 @pytest.fixture

@@ -15,7 +15,8 @@ from backstop_sandbox import sandbox, tools, waiting
 from backstop_sandbox.kubelet import GPU, pod_path
 from backstop_sandbox.objects import flavor, job, queue
 from backstop_sandbox.observer import condition, observing
-from tests.e2e.world import CHART, World, helm, preferring
+from tests.e2e.jobs import preferring
+from tests.e2e.world import CHART, World, helm
 from tests.node import building
 from tests.node.guest import NAME, NICS, Guest
 
@@ -27,7 +28,7 @@ SETTINGS = {
 }
 VALUES = {
     "image": {"pullPolicy": "Never"},
-    "settings": SETTINGS,
+    "settings": SETTINGS | {"mode": "enforce"},
     "reconciler": {
         "replicas": 1,
         "nodeSelector": {"kubernetes.io/hostname": NAME},
@@ -85,7 +86,7 @@ class Story:
         await self.until(f"both {tag} images are Ready", lambda: all(map(is_ready, building.SERVICES)))
 
     async def clear(self):
-        await self.world.cli("clear", NAME)
+        await self.world.cli("clear", NAME, "--force")
         await self.until("it is cleared, and has a new inventory", self.is_well)
 
     def is_well(self):

@@ -7,9 +7,11 @@ from backstop_sandbox import manifests, tools
 from backstop_sandbox.kueue_manager import FRAMEWORKS
 from backstop_sandbox.objects import QUEUE_LABEL, job, kueue_object, pod_spec, queue
 from backstop_sandbox.observer import condition
+from tests.e2e import roles
+from tests.e2e.jobs import exiting, restarting
 from tests.e2e.lending import Lender, new_world
 from tests.e2e.test_job_kinds import IGNORE_DISRUPTION, NO_TOPOLOGY
-from tests.e2e.world import World, helm_install, restarting
+from tests.e2e.world import World, helm_install
 from tests.operators import running
 
 KUEUE = {"integrations": {"frameworks": [*FRAMEWORKS, *running.FRAMEWORKS]}}
@@ -263,3 +265,25 @@ async def test_cleanup_does_not_resume_a_pytorch_job_over_its_killed_pods(world)
         await unharmed(world, item)
     finally:
         await world.box.start_reconciler()
+
+
+def elastic_pytorch_job():
+    api_version, kind, spec = pytorch_job()
+    worker = spec["pytorchReplicaSpecs"]["Worker"] | {"replicas": 2, "restartPolicy": "OnFailure"}
+    elastic = {"minReplicas": 2, "maxReplicas": 2, "maxRestarts": 9}
+    return api_version, kind, {"pytorchReplicaSpecs": {"Worker": worker}, "elasticPolicy": elastic}
+
+
+@pytest.mark.parametrize("code", roles.EXIT_CODES)
+@pytest.mark.parametrize("role", roles.ROLES)
+@pytest.mark.parametrize("kind", [*KINDS, mending_jobset, elastic_pytorch_job])
+async def test_it_runs_whole_again_however_its_pods_exit(world, kind, role, code):
+    item = exiting(restarting(app(kind, "standard"), "pod" if kind is mending_jobset else ""), code)
+
+    kept = await roles.move(world, item, role, kueue=KUEUE)
+
+    await unharmed(world, item)
+    found = await world.kube.get(manifests.path_of(item))
+    assert (condition(found, "Succeeded"), condition(found, "Completed")) == (None, None)
+    if role == "broken" and kind in (mending_jobset, elastic_pytorch_job):
+        assert kept == 1

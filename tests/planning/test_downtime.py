@@ -22,7 +22,7 @@ def sightings(cluster, archive):
         Subject(snapshot, live=True),
         ReconcilerMetrics(),
     )
-    metrics.show(snapshot, plan, cluster.settings, ())
+    metrics.show(snapshot, plan, cluster.settings, (), with_names=True)
     samples = [sample for family in metrics.registry.collect() for sample in family.samples]
     for _, incident in list(recording.changes(view, plan, archive)):
         archive.draft(incident)

@@ -190,13 +190,15 @@ def test_nothing_moves_while_the_scheduler_may_have_missed_a_fence():
     [
         ("wait", "", ["gang"], "recovery.whenUnsure is wait"),
         ("requeue", "", [], "recovery.whenUnsure is requeue"),
-        ("wait", "requeue", [], "overrides recovery.whenUnsure"),
-        ("requeue", "wait", ["gang"], "overrides recovery.whenUnsure"),
+        ("wait", "requeue", ["gang"], "only with recovery.jobsMayRequeueWhenUnsure"),
+        ("wait, unless a job says so", "requeue", [], "overrides recovery.whenUnsure"),
+        ("requeue", "wait", ["gang"], "when-unsure says wait"),
         ("requeue", "yes", ["gang"], "should be wait or requeue, not 'yes'"),
     ],
 )
 def test_what_cannot_be_judged_is_named_with_what_decides_it(setting, annotation, inactive, named):
-    cluster = failed(recovery={"whenUnsure": setting})
+    setting, _, unless = setting.partition(", ")
+    cluster = failed(recovery={"whenUnsure": setting, "jobsMayRequeueWhenUnsure": bool(unless)})
     cluster.job("gang", "own", ["n0", "n1"], pod={"resourceClaims": [{"name": "imex"}]})
     job = raw({"metadata": {"name": "gang", "annotations": {names.WHEN_UNSURE_ANNOTATION: annotation}}}, uid="Job gang")
     cluster.owners["Job gang"] = decode.owner("batch/v1", "Job", job)

@@ -13,7 +13,7 @@ from backstop_reconciler.fleet.repair import dcgm, verification
 from backstop_reconciler.model import Pod, actions
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import observing
-from backstop_reconciler.status import overview
+from backstop_reconciler.status import attention, overview
 from backstop_sandbox.objects import queue
 from tests.planning.build import DEVICE, Cluster
 from tests.planning.scenes import QUEUES, withdraw
@@ -400,3 +400,26 @@ def test_from_dcgmis_output_to_the_verdict(text, exit_code, passes):
     succeeded, lines = dcgm.verdicts(text, exit_code)
     pod = Pod("", "", "", {}, state="succeeded" if succeeded else "failed", last_words="\n".join(lines))
     assert (verification.verdict(pod, Fleet().gpus) == "") == passes
+
+
+def test_once_a_reset_has_failed_it_is_no_longer_named_as_the_repair():
+    fleet, named = Fleet(), []
+    for _ in range(4):
+        fleet.breaks(119)
+        fleet.settle()
+        view = ClusterView(fleet.take(), fleet.settings, fleet.now)
+        [(_, in_the_alert)], [fault] = attention.fenced_nodes(view), overview.status(view)["faults"]
+        named.append({in_the_alert, fault["repair"], overview.repair_of(fleet.nodes["n0"])["needs"]})
+        fleet.does_it()
+    assert named == [{"reset"}, {"reboot"}, {"reboot"}, {"service"}]
+
+
+def test_two_nodes_do_not_reboot_together_against_a_budget_that_can_spare_one_pod():
+    fleet = Fleet(repair={"maxAtOnce": 2})
+    for node in ("n0", "n1", "n2"):
+        owner = Ref("apps/v1", "ReplicaSet", "default", "web", "web")
+        fleet.pods[node] = Pod("default", node, node, {}, node, owner=owner, workload="web")
+    fleet.budget("web", at_least=2)
+    fleet.breaks(79, "n0")
+    fleet.breaks(79, "n1")
+    assert fleet.settle() == {"n0": "reboot"}

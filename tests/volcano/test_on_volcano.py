@@ -10,6 +10,7 @@ from backstop_core.kube import ApiError, Kube
 from backstop_sandbox import manifests, objects, tools
 from backstop_sandbox.proxy import proxying
 from backstop_sandbox.volcano_manager import VolcanoManager
+from tests.e2e.jobs import exiting
 from tests.e2e.lending import Lender, new_world
 from tests.e2e.world import CHART, World, helm
 from tests.volcano import build
@@ -22,7 +23,9 @@ SETTINGS = {"recovery": {"maxRequeuesPerHour": 99}, "volcano": {"version": "v1.1
 
 
 async def chart(box, kueue, volcano):
-    values = f"--set=reconciler.replicas=0,kueue.enabled={kueue},volcano.enabled={volcano}".lower()
+    values = (
+        f"--set=reconciler.replicas=0,kueue.enabled={kueue},volcano.enabled={volcano},settings.mode=enforce".lower()
+    )
     (box.plane.folder / "values.json").write_text(f'{{"settings": {World.settings_text(SETTINGS)}}}')
     flags = ["--install", "--create-namespace", "--force-conflicts", values, f"--values={box.plane.folder}/values.json"]
     await helm(box, "upgrade", "gpu-backstop", CHART, *flags)
@@ -289,3 +292,22 @@ async def test_with_both_each_job_is_recovered_by_its_own_scheduler(world):
         await world.apply(probe | {"spec": objects.pod_spec(0, schedulerName="none")})
         await kube.request("DELETE", manifests.path_of(probe))
     assert complaints(world) == []
+
+
+@pytest.mark.parametrize("code", [0, *(pytest.param(code, marks=pytest.mark.long) for code in (1, 137, 143))])
+@pytest.mark.parametrize("in_steps", [True, pytest.param(False, marks=pytest.mark.long)])
+async def test_a_gang_with_a_launchers_policy_runs_again_however_its_pods_exit(world, in_steps, code):
+    await world.with_volcano(build.SOUND, in_steps)
+    item = exiting(vcjob("gang", "own", 2, policies=[{"event": "TaskCompleted", "action": "CompleteJob"}]), code)
+    await world.until("the webhook to know the queue", lambda: world.submitted(item))
+    await world.runs("gang", 2)
+
+    await world.fail_under("gang")
+
+    await world.told("gang", "Recovered")
+    await world.runs("gang", 2)
+
+    async def runs_on():
+        return await world.status("gang") == ("Running", 0, 0)
+
+    await world.until("the job to run", runs_on)

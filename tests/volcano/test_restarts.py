@@ -9,6 +9,7 @@ from backstop_reconciler.cluster import building
 from backstop_reconciler.cluster.inputs import normal
 from backstop_reconciler.model import Taint, actions, decode
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.planning import observing
 from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.schedulers.base import Objects
 from tests.planning.build import Cluster
@@ -253,3 +254,12 @@ def test_a_pod_that_fails_at_the_end_of_a_long_grace_period_ends_nothing():
     next(item for item in cluster.items if item["metadata"]["name"] == "gang-1")["status"] = {"phase": "Failed"}
     cluster.run(0)
     assert [record.phase for record in cluster.state.restarts.values()] == ["queued"]
+
+
+def test_a_plan_that_is_discarded_records_no_restart():
+    cluster = Gangs()
+    saved = [action for action in cluster.plan().actions if isinstance(action, actions.SaveState)]
+    assert ([len(action.state.restarts) for action in saved], observing.without_disruption(cluster.plan()).actions) == (
+        [1],
+        [],
+    )

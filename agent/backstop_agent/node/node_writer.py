@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 import structlog
@@ -67,11 +67,13 @@ class NodeWriter:
             await wait_for_event(self._wake, 60)
         return node
 
-    async def run(self, health: Callable[[], Health]) -> None:
+    async def run(self, health: Callable[[], Health], complete: Callable[[], Awaitable[None]]) -> None:
+        """`complete` waits until the health is fit to be written."""
         retry: float | None = 0
         calm_at = 0.0
         while True:
             await wait_for_event(self._wake, retry)
+            await complete()
             retry = None
             if not (node := self.node):
                 continue

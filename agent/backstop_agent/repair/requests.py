@@ -7,7 +7,7 @@ from backstop_agent.node import node_patch
 from backstop_agent.node.node_patch import Node
 from backstop_agent.readings import Allocation
 from backstop_core.faults import Attempt, HealthRecord
-from backstop_core.repairs import RepairRecord
+from backstop_core.repairs import RepairRecord, forbidden
 from backstop_core.settings import Settings
 
 
@@ -18,7 +18,9 @@ def due(node: Node, record: HealthRecord, granted: Collection[str], settings: Se
         return None
     is_ours = asked.boot_id == record.boot_id and asked.request in granted
     is_over = record.attempt and record.attempt.request == asked.request and record.attempt.state != "started"
+    # The reconciler withdraws its grant for these too, but the agent may see its own Node change first.
     is_allowed = settings.repair.mode == "auto" and not settings.observes(node.metadata.labels)
+    is_allowed = is_allowed and not forbidden(record, node.declaration)
     return asked if is_ours and is_allowed and node.fence and not (is_over or node_patch.is_ignored(node)) else None
 
 

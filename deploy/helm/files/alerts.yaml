@@ -29,6 +29,13 @@ groups:
         annotations:
           summary: "Many GPU nodes failed at once, and recoveries have stopped."
           runbook_url: "docs/runbook.md#gpubackstopbreakeropen"
+      - alert: GpuBackstopPaused
+        expr: max(gpu_backstop_paused) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "All action is paused, so no node is fenced and no job is recovered."
+          runbook_url: "docs/runbook.md#gpubackstoppaused"
       - alert: GpuBackstopWritesFailing
         expr: >-
           increase(gpu_backstop_writes_total{result="failed"}[5m]) > 3
@@ -46,7 +53,11 @@ groups:
           summary: "The guaranteed job {{ $labels.workload }} of queue {{ $labels.queue }} is down."
           runbook_url: "docs/runbook.md#gpubackstopguaranteedjobdown"
       - alert: GpuBackstopJobWaiting
-        expr: max by (workload, queue) (gpu_backstop_job_waiting) == 1
+        expr: >-
+          label_replace(max by (workload, queue) (gpu_backstop_job_waiting and on (workload) gpu_backstop_job_down),
+            "guaranteed", "true", "", "")
+          or label_replace(max by (workload, queue) (gpu_backstop_job_waiting unless on (workload) gpu_backstop_job_down),
+            "guaranteed", "false", "", "")
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -58,6 +69,12 @@ groups:
         annotations:
           summary: "Job {{ $labels.workload }} of queue {{ $labels.queue }} was not recovered: {{ $labels.reason }}."
           runbook_url: "docs/runbook.md#gpubackstopjobleftalone"
+      - alert: GpuBackstopSuspectJob
+        expr: max by (workload, queue, xid) (max_over_time(gpu_backstop_job_suspect[2m])) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.workload }} of queue {{ $labels.queue }} may be causing Xid {{ $labels.xid }} itself."
+          runbook_url: "docs/runbook.md#gpubackstopsuspectjob"
       - alert: GpuBackstopUnqueuedPodHit
         expr: max by (pod_name, node) (max_over_time(gpu_backstop_unqueued_pod_hit[2m])) == 1
         labels: {severity: warning}

@@ -28,6 +28,39 @@ annotations: {{ toJson . }}
 {{- end }}
 {{- end }}
 
+{{/* Helm can look nothing up under `helm template`, as Argo CD runs it. kubectl would then run a hook at once. */}}
+{{- define "installedByHelm" }}
+{{- if lookup "v1" "Namespace" "" "kube-system" }}true{{ end }}
+{{- end }}
+
+{{/* There is no default: with either one, a forgotten flag would start or stop all action. */}}
+{{- define "mode" }}
+{{- $mode := .Values.settings.mode }}
+{{- if not $mode }}
+{{- with lookup "v1" "ConfigMap" "gpu-backstop" "gpu-backstop" }}
+{{- $live := dig "data" "config.yaml" "" . | fromYaml }}
+{{- /* The services enforce if their settings state no mode. */}}
+{{- $mode = ternary "" (dig "mode" "enforce" $live | toString) (hasKey $live "Error") }}
+{{- end }}
+{{- end }}
+{{- if not (has $mode (list "observe" "enforce")) }}
+{{- fail "settings.mode is not set, and no installed mode could be looked up. Add --set settings.mode=observe, which only reports, or --set settings.mode=enforce" }}
+{{- end }}
+{{- $mode }}
+{{- end }}
+
+{{/* A policy's binding: its name, and the root context. */}}
+{{- define "policyBinding" -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ index . 0 }}
+  {{- include "commonLabels" (index . 1) }}
+spec:
+  policyName: {{ index . 0 }}
+  validationActions: [Deny]
+{{- end }}
+
 {{- define "image" -}}
 {{- $image := (index . 0).Values.image }}
 {{- $registry := $image.registry | default "" | trimSuffix "/" }}
@@ -41,6 +74,10 @@ annotations: {{ toJson . }}
 {{- end }}
 {{- if not (regexMatch `^\w[\w.-]{0,127}(@sha256:[0-9a-f]{64})?$` $tag) }}
 {{- fail (printf "image.tag %q is not a tag. A digest goes in image.digests" $tag) }}
+{{- end }}
+{{- $version := (index . 0).Chart.AppVersion }}
+{{- if and (regexMatch `^\d+\.\d+\.\d+-[0-9a-f]{12}$` $tag) (not (hasPrefix (printf "%s-" $version) $tag)) }}
+{{- fail (printf "image.tag %q is of another release than this chart, %s, so the old code would go on running. Run 'make images push', and add --set image.tag=$(make -s tag)" $tag $version) }}
 {{- end }}
 {{- if and $digest (not (regexMatch `^sha256:[0-9a-f]{64}$` $digest)) }}
 {{- fail (printf "image.digests.%s %q should be sha256: and 64 hex digits" (index . 1) $digest) }}

@@ -6,6 +6,7 @@ annotations:
   helm.sh/hook-weight: {{ quote . }}
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 {{- end }}
+{{- if or (include "installedByHelm" .) .Values.renderUninstallHook }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -34,7 +35,9 @@ metadata:
   {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 rules:
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpu-backstop-state], verbs: [delete]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpu-backstop-state, gpu-backstop-pause], verbs: [delete]}
+  - {apiGroups: [""], resources: [pods], resourceNames: [gpu-backstop-probe], verbs: [delete]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [list, delete]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads, localqueues], verbs: [list, delete]}
 {{- range list "ClusterRole" "Role" }}
@@ -76,3 +79,4 @@ spec:
           resources:
             requests: {cpu: 100m, memory: 128Mi}
           {{- include "unprivileged" . | nindent 10 }}
+{{- end }}

@@ -1,11 +1,13 @@
 """The one writer. Every write is safe to repeat, and its reply goes straight into the cache."""
 
 import asyncio
+import contextlib
 import dataclasses
 import itertools
 import json
 import time
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import structlog
 
@@ -28,6 +30,7 @@ PATIENCE_SECONDS = 2
 """How long the next plan waits for this plan's writes. Slower ones go on in the background."""
 CONCURRENCY = 16
 MAX_RETRY_SECONDS = 30
+MAX_REFUSALS_SHOWN = 16
 
 log = structlog.get_logger()
 
@@ -41,12 +44,22 @@ def _parks(action: Action) -> bool:
     return isinstance(action, actions.Advance) and action.recovery.is_parked and action.active is False
 
 
+class _Failure(NamedTuple):
+    in_a_row: int = 0
+    retry_at: float = 0
+    blocks: str = ""
+    """If it was refused, or keeps failing: the UID of the Workload that waits for this write, or HOLDS."""
+    why: str = ""
+
+
 class Applier:
-    def __init__(self, kube: Kube, cache: Cache, events: EventWriter, metrics: ReconcilerMetrics) -> None:
+    def __init__(
+        self, kube: Kube, cache: Cache, events: EventWriter, metrics: ReconcilerMetrics, is_paused: Callable[[], bool]
+    ) -> None:
+        self._is_paused = is_paused
         self._kube, self._cache, self._events, self._metrics = kube, cache, events, metrics
         self._turns = asyncio.Semaphore(CONCURRENCY)
-        self._failures: dict[Ref, tuple[int, float]] = {}
-        """By target: failures in a row, and when to try again."""
+        self._failures: dict[Ref, _Failure] = {}
         self._in_flight: dict[asyncio.Task[bool], Steps] = {}
 
     async def apply(self, plan: Plan) -> None:
@@ -71,6 +84,17 @@ class Applier:
         for notice in plan.notices:
             self._events.post(notice)
 
+    def refused_writes(self) -> dict[str, str]:
+        lasting = (failure for failure in self._failures.values() if failure.blocks)
+        return {failure.blocks: failure.why for failure in itertools.islice(lasting, MAX_REFUSALS_SHOWN)}
+
+    def _waiting_for(self, action: Action) -> str:
+        if isinstance(action, actions.AddHold | actions.AdmitHold):
+            return stored.HOLDS
+        if isinstance(action, actions.MarkPod | actions.EvictPod):
+            return self._cache.workload_of(action.pod)
+        return action.target.uid if isinstance(action, actions.Advance | actions.Evict) and not _parks(action) else ""
+
     def cancel(self) -> None:
         """Stops the writes that are still going on, when this replica stops leading."""
         for task in self._in_flight:
@@ -90,7 +114,7 @@ class Applier:
 
     async def _run(self, steps: Steps) -> bool:
         # If one of the steps is still backing off from a failure, none is begun.
-        if any(time.monotonic() < self._failures.get(action.target, (0, 0))[1] for action in steps):
+        if any(time.monotonic() < self._failures.get(action.target, _Failure()).retry_at for action in steps):
             return False
         versions: dict[Ref, str] = {}
         async with self._turns:
@@ -127,6 +151,8 @@ class Applier:
 
     async def _try(self, action: Action, versions: dict[Ref, str]) -> bool:
         """`versions` has those that earlier writes of the same steps left, which the planner could not know."""
+        if action.disrupts and self._is_paused():
+            return False
         if isinstance(action, actions.Advance | actions.Evict | actions.Wake) and action.target in versions:
             workload = dataclasses.replace(action.workload, version=versions[action.target])
             action = dataclasses.replace(action, workload=workload)
@@ -136,6 +162,7 @@ class Applier:
         except ApiError as error:
             self._failed(action, error)
             return isinstance(action, actions.Wake) and error.status == 403
+        self._failures.pop(action.target, None)
         log.info("wrote", action=type(action).__name__, object=str(action.target))
         self._metrics.applied(action)
         for notice in getattr(action, "notices", ()):
@@ -143,14 +170,19 @@ class Applier:
         return True
 
     def _failed(self, action: Action, error: ApiError) -> None:
-        count = self._failures.get(action.target, (0, 0))[0]
+        count = self._failures.get(action.target, _Failure()).in_a_row
         # A conflict only means that our copy was old, and the watch is about to bring the new one.
         stale = error.status in (404, 409) and count < 5
         pause = 0 if stale else min(0.1 * 2**count, MAX_RETRY_SECONDS)
-        self._failures[action.target] = count + 1, time.monotonic() + max(pause, error.retry_after)
+        # Tenants read this, and the object may be another tenant's.
+        why = printable(str(error).replace(action.target.name, action.target.uid or action.target.name), 300)
+        is_lasting = error.status in REFUSED or (count >= 3 and error.status >= 500)
+        blocks = self._waiting_for(action) if is_lasting else ""
+        retry_at = time.monotonic() + max(pause, error.retry_after)
+        self._failures[action.target] = _Failure(count + 1, retry_at, blocks, why)
         self._metrics.writes.labels("conflict" if stale else "failed").inc()
         if refused := error.status in REFUSED and self._workload_stopped_by(action):
-            self._cache.refusals.add(refused, printable(str(error), 200), time.monotonic())
+            self._cache.refusals.add(refused, why, time.monotonic())
         if not stale:
             log.warning("write failed; will try again", action=type(action).__name__, cause=str(error))
             if refused or (count >= 3 and error.status):
@@ -174,14 +206,8 @@ class Applier:
                 # The status subresource takes annotations, which spares us the right to patch a pod's spec.
                 metadata = {"uid": target.uid, "annotations": {key: "true"}}
                 await self._send(Write("PATCH", target, {"metadata": metadata}, "/status"))
-            case actions.DeletePod():
-                await self._send(Write("DELETE", target, {"preconditions": {"uid": target.uid}}))
-            case actions.EvictPod():
-                eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": target.name}}
-                path = f"{collection_path('v1', 'Pod', target.namespace)}/{target.name}/eviction"
-                await self._kube.request(
-                    "POST", path, eviction | {"deleteOptions": {"preconditions": {"uid": target.uid}}}
-                )
+            case actions.DeletePod() | actions.EvictPod():
+                await self._remove(action)
             case actions.TaintDevice():
                 await self._send(Write("POST", target, writes.taint_rule(action)))
             case actions.Report():
@@ -204,9 +230,22 @@ class Applier:
                 return [await self._send(write) for write in supported.owning(target).writes(action, now)][-1]
         return None
 
+    async def _remove(self, action: actions.EvictPod | actions.DeletePod) -> None:
+        try:
+            for write in writes.removal(action):
+                await self._request(write)
+        except ApiError:
+            # A pod that goes on running must count when it finishes.
+            if action.pod.is_of_job:
+                with contextlib.suppress(ApiError):
+                    await self._request(writes.tracking(action.target, is_tracked=True))
+            raise
+
     async def _abandon(self, action: actions.AbandonPod) -> None:
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": action.pod.uid}}
         try:
+            if action.pod.is_of_job:
+                await self._request(writes.tracking(action.target, is_tracked=False))
             await self._send(writes.failure(action, time.time()))
             await self._request(Write("DELETE", action.target, options))
         except ApiError as error:

@@ -21,6 +21,7 @@ from backstop_reconciler.cluster.fence_doubts import FenceDoubts
 from backstop_reconciler.cluster.refusals import Refusals
 from backstop_reconciler.cluster.watches import Watches
 from backstop_reconciler.model import decode, stored
+from backstop_reconciler.model.directory import Directory
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.owners import is_read_whole
 from backstop_reconciler.model.snapshot import Snapshot
@@ -150,6 +151,11 @@ class Cache:
 
     def pods_on(self, node: str) -> Collection[model.Pod]:
         return self._index.pods_on[node]
+
+    def directory(self) -> Directory:
+        indexes = [self._index, *(index for watches in self._watches.values() for index in watches.own_indexes)]
+        local = {(queue.ref.namespace, queue.ref.name): queue.queue for queue in self.local_queues.items.values()}
+        return Directory(indexes, {meta.name for meta in self._namespaces.items.values()}, local)
 
     def workload_of(self, pod: model.Pod) -> str:
         """The UID of its Workload, or nothing."""

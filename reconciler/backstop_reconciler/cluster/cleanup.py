@@ -7,15 +7,16 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
 
-from backstop_core import names
+from backstop_core import names, pause
 from backstop_core.api import Json, collection_path
 from backstop_core.errors import BackstopError
+from backstop_core.faults import DRILL
 from backstop_core.kube import STRATEGIC, ApiError, Kube
 from backstop_core.mirror import pages
 from backstop_core.text import listed
 from backstop_reconciler.cluster import election
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH
-from backstop_reconciler.model import Workload, dra, stored
+from backstop_reconciler.model import Node, Workload, decode, dra, stored
 from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.recovery import survival
 
@@ -65,6 +66,10 @@ class Cleanup:
     async def run(self) -> None:
         self._patient_until = time.monotonic() + PODS_SECONDS
         await self._revise_all(f"{KUEUE_PATH}/workloads", self._restore_workload)
+        # Before the fences lift, or a user's job could land beside a test.
+        await self._delete_all(collection_path("batch/v1", "Job", names.NAMESPACE), "Job", names.VERIFY_LABEL)
+        if not self._dry_run:
+            await self._delete(f"{collection_path('v1', 'Pod', names.NAMESPACE)}/{names.PROBE_POD}")
         await self._revise_all("/api/v1/nodes", self._restore_node)
         await self._delete_all(f"{OURS}/workloads", "hold")
         for api_version in dra.RULE_APIS:
@@ -76,6 +81,7 @@ class Cleanup:
         await self._until_none(f"{KUEUE_PATH}/clusterqueues", lambda queue: True)
         if not self._dry_run:
             await self._delete(f"{CONFIGMAPS}/{stored.STATE_CONFIGMAP}")
+            await self._delete(f"{CONFIGMAPS}/{pause.REF.name}")
         async for check in self._each(f"{KUEUE_PATH}/admissionchecks"):
             if check["spec"].get("controllerName") == names.NODE_FIT:
                 name = check["metadata"]["name"]
@@ -146,8 +152,13 @@ class Cleanup:
             item = json.loads(await self._kube.patch(path, {"metadata": {"labels": {names.FENCED_LABEL: None}}}))
         taints = item["spec"].get("taints", [])
         others = [taint for taint in taints if taint["key"] != names.TAINT]
-        if others != taints or _annotated(item, NODE_ANNOTATIONS):
-            await self._patch(path, item, NODE_ANNOTATIONS, {"taints": others} if others != taints else {})
+        spec: Json = {"taints": others} if others != taints else {}
+        if why := _why_cordon(decode.node(json.dumps(item).encode())):
+            spec["unschedulable"] = True
+        if spec or _annotated(item, NODE_ANNOTATIONS):
+            await self._patch(path, item, NODE_ANNOTATIONS, spec)
+        if why:
+            self._say(f"Cordon node {item['metadata']['name']}. Uncordon it once it is repaired. {why}")
         if others != taints:
             self._say(f"Untaint node {item['metadata']['name']}")
         ours = [
@@ -166,7 +177,7 @@ class Cleanup:
 
     async def _delete(self, path: str) -> None:
         try:
-            await self._kube.request("DELETE", path)
+            await self._kube.request("DELETE", path, {"propagationPolicy": "Background"})
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -177,6 +188,18 @@ class Cleanup:
             async with asyncio.timeout(0 if self._dry_run else KUEUE_SECONDS):
                 while [item async for item in self._each(path, labelSelector=names.HOLD_LABEL) if lingers(item)]:
                     await asyncio.sleep(0.1)
+
+
+def _why_cordon(node: Node) -> str:
+    """Whatever we kept jobs away from must stay closed without us. A drill has broken nothing."""
+    if node.cordoned or not (node.fenced or (node.record and node.record.withheld)):
+        return ""
+    grave = [fault for fault in node.faults if fault.wants_fence]
+    if real := [fault for fault in grave if fault.reason != DRILL]:
+        return f"{real[0].device}: {real[0].message}"
+    if node.repair and node.repair.keeps_fence:
+        return f"Its repair is not finished: {node.repair.why}"
+    return "" if grave else "It is fenced, and its record does not say why"
 
 
 def _annotated(item: Json, keys: tuple[str, ...]) -> bool:

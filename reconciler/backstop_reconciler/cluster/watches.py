@@ -7,10 +7,8 @@ from typing import Any
 from backstop_core.api import collection_path
 from backstop_core.kube import Kube
 from backstop_core.mirror import Mirror
-from backstop_reconciler.cluster import building
 from backstop_reconciler.model import Owner, Pod
 from backstop_reconciler.model.index import Index
-from backstop_reconciler.model.volcano import Volcano
 from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.schedulers.base import Kind, Objects
 
@@ -70,5 +68,6 @@ class Watches:
             self._index.settle()
         return Objects(found, self._namespace, self._index)
 
-    def snapshot(self, whole: Index) -> Volcano | None:
-        return building.snapshot((), whole, None, {self._scheduler.name: self.objects(whole)}, {}).volcano
+    @property
+    def own_indexes(self) -> list[Index]:
+        return [self._index] if self._index else []

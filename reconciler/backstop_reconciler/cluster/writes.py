@@ -2,8 +2,11 @@
 
 from backstop_core import faults, names, stored
 from backstop_core.api import STRATEGIC, Json, Write
+from backstop_core.notices import Ref
 from backstop_core.text import printable, timestamp
 from backstop_reconciler.model import actions, dra
+
+JOB_TRACKING = "batch.kubernetes.io/job-tracking"
 
 
 def report(action: actions.Report, node: Json) -> Json:
@@ -35,6 +38,33 @@ def repair_condition(action: actions.AskForRepair, now: float) -> Json:
     times = dict.fromkeys(("lastHeartbeatTime", "lastTransitionTime"), timestamp(now))
     condition = {"type": names.REPAIR_CONDITION, **said, "message": printable(action.message, 600), **times}
     return {"status": {"conditions": [condition]}}
+
+
+def tracking(pod: Ref, is_tracked: bool) -> Write:
+    """A Job counts the end of a pod only if the pod has this finalizer, whatever its exit code."""
+    key = "finalizers" if is_tracked else "$deleteFromPrimitiveList/finalizers"
+    return Write("PATCH", pod, {"metadata": {"uid": pod.uid, key: [JOB_TRACKING]}}, content_type=STRATEGIC)
+
+
+def removal(action: actions.EvictPod | actions.DeletePod) -> list[Write]:
+    """As the Job controller does, we first keep a Job from counting the pod as finished or as failed.
+
+    A dry run goes before that, since a pod that stays must go on counting.
+    """
+    if not action.pod.is_of_job:
+        return [_removal(action, {})]
+    return [_removal(action, {"dryRun": ["All"]}), tracking(action.target, is_tracked=False), _removal(action, {})]
+
+
+def _removal(action: actions.EvictPod | actions.DeletePod, options: Json) -> Write:
+    """A deletion takes its options from the body, and not from the query."""
+    pod = action.target
+    options = options | {"preconditions": {"uid": pod.uid}}
+    if isinstance(action, actions.DeletePod):
+        return Write("DELETE", pod, options)
+    options |= {"gracePeriodSeconds": 0} if action.at_once else {}
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}, "deleteOptions": options}
+    return Write("POST", pod, eviction, "/eviction")
 
 
 def mark(action: actions.MarkPod, now: float) -> Write:

@@ -4,12 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from backstop_core.faults import CLOCK_SLACK
+from backstop_core.pause import Pause
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.losses import Loss, is_emptied
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.snapshot import Snapshot
-from backstop_reconciler.model.stored import CapacityDrop
+from backstop_reconciler.model.stored import CapacityDrop, State
 from backstop_reconciler.signals import capacity
 from backstop_reconciler.signals.evidence import inventory
 
@@ -42,7 +46,7 @@ def breaker(
     # Shortening the window repairs no node, so it does not close an open breaker.
     opened_with = (state.breaker_from is not None and state.breaker_window) or limits.window
     window = max(opened_with, limits.window)
-    always = {drop.node for drop in undated if _is_failure(drop, settings)}
+    always = {drop.node for drop in undated if _is_failure(drop, settings) and drop.since > state.breaker_dismissed}
     failures = sorted((*_faults(snapshot, now), *_drops(snapshot, losses, drops, settings)))
     judged = None if state.breaker_closed is None else min(state.breaker_closed, now - window)
     start, faulty = _worst_window([f for f in failures if f[1] not in always], window, judged) or (now, set())
@@ -59,11 +63,26 @@ def breaker(
     return Breaker(opened, tuple(sorted(faulty)), fleet, state.breaker_closed, opened_with)
 
 
+def after_resume(state: State, pause: Pause | None, now: float) -> State:
+    """Notes the last `pause` or `resume`. A `resume` closes an open breaker for the failures up to then."""
+    if not pause or pause.at == state.pause_seen:
+        return state
+    if not pause.is_on and state.breaker_from is not None:
+        state = replace(state, breaker_dismissed=round(min(now, pause.at + CLOCK_SLACK), 3))
+    return replace(state, pause_seen=pause.at)
+
+
 def _faults(snapshot: Snapshot, now: float) -> Iterator[tuple[float, str]]:
+    """A drill or a declared fault is no false alarm. Nor is a fault that a borrower's own program has caused."""
+    state = snapshot.state
+    caused = {fault for strike in state.strikes.values() if strike.is_borrower for fault in strike.faults}
     for node in snapshot.node_index.where(has_faults):
-        if not node.ignored:
-            grave = (fault for fault in node.faults if fault.wants_fence and fault.repair != "seen")
-            yield from ((clocks.began(node, fault, snapshot.state, now), node.name) for fault in grave)
+        if node.ignored or any((node.name, fault.id) in caused for fault in node.faults):
+            continue
+        for fault in node.faults:
+            counts = fault.wants_fence and fault.repair != "seen" and not fault.is_ordered
+            if counts and (began := clocks.began(node, fault, state, now)) > state.breaker_dismissed:
+                yield began, node.name
 
 
 def _is_failure(drop: CapacityDrop, settings: Settings) -> bool:
@@ -74,16 +93,18 @@ def _drops(
     snapshot: Snapshot, losses: Mapping[str, Loss], drops: Iterable[CapacityDrop], settings: Settings
 ) -> list[tuple[float, str]]:
     """Nodes that fail together are noticed seconds apart. So once one has lasted, those that followed it count too."""
+    dismissed = snapshot.state.breaker_dismissed
     found = [
         (at + settings.recovery.withdrawn_for, name)
         for name, loss in losses.items()
         if (drop := loss.gone or (None if loss.explained else loss.withdrawn))
         if not is_emptied(snapshot, loss.node, settings)
         for at in drop.times
+        if at > dismissed
     ]
     latest, nodes = max((at for at, _ in found), default=0), snapshot.node_index.by_name
     for drop in drops:
-        followed = drop.node not in losses and drop.since <= latest and _is_failure(drop, settings)
+        followed = drop.node not in losses and dismissed < drop.since <= latest and _is_failure(drop, settings)
         if followed and not (drop.node in nodes and is_emptied(snapshot, nodes[drop.node], settings)):
             found.append((latest, drop.node))
     return found

@@ -11,7 +11,7 @@ from backstop_reconciler.model.stored import STATE_REF, CapacityDrop, Recovery, 
 
 KIB = 1 << 10
 MAX_STATE = 1000 * KIB
-DROPS, RESTARTS, REQUEUES, MINOR = 500 * KIB, 300 * KIB, 128 * KIB, 32 * KIB
+DROPS, RESTARTS, REQUEUES, MINOR = 500 * KIB, 300 * KIB, 96 * KIB, 32 * KIB
 CLOSING = 200
 """The bytes by which an open restart's record may still grow."""
 FULL = "StateFull"
@@ -90,6 +90,7 @@ def trimmed(state: State) -> tuple[State, tuple[Notice, ...]]:
         evicted_holds=cut(
             state.evicted_holds, MINOR, lambda b: -b.until, "evicted holds", "Some are made again without a pause"
         ),
+        strikes=cut(state.strikes, MINOR, lambda s: -s.at, "suspects", "The oldest are forgotten"),
         first_seen=cut(state.first_seen, MINOR, float, "faults on fast clocks", "Some of their grants come late"),
     )
     return state, tuple(notices)

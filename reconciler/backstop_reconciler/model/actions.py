@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from backstop_core import names
-from backstop_core._aliases import renamed_field
 from backstop_core.faults import Fault
 from backstop_core.notices import Notice, Ref
 from backstop_core.repairs import RepairRecord
@@ -59,8 +58,14 @@ class _OnNode:
 class SaveState:
     state: State
     before: State
-    disrupts: ClassVar[bool] = False
     target: ClassVar[Ref] = STATE_REF
+
+    @property
+    def disrupts(self) -> bool:
+        """On Volcano, the record of a restart is the order to stop its pods."""
+        ordered = {(key, record.phase_since) for key, record in self.before.restarts.items() if record.is_requeuing}
+        records = self.state.restarts.items()
+        return any(record.is_requeuing and (key, record.phase_since) not in ordered for key, record in records)
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +203,8 @@ class DeletePod(_OnPod):
 class EvictPod(_OnPod):
     """Through the Eviction API, which minds disruption budgets and marks the pod DisruptionTarget."""
 
+    at_once: bool = False
+    """With no grace period, so that its controller never sees how it ended."""
     disrupts: ClassVar[bool] = True
 
 
@@ -319,7 +326,6 @@ class Probe:
     """Posted if it has not."""
 
 
-@renamed_field("watchful", "needs_timer")
 @dataclass(frozen=True, slots=True)
 class Plan:
     """Within each group, the Steps are independent of each other."""

@@ -73,6 +73,9 @@ def node(raw: bytes) -> model.Node:
         ),
         declaration=faults.decode_declaration(meta.annotations.get(names.FENCE_ANNOTATION)),
         repair=repairs.decode_repair(meta.annotations.get(names.REPAIR_ANNOTATION)),
+        blind=next(
+            (c.message for c in status.conditions if (c.type, c.status) == (names.GPU_CONDITION, "Unknown")), ""
+        ),
     )
 
 

@@ -47,6 +47,7 @@ CODES: dict[str, tuple[Severity, str]] = {
     "queue-admits-nothing": ("warning", "A ClusterQueue is stopped or inactive, or has no `namespaceSelector`."),
     "would-not-survive": ("warning", "A GPU job would be destroyed by a requeue, so it would only be reported."),
     "flavor-tolerates-fence": ("warning", "A flavor's tolerations let its pods land on fenced nodes."),
+    "paused": ("warning", "Someone has run `gpu-backstop pause`."),
     "agent-missing": ("warning", "GPU nodes have never had an agent."),
     "reconciler-missing": ("error", "No reconciler leads."),
     "permission-missing": ("error", "One of our service accounts lacks a right that it needs."),

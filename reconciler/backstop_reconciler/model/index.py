@@ -131,6 +131,9 @@ class Index:
             owner = self.owners.get(start.uid)
             start = owner.parent if owner else None
 
+    def named(self, namespace: str, name: str) -> Workload | None:
+        return self.workloads.get(self._by_name.get((namespace, name), ""))
+
     def owned_by(self, uid: str) -> Collection[Workload]:
         return self._by_owner[uid]
 
@@ -291,8 +294,13 @@ def _rates(workload: Workload) -> set[tuple[str, str, int]]:
         for device, count in pod_set.requests.items()
         if count and "/" in device and device not in pod_set.charge
         for name, amount in pod_set.charge.items()
-        if name not in pod_set.requests and amount >= count
+        if name not in pod_set.requests and amount >= count and not _is_ordinary(name)
     }
+
+
+def _is_ordinary(resource: str) -> bool:
+    """Kueue adds these to a charge for a LimitRange's defaults and a RuntimeClass's overhead."""
+    return resource in ("cpu", "memory", "ephemeral-storage", "pods") or resource.startswith("hugepages-")
 
 
 K = TypeVar("K")

@@ -14,7 +14,8 @@ from backstop_reconciler.model.labels import NO_LABELS, Labels
 HOST_PORT = "host port "
 """A host port is modelled as a resource of which every node has one."""
 UNKNOWN_CLAIM = "a resource claim that is not for whole GPUs of the DeviceClass gpu.nvidia.com"
-KILL_CODES = (137, 143)
+KILL_CODES = (1, 137, 143)
+"""With which a pod that is told to stop may fail. torchrun, for one, exits with 1."""
 KILL_SECONDS = 5
 """How long a kubelet may take to end a pod once its grace period is over."""
 HOSTNAME = "kubernetes.io/hostname"
@@ -183,6 +184,8 @@ class Node:
     """Those that neither the kubelet nor our agent writes."""
     declaration: Declaration | None = None
     repair: RepairRecord | None = None
+    blind: str = ""
+    """Why its agent cannot judge its GPUs, if it cannot."""
 
     @property
     def faults(self) -> tuple[Fault, ...]:
@@ -274,6 +277,16 @@ class Pod:
         )
 
     @property
+    def is_of_job(self) -> bool:
+        """Whether Kubernetes' own Job controller made it. Volcano has a kind of the same name."""
+        return bool(self.owner and self.owner.kind == "Job" and not self.owner.api_version.startswith("batch.volcano"))
+
+    @property
+    def has_done_its_work(self) -> bool:
+        """Whether it succeeded by itself. A pod that is told to stop may exit with 0 too."""
+        return self.state == "succeeded" and self.deadline is None
+
+    @property
     def verifies(self) -> bool:
         """It belongs to a Job of ours that tests a repaired node."""
         return self.namespace == names.NAMESPACE and bool(self.owner and self.owner.name.startswith(names.VERIFICATION))
@@ -336,3 +349,6 @@ class Owner:
     """Its pod failure policy fails it for a pod that has the condition DisruptionTarget."""
     awaits_old_pods: bool = False
     """Of a Job: it makes no successor for a pod that is still terminating."""
+    is_work_queue: bool = False
+    """Of a Job: it has no `completions`, so it makes no more pods once one has succeeded."""
+    has_succeeded_pod: bool = False

@@ -72,6 +72,8 @@ class _RunPolicy(Wire, frozen=True):
 class _OwnerSpec(Wire, frozen=True):
     pod_failure_policy: _FailurePolicy = _FailurePolicy()
     pod_replacement_policy: str = ""
+    parallelism: int | None = None
+    completions: int | None = None
     failure_policy: _Restarts = _Restarts()
     leader_worker_template: _Role | None = None
     elastic_policy: _Restarts = _Restarts()
@@ -92,6 +94,7 @@ class _OwnerSpec(Wire, frozen=True):
 
 
 class _OwnerStatus(Wire, frozen=True):
+    succeeded: int = 0
     restarts: int = 0
     current_in_place_restart_attempt: int = 0
     replica_statuses: dict[str, _Role] = {}
@@ -136,4 +139,6 @@ def owner(api_version: str, kind: str, raw: bytes) -> model.Owner:
         mending=_mending(item),
         dies_marked=policy.on_mark() in ("FailJob", "FailIndex"),
         awaits_old_pods=item.spec.pod_replacement_policy == "Failed" or bool(policy.rules),
+        is_work_queue=item.spec.parallelism is not None and item.spec.completions is None,
+        has_succeeded_pod=item.status.succeeded > 0,
     )

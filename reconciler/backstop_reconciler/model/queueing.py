@@ -130,6 +130,10 @@ class Workload:
         return {pod_set.name: dict(pod_set.charge) for pod_set in self.pod_sets}
 
     @property
+    def admitted_pods(self) -> int:
+        return sum(pod_set.admitted_count or 0 for pod_set in self.pod_sets)
+
+    @property
     def running(self) -> bool:
         """It has quota, and is not being evicted, finished or deleted."""
         return bool(self.queue) and self.active and self.evicted_at is None and not self.over

@@ -29,9 +29,6 @@ class Way(Enum):
     PARK = "we park borrowers first"
     WAIT_IN_QUEUE = "nothing fits, and it can wait in the queue without harm"
     STAY_INACTIVE = "nothing fits, and in the queue it would make Kueue preempt in vain"
-    # The names in earlier releases.
-    QUEUE = WAIT_IN_QUEUE
-    WAIT = STAY_INACTIVE
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +46,7 @@ class Route:
     parks_early: bool = False
     """Its borrowers may be parked although it yields."""
     pinned: bool = False
-    """A volume ties it to nodes that are out of service, so no eviction can help it."""
+    """No eviction can help it, since a volume ties it to nodes that are out of service or its queue is closed to it."""
     replaces: int = 0
     """If the job keeps its quota: for how many new pods it needs room."""
     last_resort: Mapping[str, str] = field(default_factory=dict)

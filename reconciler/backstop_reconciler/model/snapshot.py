@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from backstop_core.pause import Pause
 from backstop_reconciler.model import AdmissionCheck, Flavor, LocalQueue, Node, Queue
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.node_index import NodeIndex
@@ -40,6 +41,10 @@ class Snapshot:
     """False in a rehearsal, which treats every node alike."""
     verifies: bool = False
     """It was installed with a pod template that verifies a node before its return."""
+    pause: Pause | None = None
+    """What `pause` or `resume` last said. The settings already show whether we are paused."""
+    refused_writes: Mapping[str, str] | None = None
+    """As in our state. None if it is not known, as in a command, which then goes by the state."""
     history_error: str | None = None
     """Why incidents are not being recorded, or nothing. None if that is not known. It is only passed on to `status`."""
 

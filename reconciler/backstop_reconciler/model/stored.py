@@ -14,6 +14,8 @@ STATE_REF = Ref("v1", "ConfigMap", names.NAMESPACE, STATE_CONFIGMAP, "")
 MAX_NAMED_PODS = 64
 """A Workload's annotation names no more of its broken pods. A list this long may have been cut."""
 
+HOLDS = "holds"
+
 Phase = Literal["requeuing", "parked", "queued", "done"]
 Cause = Literal["Withdrawn", "NotReady", "Cordoned", "Deleted"]
 
@@ -77,6 +79,10 @@ class Recovery(Stored, frozen=True):
     peer_stopped_at: float = 0
     still_down: bool = False
     """The recovery ended, or the job was parked, before it ran again. Once the job does, `phase_since` says when."""
+    pod_count: int = 0
+    """For how many pods the job had quota when the recovery began."""
+    finished_pods: int = 0
+    """How many of its pods had succeeded by then."""
 
     @property
     def is_over(self) -> bool:
@@ -154,6 +160,20 @@ class Backoff(Stored, frozen=True):
     until: float
 
 
+class Strike(Stored, frozen=True):
+    """An Xid that a program can cause has hit a job soon after its start."""
+
+    xid: int
+    at: float
+    faults: tuple[tuple[str, str], ...]
+    """The node and the id of each such fault, in this run and in those before it."""
+    job: str = ""
+    queue: str = ""
+    is_repeat: bool = False
+    """It did so in the run before too, which makes the job a suspect."""
+    is_borrower: bool = False
+
+
 class State(Stored, frozen=True):
     version: int
     gaps: tuple[CapacityDrop, ...] = ()
@@ -175,6 +195,14 @@ class State(Stored, frozen=True):
     """For `status`: why incidents are not being recorded."""
     breaker_window: float = 0
     """While the breaker is open: the setting `breaker.window` when it opened."""
+    strikes: dict[str, Strike] = {}
+    """By the UID of the Workload, or of an owner whose Workloads come and go."""
+    pause_seen: float = 0
+    """The time of the last `pause` or `resume` that a leader has acted on."""
+    breaker_dismissed: float = 0
+    """`resume` closed the breaker at this time, so the failures up to then no longer count."""
+    refused_writes: dict[str, str] = {}
+    """The API server's words for each write that a recovery waits for, by Workload's UID or under HOLDS."""
 
 
 T = TypeVar("T", Recovery, Unfit, State)

@@ -157,5 +157,8 @@ class ClusterView:
         wanted = sum(pod_set.admitted_count or 0 for pod_set in workload.pod_sets if self.gpus(pod_set.requests))
         placed = [pod for pod in self.pods_of[workload.uid] if pod.placed and not self.was_requeued_for(workload, pod)]
         if not wanted:
-            return len(placed) >= sum(pod_set.admitted_count or 0 for pod_set in workload.pod_sets)
+            return len(placed) >= workload.admitted_pods
         return sum(bool(self.gpus(pod.requests)) for pod in placed) >= wanted
+
+    def finished_pods(self, workload: Workload) -> int:
+        return sum(pod.has_done_its_work for pod in self.pods_of[workload.uid])

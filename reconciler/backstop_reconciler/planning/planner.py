@@ -23,7 +23,7 @@ from backstop_reconciler.fleet.repair import planning as repair
 from backstop_reconciler.model.actions import Advance, Plan, SaveState
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.snapshot import Snapshot
-from backstop_reconciler.model.stored import State
+from backstop_reconciler.model.stored import State, Strike
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import observing
 from backstop_reconciler.planning.supported import SCHEDULERS
@@ -41,6 +41,33 @@ def plan(
     snapshot: Snapshot, settings: Settings, now: float, failed: Callable[[str, Exception], None] | None = None
 ) -> Plan:
     """With `failed`, a bug in one part is reported to it. The other parts go on, and so do all deadlines."""
+    known = breaker.after_resume(snapshot.state, snapshot.pause, now)
+    if snapshot.history_error is not None:
+        known = replace(known, history_error=snapshot.history_error)
+    if snapshot.refused_writes is not None:
+        known = replace(known, refused_writes=dict(snapshot.refused_writes))
+    view = ClusterView(dataclasses.replace(snapshot, state=known), settings, now)
+    result, state = _plan(view, failed)
+    if _suspects(state) != _suspects(known):
+        # The breaker and the choice of jobs to move both depend on who is a suspect.
+        known = replace(known, strikes=state.strikes)
+        view = ClusterView(dataclasses.replace(snapshot, state=known), settings, now)
+        result, state = _plan(view, failed)
+    if state != snapshot.state:
+        result = dataclasses.replace(result, steps=(*result.steps, (SaveState(state, snapshot.state),)))
+    if view.observes:
+        result = observing.for_mode(result, settings)
+    if view.is_hurrying or any(isinstance(action, Advance) and action.disrupts for action in result.actions):
+        result = dataclasses.replace(result, labelling=())
+    return result
+
+
+def _suspects(state: State) -> dict[str, Strike]:
+    return {key: strike for key, strike in state.strikes.items() if strike.is_repeat}
+
+
+def _plan(view: ClusterView, failed: Callable[[str, Exception], None] | None) -> tuple[Plan, State]:
+    snapshot, retry = view.snapshot, Plan(needs_timer=True)
 
     def guarded(name: str, part: Callable[..., T], *arguments: object) -> T | None:
         try:
@@ -61,7 +88,6 @@ def plan(
                 result, state = result.joined(planned[0]), planned[1]
         return result, state
 
-    view, retry = ClusterView(snapshot, settings, now), Plan(needs_timer=True)
     result, before, lost = guarded(FLEET, _plan_fleet, view) or (retry, snapshot.state, None)
     acted_on = lost and observing.acted_on(view, lost)
     planned, state = for_jobs(view, acted_on, before)
@@ -72,15 +98,8 @@ def plan(
     # What a scheduler's own part says of a job goes before what its record alone shows.
     down = {job.uid: job for job in (*downtime.by_records_alone(view), *result.down)}
     result = dataclasses.replace(result, down=tuple(down.values()))
-    if view.is_hurrying or any(isinstance(action, Advance) and action.disrupts for action in result.actions):
-        result = dataclasses.replace(result, labelling=())
-    if snapshot.history_error is not None:
-        state = replace(state, history_error=snapshot.history_error)
     state, cuts = guarded(FLEET, limits.trimmed, state) or (state, ())
-    result = result.joined(Plan(notices=cuts))
-    if state != snapshot.state:
-        result = dataclasses.replace(result, steps=(*result.steps, (SaveState(state, snapshot.state),)))
-    return observing.for_mode(result, settings) if view.observes else result
+    return result.joined(Plan(notices=cuts)), state
 
 
 def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]:

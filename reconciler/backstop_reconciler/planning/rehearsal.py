@@ -33,4 +33,4 @@ def _plan(
     )
     nodes[at] = dataclasses.replace(node, record=record, taints=(*node.taints, Taint(names.TAINT, "gpu")))
     imagined = dataclasses.replace(snapshot, nodes=nodes, minds_mode_labels=False)
-    return planner.plan(imagined, settings.model_copy(update={"mode": "enforce"}), now)
+    return planner.plan(imagined, Settings.model_construct(**{**dict(settings), "mode": "enforce"}), now)

@@ -9,7 +9,7 @@ from backstop_core.text import duration
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.fleet.repair import needs
-from backstop_reconciler.model import Pod, Workload
+from backstop_reconciler.model import Node, Pod, Workload
 from backstop_reconciler.model.index import total
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
@@ -42,6 +42,8 @@ class AffectedJob:
     """The node that it lacks has not failed, and is only cordoned or deleted."""
     healthy: bool = False
     """Its pods are only in the way of a repair."""
+    counts: bool = True
+    """Its move counts towards `maxRequeuesPerHour`. A drain's and a drill's do not, so they leave room for a fault."""
 
     @property
     def broken_pods(self) -> tuple[Pod, ...]:
@@ -61,19 +63,31 @@ def broken(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJ
         entries = [entry for entry in entries if entry[0]] or entries
         pods = tuple({pod.uid: pod for _, pod, _ in entries}.values())
         nodes = tuple(sorted({pod.node for pod in pods}))
-        result[uid] = AffectedJob(view.workloads[uid], entries[0][2], nodes, pods, certain=entries[0][0])
+        counts = not all(_is_only_ordered(losses[node]) for node in nodes)
+        result[uid] = AffectedJob(view.workloads[uid], entries[0][2], nodes, pods, certain=entries[0][0], counts=counts)
     return result | {
         uid: job for uid, job in _drained(view, losses).items() if not (uid in result and result[uid].certain)
     }
 
 
+def _is_only_ordered(loss: Loss) -> bool:
+    """Whether the node's jobs move only because someone has said so, by a drill or by declaring a fault."""
+    return bool(loss.faults) and not loss.gone and all(fault.breaks_every_job for fault in loss.faults)
+
+
+def to_drain(view: ClusterView, node: Node) -> Iterator[tuple[Workload, Pod]]:
+    """The running pods that must be moved for this node's repair, each with its job."""
+    if node.fenced and (repair := node.repair) and repair.drains:
+        for pod in needs.in_the_way(view, node, repair.action, repair.gpus):
+            if pod.placed and (workload := view.workload_of(pod)) and _is_current(view, workload, pod):
+                yield workload, pod
+
+
 def _drained(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJob]:
     found: dict[str, list[Pod]] = {}
-    for node in (loss.node for _, loss in sorted(losses.items()) if loss.node.fenced):
-        if (repair := node.repair) and repair.drains:
-            for pod in needs.in_the_way(view, node, repair.action, repair.gpus):
-                if pod.placed and (workload := view.workload_of(pod)) and _is_current(view, workload, pod):
-                    found.setdefault(workload.uid, []).append(pod)
+    for _, loss in sorted(losses.items()):
+        for workload, pod in to_drain(view, loss.node):
+            found.setdefault(workload.uid, []).append(pod)
     return {
         uid: AffectedJob(
             view.workloads[uid],
@@ -81,6 +95,7 @@ def _drained(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, Affecte
             tuple(dict.fromkeys(pod.node for pod in pods)),
             tuple(pods),
             healthy=True,
+            counts=False,
         )
         for uid, pods in found.items()
     }
@@ -290,7 +305,9 @@ def stranded(view: ClusterView, losses: Mapping[str, Loss], room: fit.Room) -> d
             node, drained = losses[nodes[0]].node, losses[nodes[0]].only_for is not None
             state = "lost capacity" if not drained else "is cordoned" if node.uid else "was deleted"
             cause = f"A pod fits no healthy node, since node {node.name} {state}"
-            found[uid] = AffectedJob(workload, cause, tuple(nodes[:8]), stranded=True, drained=drained)
+            found[uid] = AffectedJob(
+                workload, cause, tuple(nodes[:8]), stranded=True, drained=drained, counts=not drained
+            )
     return found
 
 

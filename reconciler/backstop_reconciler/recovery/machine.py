@@ -22,6 +22,7 @@ from backstop_reconciler.model import Pod
 from backstop_reconciler.model.stored import VERSION, Phase, Recovery
 
 RECOVERED = "Recovered"
+SHRUNK = "Shrunk"
 NOT_EVICTED = "EvictionTimedOut"
 ABANDONED = "RecoveryAbandoned"
 TIMED_OUT = "RecoveryTimedOut"
@@ -39,6 +40,8 @@ class Facts:
     """It was evicted long ago, and its quota was never released."""
     placed: bool = False
     """All its new pods are on nodes."""
+    lost_pods: int = 0
+    """How many fewer pods it runs than before, not counting those that have since done their work."""
     surviving_pod: str = ""
     """A broken pod that still runs, although the job was admitted again."""
     old_pods_remain: bool = False
@@ -152,7 +155,7 @@ def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Trans
         message = f"It was evicted, but Kueue has not released its quota in {duration(limits.eviction_timeout)}"
         return _give_up(record, now, "QuotaNotReleased", message)
     if record.is_queued and facts.placed:
-        return end(record, now, RECOVERED, f"All its pods are placed again after {now - record.since:.1f} s", False)
+        return _placed(record, facts, now)
     # A job's controller can miss a short suspension. The long wait rules out that it is our own watch that lags.
     if record.is_queued and facts.surviving_pod and stop_overdue:
         message = f"It is still admitted, and its pod {facts.surviving_pod} was never stopped"
@@ -165,6 +168,15 @@ def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Trans
     if record.is_stopped_by_us and facts.resume_now and not facts.old_pods_remain:
         return Transition(resume(record, now), Intent.RESUME)
     return Transition(record)
+
+
+def _placed(record: Recovery, facts: Facts, now: float) -> Transition:
+    after = f"after {now - record.since:.1f} s"
+    if facts.lost_pods:
+        return end(
+            record, now, SHRUNK, f"It runs again {after}, but lacks {facts.lost_pods} of its {record.pod_count} pods"
+        )
+    return end(record, now, RECOVERED, f"All its pods are placed again {after}", warning=False)
 
 
 def _advance_parked(record: Recovery, facts: Facts, limits: Limits, now: float) -> Transition:

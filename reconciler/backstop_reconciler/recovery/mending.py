@@ -1,6 +1,6 @@
 """Whether a job can go on with new pods in place of its broken ones, or must restart whole."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
 from backstop_core import names
@@ -25,8 +25,8 @@ class Choice(NamedTuple):
 def choose(view: ClusterView, workload: Workload, pods: Collection[Pod], begun: bool = False) -> Choice:
     """`begun`: these pods are already being replaced without us, so only a reason against that counts."""
     found = (view.index.owners.get(ref.uid) for ref in survival.owners_above(view, workload))
-    owners = {owner.ref.kind: owner for owner in found if owner}
-    stated = {workload.restart, *(owner.restart for owner in owners.values()), *(pod.restart for pod in pods)} - {""}
+    owners = [owner for owner in found if owner]
+    stated = {workload.restart, *(owner.restart for owner in owners), *(pod.restart for pod in pods)} - {""}
     if wrong := stated.difference(CHOICES):
         return Choice(
             why_not=f"the annotation {names.RESTART_ANNOTATION} should be pod or job, not {min(wrong)[:40]!r}"
@@ -37,32 +37,37 @@ def choose(view: ClusterView, workload: Workload, pods: Collection[Pod], begun: 
         return Choice()
     if harm := next(filter(None, (_harm(view, owners, pod) for pod in pods)), ""):
         return Choice(why_not=harm)
-    group = owners.get("LeaderWorkerSet")
+    group = next((owner for owner in owners if owner.ref.kind == "LeaderWorkerSet"), None)
     leads = any(pod.labels.get("leaderworkerset.sigs.k8s.io/worker-index") == "0" for pod in pods)
     restarts_group = bool(group and (leads or group.mending.restarts_group))
-    return Choice(True, "", not (SERVICES.isdisjoint(owners) or restarts_group), restarts_group)
+    return Choice(True, "", _is_service(owners) and not restarts_group, restarts_group)
 
 
-def _rejoins(owners: Mapping[str, Owner], pod: Pod) -> bool:
+def _is_service(owners: Collection[Owner]) -> bool:
+    return any(owner.ref.kind in SERVICES for owner in owners)
+
+
+def _rejoins(owners: Collection[Owner], pod: Pod) -> bool:
     """Whether its kind or its spec shows that the program takes in a new pod. A plain Job's never does."""
-    if not SERVICES.isdisjoint(owners) or pod.labels.get("ray.io/node-type") == "worker":
+    if _is_service(owners) or pod.labels.get("ray.io/node-type") == "worker":
         return True
     is_host = pod.labels.get("training.kubeflow.org/replica-type") == "master"
-    return not is_host and any(o.mending.rejoins and o.mending.rendezvous != pod.name for o in owners.values())
+    return not is_host and any(o.mending.rejoins and o.mending.rendezvous != pod.name for o in owners)
 
 
-def _harm(view: ClusterView, owners: Mapping[str, Owner], pod: Pod) -> str:
+def _harm(view: ClusterView, owners: Collection[Owner], pod: Pod) -> str:
     """What it would cost the job to lose this pod alone. Nothing if it is safe."""
     if not (pod.owner and (parent := view.index.owners.get(pod.owner.uid))):
         return f"nothing is known to make pod {pod.name} again"
-    if spent := next((owner.ref for owner in owners.values() if owner.mending.exhausted), None):
+    if spent := next((owner.ref for owner in owners if owner.mending.exhausted), None):
         return f"{spent.kind} {spent.name} has no restart to spare"
-    if "AppWrapper" in owners:
+    if any(owner.ref.kind == "AppWrapper" for owner in owners):
         return "an AppWrapper counts a lost pod as a failure"
     kind, name = parent.ref.kind, parent.ref.name
     if kind == "Job":
         # A pod that has failed or has no node is not evicted, so it costs no more than it already has.
-        if not pod.placed or parent.mending.free or ("JobSet" in owners and owners["JobSet"].mending.rejoins):
+        restarts_in_place = any(owner.ref.kind == "JobSet" and owner.mending.rejoins for owner in owners)
+        if not pod.placed or parent.mending.free or restarts_in_place:
             return ""
         return f"Job {name} would spend a retry on it. To avoid that, ignore DisruptionTarget in its podFailurePolicy"
     if kind in KUBEFLOW:

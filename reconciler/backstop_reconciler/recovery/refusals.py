@@ -1,13 +1,16 @@
 """Why a job that a loss has broken is left alone, whichever scheduler it belongs to."""
 
 import dataclasses
+from collections.abc import Collection
 
+from backstop_core import names
 from backstop_core.notices import Notice
 from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import job_events
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.recovery import stuck_pods
-from backstop_reconciler.recovery.affected import AffectedJob
+from backstop_reconciler.placement import matching
+from backstop_reconciler.recovery import stuck_pods, suspects
+from backstop_reconciler.recovery.affected import AffectedJob, to_drain
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.recovery.survival import Survival
 
@@ -20,6 +23,12 @@ def recent_requeues(view: ClusterView, workload: Workload, replaced_by: str) -> 
     earlier = view.snapshot.state.requeues.get(replaced_by, {})
     times = (*own, *(at for uid, at in earlier.items() if uid != workload.uid))
     return tuple(at for at in times if view.now - at < HOUR)
+
+
+def requeues_with(view: ClusterView, hit: AffectedJob, replaced_by: str = "") -> tuple[float, ...]:
+    """The same, once the job has been moved for this cause."""
+    earlier = recent_requeues(view, hit.workload, replaced_by)
+    return (*earlier, round(view.now, 3)) if hit.counts else earlier
 
 
 def left_alone(hit: AffectedJob, reason: str, why: str) -> tuple[Notice, ...]:
@@ -42,6 +51,33 @@ def by_stuck_pod(view: ClusterView, hit: AffectedJob, stops_peer: bool) -> tuple
     return (stuck_pods.CANNOT_END, why) if why else None
 
 
+def by_blocked_repair(view: ClusterView, hit: AffectedJob, staying: Collection[str]) -> tuple[str, str] | None:
+    """A healthy job is not moved for a repair that a job with one of these UIDs blocks all the same."""
+
+    def is_blocked(node: str) -> bool:
+        return any(workload.uid in staying for workload, _ in to_drain(view, view.nodes[node]))
+
+    if hit.healthy and all(map(is_blocked, hit.nodes)):
+        return "DrainBlocked", f"another job cannot leave node {hit.nodes[0]}, so the repair could not begin"
+    return None
+
+
+def _ignores_fence(view: ClusterView, hit: AffectedJob) -> bool:
+    """Whether its new pods could land on the node that it is to leave. A webhook's toleration shows only afterwards."""
+    workload, recovery = hit.workload, hit.workload.recovery
+    fences = [taint for node in hit.nodes for taint in view.nodes[node].taints if taint.key == names.TAINT]
+    flavors = {what.flavor for what in workload.usage}
+    placements = [pod_set.placement for pod_set in workload.pod_sets] + [pod.placement for pod in hit.pods]
+    tolerations = [t for placement in placements for t in placement.tolerations]
+    tolerations += (t for flavor in view.snapshot.flavors if flavor.name in flavors for t in flavor.tolerations)
+    if any(matching.tolerates(tolerations, fence) for fence in fences):
+        return True
+    repairs = [(pod, repair) for pod in hit.pods if (repair := view.nodes[pod.node].repair)]
+    return recovery is not None and any(
+        pod.node in recovery.nodes and repair.since <= recovery.since <= pod.created + 1 for pod, repair in repairs
+    )
+
+
 def refusal(view: ClusterView, hit: AffectedJob, verdict: Survival, breaker_open: bool) -> tuple[str, str] | None:
     workload = hit.workload
     if workload.finished:
@@ -50,6 +86,10 @@ def refusal(view: ClusterView, hit: AffectedJob, verdict: Survival, breaker_open
         return verdict.code, verdict.why
     if not hit.certain:
         return ("PossiblyAffected", "it is not known whether it holds that device, and its pod there looks well")
+    if suspicion := suspects.refusal(view, hit):
+        return suspicion
+    if hit.healthy and _ignores_fence(view, hit):
+        return "DrainBlocked", f"its pods tolerate the taint {names.TAINT}, so they could land on that node again"
     if breaker_open:
         return "BreakerOpen", "too many nodes failed at once, and the circuit breaker is open"
     limit = view.settings.recovery.max_requeues_per_hour

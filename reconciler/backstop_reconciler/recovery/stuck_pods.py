@@ -14,7 +14,6 @@ from backstop_reconciler.model.actions import AbandonPod, Steps, job_events
 from backstop_reconciler.model.kubernetes import KILL_SECONDS
 from backstop_reconciler.model.node_index import is_closed
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import BATCH
 from backstop_reconciler.recovery import survival
 
 CANNOT_END = "PodCannotEnd"
@@ -26,7 +25,7 @@ def blocks_successor(view: ClusterView, pod: Pod) -> bool:
     """Whether the pod must be gone before another can do its work. Most controllers reuse its name."""
     if _single_writer_volume(view, pod) or not pod.owner:
         return True
-    if _is_of_job(pod):
+    if pod.is_of_job:
         owner = view.index.owners.get(pod.owner.uid)
         return not owner or owner.awaits_old_pods
     return pod.owner.kind != "ReplicaSet"
@@ -35,7 +34,7 @@ def blocks_successor(view: ClusterView, pod: Pod) -> bool:
 def awaits_old_pods(view: ClusterView, workload: Workload, going: Iterable[Pod] = ()) -> bool:
     """Whether it is a Job that makes new pods only once these, or its terminating ones, have gone."""
     old = (*going, *(pod for pod in view.pods_of[workload.uid] if pod.state == "terminating"))
-    return any(pod.occupies and _is_of_job(pod) and blocks_successor(view, pod) for pod in old)
+    return any(pod.occupies and pod.is_of_job and blocks_successor(view, pod) for pod in old)
 
 
 def peer_node(view: ClusterView, workload: Workload, lost_nodes: Collection[str]) -> str:
@@ -119,13 +118,9 @@ def _keeps_its_pods(node: Node) -> bool:
     return not node.ready and all(taint.key != names.OUT_OF_SERVICE for taint in node.taints)
 
 
-def _is_of_job(pod: Pod) -> bool:
-    return bool(pod.owner and pod.owner.kind == "Job" and pod.owner.api_version != BATCH)
-
-
 def _danger(view: ClusterView, pod: Pod, peer_is_stopped: bool) -> str:
     """Why the pod must not be abandoned on a node that cannot be reached. Nothing if it may be."""
-    if not _is_of_job(pod):
+    if not pod.is_of_job:
         return f"a {pod.owner.kind if pod.owner else 'bare Pod'} must not have two copies of one pod"
     if volume := _single_writer_volume(view, pod):
         return f"{volume} may have only one writer"

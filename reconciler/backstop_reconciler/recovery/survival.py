@@ -1,11 +1,12 @@
 """Whether a job survives being deactivated, and what must be done first so that it does."""
 
+from collections.abc import Collection, Iterable, Set
 from dataclasses import dataclass
 
 from backstop_core import names
 from backstop_core.notices import Ref
 from backstop_reconciler.model import KUBEFLOW as KUBEFLOW
-from backstop_reconciler.model import Pod, Workload
+from backstop_reconciler.model import Owner, Pod, Workload
 from backstop_reconciler.model.view import ClusterView
 
 RESTARTABLE = KUBEFLOW | (
@@ -51,8 +52,11 @@ def opt_out(view: ClusterView, workload: Workload) -> str:
     return f"its {labelled} has the label {names.IGNORE_LABEL}" if (labelled := view.ignoring(workload)) else ""
 
 
-def of_eviction(view: ClusterView, workload: Workload) -> Survival:
-    """What an eviction would do to the job, whatever its labels and our settings allow."""
+def of_eviction(view: ClusterView, workload: Workload, kills_pods: bool = True) -> Survival:
+    """What an eviction would do to the job, whatever its labels and our settings allow.
+
+    `kills_pods` is False for a job none of whose pods has started, so that none can end with an exit code.
+    """
     pods, seen, chain = list(view.pods_of[workload.uid]), view.index.owners, owners_above(view, workload)
     owners = [seen[ref.uid] for ref in chain if ref.uid in seen]
     kinds = RESTARTABLE | set(view.settings.recovery.restartable_kinds)
@@ -61,25 +65,59 @@ def of_eviction(view: ClusterView, workload: Workload) -> Survival:
 
     saved = {owner.ref.uid for owner in owners if owner.saved_by_mark}
     marks = tuple(pod for pod in pods if pod.placed and not pod.marked and pod.owner and pod.owner.uid in saved)
-    controllers = {pod.owner for pod in pods if pod.state not in ("succeeded", "failed")}
-    recreated = bool(controllers) and all(c and c.kind in kinds | {"ReplicaSet"} for c in controllers)
+    unfinished = [pod for pod in pods if pod.state not in ("succeeded", "failed")]
     alone = len(workload.owners) == 1 and workload.owners[0].kind == "Pod" and not _is_group(workload, pods)
-    replaced_by = next((c.uid for c in controllers if c), workload.uid) if alone else ""
-
-    if doomed := [owner for owner in owners if owner.dies_unmarked and not owner.saved_by_mark]:
-        why = (
-            f"the podFailurePolicy of Job {doomed[0].ref.name} fails it when its pods are killed; "
-            "put an Ignore rule for the condition DisruptionTarget first"
-        )
-    elif any(owner.kind in kinds for owner in workload.owners) or (
-        recreated and all(owner.kind == "Pod" for owner in workload.owners)
-    ):
-        why = ""
-    elif strange := [ref for ref in chain if ref.kind not in kinds]:
-        why = f"it is not known whether a {strange[0].kind} makes its pods again (see recovery.restartableKinds)"
-    else:
-        why = "nothing would make its pods again"
+    replaced_by = next((pod.owner.uid for pod in unfinished if pod.owner), workload.uid) if alone else ""
+    why = _fails_by_policy(owners) if kills_pods else ""
+    why = why or _completes_early(owners, pods) or _is_not_made_again(workload, unfinished, chain, kinds)
     return Survival("WouldNotSurvive" if why else "", why, marks, replaced_by)
+
+
+def _fails_by_policy(owners: Iterable[Owner]) -> str:
+    for owner in owners:
+        if owner.dies_unmarked and not owner.saved_by_mark:
+            return (
+                f"the podFailurePolicy of Job {owner.ref.name} fails it when its pods are killed; "
+                "put an Ignore rule for the condition DisruptionTarget first"
+            )
+    return ""
+
+
+def _completes_early(owners: Iterable[Owner], pods: Collection[Pod]) -> str:
+    for owner in (owner for owner in owners if owner.is_work_queue):
+        its = [pod for pod in pods if pod.owner and pod.owner.uid == owner.ref.uid]
+        has_success = owner.has_succeeded_pod or any(pod.has_done_its_work for pod in its)
+        if has_success and any(pod.state in ("live", "gated") for pod in its):
+            return (
+                f"Job {owner.ref.name} has no completions and one of its pods has succeeded, so it would make "
+                "no pod again and count as complete"
+            )
+    return ""
+
+
+def _is_not_made_again(workload: Workload, pods: Collection[Pod], chain: Iterable[Ref], kinds: Set[str]) -> str:
+    if any(owner.kind in kinds for owner in workload.owners):
+        return ""
+    if pods and all(owner.kind == "Pod" for owner in workload.owners):
+        if workload.owners and any(pod.is_of_job for pod in pods):
+            return "Kueue manages its pods and not their Job, which would count them as finished or failed"
+        if all(pod.owner and pod.owner.kind in kinds | {"ReplicaSet"} for pod in pods):
+            return ""
+    if strange := [ref for ref in chain if ref.kind not in kinds]:
+        return f"it is not known whether a {strange[0].kind} makes its pods again (see recovery.restartableKinds)"
+    return "nothing would make its pods again"
+
+
+def may_count_as_done(view: ClusterView, pod: Pod) -> bool:
+    """Whether its controller could take this pod for finished if it were evicted and exited with 0.
+
+    Kubeflow would then end the whole job. A Job's pod is first taken out of that Job's count.
+    """
+    return bool(pod.owner and pod.owner.kind in KUBEFLOW | _unknown_kinds(view))
+
+
+def _unknown_kinds(view: ClusterView) -> set[str]:
+    return set(view.settings.recovery.restartable_kinds) - RESTARTABLE
 
 
 def lingering(view: ClusterView, workload: Workload) -> Pod | None:
@@ -89,7 +127,7 @@ def lingering(view: ClusterView, workload: Workload) -> Pod | None:
     """
     if all(owner.kind == "Pod" for owner in workload.owners):
         return None
-    unknown = set(view.settings.recovery.restartable_kinds) - RESTARTABLE
+    unknown = _unknown_kinds(view)
     found = (
         pod
         for pod in view.pods_of[workload.uid]

@@ -14,7 +14,7 @@ from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.status import present
 
-STATES = {"fenced": "X", "failed": "!", "degraded": "~", "away": "-", "no agent": "?", "healthy": "."}
+STATES = {"fenced": "X", "failed": "!", "degraded": "~", "away": "-", "no agent": "?", "unknown": "u", "healthy": "."}
 """The worst first."""
 KEPT_INACTIVE = "kept inactive until there is room"
 MAP_COLUMNS, MAP_ROWS = 50, 20
@@ -29,6 +29,7 @@ def state_of(node: Node, is_short: bool = False) -> str:
         found or is_short or (node.record and node.record.has_unread_faults),
         node.cordoned or not node.ready,
         not node.record,
+        node.blind,
         True,
     )
     return next(state for state, applies in zip(STATES, tests, strict=True) if applies)
@@ -47,12 +48,13 @@ def _naturally(node: Node) -> list[tuple[int, str]]:
 def fault_of(node: Node, fault: Fault, now: float) -> dict[str, Any]:
     ahead = node.record.clock_ahead if node.record else 0
     returns_in = max(0, round(fault.ends_at - ahead - now)) if fault.ends_at else None
-    return {"node": node.name, "since": timestamp(fault.since), "returnsIn": returns_in} | repairs.for_vendor(fault)
+    told = {"node": node.name, "since": timestamp(fault.since), "returnsIn": returns_in} | repairs.for_vendor(fault)
+    return told | {"repair": repairs.still_needed([fault], node.repair)} if fault.wants_fence else told
 
 
 def repair_of(node: Node) -> dict[str, Any] | None:
     """With no record, as in `advise` mode, its phase is `advised`."""
-    needs, record = repairs.greatest(node.faults), node.repair
+    needs, record = repairs.still_needed(node.faults, node.repair), node.repair
     if record and (record.phase != "returned" or needs == "none"):
         said = {"phase": record.phase, "since": timestamp(record.phase_since), "why": record.why}
         return {"node": node.name, "needs": needs, "tried": [past.action for past in record.tried]} | said
@@ -89,6 +91,7 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
     down = [job for job in plan.down if namespace in (None, job.job.partition("/")[0])]
     return {
         "mode": view.settings.mode,
+        "paused": view.settings.is_paused,
         "breaker": {"open": opened is not None},
         "leader": subject.leader if subject else None,
         "notRead": subject.forbidden if subject else [],
@@ -96,6 +99,7 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
         "observed": [node.name for node in nodes if view.settings.observes(node.labels)],
         "ignored": [node.name for node in nodes if node.ignored],
         "nodes": [{"name": node.name, "state": state(node)} for node in nodes],
+        "unwatched": [{"node": node.name, "why": why} for node in nodes if (why := present.unwatched(view, node))],
         "shortages": [{"node": node.name, "cause": cause, "message": message} for node, cause, message in shortages],
         "down": [
             {"job": job.job, "queue": job.queue, "guaranteed": job.guaranteed, "reason": job.reason}

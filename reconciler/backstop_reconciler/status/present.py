@@ -47,6 +47,27 @@ def unplanned_shortages(view: ClusterView) -> Iterator[Shortage]:
     return (found for found in shortages(view) if not losses.is_emptied(view.snapshot, found.node, view.settings))
 
 
+def held_back(view: ClusterView, subject: Subject, node: str) -> str:
+    """Why the jobs on this node would not be moved now, however it fails. Nothing if they would."""
+    if view.settings.is_paused:
+        return "gpu-backstop is paused. To go on: gpu-backstop resume"
+    if node in view.nodes and view.settings.observes(view.nodes[node].labels):
+        return "the node is in observe mode"
+    if view.snapshot.state.breaker_from is not None:
+        return "the breaker is open. To close it: gpu-backstop resume"
+    return "no reconciler leads" if subject.leader == "" else ""
+
+
+def unwatched(view: ClusterView, node: Node) -> str:
+    """Why a fault of this node's GPUs could go unnoticed. Nothing for a node that takes no work."""
+    monitors = view.settings.monitors
+    if node.ignored or not node.ready or node.cordoned:
+        return ""
+    if not node.record:
+        return "" if monitors.presets or monitors.conditions else "no agent has reported"
+    return f"the agent cannot tell: {node.blind}" if node.blind else ""
+
+
 def is_calm(view: ClusterView) -> bool:
     """Whether it is certain, without a look at pods, that no job is down."""
     nodes, state = view.node_index, view.snapshot.state

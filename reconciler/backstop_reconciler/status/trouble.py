@@ -19,8 +19,15 @@ def of_now(view: ClusterView, subject: Subject) -> Iterator[Finding]:
     if failed:
         yield Finding("node-failed", f"Node/{failed[0]}", f"Failed: {listed(failed)}", "See gpu-backstop status")
     if view.snapshot.state.breaker_from is not None:
-        yield Finding("breaker-open", "breaker", "No job is moved until fewer nodes are faulty", "See the runbook")
-    if view.observes:
+        yield Finding(
+            "breaker-open",
+            "breaker",
+            "No job is moved until fewer nodes are faulty",
+            "See the runbook, or run gpu-backstop resume",
+        )
+    if view.settings.is_paused:
+        yield Finding("paused", "settings", "Nothing is fenced, repaired or moved", "Run gpu-backstop resume")
+    elif view.observes:
         yield Finding("observe-mode", "settings", "Nothing is fenced or moved", "Set mode: enforce once you trust it")
     elif observed := sorted(name for name in view.observed if view.gpus(view.nodes[name].capacity)):
         fix = f"Label them {names.MODE_LABEL}=enforce once you trust it"

@@ -40,3 +40,18 @@ rules:
     verbs: [create]
 ---
 {{ include "binding" (list "Role" "default" "gpu-backstop-agent" "agent" $) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpu-backstop-agent
+  {{- include "commonLabels" $ }}
+  namespace: gpu-backstop
+rules:
+  # A mounted ConfigMap can lag by a minute, and a pause must not.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [gpu-backstop-pause]
+    verbs: [list, watch]
+---
+{{ include "binding" (list "Role" "gpu-backstop" "gpu-backstop-agent" "agent" $) }}

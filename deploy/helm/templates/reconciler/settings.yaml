@@ -10,4 +10,4 @@ metadata:
 data:
   # Both services reload this while they run. docs/settings.md lists every key.
   config.yaml: |
-    {{- toYaml .Values.settings | nindent 4 }}
+    {{- set (deepCopy .Values.settings) "mode" (include "mode" .) | toYaml | nindent 4 }}

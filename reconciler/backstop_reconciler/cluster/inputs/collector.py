@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from backstop_core import documents, names, settings_file
+from backstop_core import documents, names, pause, settings_file
 from backstop_core.api import Json
 from backstop_core.errors import BackstopError
 from backstop_core.notices import Ref
@@ -46,6 +46,7 @@ class Collector:
         self._unsubmitted = Unsubmitted(self.found)
         self.places: dict[tuple[str, str], str] = {}
         self.settings: Settings | None = None
+        self.pause: pause.Pause | None = None
         self.notes: list[Finding] = []
         self._owners: dict[str, model.Owner] = {}
         self._submitted: list[Ref] = []
@@ -172,6 +173,8 @@ class Collector:
                 self.settings = settings_file.parse(text, settings_file.KEY)
             except BackstopError as error:
                 self.notes.append(Finding("bad-settings", f"ConfigMap/{name}", str(error), "Correct that line"))
+        elif ours and name == pause.REF.name:
+            self.pause = decoded(pause.decode, item, place)
         elif ours and name == stored.STATE_CONFIGMAP:
             self._state = decoded(decode.state, item, place)
         else:

@@ -33,6 +33,7 @@ RIGHTS = {
         ("", "nodes", "", "patch"),
         ("", "pods", "", "watch"),
         ("", "pods/status", "", "patch"),
+        ("", "pods", "", "patch"),
         ("", "pods", "", "delete"),
         ("", "persistentvolumeclaims", "", "watch"),
         ("", "persistentvolumes", "", "watch"),
@@ -72,6 +73,11 @@ class Reader:
         if pods:
             await self.read_pods()
         return self.collector
+
+    async def read_own_state(self, node: str) -> None:
+        """One Node, and our settings and state if they may be read."""
+        self.collector.add(await self.kube.get(f"/api/v1/nodes/{quote(node, safe='')}"), "/api/v1/nodes")
+        await self._list(CONFIGMAPS, optional=True)
 
     async def read_pods(self) -> None:
         """With all that is needed only together with them."""

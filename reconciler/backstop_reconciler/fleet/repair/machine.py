@@ -6,53 +6,22 @@
 Any phase can lead to needs-person. From there it goes on by itself once the cause has gone, unless it `is_final`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
-from backstop_core.faults import VERSION, Attempt
+from backstop_core.faults import VERSION
 from backstop_core.repairs import Phase, RepairRecord, Try
 from backstop_core.settings import Settings
 from backstop_core.text import counted, duration, listed, printable
+from backstop_reconciler.fleet.repair import guard
+from backstop_reconciler.fleet.repair.facts import Facts
 from backstop_reconciler.fleet.repair.needs import Need
 from backstop_reconciler.fleet.repair.verification import job_name
 
 MAX_REFUSALS = 8
 WATCHED = "It looks repaired. Its agent watches it for detection.clearAfter"
 MAKING_JOB = "Its verification Job is being made"
-
-
-@dataclass(frozen=True, slots=True)
-class Facts:
-    name: str = ""
-    need: Need | None = None
-    """Of the faults that show no sign of a repair."""
-    faulty: bool = False
-    """A fault has not ended yet, repaired or not."""
-    unreadable: bool = False
-    """Its agent's record cannot be read, or not all of it, so it does not say that the node is well."""
-    ends_at: float = 0
-    """When the last of the repaired faults ends, if its device stays well."""
-    boot_id: str = ""
-    attempt: Attempt | None = None
-    may_repair: bool = False
-    enforced: bool = True
-    fenced: bool = True
-    offers_all: bool = True
-    """It is Ready, and its device plugin offers every GPU."""
-    halted: str = ""
-    """Why no repair may start, because of other nodes' faults."""
-    has_turn: bool = True
-    in_the_way: Callable[[str, tuple[str, ...]], list[str]] = lambda action, gpus: []
-    """Names the pods that an action on these GPUs would take down."""
-    stuck_pods: tuple[str, ...] = ()
-    can_move: Callable[[str, tuple[str, ...]], bool] = lambda action, gpus: True
-    """Whether all those pods belong to jobs in a queue."""
-    verifies: bool = False
-    verdict: str | None = None
-    """Once its Job has ended: why that is no pass, or nothing."""
 
 
 def advance(record: RepairRecord | None, facts: Facts, settings: Settings, now: float) -> RepairRecord | None:
@@ -103,16 +72,6 @@ def _need(record: RepairRecord, facts: Facts) -> Need | None:
     return facts.need or (Need("reboot") if record.is_withheld and not facts.offers_all else None)
 
 
-def _not_ours(need: Need, facts: Facts, settings: Settings) -> str:
-    if need.why_not:
-        return need.why_not
-    if not facts.enforced or settings.repair.mode == "advise":
-        return f"It needs a {need.action}, and {'repair.mode is advise' if facts.enforced else 'is in observe mode'}"
-    if settings.repair.mode == "auto" and not facts.may_repair:
-        return f"It needs a {need.action}, but its agent was not installed with agent.allowRepair"
-    return ""
-
-
 def _waiting(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
     limits = settings.repair
     if not (need := _need(record, facts)):
@@ -120,26 +79,22 @@ def _waiting(record: RepairRecord, facts: Facts, settings: Settings, now: float)
         if facts.verifies and (pods := facts.in_the_way("", ())):
             return _held_up(record, settings, now, f"Its verification waits for {listed(pods)} to leave")
         return _enter(record, "verifying", now, WATCHED)
-    if why := _not_ours(need, facts, settings):
-        # With `fence: device` its good GPUs go on working until someone comes.
-        keeps = facts.verifies and settings.fence == "node"
-        return _enter(record, "needs-person", now, why, action=need.action, gpus=need.gpus, keeps_fence=keeps)
-    if not (step := _next(record, need, settings)):
-        return _give_up(record, now, f"It needs a reboot, and has had {counted(_reboots(record), 'reboot')} already")
+    step = _next(record, need, settings)
     # The verification needs every GPU free, so there is no point in resetting one sooner.
-    record = replace(record, action=step.action, gpus=() if facts.verifies else step.gpus, keeps_fence=True)
-    pods = facts.in_the_way(record.action, record.gpus)
-    hindrances = {
-        facts.halted: facts.halted,
-        f"Its {step.action} waits for {listed(pods)} to leave": pods,
-        f"Its {step.action} waits for the agent to fence the node": not facts.fenced,
-        f"Its {step.action} waits for another node's repair (repair.maxAtOnce)": not facts.has_turn,
-    }
-    if why := next((words for words, applies in hindrances.items() if applies), ""):
-        drains = bool(pods) and not facts.halted and limits.drain_after is not None
-        drains = drains and now - record.since >= (limits.drain_after or 0)
+    action, gpus = (step or need).action, () if facts.verifies else (step or need).gpus
+    objection = guard.objection(action, gpus, facts, settings)
+    if objection and objection.needs_person:
+        # With `fence: device` its good GPUs go on working until someone comes.
+        keeps = (facts.verifies or record.is_withheld) and settings.fence == "node"
+        return _enter(record, "needs-person", now, objection.why, action=action, gpus=need.gpus, keeps_fence=keeps)
+    if not step:
+        return _give_up(record, now, f"It needs a reboot, and has had {counted(_reboots(record), 'reboot')} already")
+    record = replace(record, action=action, gpus=gpus, keeps_fence=True)
+    if objection:
+        is_late = limits.drain_after is not None and now - record.since >= limits.drain_after
         # No job is moved for a repair that another pod would block all the same.
-        return _held_up(record, settings, now, why, drains and facts.can_move(record.action, record.gpus))
+        drains = objection.yields_to_drain and is_late and facts.can_move(action, gpus)
+        return _held_up(record, settings, now, objection.why, drains)
     pause = max(limits.start_after, 1) * 2**record.refusals if record.refusals else limits.start_after
     if now - record.phase_since < pause:
         return replace(record, why=record.why or f"Its {step.action} begins in {duration(limits.start_after)}")
@@ -159,16 +114,12 @@ def _withdrawal(record: RepairRecord, facts: Facts, settings: Settings) -> str:
     """Why a request no longer stands, if it does not."""
     if not (need := _need(record, facts)):
         return "Its faults have passed"
-    if pods := facts.in_the_way(record.action, record.gpus):
-        return f"Its {record.action} waits for {listed(pods)} to leave"
+    if objection := guard.objection(record.action, record.gpus, facts, settings):
+        return objection.why
+    if record.by != settings.repair.mode:
+        return f"repair.mode is now {settings.repair.mode}"
     is_due = _next(replace(record, tried=record.tried[:-1]), need, settings) == Try(record.action, record.gpus)
-    doubts = {
-        f"repair.mode is now {settings.repair.mode}": record.by != settings.repair.mode,
-        "It needs another repair than was asked for": not is_due,
-        "It is not its turn": not facts.has_turn,
-        "It is not fenced": not facts.fenced,
-    }
-    return facts.halted or _not_ours(need, facts, settings) or next((why for why in doubts if doubts[why]), "")
+    return "" if is_due else "It needs another repair than was asked for"
 
 
 def _repairing(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:

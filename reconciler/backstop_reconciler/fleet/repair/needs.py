@@ -1,10 +1,11 @@
 """The least repair that a node's faults need, and the pods that are in its way."""
 
+import math
 import re
 from typing import NamedTuple
 
 from backstop_core import repairs
-from backstop_core.faults import DECLARED, DRILL, MONITOR, UNEXPLAINED, Fault, Gpu
+from backstop_core.faults import Gpu
 from backstop_reconciler.model import Node, Pod
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import matching
@@ -17,31 +18,14 @@ class Need(NamedTuple):
     action: str
     gpus: tuple[str, ...] = ()
     """For a reset of some GPUs only."""
-    why_not: str = ""
-    """Why it is a matter for a person."""
-
-
-def hardware_faults(node: Node) -> list[Fault]:
-    """Those that fence it and that a repair is for. Another monitor's are left to that monitor's own remediation."""
-    return [
-        fault
-        for fault in node.faults
-        if fault.fences and fault.kind != "nic" and fault.source != MONITOR
-        if fault.reason not in (DRILL, DECLARED, UNEXPLAINED) and repairs.needed(fault) not in ("none", "network")
-    ]
 
 
 def need(node: Node) -> Need | None:
-    found = [fault for fault in hardware_faults(node) if fault.repair != "seen"]
+    """Whether anything forbids that repair is the guard's business."""
+    found = [fault for fault in repairs.hardware_faults(node.faults) if fault.repair != "seen"]
     if not (found and node.record):
         return None
-    if node.declaration:
-        return Need("", why_not="A fault was also declared by hand, so someone may be at work on it")
-    if node.record.has_unread_faults:
-        return Need("", why_not="It has a fault that this release does not know")
-    if worst := next((fault for fault in found if repairs.needed(fault) not in ("reset", "reboot")), None):
-        return Need("", why_not=f"No reset or reboot mends {worst.device}: {worst.message}")
-    if repairs.greatest(found) == "reboot":
+    if repairs.greatest(found) != "reset":
         return Need("reboot")
     devices, alone = {fault.device for fault in found}, {g.device for g in node.record.inventory.gpus if _alone(g)}
     return Need("reset", tuple(sorted(devices)) if devices <= alone else ())
@@ -62,7 +46,7 @@ def in_the_way(view: ClusterView, node: Node, action: str, gpus: tuple[str, ...]
     pods = [pod for pod in view.pods_on[node.name] if pod.occupies and not pod.outlives_its_kill(view.now)]
     pods.sort(key=lambda pod: (pod.namespace, pod.name))
     if action == "reboot":
-        return [pod for pod in pods if _would_lose_work(view, pod)]
+        return [pod for pod in pods if _would_lose_work(view, pod) or _breaks_a_budget(view, node, pod)]
     pods = [pod for pod in pods if view.gpus(pod.requests) or pod.device_claims or pod.verifies]
     # The agent names only the holders of a GPU that has failed.
     if gpus and node.record and all(map(node.record.names_all_holders, gpus)):
@@ -75,9 +59,23 @@ def _would_lose_work(view: ClusterView, pod: Pod) -> bool:
     """Of a reboot. The node's own services come back with it, and a Deployment's pod is made to be restarted."""
     if view.gpus(pod.requests) or pod.device_claims or pod.group or view.workload_of(pod) or not pod.owner:
         return True
-    if pod.owner.kind == "ReplicaSet":
-        return any(
-            not budget.allowed and matching.covers(budget, pod)
-            for budget in view.index.surroundings.budgets[pod.namespace]
-        )
-    return pod.owner.kind not in ("DaemonSet", "Node")
+    return pod.owner.kind not in ("ReplicaSet", "DaemonSet", "Node")
+
+
+def _breaks_a_budget(view: ClusterView, node: Node, pod: Pod) -> bool:
+    """A reboot takes all of a Deployment's pods there at once. Those on a node that reboots first still look Ready."""
+    is_replica = pod.owner and pod.owner.kind == "ReplicaSet"
+    budgets = [budget for budget in view.index.surroundings.budgets[pod.namespace] if matching.covers(budget, pod)]
+    if not (is_replica and budgets):
+        return False
+    rebooting = [other for other in view.node_index.where(_is_rebooting) if _turn(other) < _turn(node)]
+    lost = [other for one in (node, *rebooting) for other in view.pods_on[one.name] if other.placed and other.ready]
+    return any(max(1, sum(matching.covers(budget, other) for other in lost)) > budget.allowed for budget in budgets)
+
+
+def _is_rebooting(node: Node) -> bool:
+    return bool(node.repair and (node.repair.phase, node.repair.action) == ("repairing", "reboot"))
+
+
+def _turn(node: Node) -> tuple[float, str]:
+    return node.repair.phase_since if node.repair and _is_rebooting(node) else math.inf, node.name

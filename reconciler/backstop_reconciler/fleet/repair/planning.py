@@ -3,13 +3,13 @@
 import bisect
 from collections.abc import Iterator, Sequence
 
-from backstop_core import names
+from backstop_core import names, repairs
 from backstop_core.faults import VERSION, HealthRecord
 from backstop_core.notices import Notice
 from backstop_core.repairs import RepairRecord
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.repair import machine, needs, verification
-from backstop_reconciler.fleet.repair.machine import Facts
+from backstop_reconciler.fleet.repair.facts import Facts
 from backstop_reconciler.model import Node, NodeCondition
 from backstop_reconciler.model.actions import AskForRepair, Plan, SetRepair, Steps, StopVerifying, Verify
 from backstop_reconciler.model.node_index import has_faults
@@ -70,13 +70,14 @@ def _halt(view: ClusterView, node: Node, starts: Sequence[float], breaker_open: 
 
 
 def _facts(view: ClusterView, node: Node, halted: str, has_turn: bool) -> Facts:
-    health, found = node.record or HealthRecord(VERSION), needs.hardware_faults(node)
+    health, found = node.record or HealthRecord(VERSION), repairs.hardware_faults(node.faults)
     enforced, job = not view.settings.observes(node.labels), node.repair.job if node.repair else ""
     pods = (p for p in view.pods_on[node.name] if p.verifies and p.owner and p.owner.name == job)
     has_all = all(node.allocatable.get(name, 0) >= n for name, n in inventory(node, view.settings).items())
     return Facts(
         node.name,
         needs.need(node),
+        repairs.forbidden(node.record, node.declaration),
         faulty=bool(found),
         unreadable=not node.record or health.has_unread_faults,
         ends_at=max((fault.ends_at - clocks.stated(node) for fault in found), default=0),
@@ -119,7 +120,7 @@ def _writes(view: ClusterView, node: Node, record: RepairRecord | None) -> Itera
         )
         yield (*jobs, SetRepair(node, record, told))
     elif is_asked and not _condition(node) and (need := needs.need(node)):
-        causes = "; ".join(f"{fault.device}: {fault.message}" for fault in needs.hardware_faults(node))
+        causes = "; ".join(f"{fault.device}: {fault.message}" for fault in repairs.hardware_faults(node.faults))
         yield (AskForRepair(node, f"{need.action.capitalize()}Needed", f"The node is fenced and empty. {causes}"),)
 
 

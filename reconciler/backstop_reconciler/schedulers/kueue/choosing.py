@@ -87,6 +87,11 @@ def choose(
                 barred = way.hit and not way.replacement and refusals.by_budget(view, way.hit, budgets)
                 movers[uid] = last if barred else way
             continue
+        if blocked := _blocked_drains(view, hits, movers):
+            for uid, refusal in blocked.items():
+                notices += refusals.left_alone(hits[uid], *refusal)
+                del movers[uid]
+            continue
         futile = [m.hit for uid, m in movers.items() if m.hit and _is_futile(view, m, survey, survey.routes[uid])]
         if not futile:
             first, survey = _without_later_turns(view, losses, movers, survey)
@@ -99,6 +104,17 @@ def choose(
             why = f"a requeue would not help: {survey.routes[hit.workload.uid].why}"
             notices.extend(refusals.left_alone(hit, "Stranded" if hit.stranded else "WaitingForCapacity", why))
             del movers[hit.workload.uid]
+
+
+def _blocked_drains(
+    view: View, hits: Mapping[str, AffectedJob], movers: Mapping[str, RecoveringJob]
+) -> dict[str, tuple[str, str]]:
+    """By UID: the refusal for each job that would be moved for a repair which cannot begin anyway."""
+    staying, blocked = hits.keys() - movers.keys(), {}
+    for uid, job in movers.items():
+        if job.hit and (refusal := refusals.by_blocked_repair(view, job.hit, staying)):
+            blocked[uid] = refusal
+    return blocked
 
 
 def _without_later_turns(

@@ -8,7 +8,7 @@ from backstop_core.text import duration
 from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.actions import Advance, job_events
 from backstop_reconciler.recovery import machine, stuck_pods, survival
-from backstop_reconciler.recovery.machine import RECOVERED, Facts, Intent, Transition
+from backstop_reconciler.recovery.machine import RECOVERED, SHRUNK, Facts, Intent, Transition
 from backstop_reconciler.schedulers.kueue import replacement, reporting
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -31,12 +31,20 @@ def facts(view: View, workload: Workload, halted: bool = False, room_needed: boo
         placed=admitted
         and view.is_whole(workload)
         and not (is_replacing or any(_may_be_refused(view, p) for p in pods)),
+        lost_pods=_lost_pods(view, workload),
         surviving_pod="" if is_replacing and not replacement.is_overdue(view, workload, deadlines=2) else survivor,
         old_pods_remain=stopped_by_us and bool(survival.lingering(view, workload)),
         resume_now=halted or (stopped_by_us and survival.assess(view, workload).code == "OptedOut"),
         room_needed=room_needed,
         why_not_stopped="Kueue did not evict it within {}. Is Kueue running?",
     )
+
+
+def _lost_pods(view: View, workload: Workload) -> int:
+    """Kueue may admit a job with fewer pods, and it takes back the quota of a pod that counts as finished."""
+    assert workload.recovery
+    finished_since = max(0, view.finished_pods(workload) - workload.recovery.finished_pods)
+    return max(0, workload.recovery.pod_count - finished_since - workload.admitted_pods)
 
 
 def _may_be_refused(view: View, pod: Pod) -> bool:
@@ -66,7 +74,11 @@ def endings(view: View, hit: Collection[str], halted: bool) -> dict[str, Advance
     """The writes that end or resume recoveries, by UID. `hit` has the UIDs of jobs that are on a failed device."""
     found = (_advance(view, w, facts(view, w, halted)) for w in view.unusual if w.in_recovery and not w.deleting)
     # A job whose new pods are already on a failed device has not recovered.
-    steps = [step for step in found if step and not (step.workload.uid in hit and step.recovery.outcome == RECOVERED)]
+    steps = [
+        step
+        for step in found
+        if step and not (step.workload.uid in hit and step.recovery.outcome in (RECOVERED, SHRUNK))
+    ]
     given_up = (w for w in view.unusual if w.recovery and w.recovery.still_down and not (w.in_recovery or w.deleting))
     steps += filter(None, (_follow_up(view, w) for w in given_up if w.uid not in hit and not w.deactivated_by_us))
     return {step.workload.uid: step for step in steps}

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from backstop_core.notices import Notice
 from backstop_core.text import duration, timestamp
 from backstop_reconciler.fleet.losses import Loss
@@ -74,12 +72,11 @@ def for_open(view: View, workload: Workload, budgets: Budgets, breaker_open: boo
     whole = _whole(view, hit, budgets, f"its new pods were not placed within {duration(limit.replace_within)}")
     if not found.choice.serves:
         return Options(whole.ways or (going_on,), whole.notices)
-    if any(pod.state == "terminating" for pod in found.pods):
-        # No requeue can make a pod again while its namesake is still there.
+    # A service loses its healthy pods only if a new pod exists and that is its one way to room. Its controller may
+    # be waiting for another pod to turn Ready, and no requeue can make a pod again while its namesake is there.
+    if any(pod.state == "terminating" for pod in found.pods) or not replacement.successors(view, workload):
         return Options((going_on,), whole.notices)
-    # A service loses its healthy pods only if that is the one way to room.
-    first = [going_on] * bool(replacement.successors(view, workload))
-    return Options((*first, *whole.ways, going_on), whole.notices)
+    return Options((going_on, *whole.ways, going_on), whole.notices)
 
 
 def for_displaced(view: View, job: RecoveringJob, budgets: Budgets) -> Options:
@@ -92,8 +89,8 @@ def _affected(job: RecoveringJob) -> AffectedJob:
     recovery = job.workload.recovery
     assert recovery
     # A requeue finishes the recovery that the replacement began, so it does not count again towards the limit.
-    uncounted = dataclasses.replace(job.workload, recovery=replace(recovery, requeues=recovery.requeues[:-1]))
-    return AffectedJob(uncounted, recovery.cause, recovery.nodes, job.replacement.running if job.replacement else ())
+    pods = job.replacement.running if job.replacement else ()
+    return AffectedJob(job.workload, recovery.cause, recovery.nodes, pods, counts=False)
 
 
 def _whole(view: View, hit: AffectedJob, budgets: Budgets, why: str) -> Options:
@@ -134,4 +131,7 @@ def _may_park(view: View, workload: Workload) -> bool:
         return False
     if not recovery or recovery.is_over or not recovery.parking_since:
         return True
-    return recovery.parking_rounds < MAX_PARKING_ROUNDS and view.now - recovery.parking_since <= limits.max_park
+    # A StatefulSet makes its pods one after another, so the next may come long after room was made for the first.
+    made = (pod.created for pod in replacement.successors(view, workload)) if workload.replacing else ()
+    since = max((recovery.parking_since, *made))
+    return recovery.parking_rounds < MAX_PARKING_ROUNDS and view.now - since <= limits.max_park

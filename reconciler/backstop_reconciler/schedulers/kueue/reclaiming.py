@@ -11,7 +11,7 @@ from backstop_reconciler.model.actions import Advance, Delete, Evict, Plan, Step
 from backstop_reconciler.model.downtime import DownJob
 from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.recovery import affected, downtime, refusals, stuck_pods, survival
+from backstop_reconciler.recovery import affected, downtime, refusals, stuck_pods, survival, suspects
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.schedulers.kueue import (
     absent_nodes,
@@ -72,7 +72,11 @@ def _in_recovery(view: View) -> list[Workload]:
 def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
     halted = breaker_open or view.observes
     hits = affected.broken(view, lost)
-    endings, notices = closing.endings(view, hits.keys(), halted), list(reporting.preempted(view))
+    strikes = suspects.judged(
+        view, lost, hits.values(), state.strikes, lambda job: not _guarantors(view, [job]).of(job)
+    )
+    endings = closing.endings(view, hits.keys(), halted)
+    notices = [*reporting.preempted(view), *suspects.named(view, hits.values())]
     view = view.after(endings.values())
     going = _in_recovery(view)
     parked = [w for w in going if w.parked]
@@ -90,6 +94,7 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     result = sequencing.in_order(
         view, acting, survey, parked, [entry for tree in trees for entry in tree.items()], bool(probe)
     )
+    notices += reporting.refused_writes(view, acting.values(), result)
     steps: list[Steps] = [(endings[uid],) for uid in sorted(endings.keys() - survey.parked)]
     served = set() if halted else _served((w for w in going if not held_up[w.uid]), moving, survey)
     steps += _unpark(view, parked, served)
@@ -108,7 +113,7 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     result = dataclasses.replace(result, down=_down(view, (*hits.values(), *stranded), result))
     requeues = state.requeues if view.observes else _note_disposals(view, result, state)
     backoffs = hold_changes.backoffs_of(view, (changes for tree in trees for changes in tree.values()))
-    return result, replace(state, requeues=requeues, evicted_holds=backoffs, unheld_since=unheld_since)
+    return result, replace(state, requeues=requeues, evicted_holds=backoffs, unheld_since=unheld_since, strikes=strikes)
 
 
 def _down(view: View, hits: Iterable[AffectedJob], result: Plan) -> tuple[DownJob, ...]:
@@ -116,10 +121,14 @@ def _down(view: View, hits: Iterable[AffectedJob], result: Plan) -> tuple[DownJo
     jobs = downtime.explained((*downtime.recovering_workloads(view), *broken), result.notices, result.routes)
     if not jobs:
         return ()
-    leaving, workloads = outlook.leavers(view), [view.workloads[job.uid] for job in jobs]
-    returning = [w for w in workloads if w.uid in leaving or not w.has_quota]
-    guarantors = Guarantors(view, outlook.ledger(view, leaving), returning)
+    guarantors = _guarantors(view, (view.workloads[job.uid] for job in jobs))
     return tuple(dataclasses.replace(job, guaranteed=bool(guarantors.of(view.workloads[job.uid]))) for job in jobs)
+
+
+def _guarantors(view: View, asked_about: Iterable[Workload]) -> Guarantors:
+    leaving = outlook.leavers(view)
+    returning = [w for w in asked_about if w.uid in leaving or not w.has_quota]
+    return Guarantors(view, outlook.ledger(view, leaving), returning)
 
 
 def _is_leaving(view: View, workload: Workload) -> bool:
@@ -143,7 +152,9 @@ def _note_disposals(view: View, result: Plan, state: State) -> dict[str, dict[st
     """Counts requeues in our state for Workloads that a requeue deletes, since their annotation goes with them."""
     requeues = dict(state.requeues)
     for action in result.actions:
-        if isinstance(action, Advance) and action.recovery.disposable and action.recovery.is_requeuing:
+        if not (isinstance(action, Advance) and action.recovery.disposable and action.recovery.is_requeuing):
+            continue
+        if round(view.now, 3) in action.recovery.requeues:
             owner = survival.of_eviction(view, action.workload).replaced_by
             requeues[owner] = {action.workload.uid: round(view.now, 3), **requeues.get(owner, {})}
     return requeues

@@ -25,7 +25,7 @@ from backstop_reconciler.model.routes import NO_OTHER_BORROWERS, Route, Way, int
 from backstop_reconciler.model.stored import MAX_NAMED_PODS, Recovery
 from backstop_reconciler.recovery import machine, refusals, stuck_pods, survival
 from backstop_reconciler.recovery.affected import AffectedJob
-from backstop_reconciler.schedulers.kueue import closing, surplus
+from backstop_reconciler.schedulers.kueue import closing, reporting, surplus
 from backstop_reconciler.schedulers.kueue.holds import hold_changes
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.view import View
@@ -94,9 +94,9 @@ def _replace(view: View, mover: RecoveringJob, outlook: Outlook, parked: Sequenc
     # Kueue seeks another node at once, preempts no one for it, and evicts the whole job if it finds none.
     is_clear = route.way == Way.KUEUE and not any(borrower.queue for borrower in parked)
     if not route.yields and (is_clear or not replacement.by_kueue):
-        steps += map(EvictPod, replacement.evictable)
+        steps += (EvictPod(pod, survival.may_count_as_done(view, pod)) for pod in replacement.evictable)
     if route.parks_now:
-        steps += _park(view, workload, route, record.recovery.cause)
+        steps += _park(view, workload, route, record.recovery)
     message = f"It keeps its quota and its healthy pods, but {route.why}"
     waiting = () if route.has_room else job_events(workload, "WaitingForCapacity", message, record.recovery.since)
     return Progress(tuple(steps), waiting)
@@ -123,7 +123,7 @@ def _stop(
     if record.recovery != workload.recovery:
         steps.append(record)
     if route.parks_now:
-        steps += _park(view, workload, route, record.recovery.cause)
+        steps += _park(view, workload, route, record.recovery)
     # Kueue admits one job of a ClusterQueue in each cycle, and would give the second one's quota to a borrower.
     waits_its_turn = behind and route.has_room and view.now - record.recovery.phase_since < TURN_SECONDS
     # While its borrowers still have quota, Kueue would give the job the next flavor that has room.
@@ -182,7 +182,7 @@ def _time_preemption(view: View, workload: Workload, route: Route) -> Iterator[A
 
 
 def _put_off_deadline(view: View, workload: Workload) -> Iterator[Advance]:
-    """Left to Kueue, a job that can run only on a lost node would have borrowers preempted in vain."""
+    """Left to Kueue, a job that no eviction can help would have borrowers preempted in vain."""
     recovery = workload.recovery
     assert recovery
     if view.now - max(recovery.since, recovery.waits_from) > view.settings.recovery.max_wait / 2:
@@ -199,7 +199,8 @@ def _have_left(view: View, workload: Workload, parked: Sequence[Workload]) -> bo
 def _marks(view: View, victim: Workload, workload: Workload) -> Iterator[MarkPod]:
     """A victim whose pods we may not mark must not keep the job from coming back."""
     if not (victim.hold or victim.uid in view.snapshot.refused):
-        yield from (MarkPod(pod, f"Making room for {workload.ref}") for pod in survival.of_eviction(view, victim).marks)
+        why = f"Making room for {reporting.name_for(view, victim, workload)}"
+        yield from (MarkPod(pod, why) for pod in survival.of_eviction(view, victim).marks)
 
 
 def _victim_marks(view: View, workload: Workload, route: Route) -> Iterator[MarkPod]:
@@ -232,12 +233,15 @@ def _opened(view: View, hit: AffectedJob, outlook: Outlook, pods: Sequence[Pod])
         cause=hit.cause,
         nodes=tuple(dict.fromkeys((*hit.nodes, *base.nodes, *still_lost)))[:MAX_REMEMBERED_PODS],
         pods=tuple(pod.uid for pod in pods[:MAX_REMEMBERED_PODS]) or base.pods,
-        requeues=(*refusals.recent_requeues(view, workload, replaced_by), round(view.now, 3)),
+        requeues=refusals.requeues_with(view, hit, replaced_by),
         usage=tuple((*what, amount) for what, amount in sorted(workload.usage.items())),
         charges=workload.charges,
         disposable=bool(replaced_by),
         queue=workload.queue,
         gpus=view.gpu_count(workload),
+        # A recovery that goes on is still held to the size that the job had when it began.
+        pod_count=base.pod_count or workload.admitted_pods,
+        finished_pods=base.finished_pods if base.pod_count else view.finished_pods(workload),
     )
 
 
@@ -305,9 +309,10 @@ def _role(guaranteed: bool, route: Route) -> str:
     return "This guaranteed job" if route.has_room else "This job, which fits in nominal quota,"
 
 
-def _park(view: View, workload: Workload, route: Route, cause: str) -> Iterator[Action]:
+def _park(view: View, workload: Workload, route: Route, its_recovery: Recovery) -> Iterator[Action]:
     now = round(view.now, 3)
     for borrower in route.verdict.victims:
+        cause = reporting.cause_for(borrower, workload, its_recovery)
         message = (
             f"Parked, since it runs on borrowed quota that the guaranteed job {workload.ref} needs back. "
             f"It returns to the queue once that job is placed. {cause}"

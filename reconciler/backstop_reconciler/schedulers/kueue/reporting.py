@@ -3,17 +3,20 @@
 The queues that carry a hold are told too.
 """
 
+import dataclasses
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from backstop_core.notices import Notice
 from backstop_core.text import listed
 from backstop_reconciler.model import FlavorResource, Workload
-from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.actions import AddHold, Plan, job_events
+from backstop_reconciler.model.directory import anonymous
 from backstop_reconciler.model.routes import Pool, flavor_change
+from backstop_reconciler.model.stored import HOLDS, Recovery
 from backstop_reconciler.recovery.affected import CLOCK_SLACK
 from backstop_reconciler.schedulers.kueue.holds import hold_changes
-from backstop_reconciler.schedulers.kueue.outlook import Outlook
+from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.view import View
 
 MOST_NAMED = 12
@@ -45,11 +48,41 @@ def preempted(view: View) -> Iterator[Notice]:
     """For each job that Kueue has preempted for a recovery. A parked one has had its Event."""
     for workload in view.unusual:
         if (recovery := workload.recovery) and workload.in_recovery:
-            job = next((f"{owner.kind} {owner}" for owner in workload.owners if owner.kind != "Pod"), "the job")
-            message = f"Kueue preempted it to make room for {job} (Workload {workload.ref}). {recovery.cause}"
-            for victim in _victims(view, workload):
-                if not victim.parked:
-                    yield from job_events(victim, "PreemptedForRecovery", message, recovery.since)
+            for victim in (victim for victim in _victims(view, workload) if not victim.parked):
+                job, cause = name_for(view, victim, workload), cause_for(victim, workload, recovery)
+                message = f"Kueue preempted it to make room for {job}. {cause}"
+                yield from job_events(victim, "PreemptedForRecovery", message, recovery.since)
+
+
+def name_for(view: View, reader: Workload, workload: Workload) -> str:
+    """How a recovering job is named to the owner of a job that makes room for it."""
+    if reader.ref.namespace != workload.ref.namespace:
+        return anonymous(workload, view.queue_name(workload))
+    job = next((f"{owner.kind} {owner}" for owner in workload.owners if owner.kind != "Pod"), "the job")
+    return f"{job} (Workload {workload.ref})"
+
+
+def cause_for(reader: Workload, workload: Workload, recovery: Recovery) -> str:
+    """A cause may name the broken job's pods, so another namespace learns only the node."""
+    if reader.ref.namespace == workload.ref.namespace:
+        return recovery.cause
+    return f"That job lost the use of node {recovery.nodes[0]}" if recovery.nodes else "That job lost a node"
+
+
+def refused_writes(view: View, jobs: Iterable[RecoveringJob], planned: Plan) -> Iterator[Notice]:
+    """For each job whose recovery waits for a write that the API server refuses."""
+    refused = view.snapshot.state.refused_writes
+    awaiting_holds = {action.target for steps in planned.after_holds for action in steps}
+    reserving = {a.hold.earmark_for for a in planned.actions if isinstance(a, AddHold)}
+    for workload in (job.workload for job in jobs if refused):
+        if workload.uid in refused:
+            why = f"the API server refuses our write: {refused[workload.uid]}"
+        elif HOLDS in refused and (workload.ref in awaiting_holds or workload.uid in reserving):
+            why = f"the API server refuses the hold that must come first: {refused[HOLDS]}"
+        else:
+            continue
+        told = job_events(workload, "WriteRefused", f"It cannot be recovered, since {why}", workload.reserved_at)
+        yield from (dataclasses.replace(notice, why=why) for notice in told)
 
 
 def carriers(view: View, pools: Sequence[Pool] = ()) -> Iterator[Notice]:

@@ -6,7 +6,7 @@ from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.findings import Finding, Guarantee, Pending, Report
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import NEWEST, Group, Volcano
-from backstop_reconciler.schedulers.volcano import configuration, restarts, two_steps, views
+from backstop_reconciler.schedulers.volcano import configuration, methods, restarts, two_steps, views
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
 
@@ -34,7 +34,7 @@ def examine(whole: ClusterView, volcano: Volcano, losses: Mapping[str, Loss], kn
             continue
         node = min(pod.node for pod in forecaster.pods[largest.workload.uid] if pod.node)
         verdict = forecaster.judge(largest, node)
-        method = restarts.method(view, volcano, largest.workload)
+        method = methods.method(view, volcano, largest.workload)
         broken = [pod for pod in view.pods_of[largest.workload.uid] if pod.node == node][:1]
         if method.by_parts and broken:
             verdict = two_steps.first_step(forecaster, largest.workload, broken, verdict) or verdict
@@ -83,7 +83,7 @@ def _set_up(view: ClusterView, volcano: Volcano, forecaster: Forecaster) -> Iter
     for group in forecaster.groups:
         known = view.pods_of[group.workload.uid] or volcano.job_of(group.workload)
         if known and any(view.gpus(pod.requests) for pod in forecaster.pods[group.workload.uid]):
-            method = restarts.method(view, volcano, group.workload)
+            method = methods.method(view, volcano, group.workload)
             if method.code == "WouldNotSurvive":
                 message = f"After a failure it would be left hanging, since {method.why}"
                 yield Finding(

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -17,16 +16,17 @@ from backstop_core.notices import Notice
 from backstop_core.text import counted, listed, printable
 from backstop_reconciler.fleet import limits
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import KILL_CODES, Pod, Workload
+from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.actions import DeletePod, MarkPod, Plan, Steps, TagPod, job_events
 from backstop_reconciler.model.downtime import DownJob
 from backstop_reconciler.model.stored import Recovery, State
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import BATCH, Job, Volcano, record_key
-from backstop_reconciler.recovery import affected, downtime, machine, refusals, stuck_pods, survival
+from backstop_reconciler.model.volcano import Job, Volcano, record_key
+from backstop_reconciler.recovery import affected, downtime, machine, refusals, stuck_pods, survival, suspects
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.recovery.machine import Facts, Intent
 from backstop_reconciler.schedulers.volcano import two_steps, views
+from backstop_reconciler.schedulers.volcano.methods import Method, method
 from backstop_reconciler.schedulers.volcano.reclaim import NO_ROOM, Verdict
 from backstop_reconciler.schedulers.volcano.turns import Turns
 
@@ -34,65 +34,7 @@ TAG_SECONDS = 15
 """If an annotated pod is still there after this long, Volcano is too old to know names.OUT_OF_SYNC."""
 TRIES = 3
 """A restart times out only once we have tried again this many times, spread over recovery.evictionTimeout."""
-RAISED = frozenset({"*", "PodEvicted", "PodFailed", "TaskFailed", "TaskCompleted", "Unknown", "PodPending"})
-"""The events that killing a gang's pods, and then waiting for nodes, can raise."""
-FATAL = ("AbortJob", "TerminateJob", "CompleteJob")
-SETTLED_PHASES = ("", "Pending", "Running")
 ENDED_PHASES = ("Failed", "Completed", "Aborted", "Terminated")
-
-
-@dataclass(frozen=True, slots=True)
-class Method:
-    code: str = ""
-    why: str = ""
-    """Why it is left alone, if it is."""
-    tags: bool = False
-    """Deleting its pods would spend a retry, so the annotation is tried first."""
-    may_delete: bool = True
-    by_parts: bool = False
-    """Some of its pods can be made anew while the others run."""
-
-
-def method(view: ClusterView, volcano: Volcano, workload: Workload) -> Method:
-    verdict, queue = survival.assess(view, workload), volcano.queues.get(workload.queue)
-    if verdict.code:
-        return Method(verdict.code, verdict.why)
-    if not (queue and queue.open):
-        return Method("QueueClosed", f"its queue {workload.queue} is missing or not open, so it could not start again")
-    if job := volcano.job_of(workload):
-        return _for_job(job, volcano, view.settings.recovery.replace_pods)
-    limits = view.settings.recovery
-    for owner in {pod.owner for pod in view.pods_of[workload.uid] if pod.owner}:
-        known = view.index.owners.get(owner.uid)
-        harmless = owner.kind in ("ReplicaSet", "StatefulSet", *limits.restartable_kinds) or (
-            known and known.saved_by_mark
-        )
-        if owner.api_version == BATCH:
-            return Method("OwnerUnknown", f"its Job {owner.name} cannot be read")
-        if not (harmless or limits.allow_destructive):
-            return Method("WouldNotSurvive", f"its {owner.kind} may count a deleted pod as a failure")
-    return Method()
-
-
-def _for_job(job: Job, volcano: Volcano, replaces_pods: bool) -> Method:
-    if job.phase not in SETTLED_PHASES:
-        return Method("AlreadyStopping", f"Volcano has it in phase {job.phase}")
-    tripped = [p for p in job.policies if p.events & RAISED or p.exit_code in KILL_CODES]
-    # TaskCompleted needs pods that exit with 0, so a kill cannot raise it. Most jobs with a launcher have that policy.
-    tripped_anyhow = [p for p in tripped if p.events & RAISED != {"TaskCompleted"} or p.exit_code]
-    if fatal := next((policy.action for policy in tripped_anyhow if policy.action in FATAL), None):
-        return Method("WouldNotSurvive", f"its policy answers a killed or waiting pod with {fatal}")
-    restarts = {policy.action for policy in tripped if policy.action.startswith("Restart")}
-    cost = 0 if not restarts else 1 if restarts == {"RestartJob"} else sum(count for count, _ in job.tasks)
-    affordable = not cost or job.retries + cost < job.max_retry
-    tags = bool(tripped) and (volcano.version is None or volcano.version >= (1, 14, 0))
-    # The annotation shields only the events of the pods that have it.
-    if not affordable and (not tags or any(policy.events & {"*", "Unknown", "PodPending"} for policy in tripped)):
-        return Method(
-            "WouldNotSurvive", f"it has used {job.retries} of its {job.max_retry} retries, and a restart would end it"
-        )
-    by_parts = replaces_pods and two_steps.can_lose_pods(job, trips_policy=bool(tripped_anyhow) and not tags)
-    return Method(tags=tags, may_delete=affordable, by_parts=by_parts)
 
 
 def intent(verdict: Verdict) -> str:
@@ -120,19 +62,19 @@ def _still_running(record: Recovery, pods: Iterable[Pod]) -> list[Pod]:
 def plan(view: ClusterView, losses: Mapping[str, Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
     if not (view.snapshot.volcano and (losses or state.restarts)):
         return Plan(), state
-    restarts = _Restarts(view, view.snapshot.volcano, losses, breaker_open)
+    restarts = _Restarts(view, view.snapshot.volcano, losses, breaker_open, state)
     restarts.begin_new(restarts.follow_open())
     if not breaker_open:
         restarts.abandon_stuck_pods()
-    return restarts.result(state)
+    return restarts.result()
 
 
 def deadlines(view: ClusterView, state: State) -> tuple[Plan, State]:
     if not view.snapshot.volcano:
         return Plan(), state
-    restarts = _Restarts(view, view.snapshot.volcano, None, breaker_open=False)
+    restarts = _Restarts(view, view.snapshot.volcano, None, breaker_open=False, state=state)
     restarts.follow_open()
-    return restarts.result(state)
+    return restarts.result()
 
 
 class _Restarts:
@@ -142,8 +84,9 @@ class _Restarts:
     """
 
     def __init__(
-        self, whole: ClusterView, volcano: Volcano, losses: Mapping[str, Loss] | None, breaker_open: bool
+        self, whole: ClusterView, volcano: Volcano, losses: Mapping[str, Loss] | None, breaker_open: bool, state: State
     ) -> None:
+        self._state, self._strikes = state, state.strikes
         self._whole, self._losses, self._breaker_open = whole, losses or {}, breaker_open
         self._knows_losses = losses is not None
         self._underway: list[tuple[Recovery, Workload]] = []
@@ -182,11 +125,11 @@ class _Restarts:
     def _spare_bytes(self) -> int:
         return limits.RESTARTS - sum(limits.needs(record, key) for key, record in self._records.items())
 
-    def result(self, state: State) -> tuple[Plan, State]:
+    def result(self) -> tuple[Plan, State]:
         needs_timer = not all(record.is_over for record in self._records.values())
         made = Plan(steps=tuple(self._steps), notices=tuple(self._notices), needs_timer=needs_timer)
         made = dataclasses.replace(made, down=tuple(downtime.explained(self._down, self._notices, {})))
-        return made, replace(state, restarts=self._records)
+        return made, replace(self._state, restarts=self._records, strikes=self._strikes)
 
     def follow_open(self) -> dict[str, Workload]:
         """Advances each open restart. Returns the PodGroups that have a record, with the record that they had."""
@@ -210,14 +153,43 @@ class _Restarts:
     def begin_new(self, recorded: dict[str, Workload]) -> None:
         for workload in recorded.values():
             self._see_to_blocked(workload)
-        for hit in affected.broken(self._view.replacing(recorded), self._losses).values():
-            # A pod that we have already stopped begins no second restart, however long it takes to go.
-            record = hit.workload.recovery
-            stopped = (
-                record and record.outcome != machine.NOT_EVICTED and set(map(_short, hit.pods)) <= set(record.pods)
-            )
-            if not (stopped or (record and record.is_stopped_by_us) or any(map(self._whole.workload_of, hit.pods))):
+        view = self._view.replacing(recorded)
+        hits = [hit for hit in affected.broken(view, self._losses).values() if self._is_new(hit)]
+        self._strikes = suspects.judged(view, self._losses, hits, self._strikes, self._is_borrower)
+        self._notices += suspects.named(view, hits)
+        staying = {hit.workload.uid for hit in hits if self._stays(hit)} if any(hit.healthy for hit in hits) else set()
+        for hit in hits:
+            if hit.workload.uid not in staying and (refusal := refusals.by_blocked_repair(view, hit, staying)):
+                self._notices += refusals.left_alone(hit, *refusal)
+            else:
                 self._consider(hit)
+
+    def _is_new(self, hit: affected.AffectedJob) -> bool:
+        """A pod that we have already stopped begins no second restart, however long it takes to go."""
+        record = hit.workload.recovery
+        stopped = record and record.outcome != machine.NOT_EVICTED and set(map(_short, hit.pods)) <= set(record.pods)
+        return not (stopped or (record and record.is_stopped_by_us) or any(map(self._whole.workload_of, hit.pods)))
+
+    def _is_borrower(self, workload: Workload) -> bool:
+        return not self._turns.forecaster.is_within(self._volcano.groups[workload.uid])
+
+    def _stays(self, hit: affected.AffectedJob) -> bool:
+        if self._refusal(hit, method(self._view, self._volcano, hit.workload)):
+            return True
+        return hit.healthy and self._turns.judge(hit.workload, hit.nodes[0]).outcome == "blocked"
+
+    def _refusal(self, hit: affected.AffectedJob, way: Method) -> tuple[str, str] | None:
+        refusal = refusals.refusal(self._view, hit, survival.Survival(way.code, way.why), self._breaker_open)
+        refusal = refusal or refusals.by_stuck_pod(self._view, hit, stops_peer=False)
+        if not refusal and (hit.healthy or self._stops_all(hit.workload, way)):
+            return refusals.by_budget(self._view, hit, self._budgets(hit.workload))
+        return refusal
+
+    def _replaces_only(self, workload: Workload, way: Method) -> bool:
+        return way.by_parts and two_steps.asks_for_pods_only(self._view, self._volcano, workload)
+
+    def _stops_all(self, workload: Workload, way: Method) -> bool:
+        return self._volcano.groups[workload.uid].min_member > 1 and not self._replaces_only(workload, way)
 
     def abandon_stuck_pods(self) -> None:
         planned = stuck_pods.abandon(self._view, self._losses)
@@ -230,13 +202,8 @@ class _Restarts:
                 downtime.of_hit(view, record_key(workload), hit, view.gpus_of(view.pods_of[workload.uid]))
             )
         way = method(view, self._volcano, workload)
-        pods_only = way.by_parts and two_steps.asks_for_pods_only(view, self._volcano, workload)
-        whole_gang = self._volcano.groups[workload.uid].min_member > 1 and not pods_only
-        refusal = refusals.refusal(view, hit, survival.Survival(way.code, way.why), self._breaker_open)
-        refusal = refusal or refusals.by_stuck_pod(view, hit, stops_peer=False)
-        if refusal := refusal or (
-            refusals.by_budget(view, hit, self._budgets(workload)) if whole_gang or hit.healthy else None
-        ):
+        pods_only, whole_gang = self._replaces_only(workload, way), self._stops_all(workload, way)
+        if refusal := self._refusal(hit, way):
             self._notices += refusals.left_alone(hit, *refusal)
             return
         verdict, forecaster = self._turns.judge(workload, hit.nodes[0]), self._turns.forecaster
@@ -262,7 +229,7 @@ class _Restarts:
             cause=message,
             nodes=hit.nodes[:8],
             pods=tuple(sorted(map(_short, pods))),
-            requeues=(*refusals.recent_requeues(view, workload, ""), self._now),
+            requeues=refusals.requeues_with(view, hit),
             job=str(next(iter(workload.owners), workload.ref)),
             step=1 if first else 0,
             queue=workload.queue,
@@ -316,7 +283,7 @@ class _Restarts:
         view, limit = self._view, self._view.settings.recovery.replace_within
         pods = _unfinished(view.pods_of[group.uid])
         late = self._now - record.phase_since > limit and not any(pod.state == "terminating" for pod in pods)
-        if not (self._is_whole(group) or late):
+        if self._whole.observes or not (self._is_whole(group) or late):
             return None
         if budget := self._budgets(group).against(pods):
             message = f"Its broken pods were replaced, but {named(budget)} forbids restarting the others"
@@ -412,7 +379,7 @@ class _Restarts:
         observed = any(self._view.runs_on_observed(job) for _, job in jobs)
         if observed or any(way.code or way.tags for way in ways) or self._budgets(group).against(intruders):
             return False
-        message = f"It took a node of {record.job} while that was restarted, so its pod is deleted"
+        message = f"It took a node of {group.ref} while that was restarted, so its pod is deleted"
         for pod, job in jobs:
             self._steps += self._stop(job, [pod], 0)
             self._notices += (

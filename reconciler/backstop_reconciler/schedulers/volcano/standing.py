@@ -6,7 +6,7 @@ from backstop_reconciler.model import Workload
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.index import total
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.schedulers.volcano import restarts, views
+from backstop_reconciler.schedulers.volcano import methods, views
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
 
@@ -29,7 +29,7 @@ def of(whole: ClusterView, subject: Subject, workload: Workload) -> Json:
         "gpus": gpus,
         "guaranteedBy": workload.queue if gpus and within else "",
         "borrowing": bool(gpus) and not within,
-        "leftAloneBecause": restarts.method(view, volcano, workload).why if view.pods_of[workload.uid] else "",
+        "leftAloneBecause": methods.method(view, volcano, workload).why if view.pods_of[workload.uid] else "",
     }
     if waits:
         verdict = forecaster.judge(group)

@@ -27,9 +27,15 @@ class Prospect(NamedTuple):
     """How far up the tree the quota comes from."""
 
 
+def stoppage(queue: Account) -> str:
+    """Why the queue admits nothing, if that is so."""
+    stopped = queue.spec.stopped or (queue.root.in_cycle and "its Cohorts form a cycle")
+    return f"ClusterQueue {queue.name} admits nothing ({stopped})" if stopped else ""
+
+
 def forecast(ledger: Ledger, claimant: Workload, queue: Account, flavors: Mapping[str, Flavor]) -> Verdict:
-    if stopped := queue.spec.stopped or (queue.root.in_cycle and "its Cohorts form a cycle"):
-        return Verdict("blocked", reasons=(f"ClusterQueue {queue.name} admits nothing ({stopped})",))
+    if stopped := stoppage(queue):
+        return Verdict("blocked", reasons=(stopped,))
     usage: Counter[FlavorResource] = Counter()
     chosen, short = [], set()
     reasons: list[str] = []

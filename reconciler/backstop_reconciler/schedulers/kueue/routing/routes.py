@@ -9,6 +9,7 @@ from backstop_reconciler.model import Pod, Usage, Workload
 from backstop_reconciler.model.routes import Route, Verdict, Way
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
+from backstop_reconciler.schedulers.kueue.quota import forecast
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.routing import admission, parking, sparing, unsure
 from backstop_reconciler.schedulers.kueue.routing.borrowers import Borrowers, Limits
@@ -55,6 +56,10 @@ class Router:
                 f"LocalQueue {workload.local_queue} or its ClusterQueue is missing",
             )
         queue = self._ledger.tree.queues[known.name]
+        closed = admission.barrier(view, workload, queue, None, view.snapshot.namespaces) or forecast.stoppage(queue)
+        if closed and _preempts(queue):
+            # Kueue would choose its victims as soon as the queue opens, before we could weigh them.
+            return Route(Way.STAY_INACTIVE, Verdict("blocked"), closed, pinned=True)
         if why := admission.barrier(
             view, workload, queue, self._head_of_line(workload, queue), view.snapshot.namespaces
         ):
@@ -197,8 +202,8 @@ class Router:
         by_kueue = Route(Way.KUEUE, verdict, doubt.why or rivals.why or unforeseeable)
         if acceptable and (competes or (cost <= parking.node_gpus(view, workload) and not (late or moves))):
             return by_kueue
-        policy, doubt = queue.spec.policy, doubt if doubt.blocks else rivals
-        may_park = may_park and not doubt.blocks and (policy.reclaim, policy.within_queue) != ("Never", "Never")
+        doubt = doubt if doubt.blocks else rivals
+        may_park = may_park and not doubt.blocks and _preempts(queue)
         may_park = may_park and bool(self._guarantor(workload))
         if may_park and (found := self._search(workload, queue, limits)):
             parked = dataclasses.replace(found.verdict, victims=found.borrowers)
@@ -230,18 +235,17 @@ class Router:
 
     def _may_preempt_later(self, workload: Workload, queue: Account) -> bool:
         """Whether Kueue could come to preempt for it. Once other jobs change, Kueue is quicker than we are."""
-        policy, later = (
-            queue.spec.policy,
-            admission.foresee(self._view, self._ledger.only_holds(), None, workload, queue),
-        )
-        preempts = (policy.reclaim, policy.within_queue) != ("Never", "Never")
-        return preempts and later.whole.outcome != "blocked" and not later.sees_nodes
+        later = admission.foresee(self._view, self._ledger.only_holds(), None, workload, queue)
+        return _preempts(queue) and later.whole.outcome != "blocked" and not later.sees_nodes
 
     def _objection(self, victims: Collection[Workload], care: sparing.Care | None) -> str:
         """Which of Kueue's victims we would rather spare, in words."""
         view = self._view
         if labelled := next(filter(None, (view.ignoring(victim) for victim in victims if not victim.hold)), ""):
             return f"a job of the exempt {labelled}"
+        # Kueue may readmit its victim at any time. We wait until that is safe.
+        if any(survival.lingering(view, victim) for victim in victims):
+            return "a job that fails if it resumes while its old pods are ending"
         if care and not care.chosen.issuperset(sparing.harms(view, victims, self._ledger.lacks)):
             return "work that does not survive it, or against a disruption budget"
         return "a job of a higher priority" if care and not all(care.allows(view, victim) for victim in victims) else ""
@@ -260,6 +264,10 @@ class Router:
     def _is_overdue(self, workload: Workload) -> bool:
         due = workload.recovery.preemption_due if workload.recovery and workload.pending else 0
         return bool(due) and self._view.now - due >= PREEMPTION_SECONDS
+
+
+def _preempts(queue: Account) -> bool:
+    return (queue.spec.policy.reclaim, queue.spec.policy.within_queue) != ("Never", "Never")
 
 
 def _without_room(foreseen: admission.Admission, pods_fit: bool) -> Route:

@@ -56,9 +56,7 @@ def harms(view: View, victims: Collection[Workload], has_left: Callable[[Workloa
 def _fate(view: View, borrower: Workload) -> str:
     if (key := ("fate", borrower.uid)) not in view.worked_out:
         pods = view.pods_of[borrower.uid]
-        # A job none of whose pods has a node loses no work, so no running job goes in its place.
-        is_idle = pods and not any(pod.node for pod in pods)
-        found = survival.Survival() if is_idle else survival.of_eviction(view, borrower)
+        found = survival.of_eviction(view, borrower, kills_pods=not pods or any(pod.node for pod in pods))
         is_unmarkable = found.marks and borrower.uid in view.snapshot.refused
         view.worked_out[key] = found.why or ("its pods cannot be marked DisruptionTarget" if is_unmarkable else "")
     return str(view.worked_out[key])

@@ -47,15 +47,18 @@ def of_victims(view: View, verdict: Verdict) -> str:
 
 
 def _decide(view: ClusterView, workload: Workload, doubt: str) -> Doubt:
-    """Of several annotations, the most cautious counts."""
+    """Of several annotations, the most cautious counts. A tenant may be more careful than the operator."""
     owners = (view.index.owners.get(ref.uid) for ref in survival.owners_above(view, workload))
     stated = {workload.when_unsure, *(owner.when_unsure for owner in owners if owner)} - {""}
-    annotation = f"the annotation {names.WHEN_UNSURE_ANNOTATION}"
+    annotation, limits = f"the annotation {names.WHEN_UNSURE_ANNOTATION}", view.settings.recovery
     if wrong := stated.difference(CHOICES):
         blocks, decided = True, f"{annotation} should be wait or requeue, not {min(wrong)[:40]!r}"
-    elif stated:
-        blocks, decided = "wait" in stated, f"{annotation} overrides recovery.whenUnsure"
+    elif "wait" in stated:
+        blocks, decided = True, f"{annotation} says wait"
+    elif stated and limits.jobs_may_requeue_when_unsure:
+        blocks, decided = False, f"{annotation} overrides recovery.whenUnsure"
     else:
-        choice = view.settings.recovery.when_unsure
-        blocks, decided = choice == "wait", f"recovery.whenUnsure is {choice}; {annotation} on the job overrides it"
+        blocks, decided = limits.when_unsure == "wait", f"recovery.whenUnsure is {limits.when_unsure}"
+        if stated and blocks:
+            decided += f", and {annotation} overrides that only with recovery.jobsMayRequeueWhenUnsure"
     return Doubt(blocks, f"{doubt} ({decided})")

@@ -1,0 +1,135 @@
+"""Jobs whose own program may be what wedges their GPUs.
+
+Such a job, moved from node to node, would fence one after another until the breaker stops every tenant's recovery.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from msgspec.structs import replace
+
+from backstop_core.faults import CLOCK_SLACK, Fault
+from backstop_core.notices import Notice
+from backstop_core.text import duration
+from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model import Workload
+from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.stored import Strike
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.model.volcano import record_key
+from backstop_reconciler.recovery import survival
+from backstop_reconciler.recovery.affected import AffectedJob
+
+SUSPECT = "Suspect"
+PROGRAM_XIDS = frozenset({62, 119, 120})
+COMPANIONS = frozenset({"ResetRequired", "RebootRequired", "DrainAndReset", "ResetDemanded", "NvmlHung"})
+"""The reasons of the faults that follow those Xids. Any other fault beside one points to the hardware."""
+EARLY_SECONDS = 600
+REMEMBERED_SECONDS = 86400
+MAX_FAULTS = 64
+
+
+def key(view: ClusterView, workload: Workload) -> str:
+    """What stays the same from one of the job's admissions to the next."""
+    if workload.ref.kind != "Workload":
+        return record_key(workload)
+    return survival.of_eviction(view, workload).replaced_by or workload.uid
+
+
+def judged(
+    view: ClusterView,
+    losses: Mapping[str, Loss],
+    hits: Iterable[AffectedJob],
+    strikes: Mapping[str, Strike],
+    is_borrower: Callable[[Workload], bool],
+) -> dict[str, Strike]:
+    """The strikes, with those of these jobs brought up to date."""
+    found = {name: strike for name, strike in strikes.items() if _is_remembered(view, strike)}
+    for hit in (hit for hit in hits if hit.certain and hit.broken_pods):
+        faults = _program_faults(losses, hit)
+        if not (faults or found):
+            continue
+        name = key(view, hit.workload)
+        if strike := _after(view, hit, faults, found.pop(name, None)):
+            found[name] = replace(strike, is_borrower=strike.is_repeat and is_borrower(hit.workload))
+    return found
+
+
+def _is_remembered(view: ClusterView, strike: Strike) -> bool:
+    nodes = view.node_index.named(node for node, _ in strike.faults)
+    stands = any((node.name, fault.id) in strike.faults for node in nodes for fault in node.faults)
+    return stands or view.now - strike.at < REMEMBERED_SECONDS
+
+
+def _program_faults(losses: Mapping[str, Loss], hit: AffectedJob) -> list[tuple[float, str, Fault]]:
+    """When and where such Xids hit the job's own GPUs, the earliest first. None if those show any other fault."""
+    found = []
+    for pod in hit.pods:
+        loss = losses[pod.node]
+        holders = loss.node.record.holders if loss.node.record else {}
+        for fault in loss.faults:
+            holds_it = any(holder.pod == f"{pod.namespace}/{pod.name}" for holder in holders.get(fault.device, ()))
+            if not holds_it or fault.reason in COMPANIONS or fault.is_withdrawal:
+                continue
+            if fault.kind != "gpu" or fault.xid not in PROGRAM_XIDS:
+                return []
+            if loss.began(fault) >= pod.bound_at - CLOCK_SLACK:
+                found.append((loss.began(fault), pod.node, fault))
+    return sorted(found, key=lambda entry: entry[:2])
+
+
+def _after(
+    view: ClusterView, hit: AffectedJob, faults: list[tuple[float, str, Fault]], before: Strike | None
+) -> Strike | None:
+    ids = tuple(dict.fromkeys((node, fault.id) for _, node, fault in faults))
+    # The API server's times have whole seconds, so the faults themselves tell best which run a strike was of.
+    if before and (set(ids) & set(before.faults) or min(pod.created for pod in hit.pods) < int(before.at)):
+        return replace(before, faults=tuple(dict.fromkeys((*before.faults, *ids)))[-MAX_FAULTS:])
+    if not faults:
+        return None
+    at, _, fault = faults[0]
+    start = _start(view, hit.workload)
+    if at - start > EARLY_SECONDS:
+        return None
+    job = hit.workload
+    strike = Strike(fault.xid or 0, round(at, 3), ids[:MAX_FAULTS], str(job.job), view.queue_name(job))
+    if before and before.xid == fault.xid and (before.is_repeat or _is_next_run(hit.workload, start)):
+        return replace(strike, faults=(*before.faults, *ids)[-MAX_FAULTS:], is_repeat=True)
+    return strike
+
+
+def _start(view: ClusterView, workload: Workload) -> float:
+    """When it was last admitted. A job that we gave new pods instead began anew with those."""
+    recovery, pods = workload.recovery, view.pods_of[workload.uid]
+    start = workload.reserved_at or min((pod.bound_at for pod in pods if pod.placed), default=0)
+    return max(start, recovery.since) if recovery else start
+
+
+def _is_next_run(workload: Workload, start: float) -> bool:
+    """Whether this run is the one that our recovery began. A Deployment's new pod has no record to tell by."""
+    recovery = workload.recovery
+    return not recovery or not (recovery.was_parked_for or (recovery.is_over and start > recovery.phase_since))
+
+
+def _words(strike: Strike) -> str:
+    return (
+        f"Xid {strike.xid} has hit it in two runs in a row, each within {duration(EARLY_SECONDS)} of its start, "
+        "so its own program may be the cause"
+    )
+
+
+def refusal(view: ClusterView, hit: AffectedJob) -> tuple[str, str] | None:
+    strikes = view.snapshot.state.strikes
+    strike = strikes.get(key(view, hit.workload)) if strikes and hit.broken_pods else None
+    if strike and strike.is_borrower:
+        return SUSPECT, f"{_words(strike)}. It runs on borrowed quota, so it is moved no more"
+    return None
+
+
+def named(view: ClusterView, hits: Iterable[AffectedJob]) -> Iterator[Notice]:
+    """For the guaranteed ones, which are recovered all the same. A borrower's refusal names it."""
+    strikes = view.snapshot.state.strikes
+    for hit in hits if strikes else ():
+        strike = strikes.get(key(view, hit.workload))
+        if strike and strike.is_repeat and not strike.is_borrower and hit.broken_pods:
+            message = f"{_words(strike)}. It is still recovered, within recovery.maxRequeuesPerHour"
+            yield from job_events(hit.workload, SUSPECT, message, strike.at)

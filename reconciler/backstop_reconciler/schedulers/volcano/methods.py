@@ -1,0 +1,68 @@
+"""How a gang's pods can be stopped without ending its job or spending a retry that it lacks."""
+
+from dataclasses import dataclass
+
+from backstop_reconciler.model import KILL_CODES, Workload
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.model.volcano import BATCH, Job, Volcano
+from backstop_reconciler.recovery import survival
+from backstop_reconciler.schedulers.volcano import two_steps
+
+RAISED = frozenset({"*", "PodEvicted", "PodFailed", "TaskFailed", "TaskCompleted", "Unknown", "PodPending"})
+"""The events that killing a gang's pods, and then waiting for nodes, can raise."""
+FATAL = ("AbortJob", "TerminateJob", "CompleteJob")
+SETTLED_PHASES = ("", "Pending", "Running")
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    code: str = ""
+    why: str = ""
+    """Why it is left alone, if it is."""
+    tags: bool = False
+    """Deleting its pods would spend a retry, so the annotation is tried first."""
+    may_delete: bool = True
+    by_parts: bool = False
+    """Some of its pods can be made anew while the others run."""
+
+
+def method(view: ClusterView, volcano: Volcano, workload: Workload) -> Method:
+    verdict, queue = survival.assess(view, workload), volcano.queues.get(workload.queue)
+    if verdict.code:
+        return Method(verdict.code, verdict.why)
+    if not (queue and queue.open):
+        return Method("QueueClosed", f"its queue {workload.queue} is missing or not open, so it could not start again")
+    if job := volcano.job_of(workload):
+        return _for_job(job, volcano, view.settings.recovery.replace_pods)
+    limits = view.settings.recovery
+    for owner in {pod.owner for pod in view.pods_of[workload.uid] if pod.owner}:
+        known = view.index.owners.get(owner.uid)
+        harmless = owner.kind in ("ReplicaSet", "StatefulSet", *limits.restartable_kinds) or (
+            known and known.saved_by_mark
+        )
+        if owner.api_version == BATCH:
+            return Method("OwnerUnknown", f"its Job {owner.name} cannot be read")
+        if not (harmless or limits.allow_destructive):
+            return Method("WouldNotSurvive", f"its {owner.kind} may count a deleted pod as a failure")
+    return Method()
+
+
+def _for_job(job: Job, volcano: Volcano, replaces_pods: bool) -> Method:
+    if job.phase not in SETTLED_PHASES:
+        return Method("AlreadyStopping", f"Volcano has it in phase {job.phase}")
+    tripped = [p for p in job.policies if p.events & RAISED or p.exit_code in KILL_CODES]
+    # Volcano raises no TaskCompleted for a pod that is being deleted, even if it exits with 0.
+    tripped_anyhow = [p for p in tripped if p.events & RAISED != {"TaskCompleted"} or p.exit_code]
+    if fatal := next((policy.action for policy in tripped_anyhow if policy.action in FATAL), None):
+        return Method("WouldNotSurvive", f"its policy answers a killed or waiting pod with {fatal}")
+    restarts = {policy.action for policy in tripped if policy.action.startswith("Restart")}
+    cost = 0 if not restarts else 1 if restarts == {"RestartJob"} else sum(count for count, _ in job.tasks)
+    affordable = not cost or job.retries + cost < job.max_retry
+    tags = bool(tripped) and (volcano.version is None or volcano.version >= (1, 14, 0))
+    # The annotation shields only the events of the pods that have it.
+    if not affordable and (not tags or any(policy.events & {"*", "Unknown", "PodPending"} for policy in tripped)):
+        return Method(
+            "WouldNotSurvive", f"it has used {job.retries} of its {job.max_retry} retries, and a restart would end it"
+        )
+    by_parts = replaces_pods and two_steps.can_lose_pods(job, trips_policy=bool(tripped_anyhow) and not tags)
+    return Method(tags=tags, may_delete=affordable, by_parts=by_parts)
