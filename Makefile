@@ -89,7 +89,7 @@ test-gpu: setup
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 IMAGE_INPUTS := agent cli core proto reconciler requirements/agent.txt requirements/reconciler.txt pyproject.toml Dockerfile.*
 DIGEST = $(shell find $(IMAGE_INPUTS) -type f -not -name '*.pyc' | LC_ALL=C sort | xargs cksum | $(PYTHON) -c \
-	'import hashlib, sys; print(hashlib.sha256(sys.stdin.buffer.read() + b"$(BASE)").hexdigest()[:12])')
+	'import hashlib, sys; print(hashlib.sha256(sys.stdin.buffer.read()).hexdigest()[:12])')
 TAG ?= $(VERSION)-$(DIGEST)
 IMAGE = $(if $(REGISTRY),$(REGISTRY)/)gpu-backstop-$$name
 BUILDER ?= $(shell for tool in docker podman buildah; do $$tool info >/dev/null 2>&1 && echo $$tool && break; done)

@@ -69,7 +69,7 @@ async def run(
             paused = pause_watch.watch(kube, settings, reloaded)
             for work in (events.run(), writer.mirror.run(), paused.run(), settings.follow(reloaded)):
                 tasks.create_task(work)
-            while not paused.answered:
+            while not pause_watch.is_known(paused):
                 await wait_for_event(may_be_due, 1)
             # The Node holds what earlier agents knew, so nothing is judged before it has been read.
             monitor = running = Monitor(paths, settings, await writer.first_node(), reports is None, changed)

@@ -24,6 +24,8 @@ UNEXPLAINED = "UnexplainedFence"
 DRILL = "Drill"
 DECLARED = "Declared"
 """The reason of a fault that a person or a script has declared."""
+COMPANIONS = frozenset({"ResetRequired", "RebootRequired", "DrainAndReset", "ResetDemanded", "NvmlHung"})
+"""The reasons of the faults that follow a wedged GPU, whatever has wedged it."""
 OPERATOR, MONITOR = "operator", "monitor"
 """The sources of declared faults, and of those that another monitor's Node condition reports."""
 MAX_DRILL_SECONDS = 3600
@@ -76,7 +78,7 @@ class Fault(Stored, frozen=True):
     def still_shows(self) -> bool:
         """Whether a check goes on finding it. A line in the kernel log is no check, since it is written only once."""
         is_logged = bool(self.line) or self.xid is not None or self.reason == UNEXPLAINED
-        return not (self.passes or self.repair == "seen") and (self.repair == "awaited" or not is_logged)
+        return not (self.passes or self.ends_at) and (self.repair == "awaited" or not is_logged)
 
     @property
     def ended_by(self) -> str:

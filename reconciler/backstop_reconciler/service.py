@@ -20,6 +20,7 @@ from backstop_core.kube import Kube
 from backstop_core.notices import Notice, Ref
 from backstop_core.service import wait_for_event
 from backstop_core.settings_file import CONFIGMAP, LiveSettings
+from backstop_reconciler.cluster.absences import Absences
 from backstop_reconciler.cluster.applier import Applier
 from backstop_reconciler.cluster.cache import Cache
 from backstop_reconciler.cluster.election import Elector
@@ -89,6 +90,7 @@ class Reconciler:
         self._quiet_until = self._leading_since = self._record_after = 0.0
         self._cache = Cache(kube, self._wake, options.volcano_configmap, options.volcano_namespace)
         self._pause = pause_watch.watch(kube, settings, self._wake)
+        self._absences = Absences()
         self._scrapers = Scrapers(kube)
         self._elector = Elector(kube, options.identity, lambda: settings.current.reconciler.lease_duration)
         self._leader_kube = kube.writing_while(lambda: self._elector.leads)
@@ -103,7 +105,7 @@ class Reconciler:
             tasks.create_task(self._cache.run())
             tasks.create_task(self._settings.follow(self._reloaded))
             tasks.create_task(self._pause.run())
-            while not (self._cache.tried and self._pause.answered):
+            while not (self._cache.tried and pause_watch.is_known(self._pause)):
                 await wait_for_event(self._changed, None)
             self._cache.snapshot()
             tune_interpreter()
@@ -129,7 +131,7 @@ class Reconciler:
                 self._cache.snapshot()
 
     async def _lead(self) -> None:
-        self._leading_since = time.time()
+        self._leading_since, self._absences = time.time(), Absences()
         events = EventWriter(self._leader_kube, names.RECONCILER, self._count_event, self._for_its_readers)
         applier = Applier(
             self._leader_kube, self._cache, events, self._metrics, lambda: self._settings.current.is_paused
@@ -146,7 +148,7 @@ class Reconciler:
                 # A plan from a stale view could evict the wrong job, so a broken watch stops all planning.
                 # It also withdraws each leave to repair, since a pod could land unseen.
                 cost, needs_timer = 0.0, False
-                if self._cache.synced and self._pause.answered:
+                if self._cache.synced and pause_watch.is_known(self._pause):
                     with _without_collection():
                         cost, needs_timer = await self._step(applier, prober, events, recorder.error)
                     needs_timer |= not self._record(recorder)
@@ -190,12 +192,14 @@ class Reconciler:
         # In a thread, so that the lease and the streams are served however long a plan takes.
         with self._cache.frozen():
             snapshot = self._cache.snapshot(settings.recovery.scheduler_lag)
+            self._absences.look(snapshot.nodes, self._server.agents, started)
             snapshot = dataclasses.replace(
                 snapshot,
                 leading_since=self._leading_since,
                 history_error=history_error,
                 verifies=self._options.verifies,
                 pause=self._settings.pause,
+                stopped_agents=self._absences.stopped,
                 refused_writes=applier.refused_writes(),
             )
             planning = asyncio.create_task(

@@ -48,6 +48,15 @@ def test_a_fault_shows_only_while_a_check_finds_it():
     ]
 
 
+def test_a_link_that_is_still_down_after_a_reboot_still_shows():
+    rig = Rig()
+    rig.judge(probe(nvlinks=18))
+    rig.judge(probe(nvlinks=12), times=3)
+    rig.restart(reboot=True)
+    rig.judge(probe(nvlinks=12), times=3)
+    assert [(fault.reason, fault.still_shows) for fault in rig.health.faults] == [("NvLinkDown", True)]
+
+
 @pytest.mark.parametrize(("notes", "is_due"), [({}, True), ({names.FENCE_ANNOTATION: "technician at work"}, False)])
 def test_the_agent_itself_declines_a_granted_reboot_once_a_fault_is_declared(notes, is_due):
     asked = RepairRecord(VERSION, "repairing", 1, 1, action="reboot", by="auto", boot_id="boot")

@@ -188,7 +188,7 @@ class World:
         await self.until("Kueue to show that their queues are open", self._queues_in_use_are_active)
 
     async def _queues_in_use_are_active(self):
-        """A queue's status can lag behind its first admissions, and we keep a job inactive while its queue is closed."""
+        """A queue's status can lag behind its first admissions, and a job of a closed queue is kept inactive."""
         statuses = [workload.get("status", {}) for workload in self.seen.workloads.items.values()]
         used = {
             status["admission"]["clusterQueue"]

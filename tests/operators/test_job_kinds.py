@@ -256,7 +256,9 @@ async def test_cleanup_does_not_resume_a_pytorch_job_over_its_killed_pods(world)
     await world.apply(item)
     await world.until("its pods", lambda: len(pods(world)) == 2)
     old = {pod["metadata"]["uid"] for pod in pods(world)}
-    await world.box.fail(nodes(world)[0], 0, 79)
+    # The cleanup cordons it.
+    world.tampered.add(node := nodes(world)[0])
+    await world.box.fail(node, 0, 79)
     await world.until("the eviction", world.evicted)
     await world.box.processes.stop("reconciler")
     try:

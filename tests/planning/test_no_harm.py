@@ -3,13 +3,17 @@
 import dataclasses
 
 import pytest
+from msgspec.structs import replace
 
 from backstop_core import faults, names, pause
 from backstop_core.settings import Settings
+from backstop_reconciler.cluster.absences import Absences
 from backstop_reconciler.model import Mending, actions
 from backstop_reconciler.model.directory import Directory
 from backstop_reconciler.model.stored import VERSION
+from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import planner
+from backstop_reconciler.status import overview
 from tests.planning.build import GPU, NOW, job_owner
 from tests.planning.scenes import failed, mendable, standard
 
@@ -78,6 +82,33 @@ def test_a_drill_does_not_count_towards_the_cap():
     cluster.fail("n0", device="node", reason=faults.DRILL)
     cluster.step()
     assert ("gang" in cluster.stopped, cluster.workloads["gang"].recovery.requeues) == (True, ())
+
+
+def test_but_a_job_that_lands_on_the_drilled_node_again_does():
+    cluster = standard()
+    cluster.fail("n0", device="node", reason=faults.DRILL)
+    for _ in range(6):
+        cluster.step(5)
+        if "gang" in cluster.stopped:
+            cluster.evict_stopped()
+            cluster.admit("gang", ["n0", "n1"], at=cluster.now + 1)
+            record = cluster.nodes["n0"].record
+            holders = {"node": (faults.Holder("default/gang-0", cluster.now + 2),)}
+            cluster.node("n0", record=replace(record, holders=holders))
+    assert "RequeueLimit" in cluster.told("gang")
+
+
+def test_a_stopped_agent_is_not_taken_for_a_healthy_node():
+    cluster, absences, seen = standard(), Absences(), []
+    for node in cluster.nodes:
+        cluster.node(node, record=faults.HealthRecord(VERSION))
+    for at, connected in ((0, ["n0"]), (30, ["n0", "n1"]), (31, cluster.nodes)):
+        absences.look(cluster.nodes.values(), connected, at)
+        cluster.snapshot = dataclasses.replace(cluster.snapshot, stopped_agents=absences.stopped)
+        cluster.step()
+        status = overview.status(ClusterView(cluster.take(), cluster.settings, cluster.now))
+        seen.append(([entry["node"] for entry in status["unwatched"]], status["nodes"][-1]["state"]))
+    assert seen == [([], "healthy"), (["n2", "n3"], "no agent"), ([], "healthy")]
 
 
 def test_in_observe_mode_the_label_of_a_fence_is_kept_current_while_a_job_would_be_requeued():

@@ -1,6 +1,7 @@
 """A job is a suspect only if the same Xid that a program can cause hits it early in two runs in a row."""
 
 import pytest
+from msgspec.structs import replace
 
 from backstop_sandbox.objects import queue
 from tests.planning.build import Cluster
@@ -80,3 +81,15 @@ def test_a_guaranteed_suspect_is_named_and_recovered_up_to_the_cap():
     cluster = cluster_with("own", breaker={"nodes": 99})
     assert [hit(cluster, 119) for _ in range(4)] == [True, True, True, False]
     assert {"Suspect", "RequeueLimit"} <= cluster.told("job").keys()
+
+
+def test_hardware_that_fails_beside_a_suspects_faults_still_counts_for_the_breaker():
+    cluster = cluster_with("lend")
+    hit(cluster, 119)
+    hit(cluster, 119)
+    for node in ("n0", "n1"):
+        record = cluster.nodes[node].record
+        lost = replace(record.faults[0], device="other", xid=79, reason="GpuLost")
+        cluster.node(node, record=replace(record, faults=(*record.faults, lost)))
+    cluster.step()
+    assert cluster.state.breaker_from is not None

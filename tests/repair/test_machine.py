@@ -6,7 +6,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from backstop_core import names
+from backstop_core import names, pause
 from backstop_core.faults import Attempt, Declaration, Gpu, HealthRecord, Inventory
 from backstop_core.notices import Ref
 from backstop_reconciler.fleet.repair import dcgm, verification
@@ -423,3 +423,17 @@ def test_two_nodes_do_not_reboot_together_against_a_budget_that_can_spare_one_po
     fleet.breaks(79, "n0")
     fleet.breaks(79, "n1")
     assert fleet.settle() == {"n0": "reboot"}
+
+
+def test_a_pause_puts_off_the_verification_and_keeps_the_fence():
+    fleet = Fleet(verifies=True)
+    fleet.breaks(79)
+    fleet.settle()
+    fleet.does_it()
+    stated, fleet.settings = fleet.settings, pause.applied(fleet.settings, pause.Pause(1, True))
+    fleet.heals()
+    fleet.settle(DAY)
+    assert (fleet.stands(), fleet.nodes["n0"].repair.job) == (("verifying", True), "")
+    fleet.settings = stated
+    fleet.settle()
+    assert fleet.nodes["n0"].repair.job

@@ -108,5 +108,6 @@ async def test_a_recovery_a_replacement_and_a_repair_are_finished_by_the_other_r
         assert world.box.machines["gpu-0"].host.asked == ["reset"]
         found = [stored.read(json.dumps(spec), Incident) for spec in await world.incidents()]
         assert [list(stored.not_understood(incident)) for incident in found] == [[]] * 3
-        hit = sorted((job.job, job.how, job.outcome) for incident in found for job in incident.affected)
+        moved = (job for incident in found for job in incident.affected if job.how != "LeftAlone")
+        hit = sorted((job.job, job.how, job.outcome) for job in moved)
         assert hit == [("default/app", "Replaced", "Recovered"), ("default/gang", "Requeued", "Recovered")]

@@ -263,3 +263,13 @@ def test_a_plan_that_is_discarded_records_no_restart():
         [1],
         [],
     )
+
+
+def test_a_gang_that_runs_at_its_minimum_is_not_called_recovered():
+    gang = running("gang", "own", ["n0", "n1", "n1"], 4, minAvailable=2)
+    gang[1]["spec"]["minMember"] = 2
+    cluster = Gangs(gang)
+    cluster.run()
+    cluster.replace_pods("n1", "n1", "")
+    outcomes = [[record.outcome for record in cluster.state.restarts.values()] for _ in map(cluster.step, (0, 5, 130))]
+    assert outcomes == [[""], [""], ["Shrunk"]]

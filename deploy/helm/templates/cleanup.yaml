@@ -35,7 +35,7 @@ metadata:
   {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 rules:
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpu-backstop-state, gpu-backstop-pause], verbs: [delete]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpu-backstop-state, gpu-backstop-pause], verbs: [list, delete]}
   - {apiGroups: [""], resources: [pods], resourceNames: [gpu-backstop-probe], verbs: [delete]}
   - {apiGroups: [batch], resources: [jobs], verbs: [list, delete]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}

@@ -42,7 +42,7 @@ class Cleanup:
     def __init__(self, kube: Kube, say: Callable[[str], None], dry_run: bool = False) -> None:
         self._kube, self._say, self._dry_run = kube, say, dry_run
         self._turns = asyncio.Semaphore(AT_ONCE)
-        self._patient_until = 0.0
+        self._patient_until, self._was_paused = 0.0, False
 
     async def wait_for_services(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -65,6 +65,8 @@ class Cleanup:
 
     async def run(self) -> None:
         self._patient_until = time.monotonic() + PODS_SECONDS
+        async for item in self._each(CONFIGMAPS, fieldSelector=f"metadata.name={pause.REF.name}"):
+            self._was_paused = pause.decode(json.dumps(item).encode()).is_on
         await self._revise_all(f"{KUEUE_PATH}/workloads", self._restore_workload)
         # Before the fences lift, or a user's job could land beside a test.
         await self._delete_all(collection_path("batch/v1", "Job", names.NAMESPACE), "Job", names.VERIFY_LABEL)
@@ -153,7 +155,12 @@ class Cleanup:
         taints = item["spec"].get("taints", [])
         others = [taint for taint in taints if taint["key"] != names.TAINT]
         spec: Json = {"taints": others} if others != taints else {}
-        if why := _why_cordon(decode.node(json.dumps(item).encode())):
+        node = decode.node(json.dumps(item).encode())
+        why = "" if node.cordoned else _why_unfit(node)
+        if why and not _is_ours_to_close(node, self._was_paused):
+            self._say(f"Warning: node {node.name} was never fenced, so it stays schedulable. {why}")
+            why = ""
+        if why:
             spec["unschedulable"] = True
         if spec or _annotated(item, NODE_ANNOTATIONS):
             await self._patch(path, item, NODE_ANNOTATIONS, spec)
@@ -190,16 +197,19 @@ class Cleanup:
                     await asyncio.sleep(0.1)
 
 
-def _why_cordon(node: Node) -> str:
-    """Whatever we kept jobs away from must stay closed without us. A drill has broken nothing."""
-    if node.cordoned or not (node.fenced or (node.record and node.record.withheld)):
-        return ""
+def _is_ours_to_close(node: Node, was_paused: bool) -> bool:
+    """In observe mode, and on an ignored node, we were told to change nothing in scheduling."""
+    return node.fenced or (not node.ignored and (was_paused or bool(node.record and node.record.withheld)))
+
+
+def _why_unfit(node: Node) -> str:
+    """Why the node must take no work once we have gone. A drill has broken nothing."""
     grave = [fault for fault in node.faults if fault.wants_fence]
     if real := [fault for fault in grave if fault.reason != DRILL]:
         return f"{real[0].device}: {real[0].message}"
     if node.repair and node.repair.keeps_fence:
         return f"Its repair is not finished: {node.repair.why}"
-    return "" if grave else "It is fenced, and its record does not say why"
+    return "" if grave or not node.fenced else "It is fenced, and its record does not say why"
 
 
 def _annotated(item: Json, keys: tuple[str, ...]) -> bool:

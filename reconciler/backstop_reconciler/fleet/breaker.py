@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from backstop_core.faults import CLOCK_SLACK
+from backstop_core.faults import CLOCK_SLACK, COMPANIONS
 from backstop_core.pause import Pause
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet import clocks
@@ -77,11 +77,13 @@ def _faults(snapshot: Snapshot, now: float) -> Iterator[tuple[float, str]]:
     state = snapshot.state
     caused = {fault for strike in state.strikes.values() if strike.is_borrower for fault in strike.faults}
     for node in snapshot.node_index.where(has_faults):
-        if node.ignored or any((node.name, fault.id) in caused for fault in node.faults):
-            continue
+        excused = {fault.id for fault in node.faults if (node.name, fault.id) in caused}
+        if excused:
+            excused |= {fault.id for fault in node.faults if fault.reason in COMPANIONS}
         for fault in node.faults:
-            counts = fault.wants_fence and fault.repair != "seen" and not fault.is_ordered
-            if counts and (began := clocks.began(node, fault, state, now)) > state.breaker_dismissed:
+            counts = fault.wants_fence and fault.repair != "seen" and not (fault.is_ordered or fault.id in excused)
+            began = clocks.began(node, fault, state, now)
+            if counts and not node.ignored and began > state.breaker_dismissed:
                 yield began, node.name
 
 

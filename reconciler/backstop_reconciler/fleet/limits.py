@@ -11,7 +11,7 @@ from backstop_reconciler.model.stored import STATE_REF, CapacityDrop, Recovery, 
 
 KIB = 1 << 10
 MAX_STATE = 1000 * KIB
-DROPS, RESTARTS, REQUEUES, MINOR = 500 * KIB, 300 * KIB, 96 * KIB, 32 * KIB
+DROPS, RESTARTS, REQUEUES, MINOR = 500 * KIB, 300 * KIB, 80 * KIB, 32 * KIB
 CLOSING = 200
 """The bytes by which an open restart's record may still grow."""
 FULL = "StateFull"

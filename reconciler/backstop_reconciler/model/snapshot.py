@@ -45,6 +45,8 @@ class Snapshot:
     """What `pause` or `resume` last said. The settings already show whether we are paused."""
     refused_writes: Mapping[str, str] | None = None
     """As in our state. None if it is not known, as in a command, which then goes by the state."""
+    stopped_agents: tuple[str, ...] | None = None
+    """As in our state, and None if it is not known."""
     history_error: str | None = None
     """Why incidents are not being recorded, or nothing. None if that is not known. It is only passed on to `status`."""
 

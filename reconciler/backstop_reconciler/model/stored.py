@@ -201,6 +201,8 @@ class State(Stored, frozen=True):
     """The time of the last `pause` or `resume` that a leader has acted on."""
     breaker_dismissed: float = 0
     """`resume` closed the breaker at this time, so the failures up to then no longer count."""
+    stopped_agents: tuple[str, ...] = ()
+    """For `status`: some of the Ready nodes whose agent has had no stream for a while."""
     refused_writes: dict[str, str] = {}
     """The API server's words for each write that a recovery waits for, by Workload's UID or under HOLDS."""
 

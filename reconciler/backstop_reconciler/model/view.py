@@ -12,7 +12,7 @@ from backstop_core.settings import Settings
 from backstop_reconciler.model import FlavorResource, Node, Pod, Usage, Workload
 from backstop_reconciler.model.node_index import Labelling, NodeIndex, labelling
 from backstop_reconciler.model.snapshot import Snapshot
-from backstop_reconciler.model.stored import MAX_NAMED_PODS
+from backstop_reconciler.model.stored import MAX_NAMED_PODS, Recovery
 
 HURRY_SECONDS = 2
 
@@ -162,3 +162,8 @@ class ClusterView:
 
     def finished_pods(self, workload: Workload) -> int:
         return sum(pod.has_done_its_work for pod in self.pods_of[workload.uid])
+
+    def lost_pods(self, workload: Workload, record: Recovery, has_now: int) -> int:
+        """How many fewer pods it has than when its recovery began, not counting those that have done their work."""
+        finished_since = max(0, self.finished_pods(workload) - record.finished_pods)
+        return max(0, record.pod_count - finished_since - has_now)

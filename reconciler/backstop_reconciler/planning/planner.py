@@ -46,6 +46,8 @@ def plan(
         known = replace(known, history_error=snapshot.history_error)
     if snapshot.refused_writes is not None:
         known = replace(known, refused_writes=dict(snapshot.refused_writes))
+    if snapshot.stopped_agents is not None:
+        known = replace(known, stopped_agents=snapshot.stopped_agents)
     view = ClusterView(dataclasses.replace(snapshot, state=known), settings, now)
     result, state = _plan(view, failed)
     if _suspects(state) != _suspects(known):

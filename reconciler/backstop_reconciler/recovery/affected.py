@@ -63,16 +63,20 @@ def broken(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJ
         entries = [entry for entry in entries if entry[0]] or entries
         pods = tuple({pod.uid: pod for _, pod, _ in entries}.values())
         nodes = tuple(sorted({pod.node for pod in pods}))
-        counts = not all(_is_only_ordered(losses[node]) for node in nodes)
+        counts = not all(_is_only_ordered(losses[pod.node], pod) for pod in pods)
         result[uid] = AffectedJob(view.workloads[uid], entries[0][2], nodes, pods, certain=entries[0][0], counts=counts)
     return result | {
         uid: job for uid, job in _drained(view, losses).items() if not (uid in result and result[uid].certain)
     }
 
 
-def _is_only_ordered(loss: Loss) -> bool:
-    """Whether the node's jobs move only because someone has said so, by a drill or by declaring a fault."""
-    return bool(loss.faults) and not loss.gone and all(fault.breaks_every_job for fault in loss.faults)
+def _is_only_ordered(loss: Loss, pod: Pod) -> bool:
+    """Whether the pod moves only because someone has said so, by a drill or by declaring a fault.
+
+    One that came afterwards tolerates our taint, and would be moved again and again.
+    """
+    ordered = all(fault.breaks_every_job and pod.bound_at <= loss.began(fault) for fault in loss.faults)
+    return bool(loss.faults) and ordered and not loss.gone
 
 
 def to_drain(view: ClusterView, node: Node) -> Iterator[tuple[Workload, Pod]]:

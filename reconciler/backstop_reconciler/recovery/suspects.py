@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from backstop_core.faults import CLOCK_SLACK, Fault
+from backstop_core.faults import CLOCK_SLACK, COMPANIONS, Fault
 from backstop_core.notices import Notice
 from backstop_core.text import duration
 from backstop_reconciler.fleet.losses import Loss
@@ -21,8 +21,6 @@ from backstop_reconciler.recovery.affected import AffectedJob
 
 SUSPECT = "Suspect"
 PROGRAM_XIDS = frozenset({62, 119, 120})
-COMPANIONS = frozenset({"ResetRequired", "RebootRequired", "DrainAndReset", "ResetDemanded", "NvmlHung"})
-"""The reasons of the faults that follow those Xids. Any other fault beside one points to the hardware."""
 EARLY_SECONDS = 600
 REMEMBERED_SECONDS = 86400
 MAX_FAULTS = 64
@@ -83,7 +81,8 @@ def _after(
     ids = tuple(dict.fromkeys((node, fault.id) for _, node, fault in faults))
     # The API server's times have whole seconds, so the faults themselves tell best which run a strike was of.
     if before and (set(ids) & set(before.faults) or min(pod.created for pod in hit.pods) < int(before.at)):
-        return replace(before, faults=tuple(dict.fromkeys((*before.faults, *ids)))[-MAX_FAULTS:])
+        together = tuple((node, fault.id) for at, node, fault in faults if at - before.at <= EARLY_SECONDS)
+        return replace(before, faults=tuple(dict.fromkeys((*before.faults, *together)))[-MAX_FAULTS:])
     if not faults:
         return None
     at, _, fault = faults[0]
@@ -117,19 +116,25 @@ def _words(strike: Strike) -> str:
     )
 
 
-def refusal(view: ClusterView, hit: AffectedJob) -> tuple[str, str] | None:
+def _suspicion(view: ClusterView, hit: AffectedJob) -> Strike | None:
+    """The strike that makes it a suspect, if one of those very faults hits it, and not another replica."""
     strikes = view.snapshot.state.strikes
     strike = strikes.get(key(view, hit.workload)) if strikes and hit.broken_pods else None
-    if strike and strike.is_borrower:
+    if not (strike and strike.is_repeat):
+        return None
+    nodes = view.node_index.named(hit.nodes)
+    return strike if any((node.name, fault.id) in strike.faults for node in nodes for fault in node.faults) else None
+
+
+def refusal(view: ClusterView, hit: AffectedJob) -> tuple[str, str] | None:
+    if (strike := _suspicion(view, hit)) and strike.is_borrower:
         return SUSPECT, f"{_words(strike)}. It runs on borrowed quota, so it is moved no more"
     return None
 
 
 def named(view: ClusterView, hits: Iterable[AffectedJob]) -> Iterator[Notice]:
     """For the guaranteed ones, which are recovered all the same. A borrower's refusal names it."""
-    strikes = view.snapshot.state.strikes
-    for hit in hits if strikes else ():
-        strike = strikes.get(key(view, hit.workload))
-        if strike and strike.is_repeat and not strike.is_borrower and hit.broken_pods:
+    for hit in hits:
+        if (strike := _suspicion(view, hit)) and not strike.is_borrower:
             message = f"{_words(strike)}. It is still recovered, within recovery.maxRequeuesPerHour"
             yield from job_events(hit.workload, SUSPECT, message, strike.at)

@@ -20,7 +20,7 @@ KEPT_INACTIVE = "kept inactive until there is room"
 MAP_COLUMNS, MAP_ROWS = 50, 20
 
 
-def state_of(node: Node, is_short: bool = False) -> str:
+def state_of(node: Node, is_short: bool = False, agent_stopped: bool = False) -> str:
     """`is_short`: it is Ready, and offers fewer GPUs than it has."""
     found = node.faults
     tests = (
@@ -28,7 +28,7 @@ def state_of(node: Node, is_short: bool = False) -> str:
         any(f.wants_fence for f in found),
         found or is_short or (node.record and node.record.has_unread_faults),
         node.cordoned or not node.ready,
-        not node.record,
+        not node.record or agent_stopped,
         node.blind,
         True,
     )
@@ -38,7 +38,7 @@ def state_of(node: Node, is_short: bool = False) -> str:
 def states(view: ClusterView) -> Callable[[Node], str]:
     """Gives each node's state, also where only the Node's own figures show that GPUs are missing."""
     short = {found.node.name for found in present.shortages(view) if found.node.ready}
-    return lambda node: state_of(node, node.name in short)
+    return lambda node: state_of(node, node.name in short, node.name in view.snapshot.state.stopped_agents)
 
 
 def _naturally(node: Node) -> list[tuple[int, str]]:

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from backstop_core import names
+from backstop_core import names, pause
 from backstop_core.api import collection_path
 from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Kube
@@ -26,9 +26,16 @@ KUEUE_CONFIG = "/api/v1/namespaces/kueue-system/configmaps"
 CLOCK_SLACK = 5
 """Seconds by which the leader's clock may differ from the API server's."""
 LIMITS = ("/api/v1/resourcequotas", "/api/v1/limitranges")
+PAUSE = "", f"configmaps:{pause.REF.name}", names.NAMESPACE, "watch"
 RIGHTS = {
-    "agent": [("", "nodes", "", "patch"), ("", "nodes/status", "", "patch"), ("", "events", "default", "create")],
+    "agent": [
+        ("", "nodes", "", "patch"),
+        ("", "nodes/status", "", "patch"),
+        ("", "events", "default", "create"),
+        PAUSE,
+    ],
     "reconciler": [
+        PAUSE,
         ("", "nodes", "", "watch"),
         ("", "nodes", "", "patch"),
         ("", "pods", "", "watch"),
@@ -196,8 +203,10 @@ class Reader:
     async def _lacking(self, account: str, rights: Collection[tuple[str, str, str, str]]) -> list[str]:
         lacking = []
         for group, name, namespace, verb in rights:
-            resource, _, part = name.partition("/")
+            resource, _, object_name = name.partition(":")
+            resource, _, part = resource.partition("/")
             asked = {"group": group, "resource": resource, "subresource": part, "namespace": namespace, "verb": verb}
+            asked["name"] = object_name
             spec = {"user": f"system:serviceaccount:{names.NAMESPACE}:{account}", "resourceAttributes": asked}
             reply = await self.kube.request(
                 "POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", {"spec": spec}

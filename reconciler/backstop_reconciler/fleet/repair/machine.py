@@ -167,6 +167,8 @@ def _verifying(record: RepairRecord, facts: Facts, settings: Settings, now: floa
         return waits(why)
     if facts.verifies and not record.job and facts.in_the_way("reset", ()):
         return _waiting(record, facts, settings, now)
+    if facts.verifies and not record.job and settings.is_paused:
+        return _enter(record, "verifying", now, "Its verification waits until gpu-backstop is resumed")
     # This step is stored first, so that its deadline runs even if the Job is refused.
     if facts.verifies and not record.job and (making := waits(MAKING_JOB)) != record:
         return making

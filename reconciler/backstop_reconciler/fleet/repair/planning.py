@@ -93,7 +93,7 @@ def _facts(view: ClusterView, node: Node, halted: str, has_turn: bool) -> Facts:
         in_the_way=lambda *what: [f"{pod.namespace}/{pod.name}" for pod in needs.in_the_way(view, node, *what)],
         stuck_pods=tuple(sorted(f"{pod.namespace}/{pod.name}" for pod in needs.stuck_pods(view, node))),
         can_move=lambda *what: all(p.group or view.workload_of(p) for p in needs.in_the_way(view, node, *what)),
-        verifies=view.snapshot.verifies and (enforced or bool(job)),
+        verifies=view.snapshot.verifies and (enforced or bool(job) or view.settings.is_paused),
         verdict=next((verification.verdict(pod, health.inventory.gpus) for pod in pods), None),
     )
 

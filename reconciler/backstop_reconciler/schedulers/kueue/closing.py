@@ -31,20 +31,14 @@ def facts(view: View, workload: Workload, halted: bool = False, room_needed: boo
         placed=admitted
         and view.is_whole(workload)
         and not (is_replacing or any(_may_be_refused(view, p) for p in pods)),
-        lost_pods=_lost_pods(view, workload),
+        # Kueue may admit a job with fewer pods, and it takes back the quota of a pod that counts as finished.
+        lost_pods=view.lost_pods(workload, workload.recovery, workload.admitted_pods),
         surviving_pod="" if is_replacing and not replacement.is_overdue(view, workload, deadlines=2) else survivor,
         old_pods_remain=stopped_by_us and bool(survival.lingering(view, workload)),
         resume_now=halted or (stopped_by_us and survival.assess(view, workload).code == "OptedOut"),
         room_needed=room_needed,
         why_not_stopped="Kueue did not evict it within {}. Is Kueue running?",
     )
-
-
-def _lost_pods(view: View, workload: Workload) -> int:
-    """Kueue may admit a job with fewer pods, and it takes back the quota of a pod that counts as finished."""
-    assert workload.recovery
-    finished_since = max(0, view.finished_pods(workload) - workload.recovery.finished_pods)
-    return max(0, workload.recovery.pod_count - finished_since - workload.admitted_pods)
 
 
 def _may_be_refused(view: View, pod: Pod) -> bool:

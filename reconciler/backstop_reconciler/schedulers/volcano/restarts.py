@@ -234,6 +234,8 @@ class _Restarts:
             step=1 if first else 0,
             queue=workload.queue,
             gpus=view.gpus_of(view.pods_of[workload.uid]),
+            pod_count=sum(pod.placed for pod in view.pods_of[workload.uid]),
+            finished_pods=view.finished_pods(workload),
             unread=workload.recovery.unread if workload.recovery else "",
         )
         key = record_key(workload)
@@ -347,7 +349,14 @@ class _Restarts:
         finished = group.finished and any(pod.state == "succeeded" and _short(pod) not in record.pods for pod in pods)
         # A kubelet refuses a pod whose GPUs another scheduler has just given away, or that have failed.
         placed = self._is_whole(group) and all(pod.accepted for pod in pods if pod.placed)
-        return Facts(stopped, "succeeded" if finished else "", placed=placed, resume_now=True)
+        lost = self._view.lost_pods(group, record, sum(pod.placed for pod in pods))
+        # A gang may run at its minimum while its other pods are still on their way.
+        placed = placed and (not lost or self._has_settled(record, pods))
+        return Facts(stopped, "succeeded" if finished else "", placed=placed, lost_pods=lost, resume_now=True)
+
+    def _has_settled(self, record: Recovery, pods: Iterable[Pod]) -> bool:
+        is_ending = any(pod.state == "terminating" for pod in pods)
+        return not is_ending and self._now - record.phase_since > self._view.settings.recovery.eviction_timeout
 
     def _is_whole(self, group: Workload) -> bool:
         return self._view.is_whole(dataclasses.replace(group, recovery=None))
