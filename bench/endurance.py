@@ -11,10 +11,10 @@ from backstop_sandbox import manifests
 from backstop_sandbox.kubelet import GPU
 from backstop_sandbox.objects import job, queue
 from backstop_sandbox.ports import free_port
-from backstop_sandbox.proxy import proxying
 from bench.auditor import FOREIGN_TAINT, Auditor
 from bench.common import at_most, figure, memory_mib, world_for
 from tests.e2e.world import World
+from tests.support.proxy import proxying
 
 FAULTS = 200
 SETTINGS = {"recovery": {"maxRequeuesPerHour": 9999}, "breaker": {"nodes": 99}}

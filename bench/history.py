@@ -10,7 +10,8 @@ from collections import Counter
 from msgspec.structs import replace
 
 from backstop_core import faults, names, stored
-from backstop_reconciler.model import Taint, incidents
+from backstop_reconciler.model import incidents
+from backstop_reconciler.model.kubernetes import Taint
 from backstop_sandbox.objects import job, queue
 from bench import trace
 from bench.common import Row, at_most, figure, memory_mib, world_for

@@ -9,10 +9,10 @@ import time
 from typing import NamedTuple
 
 from backstop_core import names
-from backstop_core.kube import APPLY
+from backstop_core.api import APPLY
 from backstop_core.service import wait_for_event
 from backstop_core.text import timestamp
-from backstop_reconciler.model import FlavorResource, Hold, Queue
+from backstop_reconciler.model.queueing import FlavorResource, Hold, Queue
 from backstop_reconciler.schedulers.kueue.holds import objects as holds
 from backstop_sandbox import manifests, waiting
 from backstop_sandbox.kubelet import GPU

@@ -12,7 +12,7 @@ import msgspec
 from aiohttp import web
 
 from backstop_core import names
-from backstop_core.kube import APPLY, STRATEGIC
+from backstop_core.api import APPLY, STRATEGIC
 from backstop_reconciler.trust import tokens
 from backstop_sandbox import manifests
 from bench import fleet

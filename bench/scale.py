@@ -15,7 +15,8 @@ from pathlib import Path
 import aiohttp
 
 from backstop_core import names
-from backstop_core.kube import STRATEGIC, Kube
+from backstop_core.api import STRATEGIC
+from backstop_core.kube import Kube
 from backstop_core.mirror import Mirror
 from backstop_core.text import timestamp
 from backstop_sandbox import manifests, tools, waiting

@@ -19,8 +19,18 @@ from backstop_agent.readings import (
     Recovered,
 )
 from backstop_core import faults, repairs, stored
-from backstop_core.faults import MAX_HOLDERS as MAX_HOLDERS
-from backstop_core.faults import RANK, WHOLE_NODE, Declaration, Fault, Gpu, HealthRecord, Holder, Inventory, Offence
+from backstop_core.faults import (
+    MAX_HOLDERS,
+    RANK,
+    WHOLE_NODE,
+    Declaration,
+    Fault,
+    Gpu,
+    HealthRecord,
+    Holder,
+    Inventory,
+    Offence,
+)
 from backstop_core.settings import Detection, Settings
 from backstop_core.text import printable
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from backstop_agent.checks import nic_messages
-from backstop_agent.checks.nic_messages import MLX5 as MLX5
 from backstop_agent.nvidia import xids
-from backstop_agent.readings import Identified, Logged, Recovered, pci_device
+from backstop_agent.readings import CONTAINED_XID, GPU_LOST, Identified, Logged, Recovered, pci_device
 from backstop_core.faults import WHOLE_NODE, Fault, Kind, Severity
 from backstop_core.settings import Detection
 from backstop_core.text import printable
@@ -131,11 +130,11 @@ def from_xid(device: str, xid: int, text: str, settings: Detection) -> Fault | R
     detail = _CALLER.sub("", text)
     repeats = detail.rstrip(".").lower() in known.meaning.lower()
     message = f"Xid {xid}: {known.meaning}" + ("" if repeats else f" ({detail})")
-    return _fault(device, "gpu", severity, xids.GPU_LOST if xid == 79 else f"Xid{xid}", message, xid, drain)
+    return _fault(device, "gpu", severity, GPU_LOST if xid == 79 else f"Xid{xid}", message, xid, drain)
 
 
 def _by_line(xid: int, text: str) -> tuple[Severity, bool]:
-    if xid == xids.CONTAINED_XID:
+    if xid == CONTAINED_XID:
         flags = _RESET_FLAGS.search(text)
         if flags and flags[1] == "Yes":
             return "failed", False
@@ -159,7 +158,7 @@ def _from_sxid(device: str, code: int, text: str) -> Fault | None:
 
 
 def _off_the_bus(device: str, severity: Severity = "failed") -> Fault:
-    return _fault(device, "gpu", severity, xids.GPU_LOST, "The GPU has fallen off the bus")
+    return _fault(device, "gpu", severity, GPU_LOST, "The GPU has fallen off the bus")
 
 
 def _fault(

@@ -23,9 +23,7 @@ from backstop_agent.readings import Allocation, Logged
 from backstop_agent.sources import kmsg, plugin_socket, sysfs
 from backstop_agent.sources.base import Situation, Source, steady_time
 from backstop_agent.sources.kubelet import Kubelet, KubeletError
-from backstop_agent.sources.ports import ERROR_COUNTERS_EVERY as ERROR_COUNTERS_EVERY
 from backstop_agent.sources.ports import PortSource
-from backstop_agent.sources.ports import port_counters as port_counters
 from backstop_core import quantity
 from backstop_core.errors import BackstopError
 from backstop_core.faults import Attempt

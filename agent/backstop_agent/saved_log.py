@@ -12,8 +12,7 @@ from backstop_agent import health, kernel_log
 from backstop_agent.checks import log_formats
 from backstop_agent.checks.log_formats import Line
 from backstop_agent.health import Health
-from backstop_agent.nvidia import xids
-from backstop_agent.readings import Identified, Logged, pci_device
+from backstop_agent.readings import ACTION_REASONS, Identified, Logged, pci_device
 from backstop_core.errors import BackstopError
 from backstop_core.faults import Fault
 from backstop_core.settings import Detection
@@ -70,9 +69,7 @@ class Run:
 
 def is_over(fault: Fault) -> bool:
     """Whether the driver's own word that it is over is enough."""
-    return fault.repair == "seen" and (
-        fault.reason in xids.ACTION_REASONS or (fault.kind == "nic" and fault.wants_fence)
-    )
+    return fault.repair == "seen" and (fault.reason in ACTION_REASONS or (fault.kind == "nic" and fault.wants_fence))
 
 
 def _sortable(time: str) -> tuple[str, ...]:

@@ -15,7 +15,6 @@ MAX_NODES = 64
 app = typer.Typer(help="Real Kubernetes and Kueue on this machine, with simulated GPUs.", no_args_is_help=True)
 Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The sandbox's folder: kubeconfig and logs.")]
 Dra = Annotated[bool, typer.Option("--dra", help="Offer the GPUs through DRA, in place of the device plugin.")]
-NodeName = options.Node
 
 
 def require_extra() -> None:
@@ -65,7 +64,7 @@ class How(StrEnum):
 @app.command()
 def fail(
     folder: Folder,
-    node: NodeName,
+    node: options.Node,
     how: Annotated[How, typer.Option(metavar="|".join(How), help="The way in which it fails.")] = How.XID,
     gpu: Annotated[int | None, typer.Option(metavar="INDEX", min=0, help="The GPU's index. Default: 0.")] = None,
     all_gpus: Annotated[bool, typer.Option("--all-gpus", help="Every GPU of the node.")] = False,
@@ -110,7 +109,7 @@ class Behaviour(StrEnum):
 @app.command()
 def behave(
     folder: Folder,
-    node: NodeName,
+    node: options.Node,
     reset: Annotated[Behaviour, typer.Option(metavar="|".join(Behaviour), help="A GPU reset.")] = Behaviour.WORKS,
     reboot: Annotated[Behaviour, typer.Option(metavar="|".join(Behaviour), help="A reboot.")] = Behaviour.WORKS,
 ) -> None:
@@ -122,7 +121,7 @@ def behave(
 
 
 @app.command()
-def repair(folder: Folder, node: NodeName) -> None:
+def repair(folder: Folder, node: options.Node) -> None:
     """Mend a node's hardware and reboot it. The fence lifts after detection.clearAfter."""
     from backstop_sandbox import remote
 

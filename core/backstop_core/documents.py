@@ -17,10 +17,6 @@ _SPACE = re.compile(r"\s*")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-def sniff_encoding(start: bytes) -> str:
-    return json.detect_encoding(start)
-
-
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     try:
         with path.open("rb") as file:
@@ -32,7 +28,7 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
         raise BackstopError(f"{path}: {error.strerror}") from error
     if large or len(data) > limit:
         raise BackstopError(f"{path}: larger than the limit of {limit >> 20} MiB")
-    return data.decode(sniff_encoding(bytes(data[:4])), errors="replace")
+    return data.decode(json.detect_encoding(bytes(data[:4])), errors="replace")
 
 
 def parse(text: str, place: str) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from backstop_core import stored
-from backstop_core.stored import Stored as Stored
+from backstop_core.stored import Stored
 from backstop_core.text import printable
 
 VERSION = 1
@@ -159,9 +159,9 @@ def decode_declaration(text: str | None) -> Declaration | None:
     return replace(found, gpu=found.gpu or str(found.unread_fields().get("gpu", "")))
 
 
-def declared(declaration: Declaration, device: str = WHOLE_NODE) -> Fault:
+def declared(declaration: Declaration) -> Fault:
     message = printable(f"Declared by hand: {declaration.reason or 'no reason given'}", 300)
-    return Fault(device, "gpu", "failed", DECLARED, message, source=OPERATOR, needs="service")
+    return Fault(WHOLE_NODE, "gpu", "failed", DECLARED, message, source=OPERATOR, needs="service")
 
 
 class Reported(Stored, frozen=True):

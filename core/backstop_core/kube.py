@@ -19,11 +19,7 @@ from kubernetes.aio.config.incluster_config import load_incluster_config
 from kubernetes.aio.config.kube_config import load_kube_config
 
 from backstop_core import names
-from backstop_core.api import APPLY as APPLY
-from backstop_core.api import JSON as JSON
-from backstop_core.api import MERGE as MERGE
-from backstop_core.api import STRATEGIC as STRATEGIC
-from backstop_core.api import Json as Json
+from backstop_core.api import APPLY, JSON, MERGE, Json
 from backstop_core.credentials import Renewal
 from backstop_core.errors import BackstopError
 from backstop_core.text import printable

@@ -10,7 +10,8 @@ from typing import Generic, TypeVar
 import msgspec
 import structlog
 
-from backstop_core.kube import JSON, ApiError, Kube
+from backstop_core.api import JSON
+from backstop_core.kube import ApiError, Kube
 
 V = TypeVar("V")
 PAGE = 500

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 import grpc
-import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from backstop_core.errors import BackstopError
@@ -23,7 +22,7 @@ from backstop_core.text import listed, printable
 from backstop_proto import health_pb2 as pb
 from backstop_proto import health_pb2_grpc as rpc
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model import Node, Pod
+from backstop_reconciler.model.kubernetes import Node, Pod
 from backstop_reconciler.trust.certificates import Files
 
 MAX_REPORT_BYTES = 256 << 10
@@ -44,8 +43,6 @@ OPTIONS = (
 )
 
 Context = grpc.aio.ServicerContext[pb.Report, pb.Grants]
-
-log = structlog.get_logger()
 
 
 @dataclass(eq=False, slots=True)

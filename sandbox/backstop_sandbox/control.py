@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from backstop_core import documents
+from backstop_core.api import Json
 from backstop_core.errors import BackstopError
-from backstop_core.kube import Json
 from backstop_sandbox import sandbox, tools
 from backstop_sandbox.sandbox import Sandbox
 

@@ -8,8 +8,9 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from backstop_core import names
+from backstop_core.api import Json
 from backstop_core.errors import BackstopError
-from backstop_core.kube import Json, Kube
+from backstop_core.kube import Kube
 from backstop_sandbox import pki, waiting
 from backstop_sandbox.ports import free_port
 from backstop_sandbox.processes import ProcessGroup

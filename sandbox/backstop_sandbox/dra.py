@@ -1,6 +1,7 @@
 """A stand-in for NVIDIA's DRA driver on one node. The real scheduler allocates the devices that it publishes."""
 
-from backstop_core.kube import ApiError, Json, Kube
+from backstop_core.api import Json
+from backstop_core.kube import ApiError, Kube
 from backstop_core.names import DRA_DRIVER
 from backstop_proto import podresources_pb2 as pb
 from backstop_sandbox import manifests

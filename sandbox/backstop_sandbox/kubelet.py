@@ -8,7 +8,8 @@ from collections.abc import Collection, Coroutine, Sequence
 from typing import Any
 
 from backstop_core import quantity
-from backstop_core.kube import STRATEGIC, ApiError, Json, Kube
+from backstop_core.api import STRATEGIC, Json
+from backstop_core.kube import ApiError, Kube
 from backstop_core.text import timestamp
 from backstop_proto import podresources_pb2 as pb
 from backstop_sandbox import manifests, pod_resources

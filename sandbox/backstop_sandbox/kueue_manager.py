@@ -2,7 +2,8 @@
 
 import json
 
-from backstop_core.kube import Json, Kube
+from backstop_core.api import Json
+from backstop_core.kube import Kube
 from backstop_sandbox import dra, manifests
 from backstop_sandbox.control_plane import ControlPlane, child_env
 from backstop_sandbox.ports import free_port, listens

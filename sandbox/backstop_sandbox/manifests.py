@@ -5,7 +5,8 @@ from typing import Any
 
 import yaml
 
-from backstop_core.kube import APPLY, Json, Kube
+from backstop_core.api import APPLY, Json
+from backstop_core.kube import Kube
 
 KUEUE = "kueue.x-k8s.io/v1beta2"
 

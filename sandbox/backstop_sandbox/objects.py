@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from backstop_core import names
-from backstop_core.kube import Json
+from backstop_core.api import Json
 from backstop_sandbox import dra
 from backstop_sandbox.kubelet import GPU
 from backstop_sandbox.manifests import KUEUE
@@ -18,11 +17,6 @@ Quota = int | str | Json
 def kueue_object(kind: str, name: str, spec: Json, namespace: str = "") -> Json:
     metadata = {"name": name, "namespace": namespace} if namespace else {"name": name}
     return {"apiVersion": KUEUE, "kind": kind, "metadata": metadata, "spec": spec}
-
-
-def ignored(item: Json) -> Json:
-    labels = {**item["metadata"].get("labels", {}), names.IGNORE_LABEL: "true"}
-    return {**item, "metadata": {**item["metadata"], "labels": labels}}
 
 
 def flavor(name: str = "gpu", **spec: Any) -> Json:

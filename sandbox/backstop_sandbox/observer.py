@@ -6,7 +6,7 @@ import json
 from collections.abc import AsyncIterator, Callable
 
 from backstop_core import names
-from backstop_core.kube import Json
+from backstop_core.api import Json
 from backstop_core.mirror import Mirror
 from backstop_sandbox import manifests, waiting
 from backstop_sandbox.sandbox import Sandbox

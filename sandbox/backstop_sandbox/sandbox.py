@@ -19,8 +19,9 @@ import grpc
 import structlog
 
 from backstop_core import names
+from backstop_core.api import Json
 from backstop_core.errors import BackstopError
-from backstop_core.kube import ApiError, Json, Kube
+from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import Mirror
 from backstop_sandbox import dra, manifests
 from backstop_sandbox.control_plane import ControlPlane, child_env

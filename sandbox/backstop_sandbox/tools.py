@@ -55,7 +55,6 @@ def kueue_build(version: str) -> GoBuild:
     return GoBuild(HERE / f"kueue-{version}", {"kueue": "sigs.k8s.io/kueue/cmd/kueue"}, (files,))
 
 
-KUEUE = kueue_build(KUEUE_VERSIONS[0])
 VOLCANO = GoBuild(
     HERE / "volcano",
     {name: f"volcano.sh/volcano/cmd/{name}" for name in ("scheduler", "controller-manager", "webhook-manager")},

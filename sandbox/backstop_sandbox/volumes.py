@@ -6,8 +6,9 @@ import json
 from pathlib import Path
 
 from backstop_core import documents, names, settings_file
+from backstop_core.api import Json
 from backstop_core.errors import BackstopError
-from backstop_core.kube import Json, Kube
+from backstop_core.kube import Kube
 from backstop_core.mirror import Mirror
 from backstop_sandbox import manifests
 from backstop_sandbox.hardware import write

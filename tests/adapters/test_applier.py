@@ -8,8 +8,9 @@ from backstop_core.notices import Ref
 from backstop_reconciler.cluster import applier
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH, Cache
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model import FlavorResource, Hold, Pod, Queue
 from backstop_reconciler.model.actions import AddHold, Advance, Evict, EvictPod, Plan, SaveState
+from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import FlavorResource, Hold, Queue
 from backstop_reconciler.model.stored import STATE_CONFIGMAP, Recovery, State
 from backstop_sandbox.objects import kueue_object
 from tests.stub_kube import StubKube, in_background, until
@@ -26,16 +27,16 @@ class Rig(list):
 
     def __init__(self):
         self.kube = StubKube(*(kueue_object("Workload", name, {"active": True}, "default") for name in "ab"))
-        self.cache = Cache(self.kube, lambda urgent: None, "")
+        self.cache = Cache(self.kube, lambda urgent: None, "", "")
         self.applier = applier.Applier(self.kube, self.cache, self, ReconcilerMetrics(), lambda: self.is_paused)
         self.apply = self.applier.apply
 
     def stop(self, name):
-        workload = next(w for w in self.cache.workloads.items.values() if w.ref.name == name)
+        workload = next(w for w in self.cache.mirrors["Workload"].items.values() if w.ref.name == name)
         return Advance(workload, Recovery(1, "requeuing"), False)
 
     def inactive(self):
-        return sorted(w.ref.name for w in self.cache.workloads.items.values() if not w.active)
+        return sorted(w.ref.name for w in self.cache.mirrors["Workload"].items.values() if not w.active)
 
     def hang(self, ending):
         """Returns the paths that were tried, and the event that lets them through."""
@@ -129,7 +130,7 @@ async def test_the_state_is_saved_again_and_again(rig):
 async def test_the_eviction_is_guarded_by_the_version_that_the_record_left(rig):
     record = rig.stop("a")
     await rig.apply(Plan(steps=((record, Evict(record.workload, "Evicted by gpu-backstop")),)))
-    assert [w.ref.name for w in rig.cache.workloads.items.values() if w.our_eviction] == ["a"]
+    assert [w.ref.name for w in rig.cache.mirrors["Workload"].items.values() if w.our_eviction] == ["a"]
 
 
 async def test_a_write_is_not_repeated_before_the_server_allows(rig):

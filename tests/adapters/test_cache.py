@@ -84,7 +84,7 @@ INSTALLS = {
 
 @pytest.mark.parametrize(("items", "namespace", "expected"), INSTALLS.values(), ids=INSTALLS)
 async def test_the_reconciler_and_the_commands_see_the_same_volcano(items, namespace, expected):
-    items, collector = (*items, build.queue("own")), Collector()
+    items, collector = (*items, build.queue("own")), Collector("default")
     collector.scheduler_namespace = namespace
     for item in items:
         collector.add(item, "test")

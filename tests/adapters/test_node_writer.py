@@ -24,7 +24,7 @@ class Rig(list):
     def __init__(self):
         self.kube = StubKube({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n0"}, "spec": {}})
         self.health = health.start(None, False, "boot", 0)
-        self.writer = NodeWriter(self.kube, "n0", LiveSettings(None), self, AgentMetrics())
+        self.writer = NodeWriter(self.kube, "n0", LiveSettings(None), self, AgentMetrics(), may_repair=False)
 
     def set(self, *faults):
         self.health = self.health.with_record(faults=faults)

@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
-from backstop_agent import health, kernel_log, monitor
+from backstop_agent import health, kernel_log
 from backstop_agent.checks import nics
 from backstop_agent.node import node_patch
 from backstop_agent.nvidia import gpus
-from backstop_agent.sources import sysfs
+from backstop_agent.sources import ports, sysfs
 from backstop_core.faults import decode_record
 from backstop_core.settings import Settings
 
@@ -59,7 +59,7 @@ class Rig:
     def read_ports(self, times=1):
         for _ in range(times):
             root = self.hardware.sysfs
-            self.judge_ports(sysfs.ports(root, monitor.port_counters(self.settings.detection)), sysfs.on_bus(root))
+            self.judge_ports(sysfs.ports(root, ports.port_counters(self.settings.detection)), sysfs.on_bus(root))
 
     def judge_ports(self, readings, on_bus):
         known = nics.Known(self.health.record.inventory.ports, self.booted_at, on_bus, self.lent)

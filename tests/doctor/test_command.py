@@ -40,7 +40,7 @@ def test_ordinary_variants_give_the_same_result(cli, tmp_path):
     assert json.loads(cli("doctor", "-f", "-", "-o", "json", input=GOOD).stdout) == report
 
     def read(path):
-        return files.collect([path]).found
+        return files.collect([path], "default").found
 
     for name, data in VARIANTS.items():
         (tmp_path / "variant").write_bytes(data)
@@ -83,7 +83,7 @@ BAD = {
 def test_bad_input_names_file_place_and_cause(tmp_path, text, message):
     (tmp_path / "file").write_text(text)
     with pytest.raises(BackstopError, match=message):
-        files.collect([tmp_path / "file"]).subject(live=False)
+        files.collect([tmp_path / "file"], "default").subject(live=False)
 
 
 @pytest.mark.parametrize("text", [BOMB, UNRELATED, None], ids=["bomb", "nothing to judge", "no such file"])

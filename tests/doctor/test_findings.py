@@ -18,7 +18,7 @@ from tests.doctor.cases import FLAVORS, GPU, node, pod, running, workload
 def examine(tmp_path):
     def run(items, **settings):
         (tmp_path / "dump.json").write_text(json.dumps({"kind": "List", "items": items}))
-        subject = files.collect([tmp_path / "dump.json"]).subject(live=False)
+        subject = files.collect([tmp_path / "dump.json"], "default").subject(live=False)
         return examination.examine(subject, Settings.model_validate(settings), time.time())
 
     return run
@@ -259,4 +259,4 @@ def test_a_job_is_judged_although_another_namespace_has_one_of_its_name(examine)
 
 def test_a_kustomization_is_said_not_to_be_followed(tmp_path):
     (tmp_path / "kustomization.yaml").write_text("resources: [queues.yaml]")
-    assert [note.code for note in files.collect([tmp_path]).notes] == ["not-checked"]
+    assert [note.code for note in files.collect([tmp_path], "default").notes] == ["not-checked"]

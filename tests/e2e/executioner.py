@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 
-from backstop_sandbox.proxy import proxying
+from tests.support.proxy import proxying
 
 PATIENCE = 300
 """Each wait spans several starts of a service."""

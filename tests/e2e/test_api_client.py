@@ -3,10 +3,11 @@
 import json
 
 from backstop_core import mirror
-from backstop_core.kube import APPLY, Kube
+from backstop_core.api import APPLY
+from backstop_core.kube import Kube
 from backstop_core.mirror import Mirror
-from backstop_sandbox.proxy import proxying
 from tests.stub_kube import in_background
+from tests.support.proxy import proxying
 
 CONFIGMAPS = "/api/v1/namespaces/default/configmaps"
 

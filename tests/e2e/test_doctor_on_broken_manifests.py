@@ -17,7 +17,7 @@ from tests.doctor import breakages
 def remarks(items, file):
     file.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
     try:
-        report = examination.examine(files.collect([file]).subject(live=False), Settings(), time.time())
+        report = examination.examine(files.collect([file], "default").subject(live=False), Settings(), time.time())
     except BackstopError as error:
         return {str(error)}
     return {f"{finding.code} {finding.object}" for finding in report.findings}

@@ -1,6 +1,6 @@
 """Features of Kueue that change what a Workload or a quota means, each turned on in real Kueue."""
 
-from backstop_reconciler.model import FlavorResource, Hold
+from backstop_reconciler.model.queueing import FlavorResource, Hold
 from backstop_reconciler.schedulers.kueue.holds import objects as holds
 from backstop_sandbox import manifests
 from backstop_sandbox.kubelet import GPU

@@ -6,12 +6,12 @@ import pytest
 
 from backstop_core.kube import ApiError, Kube
 from backstop_reconciler.cluster import prober
-from backstop_reconciler.model import Node
+from backstop_reconciler.model.kubernetes import Node
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import job, kueue_object, queue
 from backstop_sandbox.observer import condition
-from backstop_sandbox.proxy import proxying
 from tests.e2e import backlog
+from tests.support.proxy import proxying
 
 QUEUES = [*queue("standard", 32), *queue("besteffort", 0, reclaim="Never")]
 

@@ -141,7 +141,7 @@ async def test_cleanup_ends_a_verification_and_leaves_its_node_closed(world):
         for process in ("reconciler", f"agent-{NODE}"):
             await world.box.processes.stop(process)
 
-        await Cleanup(world.kube, said.append).run()
+        await Cleanup(world.kube, said.append, dry_run=False).run()
 
         assert (await world.kube.get(manifests.path("batch/v1", "Job", names.NAMESPACE)))["items"] == []
         await world.until("its pod to go", lambda: not machine.kubelet.running, 60)

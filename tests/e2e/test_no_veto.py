@@ -9,10 +9,11 @@ from backstop_core.api import MERGE
 from backstop_core.kube import ApiError
 from backstop_sandbox import manifests
 from backstop_sandbox.kubelet import GPU
-from backstop_sandbox.objects import flavor, group, ignored, job, queue
+from backstop_sandbox.objects import flavor, group, job, queue
 from tests.e2e.jobs import on, prioritised
 from tests.e2e.test_job_kinds import FAIL_ON_ERROR, QUEUES
 from tests.e2e.test_replacement import budget
+from tests.support.objects import ignored
 
 SETTINGS = ("label", "budget", "FailJob")
 

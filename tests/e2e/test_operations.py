@@ -10,9 +10,9 @@ import pytest
 from backstop_reconciler.cluster.election import LEASE
 from backstop_sandbox import manifests, waiting
 from backstop_sandbox.objects import cohort, job, queue
-from backstop_sandbox.proxy import proxying
 from tests.e2e.jobs import prioritised
 from tests.e2e.world import CHART, helm, helm_install
+from tests.support.proxy import proxying
 
 BORROWING = queue("besteffort", 0, reclaim="Never")
 SHORT_LEASE = {"reconciler": {"leaseDuration": "3s"}}

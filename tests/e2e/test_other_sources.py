@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from backstop_core import names
-from backstop_core.kube import STRATEGIC
+from backstop_core.api import STRATEGIC
 from backstop_core.text import timestamp
 from backstop_sandbox.hardware import write
 from backstop_sandbox.objects import GPU, job, queue

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from backstop_core import names
-from backstop_core.kube import STRATEGIC, ApiError, Kube
+from backstop_core.api import STRATEGIC
+from backstop_core.kube import ApiError, Kube
 from backstop_reconciler.fleet.repair import verification
 from backstop_reconciler.model.actions import Verify
 from backstop_sandbox import manifests

@@ -7,8 +7,8 @@ import pytest
 from backstop_sandbox import manifests
 from backstop_sandbox.manifests import KUEUE
 from backstop_sandbox.objects import job, kueue_object, queue
-from backstop_sandbox.proxy import proxying
 from tests.e2e.jobs import on
+from tests.support.proxy import proxying
 
 QUEUES = [*queue("standard", 32), *queue("besteffort", 0, reclaim="Never")]
 

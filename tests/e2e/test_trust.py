@@ -10,7 +10,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from backstop_core import names
-from backstop_core.kube import STRATEGIC, ApiError, Kube
+from backstop_core.api import STRATEGIC
+from backstop_core.kube import ApiError, Kube
 from backstop_proto import health_pb2 as pb
 from backstop_proto import health_pb2_grpc as rpc
 from backstop_reconciler import server

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from backstop_agent.node import clearing
 from backstop_core import names
+from backstop_core.api import STRATEGIC
 from backstop_core.faults import decode_record
-from backstop_core.kube import STRATEGIC, ApiError
+from backstop_core.kube import ApiError
 from backstop_core.repairs import decode_repair
 from backstop_core.text import timestamp
 from backstop_reconciler.model import incidents

@@ -57,7 +57,7 @@ class Exiting(Simulation):
         item = {"metadata": {"name": order.name, "annotations": notes}, "spec": spec}
         item["status"] = {"succeeded": int(order.kind == "work queue with a pod done")}
         key = f"Job {order.name}"
-        found = owners.owner("batch/v1", "Job", raw(item))
+        found = owners.decode_owner("batch/v1", "Job", raw(item))
         self.cluster.owners[key] = dataclasses.replace(found, ref=self.cluster.owners[key].ref)
 
     def is_last_resort(self, name, incident):

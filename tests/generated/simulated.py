@@ -5,16 +5,18 @@ import random
 from collections import Counter, defaultdict
 
 from backstop_core import names
-from backstop_reconciler.model import Mending, actions, decode
+from backstop_reconciler.model import actions, decode
+from backstop_reconciler.model.kubernetes import Mending
 from backstop_reconciler.model.labels import Labels
 from backstop_reconciler.schedulers.kueue import outlook
 from backstop_reconciler.schedulers.kueue.quota import forecast
 from backstop_reconciler.schedulers.kueue.view import View
-from backstop_sandbox.objects import ignored, queue
+from backstop_sandbox.objects import queue
 from tests.generated import judging, oracle
 from tests.generated.oracle import Job, State
 from tests.placement import specs
 from tests.planning.build import GPU, Cluster, raw
+from tests.support.objects import ignored
 
 TURNS, ADMISSIONS = 30, 100
 PAUSE = 6

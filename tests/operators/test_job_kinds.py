@@ -262,7 +262,7 @@ async def test_cleanup_does_not_resume_a_pytorch_job_over_its_killed_pods(world)
     await world.until("the eviction", world.evicted)
     await world.box.processes.stop("reconciler")
     try:
-        await Cleanup(world.kube, print).run()
+        await Cleanup(world.kube, print, dry_run=False).run()
         assert old.isdisjoint(pod["metadata"]["uid"] for pod in (await world.kube.get("/api/v1/pods"))["items"])
         await unharmed(world, item)
     finally:

@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 
 from backstop_core import names
-from backstop_reconciler import model
 from backstop_reconciler.cluster.inputs.collector import Collector
-from backstop_reconciler.model import UNKNOWN_CLAIM, decode
+from backstop_reconciler.model import decode
 from backstop_reconciler.model.index import NOBODY, Index
+from backstop_reconciler.model.kubernetes import UNKNOWN_CLAIM, Claim, Node, Taint
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue import decode as kueue
 from backstop_sandbox.objects import pod_spec
@@ -26,8 +26,8 @@ class Site:
         self.index, self.fleet, self.jobs = Index(), [], {}
         for name in nodes.split():
             labels = {HOST: name, "rack": name[:2]} | ({} if name[0] == "x" else {ZONE: name[0]})
-            taints = (model.Taint(names.TAINT, "gpu"),) if name in fenced.split() else ()
-            self.fleet.append(model.Node(name, name, labels, SIZE, SIZE, taints))
+            taints = (Taint(names.TAINT, "gpu"),) if name in fenced.split() else ()
+            self.fleet.append(Node(name, name, labels, SIZE, SIZE, taints))
 
     def pod(self, node, labels, gpus=0, namespace="default", job="", name="", meta=None, **spec):
         name = name or f"p{len(self.index.pods)}"
@@ -314,7 +314,7 @@ class TestWhatTemplatesLack:
 def test_what_cannot_be_judged_is_named(spec, words):
     site = Site()
     for name, volume in (("loose", ""), ("hidden", "pv-hidden")):
-        site.index.surroundings.put_claim(None, model.Claim("default", name, name, volume))
+        site.index.surroundings.put_claim(None, Claim("default", name, name, volume))
     assert fit.unknown_rule(site.room(), site.job("gang", pods(1, **spec))) == words
 
 
@@ -352,7 +352,7 @@ def test_pods_that_are_alike_share_their_labels_and_rules():
 
 
 def test_claims_and_volumes_are_read_from_files():
-    collector = Collector()
+    collector = Collector("default")
     for item in bound("local", "a0"):
         collector.add(item, "file")
     around = collector.subject(live=False).snapshot.index.surroundings

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from backstop_reconciler.model import Topology
+from backstop_reconciler.model.kubernetes import Topology
 from backstop_reconciler.model.labels import Labels
 from backstop_sandbox.objects import queue
 from tests.placement.specs import HOST, ZONE, apart, near, spread, term

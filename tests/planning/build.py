@@ -11,10 +11,12 @@ from backstop_core import faults, names, repairs
 from backstop_core.faults import Fault, HealthRecord, Holder
 from backstop_core.notices import Ref
 from backstop_core.settings import Settings
-from backstop_reconciler import model
-from backstop_reconciler.model import FlavorResource, actions, decode, stored
+from backstop_reconciler.model import actions, decode, stored
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.kubernetes import Node, NodeCondition, Owner, Pod, Taint
 from backstop_reconciler.model.labels import Labels
+from backstop_reconciler.model.owners import decode_owner
+from backstop_reconciler.model.queueing import HOLD_PRIORITY, KUEUE, FlavorResource, Workload
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning import planner
 from backstop_reconciler.schedulers.kueue import decode as kueue
@@ -40,6 +42,7 @@ def snapshot_of(items):
         return [convert(raw(item)) for item in items if item["kind"] == kind]
 
     return Snapshot(
+        schedulers=frozenset({"kueue"}),
         index=Index(workloads=of("Workload", kueue.workload)),
         queues=of("ClusterQueue", kueue.queue),
         cohorts=of("Cohort", kueue.queue),
@@ -84,7 +87,7 @@ class Cluster:
 
     def node(self, name, gpus=8, **changes):
         size = {GPU: gpus, "cpu": 64_000, "pods": 110}
-        new = model.Node(name, name, {"pool": "gpu", "kubernetes.io/hostname": name}, size, size)
+        new = Node(name, name, {"pool": "gpu", "kubernetes.io/hostname": name}, size, size)
         self.nodes[name] = dataclasses.replace(self.nodes.get(name, new), **changes)
 
     def job(self, name, queue, on, gpus=8, priority=0, age=100, kind="Job", flavor="gpu", pod=None, **changes):
@@ -103,7 +106,7 @@ class Cluster:
 
     def owner(self, kind, name, parent=None, **changes):
         ref = Ref("example/v1", kind, "default", name, f"{kind} {name}")
-        self.owners[ref.uid] = model.Owner(ref, parent, **changes)
+        self.owners[ref.uid] = Owner(ref, parent, **changes)
         return ref
 
     def admit(self, name, on, flavor="gpu", at=None):
@@ -115,7 +118,7 @@ class Cluster:
         changes["preempted_for"] = ""
         self.edit(name, queue=workload.local_queue, **changes)
         for index, node in enumerate(on):
-            pod = model.Pod("default", f"{name}-{index}", f"{name}-{index}@{at}", pod_set.requests, node, at, at)
+            pod = Pod("default", f"{name}-{index}", f"{name}-{index}@{at}", pod_set.requests, node, at, at)
             self.pods[pod.name] = dataclasses.replace(
                 pod,
                 owner=next(iter(workload.owners), None),
@@ -147,7 +150,7 @@ class Cluster:
         seen = {pod: self.pods[pod].created + 1 if pod in self.pods else self.now for pod in pods}
         holders = {found.device: tuple(Holder(f"default/{p}", at, certain) for p, at in seen.items())} if named else {}
         record = HealthRecord(faults.VERSION, faults=(found,), holders=holders)
-        self.node(node, record=record, taints=(model.Taint(names.TAINT, "gpu"),) if fenced else ())
+        self.node(node, record=record, taints=(Taint(names.TAINT, "gpu"),) if fenced else ())
 
     def repair(self, node):
         self.node(node, record=None, taints=())
@@ -177,9 +180,9 @@ class Cluster:
                 assert name not in self.workloads
                 if all(known.name != queue.name for known in self.snapshot.queues):
                     self.snapshot = dataclasses.replace(self.snapshot, queues=[*self.snapshot.queues, queue])
-                ref = Ref(model.KUEUE, "Workload", names.NAMESPACE, name, name)
-                self.workloads[name] = model.Workload(
-                    ref, priority=model.HOLD_PRIORITY, created=self.now, queue=hold.queue, usage=hold.usage, hold=hold
+                ref = Ref(KUEUE, "Workload", names.NAMESPACE, name, name)
+                self.workloads[name] = Workload(
+                    ref, priority=HOLD_PRIORITY, created=self.now, queue=hold.queue, usage=hold.usage, hold=hold
                 )
             case actions.AdmitHold(workload):
                 self.edit(workload.uid, queue=workload.hold.queue)
@@ -195,11 +198,11 @@ class Cluster:
                 self.node(node.name, repair=record and repairs.decode_repair(stored.encode(record)))
                 self.notices += notices
             case actions.AskForRepair(node, reason):
-                asked = model.NodeCondition(names.REPAIR_CONDITION, str(bool(reason)), reason)
+                asked = NodeCondition(names.REPAIR_CONDITION, str(bool(reason)), reason)
                 self.node(node.name, conditions=(asked,))
             case actions.Verify(ref, node):
                 owner = dataclasses.replace(ref, uid=ref.name)
-                self.pods[ref.name] = model.Pod(ref.namespace, ref.name, ref.name, {}, node, owner=owner)
+                self.pods[ref.name] = Pod(ref.namespace, ref.name, ref.name, {}, node, owner=owner)
             case actions.StopVerifying(ref):
                 del self.pods[ref.name]
             case actions.Delete(ref) if ref.kind == "Workload":
@@ -213,7 +216,7 @@ class Cluster:
                 own = node.record.faults[: len(node.record.faults) - len(node.reported)] if node.record else ()
                 record = replace(node.record or HealthRecord(faults.VERSION), faults=(*own, *found))
                 kept = node.taints if faults.fence_for(record.faults) else ()
-                taints = (model.Taint(names.TAINT, fence),) if fence else kept
+                taints = (Taint(names.TAINT, fence),) if fence else kept
                 self.node(node.name, record=record, reported=found, taints=taints)
                 self.notices += notices
             case actions.EvictPod(pod):
@@ -309,4 +312,4 @@ class Cluster:
 
 def job_owner(*rules):
     item = {"metadata": {"name": "gang", "namespace": "default"}, "spec": {"podFailurePolicy": {"rules": rules}}}
-    return decode.owner("batch/v1", "Job", raw(item, uid="Job gang"))
+    return decode_owner("batch/v1", "Job", raw(item, uid="Job gang"))

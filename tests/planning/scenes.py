@@ -1,6 +1,6 @@
 """The set-ups that the planner's tests start from."""
 
-from backstop_reconciler.model import Mending
+from backstop_reconciler.model.kubernetes import Mending
 from backstop_sandbox.objects import queue
 from tests.planning.build import GPU, Cluster
 

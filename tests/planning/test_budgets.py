@@ -2,7 +2,7 @@
 
 import pytest
 
-from backstop_reconciler.model import Mending
+from backstop_reconciler.model.kubernetes import Mending
 from backstop_sandbox.objects import queue
 from tests.planning.build import Cluster
 from tests.planning.scenes import CPU_BORROWER, QUEUES, failed, mendable

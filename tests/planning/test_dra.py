@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from backstop_core.faults import Gpu, Inventory
 from backstop_core.names import DRA_DRIVER, DRA_GPU
-from backstop_reconciler.model import UNKNOWN_CLAIM, Wanted, actions, dra
+from backstop_reconciler.model import actions, dra
+from backstop_reconciler.model.kubernetes import UNKNOWN_CLAIM, Wanted
 from backstop_sandbox import dra as sandbox
 from backstop_sandbox.objects import dra_queue
 from tests.planning.build import DEVICE, Cluster, raw

@@ -5,7 +5,8 @@ import dataclasses
 import pytest
 
 from backstop_core import names
-from backstop_reconciler.model import CheckState, actions, decode
+from backstop_reconciler.model import actions, decode, owners
+from backstop_reconciler.model.queueing import CheckState
 from backstop_reconciler.schedulers.kueue import writes
 from backstop_sandbox.objects import queue
 from tests.placement import specs
@@ -201,7 +202,7 @@ def test_what_cannot_be_judged_is_named_with_what_decides_it(setting, annotation
     cluster = failed(recovery={"whenUnsure": setting, "jobsMayRequeueWhenUnsure": bool(unless)})
     cluster.job("gang", "own", ["n0", "n1"], pod={"resourceClaims": [{"name": "imex"}]})
     job = raw({"metadata": {"name": "gang", "annotations": {names.WHEN_UNSURE_ANNOTATION: annotation}}}, uid="Job gang")
-    cluster.owners["Job gang"] = decode.owner("batch/v1", "Job", job)
+    cluster.owners["Job gang"] = owners.decode_owner("batch/v1", "Job", job)
     cluster.step()
     assert cluster.inactive == inactive
     assert "a resource claim" in (message := cluster.told("gang")["Requeued"])

@@ -6,7 +6,8 @@ import pytest
 
 from backstop_core import faults, names
 from backstop_core.faults import Fault, HealthRecord, Holder, Inventory
-from backstop_reconciler.model import Claim, Mending, Placement, Rules, Taint, Volume, actions
+from backstop_reconciler.model import actions
+from backstop_reconciler.model.kubernetes import Claim, Mending, Placement, Rules, Taint, Volume
 from backstop_sandbox.objects import queue
 from tests.planning.build import DEVICE, GPU, Cluster, job_owner
 from tests.planning.scenes import QUEUES, failed, standard, withdraw

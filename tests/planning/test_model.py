@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from backstop_reconciler.model import Node, Taint, decode
+from backstop_reconciler.model import decode
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.kubernetes import Node, Taint
 from backstop_reconciler.placement import fit
 from backstop_sandbox.objects import cohort, flavor, group, pod_spec, queue
 from tests.planning.build import GPU, Cluster, raw, snapshot_of, verdict

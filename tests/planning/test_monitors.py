@@ -4,7 +4,8 @@ import pytest
 
 from backstop_core import faults, names
 from backstop_reconciler.cluster import writes
-from backstop_reconciler.model import NodeCondition, actions
+from backstop_reconciler.model import actions
+from backstop_reconciler.model.kubernetes import NodeCondition
 from backstop_sandbox.objects import queue
 from tests.planning.build import NOW, Cluster
 

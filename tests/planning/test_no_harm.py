@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from backstop_core import faults, names, pause
 from backstop_core.settings import Settings
 from backstop_reconciler.cluster.absences import Absences
-from backstop_reconciler.model import Mending, actions
+from backstop_reconciler.model import actions
 from backstop_reconciler.model.directory import Directory
+from backstop_reconciler.model.kubernetes import Mending
 from backstop_reconciler.model.stored import VERSION
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import planner

@@ -5,8 +5,9 @@ import dataclasses
 import pytest
 
 from backstop_core import names
-from backstop_reconciler import model
 from backstop_reconciler.model import actions, stored
+from backstop_reconciler.model.kubernetes import Taint
+from backstop_reconciler.model.queueing import CheckState
 from backstop_reconciler.schedulers.kueue import decode as kueue
 from backstop_sandbox.objects import group, kueue_object, pod_spec, queue
 from tests.planning.build import GPU, Cluster, raw
@@ -24,7 +25,7 @@ def checked(settings=None, **spec):
 
 def ask(cluster, pods, **changes):
     """A job that has quota, and awaits our answer."""
-    cluster.job("job", "q", [""] * pods, admitted=False, checks=(model.CheckState("node-fit", "Pending"),), **changes)
+    cluster.job("job", "q", [""] * pods, admitted=False, checks=(CheckState("node-fit", "Pending"),), **changes)
     for name in list(cluster.pods):
         del cluster.pods[name]
 
@@ -36,10 +37,10 @@ def planned(cluster, kind):
 @pytest.mark.parametrize(
     ("taint", "nodes", "passes"),
     [
-        (model.Taint(GPU, "present"), ["n0", "n1", "n2", "n3"], True),
-        (model.Taint(GPU, "present"), ["n0", "n1", "n2"], False),
-        (model.Taint(GPU, "present", "NoExecute"), ["n0", "n1", "n2", "n3"], False),
-        (model.Taint("example.com/other", ""), ["n0", "n1", "n2", "n3"], False),
+        (Taint(GPU, "present"), ["n0", "n1", "n2", "n3"], True),
+        (Taint(GPU, "present"), ["n0", "n1", "n2"], False),
+        (Taint(GPU, "present", "NoExecute"), ["n0", "n1", "n2", "n3"], False),
+        (Taint("example.com/other", ""), ["n0", "n1", "n2", "n3"], False),
     ],
     ids=["on every GPU node", "on some", "NoExecute", "of a resource that it does not ask for"],
 )

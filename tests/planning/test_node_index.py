@@ -6,7 +6,8 @@ import random
 import pytest
 
 from backstop_core import names
-from backstop_reconciler.model import Node, Taint, node_index
+from backstop_reconciler.model import node_index
+from backstop_reconciler.model.kubernetes import Node, Taint
 from backstop_reconciler.model.node_index import NodeIndex
 from backstop_reconciler.planning import planner
 from tests.planning import crowds

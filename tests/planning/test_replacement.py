@@ -4,7 +4,8 @@ import dataclasses
 
 import pytest
 
-from backstop_reconciler.model import HOSTNAME, Topology, actions, decode
+from backstop_reconciler.model import actions, decode, owners
+from backstop_reconciler.model.kubernetes import HOSTNAME, Topology
 from backstop_reconciler.model.labels import Labels
 from backstop_sandbox.objects import flavor, queue
 from tests.placement import specs
@@ -197,7 +198,9 @@ def test_which_jobs_have_a_pod_replaced(chain, stated, labels, outcome):
     for kind, spec, *status in reversed(chain):
         notes = {} if above else {"gpu-backstop/restart": stated}
         metadata = {"name": kind, "namespace": "default", "annotations": notes, "ownerReferences": above[-1:]}
-        owner = decode.owner("example/v1", kind, raw({"metadata": metadata, "spec": spec, "status": (*status, {})[0]}))
+        owner = owners.decode_owner(
+            "example/v1", kind, raw({"metadata": metadata, "spec": spec, "status": (*status, {})[0]})
+        )
         cluster.owners[kind] = owner
         above.append({"apiVersion": "example/v1", "kind": kind, "name": kind, "uid": kind, "controller": True})
     cluster.edit("gang", owners=(cluster.owners[chain[-1][0]].ref,))

@@ -8,9 +8,10 @@ import pytest
 
 from backstop_core import names
 from backstop_reconciler.schedulers.kueue.holds.shares import fair_parts
-from backstop_sandbox.objects import ignored, queue
+from backstop_sandbox.objects import queue
 from tests.planning.build import Cluster
 from tests.planning.scenes import CPU_BORROWER, QUEUES, failed, standard
+from tests.support.objects import ignored
 
 
 def in_mode(cluster, mode, *nodes):

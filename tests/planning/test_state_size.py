@@ -50,7 +50,7 @@ def test_every_other_part_keeps_to_its_share():
         first_seen=dict.fromkeys(keys, NOW),
     )
     state, notices = limits.trimmed(full)
-    assert len(stored.encode(state)) + limits.DROPS <= limits.MAX_STATE < 1 << 20
+    assert len(stored.encode(state)) + limits.DROPS <= 1000 * 1024
     assert ([notice.reason for notice in notices], limits.trimmed(state)) == (["StateFull"] * 4, (state, ()))
     assert [key in state.restarts for key in ("open", keys[-1], keys[0])] == [True, True, False]
     assert [key in state.requeues for key in (keys[-1], keys[0])] == [True, False]

@@ -123,7 +123,9 @@ class TestBreaker:
             for index, at in enumerate(times):
                 cluster.fail(f"n{index}", since=at)
             expected = any(sum(start <= at <= start + 300 for at in times) > 3 for start in times)
-            assert (breaker.breaker(cluster.take(), {}, cluster.settings, NOW).open_from is not None) == expected
+            assert (
+                breaker.breaker(cluster.take(), {}, cluster.settings, NOW, (), ()).open_from is not None
+            ) == expected
             seen.add(expected)
         assert seen == {False, True}
 

@@ -102,7 +102,8 @@ def test_every_torn_view_gets_a_plan(story):
 def test_a_bug_in_one_schedulers_part_spares_the_others(monkeypatch):
     cluster, told = Gangs(), []
     whole = cluster.plan()
-    monkeypatch.setitem(planner.BACK_ENDS, "kueue", lambda *_: {}["bug"])
+    broken = dataclasses.replace(planner.SCHEDULERS["kueue"], plan=lambda *_: {}["bug"])
+    monkeypatch.setitem(planner.SCHEDULERS, "kueue", broken)
 
     plan = planner.plan(cluster.take(), cluster.settings, cluster.now, lambda *failure: told.append(failure))
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from backstop_reconciler.model import Taint
+from backstop_reconciler.model.kubernetes import Taint
 from backstop_reconciler.model.routes import Way
 from backstop_reconciler.schedulers.kueue.routing import failures, parking, trial
 from backstop_sandbox.objects import flavor, group, queue

@@ -13,7 +13,8 @@ from backstop_agent import health
 from backstop_agent.node import node_patch
 from backstop_core import faults, names, stored
 from backstop_core.settings import Settings
-from backstop_reconciler.model import FlavorResource, decode
+from backstop_reconciler.model import decode
+from backstop_reconciler.model.queueing import FlavorResource
 from backstop_reconciler.model.stored import STATE_CONFIGMAP, Recovery, State, Unfit
 from backstop_reconciler.schedulers.kueue import decode as kueue
 from tests.planning.build import GPU, NOW, raw

@@ -10,7 +10,8 @@ from backstop_core import names, pause
 from backstop_core.faults import Attempt, Declaration, Gpu, HealthRecord, Inventory
 from backstop_core.notices import Ref
 from backstop_reconciler.fleet.repair import dcgm, verification
-from backstop_reconciler.model import Pod, actions
+from backstop_reconciler.model import actions
+from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import observing
 from backstop_reconciler.status import attention, overview

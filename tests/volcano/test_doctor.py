@@ -27,7 +27,7 @@ def report(text, claimant_queue="proj2-gpu", queues=(OWNER, LENDER), cpu=0):
 def examine(tmp_path):
     def run(items, version=NEW):
         (tmp_path / "dump.json").write_text(json.dumps(items))
-        subject = files.collect([tmp_path / "dump.json"]).subject(live=False)
+        subject = files.collect([tmp_path / "dump.json"], "default").subject(live=False)
         found = examination.examine(subject, Settings.model_validate({"volcano": {"version": version}}), time.time())
         codes = sorted(f.code.removeprefix("volcano-") for f in found.findings if f.severity != "info")
         doomed = [g for g in found.guarantees if g.node and g.outcome in ("waits", "left-alone")]
@@ -210,5 +210,7 @@ def test_a_configuration_with_no_job_is_not_called_sound(examine):
 def test_the_schedulers_own_file_in_a_folder(tmp_path, text):
     (tmp_path / "volcano-scheduler.conf").write_text(text)
     (tmp_path / "nginx.conf").write_text("a: b: c")
-    found = examination.examine(files.collect([tmp_path]).subject(live=False), Settings(volcano={"version": OLD}), 0)
+    found = examination.examine(
+        files.collect([tmp_path], "default").subject(live=False), Settings(volcano={"version": OLD}), 0
+    )
     assert "volcano-no-reclaim-action" in [finding.code for finding in found.findings]

@@ -8,11 +8,11 @@ import pytest
 from backstop_core import names
 from backstop_core.kube import ApiError, Kube
 from backstop_sandbox import manifests, objects, tools
-from backstop_sandbox.proxy import proxying
-from backstop_sandbox.volcano_manager import VolcanoManager
 from tests.e2e.jobs import exiting
 from tests.e2e.lending import Lender, new_world
 from tests.e2e.world import CHART, World, helm
+from tests.support.proxy import proxying
+from tests.support.volcano_manager import VolcanoManager
 from tests.volcano import build
 from tests.volcano.build import GPU, queue, vcjob
 

@@ -7,8 +7,10 @@ import pytest
 
 from backstop_reconciler.cluster import building
 from backstop_reconciler.cluster.inputs import normal
-from backstop_reconciler.model import Taint, actions, decode
+from backstop_reconciler.model import actions, decode
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.kubernetes import Taint
+from backstop_reconciler.model.owners import decode_owner
 from backstop_reconciler.planning import observing
 from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.schedulers.base import Objects
@@ -38,9 +40,9 @@ class Gangs(Cluster):
         """As the reconciler does: with an index of PodGroups, and nothing made up for what is missing."""
         volcano, found, pods, owners = SCHEDULERS["volcano"], {}, [], []
         for item in self.items:
-            text = json.dumps(normal.with_identity(item)).encode()
+            text = json.dumps(normal.with_identity(item, "default")).encode()
             pods += [decode.pod(text)] if item["kind"] == "Pod" else []
-            owners += [decode.owner(item["apiVersion"], "Job", text)] if item["kind"] == "Job" else []
+            owners += [decode_owner(item["apiVersion"], "Job", text)] if item["kind"] == "Job" else []
             for kind in volcano.kinds:
                 matches = (kind.api_version, kind.kind) == (item["apiVersion"], item["kind"])
                 found.setdefault(kind.kind, []).extend([kind.decode(text)] if matches else [])

@@ -9,7 +9,6 @@ from backstop_core import names
 from backstop_core.faults import WHOLE_NODE, Gpu, Holder, Kind
 from backstop_core.settings import Settings
 
-NVIDIA_DRA = names.DRA_DRIVER
 UNRESOLVED = "?"
 _BY_MINOR = re.compile(r"(?:nvidia|gpu-)([0-9]{1,4})(?:[/-].*)?")
 
@@ -56,7 +55,7 @@ def remember(history: History, allocation: Allocation, now: float, settings: Set
 def gpu_of(resource: str, id_: str, gpus: tuple[Gpu, ...], settings: Settings) -> str | None:
     """The GPU behind an id: its device, UNRESOLVED, or None if the id is not a GPU's."""
     id_ = id_.partition("::")[0]
-    if not (id_.startswith(("GPU-", "MIG-")) or resource == NVIDIA_DRA or settings.is_accelerator(resource)):
+    if not (id_.startswith(("GPU-", "MIG-")) or resource == names.DRA_DRIVER or settings.is_accelerator(resource)):
         return None
     for gpu in gpus:
         if id_ == gpu.uuid:

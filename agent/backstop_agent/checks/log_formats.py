@@ -48,7 +48,6 @@ _NAME = re.compile(r"[\w./-]*[A-Za-z][\w./-]*|(?:[0-9]{1,3}\.){3}[0-9]{1,3}")
 _NOT_A_NAME = re.compile(
     r"(?i)stdout|stderr|log|msg|message|output|info|notice|warn(?:ing)?|err(?:or)?|debug|crit|kern(?:el|\.\w+)?"
 )
-_JOURNAL_FIELD = re.compile(r'\s*(?:MESSAGE=|(?:\{.*)?"MESSAGE" ?: ?")')
 
 
 class Record(NamedTuple):
@@ -131,8 +130,3 @@ def _as_text(line: str) -> str:
         time = timestamp(int(microseconds) / 1e6)
     host = texts.get("hostname") or texts.get("host", "")
     return f"{time} {host} kernel: {text}" if "kernel" in texts.values() else text
-
-
-def is_journal_field(line: str) -> bool:
-    """Of journalctl's json, export or verbose output, where who wrote a message is told apart from it."""
-    return bool(_JOURNAL_FIELD.match(line))

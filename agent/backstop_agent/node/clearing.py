@@ -14,8 +14,9 @@ from backstop_agent import health
 from backstop_agent.node import node_patch
 from backstop_agent.node.node_patch import Node
 from backstop_core import faults, names, stored
+from backstop_core.api import STRATEGIC, Json
 from backstop_core.faults import Fault, HealthRecord
-from backstop_core.kube import STRATEGIC, ApiError, Json, Kube
+from backstop_core.kube import ApiError, Kube
 from backstop_core.settings import Settings
 
 ATTEMPTS = 5

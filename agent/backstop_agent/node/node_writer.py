@@ -12,9 +12,10 @@ from backstop_agent.health import Health
 from backstop_agent.metrics import AgentMetrics
 from backstop_agent.node import node_patch
 from backstop_agent.node.node_patch import Node
+from backstop_core.api import STRATEGIC
 from backstop_core.events import EventWriter
 from backstop_core.faults import HealthRecord
-from backstop_core.kube import STRATEGIC, ApiError, Kube
+from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import Mirror
 from backstop_core.notices import Notice
 from backstop_core.service import wait_for_event
@@ -38,7 +39,7 @@ class NodeWriter:
         settings: LiveSettings,
         events: EventWriter,
         metrics: AgentMetrics,
-        may_repair: bool = False,
+        may_repair: bool,
     ) -> None:
         self._may_repair = may_repair
         self._kube, self._settings, self._events, self._metrics = kube, settings, events, metrics

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from backstop_agent.checks import counters
 from backstop_agent.nvidia import xids
-from backstop_agent.readings import Finding, GpuReading, Poll, Probe
+from backstop_agent.readings import GPU_LOST, Finding, GpuReading, Poll, Probe
 from backstop_core.faults import WHOLE_NODE, Fault, Gpu, Severity
 from backstop_core.settings import Detection
 from backstop_core.text import duration, listed, printable
@@ -143,7 +143,7 @@ def _unanswering(device: str, error: int) -> Iterator[Finding]:
         yield Finding(xids.action_fault(device, 1))
     elif error in (LOST, UNKNOWN):
         message = "NVML reports the GPU as lost" if error == LOST else "The GPU fails NVML calls that others answer"
-        yield Finding(_found(device, "failed", xids.GPU_LOST, message), confirm=error == UNKNOWN)
+        yield Finding(_found(device, "failed", GPU_LOST, message), confirm=error == UNKNOWN)
     elif error in PLATFORM_ERRORS:
         message = f"NVML reports {PLATFORM_ERRORS[error]}"
         yield Finding(_found(device, "degraded", "PlatformError", message), confirm=True)
@@ -169,7 +169,7 @@ def _absent(probe: Probe, known: Known) -> Iterator[Finding]:
     if not nameless and len(probe.gpus) < len(remembered):
         for device in sorted(remembered - seen):
             message = f"The GPU is gone: NVML lists {len(probe.gpus)} of {len(remembered)}"
-            fault = _found(device, "failed", xids.GPU_LOST, message)
+            fault = _found(device, "failed", GPU_LOST, message)
             # With none in sight, the container's view is the likelier cause.
             yield Finding(fault, confirm=True) if probe.gpus else _soft(fault)
     elif len(probe.gpus) + len(passed_through) < known.expected:

@@ -2,10 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from backstop_agent.readings import ACTION_REASONS as ACTION_REASONS
-from backstop_agent.readings import CONTAINED_XID as CONTAINED_XID
-from backstop_agent.readings import GPU_LOST as GPU_LOST
-from backstop_agent.readings import REBOOT_REQUIRED as REBOOT_REQUIRED
+from backstop_agent.readings import REBOOT_REQUIRED
 from backstop_core.faults import Fault, Severity
 
 RECOVERY_XID = 154

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import io
+import json
 import os
 import re
 import stat
@@ -10,7 +11,6 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from backstop_agent.checks import log_formats
-from backstop_core import documents
 
 CHUNK = 1 << 16
 READS_PER_TURN = 64
@@ -62,11 +62,6 @@ async def follow(descriptor: int) -> AsyncIterator[list[log_formats.Record]]:
             await asyncio.sleep(0 if chunk else END_OF_FILE_SECONDS)
 
 
-def saved_lines(path: Path) -> Iterator[str]:
-    """The lines that may matter."""
-    return (line for _, lines in saved_batches(path) for line in lines if log_formats.may_matter(line))
-
-
 def saved_batches(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Lines and the number of the first, from a file or pipe of any size, or from what /dev/kmsg holds now.
 
@@ -76,7 +71,7 @@ def saved_batches(path: Path) -> Iterator[tuple[int, list[str]]]:
     try:
         chunk, rest, number = _read(descriptor) or b"", "", 1
         # Zeros are what a crash, or truncating it in place, leaves in a log.
-        encoding = documents.sniff_encoding(chunk.lstrip(b"\0") if chunk.startswith(bytes(4)) else chunk)
+        encoding = json.detect_encoding(chunk.lstrip(b"\0") if chunk.startswith(bytes(4)) else chunk)
         start = chunk.decode(encoding, errors="replace")
         if chunk.startswith(PACKED) or len(_NOT_TEXT.findall(start)) > max(len(start) // 10, 8):
             raise OSError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable
 
-from backstop_reconciler.model import Node
+from backstop_reconciler.model.kubernetes import Node
 
 LOOK_SECONDS = 25
 """An agent counts as stopped if it has no stream at two looks in a row, so a restart or a new leader does not."""

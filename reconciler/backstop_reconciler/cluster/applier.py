@@ -22,8 +22,9 @@ from backstop_reconciler.cluster.cache import Cache
 from backstop_reconciler.cluster.refusals import REFUSED
 from backstop_reconciler.fleet.repair import verification
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model import Node, actions, decode, stored
+from backstop_reconciler.model import actions, decode, stored
 from backstop_reconciler.model.actions import Action, Plan, Steps
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.planning import supported
 
 PATIENCE_SECONDS = 2

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from backstop_reconciler.model import Node
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import VERSION, State
 from backstop_reconciler.planning.supported import SCHEDULERS

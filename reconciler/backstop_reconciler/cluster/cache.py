@@ -14,7 +14,6 @@ from backstop_core import names
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import UNSERVED_RETRY_SECONDS, Mirror
 from backstop_core.notices import Notice, Ref
-from backstop_reconciler import model
 from backstop_reconciler.cluster import building, discovery
 from backstop_reconciler.cluster.dra_watches import DraWatches
 from backstop_reconciler.cluster.fence_doubts import FenceDoubts
@@ -23,11 +22,13 @@ from backstop_reconciler.cluster.watches import Watches
 from backstop_reconciler.model import decode, stored
 from backstop_reconciler.model.directory import Directory
 from backstop_reconciler.model.index import Index
-from backstop_reconciler.model.owners import is_read_whole
+from backstop_reconciler.model.kubernetes import Node, Owner, Pod
+from backstop_reconciler.model.owners import decode_owner, is_read_whole
+from backstop_reconciler.model.queueing import KUEUE, Workload
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning.supported import SCHEDULERS
 
-KUEUE_PATH = f"/apis/{model.KUEUE}"
+KUEUE_PATH = f"/apis/{KUEUE}"
 CONFIGMAPS = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps"
 CLAIMS, VOLUMES = "/api/v1/persistentvolumeclaims", "/api/v1/persistentvolumes"
 BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
@@ -38,7 +39,7 @@ DISCOVERY_SECONDS = 3
 log = structlog.get_logger()
 
 
-def _health(node: model.Node) -> object:
+def _health(node: Node) -> object:
     return node.record, node.fenced, node.declaration, node.repair
 
 
@@ -46,7 +47,7 @@ class Cache:
     """`changed` is told whether a change is urgent: a node's health, or one of our own Workloads."""
 
     def __init__(
-        self, kube: Kube, changed: Callable[[bool], None], volcano_configmap: str, volcano_namespace: str = ""
+        self, kube: Kube, changed: Callable[[bool], None], volcano_configmap: str, volcano_namespace: str
     ) -> None:
         self._kube, self._changed, self._index = kube, changed, Index()
         self._deferred: list[Callable[[], None]] | None = None
@@ -67,7 +68,7 @@ class Cache:
         """Without the right to read these, the rules that need them are unknown."""
         self._core: list[Mirror[Any]] = [self.nodes, self.pods, self.state]
         self._watches = {
-            name: Watches(kube, volcano_configmap, self._other_changed, name, volcano_namespace, self._deferring)
+            name: Watches(name, kube, volcano_configmap, volcano_namespace, self._other_changed, self._deferring)
             for name in SCHEDULERS
         }
         self._kinds = {name: watches.mirrors for name, watches in self._watches.items()}
@@ -78,14 +79,11 @@ class Cache:
             "ConfigMap": self.state,
         }
         """By kind, for the replies to our writes."""
-        self.workloads, self.queues, self.cohorts = (self.mirrors[k] for k in ("Workload", "ClusterQueue", "Cohort"))
-        self.local_queues, self.flavors = self.mirrors["LocalQueue"], self.mirrors["ResourceFlavor"]
-        self.checks = self.mirrors["AdmissionCheck"]
         self._served: dict[str, str] | None = None
         """By scheduler: why its version is refused, or nothing."""
-        self._owners: dict[tuple[str, str], Mirror[model.Owner] | None] = {}
+        self._owners: dict[tuple[str, str], Mirror[Owner] | None] = {}
         self._undiscovered: set[tuple[str, str]] = set()
-        self._deleted: dict[str, tuple[model.Node, float]] = {}
+        self._deleted: dict[str, tuple[Node, float]] = {}
         self._tasks = asyncio.TaskGroup()
         self.fences_lifted = 0
 
@@ -149,15 +147,17 @@ class Cache:
         """Everything that is served has been read, or refused."""
         return self.synced and not self.is_catching_up and all(mirror.answered for mirror in self._optional)
 
-    def pods_on(self, node: str) -> Collection[model.Pod]:
+    def pods_on(self, node: str) -> Collection[Pod]:
         return self._index.pods_on[node]
 
     def directory(self) -> Directory:
         indexes = [self._index, *(index for watches in self._watches.values() for index in watches.own_indexes)]
-        local = {(queue.ref.namespace, queue.ref.name): queue.queue for queue in self.local_queues.items.values()}
+        local = {
+            (queue.ref.namespace, queue.ref.name): queue.queue for queue in self.mirrors["LocalQueue"].items.values()
+        }
         return Directory(indexes, {meta.name for meta in self._namespaces.items.values()}, local)
 
-    def workload_of(self, pod: model.Pod) -> str:
+    def workload_of(self, pod: Pod) -> str:
         """The UID of its Workload, or nothing."""
         return self._index.workload_of.get(pod.uid, "")
 
@@ -215,7 +215,7 @@ class Cache:
         self.state_version = decode.metadata(raw).resource_version
         return decode.state(raw)
 
-    def _node_changed(self, old: model.Node | None, new: model.Node | None) -> None:
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
         if new:
             self._deleted.pop(new.name, None)
         elif old:
@@ -227,7 +227,7 @@ class Cache:
         self.fences_lifted += bool(old and new and old.fenced and not new.fenced)
         self._changed(bool(old and new and _health(old) != _health(new)))
 
-    def _pod_changed(self, old: model.Pod | None, new: model.Pod | None) -> None:
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         self._index.put_pod(old, new)
         for watches in self._watches.values():
             watches.put_pod(old, new)
@@ -235,13 +235,13 @@ class Cache:
             self._follow([new.owner])
         self._changed(False)
 
-    def _workload_changed(self, old: model.Workload | None, new: model.Workload | None) -> None:
+    def _workload_changed(self, old: Workload | None, new: Workload | None) -> None:
         self._index.put_workload(old, new)
         if new:
             self._follow(new.owners)
         self._changed(bool(new and (new.hold or new.in_recovery or (new.checks and new.is_unusual))))
 
-    def _owner_changed(self, old: model.Owner | None, new: model.Owner | None) -> None:
+    def _owner_changed(self, old: Owner | None, new: Owner | None) -> None:
         self._index.put_owner(old, new)
         for watches in self._watches.values():
             watches.put_owner(old, new)
@@ -250,7 +250,7 @@ class Cache:
         self._changed(False)
 
     def _other_changed(self, old: Any, new: Any) -> None:
-        if isinstance(old or new, model.Workload):
+        if isinstance(old or new, Workload):
             self._workload_changed(old, new)
         else:
             self._changed(False)
@@ -272,7 +272,7 @@ class Cache:
             if plural:
                 break
             await asyncio.sleep(UNSERVED_RETRY_SECONDS)
-        convert = functools.partial(decode.owner, api_version, kind)
+        convert = functools.partial(decode_owner, api_version, kind)
         whole = is_read_whole(api_version, kind)
         path, changed = f"/apis/{api_version}/{plural}", self._deferring(self._owner_changed)
         mirror = Mirror(self._kube, path, convert, changed, metadata_only=not whole)

@@ -8,17 +8,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
 
 from backstop_core import names, pause
-from backstop_core.api import Json, collection_path
+from backstop_core.api import STRATEGIC, Json, collection_path
 from backstop_core.errors import BackstopError
 from backstop_core.faults import DRILL
-from backstop_core.kube import STRATEGIC, ApiError, Kube
+from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import pages
 from backstop_core.text import listed
 from backstop_reconciler.cluster import election
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH
-from backstop_reconciler.model import Node, Workload, decode, dra, stored
+from backstop_reconciler.model import decode, dra, stored
+from backstop_reconciler.model.kubernetes import KUBEFLOW, Node
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.planning.supported import SCHEDULERS
-from backstop_reconciler.recovery import survival
 
 SERVICES = "app.kubernetes.io/name=gpu-backstop,app.kubernetes.io/component in (agent,reconciler)"
 NODE_ANNOTATIONS = (
@@ -39,7 +40,7 @@ PODS_SECONDS = 90
 
 
 class Cleanup:
-    def __init__(self, kube: Kube, say: Callable[[str], None], dry_run: bool = False) -> None:
+    def __init__(self, kube: Kube, say: Callable[[str], None], dry_run: bool) -> None:
         self._kube, self._say, self._dry_run = kube, say, dry_run
         self._turns = asyncio.Semaphore(AT_ONCE)
         self._patient_until, self._was_paused = 0.0, False
@@ -141,7 +142,7 @@ class Cleanup:
 
     async def _await_killed_pods(self, workload: Workload) -> None:
         """Kubeflow fails a job that resumes while one of its killed pods still exists."""
-        for owner in (owner for owner in workload.owners if owner.kind in survival.KUBEFLOW):
+        for owner in (owner for owner in workload.owners if owner.kind in KUBEFLOW):
             path, its = f"/api/v1/namespaces/{owner.namespace}/pods", f"training.kubeflow.org/job-name={owner.name}"
             while [pod async for pod in self._each(path, labelSelector=its)]:
                 if time.monotonic() >= self._patient_until:

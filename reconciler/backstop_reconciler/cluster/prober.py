@@ -13,8 +13,8 @@ from backstop_core.events import EventWriter
 from backstop_core.kube import ApiError, Kube
 from backstop_core.service import wait_for_event
 from backstop_reconciler.cluster.cache import Cache
-from backstop_reconciler.model import Node, Pod
 from backstop_reconciler.model.actions import Probe
+from backstop_reconciler.model.kubernetes import Node, Pod
 
 PODS = f"/api/v1/namespaces/{names.NAMESPACE}/pods"
 ANSWER_SECONDS = 1

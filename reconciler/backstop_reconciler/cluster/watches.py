@@ -7,8 +7,8 @@ from typing import Any
 from backstop_core.api import collection_path
 from backstop_core.kube import Kube
 from backstop_core.mirror import Mirror
-from backstop_reconciler.model import Owner, Pod
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.kubernetes import Owner, Pod
 from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.schedulers.base import Kind, Objects
 
@@ -20,12 +20,12 @@ class Watches:
 
     def __init__(
         self,
+        scheduler: str,
         kube: Kube,
         configmap: str,
+        namespace: str,
         changed: Changed,
-        scheduler: str = "volcano",
-        namespace: str = "",
-        deferring: Callable[[Changed], Changed] = lambda changed: changed,
+        deferring: Callable[[Changed], Changed],
     ) -> None:
         self._scheduler, self._changed, self._namespace = SCHEDULERS[scheduler], changed, namespace
         self._index: Index | None = None

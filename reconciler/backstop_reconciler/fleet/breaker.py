@@ -34,8 +34,8 @@ def breaker(
     losses: Mapping[str, Loss],
     settings: Settings,
     now: float,
-    drops: Iterable[CapacityDrop] = (),
-    undated: Iterable[CapacityDrop] = (),
+    drops: Iterable[CapacityDrop],
+    undated: Iterable[CapacityDrop],
 ) -> Breaker:
     """It is open while too many of the nodes that are still faulty failed within one window of each other.
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from backstop_core.faults import CLOCK_SLACK, Fault
-from backstop_reconciler.model import Node
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.stored import State
 
 

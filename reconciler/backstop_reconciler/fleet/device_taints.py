@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from backstop_core.faults import Fault
 from backstop_core.notices import Ref
-from backstop_reconciler.model import Node, dra
+from backstop_reconciler.model import dra
 from backstop_reconciler.model.actions import Delete, Plan, Steps, TaintDevice
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.view import ClusterView
 

@@ -1,8 +1,8 @@
 """Keeps a label on each fenced Node, since `kubectl get nodes -l` cannot select by taint."""
 
 from backstop_core import names
-from backstop_reconciler.model import Node
 from backstop_reconciler.model.actions import LabelFence, Plan
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.view import ClusterView
 
 

@@ -10,7 +10,6 @@ from backstop_core.notices import Notice
 from backstop_reconciler.model.stored import STATE_REF, CapacityDrop, Recovery, State
 
 KIB = 1 << 10
-MAX_STATE = 1000 * KIB
 DROPS, RESTARTS, REQUEUES, MINOR = 500 * KIB, 300 * KIB, 80 * KIB, 32 * KIB
 CLOSING = 200
 """The bytes by which an open restart's record may still grow."""

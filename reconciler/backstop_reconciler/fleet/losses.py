@@ -7,7 +7,7 @@ from backstop_core.faults import Fault
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet import clocks
-from backstop_reconciler.model import Node
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import has_faults, is_closed, is_fenced
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop

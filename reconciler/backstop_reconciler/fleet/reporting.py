@@ -9,7 +9,7 @@ from backstop_core.text import duration, listed
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.breaker import Breaker
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Node
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.stored import STATE_REF, VERSION, Recovery, State, Unfit
 from backstop_reconciler.model.view import ClusterView

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from backstop_core import faults, names
 from backstop_core.faults import Fault
 from backstop_core.notices import Notice
-from backstop_reconciler.model import Node
 from backstop_reconciler.model.actions import Plan, Report, Steps
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.signals import monitors
 

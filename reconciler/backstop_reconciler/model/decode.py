@@ -9,10 +9,19 @@ import msgspec
 from msgspec.structs import replace
 
 from backstop_core import faults, names, quantity, repairs
-from backstop_reconciler import model
 from backstop_reconciler.model import stored, wire
+from backstop_reconciler.model.kubernetes import (
+    SCHEDULER_IMAGE,
+    ZONE_LABELS,
+    Budget,
+    Claim,
+    Node,
+    NodeCondition,
+    Pod,
+    Requirement,
+    Volume,
+)
 from backstop_reconciler.model.labels import share
-from backstop_reconciler.model.owners import owner as owner
 from backstop_reconciler.model.wire import Condition, Meta, Quantity, Wire
 
 WORKLOAD_NAME_KEYS = (
@@ -47,7 +56,7 @@ class _Node(Wire, frozen=True):
     status: _NodeStatus = _NodeStatus()
 
 
-def node(raw: bytes) -> model.Node:
+def node(raw: bytes) -> Node:
     item = msgspec.json.decode(raw, type=_Node)
     meta, status = item.metadata, item.status
     record = faults.decode_record(meta.annotations.get(names.HEALTH_ANNOTATION))
@@ -55,7 +64,7 @@ def node(raw: bytes) -> model.Node:
         record = record or faults.HealthRecord(faults.VERSION)
         withheld = record.withheld and not faults.fence_for(reported)
         record = replace(record, faults=(*record.faults, *reported), withheld=withheld)
-    return model.Node(
+    return Node(
         sys.intern(meta.name),
         meta.uid,
         {sys.intern(key): sys.intern(value) for key, value in meta.labels.items()},
@@ -67,7 +76,7 @@ def node(raw: bytes) -> model.Node:
         record=record,
         reported=reported,
         conditions=tuple(
-            model.NodeCondition(sys.intern(c.type), c.status, sys.intern(c.reason), c.message[:200])
+            NodeCondition(sys.intern(c.type), c.status, sys.intern(c.reason), c.message[:200])
             for c in status.conditions
             if c.type not in USUAL_CONDITIONS
         ),
@@ -129,7 +138,7 @@ class _Pod(Wire, frozen=True):
     status: _PodStatus = _PodStatus()
 
 
-def pod(raw: bytes) -> model.Pod:
+def pod(raw: bytes) -> Pod:
     item = msgspec.json.decode(raw, type=_Pod)
     meta, spec, status = item.metadata, item.spec, item.status
     state: Literal["gated", "live", "terminating", "succeeded", "failed"] = "live"
@@ -142,7 +151,7 @@ def pod(raw: bytes) -> model.Pod:
     hints = (source.get(key) for key in WORKLOAD_NAME_KEYS for source in (meta.annotations, meta.labels))
     created = wire.seconds(meta.creation_timestamp)
     group = meta.annotations.get("scheduling.k8s.io/group-name", "")
-    return model.Pod(
+    return Pod(
         sys.intern(meta.namespace),
         meta.name,
         meta.uid,
@@ -166,7 +175,7 @@ def pod(raw: bytes) -> model.Pod:
         critical=meta.namespace == "kube-system" or spec.priority_class_name in CRITICAL_CLASSES,
         tagged=names.OUT_OF_SYNC in meta.annotations,
         accepted=status.phase != "Pending" or bool(status.container_statuses),
-        scheduler_image=next((c.image for c in spec.containers if model.SCHEDULER_IMAGE in c.image), ""),
+        scheduler_image=next((c.image for c in spec.containers if SCHEDULER_IMAGE in c.image), ""),
         labels=meta.pod_labels,
         ready=wire.condition(status.conditions, "Ready") is not None,
         restart="job" if meta.annotations.get("kueue.x-k8s.io/retriable-in-group") == "false" else meta.restart,
@@ -195,11 +204,11 @@ class _Claim(Wire, frozen=True):
     spec: _ClaimSpec = _ClaimSpec()
 
 
-def claim(raw: bytes) -> model.Claim:
+def claim(raw: bytes) -> Claim:
     item = msgspec.json.decode(raw, type=_Claim)
     meta, spec = item.metadata, item.spec
     single_writer = "ReadWriteMany" not in spec.access_modes and spec.access_modes != ("ReadOnlyMany",)
-    return model.Claim(sys.intern(meta.namespace), meta.name, meta.uid, spec.volume_name, single_writer)
+    return Claim(sys.intern(meta.namespace), meta.name, meta.uid, spec.volume_name, single_writer)
 
 
 class _VolumeAffinity(Wire, frozen=True):
@@ -215,15 +224,15 @@ class _Volume(Wire, frozen=True):
     spec: _VolumeSpec = _VolumeSpec()
 
 
-def volume(raw: bytes) -> model.Volume:
+def volume(raw: bytes) -> Volume:
     item = msgspec.json.decode(raw, type=_Volume)
     meta, terms = item.metadata, item.spec.node_affinity.required.node_selector_terms
     # The scheduler tests a volume against a node's labels alone, so a term with only matchFields admits any node.
     anywhere = any(term.match_fields and not term.match_expressions for term in terms)
     any_of = () if anywhere else tuple(wire.requirements(term.match_expressions) for term in terms)
-    listed = ((key, tuple(meta.labels[key].split("__"))) for key in model.ZONE_LABELS if key in meta.labels)
-    zones = tuple(model.Requirement(key, "In", values) for key, values in listed if all(values))
-    return model.Volume(meta.name, meta.uid, share(any_of), share(zones))
+    listed = ((key, tuple(meta.labels[key].split("__"))) for key in ZONE_LABELS if key in meta.labels)
+    zones = tuple(Requirement(key, "In", values) for key, values in listed if all(values))
+    return Volume(meta.name, meta.uid, share(any_of), share(zones))
 
 
 class _BudgetSpec(Wire, frozen=True):
@@ -244,11 +253,11 @@ class _Budget(Wire, frozen=True):
     status: _BudgetStatus = _BudgetStatus()
 
 
-def budget(raw: bytes) -> model.Budget:
+def budget(raw: bytes) -> Budget:
     """By the rules of the Eviction API, which allows nothing by a status that is out of date."""
     item = msgspec.json.decode(raw, type=_Budget)
     spec, status = item.spec, item.status
-    return model.Budget(
+    return Budget(
         item.metadata.ref("policy/v1", "PodDisruptionBudget"),
         spec.selector.requirements() if spec.selector else None,
         status.disruptions_allowed if status.observed_generation >= item.metadata.generation else 0,

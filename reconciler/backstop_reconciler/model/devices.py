@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from backstop_core.names import DRA_GPU
 from backstop_core.quantity import Amounts
-from backstop_reconciler.model import UNKNOWN_CLAIM, Node, Placement, Pod, PodSet, Wanted, Workload, wire
+from backstop_reconciler.model import wire
 from backstop_reconciler.model.dra import Device, DeviceClaim, Slice, TaintRule
 from backstop_reconciler.model.groups import Groups
+from backstop_reconciler.model.kubernetes import UNKNOWN_CLAIM, Node, Placement, Pod, Wanted
+from backstop_reconciler.model.queueing import PodSet, Workload
 
 Key = tuple[str, str, str]
 """The kind, namespace and name of a claim or a template."""

@@ -9,8 +9,8 @@ from collections.abc import Collection, Container
 from typing import NamedTuple
 
 from backstop_core import names
-from backstop_reconciler.model import Workload
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.queueing import Workload
 
 _NAMED = re.compile(r"(?<![\w./-])(?:(?:Workload|PodGroup) )?([a-z0-9-]+)/([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from backstop_core import names
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.snapshot import Snapshot
 
 Severity = Literal["error", "warning", "info"]

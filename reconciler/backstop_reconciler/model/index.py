@@ -11,10 +11,11 @@ from typing import NamedTuple, TypeVar
 
 from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
-from backstop_reconciler.model import FlavorResource, Owner, Pod, Usage, Wanted, Workload
 from backstop_reconciler.model.devices import Devices, key_of, keys
 from backstop_reconciler.model.dra import DeviceClaim
 from backstop_reconciler.model.groups import Groups
+from backstop_reconciler.model.kubernetes import Owner, Pod, Wanted
+from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.model.surroundings import Surroundings
 
 MAX_OWNER_DEPTH = 8

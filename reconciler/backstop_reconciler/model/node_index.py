@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar, TypeVarTuple
 
-from backstop_reconciler.model import Node
+from backstop_reconciler.model.kubernetes import Node
 
 MAX_QUESTIONS = 64
 """Beyond this, the one that was asked first is forgotten. Only a change of flavors or resources brings new ones."""

@@ -3,7 +3,7 @@
 import msgspec
 
 from backstop_core import names
-from backstop_reconciler import model
+from backstop_reconciler.model.kubernetes import KILL_CODES, KUBEFLOW, UNMENDED, Mending, Owner
 from backstop_reconciler.model.wire import Meta, Wire
 
 READ_WHOLE = frozenset(
@@ -11,7 +11,7 @@ READ_WHOLE = frozenset(
         ("batch", "Job"),
         ("jobset.x-k8s.io", "JobSet"),
         ("leaderworkerset.x-k8s.io", "LeaderWorkerSet"),
-        *(("kubeflow.org", kind) for kind in model.KUBEFLOW),
+        *(("kubeflow.org", kind) for kind in KUBEFLOW),
     }
 )
 """Groups and kinds. Of any other owner only the metadata is needed."""
@@ -47,7 +47,7 @@ class _FailurePolicy(Wire, frozen=True):
 
     def actions(self, marked: bool) -> set[str]:
         """What the policy does about a killed pod. The first rule that matches decides."""
-        return {next((r.action for r in self.rules if r.matches(code, marked)), "Count") for code in model.KILL_CODES}
+        return {next((r.action for r in self.rules if r.matches(code, marked)), "Count") for code in KILL_CODES}
 
     def on_mark(self) -> str:
         """What the policy does about a pod that is marked and has no exit code."""
@@ -106,29 +106,29 @@ class _Owner(Wire, frozen=True):
     status: _OwnerStatus = _OwnerStatus()
 
 
-def _mending(item: _Owner) -> model.Mending:
+def _mending(item: _Owner) -> Mending:
     spec, status = item.spec, item.status
     if spec.failure_policy.restart_strategy == "InPlaceRestart":
         used = status.restarts + status.current_in_place_restart_attempt
-        return model.Mending(rejoins=True, exhausted=used >= spec.failure_policy.max_restarts)
+        return Mending(rejoins=True, exhausted=used >= spec.failure_policy.max_restarts)
     if group := spec.leader_worker_template:
-        return model.Mending(restarts_group=group.restart_policy not in ("None", "Default"))
+        return Mending(restarts_group=group.restart_policy not in ("None", "Default"))
     if policies := spec.restart_policies():
         limit, failed = spec.run_policy.backoff_limit, sum(role.failed for role in status.replica_statuses.values())
-        return model.Mending(
+        return Mending(
             rejoins=spec.elastic_policy.max_restarts > 0,
             exhausted=limit is not None and failed + 1 >= limit,
             tolerant_roles=frozenset(role.lower() for role, how in policies.items() if how in ("OnFailure", "Always")),
             rendezvous=spec.elastic_policy.rdzv_host.partition(".")[0] or f"{item.metadata.name}-worker-0",
         )
-    return model.Mending(free=True) if spec.pod_failure_policy.actions(marked=True) == {"Ignore"} else model.UNMENDED
+    return Mending(free=True) if spec.pod_failure_policy.actions(marked=True) == {"Ignore"} else UNMENDED
 
 
-def owner(api_version: str, kind: str, raw: bytes) -> model.Owner:
+def decode_owner(api_version: str, kind: str, raw: bytes) -> Owner:
     item = msgspec.json.decode(raw, type=_Owner)
     policy = item.spec.pod_failure_policy
     unmarked = policy.actions(marked=False)
-    return model.Owner(
+    return Owner(
         item.metadata.ref(api_version, kind),
         item.metadata.controller,
         item.metadata.ignored,

@@ -6,8 +6,7 @@ from enum import Enum
 from typing import Literal
 
 from backstop_core.text import counted, listed
-from backstop_reconciler.model import Usage, Workload
-from backstop_reconciler.model.queueing import FlavorResource
+from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 
 NO_OTHER_BORROWERS = "no other borrowers of that priority or lower will do"
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from backstop_core.pause import Pause
-from backstop_reconciler.model import AdmissionCheck, Flavor, LocalQueue, Node, Queue
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import NodeIndex
+from backstop_reconciler.model.queueing import AdmissionCheck, Flavor, LocalQueue, Queue
 from backstop_reconciler.model.stored import VERSION, State
 from backstop_reconciler.model.volcano import Volcano
 
@@ -24,7 +25,7 @@ class Snapshot:
     deleted_nodes: Sequence[tuple[Node, float]] = ()
     """The nodes that this process saw being deleted, and when."""
     state: State = field(default_factory=lambda: State(VERSION))
-    schedulers: frozenset[str] = frozenset({"kueue"})
+    schedulers: frozenset[str] = frozenset()
     """The schedulers whose objects in this snapshot are current."""
     volcano: Volcano | None = None
     namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from backstop_reconciler.model import Budget, Claim, Peers, Pod, Requirement, Volume
 from backstop_reconciler.model.groups import Groups
+from backstop_reconciler.model.kubernetes import Budget, Claim, Peers, Pod, Requirement, Volume
 
 MAX_LABEL_KEYS = 32
 POD_SET_LABEL = "kueue.x-k8s.io/podset"

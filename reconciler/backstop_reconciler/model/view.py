@@ -9,8 +9,9 @@ from typing import Any, Self
 from backstop_core import names
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
-from backstop_reconciler.model import FlavorResource, Node, Pod, Usage, Workload
+from backstop_reconciler.model.kubernetes import Node, Pod
 from backstop_reconciler.model.node_index import Labelling, NodeIndex, labelling
+from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import MAX_NAMED_PODS, Recovery
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
-from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import Workload
 
 SCHEDULING = "scheduling.volcano.sh/v1beta1"
 BATCH = "batch.volcano.sh/v1alpha1"

@@ -10,8 +10,21 @@ import msgspec
 
 from backstop_core import names, quantity
 from backstop_core.notices import Ref
-from backstop_reconciler import model
-from backstop_reconciler.model import HOST_PORT, Placement, Requirement, Taint, Toleration
+from backstop_reconciler.model.kubernetes import (
+    ANYWHERE,
+    HOST_PORT,
+    NO_RULES,
+    UNKNOWN_CLAIM,
+    Peers,
+    Placement,
+    Requirement,
+    Rules,
+    Skew,
+    Taint,
+    Toleration,
+    Topology,
+    Wanted,
+)
 from backstop_reconciler.model.labels import Labels, share
 
 Quantity = str | int | float
@@ -176,8 +189,8 @@ class PodTerm(Wire, frozen=True):
     match_label_keys: tuple[str, ...] = ()
     mismatch_label_keys: tuple[str, ...] = ()
 
-    def peers(self) -> model.Peers:
-        return model.Peers(
+    def peers(self) -> Peers:
+        return Peers(
             self.topology_key,
             self.label_selector.requirements() if self.label_selector else None,
             self.namespaces,
@@ -207,10 +220,10 @@ class Spread(Wire, frozen=True):
     node_affinity_policy: str = "Honor"
     node_taints_policy: str = "Ignore"
 
-    def skew(self) -> model.Skew:
+    def skew(self) -> Skew:
         peers = PodTerm(self.topology_key, self.label_selector, match_label_keys=self.match_label_keys).peers()
         honours = self.node_affinity_policy == "Honor", self.node_taints_policy == "Honor"
-        return model.Skew(peers, self.max_skew, self.min_domains, *honours)
+        return Skew(peers, self.max_skew, self.min_domains, *honours)
 
 
 class ClaimSource(Wire, frozen=True):
@@ -281,13 +294,11 @@ class PodSpec(Wire, frozen=True):
         }
         return shared(tuple({**self.charge(), **ports, "pods": 1}.items()))
 
-    def template_placement(self, unknown: str = "", topology: model.Topology | None = None) -> Placement:
+    def template_placement(self, topology: Topology | None) -> Placement:
         own = self.placement()
         pin = (Requirement("metadata.name", "In", (self.node_name,), on_name=True),) if self.node_name else ()
         rules = own.rules._replace(topology=topology) if topology else own.rules
-        return Placement(
-            own.required + pin, own.any_of, own.tolerations, unknown or own.unknown, extended(self.charge()), rules
-        )
+        return Placement(own.required + pin, own.any_of, own.tolerations, own.unknown, extended(self.charge()), rules)
 
     def placement(self) -> Placement:
         """Of this pod, or of one made to replace it."""
@@ -298,23 +309,23 @@ class PodSpec(Wire, frozen=True):
             + tuple(Requirement(e.key, e.operator, e.values, on_name=True) for e in term.match_fields)
             for term in terms
         )
-        unknown = model.UNKNOWN_CLAIM if self.resource_claims else ""
+        unknown = UNKNOWN_CLAIM if self.resource_claims else ""
         return Placement(tuple(required), any_of, tolerations(self.tolerations), unknown, rules=self.rules())
 
-    def device_claims(self, made: Iterable[PodClaim] = ()) -> tuple[model.Wanted, ...]:
+    def device_claims(self, made: Iterable[PodClaim] = ()) -> tuple[Wanted, ...]:
         """`made` is from the pod's status, which names the claims that were made from templates."""
         named = {entry.name: entry.resource_claim_name for entry in made}
         return tuple(
-            model.Wanted(entry.resource_claim_name or named.get(entry.name, ""), entry.resource_claim_template_name)
+            Wanted(entry.resource_claim_name or named.get(entry.name, ""), entry.resource_claim_template_name)
             for entry in self.resource_claims
         )
 
     def bound_placement(self) -> Placement:
         """What still matters of a pod that has its node."""
         rules = self.rules()
-        return model.ANYWHERE if rules is model.NO_RULES else share(Placement(rules=rules))
+        return ANYWHERE if rules is NO_RULES else share(Placement(rules=rules))
 
-    def rules(self) -> model.Rules:
+    def rules(self) -> Rules:
         near, apart = (
             affinity.required_during_scheduling_ignored_during_execution
             for affinity in (self.affinity.pod_affinity, self.affinity.pod_anti_affinity)
@@ -323,9 +334,9 @@ class PodSpec(Wire, frozen=True):
         claims = [v.persistent_volume_claim.claim_name for v in self.volumes if v.persistent_volume_claim]
         scratch = [volume.name for volume in self.volumes if volume.ephemeral]
         if not (near or apart or skews or claims or scratch):
-            return model.NO_RULES
+            return NO_RULES
         terms = (tuple(term.peers() for term in found) for found in (near, apart))
-        return share(model.Rules(next(terms), next(terms), tuple(skews), tuple(claims), tuple(scratch)))
+        return share(Rules(next(terms), next(terms), tuple(skews), tuple(claims), tuple(scratch)))
 
 
 def extended(requests: Mapping[str, int]) -> tuple[str, ...]:

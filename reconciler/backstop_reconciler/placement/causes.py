@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 from backstop_core.text import counted, listed
-from backstop_reconciler.model import Node, Rules, Volume
 from backstop_reconciler.model.index import NOBODY
+from backstop_reconciler.model.kubernetes import Node, Rules, Volume
 from backstop_reconciler.placement import gangs, matching
 from backstop_reconciler.placement.room import Room
 from backstop_reconciler.placement.shapes import Shape

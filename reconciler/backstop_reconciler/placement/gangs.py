@@ -5,8 +5,8 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import Protocol, Self, TypeVar
 
-from backstop_reconciler.model import Requirement
 from backstop_reconciler.model.index import NOBODY
+from backstop_reconciler.model.kubernetes import Requirement
 from backstop_reconciler.placement import neighbours
 from backstop_reconciler.placement.neighbours import Census, Gate
 from backstop_reconciler.placement.shapes import Shape

@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Iterable, Mapping, Set
 
-from backstop_reconciler.model import (
+from backstop_reconciler.model.kubernetes import (
     ZONE_LABELS,
     Budget,
-    Flavor,
     Node,
     Peers,
     Placement,
@@ -16,6 +15,7 @@ from backstop_reconciler.model import (
     Volume,
 )
 from backstop_reconciler.model.node_index import NodeIndex
+from backstop_reconciler.model.queueing import Flavor
 
 NAMESPACE_NAME = "kubernetes.io/metadata.name"
 

@@ -4,8 +4,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from backstop_reconciler.model import Node, Peers, Placement, Pod, Skew
 from backstop_reconciler.model.index import NOBODY, Index
+from backstop_reconciler.model.kubernetes import Node, Peers, Placement, Pod, Skew
 from backstop_reconciler.placement import matching
 from backstop_reconciler.placement.shapes import Shape
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Literal
 
 from backstop_core.quantity import Amounts
-from backstop_reconciler.model import HOST_PORT, Node, Peers, Placement, Pod
 from backstop_reconciler.model.index import NOBODY, VACANT, Index, Tenancy, total
+from backstop_reconciler.model.kubernetes import HOST_PORT, Node, Peers, Placement, Pod
 from backstop_reconciler.model.node_index import NodeIndex
 from backstop_reconciler.placement import gangs, matching, neighbours
 from backstop_reconciler.placement.neighbours import LEAVING, Census, Gate, Offer, Question, Where

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from backstop_core import quantity
 from backstop_core.quantity import Amounts
-from backstop_reconciler.model import HOST_PORT, Flavor, Placement, Pod, Requirement, Workload
+from backstop_reconciler.model.kubernetes import HOST_PORT, Placement, Pod, Requirement
 from backstop_reconciler.model.labels import NO_LABELS, Labels
+from backstop_reconciler.model.queueing import Flavor, Workload
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,9 +10,10 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from backstop_reconciler.model import NO_RULES, Pod, Rules, Workload
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.kubernetes import NO_RULES, Pod, Rules
 from backstop_reconciler.model.labels import Labels
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.surroundings import POD_SET_LABEL
 from backstop_reconciler.placement import matching
 from backstop_reconciler.placement.shapes import Shape

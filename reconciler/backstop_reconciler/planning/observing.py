@@ -38,7 +38,7 @@ def for_mode(plan: Plan, settings: Settings) -> Plan:
 def only_undoing(plan: Plan) -> Plan:
     """Keeps the steps that disrupt nothing, such as those that finish what was begun in enforce mode."""
     would = tuple(notice for action in plan.actions for notice in _in_words(action))
-    not_done = tuple(action for action in plan.actions if getattr(action, "disrupts", True))
+    not_done = tuple(action for action in plan.actions if action.disrupts)
     return dataclasses.replace(without_disruption(plan), notices=plan.notices + would, not_done=not_done)
 
 
@@ -49,8 +49,7 @@ def without_disruption(plan: Plan) -> Plan:
 
 
 def _harmless(planned: Iterable[Steps]) -> tuple[Steps, ...]:
-    """An action that does not say whether it disrupts is taken to."""
-    return tuple(steps for steps in planned if not any(getattr(action, "disrupts", True) for action in steps))
+    return tuple(steps for steps in planned if not any(action.disrupts for action in steps))
 
 
 def _in_words(action: Action) -> Iterator[Notice]:

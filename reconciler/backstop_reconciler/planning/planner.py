@@ -30,7 +30,6 @@ from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.recovery import downtime, unqueued
 from backstop_reconciler.signals import capacity
 
-BACK_ENDS = {name: scheduler.plan for name, scheduler in SCHEDULERS.items()}
 FLEET = "fleet"
 """The name given to `failed` for the part that all schedulers share."""
 
@@ -83,7 +82,7 @@ def _plan(view: ClusterView, failed: Callable[[str, Exception], None] | None) ->
     def for_jobs(view: ClusterView, lost: Mapping[str, Loss] | None, state: State) -> tuple[Plan, State]:
         result, is_open = Plan(), state.breaker_from is not None
         for name in sorted(snapshot.schedulers):
-            planned = None if lost is None else guarded(name, BACK_ENDS[name], view, lost, is_open, state)
+            planned = None if lost is None else guarded(name, SCHEDULERS[name].plan, view, lost, is_open, state)
             if not planned:
                 result, planned = result.joined(retry), guarded(name, SCHEDULERS[name].deadlines, view, state)
             if planned:

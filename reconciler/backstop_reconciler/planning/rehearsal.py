@@ -5,8 +5,8 @@ import dataclasses
 from backstop_core import faults, names
 from backstop_core.faults import Fault, HealthRecord, Holder
 from backstop_core.settings import Settings
-from backstop_reconciler.model import Pod, Taint
 from backstop_reconciler.model.actions import Plan
+from backstop_reconciler.model.kubernetes import Pod, Taint
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning import planner
 

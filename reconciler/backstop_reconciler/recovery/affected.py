@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from backstop_core.faults import CLOCK_SLACK as CLOCK_SLACK
-from backstop_core.faults import DRILL, MONITOR, OPERATOR, WHOLE_NODE, WITHDRAWN, Fault, Holder
+from backstop_core.faults import CLOCK_SLACK, DRILL, MONITOR, OPERATOR, WHOLE_NODE, WITHDRAWN, Fault, Holder
 from backstop_core.text import duration
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.fleet.repair import needs
-from backstop_reconciler.model import Node, Pod, Workload
 from backstop_reconciler.model.index import total
+from backstop_reconciler.model.kubernetes import Node, Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit, matching

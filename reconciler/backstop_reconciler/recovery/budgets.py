@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from backstop_reconciler.model import Budget, Pod, Workload
+from backstop_reconciler.model.kubernetes import Budget, Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import matching
 
@@ -15,7 +16,7 @@ def named(budget: Budget) -> str:
 class Budgets:
     """`leaves` says whether we are about to stop a job's pod. A budget's status shows that only seconds later."""
 
-    def __init__(self, view: ClusterView, leaves: Callable[[Workload, Pod], bool] = lambda job, pod: False) -> None:
+    def __init__(self, view: ClusterView, leaves: Callable[[Workload, Pod], bool]) -> None:
         self._view, self._leaves, self._all = view, leaves, view.index.surroundings.budgets
 
     def _over(self, pod: Pod) -> list[Budget]:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from backstop_core.notices import Notice, Ref
 from backstop_core.text import duration
-from backstop_reconciler.model import Workload
 from backstop_reconciler.model.downtime import DownJob, Standing
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import Route, intent
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from backstop_core.settings import Recovery as Limits
 from backstop_core.text import duration
-from backstop_reconciler.model import Pod
+from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.stored import VERSION, Phase, Recovery
 
 RECOVERED = "Recovered"

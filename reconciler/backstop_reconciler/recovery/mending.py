@@ -4,7 +4,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from backstop_core import names
-from backstop_reconciler.model import KUBEFLOW, Owner, Pod, Workload
+from backstop_reconciler.model.kubernetes import KUBEFLOW, Owner, Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery import survival
 

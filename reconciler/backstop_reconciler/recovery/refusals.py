@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from backstop_core import names
 from backstop_core.notices import Notice
-from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import matching
 from backstop_reconciler.recovery import stuck_pods, suspects

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from backstop_core import names
 from backstop_core.faults import DRILL
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Node, Pod, Workload
 from backstop_reconciler.model.actions import AbandonPod, Steps, job_events
-from backstop_reconciler.model.kubernetes import KILL_SECONDS
+from backstop_reconciler.model.kubernetes import KILL_SECONDS, Node, Pod
 from backstop_reconciler.model.node_index import is_closed
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery import survival
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from backstop_core import names
 from backstop_core.notices import Ref
-from backstop_reconciler.model import KUBEFLOW as KUBEFLOW
-from backstop_reconciler.model import Owner, Pod, Workload
+from backstop_reconciler.model.kubernetes import KUBEFLOW, Owner, Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 
 RESTARTABLE = KUBEFLOW | (

@@ -11,8 +11,8 @@ from backstop_core.faults import CLOCK_SLACK, COMPANIONS, Fault
 from backstop_core.notices import Notice
 from backstop_core.text import duration
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import Strike
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import record_key

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from backstop_core.faults import CLOCK_SLACK, DRILL, Fault
 from backstop_core.notices import Notice, Ref
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Pod
 from backstop_reconciler.model.actions import Plan
+from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.view import ClusterView
 
 

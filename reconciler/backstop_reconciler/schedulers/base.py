@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from backstop_core.api import Json, Write
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.actions import Action, Plan
 from backstop_reconciler.model.findings import Report, Subject
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView

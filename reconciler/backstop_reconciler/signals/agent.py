@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from backstop_core.faults import WITHDRAWN, WITHHELD, Fault
 from backstop_core.settings import Settings
-from backstop_reconciler.model import Node
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.signals.evidence import Evidence
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from backstop_core.names import MODE_LABEL
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
-from backstop_reconciler.model import Node
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import is_closed
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop

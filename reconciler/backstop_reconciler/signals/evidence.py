@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from backstop_core.faults import Fault
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
-from backstop_reconciler.model import Node
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.stored import CapacityDrop
 
 

@@ -10,7 +10,7 @@ from backstop_core.faults import MONITOR, WHOLE_NODE, Fault
 from backstop_core.settings import NodeCondition as Rule
 from backstop_core.settings import Settings, matches
 from backstop_core.text import printable
-from backstop_reconciler.model import Node, NodeCondition
+from backstop_reconciler.model.kubernetes import Node, NodeCondition
 
 
 def _each(types: str, severity: Literal["degraded", "failed"] = "failed") -> tuple[Rule, ...]:

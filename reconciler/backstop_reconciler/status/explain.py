@@ -8,10 +8,11 @@ from backstop_core.errors import BackstopError
 from backstop_core.faults import WITHDRAWN
 from backstop_core.notices import Ref
 from backstop_core.text import listed, timestamp
-from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.actions import Plan, SaveState
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import intent
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.view import ClusterView

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from backstop_reconciler.model import Node
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.status import overview
 

@@ -9,8 +9,9 @@ from backstop_core import repairs
 from backstop_core.faults import Fault
 from backstop_core.text import timestamp
 from backstop_reconciler.fleet import losses
-from backstop_reconciler.model import FlavorResource, Node
 from backstop_reconciler.model.findings import Subject
+from backstop_reconciler.model.kubernetes import Node
+from backstop_reconciler.model.queueing import FlavorResource
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.status import present
 

@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 from backstop_core.faults import WITHHELD
 from backstop_reconciler.fleet import losses, reporting
-from backstop_reconciler.model import Node
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.findings import Subject
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import has_faults, is_closed, is_fenced
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import planner

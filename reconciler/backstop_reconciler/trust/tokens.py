@@ -8,7 +8,8 @@ import re
 import time
 
 from backstop_core import names
-from backstop_core.kube import ApiError, Json, Kube
+from backstop_core.api import Json
+from backstop_core.kube import ApiError, Kube
 
 AGENT = f"system:serviceaccount:{names.NAMESPACE}:gpu-backstop-agent"
 NODE_CLAIM = "authentication.kubernetes.io/node-name"

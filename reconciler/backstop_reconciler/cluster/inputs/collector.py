@@ -12,16 +12,17 @@ from backstop_core.api import Json
 from backstop_core.errors import BackstopError
 from backstop_core.notices import Ref
 from backstop_core.settings import Settings
-from backstop_reconciler import model
 from backstop_reconciler.cluster import building, dra_watches
 from backstop_reconciler.cluster.inputs import coverage, kueue_config, mistakes, normal, partial, webhooks
 from backstop_reconciler.cluster.inputs.decoding import DECODERS, KUEUE_GROUP, Found, decoded, keep, was_submitted
 from backstop_reconciler.cluster.inputs.normal import at, listed_at
 from backstop_reconciler.cluster.inputs.unsubmitted import Unsubmitted
-from backstop_reconciler.model import decode, dra, stored
+from backstop_reconciler.model import decode, dra, owners, stored
 from backstop_reconciler.model.findings import Finding, Subject
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.kubernetes import SCHEDULER_IMAGE, Owner
 from backstop_reconciler.model.owners import is_read_whole
+from backstop_reconciler.model.queueing import KUEUE
 from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.recovery.survival import RESTARTABLE
 from backstop_reconciler.schedulers.base import Objects
@@ -33,7 +34,7 @@ KUEUE_CONFIG_KEY = "controller_manager_config.yaml"
 
 
 class Collector:
-    def __init__(self, namespace: str = "default") -> None:
+    def __init__(self, namespace: str) -> None:
         """`namespace` is that of the manifests which name none."""
         self._namespace, self.narrow = namespace, False
         self.leader: str | None = None
@@ -48,7 +49,7 @@ class Collector:
         self.settings: Settings | None = None
         self.pause: pause.Pause | None = None
         self.notes: list[Finding] = []
-        self._owners: dict[str, model.Owner] = {}
+        self._owners: dict[str, Owner] = {}
         self._submitted: list[Ref] = []
         """Jobs that name a queue and have been to the API server."""
         self._namespaces: dict[str, dict[str, str]] = {}
@@ -81,7 +82,7 @@ class Collector:
         item = normal.with_identity(item, self._namespace)
         template = item if kind == "Pod" and not was_submitted(item) else at(item, "spec", "template")
         for container in listed_at(template, "spec", "containers"):
-            if model.SCHEDULER_IMAGE in (image := str(at(container, "image"))):
+            if SCHEDULER_IMAGE in (image := str(at(container, "image"))):
                 self._images[str(item["metadata"]["namespace"])] = image
         if (group, kind) in DECODERS:
             self._add_known(group, item, place)
@@ -128,7 +129,7 @@ class Collector:
         for code, says, should_say in mistakes.find(item):
             message = f"It says '{says}', which {item['apiVersion'].partition('/')[2]} drops or refuses ({place})"
             self.notes.append(Finding(code, f"{kind}/{name}", message, f"Write '{should_say}'"))
-        if kind in normal.RENAMED and item["apiVersion"] != model.KUEUE:
+        if kind in normal.RENAMED and item["apiVersion"] != KUEUE:
             item = normal.upgraded(item)
         for wrong, fix in () if was_submitted(item) else webhooks.refusals(item):
             self.notes.append(Finding("invalid-field", f"{kind}/{name}", f"{wrong}, so it is refused ({place})", fix))
@@ -140,7 +141,7 @@ class Collector:
 
     def _add_owner(self, api_version: str, item: Json, place: str) -> None:
         is_job = (api_version, item["kind"]) == ("batch/v1", "Job")
-        convert = functools.partial(decode.owner, api_version, item["kind"])
+        convert = functools.partial(owners.decode_owner, api_version, item["kind"])
         whole = is_read_whole(api_version, item["kind"])
         try:
             owner = decoded(convert, item if whole else {"kind": item["kind"], "metadata": item["metadata"]}, place)
@@ -226,7 +227,7 @@ class Collector:
         workloads = kueue_config.workloads(self._kueue_config, of("Workload"))
         if not live:
             for ref in (ref for workload in workloads for ref in workload.owners if ref.kind in RESTARTABLE):
-                self._owners.setdefault(ref.uid, model.Owner(ref))
+                self._owners.setdefault(ref.uid, Owner(ref))
         index = Index(of("Pod"), workloads, self._owners.values())
         for claim in of("PersistentVolumeClaim"):
             index.surroundings.put_claim(None, claim)

@@ -9,13 +9,13 @@ import msgspec
 
 from backstop_core.api import Json
 from backstop_core.errors import BackstopError
-from backstop_reconciler import model
 from backstop_reconciler.cluster import dra_watches
 from backstop_reconciler.cluster.inputs import normal
 from backstop_reconciler.model import decode, dra
+from backstop_reconciler.model.queueing import KUEUE
 from backstop_reconciler.planning.supported import SCHEDULERS
 
-KUEUE_GROUP = model.KUEUE.partition("/")[0]
+KUEUE_GROUP = KUEUE.partition("/")[0]
 DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
     ("", "Node"): decode.node,
     ("", "Pod"): decode.pod,

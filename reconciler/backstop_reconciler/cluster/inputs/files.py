@@ -14,7 +14,7 @@ MAX_BYTES = 512 << 20
 SUFFIXES = (".yaml", ".yml", ".json", "scheduler.conf")
 
 
-def collect(paths: Sequence[Path], namespace: str = "default") -> Collector:
+def collect(paths: Sequence[Path], namespace: str) -> Collector:
     collector = Collector(namespace)
     for path in paths:
         for file in _files(path):

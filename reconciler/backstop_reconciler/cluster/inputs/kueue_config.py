@@ -7,7 +7,7 @@ from typing import Any
 from backstop_core import quantity
 from backstop_core.errors import BackstopError
 from backstop_reconciler.cluster.inputs.normal import at, listed_at
-from backstop_reconciler.model import PodSet, Queue, Workload
+from backstop_reconciler.model.queueing import PodSet, Queue, Workload
 
 
 def queues(config: Any, found: list[Queue]) -> list[Queue]:

@@ -21,7 +21,6 @@ from backstop_reconciler.planning.supported import SCHEDULERS
 from backstop_reconciler.schedulers.base import Scheduler
 
 VOLCANO_GROUP = SCHEDULERS["volcano"].group
-KUEUE_KINDS = tuple(kind.kind for kind in SCHEDULERS["kueue"].kinds if kind.required)
 KUEUE_CONFIG = "/api/v1/namespaces/kueue-system/configmaps"
 CLOCK_SLACK = 5
 """Seconds by which the leader's clock may differ from the API server's."""
@@ -66,7 +65,7 @@ class Reader:
     def __init__(self, kube: Kube, volcano_namespace: str = "volcano-system", namespace: str = "") -> None:
         """With a `namespace`, what may not be listed in all of them is listed in that one."""
         self._namespace = namespace
-        self.kube, self.collector, self._volcano_namespace = kube, Collector(), volcano_namespace
+        self.kube, self.collector, self._volcano_namespace = kube, Collector("default"), volcano_namespace
         self.groups: dict[str, list[str]] = {}
 
     async def read(self, pods: bool = True) -> Collector:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from backstop_core.api import Json
 from backstop_reconciler.cluster.inputs.normal import RENAMED, at, listed_at
-from backstop_reconciler.model import KUEUE
+from backstop_reconciler.model.queueing import KUEUE
 
 FUNGIBILITY = ("MayStopSearch", "TryNextFlavor", "Borrow", "Preempt")
 CHOICES = {
@@ -19,13 +19,6 @@ CHOICES = {
     ("flavorFungibility", "preference"): ("BorrowingOverPreemption", "PreemptionOverBorrowing"),
     ("admissionScope", "admissionMode"): ("UsageBasedAdmissionFairSharing", "NoAdmissionFairSharing"),
 }
-KEYS = frozenset(
-    {key for path in CHOICES for key in path}
-    | {key for pair in RENAMED.values() for key in pair}
-    | {"resourceGroups", "coveredResources", "flavors", "resources", "namespaceSelector"}
-    | {"nominalQuota", "borrowingLimit", "lendingLimit"}
-)
-"""Those that bear on reclaim."""
 
 
 class Mistake(NamedTuple):

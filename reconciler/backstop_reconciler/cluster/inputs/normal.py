@@ -40,7 +40,7 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def with_identity(item: Json, default_namespace: str = "default") -> Json:
+def with_identity(item: Json, default_namespace: str) -> Json:
     meta, kind = item["metadata"], item["kind"]
     namespace = "" if kind in CLUSTER_SCOPED else meta.get("namespace") or default_namespace
     uid = meta.get("uid") or f"{kind} {namespace}/{meta['name']}"

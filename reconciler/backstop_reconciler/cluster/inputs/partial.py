@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 from backstop_core.notices import Ref
-from backstop_reconciler.model import KUEUE, Flavor, LocalQueue, Node, Pod, Queue, Workload
 from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.kubernetes import Node, Pod
+from backstop_reconciler.model.queueing import KUEUE, Flavor, LocalQueue, Queue, Workload
 from backstop_reconciler.placement import fit
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from backstop_core.api import Json
 from backstop_core.notices import Ref
-from backstop_reconciler import model
 from backstop_reconciler.cluster.inputs import coverage, normal, partial
 from backstop_reconciler.cluster.inputs.decoding import DECODERS, KUEUE_GROUP, Found, decoded, keep, was_submitted
 from backstop_reconciler.cluster.inputs.normal import at, listed_at
 from backstop_reconciler.model import decode
 from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.planning.supported import SCHEDULERS
 
 
@@ -43,7 +43,7 @@ class Unsubmitted:
             self.other_jobs.append(Ref("v1", "Pod", meta["namespace"], meta["name"], meta["uid"]))
         return plain
 
-    def submit_to_kueue(self, kueue_config: Any) -> tuple[list[str], list[model.Workload], list[Finding]]:
+    def submit_to_kueue(self, kueue_config: Any) -> tuple[list[str], list[Workload], list[Finding]]:
         """Returns the UIDs of the Workloads that stand for manifests, those with no queue, and what was not judged."""
         workloads, unsubmitted, unqueued = self._found["Workload"].values(), [], []
         owned = {(workload.ref.namespace, owner.name) for workload in workloads for owner in workload.owners}

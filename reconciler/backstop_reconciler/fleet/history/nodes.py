@@ -10,8 +10,8 @@ from backstop_core import repairs
 from backstop_core.faults import WHOLE_NODE, Fault
 from backstop_reconciler.fleet import clocks, losses, reporting
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Node
 from backstop_reconciler.model.incidents import NODE_KIND, PastFault, moment
+from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.signals.evidence import inventory

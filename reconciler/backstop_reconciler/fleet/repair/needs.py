@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from backstop_core import repairs
 from backstop_core.faults import Gpu
-from backstop_reconciler.model import Node, Pod
+from backstop_reconciler.model.kubernetes import Node, Pod
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import matching
 

@@ -10,8 +10,8 @@ from backstop_core.repairs import RepairRecord
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.repair import machine, needs, verification
 from backstop_reconciler.fleet.repair.facts import Facts
-from backstop_reconciler.model import Node, NodeCondition
 from backstop_reconciler.model.actions import AskForRepair, Plan, SetRepair, Steps, StopVerifying, Verify
+from backstop_reconciler.model.kubernetes import Node, NodeCondition
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.signals.evidence import inventory

@@ -9,8 +9,8 @@ from backstop_core.faults import Gpu
 from backstop_core.notices import Ref
 from backstop_core.repairs import RepairRecord
 from backstop_core.text import listed, printable
-from backstop_reconciler.model import Pod
 from backstop_reconciler.model.actions import Verify
+from backstop_reconciler.model.kubernetes import Pod
 
 KEPT_SECONDS = 86400
 """How long a Job and its log stay after it has ended."""

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from backstop_core.notices import Notice
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import Route, Way
 from backstop_reconciler.recovery import affected, refusals, survival
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue import options, outlook
-from backstop_reconciler.schedulers.kueue.options import MAX_PARKING_ROUNDS as MAX_PARKING_ROUNDS
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account
 from backstop_reconciler.schedulers.kueue.routing.turns import is_recent

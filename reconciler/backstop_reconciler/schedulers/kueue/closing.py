@@ -5,8 +5,9 @@ from collections.abc import Collection
 
 from backstop_core.notices import Notice
 from backstop_core.text import duration
-from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.actions import Advance, job_events
+from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.recovery import machine, stuck_pods, survival
 from backstop_reconciler.recovery.machine import RECOVERED, SHRUNK, Facts, Intent, Transition
 from backstop_reconciler.schedulers.kueue import replacement, reporting

@@ -8,8 +8,24 @@ from typing import Literal
 import msgspec
 
 from backstop_core import names, quantity
-from backstop_reconciler import model
-from backstop_reconciler.model import KUEUE, FlavorResource, stored, wire
+from backstop_reconciler.model import stored, wire
+from backstop_reconciler.model.kubernetes import Topology
+from backstop_reconciler.model.queueing import (
+    KUEUE,
+    OUR_EVICTION,
+    AdmissionCheck,
+    CheckState,
+    Flavor,
+    FlavorResource,
+    Hold,
+    LocalQueue,
+    PodSet,
+    Policy,
+    Queue,
+    Quota,
+    ResourceGroup,
+    Workload,
+)
 from backstop_reconciler.model.wire import Condition, Meta, Quantity, Wire
 
 HOLD_ANNOTATION = "gpu-backstop/hold"
@@ -52,12 +68,12 @@ class _TopologyRequest(Wire, frozen=True):
     pod_set_slice_size: int = 1
     podset_slice_required_topology_constraints: tuple[_Slices, ...] = ()
 
-    def topology(self, pod_set: str) -> model.Topology | None:
+    def topology(self, pod_set: str) -> Topology | None:
         single = _Slices(self.pod_set_slice_required_topology, self.pod_set_slice_size)
         layers = self.podset_slice_required_topology_constraints or (single,)
         slices = tuple((layer.topology, max(layer.size, 1)) for layer in layers if layer.topology)
         group = self.pod_set_group_name or f"pod set {pod_set}"
-        return model.Topology(self.required, group, slices) if self.required or slices else None
+        return Topology(self.required, group, slices) if self.required or slices else None
 
 
 class _PodSet(Wire, frozen=True):
@@ -135,7 +151,7 @@ class _Workload(Wire, frozen=True):
 
 def _pod_set(
     spec: _PodSet, status: _WorkloadStatus, admission: _Admission | None, remembered: dict[str, dict[str, int]]
-) -> model.PodSet:
+) -> PodSet:
     done = next((entry.count for entry in status.reclaimable_pods if entry.name == spec.name), 0)
     count = max(0, spec.count - done)
     assigned = next((a for a in admission.pod_set_assignments if a.name == spec.name), None) if admission else None
@@ -155,7 +171,7 @@ def _pod_set(
         charge = per_pod(asked.resources, count) if asked else spec.template.spec.charge()
     pod = spec.template.spec
     flavors = assigned.flavors if assigned else {}
-    return model.PodSet(
+    return PodSet(
         spec.name,
         count,
         pod.requests(),
@@ -171,7 +187,7 @@ def _pod_set(
     )
 
 
-def _hold(item: _Workload) -> model.Hold | None:
+def _hold(item: _Workload) -> Hold | None:
     if item.metadata.namespace != names.NAMESPACE or names.HOLD_LABEL not in item.metadata.labels:
         return None
     try:
@@ -182,7 +198,7 @@ def _hold(item: _Workload) -> model.Hold | None:
     usage = {FlavorResource(flavor, resource): amount - given_back for flavor, resource, amount in found.usage}
     queue = "default" if item.spec.queue_name == FOR_DEFAULT else item.spec.queue_name or found.queue
     nodes = tuple(filter(None, item.metadata.annotations.get(names.LOST_NODES_ANNOTATION, "").split(",")))
-    return model.Hold(queue, usage, found.earmark_for, units, nodes)
+    return Hold(queue, usage, found.earmark_for, units, nodes)
 
 
 def _owns_active(fields: bytes) -> bool:
@@ -190,7 +206,7 @@ def _owns_active(fields: bytes) -> bool:
     return b'"f:active"' in fields and "f:active" in msgspec.json.decode(fields).get("f:spec", {})
 
 
-def workload(raw: bytes) -> model.Workload:
+def workload(raw: bytes) -> Workload:
     item = msgspec.json.decode(raw, type=_Workload)
     meta, spec, status = item.metadata, item.spec, item.status
     reserved, evicted, ended = (
@@ -215,7 +231,7 @@ def workload(raw: bytes) -> model.Workload:
     eviction = next((found.message for found in status.conditions if found.type == "Evicted"), "")
     preemptor = PREEMPTOR.search(eviction) if evicted and evicted.reason == "Preempted" else None
     not_requeued = next((c.message for c in status.conditions if (c.type, c.status) == ("Requeued", "False")), "")
-    return model.Workload(
+    return Workload(
         meta.ref(KUEUE, "Workload"),
         meta.resource_version,
         spec.queue_name,
@@ -237,14 +253,14 @@ def workload(raw: bytes) -> model.Workload:
         recovery=recovery,
         hold=(hold := _hold(item)),
         checks=tuple(
-            model.CheckState(check.name, check.state, check.message, wire.seconds(check.last_transition_time))
+            CheckState(check.name, check.state, check.message, wire.seconds(check.last_transition_time))
             for check in status.admission_checks
         ),
         unfit=unfit,
         when_unsure=meta.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
-        our_eviction=eviction if model.OUR_EVICTION in eviction else "",
+        our_eviction=eviction if OUR_EVICTION in eviction else "",
         preempted_for=preemptor[1] if preemptor else "",
-        held_back=bool(not_requeued if hold else model.OUR_EVICTION in not_requeued) and not reserved,
+        held_back=bool(not_requeued if hold else OUR_EVICTION in not_requeued) and not reserved,
         restart=meta.restart,
         unhealthy_nodes=tuple(node.name for node in status.unhealthy_nodes),
         dispatched="kueue.x-k8s.io/multikueue-origin" in meta.labels,
@@ -259,10 +275,10 @@ class _ResourceQuota(Wire, frozen=True):
     borrowing_limit: Quantity | None = None
     lending_limit: Quantity | None = None
 
-    def quota(self) -> model.Quota:
+    def quota(self) -> Quota:
         limits = (self.borrowing_limit, self.lending_limit)
         parsed = (None if limit is None else quantity.parse(self.name, limit) for limit in limits)
-        return model.Quota(quantity.parse(self.name, self.nominal_quota), *parsed)
+        return Quota(quantity.parse(self.name, self.nominal_quota), *parsed)
 
 
 class _FlavorQuotas(Wire, frozen=True):
@@ -344,12 +360,12 @@ class _Queue(Wire, frozen=True):
     status: _QueueStatus = _QueueStatus()
 
 
-def queue(raw: bytes) -> model.Queue:
+def queue(raw: bytes) -> Queue:
     """A ClusterQueue or a Cohort."""
     item = msgspec.json.decode(raw, type=_Queue)
     meta, spec = item.metadata, item.spec
     preemption, fungibility = spec.preemption, spec.flavor_fungibility
-    policy = model.Policy(
+    policy = Policy(
         preemption.reclaim_within_cohort,
         preemption.within_cluster_queue,
         preemption.borrow_within_cohort.policy != "Never",
@@ -365,7 +381,7 @@ def queue(raw: bytes) -> model.Queue:
     groups = (item.status.effective_quotas or spec).resource_groups
     inactive = wire.condition(item.status.conditions, "Active", "False")
     stopped = f"stopPolicy {spec.stop_policy}" if spec.stop_policy != "None" else inactive.reason if inactive else ""
-    return model.Queue(
+    return Queue(
         meta.name,
         spec.cohort_name or spec.parent_name,
         {
@@ -375,8 +391,7 @@ def queue(raw: bytes) -> model.Queue:
             for resource in flavor.resources
         },
         tuple(
-            model.ResourceGroup(frozenset(group.covered_resources), tuple(f.name for f in group.flavors))
-            for group in groups
+            ResourceGroup(frozenset(group.covered_resources), tuple(f.name for f in group.flavors)) for group in groups
         ),
         policy,
         float(quantity.exact(spec.fair_sharing.weight)),
@@ -391,22 +406,20 @@ def queue(raw: bytes) -> model.Queue:
     )
 
 
-def local_queue(raw: bytes) -> model.LocalQueue:
+def local_queue(raw: bytes) -> LocalQueue:
     item = msgspec.json.decode(raw, type=_Queue)
     meta = item.metadata
     ours = meta.namespace == names.NAMESPACE and names.HOLD_LABEL in meta.labels
     used = (item.status.fair_sharing or _Share()).admission_fair_sharing_status.consumed_resources.values()
     past_use = float(sum(map(quantity.exact, used))) / (float(quantity.exact(item.spec.fair_sharing.weight)) or 1e-9)
     stopped = item.spec.stop_policy != "None"
-    return model.LocalQueue(
-        meta.ref(KUEUE, "LocalQueue"), item.spec.cluster_queue, stopped, ours, past_use, meta.ignored
-    )
+    return LocalQueue(meta.ref(KUEUE, "LocalQueue"), item.spec.cluster_queue, stopped, ours, past_use, meta.ignored)
 
 
-def admission_check(raw: bytes) -> model.AdmissionCheck:
+def admission_check(raw: bytes) -> AdmissionCheck:
     item = msgspec.json.decode(raw, type=_Queue)
     ours, active = item.spec.controller_name == names.NODE_FIT, wire.condition(item.status.conditions, "Active")
-    return model.AdmissionCheck(
+    return AdmissionCheck(
         item.metadata.ref(KUEUE, "AdmissionCheck"), ours, active is not None, item.spec.controller_name
     )
 
@@ -423,8 +436,8 @@ class _Flavor(Wire, frozen=True):
     spec: _FlavorSpec = _FlavorSpec()
 
 
-def flavor(raw: bytes) -> model.Flavor:
+def flavor(raw: bytes) -> Flavor:
     item = msgspec.json.decode(raw, type=_Flavor)
     spec = item.spec
     rules = wire.taints(spec.node_taints), wire.tolerations(spec.tolerations)
-    return model.Flavor(item.metadata.name, spec.node_labels, *rules, bool(spec.topology_name))
+    return Flavor(item.metadata.name, spec.node_labels, *rules, bool(spec.topology_name))

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from backstop_core.notices import Notice
 from backstop_core.text import duration, timestamp
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Budget, Workload
 from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.kubernetes import Budget
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.recovery import refusals, stuck_pods, survival
 from backstop_reconciler.recovery.affected import AffectedJob
 from backstop_reconciler.recovery.budgets import Budgets, named

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from backstop_reconciler.fleet.losses import Loss, open_nodes
-from backstop_reconciler.model import FlavorResource, Usage, Workload
 from backstop_reconciler.model.index import NOBODY
+from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.model.routes import Pool, Route
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import stuck_pods

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from backstop_reconciler.fleet import losses
-from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import Advance, Delete, Evict, Plan, Steps
 from backstop_reconciler.model.downtime import DownJob
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery import affected, downtime, refusals, stuck_pods, survival, suspects

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from backstop_core.notices import Notice
 from backstop_core.text import duration, listed
-from backstop_reconciler.model import OUR_EVICTION, Hold, Pod, Usage, Workload
 from backstop_reconciler.model.actions import (
     Action,
     AddHold,
@@ -21,6 +20,8 @@ from backstop_reconciler.model.actions import (
     Wake,
     job_events,
 )
+from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import OUR_EVICTION, Hold, Usage, Workload
 from backstop_reconciler.model.routes import NO_OTHER_BORROWERS, Route, Way, intent
 from backstop_reconciler.model.stored import MAX_NAMED_PODS, Recovery
 from backstop_reconciler.recovery import machine, refusals, stuck_pods, survival
@@ -30,7 +31,6 @@ from backstop_reconciler.schedulers.kueue.holds import hold_changes
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.view import View
 
-MAX_REMEMBERED_PODS = MAX_NAMED_PODS
 TURN_SECONDS = 2
 """How long an eviction waits for that of another job in the same ClusterQueue."""
 
@@ -231,8 +231,8 @@ def _opened(view: View, hit: AffectedJob, outlook: Outlook, pods: Sequence[Pod])
     return replace(
         base,
         cause=hit.cause,
-        nodes=tuple(dict.fromkeys((*hit.nodes, *base.nodes, *still_lost)))[:MAX_REMEMBERED_PODS],
-        pods=tuple(pod.uid for pod in pods[:MAX_REMEMBERED_PODS]) or base.pods,
+        nodes=tuple(dict.fromkeys((*hit.nodes, *base.nodes, *still_lost)))[:MAX_NAMED_PODS],
+        pods=tuple(pod.uid for pod in pods[:MAX_NAMED_PODS]) or base.pods,
         requeues=refusals.requeues_with(view, hit, replaced_by),
         usage=tuple((*what, amount) for what, amount in sorted(workload.usage.items())),
         charges=workload.charges,

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import HOSTNAME, NO_RULES, Budget, Pod, Workload
+from backstop_reconciler.model.kubernetes import HOSTNAME, NO_RULES, Budget, Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import MAX_NAMED_PODS
 from backstop_reconciler.model.surroundings import POD_SET_LABEL
 from backstop_reconciler.placement import fit

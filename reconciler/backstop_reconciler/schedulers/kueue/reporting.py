@@ -7,14 +7,14 @@ import dataclasses
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from backstop_core.faults import CLOCK_SLACK
 from backstop_core.notices import Notice
 from backstop_core.text import listed
-from backstop_reconciler.model import FlavorResource, Workload
 from backstop_reconciler.model.actions import AddHold, Plan, job_events
 from backstop_reconciler.model.directory import anonymous
+from backstop_reconciler.model.queueing import FlavorResource, Workload
 from backstop_reconciler.model.routes import Pool, flavor_change
 from backstop_reconciler.model.stored import HOLDS, Recovery
-from backstop_reconciler.recovery.affected import CLOCK_SLACK
 from backstop_reconciler.schedulers.kueue.holds import hold_changes
 from backstop_reconciler.schedulers.kueue.outlook import Outlook, RecoveringJob
 from backstop_reconciler.schedulers.kueue.view import View
@@ -85,7 +85,7 @@ def refused_writes(view: View, jobs: Iterable[RecoveringJob], planned: Plan) -> 
         yield from (dataclasses.replace(notice, why=why) for notice in told)
 
 
-def carriers(view: View, pools: Sequence[Pool] = ()) -> Iterator[Notice]:
+def carriers(view: View, pools: Sequence[Pool]) -> Iterator[Notice]:
     """On each ClusterQueue that carries a hold, and on its LocalQueues, where its users look."""
     if view.is_hurrying:
         return

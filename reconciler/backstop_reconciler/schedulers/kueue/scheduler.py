@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from backstop_reconciler.model import KUEUE
+from backstop_reconciler.model.queueing import KUEUE
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.schedulers.base import Kind, Objects, Scheduler
 from backstop_reconciler.schedulers.kueue import decode, reclaiming, writes

@@ -4,8 +4,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from backstop_reconciler.model import Workload
 from backstop_reconciler.model.actions import Delete, Evict, Plan, Probe, Steps, Wake
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.recovery import refusals
 from backstop_reconciler.schedulers.kueue import recovering
 from backstop_reconciler.schedulers.kueue.holds import hold_changes

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import Route
 from backstop_reconciler.recovery import stuck_pods
 from backstop_reconciler.schedulers.kueue import options, outlook

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Self
 
 from backstop_core.settings import Settings
-from backstop_reconciler.model import FlavorResource, Usage, Workload
 from backstop_reconciler.model.actions import Advance
+from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Tree

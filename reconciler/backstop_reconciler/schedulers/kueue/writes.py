@@ -4,8 +4,9 @@ from backstop_core import names
 from backstop_core.api import APPLY, Json, Write
 from backstop_core.notices import Ref
 from backstop_core.text import printable, timestamp
-from backstop_reconciler.model import KUEUE, Workload, actions, stored
+from backstop_reconciler.model import actions, stored
 from backstop_reconciler.model.actions import Action, Answer
+from backstop_reconciler.model.queueing import KUEUE, Workload
 from backstop_reconciler.schedulers.kueue.holds import objects as holds
 
 NODE_FAILURES = "NodeFailures"

@@ -7,21 +7,19 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from backstop_reconciler.model import Owner
 from backstop_reconciler.model import volcano as model
 from backstop_reconciler.model.index import Index, total
+from backstop_reconciler.model.kubernetes import Owner
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.schedulers.base import Kind, Objects
 from backstop_reconciler.schedulers.volcano import decode, victims
 
-GROUP = model.SCHEDULING.partition("/")[0]
 KINDS = (
     Kind(model.SCHEDULING, "Queue", decode.queue),
     Kind(model.SCHEDULING, "PodGroup", decode.group, as_job=attrgetter("workload")),
     Kind(model.BATCH, "Job", decode.job),
     Kind("v1", "ConfigMap", decode.configmap),
 )
-DECODERS = {(kind.api_version.partition("/")[0], kind.kind): kind.decode for kind in KINDS if not kind.is_configuration}
 NAMESPACE = "volcano-system"
 ENDED = ("Completed", "Failed", "Terminated", "Aborted")
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from backstop_reconciler.model import KILL_CODES, Workload
+from backstop_reconciler.model.kubernetes import KILL_CODES
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import BATCH, Job, Volcano
 from backstop_reconciler.recovery import survival

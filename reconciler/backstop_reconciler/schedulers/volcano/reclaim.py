@@ -11,9 +11,9 @@ from typing import Literal
 
 from backstop_core import quantity
 from backstop_core.text import listed
-from backstop_reconciler.model import Pod
 from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.model.index import total
+from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import NEWEST, Group, Queue, Volcano
 from backstop_reconciler.placement import fit
@@ -203,7 +203,7 @@ class Forecaster:
         if "gangreclaim" not in self.config.actions and (content := configuration.never_starves(self.config)):
             return _blocked(content)
         barred = self._barred(queue, rules, claim)
-        reclaimed = self._reclaim(uid, needed, others, rules, room)
+        reclaimed = self._reclaim(needed, others, rules, room)
         if not barred:
             if vacated and self.passes_over_idle_nodes and reclaimed.outcome == "reclaims":
                 return _as_walked(reclaimed, group, pending, foreign, rules, vacated)
@@ -248,7 +248,7 @@ class Forecaster:
         return f"it would take queue {queue.name} past its share of {', '.join(excess)}" if excess else None
 
     def _reclaim(
-        self, uid: str, needed: Sequence[Pod], others: Sequence[Candidate], rules: Rules, room: fit.Room | None
+        self, needed: Sequence[Pod], others: Sequence[Candidate], rules: Rules, room: fit.Room | None
     ) -> Verdict:
         claim, by_node = asked(needed[0]), _evictable(others, room)
         if not by_node:

@@ -16,9 +16,10 @@ from backstop_core.notices import Notice
 from backstop_core.text import counted, listed, printable
 from backstop_reconciler.fleet import limits
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Pod, Workload
 from backstop_reconciler.model.actions import DeletePod, MarkPod, Plan, Steps, TagPod, job_events
 from backstop_reconciler.model.downtime import DownJob
+from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import Recovery, State
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import Job, Volcano, record_key

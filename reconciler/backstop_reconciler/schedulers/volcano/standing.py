@@ -2,9 +2,9 @@
 
 from backstop_core.api import Json
 from backstop_reconciler.fleet import losses
-from backstop_reconciler.model import Workload
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.index import total
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.schedulers.volcano import methods, views
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster

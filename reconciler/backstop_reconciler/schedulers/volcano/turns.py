@@ -5,7 +5,8 @@ import functools
 from collections.abc import Collection, Iterable
 
 from backstop_core.text import listed
-from backstop_reconciler.model import Pod, Workload
+from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import Volcano
 from backstop_reconciler.placement import fit

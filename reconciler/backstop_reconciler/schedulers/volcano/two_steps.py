@@ -7,7 +7,8 @@ and all the nodes that it needs are its own.
 
 from collections.abc import Collection
 
-from backstop_reconciler.model import Pod, Workload
+from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import Job, Volcano

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from backstop_core.quantity import Amounts
-from backstop_reconciler.model import Pod
+from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.volcano import Config, Group, Queue, Version
 
 FILTERS = ("gang", "conformance", "capacity", "proportion")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from backstop_reconciler.model import Pod
+from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.volcano.victims import Candidate, Rules, asked
 

@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from backstop_core.api import Json
 from backstop_reconciler.fleet import losses
-from backstop_reconciler.model import Workload
 from backstop_reconciler.model.findings import Report, Subject
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import Verdict
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit
@@ -21,7 +21,7 @@ from backstop_reconciler.schedulers.kueue.view import View
 def examine(whole: ClusterView, subject: Subject, rehearse: Rehearse) -> Report:
     view, knows_pods = _without_remote_nodes(View.of(whole)), subject.knows_pods
     booked = _submit(view, subject.unsubmitted)
-    judge = pending.Judge(view, subject, booked, knows_pods)
+    judge = pending.Judge(view, subject, booked)
     waiting = (w for w in view.workloads.values() if w.pending or w.is_kept_inactive or _is_turned_back(w))
     judged = [judge.judge(workload) for workload in sorted(waiting, key=lambda w: _place_in_line(view, w))]
     ledger = pending.ledger_of(view)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from backstop_core import quantity
-from backstop_reconciler.model import FlavorResource, Queue, Usage
 from backstop_reconciler.model.findings import Patch
+from backstop_reconciler.model.queueing import FlavorResource, Queue, Usage
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger, Tree
 
 

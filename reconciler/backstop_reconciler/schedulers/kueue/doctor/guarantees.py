@@ -1,12 +1,13 @@
 """For each guaranteed queue: would it get its GPUs back if a node failed now, and at whose cost?"""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 from backstop_core import names
 from backstop_core.text import counted
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Node, Workload
 from backstop_reconciler.model.findings import Finding, Guarantee
+from backstop_reconciler.model.kubernetes import Node
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import Pool, Route, Way, intent
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
@@ -21,12 +22,6 @@ from backstop_reconciler.schedulers.kueue.view import View
 
 MAX_REHEARSALS = 50
 """Besides one for each queue. Each is a whole plan."""
-
-
-def judge(
-    view: View, ledger: Ledger, guarantors: Guarantors, knows_pods: bool, rehearse: Rehearse
-) -> Iterator[Guarantee]:
-    return iter(of_queues(view, ledger, guarantors, rehearse if knows_pods else None, ())[0])
 
 
 def of_queues(

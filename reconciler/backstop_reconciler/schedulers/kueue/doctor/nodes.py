@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from backstop_core import names
 from backstop_core.text import listed
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import FlavorResource, Workload
 from backstop_reconciler.model.findings import Finding, Subject
 from backstop_reconciler.model.index import NOBODY, VACANT
+from backstop_reconciler.model.queueing import FlavorResource, Workload
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.kueue.doctor import fixes

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from backstop_reconciler.fleet import losses
-from backstop_reconciler.model import Workload
 from backstop_reconciler.model.findings import Finding, Pending, Subject
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import Verdict
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue import outlook
@@ -25,13 +25,7 @@ def ledger_of(view: View, tree: Tree | None = None) -> Ledger:
 
 
 class Judge:
-    def __init__(
-        self,
-        view: View,
-        subject: Subject,
-        booked: Mapping[str, list[fit.Shape]] | None = None,
-        knows_pods: bool | None = None,
-    ) -> None:
+    def __init__(self, view: View, subject: Subject, booked: Mapping[str, list[fit.Shape]] | None = None) -> None:
         """`booked` has the pods of the manifests that count as admitted."""
         self._view, self._ledger = view, ledger_of(view)
         self._namespaces = subject.namespaces or view.snapshot.namespaces
@@ -40,7 +34,7 @@ class Judge:
         for uid, shapes in (booked or {}).items():
             if self.open:
                 self.open.book(uid, shapes)
-        self.room = self.open if (subject.knows_pods if knows_pods is None else knows_pods) else None
+        self.room = self.open if subject.knows_pods else None
         """None where it is not known how full the nodes are."""
         self._pools = capacity.pools(view, self.lost, ())
         self._alike: dict[object, tuple[Verdict, list[Finding]]] = {}

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator
 
 from backstop_core import names, quantity
 from backstop_core.text import listed
-from backstop_reconciler.model import FlavorResource, Taint, Usage, Workload
 from backstop_reconciler.model.findings import Finding
+from backstop_reconciler.model.kubernetes import Taint
+from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.placement import matching
 from backstop_reconciler.schedulers.kueue.doctor import fixes
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from backstop_core import names
 from backstop_core.notices import Ref
-from backstop_reconciler.model import HOLD_PRIORITY, KUEUE, FlavorResource, Hold, Queue, Workload
 from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Delete, NameNodes, ShrinkHold, Steps
+from backstop_reconciler.model.queueing import HOLD_PRIORITY, KUEUE, FlavorResource, Hold, Queue, Workload
 from backstop_reconciler.model.routes import Pool
 from backstop_reconciler.model.stored import Backoff
 from backstop_reconciler.schedulers.kueue.holds.hold_places import Place

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from backstop_core.quantity import Amounts
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import FlavorResource, Queue, Quota, ResourceGroup, Usage, Workload
+from backstop_reconciler.model.queueing import FlavorResource, Queue, Quota, ResourceGroup, Usage, Workload
 from backstop_reconciler.model.routes import Pool
 from backstop_reconciler.schedulers.kueue.holds.shares import fair_parts
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
@@ -76,7 +76,7 @@ def place_surplus(
     amounts: Mapping[Place, int],
     homes: Collection[Account],
     earmark_for: str,
-    emptied: Collection[str] = (),
+    emptied: Collection[str],
 ) -> Counter[Place]:
     """Places free quota, given by the root of its tree. The ledger has all that will be admitted, holds too.
 

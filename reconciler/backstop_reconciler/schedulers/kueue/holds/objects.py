@@ -7,7 +7,8 @@ import msgspec
 from backstop_core import names, quantity
 from backstop_core.api import Json
 from backstop_core.text import timestamp
-from backstop_reconciler.model import HOLD_PRIORITY, KUEUE, Hold, Queue, stored
+from backstop_reconciler.model import stored
+from backstop_reconciler.model.queueing import HOLD_PRIORITY, KUEUE, Hold, Queue
 from backstop_reconciler.schedulers.kueue.decode import FOR_DEFAULT, HOLD_ANNOTATION, StoredHold
 
 UNCOVERED = "gpu-backstop/hold"

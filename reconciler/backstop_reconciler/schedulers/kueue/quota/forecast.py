@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from backstop_core import quantity
-from backstop_reconciler.model import Flavor, FlavorResource, PodSet, Policy, ResourceGroup, Usage, Workload
+from backstop_reconciler.model.queueing import Flavor, FlavorResource, PodSet, Policy, ResourceGroup, Usage, Workload
 from backstop_reconciler.model.routes import Verdict
 from backstop_reconciler.placement import matching
 from backstop_reconciler.schedulers.kueue.quota import preemption

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
-from backstop_reconciler.model import FlavorResource, Queue, Quota, Usage, Workload
 from backstop_reconciler.model.index import Roster, roster
+from backstop_reconciler.model.queueing import FlavorResource, Queue, Quota, Usage, Workload
 
 NO_QUOTA = Quota(0)
 

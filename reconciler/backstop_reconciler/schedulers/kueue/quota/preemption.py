@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
 
-from backstop_reconciler.model import FlavorResource, Usage, Workload
+from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 
 Share = tuple[bool, float]

@@ -6,7 +6,7 @@ Recovery and the doctor both ask here, so they cannot disagree.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import Verdict
 from backstop_reconciler.placement import fit, matching
 from backstop_reconciler.schedulers.kueue.quota import forecast

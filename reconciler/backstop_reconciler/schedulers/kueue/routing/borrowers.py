@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from backstop_reconciler.model import Budget, FlavorResource, Usage, Workload
+from backstop_reconciler.model.kubernetes import Budget
+from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue.quota import preemption
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from backstop_reconciler.model import Usage, Workload
+from backstop_reconciler.model.queueing import Usage, Workload
 from backstop_reconciler.schedulers.kueue.quota.ledger import Ledger
 from backstop_reconciler.schedulers.kueue.view import View
 

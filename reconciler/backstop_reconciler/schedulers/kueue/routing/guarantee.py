@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from backstop_reconciler.model import FlavorResource, Usage, Workload
+from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.view import View
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from backstop_reconciler.model import FlavorResource, Workload
+from backstop_reconciler.model.queueing import FlavorResource, Workload
 from backstop_reconciler.model.routes import Verdict, flavor_change
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue.quota import forecast

@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 
 from backstop_core.text import listed
-from backstop_reconciler.model import Pod, Usage, Workload
+from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import Usage, Workload
 from backstop_reconciler.model.routes import Route, Verdict, Way
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
-from backstop_reconciler.model import Workload
 from backstop_reconciler.model.index import total
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import Verdict
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue.quota import forecast
@@ -58,7 +58,7 @@ class Trial:
         borrowers: Borrowers,
         eligible: Callable[[str], bool],
         aim: Verdict,
-        lacking: Sequence[fit.Shape] = (),
+        lacking: Sequence[fit.Shape],
         care: Care | None = None,
     ) -> None:
         """`aim` has the flavors that the claimant should get, and its usage in them.

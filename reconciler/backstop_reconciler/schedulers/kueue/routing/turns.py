@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model import Workload
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import Route
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery.affected import AffectedJob

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from backstop_core import names
-from backstop_reconciler.model import Queue, Workload
+from backstop_reconciler.model.queueing import Queue, Workload
 from backstop_reconciler.model.routes import Verdict
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery import survival
