@@ -46,7 +46,7 @@ async def run(options):
         if waits:
             yield figure(f"{name}: {MANY} failed, the next plan", timed(cluster, remembering=True)[0], "CPU s")
         else:
-            lost = sum(victim.devices for route in plan.routes.values() for victim in route.verdict.victims)
+            lost = sum(victim.devices for route in plan.routes.values() for victim in route.forecast.victims)
             yield figure(f"{name}: {MANY} failed, borrowers parked", lost, "GPUs")
     small, large = (timed(crowds.fail(crowds.many_jobs(n, 1, pinned=True), 1))[0] for n in (NODES // 8, NODES))
     yield at_most(f"a search of every node: {NODES:,} nodes over {NODES // 8}", large / small, "times", LIMIT_GROWTH)

@@ -4,8 +4,8 @@ import random
 from collections import Counter
 
 from backstop_reconciler.model import actions
-from backstop_reconciler.schedulers.kueue import outlook
-from backstop_reconciler.schedulers.kueue.quota import forecast
+from backstop_reconciler.schedulers.kueue import projection
+from backstop_reconciler.schedulers.kueue.quota import scheduling
 from backstop_reconciler.schedulers.kueue.view import View
 from backstop_sandbox.objects import queue
 from tests.planning.build import GPU, Cluster
@@ -156,8 +156,8 @@ class Requeue(Stock):
     def victims_for(self, workload):
         """None if Kueue leaves it waiting."""
         view = View(self.cluster.take(), self.cluster.settings, self.cluster.now)
-        ledger = outlook.ledger(view, {}, holds=view.holds)
-        verdict = forecast.forecast(ledger, workload, view.queue_of(workload), view.flavors)
+        ledger = projection.ledger(view, {}, holds=view.holds)
+        verdict = scheduling.forecast(ledger, workload, view.queue_of(workload), view.flavors)
         return None if verdict.outcome == "blocked" else verdict.victims
 
 
@@ -180,7 +180,7 @@ class Topology(Requeue):
             for pod in index.pods_of[borrower.uid]:
                 free[pod.node] += sign * pod.requests[GPU]
 
-        candidates = iter(index.rosters["lend"].members if workload.local_queue != "lend" else ())
+        candidates = iter(index.queue_members["lend"].members if workload.local_queue != "lend" else ())
         while not fits():
             if not (borrower := next(candidates, None)):
                 return None

@@ -96,7 +96,7 @@ async def agrees(world, admitted, claimant, victims):
     await in_parallel(world.apply, (item(workload, extra={UNCOVERED: 1}) for workload in admitted))
     seen = world.seen.workloads.items
     await world.until("Kueue's verdicts", lambda: sum("status" in w for w in seen.values()) == len(admitted), 120)
-    await in_parallel(admit, enumerate(sorted(admitted, key=lambda workload: workload.expendability)))
+    await in_parallel(admit, enumerate(sorted(admitted, key=lambda workload: workload.preemption_order)))
     await world.until("Kueue to count them", counted, 60)
     await world.apply(item(claimant, claimant.pod_sets[0].count, claimant.pod_sets[0].requests[GPU]))
     await world.waits(claimant.ref.name)

@@ -13,9 +13,9 @@ from backstop_agent.metrics import AgentMetrics
 from backstop_agent.nvidia import xids
 from backstop_core.monitoring import Metrics
 from backstop_core.settings import Settings
+from backstop_reconciler.fleet import monitors
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model.findings import CODES
-from backstop_reconciler.signals import monitors
 
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -49,7 +49,9 @@ def xid_rows() -> Iterator[tuple[str, str, str]]:
     numbers: dict[xids.Xid, list[str]] = {}
     for number, xid in sorted(xids.XIDS.items()):
         numbers.setdefault(xid, []).append(str(number))
-    return ((", ".join(found), xid.severity + ", fences" * xid.drain, xid.meaning) for xid, found in numbers.items())
+    return (
+        (", ".join(found), xid.severity + ", fences" * xid.closes_node, xid.meaning) for xid, found in numbers.items()
+    )
 
 
 def nic_rows() -> Iterator[tuple[str, ...]]:
@@ -64,7 +66,7 @@ def preset_rows() -> Iterator[tuple[str, ...]]:
 
 
 def tables() -> dict[str, str]:
-    actions = ((value, a.severity + ", fences" * a.drain, a.meaning) for value, a in xids.ACTIONS.items())
+    actions = ((value, a.severity + ", fences" * a.closes_node, a.meaning) for value, a in xids.ACTIONS.items())
     return {
         "xids": table(("Xid", "Severity", "Meaning"), xid_rows()),
         "actions": table(("Action", "Severity", "Meaning"), actions),

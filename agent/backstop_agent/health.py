@@ -79,10 +79,12 @@ def start(record: HealthRecord | None, fenced: bool, boot_id: str, now: float) -
     """Takes over from an earlier agent. A restart is not a repair; a reboot is evidence of one."""
     if record is None:
         message = "The node is fenced, but its health annotation is missing or unreadable"
-        unexplained = Fault(WHOLE_NODE, "gpu", "degraded", faults.UNEXPLAINED, message, round(now, 3), drain=True)
+        unexplained = Fault(WHOLE_NODE, "gpu", "degraded", faults.UNEXPLAINED, message, round(now, 3), closes_node=True)
         record = HealthRecord(faults.VERSION, boot_id, faults=(unexplained,) if fenced else ())
     if record.boot_id != boot_id:
-        kept = tuple(replace(fault, repair="seen", ends_at=0) for fault in record.faults if fault.clears != "quiet")
+        kept = tuple(
+            replace(fault, repair_evidence="seen", ends_at=0) for fault in record.faults if fault.clears != "quiet"
+        )
         inventory = replace(record.inventory, ports=tuple(replace(p, unseen=True) for p in record.inventory.ports))
         record = replace(record, boot_id=boot_id, cursor=-1, faults=kept, contained=(), inventory=inventory)
         record = replace(record, harmless_xids={})
@@ -105,7 +107,7 @@ def on_reset(health: Health, devices: Collection[str]) -> Health:
         is_covered = (
             fault.kind == "gpu" and (not devices or fault.device in devices) and repairs.needed(fault) == "reset"
         )
-        return replace(fault, repair="seen", ends_at=0) if is_covered and fault.wants_fence else fault
+        return replace(fault, repair_evidence="seen", ends_at=0) if is_covered and fault.wants_fence else fault
 
     return health.with_record(faults=tuple(map(mended, health.faults)))
 
@@ -122,7 +124,7 @@ def on_declaration(health: Health, declaration: Declaration | None, now: float) 
         fault = replace(fault, device=gpu.device)
     elif declaration.gpu:
         message = f"{fault.message}. No GPU here is named {printable(declaration.gpu, 60)}, so no job is moved"
-        fault = replace(fault, severity="degraded", drain=True, message=message)
+        fault = replace(fault, severity="degraded", closes_node=True, message=message)
     return _follow(health, faults.DECLARED, fault, now)
 
 
@@ -144,7 +146,9 @@ def on_log(health: Health, item: Logged, now: float, settings: Detection, age: f
         gpus = (*inventory.gpus, Gpu(item.device, item.uuid))
         return health.with_record(inventory=replace(inventory, gpus=gpus))
     if isinstance(item, Recovered) and item.nic:
-        mended = (replace(f, repair="seen") if f.device == item.device and f.line else f for f in health.faults)
+        mended = (
+            replace(f, repair_evidence="seen") if f.device == item.device and f.line else f for f in health.faults
+        )
         return health.with_record(faults=tuple(mended))
     if isinstance(item, Recovered):
         return _after_reset(health, {item.device})
@@ -160,9 +164,9 @@ def on_log(health: Health, item: Logged, now: float, settings: Detection, age: f
         if not item.wants_fence or item.clears == "passing":
             return health
         # The GPU may have been reset since, and the jobs on it now have nothing to do with that line.
-        item = replace(item, severity="degraded", drain=True, repair="awaited")
+        item = replace(item, severity="degraded", closes_node=True, repair_evidence="awaited")
     elif item.reason in ACTION_REASONS:
-        item = replace(item, repair="awaited")
+        item = replace(item, repair_evidence="awaited")
     return _raise(health, item, now)
 
 
@@ -176,7 +180,7 @@ def on_poll(health: Health, poll: Poll, now: float, settings: Detection) -> Heal
             confirmed = not finding.confirm or count + 1 >= settings.confirm_polls
             if confirmed and now - first >= finding.lasts:
                 shows_reset = finding.shows_reset or finding.fault.reason in (*ACTION_REASONS, GPU_LOST)
-                fault = replace(finding.fault, repair="awaited" if shows_reset else "none")
+                fault = replace(finding.fault, repair_evidence="awaited" if shows_reset else "none")
                 began[key(fault)] = first if finding.backdated else now
                 due.append(fault if fault.ended_by == poll.source else replace(fault, source=poll.source))
     milder = [fault for fault in due if _has_eased(health, fault)]
@@ -226,7 +230,7 @@ def on_pods(health: Health, allocation: Allocation | None, now: float, settings:
         return health
     named = dict(health.record.holders)
     for fault in health.faults:
-        if fault.names_holders and fault.repair != "seen":
+        if fault.names_holders and fault.repair_evidence != "seen":
             known = {holder.pod: holder for holder in named.get(fault.device, ())}
             for holder in holders.holders(fault.device, fault.kind, health.history, gpus, settings):
                 known[holder.pod] = _later(known.get(holder.pod), holder)
@@ -272,8 +276,8 @@ def _raise(health: Health, new: Fault, now: float, began: float | None = None) -
     if is_evidence:
         # It is failing now, whatever looked like a repair before.
         for name, fault in current.items():
-            if fault.device == new.device and (fault.repair == "seen" or new.repair == "awaited"):
-                current[name] = replace(fault, repair=new.repair, ends_at=0)
+            if fault.device == new.device and (fault.repair_evidence == "seen" or new.repair_evidence == "awaited"):
+                current[name] = replace(fault, repair_evidence=new.repair_evidence, ends_at=0)
     kept = _without_bystanders(current.values())
     if cut := len(kept) > MAX_FAULTS:
         kept.remove(least := _least(kept))
@@ -304,16 +308,27 @@ def _least(found: Collection[Fault]) -> Fault:
 
 def _repeats(health: Health, old: Fault, new: Fault) -> bool:
     """A fast path for one log line repeated many times: nothing is new, and no fault had begun to clear."""
-    same = _weight(new) <= _weight(old) and (new.xid, new.repair) == (old.xid, old.repair) and not old.needs_grant
-    spreads = new.repair == "awaited" and any(f.device == new.device and f.repair == "none" for f in health.faults)
-    return same and not spreads and not health.well_since and all(fault.repair != "seen" for fault in health.faults)
+    same = (
+        _weight(new) <= _weight(old)
+        and (new.xid, new.repair_evidence) == (old.xid, old.repair_evidence)
+        and not old.needs_grant
+    )
+    spreads = new.repair_evidence == "awaited" and any(
+        f.device == new.device and f.repair_evidence == "none" for f in health.faults
+    )
+    return (
+        same
+        and not spreads
+        and not health.well_since
+        and all(fault.repair_evidence != "seen" for fault in health.faults)
+    )
 
 
 def _weight(fault: Fault) -> tuple[int, bool]:
     # "Reboot required" is weighed as it stands after _without_bystanders, so that polls do not renew it.
     if fault.reason == REBOOT_REQUIRED:
         return RANK["degraded"], True
-    return fault.rank, fault.drain
+    return fault.rank, fault.closes_node
 
 
 def _without_bystanders(found: Iterable[Fault]) -> list[Fault]:
@@ -325,7 +340,7 @@ def _without_bystanders(found: Iterable[Fault]) -> list[Fault]:
         if (f.kind, f.severity) == ("gpu", "failed") and f.reason != REBOOT_REQUIRED and not f.is_ordered
     }
     return [
-        replace(fault, severity="degraded", drain=True)
+        replace(fault, severity="degraded", closes_node=True)
         if fault.reason == REBOOT_REQUIRED and culprits and fault.device not in culprits
         else fault
         for fault in found
@@ -335,7 +350,9 @@ def _without_bystanders(found: Iterable[Fault]) -> list[Fault]:
 def _after_reset(health: Health, devices: Collection[str]) -> Health:
     return health.with_record(
         faults=tuple(
-            replace(fault, repair="seen") if fault.device in devices and fault.repair == "awaited" else fault
+            replace(fault, repair_evidence="seen")
+            if fault.device in devices and fault.repair_evidence == "awaited"
+            else fault
             for fault in health.faults
         )
     )
@@ -360,8 +377,8 @@ def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health
                 well = WHOLE_NODE in poll.answered and fault.device not in sick
             else:
                 well = fault.device in poll.answered and not (fault.wants_fence and fault.device in sick)
-            if well and name not in showing and (fault.clears == "passing" or fault.repair == "seen"):
-                fault = replace(fault, repair="seen") if fault.wants_fence else fault
+            if well and name not in showing and (fault.clears == "passing" or fault.repair_evidence == "seen"):
+                fault = replace(fault, repair_evidence="seen") if fault.wants_fence else fault
                 # The clock may have been set back.
                 well_since[name] = min(well_since.get(name, now), now)
                 ends_at = well_since[name] + clear_after(health.record, fault, settings)
@@ -381,7 +398,11 @@ def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health
 
 
 def _is_of_former_card(fault: Fault, inventory: Inventory) -> bool:
-    return fault.kind == "nic" and fault.repair == "seen" and all(p.device != fault.device for p in inventory.ports)
+    return (
+        fault.kind == "nic"
+        and fault.repair_evidence == "seen"
+        and all(p.device != fault.device for p in inventory.ports)
+    )
 
 
 def clear_after(record: HealthRecord, fault: Fault, settings: Detection) -> float:

@@ -93,7 +93,7 @@ def _single(message: str, settings: Detection) -> Logged | None:
         return _fault(_device(match), "gpu", "degraded", "GpuProbeFailed", "The driver refused the GPU")
     if _RESET_REQUIRED.match(message):
         fault = _fault(
-            WHOLE_NODE, "gpu", "degraded", "ResetDemanded", "The driver says that a GPU must be reset", drain=True
+            WHOLE_NODE, "gpu", "degraded", "ResetDemanded", "The driver says that a GPU must be reset", closes_node=True
         )
         return replace(fault, clears="passing", needs="reset")
     if _NVLINK_TRAINING.match(message):
@@ -123,14 +123,14 @@ def from_xid(device: str, xid: int, text: str, settings: Detection) -> Fault | R
         if not override:
             return xids.action_fault(device, value, xid)
     known = xids.XIDS.get(xid, xids.Xid(settings.unknown_xid, "not in the table of known Xids"))
-    severity, drain = override or known.severity, known.drain and not override
+    severity, closes_node = override or known.severity, known.closes_node and not override
     if severity == "by line":
-        severity, drain = _by_line(xid, text)
+        severity, closes_node = _by_line(xid, text)
     # The process named is only the caller, and would be taken for the culprit.
     detail = _CALLER.sub("", text)
     repeats = detail.rstrip(".").lower() in known.meaning.lower()
     message = f"Xid {xid}: {known.meaning}" + ("" if repeats else f" ({detail})")
-    return _fault(device, "gpu", severity, GPU_LOST if xid == 79 else f"Xid{xid}", message, xid, drain)
+    return _fault(device, "gpu", severity, GPU_LOST if xid == 79 else f"Xid{xid}", message, xid, closes_node)
 
 
 def _by_line(xid: int, text: str) -> tuple[Severity, bool]:
@@ -162,9 +162,15 @@ def _off_the_bus(device: str, severity: Severity = "failed") -> Fault:
 
 
 def _fault(
-    device: str, kind: Kind, severity: Severity, reason: str, message: str, xid: int | None = None, drain: bool = False
+    device: str,
+    kind: Kind,
+    severity: Severity,
+    reason: str,
+    message: str,
+    xid: int | None = None,
+    closes_node: bool = False,
 ) -> Fault:
-    fault = Fault(device, kind, severity, reason, printable(message, 200), xid=xid, drain=drain)
+    fault = Fault(device, kind, severity, reason, printable(message, 200), xid=xid, closes_node=closes_node)
     return fault if fault.wants_fence else replace(fault, clears="quiet")
 
 

@@ -69,7 +69,9 @@ class Run:
 
 def is_over(fault: Fault) -> bool:
     """Whether the driver's own word that it is over is enough."""
-    return fault.repair == "seen" and (fault.reason in ACTION_REASONS or (fault.kind == "nic" and fault.wants_fence))
+    return fault.repair_evidence == "seen" and (
+        fault.reason in ACTION_REASONS or (fault.kind == "nic" and fault.wants_fence)
+    )
 
 
 def _sortable(time: str) -> tuple[str, ...]:

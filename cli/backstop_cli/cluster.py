@@ -10,7 +10,7 @@ from backstop_reconciler.cluster.inputs.collector import Collector
 from backstop_reconciler.cluster.inputs.live import Reader
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.status import present
+from backstop_reconciler.status import problems
 
 
 def settings_of(collector: Collector, config: Path | None) -> Settings:
@@ -28,7 +28,7 @@ async def look(kube: Kube, config: Path | None, pods: bool = True, namespace: st
         return subject, ClusterView(subject.snapshot, settings_of(collector, config), time.time())
 
     subject, view = seen()
-    if pods or present.is_calm(view):
+    if pods or problems.is_calm(view):
         return subject, view
     await reader.read_pods()
     return seen()
@@ -41,4 +41,4 @@ async def held_back(kube: Kube, node: str) -> str:
     await reader.check_leader(time.time())
     subject = reader.collector.subject(live=True)
     view = ClusterView(subject.snapshot, settings_of(reader.collector, None), time.time())
-    return present.held_back(view, subject, node)
+    return problems.held_back(view, subject, node)

@@ -14,7 +14,7 @@ def dcgm_verdict(
 ) -> None:
     """Say which GPUs passed, from the output of `dcgmi diag --json`. The shipped verification ends with this."""
     from backstop_core import documents
-    from backstop_reconciler.fleet.repair import dcgm
+    from backstop_reconciler.repair import dcgm
 
     passed, lines = dcgm.verdicts(documents.read_text(file), exit_code)
     print("\n".join(map(printable, lines)))

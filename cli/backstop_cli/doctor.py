@@ -43,7 +43,7 @@ def doctor(
     from backstop_cli import cluster
     from backstop_core import settings_file
     from backstop_reconciler.cluster.inputs import files as from_files
-    from backstop_reconciler.status import examination
+    from backstop_reconciler.status.doctor import examine
 
     # A large dump is millions of objects with no cycle among them.
     gc.disable()
@@ -61,7 +61,7 @@ def doctor(
     if volcano_version:
         stated = settings_file.parse(json.dumps({"volcano": {"version": volcano_version}}), "--volcano-version")
         settings = settings.model_copy(update={"volcano": stated.volcano})
-    report = examination.examine(subject, settings, time.time())
+    report = examine(subject, settings, time.time())
     if namespace:
         report = _within(report, namespace)
     if output == options.Format.JSON:

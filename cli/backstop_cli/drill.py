@@ -41,11 +41,11 @@ async def _run(node: str, seconds: float, config: Path | None, kubeconfig: Path 
     from backstop_cli import cluster
     from backstop_core.kube import Kube
     from backstop_reconciler.status import drill as report
-    from backstop_reconciler.status import present
+    from backstop_reconciler.status import problems
 
     async with await Kube.connect(kubeconfig, context) as kube:
         subject, view = await cluster.look(kube, config)
-        plan = report.preview(view, node) | {"heldBack": present.held_back(view, subject, node)}
+        plan = report.preview(view, node) | {"heldBack": problems.held_back(view, subject, node)}
         return plan | {"until": timestamp(await drilling.start(kube, node, seconds)) if seconds else None}
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Iterable
 from typing import Literal
 
+import msgspec
 from msgspec.structs import replace
 
 from backstop_core import stored
@@ -47,14 +48,14 @@ class Fault(Stored, frozen=True):
     message: str
     since: float = 0
     xid: int | None = None
-    drain: bool = False
-    """Degraded, yet the node must take no new work."""
+    closes_node: bool = msgspec.field(default=False, name="drain")
+    """The fault is only degraded, so running jobs stay, but the node must take no new work."""
     fabric: bool = False
     """It breaks only jobs that span several GPUs."""
     needs_grant: bool = False
     clears: Literal["repair", "passing", "quiet"] = "repair"
     """What ends it: a reboot or reset, its check passing again, or not recurring."""
-    repair: Literal["none", "awaited", "seen"] = "none"
+    repair_evidence: Literal["none", "awaited", "seen"] = msgspec.field(default="none", name="repair")
     """`awaited`: NVML has shown the damage, so NVML can also show the repair."""
     source: str = ""
     """The source whose polls can end it, if that is not the usual one for its kind."""
@@ -78,7 +79,7 @@ class Fault(Stored, frozen=True):
     def still_shows(self) -> bool:
         """Whether a check goes on finding it. A line in the kernel log is no check, since it is written only once."""
         is_logged = bool(self.line) or self.xid is not None or self.reason == UNEXPLAINED
-        return not (self.passes or self.ends_at) and (self.repair == "awaited" or not is_logged)
+        return not (self.passes or self.ends_at) and (self.repair_evidence == "awaited" or not is_logged)
 
     @property
     def ended_by(self) -> str:
@@ -110,7 +111,7 @@ class Fault(Stored, frozen=True):
 
     @property
     def taint_id(self) -> str:
-        """The reconciler says so by sending this among its grants."""
+        """The id of the grant which means that a DeviceTaintRule covers this GPU."""
         return f"{self.id}/tainted"
 
     @property
@@ -120,7 +121,7 @@ class Fault(Stored, frozen=True):
 
     @property
     def wants_fence(self) -> bool:
-        return self.severity == "failed" or self.drain
+        return self.severity == "failed" or self.closes_node
 
     @property
     def fences(self) -> bool:
@@ -128,7 +129,7 @@ class Fault(Stored, frozen=True):
 
     @property
     def moves_jobs(self) -> bool:
-        return self.severity == "failed" and not self.needs_grant and self.repair != "seen"
+        return self.severity == "failed" and not self.needs_grant and self.repair_evidence != "seen"
 
 
 class Drill(Stored, frozen=True):

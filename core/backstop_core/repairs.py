@@ -128,7 +128,7 @@ def forbidden(record: HealthRecord | None, declaration: Declaration | None) -> s
     if record.has_unread_faults:
         return "It has a fault that this release does not know"
     for fault in hardware_faults(record.faults):
-        if fault.repair != "seen" and needed(fault) not in ("reset", "reboot"):
+        if fault.repair_evidence != "seen" and needed(fault) not in ("reset", "reboot"):
             return f"No reset or reboot mends {fault.device}: {fault.message}"
     return ""
 

@@ -16,8 +16,8 @@ from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning.planner import FLEET
-from backstop_reconciler.planning.supported import SCHEDULERS
-from backstop_reconciler.status import attention
+from backstop_reconciler.planning.scheduler_list import SCHEDULERS
+from backstop_reconciler.status import alert_labels
 
 RECOVERY_BUCKETS = (0.25, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
 PLAN_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 5)
@@ -25,8 +25,8 @@ MAX_NAMED = 1000
 """Series of one metric that names nodes or jobs."""
 
 
-def _set_named(gauge: Gauge, series: Iterable[attention.Series], with_names: bool) -> None:
-    def label(value: str | attention.Name) -> str:
+def _set_named(gauge: Gauge, series: Iterable[alert_labels.Series], with_names: bool) -> None:
+    def label(value: str | alert_labels.Name) -> str:
         if isinstance(value, str):
             return value
         return value.name if with_names else value.uid
@@ -155,16 +155,16 @@ class ReconcilerMetrics(Metrics):
         missing = [(node.name,) for node in nodes if node.ready and not node.ignored and node.name not in connected]
         self._missing.set(len(missing))
         view = ClusterView(snapshot, settings, time.time())
-        named: dict[Gauge, Iterable[attention.Series]] = {
+        named: dict[Gauge, Iterable[alert_labels.Series]] = {
             self._node_missing: missing,
-            self._node_fenced: attention.fenced_nodes(view),
-            self._node_repair: attention.repairing_nodes(view),
-            self._node_short: attention.short_nodes(view),
-            self._job_waiting: attention.waiting_jobs(plan),
-            self._job_down: attention.guaranteed_jobs_down(plan),
-            self._job_left: attention.unrecovered_jobs(view, plan),
-            self._job_suspect: attention.suspect_jobs(view),
-            self._unqueued: attention.unqueued_pods(plan),
+            self._node_fenced: alert_labels.fenced_nodes(view),
+            self._node_repair: alert_labels.repairing_nodes(view),
+            self._node_short: alert_labels.short_nodes(view),
+            self._job_waiting: alert_labels.waiting_jobs(plan),
+            self._job_down: alert_labels.guaranteed_jobs_down(plan),
+            self._job_left: alert_labels.unrecovered_jobs(view, plan),
+            self._job_suspect: alert_labels.suspect_jobs(view),
+            self._unqueued: alert_labels.unqueued_pods(plan),
         }
         for gauge, series in named.items():
             _set_named(gauge, series, with_names)
@@ -182,7 +182,7 @@ class ReconcilerMetrics(Metrics):
             if workload.hold and not workload.hold.earmark_for:
                 held.update({(what.resource, workload.queue): amount for what, amount in workload.usage.items()})
         set_all(self._held, held)
-        unusual = [workload for workload in snapshot.index.unusual.values() if not workload.over]
+        unusual = [workload for workload in snapshot.index.tracked_workloads.values() if not workload.over]
         phases = [w.phase for w in unusual] + [record.phase for record in snapshot.state.restarts.values()]
         waiting: dict[tuple[str, ...], float] = {(p,): phases.count(p) for p in ("requeuing", "queued", "parked")}
         set_all(self._waiting, {**waiting, ("turned-back",): sum(bool(w.unfit and w.unfit.waiting) for w in unusual)})

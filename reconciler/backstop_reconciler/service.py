@@ -20,17 +20,17 @@ from backstop_core.kube import Kube
 from backstop_core.notices import Notice, Ref
 from backstop_core.service import wait_for_event
 from backstop_core.settings_file import CONFIGMAP, LiveSettings
-from backstop_reconciler.cluster.absences import Absences
 from backstop_reconciler.cluster.applier import Applier
 from backstop_reconciler.cluster.cache import Cache
 from backstop_reconciler.cluster.election import Elector
-from backstop_reconciler.cluster.prober import Prober
-from backstop_reconciler.cluster.recorder import Recorder
+from backstop_reconciler.cluster.history_writer import HistoryWriter
+from backstop_reconciler.cluster.scheduler_probe import SchedulerProbe
+from backstop_reconciler.cluster.stopped_agents import StoppedAgents
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model.actions import Plan, SetRepair
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.planning import observing, planner
+from backstop_reconciler.planning import observe_mode, planner
 from backstop_reconciler.server import HealthServer
 from backstop_reconciler.trust import certificates
 from backstop_reconciler.trust.keeper import Keeper
@@ -90,7 +90,7 @@ class Reconciler:
         self._quiet_until = self._leading_since = self._record_after = 0.0
         self._cache = Cache(kube, self._wake, options.volcano_configmap, options.volcano_namespace)
         self._pause = pause_watch.watch(kube, settings, self._wake)
-        self._absences = Absences()
+        self._absences = StoppedAgents()
         self._scrapers = Scrapers(kube)
         self._elector = Elector(kube, options.identity, lambda: settings.current.reconciler.lease_duration)
         self._leader_kube = kube.writing_while(lambda: self._elector.leads)
@@ -131,13 +131,13 @@ class Reconciler:
                 self._cache.snapshot()
 
     async def _lead(self) -> None:
-        self._leading_since, self._absences = time.time(), Absences()
+        self._leading_since, self._absences = time.time(), StoppedAgents()
         events = EventWriter(self._leader_kube, names.RECONCILER, self._count_event, self._for_its_readers)
         applier = Applier(
             self._leader_kube, self._cache, events, self._metrics, lambda: self._settings.current.is_paused
         )
-        prober = Prober(self._leader_kube, self._cache, events, self._wake)
-        recorder = Recorder(
+        prober = SchedulerProbe(self._leader_kube, self._cache, events, self._wake)
+        recorder = HistoryWriter(
             self._leader_kube, self._settings.current.history, self._metrics, functools.partial(self._wake, False)
         )
         async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
@@ -171,7 +171,7 @@ class Reconciler:
             log.info("serving agents")
             await asyncio.Future()
 
-    def _record(self, recorder: Recorder) -> bool:
+    def _record(self, recorder: HistoryWriter) -> bool:
         """After the plan's writes, so that it delays none of them. Returns False if it is put off to save CPU."""
         # A Node holds only the latest step of its repair, and the very next plan may overwrite that.
         cannot_wait = any(isinstance(action, SetRepair) for action in self._plan.actions)
@@ -186,7 +186,7 @@ class Reconciler:
         return True
 
     async def _step(
-        self, applier: Applier, prober: Prober, events: EventWriter, history_error: str | None
+        self, applier: Applier, prober: SchedulerProbe, events: EventWriter, history_error: str | None
     ) -> tuple[float, bool]:
         started, settings, lifted = time.monotonic(), self._settings.current, self._cache.fences_lifted
         # In a thread, so that the lease and the streams are served however long a plan takes.
@@ -214,7 +214,7 @@ class Reconciler:
         self._metrics.planning.observe(cost := time.monotonic() - started)
         if not self._cache.synced or lifted != self._cache.fences_lifted or settings is not self._settings.current:
             # The plan's reasons to evict may have ended while it was made.
-            plan = observing.without_disruption(plan)
+            plan = observe_mode.without_disruption(plan)
         self._plan = plan
         prober.ask(plan.probe)
         if plan.actions:

@@ -10,7 +10,7 @@ from backstop_core.settings_file import LiveSettings
 from backstop_reconciler import service
 from backstop_reconciler.cluster.election import LEASE
 from backstop_reconciler.cluster.fence_doubts import FenceDoubts
-from backstop_reconciler.cluster.recorder import Recorder
+from backstop_reconciler.cluster.history_writer import HistoryWriter
 from backstop_reconciler.model.actions import Plan, SetRepair
 from backstop_reconciler.planning import planner
 from backstop_sandbox.objects import pod_spec
@@ -55,7 +55,7 @@ async def test_the_history_sees_each_step_of_a_repair_however_soon_the_next_foll
         return Plan(steps=((SetRepair(node, RepairRecord(1, "waiting", step, step)),),))
 
     monkeypatch.setattr(planner, "plan", plan)
-    monkeypatch.setattr(Recorder, "note", lambda _, view, plan: seen.append(view.nodes["n0"].repair))
+    monkeypatch.setattr(HistoryWriter, "note", lambda _, view, plan: seen.append(view.nodes["n0"].repair))
     monkeypatch.setattr(service, "tune_interpreter", lambda: None)
     monkeypatch.setattr(service, "RECORD_REST_FACTOR", math.inf)
     (tmp_path / "settings").write_text("{}")

@@ -81,7 +81,7 @@ class Things:
 
     def __init__(self):
         self.version, self.history, self.held_at, self.bookmarks = 0, [], float("inf"), True
-        self.requests, self.refusals, self.last_words, self.items = [], {}, None, {}
+        self.requests, self.refusals, self.termination_message, self.items = [], {}, None, {}
         self.cached_at = None
         for name in "abc":
             self.put(name)
@@ -115,7 +115,7 @@ class Things:
         return web.json_response({"metadata": metadata, "items": list(self.items.values())[start:end]})
 
     async def _stream(self, request, reply, at):
-        while request.transport and not self.last_words:
+        while request.transport and not self.termination_message:
             due = [(version, event) for version, event in self.history if at < version <= self.held_at]
             if self.bookmarks and not due and at < self.version <= self.held_at:
                 due = [
@@ -126,7 +126,7 @@ class Things:
                 await reply.write(json.dumps(event).encode() + b"\n")
             await asyncio.sleep(0.001)
         if request.transport:
-            status, self.last_words = self.last_words, None
+            status, self.termination_message = self.termination_message, None
             await reply.write(json.dumps({"type": "ERROR", "object": {"metadata": {}, **status}}).encode() + b"\n")
 
 
@@ -150,7 +150,7 @@ async def mirrored(things):
 @pytest.mark.parametrize(("code", "lists"), [(429, 1), (500, 1), (401, 1), (410, 2), (404, 2)])
 async def test_after_a_break_it_lists_only_if_it_must_and_misses_nothing(code, lists):
     async with mirrored(things := Things()) as (_, told):
-        things.last_words = {"code": code}
+        things.termination_message = {"code": code}
         things.put("a", "DELETED")
         things.put("d")
         things.version += 5
@@ -160,7 +160,7 @@ async def test_after_a_break_it_lists_only_if_it_must_and_misses_nothing(code, l
 
 async def test_it_is_not_synced_while_the_watch_is_still_behind():
     async with mirrored(things := Things()) as (watch, told):
-        things.last_words = {"code": 500}
+        things.termination_message = {"code": 500}
         things.put("d")
         things.held_at = things.version
         things.put("e")
@@ -175,7 +175,7 @@ async def test_it_is_not_synced_while_the_watch_is_still_behind():
 async def test_it_lists_if_it_cannot_prove_that_it_has_caught_up(monkeypatch, restored):
     monkeypatch.setattr(mirror, "CATCH_UP_SECONDS", 0.05)
     async with mirrored(things := Things()) as (_, told):
-        things.last_words, things.bookmarks = {"code": 500}, False
+        things.termination_message, things.bookmarks = {"code": 500}, False
         things.version += -1 if restored else 1
         del things.items["c"]
         await until("it to be back", lambda: len(told) == 2)
@@ -184,7 +184,7 @@ async def test_it_lists_if_it_cannot_prove_that_it_has_caught_up(monkeypatch, re
 
 async def test_a_small_kind_does_not_wait_for_a_bookmark_that_the_server_cannot_send():
     async with mirrored(things := Things()) as (_, told):
-        things.last_words, things.cached_at = {"code": 500}, things.version
+        things.termination_message, things.cached_at = {"code": 500}, things.version
         things.version += 1
         await until("it to be back", lambda: len(told) == 2)
     assert [kind for kind, _ in things.requests[3:]] == ["probe", "probe", "list", "page", "watch"]
@@ -192,7 +192,7 @@ async def test_a_small_kind_does_not_wait_for_a_bookmark_that_the_server_cannot_
 
 async def test_a_list_that_broke_half_way_is_not_resumed_as_a_watch():
     async with mirrored(things := Things()) as (watch, _):
-        things.last_words, things.refusals["page"] = {"code": 410}, web.Response(status=500)
+        things.termination_message, things.refusals["page"] = {"code": 410}, web.Response(status=500)
         await until("a third list", lambda: things.count("list") == 3 and watch.synced)
     assert things.count("probe") == 0
 
@@ -201,7 +201,7 @@ async def test_a_watch_and_a_page_wait_for_a_busy_server():
     things = Things()
     things.refusals["page"] = web.Response(status=429, headers={"Retry-After": "0.1"})
     async with mirrored(things) as (_, told):
-        things.last_words, broke = {"code": 429, "details": {"retryAfterSeconds": 0.1}}, time.monotonic()
+        things.termination_message, broke = {"code": 429, "details": {"retryAfterSeconds": 0.1}}, time.monotonic()
         await until("it to be back", lambda: len(told) == 2)
     kinds, times = zip(*things.requests, strict=True)
     assert kinds == ("list", "page", "page", "watch", "probe", "watch")

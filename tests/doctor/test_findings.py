@@ -8,7 +8,7 @@ import pytest
 from backstop_core.settings import Settings
 from backstop_reconciler.cluster.inputs import files
 from backstop_reconciler.model import findings
-from backstop_reconciler.status import examination
+from backstop_reconciler.status import doctor
 from backstop_sandbox.objects import flavor, job, kueue_object, queue
 from tests.doctor import cases
 from tests.doctor.cases import FLAVORS, GPU, node, pod, running, workload
@@ -19,7 +19,7 @@ def examine(tmp_path):
     def run(items, **settings):
         (tmp_path / "dump.json").write_text(json.dumps({"kind": "List", "items": items}))
         subject = files.collect([tmp_path / "dump.json"], "default").subject(live=False)
-        return examination.examine(subject, Settings.model_validate(settings), time.time())
+        return doctor.examine(subject, Settings.model_validate(settings), time.time())
 
     return run
 

@@ -8,7 +8,7 @@ from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError
 from backstop_core.settings import Settings
 from backstop_reconciler.cluster.inputs import files
-from backstop_reconciler.status import examination
+from backstop_reconciler.status import doctor
 from backstop_sandbox import manifests
 from backstop_sandbox.observer import condition
 from tests.doctor import breakages
@@ -17,7 +17,7 @@ from tests.doctor import breakages
 def remarks(items, file):
     file.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
     try:
-        report = examination.examine(files.collect([file], "default").subject(live=False), Settings(), time.time())
+        report = doctor.examine(files.collect([file], "default").subject(live=False), Settings(), time.time())
     except BackstopError as error:
         return {str(error)}
     return {f"{finding.code} {finding.object}" for finding in report.findings}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from backstop_core.kube import ApiError, Kube
-from backstop_reconciler.cluster import prober
+from backstop_reconciler.cluster import scheduler_probe
 from backstop_reconciler.model.kubernetes import Node
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import job, kueue_object, queue
@@ -156,10 +156,12 @@ async def test_no_job_is_requeued_while_the_scheduler_has_not_seen_the_fence(wor
 
 
 async def test_the_reconciler_may_create_no_pod_but_its_probe(world):
-    pod = prober.probe_pod([Node("gpu-0", "", {}, {}, {})])
+    pod = scheduler_probe.probe_pod([Node("gpu-0", "", {}, {}, {})])
     others = [{"serviceAccountName": "gpu-backstop-agent"}, {"containers": [{"name": "c", "image": "shell"}]}]
     async with await Kube.connect(await world.account("reconciler")) as kube:
-        await kube.request("POST", prober.PODS, pod, query={"dryRun": "All"})
+        await kube.request("POST", scheduler_probe.PODS, pod, query={"dryRun": "All"})
         for change in others:
             with pytest.raises(ApiError, match="only its probe pod"):
-                await kube.request("POST", prober.PODS, {**pod, "spec": pod["spec"] | change}, query={"dryRun": "All"})
+                await kube.request(
+                    "POST", scheduler_probe.PODS, {**pod, "spec": pod["spec"] | change}, query={"dryRun": "All"}
+                )

@@ -7,8 +7,8 @@ import pytest
 from backstop_core import names
 from backstop_core.api import STRATEGIC
 from backstop_core.kube import ApiError, Kube
-from backstop_reconciler.fleet.repair import verification
 from backstop_reconciler.model.actions import Verify
+from backstop_reconciler.repair import verification
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import job, queue
 from backstop_sandbox.observer import condition

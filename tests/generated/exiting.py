@@ -41,7 +41,9 @@ class WatchedCluster(Cluster):
         """A suspended Job takes its finalizer off its pods. A preemption for the backlog is not our doing."""
         if not by or self.workloads[by].in_recovery:
             self.stops += [
-                (name, pod.marked, False) for pod in self.pods.values() if pod.workload == name and pod.placed
+                (name, pod.disruption_target, False)
+                for pod in self.pods.values()
+                if pod.workload == name and pod.placed
             ]
         super().evict(name, release, by)
 

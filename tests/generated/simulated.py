@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 
 from backstop_core import names
 from backstop_reconciler.model import actions, decode
-from backstop_reconciler.model.kubernetes import Mending
+from backstop_reconciler.model.kubernetes import PodLossPolicy
 from backstop_reconciler.model.labels import Labels
-from backstop_reconciler.schedulers.kueue import outlook
-from backstop_reconciler.schedulers.kueue.quota import forecast
+from backstop_reconciler.schedulers.kueue import projection
+from backstop_reconciler.schedulers.kueue.quota import scheduling
 from backstop_reconciler.schedulers.kueue.view import View
 from backstop_sandbox.objects import queue
 from tests.generated import judging, oracle
@@ -76,7 +76,7 @@ class Simulation:
         cluster, name = self.cluster, order.name
         cluster.job(name, order.team, order.pods, order.size, order.priority, age=0, pod=pod_fields(order, name))
         if order.opts_in:
-            cluster.owner("Job", name, restart="pod", mending=Mending(free=True))
+            cluster.owner("Job", name, restart="pod", pod_loss=PodLossPolicy(free=True))
         if self.zones:
             [pod_set] = cluster.workloads[name].pod_sets
             cluster.edit(name, pod_sets=(dataclasses.replace(pod_set, labels=Labels({"team": order.team})),))
@@ -131,11 +131,11 @@ class Simulation:
         # Some policies make Kueue preempt in a circle, with or without a fault.
         for _ in range(ADMISSIONS):
             view = View(cluster.take(), cluster.settings, cluster.now)
-            ledger = outlook.ledger(view, {}, holds=view.holds)
+            ledger = projection.ledger(view, {}, holds=view.holds)
             for workload in sorted(
                 (w for w in view.workloads.values() if w.pending), key=lambda w: (not w.requeued, w.rank)
             ):
-                verdict = forecast.forecast(ledger, workload, view.queue_of(workload), view.flavors)
+                verdict = scheduling.forecast(ledger, workload, view.queue_of(workload), view.flavors)
                 if verdict.outcome != "blocked":
                     break
             else:

@@ -3,7 +3,7 @@
 import json
 
 from backstop_core import stored
-from backstop_reconciler.fleet.history import archive, recording
+from backstop_reconciler.history import archive, recording
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.incidents import moment
 from backstop_reconciler.model.view import ClusterView

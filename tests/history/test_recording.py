@@ -9,7 +9,7 @@ from backstop_core import names
 from backstop_core.faults import Declaration, HealthRecord, Offence, declared
 from backstop_core.repairs import RepairRecord
 from backstop_core.settings import History
-from backstop_reconciler.fleet.history import recording
+from backstop_reconciler.history import recording
 from backstop_reconciler.model.incidents import moment
 from bench import history as bench
 from bench import trace

@@ -35,7 +35,7 @@ def require(cluster, topology):
 def parked(cluster):
     cluster.fail("n0", "gang-0")
     route = cluster.plan().routes["gang"]
-    return sorted(victim.uid for victim in route.verdict.victims) if route.has_room else None
+    return sorted(victim.uid for victim in route.forecast.victims) if route.has_room else None
 
 
 def test_a_borrower_on_another_node_of_the_zone_keeps_the_gang_out():
@@ -90,4 +90,4 @@ def test_a_large_gang_takes_one_node_for_each_that_it_lost(rule):
     cluster.job("gang", "own", [f"n{index}" for index in range(40)], pod=rule)
     crowds.lend(cluster, range(40, 120))
     route = crowds.fail(cluster, 20).plan().routes["gang"]
-    assert (route.has_room, len(route.verdict.victims)) == (True, 20 * 8)
+    assert (route.has_room, len(route.forecast.victims)) == (True, 20 * 8)

@@ -20,8 +20,8 @@ from backstop_reconciler.model.queueing import HOLD_PRIORITY, KUEUE, FlavorResou
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning import planner
 from backstop_reconciler.schedulers.kueue import decode as kueue
-from backstop_reconciler.schedulers.kueue import outlook
-from backstop_reconciler.schedulers.kueue.quota import forecast
+from backstop_reconciler.schedulers.kueue import projection
+from backstop_reconciler.schedulers.kueue.quota import scheduling
 from backstop_reconciler.schedulers.kueue.view import View
 from backstop_sandbox import objects
 
@@ -54,8 +54,8 @@ def snapshot_of(items):
 def verdict(snapshot, name):
     view = View(snapshot, Settings(), NOW)
     claimant = next(w for w in view.workloads.values() if w.ref.name == name)
-    ledger = outlook.ledger(view, outlook.leavers(view), holds=[hold for hold in view.holds if hold.running])
-    return forecast.forecast(ledger, claimant, view.queue_of(claimant), view.flavors)
+    ledger = projection.ledger(view, projection.leavers(view), holds=[hold for hold in view.holds if hold.running])
+    return scheduling.forecast(ledger, claimant, view.queue_of(claimant), view.flavors)
 
 
 class Told(dict):
@@ -98,7 +98,7 @@ class Cluster:
         item["spec"]["podSets"] = [{"name": "main", "count": count, "template": {"spec": spec}}]
         owner = self.owner(kind, name) if kind else None
         owners = (owner,) if owner else ()
-        made = dataclasses.replace(kueue.workload(raw(item)), created=self.now - age, owners=owners, considered=True)
+        made = dataclasses.replace(kueue.workload(raw(item)), created=self.now - age, owners=owners, seen_by_kueue=True)
         self.workloads[name] = made
         if not isinstance(on, int):
             self.admit(name, on, flavor, self.now - age)
@@ -211,8 +211,8 @@ class Cluster:
                 queues = [queue for queue in self.snapshot.queues if queue.name != ref.name]
                 self.snapshot = dataclasses.replace(self.snapshot, queues=queues)
             case actions.MarkPod(pod):
-                self.edit_pod(pod.name, marked=True)
-            case actions.Report(node, found, fence, notices):
+                self.edit_pod(pod.name, disruption_target=True)
+            case actions.ReportFaults(node, found, fence, notices):
                 own = node.record.faults[: len(node.record.faults) - len(node.reported)] if node.record else ()
                 record = replace(node.record or HealthRecord(faults.VERSION), faults=(*own, *found))
                 kept = node.taints if faults.fence_for(record.faults) else ()
@@ -221,7 +221,7 @@ class Cluster:
                 self.notices += notices
             case actions.EvictPod(pod):
                 assert self.pods[pod.name].uid == pod.uid
-                self.edit_pod(pod.name, state="terminating", marked=True)
+                self.edit_pod(pod.name, state="terminating", disruption_target=True)
             case actions.AbandonPod(pod, notices=notices):
                 self.edit_pod(pod.name, state="failed", is_forced=True)
                 self.notices += notices
@@ -229,7 +229,7 @@ class Cluster:
                 assert self.workloads[workload.uid].running
                 self.edit(workload.uid, evicted_at=self.now, our_eviction=message)
             case actions.Wake(workload):
-                self.edit(workload.uid, held_back=False, version=workload.version)
+                self.edit(workload.uid, not_requeued=False, version=workload.version)
             case actions.Advance(workload, recovery, active, notices):
                 assert self.workloads[workload.uid].version == workload.version, "the resourceVersion would conflict"
                 recovery = stored.decode(stored.encode(recovery), stored.Recovery)
@@ -264,7 +264,14 @@ class Cluster:
         """Its controller's part: a new pod takes the place of one that was evicted. "" is no node yet."""
         old, at = self.pods[name], self.now
         del self.pods[name]
-        new = {"uid": f"{name}@{at}+", "node": node, "state": "live", "created": at, "bound_at": at, "marked": False}
+        new = {
+            "uid": f"{name}@{at}+",
+            "node": node,
+            "state": "live",
+            "created": at,
+            "bound_at": at,
+            "disruption_target": False,
+        }
         self.pods[name] = dataclasses.replace(old, **new, unschedulable_since=None if node else at)
 
     def budget(self, *jobs, at_least, allowed=None, **spec):

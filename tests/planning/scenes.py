@@ -1,6 +1,6 @@
 """The set-ups that the planner's tests start from."""
 
-from backstop_reconciler.model.kubernetes import Mending
+from backstop_reconciler.model.kubernetes import PodLossPolicy
 from backstop_sandbox.objects import queue
 from tests.planning.build import GPU, Cluster
 
@@ -33,6 +33,6 @@ def mendable(*queues, kind="Job", **settings):
     cluster = standard(*queues, **settings)
     cluster.job("gang", "own", ["n0", "n1"], kind=kind)
     if kind == "Job":
-        cluster.owner("Job", "gang", restart="pod", mending=Mending(free=True))
+        cluster.owner("Job", "gang", restart="pod", pod_loss=PodLossPolicy(free=True))
     cluster.fail("n0", "gang-0")
     return cluster

@@ -20,7 +20,12 @@ class TestAffected:
 
     @pytest.mark.parametrize(
         "fault",
-        [{"fenced": False}, {"severity": "degraded", "drain": True}, {"needs_grant": True}, {"repair": "seen"}],
+        [
+            {"fenced": False},
+            {"severity": "degraded", "closes_node": True},
+            {"needs_grant": True},
+            {"repair_evidence": "seen"},
+        ],
         ids=["not fenced yet", "degraded", "not granted", "already repaired"],
     )
     def test_faults_that_move_no_job(self, fault):
@@ -40,7 +45,7 @@ class TestAffected:
     def test_a_possible_holder_moves_only_on_more_evidence(self, how, gpus, crashed, moved):
         cluster = Cluster(*QUEUES)
         cluster.job("job", "own", ["n0"], gpus=gpus)
-        cluster.edit_pod("job-0", troubled_at=NOW if crashed else None)
+        cluster.edit_pod("job-0", last_failure_at=NOW if crashed else None)
         cluster.fail("n0", "job-0", **how)
         cluster.step()
         assert list(cluster.told("job")) == ["Requeued" if moved else "PossiblyAffected"]
@@ -89,7 +94,7 @@ class TestAffected:
     def test_a_pod_that_was_replaced_long_ago_does_not_count_as_the_job_finishes(self):
         cluster = Cluster(*QUEUES)
         cluster.job("gang", "own", ["n0", "n1"])
-        cluster.edit_pod("gang-0", state="failed", troubled_at=NOW)
+        cluster.edit_pod("gang-0", state="failed", last_failure_at=NOW)
         cluster.pods["new"] = dataclasses.replace(
             cluster.pods["gang-1"], name="new", uid="new", node="n2", created=NOW + 9
         )
@@ -165,7 +170,9 @@ class TestAllocatable:
         cluster.step(60)
         assert cluster.stopped == moved
 
-    @pytest.mark.parametrize("change", [{"bound_at": NOW + 30, "troubled_at": NOW + 40}, {"troubled_at": NOW - 99}])
+    @pytest.mark.parametrize(
+        "change", [{"bound_at": NOW + 30, "last_failure_at": NOW + 40}, {"last_failure_at": NOW - 99}]
+    )
     def test_trouble_that_the_withdrawal_cannot_have_caused(self, change):
         cluster = Cluster(*QUEUES)
         cluster.job("job", "own", ["n0"], gpus=4)
@@ -189,7 +196,7 @@ class TestAllocatable:
         cluster.node("n0", record=replace(cluster.nodes["n0"].record, inventory=inventory))
         withdraw(cluster, "n0", left)
         cluster.step()
-        cluster.edit_pod("neighbour-0", troubled_at=NOW + 7200)
+        cluster.edit_pod("neighbour-0", last_failure_at=NOW + 7200)
         cluster.step(7200)
         assert cluster.stopped == moved
 

@@ -6,7 +6,7 @@ import pytest
 
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.stored import Recovery
-from backstop_reconciler.status import examination
+from backstop_reconciler.status import doctor
 from backstop_sandbox.objects import queue
 from tests.planning.build import Cluster
 from tests.planning.scenes import failed
@@ -85,7 +85,7 @@ def test_a_hold_never_makes_a_recovered_job_a_borrower():
     cluster.admit("first", ["n1"], at=cluster.now + 1)
     cluster.step(9)
     cluster.fail("n3", "second-1")
-    assert [route.verdict.victims for route in cluster.step().routes.values()] == [()]
+    assert [route.forecast.victims for route in cluster.step().routes.values()] == [()]
     assert cluster.held == {"idle": 8, "a": 8}
 
 
@@ -101,9 +101,9 @@ def large_and_small(**settings):
 
 def test_a_job_that_cannot_be_stopped_holds_up_another_only_for_a_while():
     cluster = large_and_small()
-    assert [route.yields for route in cluster.plan().routes.values()] == [False, True]
+    assert [route.waits_its_turn for route in cluster.plan().routes.values()] == [False, True]
     cluster.now += 121
-    assert [route.yields for route in cluster.plan().routes.values()] == [False, False]
+    assert [route.waits_its_turn for route in cluster.plan().routes.values()] == [False, False]
 
 
 def test_observe_mode_tells_of_both():
@@ -140,7 +140,7 @@ def test_a_borrower_that_has_recovered_still_gives_way_to_a_stranded_guaranteed_
     cluster.job("borrower", "lend", ["n1"], recovery=Recovery(1, "done", nodes=("n0",), outcome="Recovered"))
     cluster.job("stranded", "own", [""])
     cluster.fail("n0")
-    assert [victim.uid for victim in cluster.step().routes["stranded"].verdict.victims] == ["borrower"]
+    assert [victim.uid for victim in cluster.step().routes["stranded"].forecast.victims] == ["borrower"]
 
 
 @pytest.mark.parametrize(("team", "inactive"), [("ml", ["gang", "young"]), ("web", ["gang"])])
@@ -149,7 +149,7 @@ def test_recovery_and_the_doctor_agree_on_a_namespace_selector(team, inactive):
     cluster = failed(*queue("own", 32, cpu=0, namespaceSelector=selector), *queue("lend", 0))
     cluster.snapshot = dataclasses.replace(cluster.snapshot, namespaces={"default": {"team": team}})
     cluster.job("next", "own", 1)
-    [waiting] = examination.examine(Subject(cluster.take()), cluster.settings, cluster.now).pending
+    [waiting] = doctor.examine(Subject(cluster.take()), cluster.settings, cluster.now).pending
     cluster.step()
     assert cluster.stopped == inactive
     assert ("namespaceSelector" in waiting.reasons[0]) == (team == "web")

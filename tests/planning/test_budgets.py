@@ -2,7 +2,7 @@
 
 import pytest
 
-from backstop_reconciler.model.kubernetes import Mending
+from backstop_reconciler.model.kubernetes import PodLossPolicy
 from backstop_sandbox.objects import queue
 from tests.planning.build import Cluster
 from tests.planning.scenes import CPU_BORROWER, QUEUES, failed, mendable
@@ -72,7 +72,7 @@ def test_a_broken_pod_that_is_not_ready_goes_as_the_budget_says(policy, evicted)
 
 def test_a_group_that_its_controller_would_restart_whole_is_left_alone():
     cluster = mendable(kind="StatefulSet")
-    cluster.edit("gang", owners=(cluster.owner("LeaderWorkerSet", "set", mending=Mending(restarts_group=True)),))
+    cluster.edit("gang", owners=(cluster.owner("LeaderWorkerSet", "set", pod_loss=PodLossPolicy(restarts_group=True)),))
     cluster.budget("gang", at_least=1)
     cluster.step()
     assert (cluster.terminating, cluster.stopped) == ([], [])
@@ -123,9 +123,11 @@ def test_two_broken_jobs_do_not_both_spend_the_budget_that_they_share(groups):
     for name, nodes in (("a", ["n0", "n1"]), ("b", ["n2", "n3"])):
         cluster.job(name, "own", nodes, kind="StatefulSet" if groups else "Job")
         if groups:
-            cluster.edit(name, owners=(cluster.owner("LeaderWorkerSet", "set", mending=Mending(restarts_group=True)),))
+            cluster.edit(
+                name, owners=(cluster.owner("LeaderWorkerSet", "set", pod_loss=PodLossPolicy(restarts_group=True)),)
+            )
         else:
-            cluster.owner("Job", name, restart="pod", mending=Mending(free=True))
+            cluster.owner("Job", name, restart="pod", pod_loss=PodLossPolicy(free=True))
             cluster.job(f"other-{name}", "lend", ["n4" if name == "a" else "n5"])
         cluster.fail(nodes[0], f"{name}-0")
     cluster.budget("a", "b", at_least=1)

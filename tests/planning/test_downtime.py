@@ -2,12 +2,12 @@
 
 import pytest
 
-from backstop_reconciler.fleet.history import recording
-from backstop_reconciler.fleet.history.archive import Archive
+from backstop_reconciler.history import recording
+from backstop_reconciler.history.archive import Archive
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.status import overview, trouble
+from backstop_reconciler.status import doctor, overview
 from backstop_sandbox.objects import queue
 from tests.planning.scenes import failed
 
@@ -29,7 +29,7 @@ def sightings(cluster, archive):
     stopped = [job for incident in archive.unsettled() for job in incident.affected]
     return {
         "status": any(job["job"] == "default/gang" and job["guaranteed"] for job in overview.status(view)["down"]),
-        "doctor": any(finding.object == "Workload/default/gang" for finding in trouble.of_now(view, subject)),
+        "doctor": any(finding.object == "Workload/default/gang" for finding in doctor.present_faults(view, subject)),
         "metrics": any(sample.name == "gpu_backstop_job_down" for sample in samples),
         "history": any(job.job == "default/gang" and not job.until for job in stopped),
     }

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from backstop_core.faults import Gpu, Inventory
 from backstop_core.names import DRA_DRIVER, DRA_GPU
 from backstop_reconciler.model import actions, dra
-from backstop_reconciler.model.kubernetes import UNKNOWN_CLAIM, Wanted
+from backstop_reconciler.model.kubernetes import UNKNOWN_CLAIM, ClaimRef
 from backstop_sandbox import dra as sandbox
 from backstop_sandbox.objects import dra_queue
 from tests.planning.build import DEVICE, Cluster, raw
@@ -44,7 +44,7 @@ class Claimed(Cluster):
             self.edit(name, pod_sets=(dataclasses.replace(pod_set, charge={"cpu": 1000, sandbox.QUOTA: 8}),))
             self.admit(name, nodes, at=self.now - age)
         for name in list(self.pods):
-            self.edit_pod(name, device_claims=(Wanted("", "gpus-8"),))
+            self.edit_pod(name, device_claims=(ClaimRef("", "gpus-8"),))
         self.index.put_device_claim(None, claim("gpus-8", template or whole(), kind="ResourceClaimTemplate"))
 
     def publish(self, node, numbers, *more, generation=1, name=""):
@@ -89,7 +89,7 @@ def test_the_whole_node_is_held_whatever_the_driver_still_publishes(left):
     cluster.publish("n0", left)
     plan = cluster.step()
     assert (cluster.held, cluster.stopped) == ({"own": 8}, ["gang"])
-    assert [victim.uid for victim in plan.routes["gang"].verdict.victims] == ["young"]
+    assert [victim.uid for victim in plan.routes["gang"].forecast.victims] == ["young"]
 
 
 @pytest.mark.parametrize("asked", [whole(selectors=[{}]), {"deviceClassName": "mig.nvidia.com"}])
@@ -102,7 +102,7 @@ def test_no_one_is_evicted_for_a_claim_that_cannot_be_judged(asked):
 def test_a_shared_claim_counts_once_and_an_allocation_overrides_the_template():
     cluster = Claimed()
     for pod in ("gang-0", "gang-1"):
-        cluster.edit_pod(pod, device_claims=(Wanted("shared", "gpus-8"),))
+        cluster.edit_pod(pod, device_claims=(ClaimRef("shared", "gpus-8"),))
     users = [cluster.pods[pod].uid for pod in ("gang-0", "gang-1")]
     cluster.index.put_device_claim(None, claim("shared", whole(), results=["gpu-0", "gpu-1"], users=users))
     assert [cluster.index.pods[uid].requests.get(DRA_GPU) for uid in users] == [2, None]

@@ -69,13 +69,13 @@ def test_a_job_that_kueue_did_not_queue_again_is_woken():
     cluster = failed()
     cluster.step()
     cluster.evict("gang")
-    cluster.edit("gang", held_back=True)
+    cluster.edit("gang", not_requeued=True)
     assert [kinds(cluster.step()) for _ in range(2)] == [["Wake"], []]
 
 
 @pytest.mark.parametrize(
     ("settings", "job"),
-    [({"recovery": DEACTIVATING}, {}), ({}, {"has_leftovers": True}), ({}, {"kind": "PyTorchJob"})],
+    [({"recovery": DEACTIVATING}, {}), ({}, {"needs_full_eviction": True}), ({}, {"kind": "PyTorchJob"})],
     ids=["the setting", "a check has changed its pods", "Kubeflow"],
 )
 def test_what_still_needs_deactivation_gets_an_earmark_first(settings, job):
@@ -302,7 +302,7 @@ def test_a_late_eviction_marks_the_pods_made_since_and_minds_an_opt_out():
     cluster = failed()
     cluster.owner("Job", "gang", saved_by_mark=True)
     all_but_the_eviction(cluster)
-    cluster.edit_pod("gang-1", marked=False)
+    cluster.edit_pod("gang-1", disruption_target=False)
     assert kinds(cluster.plan()) == ["MarkPod", "Evict"]
     cluster.edit("gang", ignored=True)
     assert "Evict" not in kinds(cluster.plan())

@@ -8,8 +8,8 @@ import pytest
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model import actions
 from backstop_reconciler.model.stored import Recovery, Unfit
-from backstop_reconciler.planning import observing, planner
-from backstop_reconciler.schedulers.kueue.holds import hold_places
+from backstop_reconciler.planning import observe_mode, planner
+from backstop_reconciler.schedulers.kueue.holds import carriers
 from tests.planning.scenes import CPU_BORROWER, DEACTIVATING, failed
 from tests.volcano.test_restarts import Gangs
 
@@ -31,7 +31,7 @@ def test_observe_mode_lets_through_only_what_is_declared_harmless():
     ]
     harmless = [actions.SetUnfit(workload, unfit, True), actions.Advance(workload, Recovery(1, "done"), True)]
     plan = actions.Plan(steps=tuple((action,) for action in (*harmful, *harmless)))
-    assert observing.only_undoing(plan).actions == harmless
+    assert observe_mode.for_observe_mode(plan).actions == harmless
 
 
 def test_a_restart_that_was_recorded_stops_no_pod_in_observe_mode():
@@ -51,7 +51,7 @@ def step_with_bug(cluster, after):
     return told
 
 
-@pytest.mark.parametrize(("module", "name", "part"), [(hold_places, "place", "kueue"), (losses, "find", "fleet")])
+@pytest.mark.parametrize(("module", "name", "part"), [(carriers, "place", "kueue"), (losses, "find", "fleet")])
 def test_deadlines_run_in_spite_of_a_bug_in_planning(monkeypatch, module, name, part):
     cluster = failed(*CPU_BORROWER, recovery=DEACTIVATING)
     cluster.step()

@@ -177,7 +177,7 @@ def run(seed):
         trial.kueue()
     kept, cluster = trial.cluster.take().index, trial.cluster
     fresh = Index(cluster.pods.values(), cluster.workloads.values(), cluster.owners.values())
-    for part in ("workload_of", "tenancies", "rosters", "demands", "unusual", "holds"):
+    for part in ("workload_of", "node_usage", "queue_members", "demands", "tracked_workloads", "holds"):
         assert getattr(kept, part) == getattr(fresh, part), f"the index's {part} differ from a fresh one's"
     for part in ("nodes_using", "nodes_used_outside"):
         ours, its = ({key: {*groups[key]} for key in groups.keys()} for groups in map(attrgetter(part), (kept, fresh)))  # noqa: SIM118

@@ -40,7 +40,7 @@ class TestKinds:
         cluster = failed()
         cluster.owners["Job gang"] = job_owner(*rules)
         cluster.step()
-        assert (cluster.pods["gang-1"].marked, cluster.stopped == ["gang"]) == (marked, moved)
+        assert (cluster.pods["gang-1"].disruption_target, cluster.stopped == ["gang"]) == (marked, moved)
 
     @pytest.mark.parametrize("kinds", CHAINS.values(), ids=CHAINS)
     @pytest.mark.parametrize("ignored", [False, True])

@@ -36,7 +36,7 @@ class TestMultiKueue:
     @pytest.mark.parametrize("queues", [QUEUES, CPU_BORROWER])
     def test_it_is_handed_back_by_one_eviction_and_no_one_is_parked(self, queues):
         cluster = failed(*queues)
-        cluster.edit("gang", dispatched=True)
+        cluster.edit("gang", from_multikueue=True)
         cluster.step()
         assert (cluster.stopped, cluster.inactive, cluster.earmarks) == (["gang"], [], [])
         assert "manager is expected to dispatch it anew" in cluster.told("gang")["HandedBack"]
@@ -46,13 +46,13 @@ class TestMultiKueue:
 
     def test_its_pod_is_replaced_where_that_is_safe(self):
         cluster = mendable()
-        cluster.edit("gang", dispatched=True)
+        cluster.edit("gang", from_multikueue=True)
         cluster.step()
         assert (cluster.terminating, cluster.stopped) == (["gang-0"], ["young"])
 
     def test_it_is_never_parked(self):
         cluster = failed(*CPU_BORROWER)
-        cluster.edit("young", dispatched=True)
+        cluster.edit("young", from_multikueue=True)
         cluster.step()
         assert cluster.stopped == ["gang", "old"]
 
@@ -69,7 +69,7 @@ def test_quota_under_a_transformed_name_is_held_at_its_rate(cpu, stopped):
     cluster.fail("n0", "gang-0")
     plan = cluster.step()
     assert (cluster.held, cluster.stopped) == ({"own": 80}, stopped)
-    assert [victim.uid for victim in plan.routes["gang"].verdict.victims] == ["young"]
+    assert [victim.uid for victim in plan.routes["gang"].forecast.victims] == ["young"]
 
 
 @pytest.mark.parametrize(("effective", "held"), [(32, 8), (24, 0)], ids=["before it falls", "after"])
@@ -82,7 +82,7 @@ def test_effective_quotas_replace_the_spec_so_that_a_loss_counts_once(kind, effe
     cluster = failed(*items, local, *queue("lend", 0))
     plan = cluster.step()
     assert sum(cluster.held.values()) == held
-    assert [victim.uid for victim in plan.routes["gang"].verdict.victims] == ["young"]
+    assert [victim.uid for victim in plan.routes["gang"].forecast.victims] == ["young"]
 
 
 class TestAdmissionFairSharing:

@@ -7,7 +7,7 @@ import pytest
 from backstop_core import faults, names
 from backstop_core.faults import Fault, HealthRecord, Holder, Inventory
 from backstop_reconciler.model import actions
-from backstop_reconciler.model.kubernetes import Claim, Mending, Placement, Rules, Taint, Volume
+from backstop_reconciler.model.kubernetes import Claim, Placement, PodLossPolicy, Rules, Taint, Volume
 from backstop_sandbox.objects import queue
 from tests.planning.build import DEVICE, GPU, Cluster, job_owner
 from tests.planning.scenes import QUEUES, failed, standard, withdraw
@@ -56,7 +56,7 @@ class TestWithheld:
         withhold(cluster, "n0", "buggy-0", faults.WITHDRAWN)
         wait(cluster, 80)
         if troubled:
-            cluster.edit_pod(f"{troubled}-0", troubled_at=cluster.now)
+            cluster.edit_pod(f"{troubled}-0", last_failure_at=cluster.now)
         cluster.step()
         assert (cluster.stopped, list(down(cluster))) == (moved, moved)
 
@@ -64,7 +64,7 @@ class TestWithheld:
         cluster = standard(recovery={"trustAllocatable": True})
         agent_says(cluster, "n0", plugin_away=True)
         withdraw(cluster, "n0", 0)
-        cluster.edit_pod("gang-0", troubled_at=cluster.now)
+        cluster.edit_pod("gang-0", last_failure_at=cluster.now)
         wait(cluster, 3600)
         assert (cluster.stopped, down(cluster)) == ([], {})
 
@@ -172,7 +172,7 @@ class TestPodsThatCannotEnd:
 
     def test_a_job_that_asks_for_one_new_pod_is_requeued_whole(self):
         cluster = standard()
-        cluster.owner("Job", "gang", restart="pod", mending=Mending(free=True), awaits_old_pods=True)
+        cluster.owner("Job", "gang", restart="pod", pod_loss=PodLossPolicy(free=True), awaits_old_pods=True)
         cluster.node("n0", ready=False)
         wait(cluster, 60)
         assert "cannot be replaced alone" in cluster.told("gang")["Requeued"]

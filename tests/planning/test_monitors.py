@@ -116,5 +116,5 @@ def test_the_taint_stays_while_the_nodes_agent_needs_it(agents, stays):
         "metadata": {"resourceVersion": "7", "annotations": notes},
         "spec": {"taints": [theirs, {"key": names.TAINT}]},
     }
-    patch = writes.report(actions.Report(cluster.nodes["n0"], (), None), node)
+    patch = writes.report(actions.ReportFaults(cluster.nodes["n0"], (), None), node)
     assert patch.get("spec") == (None if stays else {"taints": [theirs]})

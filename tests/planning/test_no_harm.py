@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from backstop_core import faults, names, pause
 from backstop_core.settings import Settings
-from backstop_reconciler.cluster.absences import Absences
+from backstop_reconciler.cluster.stopped_agents import StoppedAgents
 from backstop_reconciler.model import actions
 from backstop_reconciler.model.directory import Directory
-from backstop_reconciler.model.kubernetes import Mending
+from backstop_reconciler.model.kubernetes import PodLossPolicy
 from backstop_reconciler.model.stored import VERSION
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import planner
@@ -26,7 +26,9 @@ def test_restart_job_counts_on_any_of_two_owners_of_one_kind(annotated):
     cluster.edit("gang", owners=(parent,))
     for name, pod in (("a", "gang-0"), ("z", "gang-1")):
         restart = "job" if name == annotated else ""
-        cluster.edit_pod(pod, owner=cluster.owner("Job", name, parent, restart=restart, mending=Mending(free=True)))
+        cluster.edit_pod(
+            pod, owner=cluster.owner("Job", name, parent, restart=restart, pod_loss=PodLossPolicy(free=True))
+        )
     cluster.step()
     assert ("Requeued" in cluster.told("gang"), cluster.terminating) == (True, [])
 
@@ -67,7 +69,7 @@ def test_recovered_means_as_many_pods_as_before_but_for_those_that_did_their_wor
 def test_a_pod_that_kubeflow_could_count_as_done_gets_no_time_to_exit(kind, at_once):
     cluster = mendable(kind=kind)
     if kind == "PyTorchJob":
-        cluster.owner(kind, "gang", restart="pod", mending=Mending(tolerant_roles=frozenset({None})))
+        cluster.owner(kind, "gang", restart="pod", pod_loss=PodLossPolicy(tolerant_roles=frozenset({None})))
     assert [a.at_once for a in cluster.plan().actions if isinstance(a, actions.EvictPod)] == [at_once]
 
 
@@ -100,7 +102,7 @@ def test_but_a_job_that_lands_on_the_drilled_node_again_does():
 
 
 def test_a_stopped_agent_is_not_taken_for_a_healthy_node():
-    cluster, absences, seen = standard(), Absences(), []
+    cluster, absences, seen = standard(), StoppedAgents(), []
     for node in cluster.nodes:
         cluster.node(node, record=faults.HealthRecord(VERSION))
     for at, connected in ((0, ["n0"]), (30, ["n0", "n1"]), (31, cluster.nodes)):

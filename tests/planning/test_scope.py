@@ -7,7 +7,7 @@ import re
 import pytest
 
 from backstop_core import names
-from backstop_reconciler.schedulers.kueue.holds.shares import fair_parts
+from backstop_reconciler.schedulers.kueue.holds.carriers import fair_parts
 from backstop_sandbox.objects import queue
 from tests.planning.build import Cluster
 from tests.planning.scenes import CPU_BORROWER, QUEUES, failed, standard

@@ -22,7 +22,7 @@ def protect(cluster, name, setting):
 
 
 def victims(cluster):
-    return sorted(victim.uid for victim in cluster.step().routes["gang"].verdict.victims)
+    return sorted(victim.uid for victim in cluster.step().routes["gang"].forecast.victims)
 
 
 @BOTH

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from backstop_reconciler.fleet import limits
+from backstop_reconciler.fleet import state_size
 from backstop_reconciler.model import stored
 from backstop_reconciler.model.stored import STATE_CONFIGMAP, Backoff, CapacityDrop, Recovery, State
 from tests.planning.build import GPU, NOW, Cluster
@@ -21,13 +21,13 @@ def test_10000_nodes_that_are_withdrawn_not_ready_and_cordoned():
     cluster.state, cluster.now = save.state, NOW + 60
     plan = cluster.plan()
     state = plan.actions[0].state if plan.actions else cluster.state
-    assert (len(stored.encode(state)) <= limits.DROPS + 100, state.gaps) == (True, save.state.gaps)
+    assert (len(stored.encode(state)) <= state_size.DROPS + 100, state.gaps) == (True, save.state.gaps)
     assert state.breaker_from is not None
     assert any(notice.reason == "StateFull" and "are left out" in notice.message for notice in plan.notices)
 
 
 def test_cordons_give_way_to_a_real_loss_and_do_not_open_the_breaker(monkeypatch):
-    monkeypatch.setattr(limits, "DROPS", 1000)
+    monkeypatch.setattr(state_size, "DROPS", 1000)
     cluster = Cluster(nodes=40, recovery={"lostNodes": CAUSES})
     for index in range(1, 40):
         cluster.node(f"n{index}", cordoned=True)
@@ -49,8 +49,8 @@ def test_every_other_part_keeps_to_its_share():
         evicted_holds={key: Backoff(1, NOW) for key in keys},
         first_seen=dict.fromkeys(keys, NOW),
     )
-    state, notices = limits.trimmed(full)
-    assert len(stored.encode(state)) + limits.DROPS <= 1000 * 1024
-    assert ([notice.reason for notice in notices], limits.trimmed(state)) == (["StateFull"] * 4, (state, ()))
+    state, notices = state_size.trimmed(full)
+    assert len(stored.encode(state)) + state_size.DROPS <= 1000 * 1024
+    assert ([notice.reason for notice in notices], state_size.trimmed(state)) == (["StateFull"] * 4, (state, ()))
     assert [key in state.restarts for key in ("open", keys[-1], keys[0])] == [True, True, False]
     assert [key in state.requeues for key in (keys[-1], keys[0])] == [True, False]

@@ -10,7 +10,7 @@ from backstop_core.faults import MAX_HOLDERS, Holder
 from backstop_reconciler.fleet import breaker, losses
 from backstop_reconciler.model import stored
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.recovery import affected
+from backstop_reconciler.recovery import affected_jobs
 from backstop_sandbox.objects import queue
 from tests.planning.build import DEVICE, GPU, NOW, Cluster
 from tests.planning.scenes import QUEUES, withdraw
@@ -27,7 +27,7 @@ def hits(cluster):
     cluster.step()
     view = ClusterView(cluster.take(), cluster.settings, cluster.now)
     lost = losses.find(view.snapshot, cluster.state.gaps, view.settings, view.now)
-    return {uid: hit.certain for uid, hit in affected.broken(view, lost).items()}
+    return {uid: hit.certain for uid, hit in affected_jobs.broken(view, lost).items()}
 
 
 def watching(**settings):
@@ -209,7 +209,7 @@ class TestDrops:
         cluster = watching(recovery={"trustAllocatable": trusted})
         offering(cluster, 7, pause=DAY)
         cluster.job("job", "own", ["n0"], gpus=7)
-        cluster.edit_pod("job-0", troubled_at=None if trusted else cluster.now)
+        cluster.edit_pod("job-0", last_failure_at=None if trusted else cluster.now)
         offering(cluster, 6, pause=59)
         assert hits(cluster) == {}
         cluster.now += 1
@@ -222,7 +222,7 @@ class TestDrops:
         offering(cluster, 7, pause=DAY)
         before = cluster.state
         offering(cluster, 0, 7, pause=pause)
-        cluster.edit_pod("job-0", troubled_at=cluster.now)
+        cluster.edit_pod("job-0", last_failure_at=cluster.now)
         assert (hits(cluster), cluster.state) == ({"job": False}, before)
 
     @pytest.mark.parametrize(("after", "certain"), [(-31, False), (1800, True), (3600, False), (7 * DAY, False)])
@@ -230,13 +230,13 @@ class TestDrops:
         cluster = watching()
         cluster.job("job", "own", ["n0"], gpus=4)
         offering(cluster, 7, pause=7 * DAY)
-        cluster.edit_pod("job-0", troubled_at=NOW + after)
+        cluster.edit_pod("job-0", last_failure_at=NOW + after)
         assert hits(cluster) == {"job": certain}
 
     def test_trouble_with_no_time_is_a_doubt_once_the_fall_is_old(self):
         cluster = watching()
         cluster.job("job", "own", ["n0"], gpus=4)
-        cluster.edit_pod("job-0", troubled_at=float("inf"))
+        cluster.edit_pod("job-0", last_failure_at=float("inf"))
         offering(cluster, 7)
         assert hits(cluster) == {"job": True}
         cluster.now += DAY
@@ -247,13 +247,13 @@ class TestDrops:
         cluster.job("job", "own", ["n0"], gpus=4)
         cluster.fail("n0", named=False)
         cluster.now += 7 * DAY
-        cluster.edit_pod("job-0", troubled_at=cluster.now)
+        cluster.edit_pod("job-0", last_failure_at=cluster.now)
         assert hits(cluster) == {"job": False}
 
     def test_a_drop_that_an_older_release_stored_keeps_its_time(self):
         cluster = watching()
         cluster.job("job", "own", ["n0"], gpus=4)
-        cluster.edit_pod("job-0", troubled_at=NOW - 70)
+        cluster.edit_pod("job-0", last_failure_at=NOW - 70)
         cluster.state = stored.State(1, (stored.CapacityDrop("n0", "Withdrawn", NOW - 70, {GPU: 8}),))
         withdraw(cluster, "n0", 7)
         assert hits(cluster) == {"job": True}
@@ -275,7 +275,7 @@ class TestCutLists:
         for name in ("named", "calm", "crashed"):
             cluster.job(name, "own", ["n0"], gpus=2)
         cluster.edit_pod("calm-0", requests={GPU: 2, "rdma/hca": 1})
-        cluster.edit_pod("crashed-0", troubled_at=NOW)
+        cluster.edit_pod("crashed-0", last_failure_at=NOW)
         cluster.fail("n0", "named-0", kind=kind)
         others = tuple(Holder(f"default/other-{index}", NOW) for index in range(elsewhere))
         edit_record(cluster, "n0", holders={**cluster.nodes["n0"].record.holders, "0000:07:00": others})
@@ -299,7 +299,7 @@ class TestCutLists:
         recovery = stored.Recovery(1, phase, NOW, NOW, outcome=outcome, nodes=("n0",), pods=named, evicts=NOW - 100)
         cluster.edit("gang", recovery=recovery, **({"reserved_at": NOW} if readmitted else {}))
         view = ClusterView(cluster.take(), cluster.settings, NOW)
-        assert bool(affected.broken(view, losses.find(view.snapshot, (), view.settings, NOW))) == again
+        assert bool(affected_jobs.broken(view, losses.find(view.snapshot, (), view.settings, NOW))) == again
 
     def test_a_large_gang_is_whole_only_with_its_new_pods(self):
         def is_whole():

@@ -7,12 +7,12 @@ import pytest
 
 from backstop_reconciler.model.kubernetes import Taint
 from backstop_reconciler.model.routes import Way
-from backstop_reconciler.schedulers.kueue.routing import failures, parking, trial
+from backstop_reconciler.schedulers.kueue.parking import candidates, failed_searches, search
 from backstop_sandbox.objects import flavor, group, queue
 from tests.planning import crowds
 from tests.planning.build import GPU, Cluster
 
-NODES = failures.SMALL_CLUSTER + 6
+NODES = failed_searches.SMALL_CLUSTER + 6
 
 
 def calls(cluster, by_line=False):
@@ -37,8 +37,8 @@ def calls(cluster, by_line=False):
 @pytest.fixture
 def searched(monkeypatch):
     """The claimants for which nodes were really searched."""
-    found, run = [], parking._Greedy.run
-    monkeypatch.setattr(parking._Greedy, "run", lambda self: found.append(self.trial.claimant.uid) or run(self))
+    found, run = [], search._Greedy.run
+    monkeypatch.setattr(search._Greedy, "run", lambda self: found.append(self.trial.claimant.uid) or run(self))
     return found
 
 
@@ -47,7 +47,7 @@ def ways(cluster):
 
 
 def victims(cluster, uid="gang"):
-    return sorted(victim.uid for victim in cluster.plan().routes[uid].verdict.victims)
+    return sorted(victim.uid for victim in cluster.plan().routes[uid].forecast.victims)
 
 
 def pinned(jobs, nodes=NODES):
@@ -73,14 +73,14 @@ def test_eight_times_the_failed_nodes_cost_at_most_twelve_times_the_work(build):
     cluster = build(100, 32)
     few = calls(crowds.fail(cluster, 3))
     assert few < calls(crowds.fail(cluster, 24)) <= 12 * few
-    assert sum(len(route.verdict.victims) for route in cluster.plan().routes.values()) == 8 * 24
+    assert sum(len(route.forecast.victims) for route in cluster.plan().routes.values()) == 8 * 24
 
 
 @pytest.mark.parametrize("borrower_pods", [1, 16])
 def test_no_borrower_in_a_large_plan_is_needless(borrower_pods):
     cluster = crowds.fail(crowds.one_gang(NODES, 24, borrower_pods), 20)
     gone = set(victims(cluster))
-    tenants = [set(cluster.index.tenancies[f"n{index}"].tenants) for index in range(24, NODES)]
+    tenants = [set(cluster.index.node_usage[f"n{index}"].tenants) for index in range(24, NODES)]
     assert sum(there <= gone for there in tenants) >= 20
     assert all(sum(there <= gone - {uid} for there in tenants) < 20 for uid in gone)
 
@@ -91,9 +91,9 @@ def test_a_borrower_that_only_seems_needless_still_goes(monkeypatch):
     for name, node in (("a", "n1"), ("b", "n1"), ("c", "n2"), ("d", "n2")):
         cluster.job(name, "lend", [node], gpus=4)
     cluster.fail("n0", "gang-0")
-    trimmed, everyone = trial.Trial.trimmed, [cluster.workloads[name] for name in "abcd"]
-    monkeypatch.setattr(trial.Trial, "trimmed", lambda self, group: trimmed(self, everyone))
-    monkeypatch.setattr(trial.Trial, "_seem_needless", lambda self, group, among: list(among))
+    trimmed, everyone = candidates.Trial.trimmed, [cluster.workloads[name] for name in "abcd"]
+    monkeypatch.setattr(candidates.Trial, "trimmed", lambda self, group: trimmed(self, everyone))
+    monkeypatch.setattr(candidates.Trial, "_seem_needless", lambda self, group, among: list(among))
     assert victims(cluster) == ["a", "b"]
 
 
@@ -138,7 +138,9 @@ class TestFailedSearches:
         expected = {"job0": Way.PARK, "job1": Way.PARK, "job2": Way.STAY_INACTIVE, "job3": Way.STAY_INACTIVE}
         assert [ways(cluster), ways(cluster)] == [expected] * 2
 
-    @pytest.mark.parametrize(("nodes", "late"), [(NODES, failures.REMEMBERED_SECONDS), (failures.SMALL_CLUSTER, 0)])
+    @pytest.mark.parametrize(
+        ("nodes", "late"), [(NODES, failed_searches.REMEMBERED_SECONDS), (failed_searches.SMALL_CLUSTER, 0)]
+    )
     def test_a_node_that_can_now_be_cleared_is_found_soon(self, nodes, late):
         cluster = pinned(1, nodes)
         assert ways(cluster) == {"job0": Way.STAY_INACTIVE}
@@ -174,7 +176,7 @@ class TestFailedSearches:
         assert ways(crowds.fail(cluster, 2)) == {"job0": Way.WAIT_IN_QUEUE, "job1": Way.PARK}
 
     def test_only_so_many_are_kept(self, monkeypatch):
-        monkeypatch.setattr(failures, "REMEMBERED_SEARCHES", 2)
+        monkeypatch.setattr(failed_searches, "REMEMBERED_SEARCHES", 2)
         cluster = crowds.many_jobs(NODES, 4, pinned=True)
         for count in range(1, 5):
             crowds.fail(cluster, count).plan()

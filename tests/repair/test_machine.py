@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from backstop_core import names, pause
 from backstop_core.faults import Attempt, Declaration, Gpu, HealthRecord, Inventory
 from backstop_core.notices import Ref
-from backstop_reconciler.fleet.repair import dcgm, verification
 from backstop_reconciler.model import actions
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.planning import observing
-from backstop_reconciler.status import attention, overview
+from backstop_reconciler.planning import observe_mode
+from backstop_reconciler.repair import dcgm, verification
+from backstop_reconciler.status import alert_labels, overview
 from backstop_sandbox.objects import queue
 from tests.planning.build import DEVICE, Cluster
 from tests.planning.scenes import QUEUES, withdraw
@@ -44,7 +44,7 @@ class Fleet(Cluster):
 
     def does_it(self, name="n0"):
         record, asked = self.nodes[name].record, self.nodes[name].repair
-        seen = tuple(replace(fault, repair="seen") for fault in record.faults)
+        seen = tuple(replace(fault, repair_evidence="seen") for fault in record.faults)
         boot_id = record.boot_id + "+" * (asked.action == "reboot")
         self.says(name, faults=seen, boot_id=boot_id, attempt=Attempt(asked.request, "done"))
         self.settle()
@@ -204,7 +204,7 @@ def test_it_is_checked_again_up_to_the_last_moment(cause):
     fleet = Fleet(repair={"startAfter": "5s"})
     fleet.breaks(79)
     assert (fleet.settle(), fleet.settle(5)) == ({}, {"n0": "reboot"})
-    assert not observing.without_disruption(fleet.plan()).all_grants
+    assert not observe_mode.without_disruption(fleet.plan()).all_grants
     if cause == "a pod lands":
         fleet.job("late", "own", ["n0"], gpus=1, age=-9)
     elif cause == "the agent refuses":
@@ -284,7 +284,7 @@ def test_verification(mode, state, words, passes):
     fleet.heals()
     [name] = fleet.pods
     assert (fleet.stands(), name) == (("verifying", True), fleet.nodes["n0"].repair.job)
-    fleet.edit_pod(name, state=state, last_words=words)
+    fleet.edit_pod(name, state=state, termination_message=words)
     fleet.settle(1801 if state == "live" else 1)
     assert fleet.stands() == (("returned", False) if passes else ("needs-person", True))
     assert [pod for pod in fleet.pods.values() if pod.occupies] == []
@@ -399,7 +399,7 @@ def diagnosis(*statuses, category="Hardware", key="DCGM Diagnostic", **more):
 )
 def test_from_dcgmis_output_to_the_verdict(text, exit_code, passes):
     succeeded, lines = dcgm.verdicts(text, exit_code)
-    pod = Pod("", "", "", {}, state="succeeded" if succeeded else "failed", last_words="\n".join(lines))
+    pod = Pod("", "", "", {}, state="succeeded" if succeeded else "failed", termination_message="\n".join(lines))
     assert (verification.verdict(pod, Fleet().gpus) == "") == passes
 
 
@@ -409,7 +409,7 @@ def test_once_a_reset_has_failed_it_is_no_longer_named_as_the_repair():
         fleet.breaks(119)
         fleet.settle()
         view = ClusterView(fleet.take(), fleet.settings, fleet.now)
-        [(_, in_the_alert)], [fault] = attention.fenced_nodes(view), overview.status(view)["faults"]
+        [(_, in_the_alert)], [fault] = alert_labels.fenced_nodes(view), overview.status(view)["faults"]
         named.append({in_the_alert, fault["repair"], overview.repair_of(fleet.nodes["n0"])["needs"]})
         fleet.does_it()
     assert named == [{"reset"}, {"reboot"}, {"reboot"}, {"service"}]

@@ -7,7 +7,7 @@ import pytest
 
 from backstop_core.settings import Settings
 from backstop_reconciler.cluster.inputs import files
-from backstop_reconciler.status import examination
+from backstop_reconciler.status import doctor
 from tests.doctor.cases import node
 from tests.volcano import build
 from tests.volcano.build import GPU, REST, configmap, configuration, queue, running, vcjob
@@ -28,7 +28,7 @@ def examine(tmp_path):
     def run(items, version=NEW):
         (tmp_path / "dump.json").write_text(json.dumps(items))
         subject = files.collect([tmp_path / "dump.json"], "default").subject(live=False)
-        found = examination.examine(subject, Settings.model_validate({"volcano": {"version": version}}), time.time())
+        found = doctor.examine(subject, Settings.model_validate({"volcano": {"version": version}}), time.time())
         codes = sorted(f.code.removeprefix("volcano-") for f in found.findings if f.severity != "info")
         doomed = [g for g in found.guarantees if g.node and g.outcome in ("waits", "left-alone")]
         assert codes.count("would-not-come-back") == len(doomed)
@@ -210,7 +210,7 @@ def test_a_configuration_with_no_job_is_not_called_sound(examine):
 def test_the_schedulers_own_file_in_a_folder(tmp_path, text):
     (tmp_path / "volcano-scheduler.conf").write_text(text)
     (tmp_path / "nginx.conf").write_text("a: b: c")
-    found = examination.examine(
+    found = doctor.examine(
         files.collect([tmp_path], "default").subject(live=False), Settings(volcano={"version": OLD}), 0
     )
     assert "volcano-no-reclaim-action" in [finding.code for finding in found.findings]

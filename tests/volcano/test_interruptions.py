@@ -4,11 +4,11 @@ import pytest
 
 from backstop_cli import explain as command
 from backstop_core.errors import BackstopError
-from backstop_reconciler.fleet import limits
+from backstop_reconciler.fleet import state_size
 from backstop_reconciler.model import actions
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.status import drill, explain
+from backstop_reconciler.status import drill, explain_job
 from tests.volcano.build import GPU, group, running, vcjob
 from tests.volcano.test_restarts import DELETED, RESTART, TAGGED, Gangs
 
@@ -105,13 +105,13 @@ def test_two_gangs_take_a_borrower_each(mode, reason):
 
 
 def test_a_restart_that_cannot_be_recorded_waits_for_room_in_the_state(monkeypatch):
-    monkeypatch.setattr(limits, "RESTARTS", 700)
+    monkeypatch.setattr(state_size, "RESTARTS", 700)
     cluster = two_gangs()
     cluster.fail("n1", "second-0")
     assert (cluster.run(), list(cluster.told("second"))) == ([("DeletePod", "gang-0")], ["StateFull"])
     cluster.replace_pods("n2")
     assert cluster.run()[1:] == [("DeletePod", "second-0")]
-    assert limits.size(cluster.state.restarts) <= 700
+    assert state_size.size(cluster.state.restarts) <= 700
 
 
 def view_of(cluster):
@@ -130,7 +130,7 @@ def test_a_drill_lists_only_the_gangs_on_its_own_node():
 
 def story(cluster, name):
     view = view_of(cluster)
-    return explain.story(Subject(view.snapshot), view, explain.find(view, name, "default"))
+    return explain_job.story(Subject(view.snapshot), view, explain_job.find(view, name, "default"))
 
 
 @pytest.mark.parametrize("name", ["gang", "vcjob/gang", "job.batch.volcano.sh/gang", "podgroup/gang", "default/gang"])

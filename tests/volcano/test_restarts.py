@@ -5,14 +5,14 @@ from collections import defaultdict
 
 import pytest
 
-from backstop_reconciler.cluster import building
+from backstop_reconciler.cluster import snapshots
 from backstop_reconciler.cluster.inputs import normal
 from backstop_reconciler.model import actions, decode
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.kubernetes import Taint
 from backstop_reconciler.model.owners import decode_owner
-from backstop_reconciler.planning import observing
-from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.planning import observe_mode
+from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.schedulers.base import Objects
 from tests.planning.build import Cluster
 from tests.volcano import build
@@ -48,7 +48,7 @@ class Gangs(Cluster):
                 found.setdefault(kind.kind, []).extend([kind.decode(text)] if matches else [])
         groups = Index(pods, (group.workload for group in found["PodGroup"]), owners, volcano.job_of_pod)
         objects = {"kueue": Objects(defaultdict(list)), "volcano": Objects(found, index=groups)}
-        return building.snapshot(self.nodes.values(), Index(pods, (), owners), self.state, objects, {})
+        return snapshots.snapshot(self.nodes.values(), Index(pods, (), owners), self.state, objects, {})
 
     def apply(self, action):
         if isinstance(action, actions.TagPod | actions.DeletePod):
@@ -261,10 +261,10 @@ def test_a_pod_that_fails_at_the_end_of_a_long_grace_period_ends_nothing():
 def test_a_plan_that_is_discarded_records_no_restart():
     cluster = Gangs()
     saved = [action for action in cluster.plan().actions if isinstance(action, actions.SaveState)]
-    assert ([len(action.state.restarts) for action in saved], observing.without_disruption(cluster.plan()).actions) == (
-        [1],
-        [],
-    )
+    assert (
+        [len(action.state.restarts) for action in saved],
+        observe_mode.without_disruption(cluster.plan()).actions,
+    ) == ([1], [])
 
 
 def test_a_gang_that_runs_at_its_minimum_is_not_called_recovered():

@@ -138,7 +138,7 @@ def status_patch(node: Node, health: Health, now: float) -> Json | None:
 
 
 def _condition(found: Sequence[Fault], blind: str | None) -> dict[str, str] | None:
-    worst = sorted(found, key=lambda fault: (-fault.rank, not fault.drain, fault.since))
+    worst = sorted(found, key=lambda fault: (-fault.rank, not fault.closes_node, fault.since))
     told = printable("; ".join(f"{fault.device}: {fault.message}" for fault in worst), 600)
     if worst and worst[0].wants_fence:
         return {"status": "True", "reason": worst[0].reason, "message": told}

@@ -212,7 +212,7 @@ def _memory_errors(device: str, gpu: GpuReading, first_ecc: int, contained: bool
         yield Finding(_found(device, "degraded", "MemoryWorn", message))
     if gpu.sram_exceeded:
         fault = _found(device, "degraded", "SramErrors", "SRAM errors passed the threshold for service")
-        yield Finding(replace(fault, drain=True))
+        yield Finding(replace(fault, closes_node=True))
 
 
 def _links(device: str, gpu: GpuReading, baseline: Gpu, usual: int, muted: bool) -> Iterator[Finding]:

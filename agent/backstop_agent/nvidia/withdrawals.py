@@ -100,5 +100,5 @@ def _finding(device: str, offer: str, in_part: bool, record: HealthRecord, setti
         message = f"The device plugin withholds this GPU, and {offer}"
     # New pods would land on the parts of a broken GPU that are still offered.
     fences = in_part and reason == WITHHELD
-    fault = Fault(device, "gpu", "degraded", reason, message, drain=fences, needs_grant=fences, clears="passing")
+    fault = Fault(device, "gpu", "degraded", reason, message, closes_node=fences, needs_grant=fences, clears="passing")
     return Finding(fault, confirm=True, backdated=True)

@@ -11,7 +11,7 @@ RECOVERY_XID = 154
 class Xid(NamedTuple):
     severity: Severity | Literal["by line"]
     meaning: str
-    drain: bool = False
+    closes_node: bool = False
 
 
 HARMLESS = (37, 38, 44, 66, 67, 106, 107, 141, 152, 153)
@@ -69,11 +69,11 @@ XIDS = {
     158: Xid("failed", "fatal GPU timeout"),
     160: Xid("info", "a channel was retired"),
     161: Xid("info", "a channel could not be retired"),
-    167: Xid("degraded", "fatal PCIe timeout", drain=True),
-    169: Xid("degraded", "internal microcontroller halted", drain=True),
+    167: Xid("degraded", "fatal PCIe timeout", closes_node=True),
+    169: Xid("degraded", "internal microcontroller halted", closes_node=True),
     171: Xid("info", "detail of an uncorrectable DRAM error"),
     172: Xid("info", "detail of an uncorrectable SRAM error"),
-    173: Xid("degraded", "fatal error on the link to the CPU", drain=True),
+    173: Xid("degraded", "fatal error on the link to the CPU", closes_node=True),
 }
 
 PLUGIN_IGNORES = frozenset({13, 31, 43, 45, 68, 109})
@@ -86,7 +86,7 @@ UNLESS_FATAL: dict[int, Severity] = {147: "info", 148: "info"}
 class Action(NamedTuple):
     reason: str
     severity: Severity
-    drain: bool
+    closes_node: bool
     meaning: str
 
 
@@ -111,5 +111,7 @@ CORRECTED_SXIDS = frozenset(
 def action_fault(device: str, value: int, xid: int | None = None) -> Fault:
     action = ACTIONS.get(value, UNKNOWN_ACTION)
     message = f"Recovery action {value}: {action.meaning}"
-    clears: Literal["repair", "quiet"] = "repair" if action.severity == "failed" or action.drain else "quiet"
-    return Fault(device, "gpu", action.severity, action.reason, message, xid=xid, drain=action.drain, clears=clears)
+    clears: Literal["repair", "quiet"] = "repair" if action.severity == "failed" or action.closes_node else "quiet"
+    return Fault(
+        device, "gpu", action.severity, action.reason, message, xid=xid, closes_node=action.closes_node, clears=clears
+    )

@@ -19,13 +19,13 @@ from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable
 from backstop_reconciler.cluster import writes
 from backstop_reconciler.cluster.cache import Cache
-from backstop_reconciler.cluster.refusals import REFUSED
-from backstop_reconciler.fleet.repair import verification
+from backstop_reconciler.cluster.refused_parking import REFUSED
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model import actions, decode, stored
 from backstop_reconciler.model.actions import Action, Plan, Steps
 from backstop_reconciler.model.kubernetes import Node
-from backstop_reconciler.planning import supported
+from backstop_reconciler.planning import scheduler_list
+from backstop_reconciler.repair import verification
 
 PATIENCE_SECONDS = 2
 """How long the next plan waits for this plan's writes. Slower ones go on in the background."""
@@ -132,7 +132,7 @@ class Applier:
         """Tries each borrower's writes as a dry run, so that a refusal of the last does not waste the first."""
         now, parked = time.time(), {self._workload_stopped_by(a): a for a in steps if _parks(a)}
         marks = {self._workload_stopped_by(a): a for a in steps if isinstance(a, actions.MarkPod)}
-        tried = [(a, write) for a in parked.values() for write in supported.owning(a.target).writes(a, now)]
+        tried = [(a, write) for a in parked.values() for write in scheduler_list.owning(a.target).writes(a, now)]
         tried += [(a, writes.mark(a, now)) for uid, a in marks.items() if uid in parked]
         return all(await asyncio.gather(*itertools.starmap(self._dry_run, tried)))
 
@@ -211,7 +211,7 @@ class Applier:
                 await self._remove(action)
             case actions.TaintDevice():
                 await self._send(Write("POST", target, writes.taint_rule(action)))
-            case actions.Report():
+            case actions.ReportFaults():
                 await self._report(action)
             case actions.LabelFence(node):
                 labels = {names.FENCED_LABEL: "true" if node.fenced else None}
@@ -228,7 +228,7 @@ class Applier:
                     "DELETE", Write("DELETE", target, {}).path, {"propagationPolicy": "Background"}
                 )
             case _:
-                return [await self._send(write) for write in supported.owning(target).writes(action, now)][-1]
+                return [await self._send(write) for write in scheduler_list.owning(target).writes(action, now)][-1]
         return None
 
     async def _remove(self, action: actions.EvictPod | actions.DeletePod) -> None:
@@ -263,7 +263,7 @@ class Applier:
         query |= {"fieldManager": write.manager} if write.manager else {}
         return await self._kube.request(write.method, write.path, write.body, content_type=content_type, query=query)
 
-    async def _report(self, action: actions.Report) -> None:
+    async def _report(self, action: actions.ReportFaults) -> None:
         node = await self._unchanged(action.node, lambda node: (node.reported, node.declaration, node.repair))
         await self._send(Write("PATCH", action.target, writes.report(action, node)))
 
@@ -296,7 +296,7 @@ class Applier:
             raise ApiError(409, "the state has changed since this plan was made")
 
     async def _add_hold(self, action: actions.AddHold) -> None:
-        scheduler = supported.owning(action.target)
+        scheduler = scheduler_list.owning(action.target)
         *queues, create = scheduler.writes(action, time.time())
         for write in queues:
             there = (found.ref for found in self._cache.mirrors[write.about.kind].items.values())

@@ -14,10 +14,10 @@ from backstop_core import names
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import UNSERVED_RETRY_SECONDS, Mirror
 from backstop_core.notices import Notice, Ref
-from backstop_reconciler.cluster import building, discovery
+from backstop_reconciler.cluster import discovery, snapshots
 from backstop_reconciler.cluster.dra_watches import DraWatches
 from backstop_reconciler.cluster.fence_doubts import FenceDoubts
-from backstop_reconciler.cluster.refusals import Refusals
+from backstop_reconciler.cluster.refused_parking import RefusedParking
 from backstop_reconciler.cluster.watches import Watches
 from backstop_reconciler.model import decode, stored
 from backstop_reconciler.model.directory import Directory
@@ -26,7 +26,7 @@ from backstop_reconciler.model.kubernetes import Node, Owner, Pod
 from backstop_reconciler.model.owners import decode_owner, is_read_whole
 from backstop_reconciler.model.queueing import KUEUE, Workload
 from backstop_reconciler.model.snapshot import Snapshot
-from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 
 KUEUE_PATH = f"/apis/{KUEUE}"
 CONFIGMAPS = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps"
@@ -52,7 +52,7 @@ class Cache:
         self._kube, self._changed, self._index = kube, changed, Index()
         self._deferred: list[Callable[[], None]] | None = None
         self._memo: dict[Any, Any] = {}
-        self.fence_doubts, self.refusals = FenceDoubts(), Refusals()
+        self.fence_doubts, self.refusals = FenceDoubts(), RefusedParking()
         self.nodes = Mirror(kube, "/api/v1/nodes", decode.node, self._node_changed)
         self.pods = Mirror(kube, "/api/v1/pods", decode.pod, self._deferring(self._pod_changed))
         only_state = {"fieldSelector": f"metadata.name={stored.STATE_CONFIGMAP}"}
@@ -199,7 +199,7 @@ class Cache:
             self._watches[name].rest()
         self._index.surroundings.reads_claims = self._claims.synced
         self.mirrors |= self._dra.settle()
-        found = building.snapshot(
+        found = snapshots.snapshot(
             self.nodes.items.values(),
             self._index,
             next(iter(self.state.items.values()), None),
@@ -239,7 +239,7 @@ class Cache:
         self._index.put_workload(old, new)
         if new:
             self._follow(new.owners)
-        self._changed(bool(new and (new.hold or new.in_recovery or (new.checks and new.is_unusual))))
+        self._changed(bool(new and (new.hold or new.in_recovery or (new.checks and new.is_tracked))))
 
     def _owner_changed(self, old: Owner | None, new: Owner | None) -> None:
         self._index.put_owner(old, new)

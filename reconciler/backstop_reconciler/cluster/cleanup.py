@@ -19,7 +19,7 @@ from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH
 from backstop_reconciler.model import decode, dra, stored
 from backstop_reconciler.model.kubernetes import KUBEFLOW, Node
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 
 SERVICES = "app.kubernetes.io/name=gpu-backstop,app.kubernetes.io/component in (agent,reconciler)"
 NODE_ANNOTATIONS = (

@@ -9,11 +9,11 @@ import structlog
 
 from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Kube
-from backstop_reconciler.planning import supported
+from backstop_reconciler.planning import scheduler_list
 
 OLDEST_KUBERNETES = (1, 30)
 """The first with admission policies, and with the node's name in a pod's token."""
-SCHEDULERS = {name: (found.api_version, found.oldest_release) for name, found in supported.SCHEDULERS.items()}
+SCHEDULERS = {name: (found.api_version, found.oldest_release) for name, found in scheduler_list.SCHEDULERS.items()}
 """The API that we need of each, and the first release that has it."""
 
 log = structlog.get_logger()

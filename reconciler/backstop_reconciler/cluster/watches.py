@@ -9,7 +9,7 @@ from backstop_core.kube import Kube
 from backstop_core.mirror import Mirror
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.kubernetes import Owner, Pod
-from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.schedulers.base import Kind, Objects
 
 Changed = Callable[[Any, Any], None]

@@ -9,7 +9,7 @@ from backstop_reconciler.model import actions, dra
 JOB_TRACKING = "batch.kubernetes.io/job-tracking"
 
 
-def report(action: actions.Report, node: Json) -> Json:
+def report(action: actions.ReportFaults, node: Json) -> Json:
     """`node` has just been read, since the taints are one list that its agent and others write too."""
     meta, taints = node["metadata"], node["spec"].get("taints", [])
     text = stored.write(faults.Reported(faults.VERSION, action.faults)) if action.faults else None

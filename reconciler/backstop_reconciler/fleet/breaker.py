@@ -9,13 +9,12 @@ from msgspec.structs import replace
 from backstop_core.faults import CLOCK_SLACK, COMPANIONS
 from backstop_core.pause import Pause
 from backstop_core.settings import Settings
-from backstop_reconciler.fleet import clocks
+from backstop_reconciler.fleet import capacity_drops, clocks
+from backstop_reconciler.fleet.evidence import inventory
 from backstop_reconciler.fleet.losses import Loss, is_emptied
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop, State
-from backstop_reconciler.signals import capacity
-from backstop_reconciler.signals.evidence import inventory
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,14 +80,16 @@ def _faults(snapshot: Snapshot, now: float) -> Iterator[tuple[float, str]]:
         if excused:
             excused |= {fault.id for fault in node.faults if fault.reason in COMPANIONS}
         for fault in node.faults:
-            counts = fault.wants_fence and fault.repair != "seen" and not (fault.is_ordered or fault.id in excused)
+            counts = (
+                fault.wants_fence and fault.repair_evidence != "seen" and not (fault.is_ordered or fault.id in excused)
+            )
             began = clocks.began(node, fault, state, now)
             if counts and not node.ignored and began > state.breaker_dismissed:
                 yield began, node.name
 
 
 def _is_failure(drop: CapacityDrop, settings: Settings) -> bool:
-    return drop.cause != "Cordoned" and capacity.counts(drop, settings)
+    return drop.cause != "Cordoned" and capacity_drops.counts(drop, settings)
 
 
 def _drops(

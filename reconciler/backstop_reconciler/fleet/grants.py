@@ -10,7 +10,7 @@ def grants(snapshot: Snapshot, settings: Settings, now: float) -> dict[str, froz
     """Fault ids by node. Each waits one poll, so that a sign on many nodes opens the breaker first."""
     found = {}
     for node in snapshot.node_index.where(has_faults):
-        waiting = [f for f in node.faults if f.needs_grant and f.repair != "seen"]
+        waiting = [f for f in node.faults if f.needs_grant and f.repair_evidence != "seen"]
         ages = {fault.id: now - clocks.began(node, fault, snapshot.state, now) for fault in waiting}
         if confirmed := frozenset(id_ for id_, age in ages.items() if age >= settings.detection.poll_interval):
             found[node.name] = confirmed

@@ -6,16 +6,15 @@ from dataclasses import dataclass, field
 from backstop_core.faults import Fault
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
-from backstop_reconciler.fleet import clocks
+from backstop_reconciler.fleet import capacity_drops, clocks
+from backstop_reconciler.fleet.evidence import Signal, accelerators, inventory, of_agent
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import has_faults, is_closed, is_fenced
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.signals import agent, capacity
-from backstop_reconciler.signals.evidence import Signal, accelerators, inventory
 
-SIGNALS: tuple[Signal, ...] = (agent.evidence, capacity.evidence)
+SIGNALS: tuple[Signal, ...] = (of_agent, capacity_drops.evidence_of_drops)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +87,9 @@ def absent(view: ClusterView, known: Iterable[CapacityDrop]) -> list[Loss]:
     """The cordoned and deleted GPU nodes, each as the loss that it is to a pod which it would have taken."""
     cordoned = (node for node in view.node_index.where(is_closed) if node.cordoned)
     nodes = (
-        node for node in (*cordoned, *_deleted_nodes(known)) if not (node.ignored or capacity.is_scaled_down(node))
+        node
+        for node in (*cordoned, *_deleted_nodes(known))
+        if not (node.ignored or capacity_drops.is_scaled_down(node))
     )
     return [Loss(node, had, closed=True) for node in nodes if (had := inventory(node, view.settings))]
 
@@ -105,10 +106,10 @@ def suspects(snapshot: Snapshot, dropped: Iterable[str]) -> list[Node]:
     return nodes.named((*dropped, *(node.name for test in (has_faults, is_fenced) for node in nodes.where(test))))
 
 
-def at_one_look(view: ClusterView) -> dict[str, Loss]:
+def without_debounce(view: ClusterView) -> dict[str, Loss]:
     """For a command, which cannot wait to see whether a drop lasts: every drop counts at once."""
     long_ago = view.now - view.settings.recovery.withdrawn_for - 1
-    return find(view.snapshot, capacity.drops(view.snapshot, view.settings, long_ago), view.settings, view.now)
+    return find(view.snapshot, capacity_drops.drops(view.snapshot, view.settings, long_ago), view.settings, view.now)
 
 
 def open_nodes(view: ClusterView, losses: Mapping[str, Loss]) -> Iterable[Node]:

@@ -123,7 +123,7 @@ class TaintDevice(_OnRef):
 
 
 @dataclass(frozen=True, slots=True)
-class Report(_OnNode):
+class ReportFaults(_OnNode):
     """Writes the faults that we keep on a Node, and with `fence` its taint. The taint goes once no fault needs it."""
 
     faults: tuple[Fault, ...]
@@ -300,7 +300,7 @@ Action = (
     | EvictPod
     | AbandonPod
     | TaintDevice
-    | Report
+    | ReportFaults
     | LabelFence
     | SetRepair
     | AskForRepair

@@ -112,7 +112,7 @@ class _PodStatus(Wire, frozen=True):
     container_statuses: tuple[_ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[wire.PodClaim, ...] = ()
 
-    def last_words(self) -> str:
+    def termination_message(self) -> str:
         return "\n".join(c.state.terminated.message for c in self.container_statuses if c.state.terminated)
 
     def troubles(self) -> Iterator[float]:
@@ -166,21 +166,21 @@ def pod(raw: bytes) -> Pod:
         placement=spec.bound_placement() if spec.node_name and not group else spec.placement(),
         unschedulable_since=refused.since if refused and refused.reason == "Unschedulable" else None,
         # A pod that was told to stop has not crashed, whatever its exit code.
-        troubled_at=None if meta.deletion_timestamp else max(status.troubles(), default=None),
+        last_failure_at=None if meta.deletion_timestamp else max(status.troubles(), default=None),
         host_devices=spec.host_network or any(c.security_context.privileged for c in spec.containers),
-        marked=wire.condition(status.conditions, "DisruptionTarget") is not None,
+        disruption_target=wire.condition(status.conditions, "DisruptionTarget") is not None,
         ignored=meta.ignored,
         group=group,
-        shielded=is_shielded(meta),
+        not_preemptable=is_shielded(meta),
         critical=meta.namespace == "kube-system" or spec.priority_class_name in CRITICAL_CLASSES,
-        tagged=names.OUT_OF_SYNC in meta.annotations,
+        out_of_sync=names.OUT_OF_SYNC in meta.annotations,
         accepted=status.phase != "Pending" or bool(status.container_statuses),
         scheduler_image=next((c.image for c in spec.containers if SCHEDULER_IMAGE in c.image), ""),
         labels=meta.pod_labels,
         ready=wire.condition(status.conditions, "Ready") is not None,
         restart="job" if meta.annotations.get("kueue.x-k8s.io/retriable-in-group") == "false" else meta.restart,
         device_claims=spec.device_claims(status.resource_claim_statuses) if spec.resource_claims else (),
-        last_words=status.last_words() if meta.namespace == names.NAMESPACE else "",
+        termination_message=status.termination_message() if meta.namespace == names.NAMESPACE else "",
         deadline=wire.seconds(meta.deletion_timestamp) or None,
         is_forced=meta.deletion_grace_period_seconds == 0,
         safe_to_force=meta.annotations.get(names.SAFE_TO_FORCE) == "true",

@@ -8,14 +8,14 @@ from backstop_core.quantity import Amounts
 from backstop_reconciler.model import wire
 from backstop_reconciler.model.dra import Device, DeviceClaim, Slice, TaintRule
 from backstop_reconciler.model.groups import Groups
-from backstop_reconciler.model.kubernetes import UNKNOWN_CLAIM, Node, Placement, Pod, Wanted
+from backstop_reconciler.model.kubernetes import UNKNOWN_CLAIM, ClaimRef, Node, Placement, Pod
 from backstop_reconciler.model.queueing import PodSet, Workload
 
 Key = tuple[str, str, str]
 """The kind, namespace and name of a claim or a template."""
 
 
-def keys(namespace: str, entries: Iterable[Wanted]) -> Iterator[Key]:
+def keys(namespace: str, entries: Iterable[ClaimRef]) -> Iterator[Key]:
     for entry in entries:
         named = ("ResourceClaim", entry.claim), ("ResourceClaimTemplate", entry.template)
         yield from ((kind, namespace, name) for kind, name in named if name)
@@ -84,7 +84,7 @@ class Devices:
 
         return replace(workload, pod_sets=tuple(shown(p) if p.device_claims else p for p in workload.pod_sets))
 
-    def _asked(self, namespace: str, entries: Iterable[Wanted], user: str) -> tuple[int, bool]:
+    def _asked(self, namespace: str, entries: Iterable[ClaimRef], user: str) -> tuple[int, bool]:
         """How many GPUs, and whether any will do. A claim that outlives its pods may tie them to its node."""
         gpus, plain = 0, True
         for entry in entries:

@@ -173,4 +173,4 @@ class Subject:
         """Whether it can be told how full the nodes are."""
         index = self.snapshot.index
         unread = any(note.object == "/api/v1/pods" for note in self.notes)
-        return bool(self.snapshot.nodes) and not unread and (self.live or bool(index.pods) or not index.rosters)
+        return bool(self.snapshot.nodes) and not unread and (self.live or bool(index.pods) or not index.queue_members)

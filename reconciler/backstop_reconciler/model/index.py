@@ -14,7 +14,7 @@ from backstop_core.quantity import Amounts
 from backstop_reconciler.model.devices import Devices, key_of, keys
 from backstop_reconciler.model.dra import DeviceClaim
 from backstop_reconciler.model.groups import Groups
-from backstop_reconciler.model.kubernetes import Owner, Pod, Wanted
+from backstop_reconciler.model.kubernetes import ClaimRef, Owner, Pod
 from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.model.surroundings import Surroundings
 
@@ -25,7 +25,7 @@ NOBODY = ""
 V = TypeVar("V")
 
 
-class Tenancy(NamedTuple):
+class NodeUsage(NamedTuple):
     """What the pods on one node request. A tenant is a Workload that has pods there."""
 
     tenants: Mapping[str, Amounts]
@@ -36,10 +36,10 @@ class Tenancy(NamedTuple):
     """What terminating pods, and those of Workloads with no quota, still take."""
 
 
-VACANT = Tenancy({}, {}, {})
+VACANT = NodeUsage({}, {}, {})
 
 
-class Roster(NamedTuple):
+class QueueMembers(NamedTuple):
     """The Workloads with quota in one ClusterQueue."""
 
     members: tuple[Workload, ...]
@@ -56,13 +56,13 @@ def total(parts: Iterable[Amounts]) -> dict[str, int]:
     return found
 
 
-def roster(workloads: Iterable[Workload]) -> Roster:
-    members = tuple(sorted(workloads, key=lambda workload: workload.expendability))
+def roster(workloads: Iterable[Workload]) -> QueueMembers:
+    members = tuple(sorted(workloads, key=lambda workload: workload.preemption_order))
     usage: Counter[FlavorResource] = Counter()
     for member in members:
-        for what, amount in member.usage.items():
-            usage[what] += amount
-    return Roster(members, usage, tuple(sorted(members, key=lambda workload: workload.devices)))
+        for flavor_resource, amount in member.usage.items():
+            usage[flavor_resource] += amount
+    return QueueMembers(members, usage, tuple(sorted(members, key=lambda workload: workload.devices)))
 
 
 class Index:
@@ -84,7 +84,7 @@ class Index:
         self.workloads: dict[str, Workload] = {}
         """By UID, without our holds."""
         self.holds: dict[str, Workload] = {}
-        self.unusual: dict[str, Workload] = {}
+        self.tracked_workloads: dict[str, Workload] = {}
         """The few that need a closer look: in or after a recovery, being evicted, or with a check not yet Ready."""
         self.waiting: Groups[Workload] = Groups()
         """Those without quota, by namespace and LocalQueue."""
@@ -94,12 +94,12 @@ class Index:
         self.pods_of: Groups[Pod] = Groups()
         self.workload_of: dict[str, str] = {}
         """From a pod's UID to its Workload's."""
-        self.tenancies: dict[str, Tenancy] = {}
+        self.node_usage: dict[str, NodeUsage] = {}
         self.nodes_using: Groups[str] = Groups()
         """By resource and amount: the nodes whose tenants use just that much."""
         self.nodes_used_outside: Groups[str] = Groups()
         """By resource: the nodes on which pods of no Workload request it."""
-        self.rosters: dict[str, Roster] = {}
+        self.queue_members: dict[str, QueueMembers] = {}
         self.demands: dict[tuple[str, str], Amounts] = {}
         """What the waiting Workloads ask for, by namespace and LocalQueue."""
         self.rates: Counter[tuple[str, str, int]] = Counter()
@@ -209,7 +209,7 @@ class Index:
             self._claimants.set(claim, uid, value)
         for rate in _rates(workload):
             _set(self.rates, rate, self.rates[rate] + (1 if value else -1) or None)
-        _set(self.unusual, uid, value if workload.is_unusual else None)
+        _set(self.tracked_workloads, uid, value if workload.is_tracked else None)
         # A new Workload with the same name may have arrived before this one's deletion.
         if value or self._by_name.get(name) == uid:
             _set(self._by_name, name, uid if value else None)
@@ -244,7 +244,7 @@ class Index:
         for node in self._stale_nodes - {""}:
             self._put_tenancy(node, self._tenancy(node) if self.pods_on[node] else None)
         for queue in self._stale_queues:
-            _set(self.rosters, queue, roster(self._members[queue]) if self._members[queue] else None)
+            _set(self.queue_members, queue, roster(self._members[queue]) if self._members[queue] else None)
         for local in self._stale_locals:
             _set(self.demands, local, total(w.demand for w in self.waiting[local] if w.returns) or None)
         for stale in (self._stale_pods, self._stale_nodes, self._stale_queues, self._stale_locals):
@@ -262,15 +262,15 @@ class Index:
                 return current[0].uid if len(current) == 1 else named
         return named
 
-    def _put_tenancy(self, node: str, new: Tenancy | None) -> None:
-        for tenancy, value in ((self.tenancies.get(node, VACANT), None), (new or VACANT, node)):
+    def _put_tenancy(self, node: str, new: NodeUsage | None) -> None:
+        for tenancy, value in ((self.node_usage.get(node, VACANT), None), (new or VACANT, node)):
             for use in tenancy.used.items():
                 self.nodes_using.set(use, node, value)
             for resource, amount in tenancy.tenants.get(NOBODY, {}).items():
                 self.nodes_used_outside.set(resource, node, value if amount else None)
-        _set(self.tenancies, node, new)
+        _set(self.node_usage, node, new)
 
-    def _tenancy(self, node: str) -> Tenancy:
+    def _tenancy(self, node: str) -> NodeUsage:
         parts: dict[str, list[Amounts]] = {}
         departing = []
         for pod in self.pods_on[node]:
@@ -280,10 +280,10 @@ class Index:
             elif pod.occupies:
                 departing.append(pod.requests)
         tenants = {tenant: found[0] if len(found) == 1 else total(found) for tenant, found in parts.items()}
-        return Tenancy(tenants, total(tenants.values()), total(departing) or VACANT.departing)
+        return NodeUsage(tenants, total(tenants.values()), total(departing) or VACANT.departing)
 
 
-def _claims(workload: Workload) -> list[Wanted]:
+def _claims(workload: Workload) -> list[ClaimRef]:
     return [entry for pod_set in workload.pod_sets for entry in pod_set.device_claims]
 
 

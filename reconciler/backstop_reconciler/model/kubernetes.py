@@ -205,7 +205,7 @@ class Node:
         return Ref("v1", "Node", "", self.name, self.uid)
 
 
-class Wanted(NamedTuple):
+class ClaimRef(NamedTuple):
     """A pod's entry in resourceClaims."""
 
     claim: str = ""
@@ -229,19 +229,19 @@ class Pod:
     placement: Placement = ANYWHERE
     """Once it is bound, only its rules are kept."""
     unschedulable_since: float | None = None
-    troubled_at: float | None = None
+    last_failure_at: float | None = None
     """When it last failed, restarted or turned unready."""
     host_devices: bool = False
     """It can use the node's NICs with no record at the kubelet."""
-    marked: bool = False
+    disruption_target: bool = False
     """It has the condition DisruptionTarget."""
     ignored: bool = False
     group: str = ""
     """The name of its PodGroup."""
-    shielded: bool = False
+    not_preemptable: bool = False
     """It is marked as not preemptable."""
     critical: bool = False
-    tagged: bool = False
+    out_of_sync: bool = False
     """Its controller has been asked to replace it."""
     accepted: bool = True
     """Its kubelet has answered. Until then it may still be refused its devices."""
@@ -251,8 +251,8 @@ class Pod:
     ready: bool = True
     restart: str = ""
     """As on an Owner."""
-    device_claims: tuple[Wanted, ...] = ()
-    last_words: str = ""
+    device_claims: tuple[ClaimRef, ...] = ()
+    termination_message: str = ""
     """Of a pod that has verified a node: its containers' termination messages."""
     deadline: float | None = None
     """Once it is being deleted: when its grace period ends."""
@@ -296,7 +296,7 @@ class Pod:
         return bool(self.node) and self.state == "live"
 
 
-class Mending(NamedTuple):
+class PodLossPolicy(NamedTuple):
     """What a job's spec says about the loss of one pod."""
 
     free: bool = False
@@ -313,7 +313,7 @@ class Mending(NamedTuple):
     """Of an elastic PyTorchJob: the host at which its workers meet."""
 
 
-UNMENDED = Mending()
+DEFAULT_POD_LOSS = PodLossPolicy()
 
 
 class Budget(NamedTuple):
@@ -344,7 +344,7 @@ class Owner:
     """The value of its annotation that overrides the setting of that name."""
     restart: str = ""
     """The value of its annotation gpu-backstop/restart."""
-    mending: Mending = UNMENDED
+    pod_loss: PodLossPolicy = DEFAULT_POD_LOSS
     dies_marked: bool = False
     """Its pod failure policy fails it for a pod that has the condition DisruptionTarget."""
     awaits_old_pods: bool = False

@@ -3,7 +3,7 @@
 import msgspec
 
 from backstop_core import names
-from backstop_reconciler.model.kubernetes import KILL_CODES, KUBEFLOW, UNMENDED, Mending, Owner
+from backstop_reconciler.model.kubernetes import DEFAULT_POD_LOSS, KILL_CODES, KUBEFLOW, Owner, PodLossPolicy
 from backstop_reconciler.model.wire import Meta, Wire
 
 READ_WHOLE = frozenset(
@@ -36,18 +36,20 @@ class _FailureRule(Wire, frozen=True):
     on_exit_codes: _ExitCodes | None = None
     on_pod_conditions: tuple[_OnCondition, ...] | None = None
 
-    def matches(self, exit_code: int, marked: bool) -> bool:
+    def matches(self, exit_code: int, disruption_target: bool) -> bool:
         if self.on_exit_codes:
             return (exit_code in self.on_exit_codes.values) == (self.on_exit_codes.operator == "In")
-        return marked and _OnCondition("DisruptionTarget") in (self.on_pod_conditions or ())
+        return disruption_target and _OnCondition("DisruptionTarget") in (self.on_pod_conditions or ())
 
 
 class _FailurePolicy(Wire, frozen=True):
     rules: tuple[_FailureRule, ...] = ()
 
-    def actions(self, marked: bool) -> set[str]:
+    def actions(self, disruption_target: bool) -> set[str]:
         """What the policy does about a killed pod. The first rule that matches decides."""
-        return {next((r.action for r in self.rules if r.matches(code, marked)), "Count") for code in KILL_CODES}
+        return {
+            next((r.action for r in self.rules if r.matches(code, disruption_target)), "Count") for code in KILL_CODES
+        }
 
     def on_mark(self) -> str:
         """What the policy does about a pod that is marked and has no exit code."""
@@ -106,37 +108,41 @@ class _Owner(Wire, frozen=True):
     status: _OwnerStatus = _OwnerStatus()
 
 
-def _mending(item: _Owner) -> Mending:
+def _pod_loss_policy(item: _Owner) -> PodLossPolicy:
     spec, status = item.spec, item.status
     if spec.failure_policy.restart_strategy == "InPlaceRestart":
         used = status.restarts + status.current_in_place_restart_attempt
-        return Mending(rejoins=True, exhausted=used >= spec.failure_policy.max_restarts)
+        return PodLossPolicy(rejoins=True, exhausted=used >= spec.failure_policy.max_restarts)
     if group := spec.leader_worker_template:
-        return Mending(restarts_group=group.restart_policy not in ("None", "Default"))
+        return PodLossPolicy(restarts_group=group.restart_policy not in ("None", "Default"))
     if policies := spec.restart_policies():
         limit, failed = spec.run_policy.backoff_limit, sum(role.failed for role in status.replica_statuses.values())
-        return Mending(
+        return PodLossPolicy(
             rejoins=spec.elastic_policy.max_restarts > 0,
             exhausted=limit is not None and failed + 1 >= limit,
             tolerant_roles=frozenset(role.lower() for role, how in policies.items() if how in ("OnFailure", "Always")),
             rendezvous=spec.elastic_policy.rdzv_host.partition(".")[0] or f"{item.metadata.name}-worker-0",
         )
-    return Mending(free=True) if spec.pod_failure_policy.actions(marked=True) == {"Ignore"} else UNMENDED
+    return (
+        PodLossPolicy(free=True)
+        if spec.pod_failure_policy.actions(disruption_target=True) == {"Ignore"}
+        else DEFAULT_POD_LOSS
+    )
 
 
 def decode_owner(api_version: str, kind: str, raw: bytes) -> Owner:
     item = msgspec.json.decode(raw, type=_Owner)
     policy = item.spec.pod_failure_policy
-    unmarked = policy.actions(marked=False)
+    unmarked = policy.actions(disruption_target=False)
     return Owner(
         item.metadata.ref(api_version, kind),
         item.metadata.controller,
         item.metadata.ignored,
         dies_unmarked=bool(unmarked & {"FailJob", "FailIndex"}),
-        saved_by_mark=policy.actions(marked=True) == {"Ignore"} != unmarked,
+        saved_by_mark=policy.actions(disruption_target=True) == {"Ignore"} != unmarked,
         when_unsure=item.metadata.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
         restart=item.metadata.restart,
-        mending=_mending(item),
+        pod_loss=_pod_loss_policy(item),
         dies_marked=policy.on_mark() in ("FailJob", "FailIndex"),
         awaits_old_pods=item.spec.pod_replacement_policy == "Failed" or bool(policy.rules),
         is_work_queue=item.spec.parallelism is not None and item.spec.completions is None,

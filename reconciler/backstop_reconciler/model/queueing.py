@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
-from backstop_reconciler.model.kubernetes import ANYWHERE, Placement, Requirement, Taint, Toleration, Wanted
+from backstop_reconciler.model.kubernetes import ANYWHERE, ClaimRef, Placement, Requirement, Taint, Toleration
 from backstop_reconciler.model.labels import NO_LABELS, Labels
 from backstop_reconciler.model.stored import Recovery, Unfit
 
@@ -42,7 +42,7 @@ class PodSet:
     """Those of its template. Its pods get more."""
     assigned_by: str = ""
     """If Kueue has assigned its pods to topology domains: the node label of the narrowest level."""
-    device_claims: tuple[Wanted, ...] = ()
+    device_claims: tuple[ClaimRef, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class Hold:
     """The lost nodes that it stands for, together with the other holds of their flavor."""
 
     def __str__(self) -> str:
-        return ", ".join(f"{amount} {what.resource}" for what, amount in self.usage.items())
+        return ", ".join(f"{amount} {flavor_resource.resource}" for flavor_resource, amount in self.usage.items())
 
 
 class CheckState(NamedTuple):
@@ -85,7 +85,7 @@ class Workload:
     evicted_at: float | None = None
     finished: Literal["", "succeeded", "failed"] = ""
     deleting: bool = False
-    considered: bool = False
+    seen_by_kueue: bool = False
     """Kueue has written a verdict on it."""
     owners: tuple[Ref, ...] = ()
     ignored: bool = False
@@ -99,15 +99,15 @@ class Workload:
     """The message of its condition Evicted, true or since turned false, if we wrote it."""
     preempted_for: str = ""
     """While it is evicted: the UID of the Workload for which Kueue preempted it."""
-    held_back: bool = False
+    not_requeued: bool = False
     """Kueue took its quota for our eviction, but did not put it back in its queue. Of a hold: we keep it out."""
-    has_leftovers: bool = False
+    needs_full_eviction: bool = False
     """Its status has parts that only an eviction by Kueue itself clears, such as an admission check's pod updates."""
     restart: str = ""
     """As on an Owner."""
     unhealthy_nodes: tuple[str, ...] = ()
     """The nodes for which Kueue's topology-aware scheduling is seeking others."""
-    dispatched: bool = False
+    from_multikueue: bool = False
     """A MultiKueue manager sent it here, and takes it back if it is evicted or deactivated."""
     grows_from: str = ""
     """Of an elastic job's slice: the namespace and name of the slice whose quota it takes over."""
@@ -196,7 +196,7 @@ class Workload:
         return "" if self.evicted_at is None or self.hold else parked_for or self.preempted_for
 
     @property
-    def is_unusual(self) -> bool:
+    def is_tracked(self) -> bool:
         settled = self.running and self.admitted and all(check.state == "Ready" for check in self.checks)
         return bool(self.recovery or self.unfit or (self.has_quota and not settled))
 
@@ -216,10 +216,10 @@ class Workload:
     @property
     def devices(self) -> int:
         """Its use of extended resources. For sorting by size where the settings that name GPUs are not at hand."""
-        return sum(amount for what, amount in self.usage.items() if "/" in what.resource)
+        return sum(amount for flavor_resource, amount in self.usage.items() if "/" in flavor_resource.resource)
 
     @property
-    def expendability(self) -> tuple[int, float, str]:
+    def preemption_order(self) -> tuple[int, float, str]:
         """A sort key: Kueue preempts the Workload with the lowest first."""
         return self.priority, -self.reserved_at, self.ref.uid
 

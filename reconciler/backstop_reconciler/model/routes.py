@@ -12,7 +12,7 @@ NO_OTHER_BORROWERS = "no other borrowers of that priority or lower will do"
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class Forecast:
     """What Kueue would do with a pending Workload."""
 
     outcome: Literal["fits", "reclaims", "blocked"]
@@ -33,18 +33,18 @@ class Way(Enum):
 @dataclass(frozen=True, slots=True)
 class Route:
     way: Way
-    verdict: Verdict
+    forecast: Forecast
     """Its victims are those that Kueue would preempt, or with PARK the borrowers to park."""
     why: str = ""
-    yields: bool = False
+    waits_its_turn: bool = False
     """It stays inactive for now, or keeps its broken pods, so that it cannot take room that is meant for another."""
-    keeps: Usage = field(default_factory=dict)
+    reserved: Usage = field(default_factory=dict)
     """Of a guaranteed job that waits or yields: the quota that is kept for it meanwhile."""
     may_get_room: bool = False
     """It must wait, but only for other jobs to leave."""
     parks_early: bool = False
     """Its borrowers may be parked although it yields."""
-    pinned: bool = False
+    eviction_is_futile: bool = False
     """No eviction can help it, since a volume ties it to nodes that are out of service or its queue is closed to it."""
     replaces: int = 0
     """If the job keeps its quota: for how many new pods it needs room."""
@@ -60,38 +60,38 @@ class Route:
     @property
     def gets_quota(self) -> bool:
         """Kueue may admit a job whose pods do not all fit."""
-        return self.has_room or (self.way == Way.WAIT_IN_QUEUE and self.verdict.outcome == "fits")
+        return self.has_room or (self.way == Way.WAIT_IN_QUEUE and self.forecast.outcome == "fits")
 
     @property
-    def keeps_its_usage(self) -> bool:
+    def quota_is_reserved(self) -> bool:
         """Whether its quota is set aside now."""
-        return self.has_room and (bool(self.keeps) or not self.yields)
+        return self.has_room and (bool(self.reserved) or not self.waits_its_turn)
 
     @property
     def parks_now(self) -> bool:
-        return self.way == Way.PARK and (self.parks_early or not self.yields)
+        return self.way == Way.PARK and (self.parks_early or not self.waits_its_turn)
 
     @property
     def preempts(self) -> bool:
-        return self.way == Way.KUEUE and bool(self.verdict.victims)
+        return self.way == Way.KUEUE and bool(self.forecast.victims)
 
 
 def intent(route: Route) -> str:
     """The route in words, for Events and commands."""
     parts = [_way_in_words(route), route.flavor_change]
-    if harmed := [str(victim.ref) for victim in route.verdict.victims if victim.uid in route.last_resort]:
+    if harmed := [str(victim.ref) for victim in route.forecast.victims if victim.uid in route.last_resort]:
         parts.append(f"{listed(harmed)} must go as a last resort, since {NO_OTHER_BORROWERS}")
     return "; ".join(filter(None, parts))
 
 
 def flavor_change(before: Iterable[FlavorResource], after: Iterable[FlavorResource]) -> str:
     """Such as "from flavor h100 to flavor a100". Nothing if they are the same, or if either is not known."""
-    old, new = (sorted({what.flavor for what in usage}) for usage in (before, after))
+    old, new = (sorted({flavor_resource.flavor for flavor_resource in usage}) for usage in (before, after))
     return f"from flavor {listed(old)} to flavor {listed(new)}" if old and new and old != new else ""
 
 
 def _way_in_words(route: Route) -> str:
-    victims = route.verdict.victims
+    victims = route.forecast.victims
     named = listed(str(victim.ref) for victim in victims)
     if route.way == Way.PARK:
         return f"{route.why}, so room is made by parking {counted(len(victims), 'borrower')} ({named})"

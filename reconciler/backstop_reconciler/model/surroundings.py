@@ -52,7 +52,7 @@ class Surroundings:
                 if (its := pod.labels.get(key)) is not None:
                     found.set(its, pod.uid, value)
 
-    def repellents(self) -> Collection[Peers]:
+    def anti_affinity_terms(self) -> Collection[Peers]:
         return [term for term in self.repelling.keys() if isinstance(term, Peers)]  # noqa: SIM118
 
     def put_claim(self, old: Claim | None, new: Claim | None) -> None:

@@ -23,9 +23,9 @@ class ClusterView:
         self.snapshot, self.settings, self.now, self.index = snapshot, settings, now, snapshot.index
         self.holds = sorted(self.index.holds.values(), key=lambda w: (w.created, w.ref.name))
         self.workloads: Mapping[str, Workload] = self.index.workloads
-        self.unusual = sorted(self.index.unusual.values(), key=lambda w: w.rank)
+        self.tracked_workloads = sorted(self.index.tracked_workloads.values(), key=lambda w: w.rank)
         self.pods_of, self.pods_on = self.index.pods_of, self.index.pods_on
-        self.worked_out: dict[object, Any] = {}
+        self.cache: dict[object, Any] = {}
         """A cache for costly results that one plan needs several times."""
 
     @functools.cached_property
@@ -52,9 +52,9 @@ class ClusterView:
         return self.settings.mode == "observe" and all(map(self.settings.observes, map(dict, self._by_mode_label)))
 
     @functools.cached_property
-    def is_hurrying(self) -> bool:
+    def recovery_just_started(self) -> bool:
         """A recovery has only just begun. Writes that merely inform people wait, so that it has the API server."""
-        records = (*(w.recovery for w in self.unusual), *self.snapshot.state.restarts.values())
+        records = (*(w.recovery for w in self.tracked_workloads), *self.snapshot.state.restarts.values())
         return any(r and not r.is_over and 0 <= self.now - r.since < HURRY_SECONDS for r in records)
 
     def runs_on_observed(self, workload: Workload) -> bool:
@@ -91,7 +91,7 @@ class ClusterView:
             return self
         later = copy.copy(self)
         later.workloads = ChainMap(changed, self.index.workloads)
-        later.unusual = [changed.get(workload.uid, workload) for workload in self.unusual]
+        later.tracked_workloads = [changed.get(workload.uid, workload) for workload in self.tracked_workloads]
         return later
 
     def workload_of(self, pod: Pod) -> Workload | None:
@@ -102,7 +102,11 @@ class ClusterView:
         return {name: count for name, count in amounts.items() if count and self.settings.is_accelerator(name)}
 
     def gpu_usage(self, usage: Usage) -> dict[FlavorResource, int]:
-        return {what: count for what, count in usage.items() if self.is_gpu_quota(what.resource)}
+        return {
+            flavor_resource: count
+            for flavor_resource, count in usage.items()
+            if self.is_gpu_quota(flavor_resource.resource)
+        }
 
     def gpu_count(self, workload: Workload) -> int:
         """The GPUs that it has quota for."""

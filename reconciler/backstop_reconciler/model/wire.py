@@ -15,6 +15,7 @@ from backstop_reconciler.model.kubernetes import (
     HOST_PORT,
     NO_RULES,
     UNKNOWN_CLAIM,
+    ClaimRef,
     Peers,
     Placement,
     Requirement,
@@ -23,7 +24,6 @@ from backstop_reconciler.model.kubernetes import (
     Taint,
     Toleration,
     Topology,
-    Wanted,
 )
 from backstop_reconciler.model.labels import Labels, share
 
@@ -312,11 +312,11 @@ class PodSpec(Wire, frozen=True):
         unknown = UNKNOWN_CLAIM if self.resource_claims else ""
         return Placement(tuple(required), any_of, tolerations(self.tolerations), unknown, rules=self.rules())
 
-    def device_claims(self, made: Iterable[PodClaim] = ()) -> tuple[Wanted, ...]:
+    def device_claims(self, made: Iterable[PodClaim] = ()) -> tuple[ClaimRef, ...]:
         """`made` is from the pod's status, which names the claims that were made from templates."""
         named = {entry.name: entry.resource_claim_name for entry in made}
         return tuple(
-            Wanted(entry.resource_claim_name or named.get(entry.name, ""), entry.resource_claim_template_name)
+            ClaimRef(entry.resource_claim_name or named.get(entry.name, ""), entry.resource_claim_template_name)
             for entry in self.resource_claims
         )
 

@@ -7,8 +7,8 @@ from typing import Protocol, Self, TypeVar
 
 from backstop_reconciler.model.index import NOBODY
 from backstop_reconciler.model.kubernetes import Requirement
-from backstop_reconciler.placement import neighbours
-from backstop_reconciler.placement.neighbours import Census, Gate
+from backstop_reconciler.placement import affinity
+from backstop_reconciler.placement.affinity import Census, Gate
 from backstop_reconciler.placement.shapes import Shape
 
 Among = Collection[str] | None
@@ -90,12 +90,12 @@ def ties(room: Floor, shapes: Sequence[Shape]) -> tuple[Shape | None, list[str]]
     """If some of the pods ask for others of the gang: those that go first, and the node labels that tie the rest."""
     leads, keys = [], set[str]()
     for shape in shapes:
-        terms = neighbours.near(shape)
+        terms = affinity.near(shape)
         asked = [other for other in shapes if terms and room.census.picks(terms, other)]
         if asked and (gate := room.gate(shape)) and not gate.is_anchored:
             leads += asked
             keys |= {term.key for term in terms}
-    free = (lead for lead in leads if room.census.picks(neighbours.near(lead), lead))
+    free = (lead for lead in leads if room.census.picks(affinity.near(lead), lead))
     return next(free, leads[0] if leads else None), sorted(keys)
 
 

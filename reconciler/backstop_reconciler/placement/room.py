@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Literal
 
 from backstop_core.quantity import Amounts
-from backstop_reconciler.model.index import NOBODY, VACANT, Index, Tenancy, total
+from backstop_reconciler.model.index import NOBODY, VACANT, Index, NodeUsage, total
 from backstop_reconciler.model.kubernetes import HOST_PORT, Node, Peers, Placement, Pod
 from backstop_reconciler.model.node_index import NodeIndex
-from backstop_reconciler.placement import gangs, matching, neighbours
-from backstop_reconciler.placement.neighbours import LEAVING, Census, Gate, Offer, Question, Where
+from backstop_reconciler.placement import affinity, gangs, matching
+from backstop_reconciler.placement.affinity import LEAVING, Census, Gate, Offer, Question, Where
 from backstop_reconciler.placement.shapes import Shape, difficulty, shape_of, slots
 from backstop_reconciler.placement.templates import Templates
 
@@ -41,8 +41,8 @@ class Room:
         """Unbound pods that fit nowhere yet. They are first in line when room appears."""
         self._reversed: Room | None = None
         """A copy in which waiting pods are placed smallest first, not largest first. We cannot know the real order."""
-        self._base: Mapping[str, Tenancy] = index.tenancies
-        self._changed: dict[str, Tenancy] = {}
+        self._base: Mapping[str, NodeUsage] = index.node_usage
+        self._changed: dict[str, NodeUsage] = {}
         self._gone: set[str] = set()
         """The tenants whose pods in the index were evicted."""
         self._dropped: tuple[tuple[str, Pod], ...] = ()
@@ -71,7 +71,7 @@ class Room:
         if not self._bare:
             bare = copy.copy(self)
             kept = {node: found.tenants[NOBODY] for node, found in self._base.items() if NOBODY in found.tenants}
-            bare._base = {node: Tenancy({NOBODY: used}, used, {}) for node, used in kept.items()}
+            bare._base = {node: NodeUsage({NOBODY: used}, used, {}) for node, used in kept.items()}
             bare._changed, bare._seated, bare._roomy, bare._free, bare.waiting = {}, {}, {}, {}, []
             bare._reversed, bare._last_gate, bare._as_now, bare._emptied = None, None, False, True
             self._bare.append(bare)
@@ -79,7 +79,7 @@ class Room:
         found._gone = {own} - {NOBODY}
         return found
 
-    def tenancy(self, node: str) -> Tenancy:
+    def tenancy(self, node: str) -> NodeUsage:
         return self._changed.get(node) or self._base.get(node, VACANT)
 
     def homes(self, tenant: str) -> frozenset[str]:
@@ -97,7 +97,7 @@ class Room:
 
     def is_plain(self, shapes: Iterable[Shape]) -> bool:
         """Whether each node can be judged by itself for these pods, with no look at labels or volumes."""
-        others = self.census.repellents or self._repellents
+        others = self.census.anti_affinity_terms or self._repellents
         return not any(
             self._templates.has_rules(shape) or (others and any(map(self._repelling, self._templates.resolve(shape))))
             for shape in shapes
@@ -141,7 +141,7 @@ class Room:
 
     def gate(self, shape: Shape) -> Gate | None:
         """The rules between pods that bear on its next pod, if any do. It holds until the room changes."""
-        if not (shape.placement.rules.peers or self.census.repellents or self._repellents):
+        if not (shape.placement.rules.peers or self.census.anti_affinity_terms or self._repellents):
             return None
         if not (self._last_gate and self._last_gate[0] is shape):
             self._last_gate = shape, self._new_gate(next(self._templates.resolve(shape), shape))
@@ -226,7 +226,7 @@ class Room:
             departing = before.departing
             if self._as_now:
                 departing = total((departing, *(held for name, held in before.tenants.items() if name in tenants)))
-            self._changed[node] = Tenancy(staying, total(staying.values()), departing)
+            self._changed[node] = NodeUsage(staying, total(staying.values()), departing)
         self.waiting = [entry for entry in self.waiting if entry[0] not in tenants]
         self._seat_waiting(None if stirred else freed)
         if self._reversed:
@@ -259,7 +259,7 @@ class Room:
     def _give_back(self, tenant: str, node: str, requests: Amounts, count: int = 1) -> None:
         before, back = self.tenancy(node), {name: -amount * count for name, amount in requests.items()}
         tenants = {**before.tenants, tenant: total((before.tenants[tenant], back))}
-        self._changed[node], self._last_gate = Tenancy(tenants, total((before.used, back)), before.departing), None
+        self._changed[node], self._last_gate = NodeUsage(tenants, total((before.used, back)), before.departing), None
 
     def place(self, tenant: str, shape: Shape, among: Collection[str] | None = None, evenly: bool = False) -> int:
         """As `seat`, for a resolved shape, and with no thought for the rest of its gang or for its topology.
@@ -321,7 +321,7 @@ class Room:
         """Nodes that may have room: the emptiest first with `evenly`, or else by name."""
         scarce = _scarce(shape.requests)
 
-        def offer(node: str, tenancy: Tenancy) -> Offer:
+        def offer(node: str, tenancy: NodeUsage) -> Offer:
             return (tenancy.used.get(scarce, 0) - self.nodes[node].allocatable.get(scarce, 0) if evenly else 0), node
 
         changed = self._changed
@@ -359,14 +359,14 @@ class Room:
             amounts = shape.requests if count == 1 else {name: n * count for name, n in shape.requests.items()}
             held = total((before.tenants[tenant], amounts)) if tenant in before.tenants else amounts
             used = total((before.used, amounts)) if before.used else amounts
-            self._changed[node] = Tenancy({**before.tenants, tenant: held}, used, before.departing)
+            self._changed[node] = NodeUsage({**before.tenants, tenant: held}, used, before.departing)
         earlier = self._seated.get(tenant, ())
         if earlier and earlier[-1][0].times(0) == shape.times(0):
             nodes, earlier = earlier[-1][1], earlier[:-1]
             taken = {**nodes, **{node: nodes.get(node, 0) + count for node, count in taken.items()}}
         self._seated[tenant], self._last_gate = (*earlier, (shape, taken)), None
         if shape.placement.rules.apart and shape.namespace:
-            self._repellents = self._repellents.union(neighbours.apart(shape))
+            self._repellents = self._repellents.union(affinity.apart(shape))
 
     def _as_admitted(self, placement: Placement) -> Placement:
         presumed = self._presumed(placement.extended) if placement.extended else ()
@@ -377,7 +377,7 @@ class Room:
         return {*self.census.repelling(shape), *seated}
 
     def _new_gate(self, shape: Shape) -> Gate | None:
-        repelling = self._repelling(shape) if self.census.repellents or self._repellents else ()
+        repelling = self._repelling(shape) if self.census.anti_affinity_terms or self._repellents else ()
         if not (shape.namespace and (repelling or shape.placement.rules.peers)):
             return None
         return Gate(self.census, shape.placed(self._as_admitted(shape.placement)), repelling, self._where)

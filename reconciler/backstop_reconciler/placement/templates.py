@@ -30,7 +30,7 @@ class Templates:
 
     @functools.cached_property
     def _tested_by_others(self) -> set[str]:
-        return {key for term in self._around.repellents() for key in term.tested}
+        return {key for term in self._around.anti_affinity_terms() for key in term.tested}
 
     def has_rules(self, shape: Shape) -> bool:
         if shape.placement.rules != NO_RULES:

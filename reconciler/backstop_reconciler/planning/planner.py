@@ -9,26 +9,26 @@ from msgspec.structs import replace
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet import (
     breaker,
+    capacity_drops,
     clocks,
     device_taints,
+    events,
     fence_labels,
     grants,
-    limits,
     losses,
-    reporting,
-    reports,
+    reported_faults,
+    state_size,
 )
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.fleet.repair import planning as repair
 from backstop_reconciler.model.actions import Advance, Plan, SaveState
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import State, Strike
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.planning import observing
-from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.planning import observe_mode
+from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.recovery import downtime, unqueued
-from backstop_reconciler.signals import capacity
+from backstop_reconciler.repair import planner as repair
 
 FLEET = "fleet"
 """The name given to `failed` for the part that all schedulers share."""
@@ -57,8 +57,8 @@ def plan(
     if state != snapshot.state:
         result = dataclasses.replace(result, steps=(*result.steps, (SaveState(state, snapshot.state),)))
     if view.observes:
-        result = observing.for_mode(result, settings)
-    if view.is_hurrying or any(isinstance(action, Advance) and action.disrupts for action in result.actions):
+        result = observe_mode.for_mode(result, settings)
+    if view.recovery_just_started or any(isinstance(action, Advance) and action.disrupts for action in result.actions):
         result = dataclasses.replace(result, labelling=())
     return result
 
@@ -90,37 +90,37 @@ def _plan(view: ClusterView, failed: Callable[[str, Exception], None] | None) ->
         return result, state
 
     result, before, lost = guarded(FLEET, _plan_fleet, view) or (retry, snapshot.state, None)
-    acted_on = lost and observing.acted_on(view, lost)
+    acted_on = lost and observe_mode.acted_on(view, lost)
     planned, state = for_jobs(view, acted_on, before)
     if lost and len(acted_on or ()) < len(lost):
-        would, _ = for_jobs(*observing.the_rest(view, lost), before)
-        planned = observing.words_of(would).joined(planned)
+        would, _ = for_jobs(*observe_mode.observed_losses(view, lost), before)
+        planned = observe_mode.as_events_only(would).joined(planned)
     result = result.joined(planned)
     # What a scheduler's own part says of a job goes before what its record alone shows.
     down = {job.uid: job for job in (*downtime.by_records_alone(view), *result.down)}
     result = dataclasses.replace(result, down=tuple(down.values()))
-    state, cuts = guarded(FLEET, limits.trimmed, state) or (state, ())
+    state, cuts = guarded(FLEET, state_size.trimmed, state) or (state, ())
     return result.joined(Plan(notices=cuts)), state
 
 
 def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]:
     snapshot, settings, now = view.snapshot, view.settings, view.now
-    drops, cut = limits.drops(capacity.drops(snapshot, settings, now), snapshot.state)
+    drops, cut = state_size.drops(capacity_drops.drops(snapshot, settings, now), snapshot.state)
     lost = losses.find(snapshot, drops, settings, now)
     circuit = breaker.breaker(snapshot, lost, settings, now, drops, cut)
     faulty = view.node_index.where(has_faults)
     ungranted = any(fault.needs_grant for node in faulty for fault in node.faults)
     result = Plan(
         notices=(
-            *reporting.fleet(snapshot.state, circuit, lost),
-            *reporting.not_understood(view),
-            *reporting.wrong_clocks(view),
-            *limits.forgotten(cut),
+            *events.fleet(snapshot.state, circuit, lost),
+            *events.not_understood(view),
+            *events.wrong_clocks(view),
+            *state_size.forgotten(cut),
         ),
         grants=grants.grants(snapshot, settings, now) if ungranted and circuit.open_from is None else {},
-        needs_timer=ungranted or any(capacity.counts(drop, settings) for drop in drops),
+        needs_timer=ungranted or any(capacity_drops.counts(drop, settings) for drop in drops),
     )
-    result = result.joined(reports.plan(view, result.grants)).joined(device_taints.plan(view))
+    result = result.joined(reported_faults.plan(view, result.grants)).joined(device_taints.plan(view))
     result = result.joined(fence_labels.plan(view)).joined(repair.plan(view, circuit.open_from is not None))
     result = result.joined(unqueued.plan(view, lost))
     state = replace(

@@ -20,9 +20,9 @@ class Budgets:
         self._view, self._leaves, self._all = view, leaves, view.index.surroundings.budgets
 
     def _over(self, pod: Pod) -> list[Budget]:
-        if (key := ("budgets over", pod.namespace, pod.labels)) not in self._view.worked_out:
-            self._view.worked_out[key] = [budget for budget in self._all[pod.namespace] if matching.covers(budget, pod)]
-        found: list[Budget] = self._view.worked_out[key]
+        if (key := ("budgets over", pod.namespace, pod.labels)) not in self._view.cache:
+            self._view.cache[key] = [budget for budget in self._all[pod.namespace] if matching.covers(budget, pod)]
+        found: list[Budget] = self._view.cache[key]
         return found
 
     def _counts(self, pod: Pod) -> bool:
@@ -33,10 +33,10 @@ class Budgets:
     def spare(self, budget: Budget) -> int:
         if not budget.allowed:
             return 0
-        if (key := ("pods under", budget)) not in self._view.worked_out:
+        if (key := ("pods under", budget)) not in self._view.cache:
             pods = self._view.index.surroundings.candidates(budget.selector or ())
-            self._view.worked_out[key] = [pod for pod in pods if matching.covers(budget, pod)]
-        return min(budget.allowed, sum(map(self._counts, self._view.worked_out[key])) - budget.desired)
+            self._view.cache[key] = [pod for pod in pods if matching.covers(budget, pod)]
+        return min(budget.allowed, sum(map(self._counts, self._view.cache[key])) - budget.desired)
 
     def cost(self, pods: Iterable[Pod]) -> Counter[Budget]:
         """How many Ready pods each budget would lose."""

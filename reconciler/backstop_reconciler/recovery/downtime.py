@@ -14,7 +14,7 @@ from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import Route, intent
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.recovery.affected import AffectedJob
+from backstop_reconciler.recovery.affected_jobs import AffectedJob
 
 STANDINGS: Mapping[str, Standing] = {
     "OptedOut": "exempt",
@@ -36,14 +36,16 @@ def of_record(view: ClusterView, uid: str, job: str, about: Ref | None, record: 
     return down
 
 
-def of_hit(view: ClusterView, uid: str, hit: AffectedJob, gpus: int) -> DownJob:
-    workload = hit.workload
-    down = DownJob(uid, str(workload.job), workload.ref, view.queue_name(workload), gpus, hit.nodes, hit.cause)
+def of_hit(view: ClusterView, uid: str, affected: AffectedJob, gpus: int) -> DownJob:
+    workload = affected.workload
+    down = DownJob(
+        uid, str(workload.job), workload.ref, view.queue_name(workload), gpus, affected.nodes, affected.cause
+    )
     return dataclasses.replace(down, standing="exempt", reason="WouldRequeue") if view.observes else down
 
 
 def recovering_workloads(view: ClusterView) -> Iterator[DownJob]:
-    for workload in view.unusual:
+    for workload in view.tracked_workloads:
         if is_down(workload) and workload.recovery:
             yield of_record(view, workload.uid, str(workload.job), workload.ref, workload.recovery)
 

@@ -64,7 +64,9 @@ def of_eviction(view: ClusterView, workload: Workload, kills_pods: bool = True) 
         return Survival("OwnerUnknown", f"its {unseen[0].kind} {unseen[0].name} cannot be read")
 
     saved = {owner.ref.uid for owner in owners if owner.saved_by_mark}
-    marks = tuple(pod for pod in pods if pod.placed and not pod.marked and pod.owner and pod.owner.uid in saved)
+    marks = tuple(
+        pod for pod in pods if pod.placed and not pod.disruption_target and pod.owner and pod.owner.uid in saved
+    )
     unfinished = [pod for pod in pods if pod.state not in ("succeeded", "failed")]
     alone = len(workload.owners) == 1 and workload.owners[0].kind == "Pod" and not _is_group(workload, pods)
     replaced_by = next((pod.owner.uid for pod in unfinished if pod.owner), workload.uid) if alone else ""

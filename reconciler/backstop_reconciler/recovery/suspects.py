@@ -17,7 +17,7 @@ from backstop_reconciler.model.stored import Strike
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import record_key
 from backstop_reconciler.recovery import survival
-from backstop_reconciler.recovery.affected import AffectedJob
+from backstop_reconciler.recovery.affected_jobs import AffectedJob
 
 SUSPECT = "Suspect"
 PROGRAM_XIDS = frozenset({62, 119, 120})
@@ -36,19 +36,19 @@ def key(view: ClusterView, workload: Workload) -> str:
 def judged(
     view: ClusterView,
     losses: Mapping[str, Loss],
-    hits: Iterable[AffectedJob],
+    affected_by_uid: Iterable[AffectedJob],
     strikes: Mapping[str, Strike],
     is_borrower: Callable[[Workload], bool],
 ) -> dict[str, Strike]:
     """The strikes, with those of these jobs brought up to date."""
     found = {name: strike for name, strike in strikes.items() if _is_remembered(view, strike)}
-    for hit in (hit for hit in hits if hit.certain and hit.broken_pods):
-        faults = _program_faults(losses, hit)
+    for affected in (affected for affected in affected_by_uid if affected.certain and affected.broken_pods):
+        faults = _program_faults(losses, affected)
         if not (faults or found):
             continue
-        name = key(view, hit.workload)
-        if strike := _after(view, hit, faults, found.pop(name, None)):
-            found[name] = replace(strike, is_borrower=strike.is_repeat and is_borrower(hit.workload))
+        name = key(view, affected.workload)
+        if strike := _after(view, affected, faults, found.pop(name, None)):
+            found[name] = replace(strike, is_borrower=strike.is_repeat and is_borrower(affected.workload))
     return found
 
 
@@ -58,10 +58,10 @@ def _is_remembered(view: ClusterView, strike: Strike) -> bool:
     return stands or view.now - strike.at < REMEMBERED_SECONDS
 
 
-def _program_faults(losses: Mapping[str, Loss], hit: AffectedJob) -> list[tuple[float, str, Fault]]:
+def _program_faults(losses: Mapping[str, Loss], affected: AffectedJob) -> list[tuple[float, str, Fault]]:
     """When and where such Xids hit the job's own GPUs, the earliest first. None if those show any other fault."""
     found = []
-    for pod in hit.pods:
+    for pod in affected.pods:
         loss = losses[pod.node]
         holders = loss.node.record.holders if loss.node.record else {}
         for fault in loss.faults:
@@ -76,22 +76,22 @@ def _program_faults(losses: Mapping[str, Loss], hit: AffectedJob) -> list[tuple[
 
 
 def _after(
-    view: ClusterView, hit: AffectedJob, faults: list[tuple[float, str, Fault]], before: Strike | None
+    view: ClusterView, affected: AffectedJob, faults: list[tuple[float, str, Fault]], before: Strike | None
 ) -> Strike | None:
     ids = tuple(dict.fromkeys((node, fault.id) for _, node, fault in faults))
     # The API server's times have whole seconds, so the faults themselves tell best which run a strike was of.
-    if before and (set(ids) & set(before.faults) or min(pod.created for pod in hit.pods) < int(before.at)):
+    if before and (set(ids) & set(before.faults) or min(pod.created for pod in affected.pods) < int(before.at)):
         together = tuple((node, fault.id) for at, node, fault in faults if at - before.at <= EARLY_SECONDS)
         return replace(before, faults=tuple(dict.fromkeys((*before.faults, *together)))[-MAX_FAULTS:])
     if not faults:
         return None
     at, _, fault = faults[0]
-    start = _start(view, hit.workload)
+    start = _start(view, affected.workload)
     if at - start > EARLY_SECONDS:
         return None
-    job = hit.workload
+    job = affected.workload
     strike = Strike(fault.xid or 0, round(at, 3), ids[:MAX_FAULTS], str(job.job), view.queue_name(job))
-    if before and before.xid == fault.xid and (before.is_repeat or _is_next_run(hit.workload, start)):
+    if before and before.xid == fault.xid and (before.is_repeat or _is_next_run(affected.workload, start)):
         return replace(strike, faults=(*before.faults, *ids)[-MAX_FAULTS:], is_repeat=True)
     return strike
 
@@ -116,25 +116,25 @@ def _words(strike: Strike) -> str:
     )
 
 
-def _suspicion(view: ClusterView, hit: AffectedJob) -> Strike | None:
+def _suspicion(view: ClusterView, affected: AffectedJob) -> Strike | None:
     """The strike that makes it a suspect, if one of those very faults hits it, and not another replica."""
     strikes = view.snapshot.state.strikes
-    strike = strikes.get(key(view, hit.workload)) if strikes and hit.broken_pods else None
+    strike = strikes.get(key(view, affected.workload)) if strikes and affected.broken_pods else None
     if not (strike and strike.is_repeat):
         return None
-    nodes = view.node_index.named(hit.nodes)
+    nodes = view.node_index.named(affected.nodes)
     return strike if any((node.name, fault.id) in strike.faults for node in nodes for fault in node.faults) else None
 
 
-def refusal(view: ClusterView, hit: AffectedJob) -> tuple[str, str] | None:
-    if (strike := _suspicion(view, hit)) and strike.is_borrower:
+def refusal(view: ClusterView, affected: AffectedJob) -> tuple[str, str] | None:
+    if (strike := _suspicion(view, affected)) and strike.is_borrower:
         return SUSPECT, f"{_words(strike)}. It runs on borrowed quota, so it is moved no more"
     return None
 
 
-def named(view: ClusterView, hits: Iterable[AffectedJob]) -> Iterator[Notice]:
+def named(view: ClusterView, affected_by_uid: Iterable[AffectedJob]) -> Iterator[Notice]:
     """For the guaranteed ones, which are recovered all the same. A borrower's refusal names it."""
-    for hit in hits:
-        if (strike := _suspicion(view, hit)) and not strike.is_borrower:
+    for affected in affected_by_uid:
+        if (strike := _suspicion(view, affected)) and not strike.is_borrower:
             message = f"{_words(strike)}. It is still recovered, within recovery.maxRequeuesPerHour"
-            yield from job_events(hit.workload, SUSPECT, message, strike.at)
+            yield from job_events(affected.workload, SUSPECT, message, strike.at)

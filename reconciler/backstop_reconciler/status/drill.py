@@ -32,7 +32,7 @@ def preview(view: ClusterView, name: str) -> dict[str, Any]:
         "holds": [{"queue": action.queue.name, "holds": str(action.hold)} for action in holds],
         "requeues": [
             {"workload": str(ref), "recovers": (recovers := route.has_room)}
-            | {"victims": [str(v.ref) for v in route.verdict.victims if recovers], "plan": intent(route)}
+            | {"victims": [str(v.ref) for v in route.forecast.victims if recovers], "plan": intent(route)}
             for ref, route in routes.items()
         ],
         "leftAlone": [

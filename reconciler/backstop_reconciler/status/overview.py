@@ -13,7 +13,7 @@ from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.queueing import FlavorResource
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.status import present
+from backstop_reconciler.status import problems
 
 STATES = {"fenced": "X", "failed": "!", "degraded": "~", "away": "-", "no agent": "?", "unknown": "u", "healthy": "."}
 """The worst first."""
@@ -38,7 +38,7 @@ def state_of(node: Node, is_short: bool = False, agent_stopped: bool = False) ->
 
 def states(view: ClusterView) -> Callable[[Node], str]:
     """Gives each node's state, also where only the Node's own figures show that GPUs are missing."""
-    short = {found.node.name for found in present.shortages(view) if found.node.ready}
+    short = {found.node.name for found in problems.shortages(view) if found.node.ready}
     return lambda node: state_of(node, node.name in short, node.name in view.snapshot.state.stopped_agents)
 
 
@@ -65,7 +65,7 @@ def repair_of(node: Node) -> dict[str, Any] | None:
 
 def _nodes_behind(view: ClusterView, what: FlavorResource) -> list[str]:
     """For a hold of an earlier release, which does not name its nodes."""
-    flavors, lost = [f for f in view.snapshot.flavors if f.name == what.flavor], losses.at_one_look(view)
+    flavors, lost = [f for f in view.snapshot.flavors if f.name == what.flavor], losses.without_debounce(view)
     return sorted(name for name, loss in lost.items() if any(f.covers(loss.node.labels) for f in flavors))
 
 
@@ -77,7 +77,7 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
         if view.gpus(node.capacity) or node.record or node.fenced or node.name in dropped
     ]
     nodes.sort(key=_naturally)
-    jobs = [w for w in view.unusual if namespace in (None, w.ref.namespace) and not w.over]
+    jobs = [w for w in view.tracked_workloads if namespace in (None, w.ref.namespace) and not w.over]
     recoveries, inactive = (
         [(str(w.ref), w.recovery) for w in jobs if w.recovery],
         {str(w.ref) for w in jobs if w.is_kept_inactive},
@@ -86,9 +86,9 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
     recoveries += [
         (r.job, r) for r in view.snapshot.state.restarts.values() if namespace in (None, r.job.partition("/")[0])
     ]
-    opened, shortages = view.snapshot.state.breaker_from, list(present.shortages(view))
+    opened, shortages = view.snapshot.state.breaker_from, list(problems.shortages(view))
     state = states(view)
-    plan = present.plan(view, subject or Subject(view.snapshot, live=True))
+    plan = problems.plan(view, subject or Subject(view.snapshot, live=True))
     down = [job for job in plan.down if namespace in (None, job.job.partition("/")[0])]
     return {
         "mode": view.settings.mode,
@@ -100,7 +100,7 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
         "observed": [node.name for node in nodes if view.settings.observes(node.labels)],
         "ignored": [node.name for node in nodes if node.ignored],
         "nodes": [{"name": node.name, "state": state(node)} for node in nodes],
-        "unwatched": [{"node": node.name, "why": why} for node in nodes if (why := present.unwatched(view, node))],
+        "unwatched": [{"node": node.name, "why": why} for node in nodes if (why := problems.unwatched(view, node))],
         "shortages": [{"node": node.name, "cause": cause, "message": message} for node, cause, message in shortages],
         "down": [
             {"job": job.job, "queue": job.queue, "guaranteed": job.guaranteed, "reason": job.reason}

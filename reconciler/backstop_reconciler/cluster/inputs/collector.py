@@ -12,7 +12,7 @@ from backstop_core.api import Json
 from backstop_core.errors import BackstopError
 from backstop_core.notices import Ref
 from backstop_core.settings import Settings
-from backstop_reconciler.cluster import building, dra_watches
+from backstop_reconciler.cluster import dra_watches, snapshots
 from backstop_reconciler.cluster.inputs import coverage, kueue_config, mistakes, normal, partial, webhooks
 from backstop_reconciler.cluster.inputs.decoding import DECODERS, KUEUE_GROUP, Found, decoded, keep, was_submitted
 from backstop_reconciler.cluster.inputs.normal import at, listed_at
@@ -23,7 +23,7 @@ from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.kubernetes import SCHEDULER_IMAGE, Owner
 from backstop_reconciler.model.owners import is_read_whole
 from backstop_reconciler.model.queueing import KUEUE
-from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.recovery.survival import RESTARTABLE
 from backstop_reconciler.schedulers.base import Objects
 
@@ -254,7 +254,7 @@ class Collector:
             )
             for name in SCHEDULERS
         }
-        snapshot = building.snapshot(of("Node"), index, self._state, objects, self._namespaces)
+        snapshot = snapshots.snapshot(of("Node"), index, self._state, objects, self._namespaces)
         stand_ins = frozenset(item["metadata"]["uid"] for item in self._stand_ins.values() if not live)
         given = tuple(unsubmitted), self._namespaces, tuple(unqueued), stand_ins
         return Subject(snapshot, live, (*self.notes, *notes), *given, self.narrow, self.leader)

@@ -13,7 +13,7 @@ from backstop_reconciler.cluster import dra_watches
 from backstop_reconciler.cluster.inputs import normal
 from backstop_reconciler.model import decode, dra
 from backstop_reconciler.model.queueing import KUEUE
-from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 
 KUEUE_GROUP = KUEUE.partition("/")[0]
 DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {

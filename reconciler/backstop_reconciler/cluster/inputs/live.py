@@ -17,7 +17,7 @@ from backstop_reconciler.cluster.inputs.collector import Collector
 from backstop_reconciler.cluster.inputs.decoding import KUEUE_GROUP
 from backstop_reconciler.model import dra, incidents
 from backstop_reconciler.model.findings import MORE_ACCESS, Finding
-from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.schedulers.base import Scheduler
 
 VOLCANO_GROUP = SCHEDULERS["volcano"].group

@@ -12,7 +12,7 @@ from backstop_reconciler.model import decode
 from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.planning.supported import SCHEDULERS
+from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 
 
 class Unsubmitted:

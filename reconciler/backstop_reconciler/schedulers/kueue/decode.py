@@ -247,7 +247,7 @@ def workload(raw: bytes) -> Workload:
         evicted_at=evicted.since if evicted else None,
         finished=finished,
         deleting=meta.deletion_timestamp is not None,
-        considered=any(found.type == "QuotaReserved" for found in status.conditions),
+        seen_by_kueue=any(found.type == "QuotaReserved" for found in status.conditions),
         owners=meta.owners,
         ignored=meta.ignored,
         recovery=recovery,
@@ -260,12 +260,13 @@ def workload(raw: bytes) -> Workload:
         when_unsure=meta.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
         our_eviction=eviction if OUR_EVICTION in eviction else "",
         preempted_for=preemptor[1] if preemptor else "",
-        held_back=bool(not_requeued if hold else OUR_EVICTION in not_requeued) and not reserved,
+        not_requeued=bool(not_requeued if hold else OUR_EVICTION in not_requeued) and not reserved,
         restart=meta.restart,
         unhealthy_nodes=tuple(node.name for node in status.unhealthy_nodes),
-        dispatched="kueue.x-k8s.io/multikueue-origin" in meta.labels,
+        from_multikueue="kueue.x-k8s.io/multikueue-origin" in meta.labels,
         grows_from=meta.annotations.get("kueue.x-k8s.io/workload-slice-replacement-for", ""),
-        has_leftovers=bool(status.unhealthy_nodes) or any(check.pod_set_updates for check in status.admission_checks),
+        needs_full_eviction=bool(status.unhealthy_nodes)
+        or any(check.pod_set_updates for check in status.admission_checks),
     )
 
 

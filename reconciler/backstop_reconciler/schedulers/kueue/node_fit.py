@@ -17,9 +17,9 @@ from backstop_reconciler.model.routes import Way
 from backstop_reconciler.model.stored import VERSION, Unfit
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import machine, survival
-from backstop_reconciler.schedulers.kueue import outlook
-from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
-from backstop_reconciler.schedulers.kueue.routing.routes import Router
+from backstop_reconciler.schedulers.kueue import projection
+from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
+from backstop_reconciler.schedulers.kueue.router import Router
 from backstop_reconciler.schedulers.kueue.view import View
 
 ARRIVAL_SECONDS = 120
@@ -40,19 +40,23 @@ def concerns(view: View, workload: Workload) -> bool:
 def actions(view: View, losses: Mapping[str, Loss], busy: Collection[str], breaker_open: bool) -> Iterator[Action]:
     """`busy` has the UIDs of the Workloads that a recovery writes to in the same plan."""
     yield from (ActivateCheck(check.ref) for check in view.snapshot.checks if check.ours and not check.active)
-    unusual = sorted((w for w in view.unusual if w.uid not in busy), key=lambda w: not w.requeued)
+    unusual = sorted((w for w in view.tracked_workloads if w.uid not in busy), key=lambda w: not w.requeued)
     asking = [w for w in unusual if asks(view, w)]
     turned_back = [w for w in unusual if w.unfit and w.unfit.waiting and not w.over]
     if asking or turned_back:
-        gate = _Gate(view, losses, {w.uid for w in view.unusual if asks(view, w) and not w.admitted}, breaker_open)
+        gate = _Gate(
+            view, losses, {w.uid for w in view.tracked_workloads if asks(view, w) and not w.admitted}, breaker_open
+        )
         yield from filter(None, map(gate.answer, asking))
         yield from gate.let_in(turned_back)
 
 
 class _Gate:
     def __init__(self, view: View, losses: Mapping[str, Loss], asking: Collection[str], breaker_open: bool) -> None:
-        self._view, self._leaving, self._breaker_open = view, outlook.leavers(view), breaker_open
-        self._later, self._now = (outlook.room(view, losses, {*self._leaving, *asking}, now) for now in (False, True))
+        self._view, self._leaving, self._breaker_open = view, projection.leavers(view), breaker_open
+        self._later, self._now = (
+            projection.room(view, losses, {*self._leaving, *asking}, now) for now in (False, True)
+        )
         for workload in self._arriving(asking):
             for room in (self._later, self._now):
                 for shape in self._podless(workload):
@@ -60,7 +64,7 @@ class _Gate:
 
     def _arriving(self, asking: Collection[str]) -> Iterator[Workload]:
         view, since = self._view, self._view.now - ARRIVAL_SECONDS
-        for roster in view.index.rosters.values():
+        for roster in view.index.queue_members.values():
             for w in roster.members:
                 passed = w.checks and any(c.name in view.our_checks and c.since > since for c in w.checks)
                 recent = passed or w.reserved_at > since or not w.admitted
@@ -144,9 +148,9 @@ class _Gate:
 
     def let_in(self, turned_back: Collection[Workload]) -> Iterator[SetUnfit]:
         view = self._view
-        ledger = outlook.ledger(view, self._leaving, holds=[hold for hold in view.holds if hold.running])
+        ledger = projection.ledger(view, self._leaving, holds=[hold for hold in view.holds if hold.running])
         router = Router(view, ledger, self._later.fork(), Guarantors(view, ledger), ())
-        for w in view.unusual:
+        for w in view.tracked_workloads:
             if w.pending and w.unfit and not w.unfit.waiting and view.now - w.unfit.since < ARRIVAL_SECONDS:
                 router.route(w, may_park=False)
         for workload in turned_back:

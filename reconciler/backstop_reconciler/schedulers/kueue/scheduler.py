@@ -5,8 +5,9 @@ import dataclasses
 from backstop_reconciler.model.queueing import KUEUE
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.schedulers.base import Kind, Objects, Scheduler
-from backstop_reconciler.schedulers.kueue import decode, reclaiming, writes
-from backstop_reconciler.schedulers.kueue.doctor import examination
+from backstop_reconciler.schedulers.kueue import decode, writes
+from backstop_reconciler.schedulers.kueue.doctor import checks
+from backstop_reconciler.schedulers.kueue.recovery import planner
 
 KINDS = (
     Kind(KUEUE, "ClusterQueue", decode.queue, required=True),
@@ -37,9 +38,9 @@ KUEUE_SCHEDULER = Scheduler(
     "Kueue 0.15",
     KINDS,
     _assemble,
-    reclaiming.plan,
-    reclaiming.deadlines,
-    examination.examine,
+    planner.plan,
+    planner.deadlines,
+    checks.examine,
     writes=writes.of,
-    standing=examination.standing,
+    standing=checks.standing,
 )

@@ -53,7 +53,10 @@ class View(ClusterView):
 
     def has_other_flavors(self, workload: Workload) -> bool:
         """Whether its queue offers its GPUs in more than one flavor."""
-        queue, resources = self.queue_of(workload), {what.resource for what in self.gpu_usage(self.claim(workload))}
+        queue, resources = (
+            self.queue_of(workload),
+            {flavor_resource.resource for flavor_resource in self.gpu_usage(self.claim(workload))},
+        )
         return queue is not None and any(len(g.flavors) > 1 and g.resources & resources for g in queue.spec.groups)
 
     def is_stuck(self, workload: Workload) -> bool:

@@ -41,7 +41,7 @@ def _evict(workload: Workload, message: str, now: float) -> Write:
     said = {"state": "Pending", "message": "Reset for the eviction", "lastTransitionTime": timestamp(now)}
     checks = [{"name": check.name, **said} for check in workload.checks]
     more: Json = {"admissionChecks": checks} if checks else {}
-    if workload.dispatched:
+    if workload.from_multikueue:
         # If the worker admits it again while its manager is taking it back, the manager's copy never stops.
         more["requeueState"] = {"requeueAt": timestamp(now + HAND_BACK_SECONDS)}
     return _condition(workload, "Evicted", message, now, more)
@@ -61,7 +61,9 @@ def of(action: Action, now: float) -> list[Write]:
                 return Write("PATCH", workload.ref, body, "/status" if part == "status" else "")
 
             hide = (
-                [] if workload.local_queue or workload.held_back else [patch("status", holds.kept_from_scheduler(now))]
+                []
+                if workload.local_queue or workload.not_requeued
+                else [patch("status", holds.kept_from_scheduler(now))]
             )
             join = [] if workload.local_queue else [patch("spec", {"queueName": holds.local_name(workload.hold.queue)})]
             return [*hide, *join, patch("status", holds.admission(workload.hold, queue, now))]

@@ -136,7 +136,9 @@ def job(raw: bytes) -> model.Job:
     for task in spec.tasks:
         pod = decode.pod(msgspec.json.encode({"metadata": {}, "spec": {}, **task.template}))
         placement = dataclasses.replace(pod.placement, extended=wire.extended(pod.requests))
-        pod = dataclasses.replace(pod, namespace=meta.namespace, placement=placement, shielded=pod.shielded or shielded)
+        pod = dataclasses.replace(
+            pod, namespace=meta.namespace, placement=placement, not_preemptable=pod.not_preemptable or shielded
+        )
         tasks.append((task.replicas, pod))
     policies = (*spec.policies, *(policy for task in spec.tasks for policy in task.policies))
     return model.Job(

@@ -6,21 +6,21 @@ from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.findings import Finding, Guarantee, Pending, Report
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import NEWEST, Group, Volcano
-from backstop_reconciler.schedulers.volcano import configuration, methods, restarts, two_steps, views
+from backstop_reconciler.schedulers.volcano import assemble, configuration, methods, restarts, two_steps
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
 
-def examine(whole: ClusterView, volcano: Volcano, losses: Mapping[str, Loss], knows_pods: bool) -> Report:
-    view, volcano = views.of_groups(whole, volcano)
+def examine(cluster: ClusterView, volcano: Volcano, losses: Mapping[str, Loss], knows_pods: bool) -> Report:
+    view, volcano = assemble.of_groups(cluster, volcano)
     unseen = any(group.phase == "Running" and not view.pods_of[uid] for uid, group in volcano.groups.items())
-    forecaster = Forecaster(view, volcano, views.room(view, losses) if knows_pods and not unseen else None)
+    forecaster = Forecaster(view, volcano, assemble.room(view, losses) if knows_pods and not unseen else None)
     findings: list[Finding] = []
     pending, guarantees = [], []
     groups = sorted(forecaster.groups, key=lambda group: str(group.workload.ref))
     for group in filter(forecaster.waits, groups):
-        verdict = forecaster.judge(group)
-        pending.append(Pending(str(group.workload.ref), verdict.outcome, verdict.victims, verdict.reasons))
-        findings += verdict.findings
+        forecast = forecaster.judge(group)
+        pending.append(Pending(str(group.workload.ref), forecast.outcome, forecast.victims, forecast.reasons))
+        findings += forecast.findings
 
     def gpus(group: Group) -> int:
         return sum(sum(view.gpus(pod.requests).values()) for pod in forecaster.pods[group.workload.uid] if pod.node)
@@ -33,18 +33,18 @@ def examine(whole: ClusterView, volcano: Volcano, losses: Mapping[str, Loss], kn
             guarantees.append(Guarantee(queue.name, "idle", "It runs no GPU job"))
             continue
         node = min(pod.node for pod in forecaster.pods[largest.workload.uid] if pod.node)
-        verdict = forecaster.judge(largest, node)
+        forecast = forecaster.judge(largest, node)
         method = methods.method(view, volcano, largest.workload)
         broken = [pod for pod in view.pods_of[largest.workload.uid] if pod.node == node][:1]
         if method.by_parts and broken:
-            verdict = two_steps.first_step(forecaster, largest.workload, broken, verdict) or verdict
-        findings += verdict.findings
+            forecast = two_steps.first_step(forecaster, largest.workload, broken, forecast) or forecast
+        findings += forecast.findings
         where = str(largest.workload.ref), node if node in view.nodes else ""
         if view.pods_of[largest.workload.uid] and (why := method.why):
             guarantees.append(Guarantee(queue.name, "left-alone", f"It would not be restarted: {why}", *where))
         else:
-            waits, words = verdict.outcome == "blocked", restarts.intent(verdict)
-            guarantees.append(Guarantee(queue.name, "waits" if waits else "recovers", words, *where, verdict.victims))
+            waits, words = forecast.outcome == "blocked", restarts.intent(forecast)
+            guarantees.append(Guarantee(queue.name, "waits" if waits else "recovers", words, *where, forecast.victims))
     findings += (found for guarantee in guarantees for found in guarantee.findings("PodGroup"))
     return Report((*findings, *_set_up(view, volcano, forecaster)), tuple(pending), tuple(guarantees))
 

@@ -28,9 +28,9 @@ class Method:
 
 
 def method(view: ClusterView, volcano: Volcano, workload: Workload) -> Method:
-    verdict, queue = survival.assess(view, workload), volcano.queues.get(workload.queue)
-    if verdict.code:
-        return Method(verdict.code, verdict.why)
+    forecast, queue = survival.assess(view, workload), volcano.queues.get(workload.queue)
+    if forecast.code:
+        return Method(forecast.code, forecast.why)
     if not (queue and queue.open):
         return Method("QueueClosed", f"its queue {workload.queue} is missing or not open, so it could not start again")
     if job := volcano.job_of(workload):

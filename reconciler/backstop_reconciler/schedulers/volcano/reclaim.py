@@ -14,12 +14,13 @@ from backstop_core.text import listed
 from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.model.index import total
 from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import NEWEST, Group, Queue, Volcano
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.volcano import configuration
+from backstop_reconciler.schedulers.volcano.reclaim_order import walk
 from backstop_reconciler.schedulers.volcano.victims import Candidate, Offer, Rules, asked, proportional
-from backstop_reconciler.schedulers.volcano.walk import walk
 
 ANYWHERE = "?"
 """The node of a running pod that we know only from its job or its group."""
@@ -28,7 +29,7 @@ ENQUEUE_VOTERS = ("capacity", "proportion", "resourcequota", "sla")
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class Forecast:
     outcome: Literal["fits", "reclaims", "blocked"]
     victims: tuple[str, ...] = ()
     reasons: tuple[str, ...] = ()
@@ -37,9 +38,9 @@ class Verdict:
     """The very pods of the victims. If it is blocked: those without which it would fit, where that is known."""
 
 
-def _blocked(*causes: Finding | str) -> Verdict:
+def _blocked(*causes: Finding | str) -> Forecast:
     reasons = tuple(dict.fromkeys(cause if isinstance(cause, str) else cause.message for cause in causes))
-    return Verdict("blocked", (), reasons, tuple(cause for cause in causes if isinstance(cause, Finding)))
+    return Forecast("blocked", (), reasons, tuple(cause for cause in causes if isinstance(cause, Finding)))
 
 
 class Forecaster:
@@ -112,17 +113,19 @@ class Forecaster:
         missing = itertools.islice(spare, max(0, group.min_member - len(have)))
         self._set_pods(uid, [*have, *(dataclasses.replace(pod, node="") for pod in missing)])
 
-    def book(self, group: Group, verdict: Verdict, stopped: Collection[str] = (), lost_node: str | None = None) -> None:
+    def book(
+        self, group: Group, forecast: Forecast, stopped: Collection[str] = (), lost_node: str | None = None
+    ) -> None:
         """Takes the verdict as carried out, so that no later gang is promised the same room or victims.
 
         `stopped` are the UIDs of the group's own pods that a restart replaces.
         """
-        victims = () if verdict.outcome == "blocked" else verdict.evicted
+        victims = () if forecast.outcome == "blocked" else forecast.evicted
         uid, evicted = group.workload.uid, {victim.pod.uid for victim in victims}
         for victim in dict.fromkeys(victim.group.workload.uid for victim in victims):
             self._unseat(victim, evicted)
         self._unseat(uid, stopped)
-        if verdict.outcome != "blocked":
+        if forecast.outcome != "blocked":
             if self._room:
                 _seat(self._room, uid, (pod for pod in self.pods[uid] if not pod.node), lost_node)
             self._set_pods(uid, [dataclasses.replace(pod, node=pod.node or ANYWHERE) for pod in self.pods[uid]])
@@ -139,7 +142,7 @@ class Forecaster:
         for cached in ("_usage", "_running"):
             vars(self).pop(cached, None)
 
-    def judge_without(self, uid: str, going: Collection[Pod]) -> Verdict:
+    def judge_without(self, uid: str, going: Collection[Pod]) -> Forecast:
         """As `judge`, were these of its pods made anew while the others run."""
         before, gone = self.pods[uid], {pod.uid for pod in going}
         self._set_pods(uid, [dataclasses.replace(pod, node="") if pod.uid in gone else pod for pod in before])
@@ -148,7 +151,7 @@ class Forecaster:
         finally:
             self._set_pods(uid, before)
 
-    def judge(self, group: Group, lost_node: str | None = None) -> Verdict:
+    def judge(self, group: Group, lost_node: str | None = None) -> Forecast:
         """With `lost_node`, as after a restart for the loss of that node."""
         name, queues = group.workload.queue, self._volcano.queues
         if name in queues:
@@ -161,10 +164,10 @@ class Forecaster:
             f"{group.workload.ref} names queue {name}, which does not exist",
             fix,
         )
-        rest = self._judge(group, queues[near[0]], lost_node) if near else Verdict("blocked")
-        return Verdict("blocked", (), (missing.message, *rest.reasons), (missing, *rest.findings))
+        rest = self._judge(group, queues[near[0]], lost_node) if near else Forecast("blocked")
+        return Forecast("blocked", (), (missing.message, *rest.reasons), (missing, *rest.findings))
 
-    def _judge(self, group: Group, queue: Queue, lost_node: str | None) -> Verdict:
+    def _judge(self, group: Group, queue: Queue, lost_node: str | None) -> Forecast:
         uid, restarts = group.workload.uid, lost_node is not None
         if not queue.open:
             return _blocked(
@@ -197,7 +200,7 @@ class Forecaster:
         foreign = [c for c in self._running if c.queue is not queue and c.pod.node != lost_node]
         others = [c for c in foreign if self._competes(c.pod, claim)]
         if not needed or not (room or others):
-            return Verdict("fits")
+            return Forecast("fits")
         if not configuration.reclaims(self.config, self.version):
             return _blocked(configuration.no_reclaim(self.config))
         if "gangreclaim" not in self.config.actions and (content := configuration.never_starves(self.config)):
@@ -249,7 +252,7 @@ class Forecaster:
 
     def _reclaim(
         self, needed: Sequence[Pod], others: Sequence[Candidate], rules: Rules, room: fit.Room | None
-    ) -> Verdict:
+    ) -> Forecast:
         claim, by_node = asked(needed[0]), _evictable(others, room)
         if not by_node:
             withheld = self._withheld(others, rules)
@@ -262,7 +265,7 @@ class Forecaster:
                 victims += self._take(left, offer.victims, room, node)
         if not left:
             bypassed = configuration.bypassed(self.config, next(o for o, _ in offers if o.victims).deciders)
-            return Verdict("reclaims", _names(victims), (), bypassed, tuple(victims))
+            return Forecast("reclaims", _names(victims), (), bypassed, tuple(victims))
         causes = [cause for offer, candidates in offers for cause in self._refusals(offer, candidates, rules)]
         return _blocked(*causes or [NO_ROOM])
 
@@ -312,8 +315,8 @@ class Forecaster:
 
 
 def _as_walked(
-    least: Verdict, group: Group, pods: Sequence[Pod], others: Sequence[Candidate], rules: Rules, room: fit.Room
-) -> Verdict:
+    least: Forecast, group: Group, pods: Sequence[Pod], others: Sequence[Candidate], rules: Rules, room: fit.Room
+) -> Forecast:
     """`least` is the verdict if idle nodes were used first. Volcano skips them, so it takes more victims or none."""
     placed, victims = walk(pods, _evictable(others, room), rules, room)
     if placed == len(pods):
@@ -332,7 +335,7 @@ def _as_walked(
 def _evictable(candidates: Iterable[Candidate], room: fit.Room | None) -> dict[str, list[Candidate]]:
     by_node = dict[str, list[Candidate]]()
     for candidate in candidates:
-        if candidate.queue.reclaimable and not candidate.pod.shielded:
+        if candidate.queue.reclaimable and not candidate.pod.not_preemptable:
             by_node.setdefault(candidate.pod.node if room else ANYWHERE, []).append(candidate)
     return by_node
 
@@ -352,3 +355,37 @@ def _seat(room: fit.Room, uid: str, pods: Iterable[Pod], lost_node: str | None) 
 
 def _shape(pod: Pod, count: int = 1) -> fit.Shape:
     return fit.Shape(count, pod.requests, pod.placement)
+
+
+class Turns:
+    def __init__(self, view: ClusterView, volcano: Volcano, room: fit.Room) -> None:
+        self._view, self._volcano, self._room = view, volcano, room
+        self.forecaster = Forecaster(view, volcano, room.fork())
+        self.version = self.forecaster.version
+        self.forecasts: dict[str, Forecast] = {}
+        """By UID, for the gangs that have had their turn."""
+
+    @functools.cached_property
+    def _alone(self) -> Forecaster:
+        return Forecaster(self._view, self._volcano, self._room)
+
+    def judge(self, workload: Workload, lost_node: str | None) -> Forecast:
+        group = self._volcano.groups[workload.uid]
+        forecast = self.forecaster.judge(group, lost_node)
+        served = [uid for uid, other in self.forecasts.items() if other.outcome != "blocked" and uid != workload.uid]
+        if forecast.outcome != "blocked" or not served or self._alone.judge(group, lost_node).outcome == "blocked":
+            return forecast
+        # Nothing is wrong with its set-up, so the findings would mislead.
+        ahead = listed(str(self._volcano.groups[uid].workload.ref) for uid in served)
+        reasons = (*(r for r in forecast.reasons[:1] if r == NO_ROOM), f"the room is expected to go to {ahead} first")
+        return dataclasses.replace(forecast, reasons=reasons, findings=())
+
+    def take(self, workload: Workload, forecast: Forecast, stopped: Iterable[Pod], lost_node: str | None) -> None:
+        self.forecasts[workload.uid] = forecast
+        self.forecaster.book(self._volcano.groups[workload.uid], forecast, {pod.uid for pod in stopped}, lost_node)
+
+    def resume(self, workload: Workload, old: Collection[Pod], lost_node: str | None) -> None:
+        """The turn of a gang whose restart began in an earlier plan."""
+        self.forecaster.fill_up(self._volcano.groups[workload.uid])
+        forecast = self.forecaster.judge_without(workload.uid, old) if old and not lost_node else None
+        self.take(workload, forecast or self.judge(workload, lost_node), old, lost_node)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from backstop_core import names
 from backstop_core.notices import Notice
 from backstop_core.text import counted, listed, printable
-from backstop_reconciler.fleet import limits
+from backstop_reconciler.fleet import state_size
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import DeletePod, MarkPod, Plan, Steps, TagPod, job_events
 from backstop_reconciler.model.downtime import DownJob
@@ -23,13 +23,12 @@ from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import Recovery, State
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import Job, Volcano, record_key
-from backstop_reconciler.recovery import affected, downtime, machine, refusals, stuck_pods, survival, suspects
+from backstop_reconciler.recovery import affected_jobs, downtime, eligibility, machine, stuck_pods, survival, suspects
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.recovery.machine import Facts, Intent
-from backstop_reconciler.schedulers.volcano import two_steps, views
+from backstop_reconciler.schedulers.volcano import assemble, two_steps
 from backstop_reconciler.schedulers.volcano.methods import Method, method
-from backstop_reconciler.schedulers.volcano.reclaim import NO_ROOM, Verdict
-from backstop_reconciler.schedulers.volcano.turns import Turns
+from backstop_reconciler.schedulers.volcano.reclaim import NO_ROOM, Forecast, Turns
 
 TAG_SECONDS = 15
 """If an annotated pod is still there after this long, Volcano is too old to know names.OUT_OF_SYNC."""
@@ -38,11 +37,11 @@ TRIES = 3
 ENDED_PHASES = ("Failed", "Completed", "Aborted", "Terminated")
 
 
-def intent(verdict: Verdict) -> str:
-    if verdict.outcome == "blocked":
-        return f"by our forecast it must wait: {'; '.join(verdict.reasons)}"
-    if verdict.victims:
-        return f"Volcano can reclaim from {listed(verdict.victims)}, and is expected to do so"
+def intent(forecast: Forecast) -> str:
+    if forecast.outcome == "blocked":
+        return f"by our forecast it must wait: {'; '.join(forecast.reasons)}"
+    if forecast.victims:
+        return f"Volcano can reclaim from {listed(forecast.victims)}, and is expected to do so"
     return "Volcano is expected to place it on healthy nodes"
 
 
@@ -85,28 +84,33 @@ class _Restarts:
     """
 
     def __init__(
-        self, whole: ClusterView, volcano: Volcano, losses: Mapping[str, Loss] | None, breaker_open: bool, state: State
+        self,
+        cluster: ClusterView,
+        volcano: Volcano,
+        losses: Mapping[str, Loss] | None,
+        breaker_open: bool,
+        state: State,
     ) -> None:
         self._state, self._strikes = state, state.strikes
-        self._whole, self._losses, self._breaker_open = whole, losses or {}, breaker_open
+        self._whole, self._losses, self._breaker_open = cluster, losses or {}, breaker_open
         self._knows_losses = losses is not None
         self._underway: list[tuple[Recovery, Workload]] = []
-        self._view, self._volcano = views.of_groups(whole, volcano)
-        self._now = round(whole.now, 3)
+        self._view, self._volcano = assemble.of_groups(cluster, volcano)
+        self._now = round(cluster.now, 3)
         self._steps: list[Steps] = []
         self._notices: list[Notice] = []
         self._down: list[DownJob] = []
         # A record that is over is kept only as long as it counts towards the limit on requeues.
         self._records = {
             key: record
-            for key, record in whole.snapshot.state.restarts.items()
-            if not record.is_over or record.still_down or self._now - record.phase_since < refusals.HOUR
+            for key, record in cluster.snapshot.state.restarts.items()
+            if not record.is_over or record.still_down or self._now - record.phase_since < eligibility.HOUR
         }
 
     @functools.cached_property
     def _turns(self) -> Turns:
         """The gangs that were restarted earlier, and still lack nodes, come first."""
-        turns = Turns(self._view, self._volcano, views.room(self._view, self._losses))
+        turns = Turns(self._view, self._volcano, assemble.room(self._view, self._losses))
         for record, group in sorted(self._underway, key=lambda entry: (entry[0].since, entry[0].nodes, entry[0].job)):
             old = _still_running(record, self._view.pods_of[group.uid])
             if old or not self._is_whole(group):
@@ -124,7 +128,7 @@ class _Restarts:
 
     @functools.cached_property
     def _spare_bytes(self) -> int:
-        return limits.RESTARTS - sum(limits.needs(record, key) for key, record in self._records.items())
+        return state_size.RESTARTS - sum(state_size.needs(record, key) for key, record in self._records.items())
 
     def result(self) -> tuple[Plan, State]:
         needs_timer = not all(record.is_over for record in self._records.values())
@@ -155,82 +159,98 @@ class _Restarts:
         for workload in recorded.values():
             self._see_to_blocked(workload)
         view = self._view.replacing(recorded)
-        hits = [hit for hit in affected.broken(view, self._losses).values() if self._is_new(hit)]
-        self._strikes = suspects.judged(view, self._losses, hits, self._strikes, self._is_borrower)
-        self._notices += suspects.named(view, hits)
-        staying = {hit.workload.uid for hit in hits if self._stays(hit)} if any(hit.healthy for hit in hits) else set()
-        for hit in hits:
-            if hit.workload.uid not in staying and (refusal := refusals.by_blocked_repair(view, hit, staying)):
-                self._notices += refusals.left_alone(hit, *refusal)
+        affected_by_uid = [
+            affected for affected in affected_jobs.broken(view, self._losses).values() if self._is_new(affected)
+        ]
+        self._strikes = suspects.judged(view, self._losses, affected_by_uid, self._strikes, self._is_borrower)
+        self._notices += suspects.named(view, affected_by_uid)
+        staying = (
+            {affected.workload.uid for affected in affected_by_uid if self._stays(affected)}
+            if any(affected.healthy for affected in affected_by_uid)
+            else set()
+        )
+        for affected in affected_by_uid:
+            if affected.workload.uid not in staying and (
+                refusal := eligibility.by_blocked_repair(view, affected, staying)
+            ):
+                self._notices += eligibility.left_alone(affected, *refusal)
             else:
-                self._consider(hit)
+                self._consider(affected)
 
-    def _is_new(self, hit: affected.AffectedJob) -> bool:
+    def _is_new(self, affected: affected_jobs.AffectedJob) -> bool:
         """A pod that we have already stopped begins no second restart, however long it takes to go."""
-        record = hit.workload.recovery
-        stopped = record and record.outcome != machine.NOT_EVICTED and set(map(_short, hit.pods)) <= set(record.pods)
-        return not (stopped or (record and record.is_stopped_by_us) or any(map(self._whole.workload_of, hit.pods)))
+        record = affected.workload.recovery
+        stopped = (
+            record and record.outcome != machine.NOT_EVICTED and set(map(_short, affected.pods)) <= set(record.pods)
+        )
+        return not (stopped or (record and record.is_stopped_by_us) or any(map(self._whole.workload_of, affected.pods)))
 
     def _is_borrower(self, workload: Workload) -> bool:
         return not self._turns.forecaster.is_within(self._volcano.groups[workload.uid])
 
-    def _stays(self, hit: affected.AffectedJob) -> bool:
-        if self._refusal(hit, method(self._view, self._volcano, hit.workload)):
+    def _stays(self, affected: affected_jobs.AffectedJob) -> bool:
+        if self._refusal(affected, method(self._view, self._volcano, affected.workload)):
             return True
-        return hit.healthy and self._turns.judge(hit.workload, hit.nodes[0]).outcome == "blocked"
+        return affected.healthy and self._turns.judge(affected.workload, affected.nodes[0]).outcome == "blocked"
 
-    def _refusal(self, hit: affected.AffectedJob, way: Method) -> tuple[str, str] | None:
-        refusal = refusals.refusal(self._view, hit, survival.Survival(way.code, way.why), self._breaker_open)
-        refusal = refusal or refusals.by_stuck_pod(self._view, hit, stops_peer=False)
-        if not refusal and (hit.healthy or self._stops_all(hit.workload, way)):
-            return refusals.by_budget(self._view, hit, self._budgets(hit.workload))
+    def _refusal(self, affected: affected_jobs.AffectedJob, stop_method: Method) -> tuple[str, str] | None:
+        refusal = eligibility.refusal(
+            self._view, affected, survival.Survival(stop_method.code, stop_method.why), self._breaker_open
+        )
+        refusal = refusal or eligibility.by_stuck_pod(self._view, affected, stops_peer=False)
+        if not refusal and (affected.healthy or self._stops_all(affected.workload, stop_method)):
+            return eligibility.by_budget(self._view, affected, self._budgets(affected.workload))
         return refusal
 
-    def _replaces_only(self, workload: Workload, way: Method) -> bool:
-        return way.by_parts and two_steps.asks_for_pods_only(self._view, self._volcano, workload)
+    def _replaces_only(self, workload: Workload, stop_method: Method) -> bool:
+        return stop_method.by_parts and two_steps.asks_for_pods_only(self._view, self._volcano, workload)
 
-    def _stops_all(self, workload: Workload, way: Method) -> bool:
-        return self._volcano.groups[workload.uid].min_member > 1 and not self._replaces_only(workload, way)
+    def _stops_all(self, workload: Workload, stop_method: Method) -> bool:
+        return self._volcano.groups[workload.uid].min_member > 1 and not self._replaces_only(workload, stop_method)
 
     def abandon_stuck_pods(self) -> None:
         planned = stuck_pods.abandon(self._view, self._losses)
         self._steps += (steps for steps in planned if steps[0].target.uid not in self._whole.index.workload_of)
 
-    def _consider(self, hit: affected.AffectedJob) -> None:
-        view, workload = self._view, hit.workload
-        if not hit.healthy:
+    def _consider(self, affected: affected_jobs.AffectedJob) -> None:
+        view, workload = self._view, affected.workload
+        if not affected.healthy:
             self._down.append(
-                downtime.of_hit(view, record_key(workload), hit, view.gpus_of(view.pods_of[workload.uid]))
+                downtime.of_hit(view, record_key(workload), affected, view.gpus_of(view.pods_of[workload.uid]))
             )
-        way = method(view, self._volcano, workload)
-        pods_only, whole_gang = self._replaces_only(workload, way), self._stops_all(workload, way)
-        if refusal := self._refusal(hit, way):
-            self._notices += refusals.left_alone(hit, *refusal)
+        stop_method = method(view, self._volcano, workload)
+        pods_only, whole_gang = self._replaces_only(workload, stop_method), self._stops_all(workload, stop_method)
+        if refusal := self._refusal(affected, stop_method):
+            self._notices += eligibility.left_alone(affected, *refusal)
             return
-        verdict, forecaster = self._turns.judge(workload, hit.nodes[0]), self._turns.forecaster
-        first = two_steps.first_step(forecaster, workload, hit.pods, verdict) if whole_gang and way.by_parts else None
-        verdict = forecaster.judge_without(workload.uid, hit.pods) if pods_only else first or verdict
-        if verdict.reasons[:1] == (NO_ROOM,) and self._turns.version < (1, 14, 0):
-            self._notices += refusals.left_alone(
-                hit, "WaitingForCapacity", f"{verdict.reasons[0]}, and this Volcano would evict in vain"
+        forecast, forecaster = self._turns.judge(workload, affected.nodes[0]), self._turns.forecaster
+        first = (
+            two_steps.first_step(forecaster, workload, affected.pods, forecast)
+            if whole_gang and stop_method.by_parts
+            else None
+        )
+        forecast = forecaster.judge_without(workload.uid, affected.pods) if pods_only else first or forecast
+        if forecast.reasons[:1] == (NO_ROOM,) and self._turns.version < (1, 14, 0):
+            self._notices += eligibility.left_alone(
+                affected, "WaitingForCapacity", f"{forecast.reasons[0]}, and this Volcano would evict in vain"
             )
             return
-        if hit.healthy and verdict.outcome == "blocked":
-            self._notices += refusals.left_alone(hit, "WaitingForCapacity", intent(verdict))
+        if affected.healthy and forecast.outcome == "blocked":
+            self._notices += eligibility.left_alone(affected, "WaitingForCapacity", intent(forecast))
             return
         what = (
             "Its broken pods are replaced"
             if pods_only
             else f"The gang is restarted{', its broken pods first' * bool(first)}"
         )
-        message = printable(f"{hit.cause}. {what}: {intent(verdict)}", 1000)
-        pods = _unfinished(view.pods_of[workload.uid] if whole_gang and not first else hit.pods)
+        message = printable(f"{affected.cause}. {what}: {intent(forecast)}", 1000)
+        pods = _unfinished(view.pods_of[workload.uid] if whole_gang and not first else affected.pods)
         record = replace(
             machine.begin(None, self._now),
             cause=message,
-            nodes=hit.nodes[:8],
+            nodes=affected.nodes[:8],
             pods=tuple(sorted(map(_short, pods))),
-            requeues=refusals.requeues_with(view, hit),
+            requeues=eligibility.requeues_with(view, affected),
             job=str(next(iter(workload.owners), workload.ref)),
             step=1 if first else 0,
             queue=workload.queue,
@@ -240,18 +260,22 @@ class _Restarts:
             unread=workload.recovery.unread if workload.recovery else "",
         )
         key = record_key(workload)
-        needs = limits.needs(record, key) - (limits.needs(self._records[key], key) if key in self._records else 0)
+        needs = state_size.needs(record, key) - (
+            state_size.needs(self._records[key], key) if key in self._records else 0
+        )
         if self._whole.observes:
-            self._notices += job_events(workload, "WouldRequeue", f"Observe mode, so not done: {message}", hit.cause)
+            self._notices += job_events(
+                workload, "WouldRequeue", f"Observe mode, so not done: {message}", affected.cause
+            )
         elif needs > self._spare_bytes:
             # Without a record, a restart could be left half done, or be done twice.
             why = f"our state has no room to record a restart of {len(pods)} pods. It is restarted once there is room"
-            self._notices += refusals.left_alone(hit, limits.FULL, why)
+            self._notices += eligibility.left_alone(affected, state_size.FULL, why)
             return
         else:
             self._spare_bytes -= needs
             self._records[key] = record
-        self._turns.take(workload, verdict, pods, hit.nodes[0])
+        self._turns.take(workload, forecast, pods, affected.nodes[0])
 
     def _follow(self, key: str, record: Recovery, group: Workload | None) -> None:
         """`group` is None between two PodGroups of one job, and once the job has ended."""
@@ -296,7 +320,7 @@ class _Restarts:
         second = replace(
             second, pods=tuple(sorted(map(_short, pods))), step=2, parking_since=self._now, tries=(), tagged_at=0
         )
-        needs = limits.needs(second, "") - limits.needs(record, "")
+        needs = state_size.needs(second, "") - state_size.needs(record, "")
         if needs > self._spare_bytes:
             return record
         self._spare_bytes -= needs
@@ -306,7 +330,7 @@ class _Restarts:
         """Time in which we were down, or only observed, must not count against a restart."""
         settings, now = self._view.settings.recovery, self._now
         if record.is_requeuing and not facts.ended and now - record.phase_since > settings.eviction_timeout:
-            untouched = len(old) == len(record.pods) and not any(pod.tagged for pod in old)
+            untouched = len(old) == len(record.pods) and not any(pod.out_of_sync for pod in old)
             if old and untouched and self._knows_losses and self._losses.keys().isdisjoint(record.nodes):
                 message = "Its nodes were repaired before any pod was stopped, so it is not restarted"
                 return machine.end(replace(record, pods=()), now, machine.ABANDONED, message, warning=False)
@@ -371,15 +395,15 @@ class _Restarts:
             return
         if self._is_whole(group) or any(pod.state == "terminating" for pod in pods):
             return
-        if not ((verdict := self._turns.verdicts.get(group.uid)) and verdict.outcome == "blocked"):
+        if not ((forecast := self._turns.forecasts.get(group.uid)) and forecast.outcome == "blocked"):
             return
         # With all its new pods there, Volcano serves the gang before the backlog.
         due = (
             len(pods) >= self._volcano.groups[group.uid].min_member and limit.park_borrowers and not self._breaker_open
         )
-        if not (due and self._remove(two_steps.intruders(record, pods, verdict), group, record)) and overdue:
-            fixes = "".join(f". Fix: {finding.fix}" for finding in verdict.findings[:1])
-            told = job_events(group, "ReclaimBlocked", "; ".join(verdict.reasons) + fixes, record.since)
+        if not (due and self._remove(two_steps.intruders(record, pods, forecast), group, record)) and overdue:
+            fixes = "".join(f". Fix: {finding.fix}" for finding in forecast.findings[:1])
+            told = job_events(group, "ReclaimBlocked", "; ".join(forecast.reasons) + fixes, record.since)
             self._notices += (dataclasses.replace(notice, why=notice.message) for notice in told)
 
     def _remove(self, intruders: list[Pod], group: Workload, record: Recovery) -> bool:
@@ -387,7 +411,11 @@ class _Restarts:
         jobs = [(pod, job) for pod in intruders if (job := self._view.workload_of(pod))]
         ways = (method(self._view, self._volcano, job) for _, job in jobs)
         observed = any(self._view.runs_on_observed(job) for _, job in jobs)
-        if observed or any(way.code or way.tags for way in ways) or self._budgets(group).against(intruders):
+        if (
+            observed
+            or any(stop_method.code or stop_method.tags for stop_method in ways)
+            or self._budgets(group).against(intruders)
+        ):
             return False
         message = f"It took a node of {group.ref} while that was restarted, so its pod is deleted"
         for pod, job in jobs:
@@ -399,13 +427,13 @@ class _Restarts:
 
     def _stop(self, workload: Workload, pods: list[Pod], waited: float) -> Iterator[Steps]:
         """Half a gang is of no use, so one that was begun is finished even if the breaker opens."""
-        way = method(self._view, self._volcano, workload)
-        for pod in pods if not way.code else ():
-            if way.tags and not pod.tagged:
+        stop_method = method(self._view, self._volcano, workload)
+        for pod in pods if not stop_method.code else ():
+            if stop_method.tags and not pod.out_of_sync:
                 yield (TagPod(pod, names.OUT_OF_SYNC),)
-            elif way.may_delete and (not way.tags or waited > TAG_SECONDS):
+            elif stop_method.may_delete and (not stop_method.tags or waited > TAG_SECONDS):
                 # A Job counts a deleted pod as failed even if it had no node.
                 owner = pod.owner and self._view.index.owners.get(pod.owner.uid)
-                saves = owner and owner.saved_by_mark and not pod.marked
+                saves = owner and owner.saved_by_mark and not pod.disruption_target
                 mark = (MarkPod(pod, f"Restarted by {names.FIELD_MANAGER}"),) if saves else ()
                 yield (*mark, DeletePod(pod))

@@ -12,7 +12,7 @@ from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import Job, Volcano
-from backstop_reconciler.schedulers.volcano.reclaim import Forecaster, Verdict
+from backstop_reconciler.schedulers.volcano.reclaim import Forecast, Forecaster
 
 WHILE_PART_WAITS = frozenset({"*", "Unknown", "PodPending"})
 """The events of a gang that runs in part."""
@@ -30,7 +30,7 @@ def asks_for_pods_only(view: ClusterView, volcano: Volcano, workload: Workload) 
     return bool(owner and owner.restart == "pod")
 
 
-def first_step(forecaster: Forecaster, workload: Workload, broken: Collection[Pod], whole: Verdict) -> Verdict | None:
+def first_step(forecaster: Forecaster, workload: Workload, broken: Collection[Pod], whole: Forecast) -> Forecast | None:
     """The forecast for the broken pods alone, if that is better than `whole`, the one for a restart in one step."""
     if whole.outcome == "fits" or not forecaster.passes_over_idle_nodes:
         return None
@@ -39,12 +39,12 @@ def first_step(forecaster: Forecaster, workload: Workload, broken: Collection[Po
     return alone if alone.outcome == "reclaims" and better else None
 
 
-def intruders(record: Recovery, own: Collection[Pod], verdict: Verdict) -> list[Pod]:
+def intruders(record: Recovery, own: Collection[Pod], forecast: Forecast) -> list[Pod]:
     """Borrowers' pods that took the gang's nodes while its `own` were made anew, if nothing else keeps it waiting.
 
     Reclaim may evict them, but will not while the gang's other nodes are idle.
     """
-    pods = [victim.pod for victim in verdict.evicted]
+    pods = [victim.pod for victim in forecast.evicted]
     began, ended = int(record.parking_since), max((pod.created for pod in own), default=0) + BINDING_SECONDS
-    fits = record.step == 2 and verdict.outcome == "blocked" and all(began <= pod.bound_at <= ended for pod in pods)
+    fits = record.step == 2 and forecast.outcome == "blocked" and all(began <= pod.bound_at <= ended for pod in pods)
     return pods if fits else []

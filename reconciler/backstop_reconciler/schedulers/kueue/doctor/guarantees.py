@@ -12,12 +12,13 @@ from backstop_reconciler.model.routes import Pool, Route, Way, intent
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.base import Rehearse
-from backstop_reconciler.schedulers.kueue import outlook
+from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.doctor import queues
-from backstop_reconciler.schedulers.kueue.holds import hold_places
+from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
+from backstop_reconciler.schedulers.kueue.holds import carriers
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
-from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
-from backstop_reconciler.schedulers.kueue.routing.routes import Router
+from backstop_reconciler.schedulers.kueue.recovery import allocation
+from backstop_reconciler.schedulers.kueue.router import Router
 from backstop_reconciler.schedulers.kueue.view import View
 
 MAX_REHEARSALS = 50
@@ -37,12 +38,16 @@ def of_queues(
     for queue in (queue for queue in queues.in_use(view) if queues.owned_gpus(view, queue)):
         members = [w for w in ledger.members(queue) if not w.hold and view.gpu_usage(w.usage)]
         jobs = sorted((w for w in members if guarantors.of(w) and w.uid not in stand_ins), key=size)
-        hit = [w for w in view.unusual if w.in_recovery and not w.parked and view.queue_of(w) is queue and not w.over]
+        affected = [
+            w
+            for w in view.tracked_workloads
+            if w.in_recovery and not w.parked and view.queue_of(w) is queue and not w.over
+        ]
         if jobs:
             largest.append(_under(view, queue, jobs.pop(), guarantors, rehearse))
             others += [(queue, job) for job in jobs if rehearse]
-        elif hit and not hit[0].running:
-            largest.append(Guarantee(queue.name, "waits", "It is still being recovered", str(hit[0].ref)))
+        elif affected and not affected[0].running:
+            largest.append(Guarantee(queue.name, "waits", "It is still being recovered", str(affected[0].ref)))
         else:
             unknown = any(w.uid in stand_ins for w in members)
             largest.append(
@@ -60,8 +65,8 @@ def of_queues(
 def _under(view: View, queue: Account, job: Workload, guarantors: Guarantors, rehearse: Rehearse | None) -> Guarantee:
     pods = [p for p in view.pods_of[job.uid] if p.placed and p.node in view.nodes and view.gpus(p.requests)]
     if not (rehearse and pods):
-        if view.pods_of[job.uid] and (verdict := survival.assess(view, job)).code == "WouldNotSurvive":
-            return Guarantee(queue.name, "left-alone", f"It would not be moved: {verdict.why}", str(job.ref))
+        if view.pods_of[job.uid] and (fate := survival.assess(view, job)).code == "WouldNotSurvive":
+            return Guarantee(queue.name, "left-alone", f"It would not be moved: {fate.why}", str(job.ref))
         return _told(
             queue, job, "", _by_quota(view, queue, job, guarantors), " (by quota alone: its pods are not known)"
         )
@@ -76,7 +81,7 @@ def _under(view: View, queue: Account, job: Workload, guarantors: Guarantors, re
 
 def _told(queue: Account, job: Workload, node: str, route: Route, caveat: str = "") -> Guarantee:
     recovers, words = route.has_room, intent(route)
-    victims = tuple(str(victim.ref) for victim in route.verdict.victims) if recovers else ()
+    victims = tuple(str(victim.ref) for victim in route.forecast.victims) if recovers else ()
     return Guarantee(queue.name, "recovers" if recovers else "waits", words + caveat, str(job.ref), node, victims)
 
 
@@ -95,17 +100,23 @@ class _Anywhere(fit.Room):
 
 def _by_quota(view: View, queue: Account, job: Workload, guarantors: Guarantors) -> Route:
     """The GPUs of its largest pod are lost, and there is no spare hardware."""
-    leaving = outlook.leavers(view, [job.uid])
-    victim = hold_places.Victim(job, queue, guarantors.of(job), job.usage, ("",), recovering=True)
-    wanted: dict[hold_places.Place, int] = {}
-    for what in view.gpu_usage(job.usage).keys() & {what for what in job.usage if what.flavor in view.flavors}:
-        lost = max(pod_set.charge.get(what.resource, 0) for pod_set in job.pod_sets)
-        loss = Loss(Node("", "", view.flavors[what.flavor].labels, {}, {}), {what.resource: lost}, closed=True)
-        pool = Pool(what.resource, (what.flavor,), lost, 0, {"": lost})
-        wanted |= hold_places.place(view, [pool], {"": loss}, outlook.ledger(view, leaving), [victim], [job])
+    leaving = projection.leavers(view, [job.uid])
+    victim = carriers.DisplacedJob(job, queue, guarantors.of(job), job.usage, ("",), recovering=True)
+    wanted: dict[carriers.Place, int] = {}
+    for flavor_resource in view.gpu_usage(job.usage).keys() & {
+        flavor_resource for flavor_resource in job.usage if flavor_resource.flavor in view.flavors
+    }:
+        lost = max(pod_set.charge.get(flavor_resource.resource, 0) for pod_set in job.pod_sets)
+        loss = Loss(
+            Node("", "", view.flavors[flavor_resource.flavor].labels, {}, {}),
+            {flavor_resource.resource: lost},
+            closed=True,
+        )
+        pool = Pool(flavor_resource.resource, (flavor_resource.flavor,), lost, 0, {"": lost})
+        wanted |= carriers.place(view, [pool], {"": loss}, projection.ledger(view, leaving), [victim], [job])
 
     def route(may_park: bool) -> Route:
-        ledger = outlook.ledger_with_holds(view, leaving, wanted, (hold for hold in view.holds if hold.running))
+        ledger = allocation.ledger_with_holds(view, leaving, wanted, (hold for hold in view.holds if hold.running))
         return Router(view, ledger, _Anywhere((), view.index), guarantors, [job.uid]).route(job, may_park)
 
     # With no pods in sight, it cannot be told whether parking would be gentler than Kueue's own choice.

@@ -12,7 +12,7 @@ from backstop_reconciler.model.queueing import FlavorResource, Workload
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.kueue.doctor import fixes
-from backstop_reconciler.schedulers.kueue.holds import capacity
+from backstop_reconciler.schedulers.kueue.holds import lost_gpus
 from backstop_reconciler.schedulers.kueue.quota.ledger import Ledger
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -20,21 +20,33 @@ CHECK_NODES = f"Add the admission check {names.NODE_FIT} to its ClusterQueue, or
 
 
 def unbacked(view: View, losses: Mapping[str, Loss], ledger: Ledger) -> Iterator[Finding]:
-    resources = {what.resource for account in view.tree.accounts() for what in view.gpu_usage(account.total)}
-    for pool in capacity.pools(view, losses, (), resources) if view.nodes and resources else ():
-        whats = [FlavorResource(flavor, pool.resource) for flavor in pool.flavors]
-        held = sum(w.usage.get(what, 0) for w in view.holds if w.hold and not w.hold.earmark_for for what in whats)
+    resources = {
+        flavor_resource.resource
+        for account in view.tree.accounts()
+        for flavor_resource in view.gpu_usage(account.total)
+    }
+    for pool in lost_gpus.pools(view, losses, (), resources) if view.nodes and resources else ():
+        flavor_resources = [FlavorResource(flavor, pool.resource) for flavor in pool.flavors]
+        held = sum(
+            w.usage.get(flavor_resource, 0)
+            for w in view.holds
+            if w.hold and not w.hold.earmark_for
+            for flavor_resource in flavor_resources
+        )
         excess = pool.quota - pool.usable - held
         if excess > 0 and set(pool.flavors).isdisjoint(view.settings.recovery.autoscaled_flavors):
-            what = max(whats, key=lambda what: sum(a.quota(what).nominal for a in view.tree.accounts()))
-            fix = fixes.Fix(fixes.taken_from(ledger, view.tree.accounts(), what, excess, used_too=True))
+            flavor_resource = max(
+                flavor_resources,
+                key=lambda flavor_resource: sum(a.quota(flavor_resource).nominal for a in view.tree.accounts()),
+            )
+            fix = fixes.Fix(fixes.taken_from(ledger, view.tree.accounts(), flavor_resource, excess, used_too=True))
             message = (
                 f"Queues have {pool.quota} {pool.resource} of quota, and healthy nodes have {pool.usable}"
                 + (f" ({held} are held)" if held else "")
                 + ". Kueue gives out the rest instead of reclaiming"
             )
             # A topology-aware flavor gets no hold.
-            if (states := _away(view, pool.resource)) and not view.flavors[what.flavor].topology:
+            if (states := _away(view, pool.resource)) and not view.flavors[flavor_resource.flavor].topology:
                 fix_ = (
                     f"While nodes are away, set recovery.lostNodes: [{', '.join(states)}] so that their quota is held"
                 )
@@ -74,7 +86,7 @@ def unseen(view: View, subject: Subject, knows_pods: bool) -> Iterator[Finding]:
 def no_room(view: View, room: fit.Room, workload: Workload, shapes: list[fit.Shape], what_happens: str) -> Finding:
     about = f"Workload/{workload.ref}"
     for shape in shapes:
-        suits, tenancies = room.suitable(shape.placement), view.index.tenancies
+        suits, tenancies = room.suitable(shape.placement), view.index.node_usage
         if shape.count and not any(
             fit.slots(shape.requests, node.allocatable, tenancies.get(name, VACANT).tenants.get(NOBODY, {}))
             and suits(name)
@@ -94,7 +106,7 @@ def stuck(view: View, room: fit.Room) -> Iterator[Finding]:
 
 
 def unreleased(view: View) -> Iterator[Finding]:
-    for workload in filter(view.is_stuck, view.unusual):
+    for workload in filter(view.is_stuck, view.tracked_workloads):
         message = f"It was evicted, but still counts against ClusterQueue {workload.queue}"
         fix = "See why its job has not stopped, or delete the Workload"
         yield Finding("quota-not-released", f"Workload/{workload.ref}", message, fix)
@@ -105,9 +117,9 @@ def fragile(view: View) -> Iterator[Finding]:
         # Of a Workload with neither pods nor a job in sight, nothing can be said.
         known = view.pods_of[workload.uid] or any(owner.uid in view.index.owners for owner in workload.owners)
         if known and not workload.over and view.gpus(workload.demand):
-            verdict = survival.assess(view, workload)
-            if verdict.code == "WouldNotSurvive":
-                message = f"After a failure it would be left hanging, since {verdict.why}"
+            fate = survival.assess(view, workload)
+            if fate.code == "WouldNotSurvive":
+                message = f"After a failure it would be left hanging, since {fate.why}"
                 fix = "Run it as a Job that survives suspension, or set recovery.allowDestructive"
                 yield Finding("would-not-survive", f"Workload/{workload.ref}", message, fix)
 

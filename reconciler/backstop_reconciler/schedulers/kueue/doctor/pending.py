@@ -7,21 +7,20 @@ from collections.abc import Iterator, Mapping
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model.findings import Finding, Pending, Subject
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import Verdict
+from backstop_reconciler.model.routes import Forecast
 from backstop_reconciler.placement import fit
-from backstop_reconciler.schedulers.kueue import outlook
+from backstop_reconciler.schedulers.kueue import admission, projection
 from backstop_reconciler.schedulers.kueue.doctor import fixes, nodes, queues
-from backstop_reconciler.schedulers.kueue.holds import capacity
-from backstop_reconciler.schedulers.kueue.quota import forecast
+from backstop_reconciler.schedulers.kueue.holds import lost_gpus
+from backstop_reconciler.schedulers.kueue.quota import scheduling
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger, Tree
-from backstop_reconciler.schedulers.kueue.routing import admission
 from backstop_reconciler.schedulers.kueue.view import View
 
 DIAGNOSES_PER_QUEUE = 3
 
 
 def ledger_of(view: View, tree: Tree | None = None) -> Ledger:
-    return outlook.ledger(view, outlook.leavers(view), tree, [hold for hold in view.holds if hold.running])
+    return projection.ledger(view, projection.leavers(view), tree, [hold for hold in view.holds if hold.running])
 
 
 class Judge:
@@ -29,28 +28,28 @@ class Judge:
         """`booked` has the pods of the manifests that count as admitted."""
         self._view, self._ledger = view, ledger_of(view)
         self._namespaces = subject.namespaces or view.snapshot.namespaces
-        self.lost = losses.at_one_look(view)
-        self.open = outlook.room(view, self.lost, outlook.leavers(view)) if view.nodes else None
+        self.lost = losses.without_debounce(view)
+        self.open = projection.room(view, self.lost, projection.leavers(view)) if view.nodes else None
         for uid, shapes in (booked or {}).items():
             if self.open:
                 self.open.book(uid, shapes)
         self.room = self.open if subject.knows_pods else None
         """None where it is not known how full the nodes are."""
-        self._pools = capacity.pools(view, self.lost, ())
-        self._alike: dict[object, tuple[Verdict, list[Finding]]] = {}
+        self._pools = lost_gpus.pools(view, self.lost, ())
+        self._alike: dict[object, tuple[Forecast, list[Finding]]] = {}
         self._heads: dict[Account, Workload] = {}
         self._diagnoses: Counter[Account] = Counter()
 
     def judge(self, workload: Workload) -> tuple[Pending, list[Finding]]:
         """Call it in order of rank."""
-        verdict, findings = self.verdict(workload)
-        victims = tuple(str(victim.ref) for victim in verdict.victims)
-        reasons = verdict.reasons if verdict.outcome == "blocked" else ()
+        forecast, findings = self.forecast(workload)
+        victims = tuple(str(victim.ref) for victim in forecast.victims)
+        reasons = forecast.reasons if forecast.outcome == "blocked" else ()
         about = f"Workload/{workload.ref}"
         findings = [dataclasses.replace(f, object=about) if f.object.startswith("Workload/") else f for f in findings]
-        return Pending(str(workload.ref), verdict.outcome, victims, reasons), findings
+        return Pending(str(workload.ref), forecast.outcome, victims, reasons), findings
 
-    def verdict(self, workload: Workload) -> tuple[Verdict, list[Finding]]:
+    def forecast(self, workload: Workload) -> tuple[Forecast, list[Finding]]:
         view, queue = self._view, self._view.queue_of(workload)
         local = view.local_queues.get((workload.ref.namespace, workload.local_queue))
         if not queue or not local:
@@ -60,9 +59,9 @@ class Judge:
                 else f"LocalQueue {workload.ref.namespace}/{workload.local_queue}"
             )
             finding = Finding("queue-missing", f"Workload/{workload.ref}", f"{name} does not exist", "Create it")
-            return Verdict("blocked", reasons=(finding.message,)), [finding]
+            return Forecast("blocked", reasons=(finding.message,)), [finding]
         if barred := admission.barrier(view, workload, queue, self._heads.get(queue), self._namespaces):
-            return Verdict("blocked", reasons=(barred,)), []
+            return Forecast("blocked", reasons=(barred,)), []
         age = workload.created if queue.spec.policy.within_queue == "LowerOrNewerEqualPriority" else 0
         sets = ((p.count, p.min_count, p.placement, *p.requests.items(), *p.charge.items()) for p in workload.pod_sets)
         # Such rules depend on the job's own labels, namespace and pods.
@@ -74,7 +73,7 @@ class Judge:
             self._heads[queue] = workload
         return self._alike[key]
 
-    def _decide(self, workload: Workload, queue: Account) -> tuple[Verdict, list[Finding]]:
+    def _decide(self, workload: Workload, queue: Account) -> tuple[Forecast, list[Finding]]:
         view, ledger, open_room = self._view, self._ledger, self.open
         if workload.grows_from and (
             old := next((w for w in ledger.members(queue) if str(w.ref) == workload.grows_from), None)
@@ -85,52 +84,56 @@ class Judge:
             if open_room:
                 open_room.evict({old.uid})
         foreseen = admission.foresee(view, ledger, open_room, workload, queue)
-        verdict, room, shapes, sees_nodes = foreseen.verdict, foreseen.room, foreseen.shapes, foreseen.sees_nodes
-        if verdict.outcome == "blocked":
+        forecast, room, shapes, sees_nodes = foreseen.forecast, foreseen.room, foreseen.shapes, foreseen.sees_nodes
+        if forecast.outcome == "blocked":
             short = (
                 p
                 for p in self._pools
                 if p.resource in workload.demand and (p.flavors[0], p.resource) in queue.root.total
             )
-            reasons = (*verdict.reasons, *map(str, short))
-            return dataclasses.replace(verdict, reasons=reasons), list(self._causes(workload, queue))
-        flavors = sorted({name for chosen in verdict.flavors for name in chosen.values()})
+            reasons = (*forecast.reasons, *map(str, short))
+            return dataclasses.replace(forecast, reasons=reasons), list(self._causes(workload, queue))
+        flavors = sorted({name for chosen in forecast.flavors for name in chosen.values()})
         if not room or foreseen.pods_fit or not set(flavors).isdisjoint(view.settings.recovery.autoscaled_flavors):
-            return verdict, []
+            return forecast, []
         stays = sees_nodes or foreseen.checked
         result = "It stays in the queue" if stays else "Kueue will admit it, and its pods will sit Pending"
         finding = nodes.no_room(view, room, workload, shapes, result)
         findings = [finding] if finding.code == "pod-fits-no-node" or not stays else []
         # With a topology, Kueue goes on to preempt by node, which frees room if the victims are there.
-        if sees_nodes and verdict.outcome == "fits":
+        if sees_nodes and forecast.outcome == "fits":
             reason = f"Kueue picks flavor {', '.join(flavors)}, where {fit.why_not(room, shapes)}"
-            return Verdict("blocked", reasons=(reason,)), findings
-        return verdict, findings
+            return Forecast("blocked", reasons=(reason,)), findings
+        return forecast, findings
 
     def _causes(self, workload: Workload, queue: Account) -> Iterator[Finding]:
         """For a job within its queue's GPU guarantee: the smallest edit with which Kueue would reclaim for it."""
         view, ledger = self._view, self._ledger
         if queue.spec.stopped or queue.root.in_cycle:
             return
-        idle = forecast.forecast(Ledger(view.tree), workload, queue, view.flavors)
+        idle = scheduling.forecast(Ledger(view.tree), workload, queue, view.flavors)
         if idle.outcome == "blocked":
             fix = "Ask for less, or raise the queue's quota or borrowing limit"
             yield Finding("exceeds-quota", f"Workload/{workload.ref}", f"With all else idle, {idle.reasons[0]}", fix)
             return
-        own = {queue.name: view.index.rosters[queue.name]} if queue.name in view.index.rosters else {}
-        usage = forecast.forecast(Ledger(view.tree, own), workload, queue, view.flavors).usage or idle.usage
+        own = {queue.name: view.index.queue_members[queue.name]} if queue.name in view.index.queue_members else {}
+        usage = scheduling.forecast(Ledger(view.tree, own), workload, queue, view.flavors).usage or idle.usage
         gpus = view.gpu_usage(usage) or usage
         owner = ledger.owner_of(queue, gpus)
         if not owner or not owner.parent or self._diagnoses[queue] >= DIAGNOSES_PER_QUEUE:
             return
         self._diagnoses[queue] += 1
-        short = {what: amount - ledger.unused(owner, what) for what, amount in usage.items() if what not in gpus}
-        lacking = {what: amount for what, amount in short.items() if amount > 0}
+        short = {
+            flavor_resource: amount - ledger.unused(owner, flavor_resource)
+            for flavor_resource, amount in usage.items()
+            if flavor_resource not in gpus
+        }
+        lacking = {flavor_resource: amount for flavor_resource, amount in short.items() if amount > 0}
         quota = fixes.moving_to(ledger, queue, lacking)
         for fix_ in (quota, fixes.Fix({}, queue), fixes.Fix(quota.nominal, queue)):
             tree = fix_.applied(view.tree)
             if (
-                forecast.forecast(ledger_of(view, tree), workload, tree.queues[queue.name], view.flavors).outcome
+                scheduling.forecast(ledger_of(view, tree), workload, tree.queues[queue.name], view.flavors).outcome
                 != "blocked"
             ):
                 within = f"{workload.ref} is within its guarantee of {queues.gpus_in_words(gpus)}"

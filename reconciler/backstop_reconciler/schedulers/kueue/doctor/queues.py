@@ -10,8 +10,8 @@ from backstop_reconciler.model.kubernetes import Taint
 from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.placement import matching
 from backstop_reconciler.schedulers.kueue.doctor import fixes
+from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
-from backstop_reconciler.schedulers.kueue.routing.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.view import View
 
 ALWAYS_NEEDED = ("cpu", "memory")
@@ -20,7 +20,7 @@ MULTIKUEUE, PROVISIONING = "kueue.x-k8s.io/multikueue", "kueue.x-k8s.io/provisio
 
 def in_use(view: View) -> list[Account]:
     """Queues that jobs can reach. The rest only lend."""
-    reached = {local.queue for local in view.snapshot.local_queues if not local.ours} | view.index.rosters.keys()
+    reached = {local.queue for local in view.snapshot.local_queues if not local.ours} | view.index.queue_members.keys()
     return [q for name, q in view.tree.queues.items() if name in reached and not q.spec.ours]
 
 
@@ -28,10 +28,12 @@ def owned_gpus(view: View, queue: Account) -> Usage:
     """Its own, or else those of the nearest Cohort below the root."""
     for account in queue.path():
         owned = {
-            what: account.quota(what).nominal for what in view.gpu_usage(account.total) if what in queue.spec.quotas
+            flavor_resource: account.quota(flavor_resource).nominal
+            for flavor_resource in view.gpu_usage(account.total)
+            if flavor_resource in queue.spec.quotas
         }
         if any(owned.values()) and (account is queue or account.parent):
-            return {what: amount for what, amount in owned.items() if amount}
+            return {flavor_resource: amount for flavor_resource, amount in owned.items() if amount}
     return {}
 
 
@@ -48,7 +50,7 @@ def wiring(view: View) -> Iterator[Finding]:
     # An inactive queue lends nothing either.
     for queue in (queue for queue in view.tree.queues.values() if not queue.spec.ours):
         about = f"ClusterQueue/{queue.name}"
-        if missing := sorted({what.flavor for what in queue.spec.quotas} - view.flavors.keys()):
+        if missing := sorted({flavor_resource.flavor for flavor_resource in queue.spec.quotas} - view.flavors.keys()):
             yield Finding("flavor-missing", about, f"ResourceFlavor {missing[0]} does not exist", "Create it")
         elif queue.spec.stopped and not queue.root.in_cycle:
             yield Finding("queue-admits-nothing", about, f"It is not active ({queue.spec.stopped})", "Start it again")
@@ -95,9 +97,17 @@ def checks(view: View, live: bool) -> Iterator[Finding]:
 def borrowing_now(view: View, ledger: Ledger, stand_ins: Collection[str]) -> Iterator[Finding]:
     """For the queues of which only the usage in all is known."""
     for queue in filter(None, (view.queue_of(view.workloads[uid]) for uid in sorted(stand_ins))):
-        left = {what: ledger.unused(queue, what) for what in queue.spec.quotas}
-        lacking = {what: -amount for what, amount in left.items() if amount < 0 and what.resource in ALWAYS_NEEDED}
-        spare = {what: amount for what, amount in left.items() if amount > 0 and what.resource not in ALWAYS_NEEDED}
+        left = {flavor_resource: ledger.unused(queue, flavor_resource) for flavor_resource in queue.spec.quotas}
+        lacking = {
+            flavor_resource: -amount
+            for flavor_resource, amount in left.items()
+            if amount < 0 and flavor_resource.resource in ALWAYS_NEEDED
+        }
+        spare = {
+            flavor_resource: amount
+            for flavor_resource, amount in left.items()
+            if amount > 0 and flavor_resource.resource not in ALWAYS_NEEDED
+        }
         if lacking and spare and not queue.spec.policy.fair_sharing:
             yield owner_borrows(ledger, queue, lacking, f"It has {gpus_in_words(spare)} unused, but its jobs already")
 
@@ -107,7 +117,9 @@ def reclaim(view: View, ledger: Ledger, guarantors: Guarantors) -> Iterator[Find
     highest = {queue: _highest_borrower(view, ledger, guarantors, queue) for queue in queues}
     for queue in queues:
         owned = owned_gpus(view, queue)
-        owner = next((a for a in queue.path() if any(a.quota(what).nominal for what in owned)), queue)
+        owner = next(
+            (a for a in queue.path() if any(a.quota(flavor_resource).nominal for flavor_resource in owned)), queue
+        )
         rivals = [q for q in queues if q.root is queue.root and owner not in q.path() and _may_borrow(q, owner, owned)]
         if not rivals or queue.name in view.settings.recovery.spare_queues:
             continue
@@ -126,8 +138,10 @@ def reclaim(view: View, ledger: Ledger, guarantors: Guarantors) -> Iterator[Find
 
 def _may_borrow(rival: Account, owner: Account, owned: Usage) -> bool:
     return any(
-        what in rival.spec.quotas and rival.quota(what).borrowing_limit != 0 and owner.quota(what).lending_limit != 0
-        for what in owned
+        flavor_resource in rival.spec.quotas
+        and rival.quota(flavor_resource).borrowing_limit != 0
+        and owner.quota(flavor_resource).lending_limit != 0
+        for flavor_resource in owned
     )
 
 
@@ -143,19 +157,28 @@ def _lacking(view: View, queue: Account, owned: Usage, guaranteed: list[Workload
         needs.update(workload.usage if view.gpu_usage(workload.usage) else {})
     gpu = next(iter(owned))
     for resource in ALWAYS_NEEDED:
-        covered = [what for what in queue.spec.quotas if what.resource == resource]
-        if covered and not any(queue.total[what] or needs[what] for what in covered):
-            what = next((what for what in covered if what.flavor == gpu.flavor), covered[0])
-            needs[what] = queue.root.total[what] * owned[gpu] // max(queue.root.total[gpu], owned[gpu])
+        covered = [flavor_resource for flavor_resource in queue.spec.quotas if flavor_resource.resource == resource]
+        if covered and not any(queue.total[flavor_resource] or needs[flavor_resource] for flavor_resource in covered):
+            flavor_resource = next(
+                (flavor_resource for flavor_resource in covered if flavor_resource.flavor == gpu.flavor), covered[0]
+            )
+            needs[flavor_resource] = (
+                queue.root.total[flavor_resource] * owned[gpu] // max(queue.root.total[gpu], owned[gpu])
+            )
     return {
-        what: amount - queue.total[what]
-        for what, amount in needs.items()
-        if amount > queue.total[what] and what in queue.spec.quotas and not view.is_gpu_quota(what.resource)
+        flavor_resource: amount - queue.total[flavor_resource]
+        for flavor_resource, amount in needs.items()
+        if amount > queue.total[flavor_resource]
+        and flavor_resource in queue.spec.quotas
+        and not view.is_gpu_quota(flavor_resource.resource)
     }
 
 
 def gpus_in_words(usage: Usage) -> str:
-    return " and ".join(f"{quantity.show(what.resource, amount)} {what.resource}" for what, amount in usage.items())
+    return " and ".join(
+        f"{quantity.show(flavor_resource.resource, amount)} {flavor_resource.resource}"
+        for flavor_resource, amount in usage.items()
+    )
 
 
 def reclaim_off(queue: Account, facts: str) -> Finding:

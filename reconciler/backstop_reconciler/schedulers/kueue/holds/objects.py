@@ -26,10 +26,12 @@ def _object(kind: str, name: str, label: str, spec: Json, namespace: str = names
 def cluster_queue(queue: Queue) -> Json:
     groups = [
         {
-            "coveredResources": [what.resource],
-            "flavors": [{"name": what.flavor, "resources": [{"name": what.resource, "nominalQuota": 0}]}],
+            "coveredResources": [flavor_resource.resource],
+            "flavors": [
+                {"name": flavor_resource.flavor, "resources": [{"name": flavor_resource.resource, "nominalQuota": 0}]}
+            ],
         }
-        for what in queue.quotas
+        for flavor_resource in queue.quotas
     ]
     # With no namespaceSelector it admits nothing by itself, so no one else can use it.
     return _object("ClusterQueue", queue.name, "queue", {"cohortName": queue.cohort, "resourceGroups": groups}, "")
@@ -47,8 +49,8 @@ def local_queue(queue: str) -> Json:
 def _by_flavor(hold: Hold) -> list[tuple[str, str, dict[str, int]]]:
     """A pod set for each flavor: its name, the flavor and the amounts."""
     amounts: dict[str, dict[str, int]] = defaultdict(dict)
-    for what, amount in sorted(hold.usage.items()):
-        amounts[what.flavor][what.resource] = amount
+    for flavor_resource, amount in sorted(hold.usage.items()):
+        amounts[flavor_resource.flavor][flavor_resource.resource] = amount
     return [(f"held-{index}", flavor, found) for index, (flavor, found) in enumerate(amounts.items())]
 
 
@@ -61,7 +63,7 @@ def workload(name: str, hold: Hold) -> Json:
         pod_sets.append({"name": pod_set, "count": hold.units, "template": {"spec": {"containers": [container]}}})
     spec = {"queueName": local_name(hold.queue), "priority": HOLD_PRIORITY, "podSets": pod_sets}
     body = _object("Workload", name, "earmark" if hold.earmark_for else "lost", spec)
-    usage = [(*what, amount) for what, amount in hold.usage.items()]
+    usage = [(*flavor_resource, amount) for flavor_resource, amount in hold.usage.items()]
     note = StoredHold(stored.VERSION, usage, hold.earmark_for, hold.queue)
     body["metadata"]["annotations"] = {HOLD_ANNOTATION: msgspec.json.encode(note).decode()}
     if hold.nodes:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
-from backstop_reconciler.model.index import Roster, roster
+from backstop_reconciler.model.index import QueueMembers, roster
 from backstop_reconciler.model.queueing import FlavorResource, Queue, Quota, Usage, Workload
 
 NO_QUOTA = Quota(0)
@@ -31,13 +31,13 @@ class Account:
     def kind(self) -> str:
         return "Cohort" if self.is_cohort else "ClusterQueue"
 
-    def quota(self, what: FlavorResource) -> Quota:
-        return self.spec.quotas.get(what, NO_QUOTA)
+    def quota(self, flavor_resource: FlavorResource) -> Quota:
+        return self.spec.quotas.get(flavor_resource, NO_QUOTA)
 
-    def reserved(self, what: FlavorResource) -> int:
+    def reserved(self, flavor_resource: FlavorResource) -> int:
         """The part of its total that it does not lend."""
-        limit = self.spec.quotas.get(what, NO_QUOTA).lending_limit
-        return 0 if limit is None else max(0, self.total[what] - limit)
+        limit = self.spec.quotas.get(flavor_resource, NO_QUOTA).lending_limit
+        return 0 if limit is None else max(0, self.total[flavor_resource] - limit)
 
     def path(self) -> Iterator["Account"]:
         account: Account | None = self
@@ -60,12 +60,15 @@ class Account:
         shared = set(other.path())
         return [account for account in self.path() if account not in shared]
 
-    def ceiling(self, what: FlavorResource) -> int:
+    def ceiling(self, flavor_resource: FlavorResource) -> int:
         """The most that it could use if everything else were idle."""
         if not self.parent:
-            return self.total[what]
-        most, limit = self.reserved(what) + self.parent.ceiling(what), self.quota(what).borrowing_limit
-        return most if limit is None else min(most, self.total[what] + limit)
+            return self.total[flavor_resource]
+        most, limit = (
+            self.reserved(flavor_resource) + self.parent.ceiling(flavor_resource),
+            self.quota(flavor_resource).borrowing_limit,
+        )
+        return most if limit is None else min(most, self.total[flavor_resource] + limit)
 
 
 class Tree:
@@ -90,17 +93,24 @@ class Tree:
 
 
 def _add_up(account: Account) -> None:
-    account.total.update({what: quota.nominal for what, quota in account.spec.quotas.items()})
+    account.total.update({flavor_resource: quota.nominal for flavor_resource, quota in account.spec.quotas.items()})
     for child in account.children:
         _add_up(child)
         account.height = max(account.height, child.height + 1)
-        account.total.update({what: amount - child.reserved(what) for what, amount in child.total.items()})
+        account.total.update(
+            {
+                flavor_resource: amount - child.reserved(flavor_resource)
+                for flavor_resource, amount in child.total.items()
+            }
+        )
 
 
 class Ledger:
     """How much quota each queue and Cohort uses. It can be changed, so `fork` it to try something."""
 
-    def __init__(self, tree: Tree, rosters: Mapping[str, Roster] | None = None, more: Iterable[Workload] = ()) -> None:
+    def __init__(
+        self, tree: Tree, rosters: Mapping[str, QueueMembers] | None = None, more: Iterable[Workload] = ()
+    ) -> None:
         self.tree = tree
         self._used: dict[tuple[Account, FlavorResource], int] = {}
         self._members: dict[str, tuple[Workload, ...]] = {}
@@ -153,45 +163,50 @@ class Ledger:
 
     def charge(self, start: Account, usage: Usage, sign: int = 1) -> None:
         """A parent sees only what a child uses beyond its reserved quota."""
-        for what, amount in usage.items():
+        for flavor_resource, amount in usage.items():
             account, change = start, sign * amount
             while True:
-                before = self._used.get((account, what), 0)
-                self._used[account, what] = before + change
+                before = self._used.get((account, flavor_resource), 0)
+                self._used[account, flavor_resource] = before + change
                 if not account.parent:
                     break
-                reserved = account.reserved(what)
+                reserved = account.reserved(flavor_resource)
                 account, change = account.parent, max(0, before + change - reserved) - max(0, before - reserved)
 
-    def used(self, account: Account, what: FlavorResource) -> int:
-        return self._used.get((account, what), 0)
+    def used(self, account: Account, flavor_resource: FlavorResource) -> int:
+        return self._used.get((account, flavor_resource), 0)
 
-    def unused(self, account: Account, what: FlavorResource) -> int:
+    def unused(self, account: Account, flavor_resource: FlavorResource) -> int:
         """Negative while it borrows."""
-        return account.total[what] - self._used.get((account, what), 0)
+        return account.total[flavor_resource] - self._used.get((account, flavor_resource), 0)
 
-    def unused_reserve(self, account: Account, what: FlavorResource) -> int:
-        return max(0, account.reserved(what) - self.used(account, what))
+    def unused_reserve(self, account: Account, flavor_resource: FlavorResource) -> int:
+        return max(0, account.reserved(flavor_resource) - self.used(account, flavor_resource))
 
-    def available(self, account: Account, what: FlavorResource) -> int:
+    def available(self, account: Account, flavor_resource: FlavorResource) -> int:
         """What it can take now, borrowing included. Negative where the tree is over its quota."""
         if not account.parent:
-            return self.unused(account, what)
-        room = self.unused_reserve(account, what) + self.available(account.parent, what)
-        limit = account.quota(what).borrowing_limit
-        return room if limit is None else min(room, self.unused(account, what) + limit)
+            return self.unused(account, flavor_resource)
+        room = self.unused_reserve(account, flavor_resource) + self.available(account.parent, flavor_resource)
+        limit = account.quota(flavor_resource).borrowing_limit
+        return room if limit is None else min(room, self.unused(account, flavor_resource) + limit)
 
     def fits(self, queue: Account, usage: Usage) -> bool:
-        return all(amount <= max(0, self.available(queue, what)) for what, amount in usage.items())
+        return all(
+            amount <= max(0, self.available(queue, flavor_resource)) for flavor_resource, amount in usage.items()
+        )
 
     def borrows(self, account: Account, among: Iterable[FlavorResource]) -> bool:
-        return any(self.unused(account, what) < 0 for what in among)
+        return any(self.unused(account, flavor_resource) < 0 for flavor_resource in among)
 
     def owner_of(self, queue: Account, usage: Usage) -> Account | None:
         """The lowest account above the queue whose own unused quota covers this usage."""
         rest = dict(usage)
         for account in queue.path():
-            if all(amount <= self.unused(account, what) for what, amount in rest.items()):
+            if all(amount <= self.unused(account, flavor_resource) for flavor_resource, amount in rest.items()):
                 return account
-            rest = {what: max(0, amount - self.unused_reserve(account, what)) for what, amount in rest.items()}
+            rest = {
+                flavor_resource: max(0, amount - self.unused_reserve(account, flavor_resource))
+                for flavor_resource, amount in rest.items()
+            }
         return None

@@ -35,7 +35,7 @@ def victims(ledger: Ledger, request: Request) -> list[Workload]:
 
 
 def _order(workload: Workload) -> tuple[int, float, str]:
-    return workload.expendability
+    return workload.preemption_order
 
 
 def _candidates(ledger: Ledger, request: Request, queue: Account) -> Iterator[Workload]:
@@ -69,8 +69,8 @@ def _classical(ledger: Ledger, request: Request) -> list[Workload]:
 
     below_fork = functools.cache(lambda queue: queue.below_fork(home))
 
-    def over_quota(book: Ledger, queue: Account) -> bool:
-        return all(book.borrows(account, request.short) for account in below_fork(queue))
+    def over_quota(trial: Ledger, queue: Account) -> bool:
+        return all(trial.borrows(account, request.short) for account in below_fork(queue))
 
     # Queues outside the account that owns the quota can be reclaimed from whatever their priority.
     peers = [q for q in home.root.queues() if q is not home and ledger.borrows(q, request.short)]
@@ -80,10 +80,10 @@ def _classical(ledger: Ledger, request: Request) -> list[Workload]:
     limit = request.claimant.priority - 1
     limit = limit if policy.borrowing_threshold is None else min(limit, policy.borrowing_threshold)
 
-    def ranked(book: Ledger, may_borrow: bool) -> Iterator[Workload]:
+    def ranked(trial: Ledger, may_borrow: bool) -> Iterator[Workload]:
         def line(queue: Account, low_only: bool) -> Iterator[Workload]:
             for workload in _candidates(ledger, request, queue):
-                if (low_only and workload.priority > limit) or not over_quota(book, queue):
+                if (low_only and workload.priority > limit) or not over_quota(trial, queue):
                     return
                 yield workload
 
@@ -92,32 +92,38 @@ def _classical(ledger: Ledger, request: Request) -> list[Workload]:
             yield from heapq.merge(*(line(queue, may_borrow) for queue in inside), key=_order)
         yield from _candidates(ledger, request, home)
 
-    def could_be_within(what: FlavorResource, amount: int, may_borrow: bool) -> bool:
+    def could_be_within(flavor_resource: FlavorResource, amount: int, may_borrow: bool) -> bool:
         """Whether its own queue's quota or borrowing limit leaves any hope. Other queues' victims cannot help there."""
-        limit = home.quota(what).borrowing_limit if may_borrow else 0
+        limit = home.quota(flavor_resource).borrowing_limit if may_borrow else 0
         if limit is None or not amount:
             return True
-        own = (workload.usage.get(what, 0) for workload in _candidates(ledger, request, home))
-        return any(amount <= room + limit for room in itertools.accumulate(own, initial=ledger.unused(home, what)))
+        own = (workload.usage.get(flavor_resource, 0) for workload in _candidates(ledger, request, home))
+        return any(
+            amount <= room + limit for room in itertools.accumulate(own, initial=ledger.unused(home, flavor_resource))
+        )
 
     def attempt(may_borrow: bool) -> list[Workload]:
-        if not all(could_be_within(what, amount, may_borrow) for what, amount in request.usage.items()):
+        if not all(
+            could_be_within(flavor_resource, amount, may_borrow) for flavor_resource, amount in request.usage.items()
+        ):
             return []
-        book, chosen = ledger.fork(), []
+        trial, chosen = ledger.fork(), []
 
         def enough() -> bool:
-            within = may_borrow or all(n <= book.unused(home, what) for what, n in request.usage.items())
-            return within and book.fits(home, request.usage)
+            within = may_borrow or all(
+                n <= trial.unused(home, flavor_resource) for flavor_resource, n in request.usage.items()
+            )
+            return within and trial.fits(home, request.usage)
 
-        for workload in ranked(book, may_borrow):
-            if over_quota(book, ledger.tree.queues[workload.queue]):
-                book.remove(workload)
+        for workload in ranked(trial, may_borrow):
+            if over_quota(trial, ledger.tree.queues[workload.queue]):
+                trial.remove(workload)
                 chosen.append(workload)
                 if enough():
-                    return _spare(book, chosen, enough)
+                    return _spare(trial, chosen, enough)
         return []
 
-    under_nominal = all(ledger.unused(home, what) > 0 for what in request.short)
+    under_nominal = all(ledger.unused(home, flavor_resource) > 0 for flavor_resource in request.short)
     if not (outside or inside) or not (policy.while_borrowing or under_nominal):
         return attempt(may_borrow=True)
     first = policy.while_borrowing or bool(outside)
@@ -129,10 +135,10 @@ def _share(ledger: Ledger, account: Account) -> Share:
     borrowed: Counter[str] = Counter()
     lendable: Counter[str] = Counter()
     if account.parent:
-        for what in account.total:
-            borrowed[what.resource] += max(0, -ledger.unused(account, what))
-        for what in account.root.total:
-            lendable[what.resource] += account.parent.ceiling(what)
+        for flavor_resource in account.total:
+            borrowed[flavor_resource.resource] += max(0, -ledger.unused(account, flavor_resource))
+        for flavor_resource in account.root.total:
+            lendable[flavor_resource.resource] += account.parent.ceiling(flavor_resource)
     ratio = max((amount * 1000 / lendable[name] for name, amount in borrowed.items() if lendable[name]), default=0)
     weight = account.spec.weight
     return (False, ratio / weight) if weight else (ratio > 0, ratio)
@@ -155,42 +161,42 @@ def _greediest(ledger: Ledger, top: Account, home: Account, left: dict[Account, 
 
 def _fair(ledger: Ledger, request: Request) -> list[Workload]:
     """Kueue's default strategies: first where the victim keeps a share no lower than ours, then the rest."""
-    home, book = request.queue, ledger.fork()
+    home, trial = request.queue, ledger.fork()
     lines = {queue: _candidates(ledger, request, queue) for queue in home.root.queues()}
     left = {queue: list(itertools.islice(line, 1)) for queue, line in lines.items()}
-    book.charge(home, request.usage)
-    within_nominal = not book.borrows(home, request.short)
+    trial.charge(home, request.usage)
+    within_nominal = not trial.borrows(home, request.short)
     chosen: list[Workload] = []
     passed_over: dict[Account, list[Workload]] = {}
 
     def enough() -> bool:
-        book.charge(home, request.usage, -1)
-        fits = book.fits(home, request.usage)
-        book.charge(home, request.usage)
+        trial.charge(home, request.usage, -1)
+        fits = trial.fits(home, request.usage)
+        trial.charge(home, request.usage)
         return fits
 
     def shares(queue: Account) -> Iterable[Share]:
-        return (_share(book, (a.below_fork(b) or [a])[-1]) for a, b in ((home, queue), (queue, home)))
+        return (_share(trial, (a.below_fork(b) or [a])[-1]) for a, b in ((home, queue), (queue, home)))
 
-    while queue := _greediest(book, home.root, home, left):
+    while queue := _greediest(trial, home.root, home, left):
         while left[queue]:
             workload = left[queue].pop()
             left[queue] += itertools.islice(lines[queue], 1)
-            book.remove(workload)
+            trial.remove(workload)
             ours, theirs = shares(queue)
             if queue is home or within_nominal or ours <= theirs:
                 chosen.append(workload)
                 if enough():
-                    return _spare(book, chosen, enough)
+                    return _spare(trial, chosen, enough)
                 break
-            book.restore(workload)
+            trial.restore(workload)
             passed_over.setdefault(queue, []).append(workload)
-    while queue := _greediest(book, home.root, home, passed_over):
+    while queue := _greediest(trial, home.root, home, passed_over):
         workload = passed_over.pop(queue)[0]
         ours, theirs = shares(queue)
         if ours < theirs:
-            book.remove(workload)
+            trial.remove(workload)
             chosen.append(workload)
             if enough():
-                return _spare(book, chosen, enough)
+                return _spare(trial, chosen, enough)
     return []

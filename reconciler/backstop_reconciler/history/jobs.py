@@ -1,0 +1,117 @@
+"""What a snapshot and its plan show of the jobs that a node's trouble has stopped."""
+
+import functools
+import math
+from collections.abc import Iterator
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from backstop_core.faults import CLOCK_SLACK
+from backstop_core.notices import Notice, Ref
+from backstop_core.text import printable
+from backstop_reconciler.model.actions import Plan
+from backstop_reconciler.model.groups import Groups
+from backstop_reconciler.model.incidents import LEFT_ALONE, WOULD_EVICT, WOULD_REQUEUE, Incident, StoppedJob, moment
+from backstop_reconciler.model.stored import Recovery
+from backstop_reconciler.model.view import ClusterView
+
+MAX_WHY = 400
+GONE = "Gone"
+"""The outcome of a job that ended or was deleted, and left no record."""
+
+
+class Jobs:
+    def __init__(self, view: ClusterView, plan: Plan) -> None:
+        self._view, self._plan, self._now = view, plan, moment(view.now)
+        self._recoveries = {
+            w.uid: w.recovery for w in view.tracked_workloads if w.recovery
+        } | view.snapshot.state.restarts
+        self._down = {job.uid: job for job in plan.down}
+        self._by_node, self._parked_for = Groups[str](), Groups[str]()
+        for uid, record in self._recoveries.items():
+            for node in record.nodes:
+                self._by_node.set(node, uid, uid)
+            if claimant := record.parked_for or record.was_parked_for:
+                self._parked_for.set(claimant, uid, uid)
+
+    @functools.cached_property
+    def _would_requeue(self) -> dict[Ref | None, Notice]:
+        return {notice.about: notice for notice in self._plan.notices if notice.reason == WOULD_REQUEUE}
+
+    def affected(self, incident: Incident) -> Iterator[StoppedJob]:
+        """The jobs that its node has hit, as they stand now."""
+        started, known = incident.started_at.timestamp(), {job.uid for job in incident.affected if job.until}
+        back = incident.ended_at.timestamp() if incident.ended_at else math.inf
+        for uid in sorted(self._by_node[incident.node]):
+            record = self._recoveries[uid]
+            began, ended = max((record.since, *record.requeues)), None if record.is_down else record.phase_since
+            # A record goes on naming a node that is still lost, after the node of its latest fault.
+            is_ours = record.nodes[0] == incident.node or uid not in known
+            if is_ours and started - CLOCK_SLACK <= began <= back and (ended is None or ended >= started):
+                yield self._recovered(uid, record, max(record.since, started))
+        if not incident.ended_at:
+            yield from self._not_moved(incident)
+
+    def _recovered(self, uid: str, record: Recovery, since: float) -> StoppedJob:
+        name = record.job or str(self._view.workloads[uid].job)
+        how = "Restarted" if record.job else "Replaced" if record.replaces else "Requeued"
+        until = None if record.is_down else moment(record.phase_since)
+        why = printable(record.cause, MAX_WHY)
+        return StoppedJob(name, uid, how, moment(since), record.queue, record.gpus, until, record.outcome, why)
+
+    def _not_moved(self, incident: Incident) -> Iterator[StoppedJob]:
+        since = max((fault.since for fault in incident.faults if fault.severity == "failed"), default=self._now)
+        for job in (job for job in self._down.values() if incident.node in job.nodes):
+            if job.refusal:
+                why = printable(job.refusal, MAX_WHY)
+                yield StoppedJob(job.job, job.uid, LEFT_ALONE, since, job.queue, job.gpus, None, job.reason, why)
+            elif notice := self._would_requeue.get(job.about):
+                why = printable(notice.message, MAX_WHY)
+                yield StoppedJob(job.job, job.uid, WOULD_REQUEUE, since, job.queue, job.gpus, why=why)
+
+    def followed(self, job: StoppedJob, incident: Incident) -> StoppedJob:
+        """An affected job with its end, if that has come."""
+        record = self._recoveries.get(job.uid)
+        if job.until:
+            return job
+        if job.how in (LEFT_ALONE, WOULD_REQUEUE):
+            return job if job.uid in self._down else replace(job, until=incident.ended_at or self._now)
+        if record and record.is_down:
+            return replace(job, outcome=record.outcome)
+        if record and record.is_over and record.phase_since >= job.since.timestamp():
+            return replace(job, until=moment(record.phase_since), outcome=record.outcome)
+        return job if record and not record.is_over else replace(job, until=self._now, outcome=GONE)
+
+    def evicted_for(self, job: StoppedJob) -> Iterator[StoppedJob]:
+        """Volcano does not say for whom it evicts, so only Kueue's victims are known."""
+        view, why = self._view, f"For {job.job}"
+        if job.how == WOULD_REQUEUE and (route := self._plan.routes.get(job.uid)) and route.has_room:
+            for w in route.forecast.victims:
+                yield StoppedJob(
+                    str(w.job), w.uid, WOULD_EVICT, job.since, w.queue, view.gpu_count(w), job.since, why=why
+                )
+        if job.how in (WOULD_REQUEUE, LEFT_ALONE):
+            return
+        stopped = {w.uid: (w, "Preempted", w.evicted_at or 0) for w in view.index.evicted_for[job.uid]}
+        for uid in self._parked_for[job.uid]:
+            workload = view.workloads[uid]
+            if workload.has_stopped or not workload.in_recovery:
+                stopped[uid] = workload, "Parked", self._recoveries[uid].since
+        # Kueue's times have whole seconds, and it may have evicted others when it first admitted the job.
+        first, last = int(job.since.timestamp()) - CLOCK_SLACK, (job.until or self._now).timestamp() + CLOCK_SLACK
+        for workload, how, at in (entry for entry in stopped.values() if first <= entry[2] <= last):
+            gpus = sum(pod_set.count * sum(view.gpus(pod_set.requests).values()) for pod_set in workload.pod_sets)
+            since = max(moment(at), job.since)
+            yield StoppedJob(str(workload.job), workload.uid, how, since, view.queue_name(workload), gpus, why=why)
+
+    def resumed(self, job: StoppedJob, ended_at: datetime | None) -> StoppedJob:
+        """An evicted job with its end. Once the node is back, its wait is no longer put down to this incident."""
+        workload = self._view.workloads.get(job.uid)
+        if job.until:
+            return job
+        if workload and workload.running:
+            return replace(job, until=max(job.since, moment(workload.reserved_at)), outcome="Readmitted")
+        if not workload or workload.over:
+            return replace(job, until=self._now, outcome=GONE)
+        return replace(job, until=max(job.since, ended_at)) if ended_at else job

@@ -1,0 +1,80 @@
+"""What a snapshot shows of each node's trouble."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+
+from backstop_core import repairs
+from backstop_core.faults import WHOLE_NODE, Fault
+from backstop_reconciler.fleet import clocks, events, losses
+from backstop_reconciler.fleet.evidence import inventory
+from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model.incidents import NODE_KIND, PastFault, moment
+from backstop_reconciler.model.kubernetes import Node
+from backstop_reconciler.model.stored import CapacityDrop
+from backstop_reconciler.model.view import ClusterView
+
+
+@dataclass(frozen=True, slots=True)
+class Trouble:
+    node: Node
+    grave: tuple[PastFault, ...]
+    """The faults that take it out of service, the oldest first. Only these open an incident."""
+    minor: tuple[PastFault, ...]
+    idle_gpus: int
+
+
+def troubles(view: ClusterView) -> dict[str, Trouble]:
+    """By name, the nodes that are out of service, or in observe mode would be."""
+    snapshot = view.snapshot
+    suspects = losses.suspects(snapshot, (drop.node for drop in snapshot.state.gaps))
+    lost = losses.find(snapshot, snapshot.state.gaps, view.settings, view.now)
+    found = {}
+    for name, node in ({name: loss.node for name, loss in lost.items()} | {n.name: n for n in suspects}).items():
+        loss, recorded = lost.get(name), node.faults
+        seen = [(f.wants_fence, _past(f, clocks.began(node, f, snapshot.state, view.now))) for f in recorded]
+        grave = [fault for is_grave, fault in seen if is_grave]
+        # A withdrawal or a reboot that follows a grave fault is no second failure.
+        if loss and not grave and not losses.is_emptied(snapshot, node, view.settings):
+            grave = list(_drops(loss))
+        if not node.ignored and (grave or node.fenced or (loss and (loss.withdrawn or loss.gone))):
+            grave.sort(key=lambda fault: fault.since)
+            minor = tuple(fault for is_grave, fault in seen if not is_grave)
+            found[name] = Trouble(node, tuple(grave), minor, _idle_gpus(view, node, loss))
+    return found
+
+
+def returned_at(node: Node) -> float:
+    """When its agent last ended a fault that fenced it, or an operator did."""
+    if not node.record:
+        return 0
+    ended = (offence.cleared_at - clocks.stated(node) for offence in node.record.offences.values())
+    return max((node.record.cleared_at, *ended))
+
+
+def _past(fault: Fault, began: float) -> PastFault:
+    return msgspec.convert({"id": fault.id, "since": moment(began), **repairs.for_vendor(fault)}, PastFault)
+
+
+def _drops(loss: Loss) -> Iterator[PastFault]:
+    if drop := loss.gone:
+        yield _of_drop(drop, NODE_KIND, "The node was deleted" if drop.cause == "Deleted" else "The node is not ready")
+    if drop := loss.withdrawn:
+        yield _of_drop(drop, "gpu", f"The node {events.shortage(loss.node, drop.inventory)}")
+
+
+def _of_drop(drop: CapacityDrop, kind: str, message: str) -> PastFault:
+    fault = Fault(WHOLE_NODE, "gpu", "failed", drop.cause, message, drop.since, needs="none")
+    return replace(_past(fault, drop.since), kind=kind)
+
+
+def _idle_gpus(view: ClusterView, node: Node, loss: Loss | None) -> int:
+    """Those that neither run a pod nor can take one."""
+    had = loss.inventory if loss else inventory(node, view.settings)
+    if loss and loss.gone:
+        return sum(had.values())
+    used = view.gpus_of(view.pods_on[node.name])
+    offered = 0 if node.fenced else sum(view.gpus(node.allocatable).values())
+    return max(0, sum(had.values()) - max(used, offered))

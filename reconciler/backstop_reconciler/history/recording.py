@@ -1,0 +1,188 @@
+"""Brings incidents up to date with a snapshot. Seeing the same snapshot again changes nothing."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from backstop_core.faults import DECLARED, DRILL
+from backstop_reconciler.history import nodes
+from backstop_reconciler.history.archive import Archive
+from backstop_reconciler.history.jobs import Jobs
+from backstop_reconciler.history.nodes import Trouble
+from backstop_reconciler.model import incidents
+from backstop_reconciler.model.actions import AddHold, Plan
+from backstop_reconciler.model.incidents import HeldQuota, Incident, PastFault, RepairStep, StoppedJob, moment
+from backstop_reconciler.model.stored import VERSION
+from backstop_reconciler.model.view import ClusterView
+
+MAX_LISTED = 64
+"""In each list of one incident."""
+DAY = 86400
+
+T = TypeVar("T")
+
+
+def changes(view: ClusterView, plan: Plan, archive: Archive) -> Iterator[tuple[Incident | None, Incident]]:
+    """Each incident that is new or has changed, as it was and as it is."""
+    troubles, unsettled = nodes.troubles(view), list(archive.unsettled())
+    if not (troubles or unsettled):
+        return
+    jobs, holds, revised = Jobs(view, plan), _holds(view, plan), dict[str, Incident]()
+    for incident in unsettled:
+        trouble = troubles.get(incident.node)
+        if incident.ended_at:
+            revised[incident.name] = incident
+        elif trouble and not _came_and_went(incident, trouble):
+            revised[incident.name] = _with_trouble(view, incident, troubles.pop(incident.node))
+        else:
+            revised[incident.name] = _ended(view, incident)
+    for trouble in (trouble for trouble in troubles.values() if trouble.grave):
+        incident = _with_trouble(view, _opened(view, trouble, archive, revised), trouble)
+        revised[incident.name] = incident
+    for name, incident in revised.items():
+        before = archive.get(name)
+        # One that has just ended gets a last look, since its jobs may have been recovered while no one was looking.
+        was_over = bool(incident.ended_at and before and before.ended_at)
+        incident = _with_jobs(_with_repair(view, incident), jobs, () if was_over else jobs.affected(incident))
+        incident = incident if incident.ended_at else _with_holds(incident, holds.get(incident.node, ()))
+        if incident != before:
+            yield before, incident
+
+
+def _came_and_went(incident: Incident, trouble: Trouble) -> bool:
+    """Whether the node returned and failed again while no reconciler was looking."""
+    back = moment(nodes.returned_at(trouble.node))
+    if (repair := trouble.node.repair) and repair.keeps_fence and moment(repair.since) < back:
+        return False
+    is_new = trouble.grave and not _knows(incident, trouble) and not incident.cut
+    return bool(is_new) and max(fault.since for fault in incident.faults) < back <= trouble.grave[0].since
+
+
+def _knows(incident: Incident, trouble: Trouble) -> bool:
+    return not {fault.id for fault in incident.faults}.isdisjoint(fault.id for fault in trouble.grave)
+
+
+def _opened(view: ClusterView, trouble: Trouble, archive: Archive, revised: dict[str, Incident]) -> Incident:
+    first, earlier = trouble.grave[0], archive.of_node(trouble.node.name)
+    if earlier and (latest := revised.get(name := earlier[-1][1]) or archive.get(name)):
+        flaps = sum(view.now - at < DAY for at, _ in earlier) >= view.settings.history.max_per_node_per_day
+        # It knows the fault if the node was only ignored for a while.
+        if flaps or _knows(latest, trouble) or latest.started_at == first.since:
+            repeats = latest.repeats + (not _knows(latest, trouble))
+            return replace(latest, state=incidents.OPEN, ended_at=None, repeats=repeats)
+    made = Incident(VERSION, trouble.node.name, first.since, incidents.OPEN, first.reason, first.since, 0, 0, 0, True)
+    return replace(made, idle_gpus=trouble.idle_gpus)
+
+
+def _with_trouble(view: ClusterView, incident: Incident, trouble: Trouble) -> Incident:
+    faults = {_identity(fault): fault for fault in incident.faults}
+    for fault in (*trouble.grave, *trouble.minor):
+        known = faults.get(key := _identity(fault), fault)
+        # An agent may learn a GPU's identity only after the fault.
+        faults[key] = replace(fault, since=known.since, unread=known.unread)
+    incident, kept = _limited(incident, faults.values())
+    incident = replace(
+        incident,
+        faults=kept,
+        drill=incident.drill and all(fault.reason == DRILL for fault in trouble.grave),
+        observed=incident.observed or view.settings.observes(trouble.node.labels),
+    )
+    return (
+        incident if trouble.idle_gpus == incident.idle_gpus else _counted(incident, moment(view.now), trouble.idle_gpus)
+    )
+
+
+def _identity(fault: PastFault) -> str:
+    """The reconciler reports a declared fault until the agent does, and each gives it an id of its own."""
+    return f"{fault.device}/{fault.message}" if fault.reason == DECLARED else fault.id
+
+
+def _counted(incident: Incident, until: datetime, idle_gpus: int) -> Incident:
+    return replace(
+        incident, gpu_hours=round(incident.node_gpu_hours(until), 4), counted_until=until, idle_gpus=idle_gpus
+    )
+
+
+def _ended(view: ClusterView, incident: Incident) -> Incident:
+    node, at = view.nodes.get(incident.node), moment(view.now)
+    state = incidents.DELETED if not node else incidents.IGNORED if node.ignored else incidents.RETURNED
+    # The agent's time is the better one if we were away, unless a repair kept the fence for longer.
+    if node and not node.repair and incident.counted_until < (back := moment(nodes.returned_at(node))) < at:
+        at = back
+    at = max(at, incident.started_at)
+    return replace(_counted(incident, at, 0), state=state, ended_at=at)
+
+
+def _with_repair(view: ClusterView, incident: Incident) -> Incident:
+    record = node.repair if (node := view.nodes.get(incident.node)) else None
+    if not record or (at := moment(record.phase_since)) < incident.started_at:
+        return incident
+    if incident.ended_at and moment(record.since) > incident.ended_at:
+        return incident
+    last = incident.repairs[-1] if incident.repairs else None
+    if last and (last.at, last.phase) == (at, record.phase):
+        return incident
+    incident, kept = _limited(incident, (*incident.repairs, RepairStep(at, record.phase, record.action, record.why)))
+    return replace(incident, repairs=kept)
+
+
+def _with_jobs(incident: Incident, jobs: Jobs, seen: Iterable[StoppedJob]) -> Incident:
+    forecast = {job.uid for job in incident.affected if job.how == incidents.WOULD_REQUEUE}
+    affected = [jobs.followed(job, incident) for job in _merged(incident.affected, seen)]
+    # A forecast changes with the cluster, and only the one from the time of the fault is kept.
+    victims = (
+        victim
+        for job in affected
+        if job.how != incidents.WOULD_REQUEUE or job.uid not in forecast
+        for victim in jobs.evicted_for(job)
+    )
+    evicted = [jobs.resumed(job, incident.ended_at) for job in _merged(incident.evicted, victims)]
+    incident, kept = _limited(incident, affected)
+    incident, paid = _limited(incident, evicted)
+    return replace(incident, affected=kept, evicted=paid, affected_jobs=_count(kept), evicted_jobs=_count(paid))
+
+
+def _merged(known: Iterable[StoppedJob], seen: Iterable[StoppedJob]) -> list[StoppedJob]:
+    """A job gets a second entry only if it is stopped again after its first has ended."""
+    found = list(known)
+    for job in seen:
+        at = next((at for at in reversed(range(len(found))) if found[at].uid == job.uid), None)
+        if at is None or ((until := found[at].until) and job.since > until):
+            found.append(job)
+        elif not until and (job.until or job.how != incidents.LEFT_ALONE or found[at].how == job.how):
+            # The words of a forecast or a refusal can change with every plan.
+            why = found[at].why if (found[at].how, found[at].outcome) == (job.how, job.outcome) else job.why
+            found[at] = replace(job, since=found[at].since, why=why, unread=found[at].unread)
+    return found
+
+
+def _count(found: Iterable[StoppedJob]) -> int:
+    return len({job.job for job in found})
+
+
+def _holds(view: ClusterView, plan: Plan) -> dict[str, list[HeldQuota]]:
+    """By the lost node that they name."""
+    made = [(w.hold, False) for w in view.holds if w.hold and w.running]
+    amounts = Counter[tuple[str, str, str, bool]]()
+    for hold, observed in (*made, *((a.hold, True) for a in plan.not_done if isinstance(a, AddHold))):
+        for what, amount in hold.usage.items():
+            amounts.update({(node, hold.queue, what.resource, observed): amount for node in hold.nodes})
+    found: dict[str, list[HeldQuota]] = {}
+    for (node, queue, resource, observed), amount in amounts.items():
+        found.setdefault(node, []).append(HeldQuota(queue, resource, amount, observed))
+    return found
+
+
+def _with_holds(incident: Incident, seen: Iterable[HeldQuota]) -> Incident:
+    by_amount = sorted((*seen, *incident.holds), key=lambda held: held.amount)
+    most = {(held.queue, held.resource, held.observed): held for held in by_amount}
+    incident, kept = _limited(incident, (most[key] for key in sorted(most)))
+    return replace(incident, holds=kept)
+
+
+def _limited(incident: Incident, items: Iterable[T]) -> tuple[Incident, tuple[T, ...]]:
+    found = tuple(items)
+    return replace(incident, cut=incident.cut or len(found) > MAX_LISTED), found[:MAX_LISTED]

@@ -1,0 +1,100 @@
+"""Why a job that a loss has broken is left alone, whichever scheduler it belongs to."""
+
+import dataclasses
+from collections.abc import Collection
+
+from backstop_core import names
+from backstop_core.notices import Notice
+from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.queueing import Workload
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.placement import matching
+from backstop_reconciler.recovery import stuck_pods, suspects
+from backstop_reconciler.recovery.affected_jobs import AffectedJob, to_drain
+from backstop_reconciler.recovery.budgets import Budgets, named
+from backstop_reconciler.recovery.survival import Survival
+
+HOUR = 3600
+
+
+def recent_requeues(view: ClusterView, workload: Workload, replaced_by: str) -> tuple[float, ...]:
+    """When it was requeued in the last hour, counting the earlier Workloads of the owner `replaced_by`."""
+    own = workload.recovery.requeues if workload.recovery else ()
+    earlier = view.snapshot.state.requeues.get(replaced_by, {})
+    times = (*own, *(at for uid, at in earlier.items() if uid != workload.uid))
+    return tuple(at for at in times if view.now - at < HOUR)
+
+
+def requeues_with(view: ClusterView, affected: AffectedJob, replaced_by: str = "") -> tuple[float, ...]:
+    """The same, once the job has been moved for this cause."""
+    earlier = recent_requeues(view, affected.workload, replaced_by)
+    return (*earlier, round(view.now, 3)) if affected.counts else earlier
+
+
+def left_alone(affected: AffectedJob, reason: str, why: str) -> tuple[Notice, ...]:
+    key = (affected.workload.reserved_at, affected.nodes)
+    told = job_events(affected.workload, reason, f"{affected.cause}. The job is not requeued: {why}", key)
+    return tuple(dataclasses.replace(notice, why=why) for notice in told)
+
+
+def by_budget(
+    view: ClusterView, affected: AffectedJob, budgets: Budgets, why_whole: str = ""
+) -> tuple[str, str] | None:
+    """For a job all of whose pods would be stopped."""
+    if not (budget := budgets.against(view.pods_of[affected.workload.uid], affected.broken_pods)):
+        return None
+    why = f"that would take down healthy pods, which {named(budget)} forbids"
+    return "BlockedByBudget", why + (f". Nor is a pod replaced, since {why_whole}" if why_whole else "")
+
+
+def by_stuck_pod(view: ClusterView, affected: AffectedJob, stops_peer: bool) -> tuple[str, str] | None:
+    """The job could not come back, so no one may be evicted for it."""
+    why = stuck_pods.obstacle(view, affected.workload, view.pods_of[affected.workload.uid], stops_peer)
+    return (stuck_pods.CANNOT_END, why) if why else None
+
+
+def by_blocked_repair(view: ClusterView, affected: AffectedJob, staying: Collection[str]) -> tuple[str, str] | None:
+    """A healthy job is not moved for a repair that a job with one of these UIDs blocks all the same."""
+
+    def is_blocked(node: str) -> bool:
+        return any(workload.uid in staying for workload, _ in to_drain(view, view.nodes[node]))
+
+    if affected.healthy and all(map(is_blocked, affected.nodes)):
+        return "DrainBlocked", f"another job cannot leave node {affected.nodes[0]}, so the repair could not begin"
+    return None
+
+
+def _ignores_fence(view: ClusterView, affected: AffectedJob) -> bool:
+    """Whether its new pods could land on the node that it is to leave. A webhook's toleration shows only afterwards."""
+    workload, recovery = affected.workload, affected.workload.recovery
+    fences = [taint for node in affected.nodes for taint in view.nodes[node].taints if taint.key == names.TAINT]
+    flavors = {what.flavor for what in workload.usage}
+    placements = [pod_set.placement for pod_set in workload.pod_sets] + [pod.placement for pod in affected.pods]
+    tolerations = [t for placement in placements for t in placement.tolerations]
+    tolerations += (t for flavor in view.snapshot.flavors if flavor.name in flavors for t in flavor.tolerations)
+    if any(matching.tolerates(tolerations, fence) for fence in fences):
+        return True
+    repairs = [(pod, repair) for pod in affected.pods if (repair := view.nodes[pod.node].repair)]
+    return recovery is not None and any(
+        pod.node in recovery.nodes and repair.since <= recovery.since <= pod.created + 1 for pod, repair in repairs
+    )
+
+
+def refusal(view: ClusterView, affected: AffectedJob, fate: Survival, breaker_open: bool) -> tuple[str, str] | None:
+    workload = affected.workload
+    if workload.finished:
+        return "KilledByFault", "it had already failed for good. A higher backoffLimit would have saved it"
+    if fate.code:
+        return fate.code, fate.why
+    if not affected.certain:
+        return ("PossiblyAffected", "it is not known whether it holds that device, and its pod there looks well")
+    if suspicion := suspects.refusal(view, affected):
+        return suspicion
+    if affected.healthy and _ignores_fence(view, affected):
+        return "DrainBlocked", f"its pods tolerate the taint {names.TAINT}, so they could land on that node again"
+    if breaker_open:
+        return "BreakerOpen", "too many nodes failed at once, and the circuit breaker is open"
+    limit = view.settings.recovery.max_requeues_per_hour
+    if len(recent_requeues(view, workload, fate.replaced_by)) >= limit:
+        return ("RequeueLimit", f"it has had the {limit} requeues that an hour allows (does it tolerate our taint?)")
+    return None

@@ -1,0 +1,181 @@
+"""The phases and deadlines of one node's repair. No other module sets a phase.
+
+    waiting -> repairing -> verifying -> returned
+       ^-----------'------------'        the repair failed or the fault is back, so it goes one step up
+
+Any phase can lead to needs-person. From there it goes on by itself once the cause has gone, unless it `is_final`.
+"""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from backstop_core.faults import VERSION
+from backstop_core.repairs import Phase, RepairRecord, Try
+from backstop_core.settings import Settings
+from backstop_core.text import counted, duration, listed, printable
+from backstop_reconciler.repair import guard
+from backstop_reconciler.repair.facts import Facts
+from backstop_reconciler.repair.needs import Need
+from backstop_reconciler.repair.verification import job_name
+
+MAX_REFUSALS = 8
+WATCHED = "It looks repaired. Its agent watches it for detection.clearAfter"
+MAKING_JOB = "Its verification Job is being made"
+
+
+def advance(record: RepairRecord | None, facts: Facts, settings: Settings, now: float) -> RepairRecord | None:
+    if record and (record.is_final or not record.has_known_phase):
+        return record
+    if record and record.phase == "returned" and now - record.phase_since > settings.detection.offender_window:
+        record = None
+    if not record or record.phase == "returned":
+        is_wanted = (facts.need and settings.repair.mode != "advise") or (facts.faulty and facts.verifies)
+        if not (is_wanted and facts.enforced):
+            return record
+        fresh = RepairRecord(VERSION, "waiting", round(now, 3), round(now, 3))
+        record = replace(fresh, tried=record.tried, unread=record.unread) if record else fresh
+    step = {"repairing": _repairing, "verifying": _verifying}.get(record.phase, _waiting)
+    return step(record, facts, settings, now)
+
+
+def is_granted(record: RepairRecord, facts: Facts, settings: Settings) -> bool:
+    """Whether its agent may act now. This is asked again in every plan, up to the moment that it does."""
+    return (record.phase, record.by) == ("repairing", "auto") and not _withdrawal(record, facts, settings)
+
+
+def _enter(record: RepairRecord, phase: Phase, now: float, why: str, **changes: Any) -> RepairRecord:
+    since = record.phase_since if phase == record.phase else round(now, 3)
+    cleared = {"drains": False, "by": "", "job": "", "stuck_pods": ()}
+    return replace(record, phase=phase, phase_since=since, why=printable(why, 600), **(cleared | changes))
+
+
+def _give_up(record: RepairRecord, now: float, why: str) -> RepairRecord:
+    return _enter(record, "needs-person", now, f"{why}. It stays fenced until `clear`", is_final=True, keeps_fence=True)
+
+
+def _next(record: RepairRecord, need: Need, settings: Settings) -> Try | None:
+    """One step above what has been tried on these GPUs. None at the limit."""
+    resets = [past.gpus for past in record.tried if past.action == "reset"]
+    was_reset = any(not gpus or not need.gpus or set(gpus) & set(need.gpus) for gpus in resets)
+    # A remediator does not reset. It reboots the machine, or replaces it.
+    if need.action == "reset" and not was_reset and settings.repair.mode == "auto":
+        return Try("reset", need.gpus)
+    return Try("reboot") if _reboots(record) < settings.repair.max_reboots else None
+
+
+def _reboots(record: RepairRecord) -> int:
+    return sum(past.action == "reboot" for past in record.tried)
+
+
+def _need(record: RepairRecord, facts: Facts) -> Need | None:
+    return facts.need or (Need("reboot") if record.is_withheld and not facts.offers_all else None)
+
+
+def _waiting(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
+    limits = settings.repair
+    if not (need := _need(record, facts)):
+        record = replace(record, action="", gpus=(), keeps_fence=record.keeps_fence or facts.verifies)
+        if facts.verifies and (pods := facts.in_the_way("", ())):
+            return _held_up(record, settings, now, f"Its verification waits for {listed(pods)} to leave")
+        return _enter(record, "verifying", now, WATCHED)
+    step = _next(record, need, settings)
+    # The verification needs every GPU free, so there is no point in resetting one sooner.
+    action, gpus = (step or need).action, () if facts.verifies else (step or need).gpus
+    objection = guard.objection(action, gpus, facts, settings)
+    if objection and objection.needs_person:
+        # With `fence: device` its good GPUs go on working until someone comes.
+        keeps = (facts.verifies or record.is_withheld) and settings.fence == "node"
+        return _enter(record, "needs-person", now, objection.why, action=action, gpus=need.gpus, keeps_fence=keeps)
+    if not step:
+        return _give_up(record, now, f"It needs a reboot, and has had {counted(_reboots(record), 'reboot')} already")
+    record = replace(record, action=action, gpus=gpus, keeps_fence=True)
+    if objection:
+        is_late = limits.drain_after is not None and now - record.since >= limits.drain_after
+        # No job is moved for a repair that another pod would block all the same.
+        drains = objection.yields_to_drain and is_late and facts.can_move(action, gpus)
+        return _held_up(record, settings, now, objection.why, drains)
+    pause = max(limits.start_after, 1) * 2**record.refusals if record.refusals else limits.start_after
+    if now - record.phase_since < pause:
+        return replace(record, why=record.why or f"Its {step.action} begins in {duration(limits.start_after)}")
+    what = f"a reset of {listed(step.gpus) or 'all GPUs'}" if step.action == "reset" else "a reboot"
+    why = f"Its agent is asked for {what}" if limits.mode == "auto" else "A remediator is asked to repair it"
+    record = replace(record, gpus=step.gpus, boot_id=facts.boot_id, tried=(*record.tried, step))
+    return _enter(record, "repairing", now, why, by=limits.mode, stuck_pods=facts.stuck_pods)
+
+
+def _held_up(record: RepairRecord, settings: Settings, now: float, why: str, drains: bool = False) -> RepairRecord:
+    if now - record.since > (limit := settings.repair.max_wait):
+        return _enter(record, "needs-person", now, f"It has waited for over {duration(limit)}. {why}", drains=drains)
+    return _enter(record, "waiting", now, why, drains=drains)
+
+
+def _withdrawal(record: RepairRecord, facts: Facts, settings: Settings) -> str:
+    """Why a request no longer stands, if it does not."""
+    if not (need := _need(record, facts)):
+        return "Its faults have passed"
+    if objection := guard.objection(record.action, record.gpus, facts, settings):
+        return objection.why
+    if record.by != settings.repair.mode:
+        return f"repair.mode is now {settings.repair.mode}"
+    is_due = _next(replace(record, tried=record.tried[:-1]), need, settings) == Try(record.action, record.gpus)
+    return "" if is_due else "It needs another repair than was asked for"
+
+
+def _repairing(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
+    limits, is_reset = settings.repair, record.action == "reset"
+    attempt = facts.attempt if facts.attempt and facts.attempt.request == record.request else None
+    state, why = (attempt.state, attempt.why) if attempt else ("", "")
+    was_mended = record.by == "request" and not _need(record, facts)
+    if facts.boot_id != record.boot_id or (is_reset and state == "done") or was_mended:
+        return _enter(record, "verifying", now, WATCHED, is_withheld=False)
+    if state == "refused":
+        record, why = replace(record, tried=record.tried[:-1]), f"Its agent did not act, since {why}"
+        if record.refusals >= MAX_REFUSALS:
+            return _give_up(record, now, why)
+        return _enter(record, "waiting", now, why, refusals=record.refusals + 1)
+    if not attempt and (cause := _withdrawal(record, facts, settings)):
+        return _enter(record, "waiting", now, cause, tried=record.tried[:-1])
+    # The agent gives up on a reset by itself, so this is for one that has died.
+    deadline = limits.reset_timeout + limits.timeout if is_reset and attempt else limits.timeout
+    if state != "failed" and now - record.phase_since <= deadline:
+        return record
+    why = f"Its {record.action} failed: {why or f'it was not done within {duration(deadline)}'}"
+    return _enter(record, "waiting", now, why) if is_reset else _give_up(record, now, why)
+
+
+def _verifying(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
+    """Each step has its own words, and its own deadline from when those were written."""
+    limits = settings.repair
+
+    def waits(why: str, **changes: Any) -> RepairRecord:
+        entered = _enter(record, "verifying", now, why, **changes)
+        if entered.why != record.why:
+            return replace(entered, phase_since=round(now, 3))
+        if now - max(record.phase_since, facts.ends_at) <= limits.timeout:
+            return entered
+        return _give_up(record, now, f"This step took over {duration(limits.timeout)}: {why}")
+
+    if facts.need:
+        return _enter(record, "waiting", now, "Its fault is back")
+    if facts.faulty or facts.unreadable:
+        return waits(WATCHED)
+    if record.keeps_fence and not facts.offers_all:
+        why = "It waits for the device plugin to offer every GPU"
+        if record.action == "reset" and record.why == why and now - record.phase_since > limits.reset_timeout:
+            return _enter(record, "waiting", now, "The device plugin still withholds a GPU", is_withheld=True)
+        return waits(why)
+    if facts.verifies and not record.job and facts.in_the_way("reset", ()):
+        return _waiting(record, facts, settings, now)
+    if facts.verifies and not record.job and settings.is_paused:
+        return _enter(record, "verifying", now, "Its verification waits until gpu-backstop is resumed")
+    # This step is stored first, so that its deadline runs even if the Job is refused.
+    if facts.verifies and not record.job and (making := waits(MAKING_JOB)) != record:
+        return making
+    if facts.verifies and (not record.job or facts.verdict is None):
+        job = record.job or job_name(facts.name, record)
+        return waits(f"Job {job} verifies it", job=job)
+    if facts.verifies and facts.verdict:
+        return _give_up(record, now, f"It did not pass Job {record.job}: {facts.verdict}")
+    passed = f", and every GPU has passed Job {record.job}" if facts.verifies else ""
+    return _enter(record, "returned", now, f"It is repaired{passed}", keeps_fence=False)

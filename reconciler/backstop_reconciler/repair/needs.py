@@ -1,0 +1,81 @@
+"""The least repair that a node's faults need, and the pods that are in its way."""
+
+import math
+import re
+from typing import NamedTuple
+
+from backstop_core import repairs
+from backstop_core.faults import Gpu
+from backstop_reconciler.model.kubernetes import Node, Pod
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.placement import matching
+
+_BEFORE_AMPERE = re.compile(r"[PV]100|TITAN|Quadro|RTX 20")
+"""The models with NVLink on which a reset takes all peers with it."""
+
+
+class Need(NamedTuple):
+    action: str
+    gpus: tuple[str, ...] = ()
+    """For a reset of some GPUs only."""
+
+
+def need(node: Node) -> Need | None:
+    """Whether anything forbids that repair is the guard's business."""
+    found = [fault for fault in repairs.hardware_faults(node.faults) if fault.repair_evidence != "seen"]
+    if not (found and node.record):
+        return None
+    if repairs.greatest(found) != "reset":
+        return Need("reboot")
+    devices, alone = {fault.device for fault in found}, {g.device for g in node.record.inventory.gpus if _alone(g)}
+    return Need("reset", tuple(sorted(devices)) if devices <= alone else ())
+
+
+def _alone(gpu: Gpu) -> bool:
+    """Whether it can be reset while the others run. Of a GPU that only the kernel log has named, that is not known."""
+    return bool(gpu.model) and not (gpu.nvlinks and _BEFORE_AMPERE.search(gpu.model))
+
+
+def stuck_pods(view: ClusterView, node: Node) -> list[Pod]:
+    """A pod that outlives its own kill is no running job, and only the repair can end it."""
+    return [pod for pod in view.pods_on[node.name] if pod.outlives_its_kill(view.now)]
+
+
+def in_the_way(view: ClusterView, node: Node, action: str, gpus: tuple[str, ...]) -> list[Pod]:
+    """The pods that must have gone first. Those that are still in their grace period count."""
+    pods = [pod for pod in view.pods_on[node.name] if pod.occupies and not pod.outlives_its_kill(view.now)]
+    pods.sort(key=lambda pod: (pod.namespace, pod.name))
+    if action == "reboot":
+        return [pod for pod in pods if _would_lose_work(view, pod) or _breaks_a_budget(view, node, pod)]
+    pods = [pod for pod in pods if view.gpus(pod.requests) or pod.device_claims or pod.verifies]
+    # The agent names only the holders of a GPU that has failed.
+    if gpus and node.record and all(map(node.record.names_all_holders, gpus)):
+        named = {holder.pod for gpu in gpus for holder in node.record.holders[gpu]}
+        return [pod for pod in pods if f"{pod.namespace}/{pod.name}" in named or pod.verifies]
+    return pods
+
+
+def _would_lose_work(view: ClusterView, pod: Pod) -> bool:
+    """Of a reboot. The node's own services come back with it, and a Deployment's pod is made to be restarted."""
+    if view.gpus(pod.requests) or pod.device_claims or pod.group or view.workload_of(pod) or not pod.owner:
+        return True
+    return pod.owner.kind not in ("ReplicaSet", "DaemonSet", "Node")
+
+
+def _breaks_a_budget(view: ClusterView, node: Node, pod: Pod) -> bool:
+    """A reboot takes all of a Deployment's pods there at once. Those on a node that reboots first still look Ready."""
+    is_replica = pod.owner and pod.owner.kind == "ReplicaSet"
+    budgets = [budget for budget in view.index.surroundings.budgets[pod.namespace] if matching.covers(budget, pod)]
+    if not (is_replica and budgets):
+        return False
+    rebooting = [other for other in view.node_index.where(_is_rebooting) if _turn(other) < _turn(node)]
+    lost = [other for one in (node, *rebooting) for other in view.pods_on[one.name] if other.placed and other.ready]
+    return any(max(1, sum(matching.covers(budget, other) for other in lost)) > budget.allowed for budget in budgets)
+
+
+def _is_rebooting(node: Node) -> bool:
+    return bool(node.repair and (node.repair.phase, node.repair.action) == ("repairing", "reboot"))
+
+
+def _turn(node: Node) -> tuple[float, str]:
+    return node.repair.phase_since if node.repair and _is_rebooting(node) else math.inf, node.name

@@ -1,0 +1,132 @@
+"""Tells the state machine the facts of each node, and turns its answers into writes and grants."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+
+from backstop_core import names, repairs
+from backstop_core.faults import VERSION, HealthRecord
+from backstop_core.notices import Notice
+from backstop_core.repairs import RepairRecord
+from backstop_reconciler.fleet import clocks
+from backstop_reconciler.fleet.evidence import inventory
+from backstop_reconciler.model.actions import AskForRepair, Plan, SetRepair, Steps, StopVerifying, Verify
+from backstop_reconciler.model.kubernetes import Node, NodeCondition
+from backstop_reconciler.model.node_index import has_faults
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.repair import machine, needs, verification
+from backstop_reconciler.repair.facts import Facts
+
+REASONS = {
+    "waiting": "RepairWaiting",
+    "repairing": "Repairing",
+    "verifying": "Verifying",
+    "returned": "Repaired",
+    "needs-person": "NeedsPerson",
+}
+"""Of the Event for each phase."""
+
+
+def plan(view: ClusterView, breaker_open: bool) -> Plan:
+    settings, limits = view.settings, view.settings.repair
+    begins = limits.mode != "advise" or view.snapshot.verifies
+    nodes = view.node_index.where(_is_concerned, begins)
+    nodes.sort(key=lambda node: (node.repair.since if node.repair else view.now, node.name))
+    starts = [(n.repair.since if n.repair else view.now) for n in nodes if not n.ignored and needs.need(n)]
+    turns = [node.name for node in nodes if _takes_a_turn(node.repair)]
+    steps, granted, is_timed = list[Steps](), dict[str, str](), False
+    for node in nodes:
+        halted = _halt(view, node, starts, breaker_open)
+        facts = _facts(view, node, halted, node.name in [*turns, node.name][: limits.max_at_once])
+        record = None if node.ignored else machine.advance(node.repair, facts, settings, view.now)
+        turns += [node.name] * (_takes_a_turn(record) and not _takes_a_turn(node.repair))
+        is_timed = is_timed or bool(record and record.phase != "returned" and not record.is_final)
+        steps += _writes(view, node, record)
+        if record and record == node.repair and machine.is_granted(record, facts, settings):
+            granted[node.name] = record.request
+    return Plan(steps=(*steps, *_strays(view)), repairs=granted, needs_timer=is_timed)
+
+
+def _is_concerned(node: Node, begins: bool) -> bool:
+    return bool(node.repair or (begins and has_faults(node)) or (node.conditions and _condition(node)))
+
+
+def _takes_a_turn(record: RepairRecord | None) -> bool:
+    """One that someone else has repaired does not."""
+    return bool(record and record.phase in ("repairing", "verifying") and record.action)
+
+
+def _halt(view: ClusterView, node: Node, starts: Sequence[float], breaker_open: bool) -> str:
+    """In a large fleet, a fault that many nodes share may stay below the breaker's percentage."""
+    if breaker_open:
+        return "No repair starts while the breaker is open"
+    at, window, most = (
+        node.repair.since if node.repair else view.now,
+        view.settings.breaker.window,
+        view.settings.repair.max_burst,
+    )
+    if bisect.bisect_right(starts, at + window) - bisect.bisect_left(starts, at - window) > most:
+        return f"Over {most} nodes needed a repair at about the same time. To repair them, raise repair.maxBurst"
+    return ""
+
+
+def _facts(view: ClusterView, node: Node, halted: str, has_turn: bool) -> Facts:
+    health, found = node.record or HealthRecord(VERSION), repairs.hardware_faults(node.faults)
+    enforced, job = not view.settings.observes(node.labels), node.repair.job if node.repair else ""
+    pods = (p for p in view.pods_on[node.name] if p.verifies and p.owner and p.owner.name == job)
+    has_all = all(node.allocatable.get(name, 0) >= n for name, n in inventory(node, view.settings).items())
+    return Facts(
+        node.name,
+        needs.need(node),
+        repairs.forbidden(node.record, node.declaration),
+        faulty=bool(found),
+        unreadable=not node.record or health.has_unread_faults,
+        ends_at=max((fault.ends_at - clocks.stated(node) for fault in found), default=0),
+        # A lost record is no sign of a reboot.
+        boot_id=health.boot_id or (node.repair.boot_id if node.repair else ""),
+        attempt=health.attempt,
+        may_repair=health.may_repair,
+        enforced=enforced,
+        fenced=node.fenced,
+        offers_all=node.ready and has_all,
+        halted=halted,
+        has_turn=has_turn,
+        in_the_way=lambda *what: [f"{pod.namespace}/{pod.name}" for pod in needs.in_the_way(view, node, *what)],
+        stuck_pods=tuple(sorted(f"{pod.namespace}/{pod.name}" for pod in needs.stuck_pods(view, node))),
+        can_move=lambda *what: all(p.group or view.workload_of(p) for p in needs.in_the_way(view, node, *what)),
+        verifies=view.snapshot.verifies and (enforced or bool(job) or view.settings.is_paused),
+        verdict=next((verification.verdict(pod, health.inventory.gpus) for pod in pods), None),
+    )
+
+
+def _condition(node: Node) -> NodeCondition | None:
+    return next((c for c in node.conditions if (c.type, c.status) == (names.REPAIR_CONDITION, "True")), None)
+
+
+def _writes(view: ClusterView, node: Node, record: RepairRecord | None) -> Iterator[Steps]:
+    before, is_asked = node.repair, bool(record and (record.phase, record.by) == ("repairing", "request"))
+    # The condition goes before the record moves on, and comes after it, so that it never stands unrecorded.
+    if _condition(node) and not is_asked:
+        yield (AskForRepair(node, "", "No repair is asked for"),)
+    elif record != before:
+        told: tuple[Notice, ...] = ()
+        if record and (not before or (before.phase, before.why) != (record.phase, record.why)):
+            key = f"{record.since} {len(record.tried)} {record.why}"
+            told = (Notice(node.ref, REASONS[record.phase], record.why, key, record.phase == "needs-person"),)
+        is_new_job = record and record.job and not (before and before.job)
+        jobs = (
+            [Verify(verification.ref(record.job), node.name, view.settings.repair.timeout)]
+            if record and is_new_job
+            else []
+        )
+        yield (*jobs, SetRepair(node, record, told))
+    elif is_asked and not _condition(node) and (need := needs.need(node)):
+        causes = "; ".join(f"{fault.device}: {fault.message}" for fault in repairs.hardware_faults(node.faults))
+        yield (AskForRepair(node, f"{need.action.capitalize()}Needed", f"The node is fenced and empty. {causes}"),)
+
+
+def _strays(view: ClusterView) -> Iterator[Steps]:
+    """A test must not go on once its node takes jobs again, or is to be repaired anew."""
+    for pod in view.index.verifiers.values():
+        node = view.nodes.get(pod.node)
+        if pod.owner and pod.state == "live" and not (node and node.repair and node.repair.phase == "verifying"):
+            yield (StopVerifying(verification.ref(pod.owner.name)),)

@@ -1,0 +1,51 @@
+"""The Job that tests a repaired node, and its verdict."""
+
+import hashlib
+from collections.abc import Collection
+
+from backstop_core import names
+from backstop_core.api import Json
+from backstop_core.faults import Gpu
+from backstop_core.notices import Ref
+from backstop_core.repairs import RepairRecord
+from backstop_core.text import listed, printable
+from backstop_reconciler.model.actions import Verify
+from backstop_reconciler.model.kubernetes import Pod
+
+KEPT_SECONDS = 86400
+"""How long a Job and its log stay after it has ended."""
+
+
+def job_name(node: str, record: RepairRecord) -> str:
+    """The same for whichever reconciler gets this far, so that only one Job is made."""
+    digest = hashlib.sha256(f"{node} {record.phase_since}".encode()).hexdigest()[:12]
+    return f"{names.VERIFICATION}-{digest}"
+
+
+def ref(name: str) -> Ref:
+    return Ref("batch/v1", "Job", names.NAMESPACE, name, "")
+
+
+def job(action: Verify, template: Json) -> Json:
+    """The admission policy allows no other change to the template than the node."""
+    spec = {
+        "backoffLimit": 0,
+        "activeDeadlineSeconds": max(1, round(action.seconds)),
+        "ttlSecondsAfterFinished": KEPT_SECONDS,
+        "template": {**template, "spec": {**template["spec"], "nodeName": action.node}},
+    }
+    return {"metadata": {"name": action.ref.name, "labels": {names.VERIFY_LABEL: "true"}}, "spec": spec}
+
+
+def verdict(pod: Pod, gpus: Collection[Gpu]) -> str | None:
+    """None while it runs, and nothing for a pass. Its termination message must have `GPU Pass` for every GPU."""
+    if pod.state not in ("succeeded", "failed"):
+        return None
+    lines = [line.split() for line in pod.termination_message.splitlines()]
+    said = {(words[0], words[1] == "Pass") for words in lines if len(words) > 1}
+    lacking = [gpu.device for gpu in gpus if {passed for name, passed in said if gpu.is_named(name)} != {True}]
+    others = "; ".join(" ".join(words) for words in lines if words and words[1:2] != ["Pass"])
+    if pod.state == "failed" or lacking or not gpus:
+        cause = "its pod failed" if pod.state == "failed" else f"it gave no pass for {listed(lacking) or 'any GPU'}"
+        return printable(f"{cause}. It said: {others}" if others else cause)
+    return ""

@@ -1,0 +1,114 @@
+"""Puts the doctor's checks for Kueue together, and says where one job stands."""
+
+import dataclasses
+from collections.abc import Collection
+
+from backstop_core.api import Json
+from backstop_reconciler.fleet import losses
+from backstop_reconciler.model.findings import Report, Subject
+from backstop_reconciler.model.queueing import Workload
+from backstop_reconciler.model.routes import Forecast
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.placement import fit
+from backstop_reconciler.schedulers.base import Rehearse
+from backstop_reconciler.schedulers.kueue import admission, projection
+from backstop_reconciler.schedulers.kueue.doctor import guarantees, nodes, pending, queues
+from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
+from backstop_reconciler.schedulers.kueue.view import View
+
+
+def examine(cluster: ClusterView, subject: Subject, rehearse: Rehearse) -> Report:
+    view, knows_pods = _without_remote_nodes(View.of(cluster)), subject.knows_pods
+    booked = _submit(view, subject.unsubmitted)
+    judge = pending.Judge(view, subject, booked)
+    waiting = (w for w in view.workloads.values() if w.pending or w.is_kept_inactive or _is_turned_back(w))
+    judged = [judge.judge(workload) for workload in sorted(waiting, key=lambda w: _place_in_line(view, w))]
+    ledger = pending.ledger_of(view)
+    guarantors = Guarantors(view, projection.ledger(view, projection.leavers(view)))
+    rehearsed, doubts = guarantees.of_queues(
+        view, ledger, guarantors, rehearse if knows_pods else None, subject.stand_ins
+    )
+    found = (
+        *(finding for _, findings in judged for finding in findings),
+        *queues.wiring(view),
+        *queues.checks(view, subject.live),
+        *queues.reclaim(view, ledger, guarantors),
+        *queues.borrowing_now(view, ledger, subject.stand_ins),
+        *nodes.unbacked(view, judge.lost, ledger),
+        *(nodes.stuck(view, judge.room) if judge.room else ()),
+        *nodes.unqueued(view, judge.open, subject.unqueued),
+        *nodes.unseen(view, subject, knows_pods),
+        *nodes.unreleased(view),
+        *nodes.fragile(view),
+        *nodes.agents(view, subject.live),
+        *doubts,
+    )
+    return Report(found, tuple(entry for entry, _ in judged), tuple(rehearsed))
+
+
+def _is_turned_back(workload: Workload) -> bool:
+    return bool(workload.unfit and workload.unfit.waiting and not workload.queue)
+
+
+def _place_in_line(view: View, workload: Workload) -> tuple[float, int, float, str]:
+    queue, local = view.queue_of(workload), view.local_queues.get((workload.ref.namespace, workload.local_queue))
+    past_use = local.past_use if local and queue and queue.spec.policy.ranks_by_usage else 0
+    return past_use, *workload.rank[:2], str(workload.ref)
+
+
+def _without_remote_nodes(view: View) -> View:
+    """A MultiKueue manager's quota stands for other clusters' nodes. As with an autoscaler's, we cannot see them."""
+    remote = {flavor_resource.flavor for queue in queues.dispatching(view) for flavor_resource in queue.spec.quotas}
+    if not remote:
+        return view
+    recovery = view.settings.recovery
+    recovery = recovery.model_copy(update={"autoscaled_flavors": (*recovery.autoscaled_flavors, *sorted(remote))})
+    return View(view.snapshot, view.settings.model_copy(update={"recovery": recovery}), view.now)
+
+
+def standing(cluster: ClusterView, subject: Subject, workload: Workload) -> Json:
+    view = View.of(cluster)
+    leaving, queue, claim = projection.leavers(view), view.queue_of(workload), view.claim(workload)
+    returning = [workload] if workload.uid in leaving or not workload.has_quota else []
+    guarantor = Guarantors(view, projection.ledger(view, leaving), returning).of(workload) if claim else None
+    forecast, findings = None, []
+    if not workload.queue and not workload.over:
+        judged, found = pending.Judge(view, subject).judge(workload)
+        forecast = {"outcome": judged.outcome, "victims": judged.victims, "reasons": judged.reasons}
+        findings = [{"code": f.code, "message": f.message, "fix": f.fix} for f in found]
+    return {
+        "queue": queue.name if queue else "",
+        "guaranteedBy": guarantor.name if guarantor else "",
+        "borrowing": bool(claim) and not guarantor,
+        "kueue": forecast,
+        "findings": findings,
+    }
+
+
+def _submit(view: View, uids: Collection[str]) -> dict[str, list[fit.Shape]]:
+    """Admits manifests in the order given, as far as they fit, so that the later ones meet a busy cluster.
+
+    Returns their pods, which are in no index.
+    """
+    if not uids:
+        return {}
+    ledger, booked = pending.ledger_of(view), {}
+    room = projection.room(view, losses.without_debounce(view), projection.leavers(view)) if view.nodes else None
+    for workload in (view.workloads[uid] for uid in uids if uid in view.workloads):
+        queue = view.queue_of(workload)
+        if queue and not admission.barrier(view, workload, queue, None, view.snapshot.namespaces):
+            foreseen = admission.foresee(view, ledger, room, workload, queue)
+            if foreseen.whole.outcome == "fits" and (foreseen.pods_fit or not room):
+                ledger.charge(queue, foreseen.whole.usage)
+                view.index.put_workload(workload, _admitted(workload, queue.name, foreseen.whole))
+                booked[workload.uid] = foreseen.shapes
+                if room:
+                    room.book(workload.uid, foreseen.shapes)
+    view.index.settle()
+    return booked
+
+
+def _admitted(workload: Workload, queue: str, forecast: Forecast) -> Workload:
+    pairs = zip(workload.pod_sets, forecast.flavors, strict=True)
+    pod_sets = tuple(dataclasses.replace(p, flavors=flavors, admitted_count=p.count) for p, flavors in pairs)
+    return dataclasses.replace(workload, queue=queue, usage=forecast.usage, admitted=True, pod_sets=pod_sets)

@@ -1,0 +1,1 @@
+"""Which borrowers are stopped to make room for a guaranteed job."""

@@ -1,0 +1,51 @@
+"""Cordoned and deleted nodes count as lost only for a guaranteed job whose pod they would have taken."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+from backstop_reconciler.fleet import losses
+from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model.stored import CapacityDrop
+from backstop_reconciler.recovery import affected_jobs
+from backstop_reconciler.schedulers.kueue import projection
+from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
+from backstop_reconciler.schedulers.kueue.view import View
+
+
+def with_missed(view: View, lost: Mapping[str, Loss], drops: Iterable[CapacityDrop]) -> Mapping[str, Loss]:
+    """The losses, and the absent nodes that a job misses. A hold for such a node stays until the node is back."""
+    absent = {
+        loss.node.name: loss
+        for loss in losses.absent(view, drops)
+        if view.observes or not (view.snapshot.minds_mode_labels and view.settings.observes(loss.node.labels))
+        if not ((known := lost.get(loss.node.name)) and (known.closed or known.faults))
+    }
+    if not absent:
+        return lost
+    named = {node for w in view.holds if w.hold for node in w.hold.nodes}
+    named.update(node for w in view.tracked_workloads if w.recovery and w.in_recovery for node in w.recovery.nodes)
+    missed_by = _missed_by(view, lost, absent)
+    missed = {
+        name: dataclasses.replace(lost.get(name, loss), closed=True, only_for=frozenset(missed_by.get(name, ())))
+        for name, loss in absent.items()
+        if name in named or name in missed_by
+    }
+    return {**lost, **missed}
+
+
+def _missed_by(view: View, lost: Mapping[str, Loss], absent: Mapping[str, Loss]) -> dict[str, set[str]]:
+    """By node: the UIDs of the guaranteed jobs with a pod that fits nowhere else, and would fit there."""
+    refused = (pod for pod in view.pods_on[""] if pod.unschedulable_since is not None and view.gpus(pod.requests))
+    jobs = {w.uid: w for w in map(view.workload_of, refused) if w and w.running and w.admitted}
+    if not jobs:
+        return {}
+    leaving, autoscaled = projection.leavers(view), set(view.settings.recovery.autoscaled_flavors)
+    guarantors = Guarantors(view, projection.ledger(view, leaving))
+    # Pending pods are what makes an autoscaler add nodes.
+    due = {uid for uid, w in jobs.items() if guarantors.of(w) and autoscaled.isdisjoint(u.flavor for u in w.usage)}
+    found: dict[str, set[str]] = {}
+    for uid, shape in projection.room(view, lost, leaving).waiting if due else ():
+        if uid in due:
+            for node in affected_jobs.would_take(view, absent.values(), shape):
+                found.setdefault(node, set()).add(uid)
+    return found

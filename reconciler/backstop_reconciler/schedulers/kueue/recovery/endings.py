@@ -1,0 +1,111 @@
+"""Tells the state machine what Kueue shows of each open recovery, and turns its answers into writes."""
+
+import dataclasses
+from collections.abc import Collection
+
+from backstop_core.notices import Notice
+from backstop_core.text import duration
+from backstop_reconciler.model.actions import Advance, job_events
+from backstop_reconciler.model.kubernetes import Pod
+from backstop_reconciler.model.queueing import Workload
+from backstop_reconciler.recovery import machine, stuck_pods, survival
+from backstop_reconciler.recovery.machine import RECOVERED, SHRUNK, Facts, Intent, Transition
+from backstop_reconciler.schedulers.kueue.recovery import events, pod_replacement
+from backstop_reconciler.schedulers.kueue.view import View
+
+
+def facts(view: View, workload: Workload, halted: bool = False, room_needed: bool | None = None) -> Facts:
+    """`halted`: the breaker is open or the mode is observe, so no room may be made."""
+    assert workload.recovery
+    pods, stopped_by_us = tuple(view.pods_of[workload.uid]), workload.recovery.is_stopped_by_us
+    admitted, broken = workload.running and workload.admitted, workload.recovery.pods
+    deactivated = not workload.active and (workload.deactivated_by_others or not stopped_by_us)
+    survivor = min((p.name for p in pods if admitted and p.uid in broken and p.state == "live"), default="")
+    # A replacement has a deadline of its own, at which the job is requeued.
+    is_replacing = bool(survivor) and workload.replacing
+    return Facts(
+        workload.has_stopped,
+        workload.finished,
+        pods,
+        changed_by_others="deactivated" if deactivated else "reactivated" if stopped_by_us and workload.active else "",
+        keeps_quota=view.is_stuck(workload),
+        placed=admitted
+        and view.is_whole(workload)
+        and not (is_replacing or any(_may_be_refused(view, p) for p in pods)),
+        # Kueue may admit a job with fewer pods, and it takes back the quota of a pod that counts as finished.
+        lost_pods=view.lost_pods(workload, workload.recovery, workload.admitted_pods),
+        surviving_pod="" if is_replacing and not pod_replacement.is_overdue(view, workload, deadlines=2) else survivor,
+        old_pods_remain=stopped_by_us and bool(survival.lingering(view, workload)),
+        resume_now=halted or (stopped_by_us and survival.assess(view, workload).code == "OptedOut"),
+        room_needed=room_needed,
+        why_not_stopped="Kueue did not evict it within {}. Is Kueue running?",
+    )
+
+
+def _may_be_refused(view: View, pod: Pod) -> bool:
+    """A scheduler that has not yet seen our taint binds a pod to a node that lacks its GPUs."""
+    node = view.nodes.get(pod.node)
+    return pod.placed and not pod.accepted and bool(node and node.fenced)
+
+
+def write(workload: Workload, transition: Transition) -> Advance:
+    """We reactivate only what we deactivated."""
+    record, intent, message, warning = transition
+    reactivates = intent == Intent.RESUME and workload.deactivated_by_us
+    notices = job_events(workload, record.outcome, message, record.since, warning) if message else ()
+    return Advance(workload, record, True if reactivates else None, notices)
+
+
+def _advance(view: View, workload: Workload, seen: Facts) -> Advance | None:
+    assert workload.recovery
+    transition = machine.advance(workload.recovery, seen, view.settings.recovery, view.now)
+    if transition.message and transition.record.is_over and not workload.parked:
+        sentences = transition.message, events.new_flavor(view, workload), events.who_paid(view, workload)
+        transition = transition._replace(message=". ".join(filter(None, sentences)))
+    return None if transition.record == workload.recovery else write(workload, transition)
+
+
+def endings(view: View, affected: Collection[str], halted: bool) -> dict[str, Advance]:
+    """The writes that end or resume recoveries, by UID. `hit` has the UIDs of jobs that are on a failed device."""
+    found = (
+        _advance(view, w, facts(view, w, halted)) for w in view.tracked_workloads if w.in_recovery and not w.deleting
+    )
+    # A job whose new pods are already on a failed device has not recovered.
+    steps = [
+        step
+        for step in found
+        if step and not (step.workload.uid in affected and step.recovery.outcome in (RECOVERED, SHRUNK))
+    ]
+    given_up = (
+        w for w in view.tracked_workloads if w.recovery and w.recovery.still_down and not (w.in_recovery or w.deleting)
+    )
+    steps += filter(None, (_follow_up(view, w) for w in given_up if w.uid not in affected and not w.deactivated_by_us))
+    return {step.workload.uid: step for step in steps}
+
+
+def _follow_up(view: View, workload: Workload) -> Advance | None:
+    assert workload.recovery
+    transition = machine.follow_up(workload.recovery, facts(view, workload), view.now)
+    return None if transition.record == workload.recovery else write(workload, transition)
+
+
+def unpark(view: View, workload: Workload, still_needed: bool) -> Advance | None:
+    return _advance(view, workload, facts(view, workload, room_needed=still_needed))
+
+
+def requeued(view: View, workload: Workload, preempts: int = 0) -> Advance:
+    assert workload.recovery
+    return Advance(workload, machine.resume(workload.recovery, view.now), True, (), preempts)
+
+
+def held_up(view: View, workload: Workload) -> tuple[Notice, ...]:
+    """The Event of a job that cannot resume because an old pod is overdue to go. No room is kept for it meanwhile."""
+    recovery, limit = workload.recovery, view.settings.recovery.eviction_timeout
+    if recovery and not recovery.is_parked and (why := stuck_pods.of_recovery(view, workload)):
+        told = job_events(workload, stuck_pods.CANNOT_END, f"No room is made for it, since {why}", recovery.since)
+        return tuple(dataclasses.replace(notice, why=why) for notice in told)
+    overdue = recovery and recovery.is_stopped_by_us and view.now - recovery.phase_since > limit
+    if not (recovery and overdue and (pod := survival.lingering(view, workload))):
+        return ()
+    message = f"Its pod {pod.name} has not gone within {duration(limit)}, and it cannot safely resume before that"
+    return job_events(workload, "PodLingers", message, recovery.since)

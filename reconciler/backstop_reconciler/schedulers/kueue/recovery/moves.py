@@ -1,0 +1,147 @@
+"""The ways in which one affected job may be recovered, in the order in which they are tried."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from backstop_core.notices import Notice
+from backstop_core.text import duration, timestamp
+from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.kubernetes import Budget
+from backstop_reconciler.model.queueing import Workload
+from backstop_reconciler.recovery import eligibility, stuck_pods, survival
+from backstop_reconciler.recovery.affected_jobs import AffectedJob
+from backstop_reconciler.recovery.budgets import Budgets, named
+from backstop_reconciler.schedulers.kueue.holds import diff
+from backstop_reconciler.schedulers.kueue.recovery import pod_replacement
+from backstop_reconciler.schedulers.kueue.recovery.allocation import RecoveringJob
+from backstop_reconciler.schedulers.kueue.recovery.pod_replacement import Replacement
+from backstop_reconciler.schedulers.kueue.view import View
+
+MAX_PARKING_ROUNDS = 10
+
+
+class Options(NamedTuple):
+    ways: tuple[RecoveringJob, ...] = ()
+    """The first that has room is taken, or else the last. With none, the job is left alone."""
+    notices: tuple[Notice, ...] = ()
+
+
+def for_new(
+    view: View, losses: Mapping[str, Loss], affected: AffectedJob, budgets: Budgets, breaker_open: bool, crowded: bool
+) -> Options:
+    """`crowded`: other jobs of its cohort are recovering, and may need the nodes that it would keep while it waits."""
+    workload, fate = affected.workload, survival.assess(view, affected.workload)
+    if refusal := eligibility.refusal(view, affected, fate, breaker_open):
+        return Options((), eligibility.left_alone(affected, *refusal))
+    if fate.replaced_by:
+        return _whole(view, affected, budgets, "")
+    found, choice = pod_replacement.propose(view, losses, affected, budgets)
+    why_whole = choice.why_not
+    deadline = max((losses[node].since for node in affected.nodes if node in losses), default=0)
+    deadline += view.settings.recovery.replace_within
+    if found and found.blocker and found.is_blocked:
+        if view.now <= deadline:
+            return Options((), _waits_for(affected, found.blocker, deadline))
+        why_whole = f"{named(found.blocker)} has kept the broken pod from being evicted"
+        found = None
+    if not found:
+        if workload.unhealthy_nodes and view.now <= deadline:
+            return Options(
+                (), eligibility.left_alone(affected, "WaitingForKueue", "Kueue is seeking another node for it")
+            )
+        return _whole(view, affected, budgets, why_whole)
+    alone = _job(view, workload, affected, found)
+    # If Kueue finds no other node it evicts the job itself, whatever its budget.
+    waits = not (found.by_kueue or affected.stranded)
+    if waits and choice.serves:
+        return Options((alone,))
+    whole = _whole(view, affected, budgets, "no room was found for new pods alone").ways
+    return Options((alone, *whole, *[alone] * (waits and not crowded)))
+
+
+def for_open(view: View, workload: Workload, budgets: Budgets, breaker_open: bool) -> Options:
+    found = pod_replacement.underway(view, workload, budgets) if workload.replacing else None
+    if breaker_open:
+        return Options((RecoveringJob(workload, replacement=found),))
+    going_on, recovery = _job(view, workload, None, found), workload.recovery
+    if not (found and recovery):
+        return Options((going_on,))
+    affected, limit = _affected(going_on), view.settings.recovery
+    if not pod_replacement.is_overdue(view, workload):
+        told = _waits_for(affected, found.blocker, recovery.phase_since + limit.replace_within) if found.blocker else ()
+        return Options((going_on,), told)
+    whole = _whole(view, affected, budgets, f"its new pods were not placed within {duration(limit.replace_within)}")
+    if not found.choice.serves:
+        return Options(whole.ways or (going_on,), whole.notices)
+    # A service loses its healthy pods only if a new pod exists and that is its one way to room. Its controller may
+    # be waiting for another pod to turn Ready, and no requeue can make a pod again while its namesake is there.
+    if any(pod.state == "terminating" for pod in found.pods) or not pod_replacement.successors(view, workload):
+        return Options((going_on,), whole.notices)
+    return Options((going_on, *whole.ways, going_on), whole.notices)
+
+
+def for_displaced(view: View, job: RecoveringJob, budgets: Budgets) -> Options:
+    return _whole(view, _affected(job), budgets, "another guaranteed job needs its room")
+
+
+def _affected(job: RecoveringJob) -> AffectedJob:
+    if job.affected:
+        return job.affected
+    recovery = job.workload.recovery
+    assert recovery
+    # A requeue finishes the recovery that the replacement began, so it does not count again towards the limit.
+    pods = job.replacement.running if job.replacement else ()
+    return AffectedJob(job.workload, recovery.cause, recovery.nodes, pods, counts=False)
+
+
+def _whole(view: View, affected: AffectedJob, budgets: Budgets, why: str) -> Options:
+    stops_peer = bool(stuck_pods.peer_node(view, affected.workload, affected.nodes))
+    if refusal := eligibility.by_stuck_pod(view, affected, stops_peer) or eligibility.by_budget(
+        view, affected, budgets, why
+    ):
+        return Options((), eligibility.left_alone(affected, *refusal))
+    return Options((dataclasses.replace(_job(view, affected.workload, affected, None), why_whole=why),))
+
+
+def _waits_for(affected: AffectedJob, budget: Budget, deadline: float) -> tuple[Notice, ...]:
+    why = (
+        f"{named(budget)} does not let the broken pod be evicted. If it still does not at {timestamp(deadline)}, "
+        "the job is requeued, provided that this takes down no healthy pod against a budget"
+    )
+    told = job_events(
+        affected.workload,
+        "WaitingForBudget",
+        f"{affected.cause}. {why}",
+        (affected.workload.reserved_at, affected.nodes),
+    )
+    return tuple(dataclasses.replace(notice, why=why) for notice in told)
+
+
+def _job(view: View, workload: Workload, affected: AffectedJob | None, found: Replacement | None) -> RecoveringJob:
+    if found:
+        return RecoveringJob(workload, affected, _may_park(view, workload) and not found.is_blocked, replacement=found)
+    if workload.from_multikueue or (affected and survival.assess(view, workload).replaced_by):
+        # Another Workload takes its place, and we cannot tell which.
+        return RecoveringJob(workload, affected)
+    return RecoveringJob(workload, affected, _may_park(view, workload), may_keep_room(view, workload))
+
+
+def may_keep_room(view: View, workload: Workload) -> bool:
+    limits = view.settings.recovery
+    since = workload.recovery.since if workload.recovery and workload.in_recovery else view.now
+    rests = (queue := view.queue_of(workload)) and diff.reservation_backs_off(view, queue)
+    return limits.holds and not rests and view.now - since < limits.keep_room_for
+
+
+def _may_park(view: View, workload: Workload) -> bool:
+    limits, recovery = view.settings.recovery, workload.recovery
+    if not (limits.park_borrowers and limits.holds):
+        return False
+    if not recovery or recovery.is_over or not recovery.parking_since:
+        return True
+    # A StatefulSet makes its pods one after another, so the next may come long after room was made for the first.
+    made = (pod.created for pod in pod_replacement.successors(view, workload)) if workload.replacing else ()
+    since = max((recovery.parking_since, *made))
+    return recovery.parking_rounds < MAX_PARKING_ROUNDS and view.now - since <= limits.max_park

@@ -1,1 +1,0 @@
-"""How each recovering job gets room, and which borrowers give it up."""

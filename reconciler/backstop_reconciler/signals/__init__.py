@@ -1,1 +1,0 @@
-"""The signs that a node has lost GPUs, one module for each."""

@@ -1,0 +1,85 @@
+"""Puts the doctor's checks of all schedulers together."""
+
+from collections.abc import Iterable, Iterator
+
+from backstop_core import names
+from backstop_core.settings import Settings
+from backstop_core.text import listed
+from backstop_reconciler.model.findings import CODES, Finding, Report, Subject
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.planning import rehearsal
+from backstop_reconciler.planning.scheduler_list import SCHEDULERS
+from backstop_reconciler.status import problems
+from backstop_reconciler.status.overview import state_of
+
+SEVERITIES = ("error", "warning", "info")
+
+
+def examine(subject: Subject, settings: Settings, now: float) -> Report:
+    settings, assumed = _with_accelerators(subject, settings)
+    view = ClusterView(subject.snapshot, settings, now)
+    present = list(present_faults(view, subject))
+    schedulers = () if subject.narrow else SCHEDULERS.values()
+    parts = [scheduler.examine(view, subject, rehearsal.of_gpu_under) for scheduler in schedulers]
+    return Report(
+        in_order((*subject.notes, *assumed, *present, *(finding for part in parts for finding in part.findings))),
+        tuple(entry for part in parts for entry in part.pending),
+        tuple(entry for part in parts for entry in part.guarantees),
+    )
+
+
+def in_order(found: Iterable[Finding]) -> tuple[Finding, ...]:
+    """One for each code and object, the first that was found, and the gravest first."""
+    first: dict[tuple[str, str], Finding] = {}
+    for finding in found:
+        first.setdefault((finding.code, finding.object), finding)
+    codes = list(CODES)
+    return tuple(sorted(first.values(), key=lambda f: (SEVERITIES.index(f.severity), codes.index(f.code), f.object)))
+
+
+def _with_accelerators(subject: Subject, settings: Settings) -> tuple[Settings, list[Finding]]:
+    resources = {what.resource for queue in subject.snapshot.queues for what in queue.quotas}
+    if volcano := subject.snapshot.volcano:
+        resources |= {name for queue in volcano.queues.values() for name in (*queue.deserved, *queue.guarantee)}
+    extended = tuple(sorted(name for name in resources if "/" in name))
+    if not extended or any(map(settings.is_accelerator, resources)):
+        return settings, []
+    message = f"No queue has {', '.join(settings.accelerators)}; these were taken for GPUs: {', '.join(extended)}"
+    finding = Finding("accelerators-assumed", "settings", message, "Name yours in the setting accelerators")
+    return settings.model_copy(update={"accelerators": extended}), [finding]
+
+
+SEE = "See gpu-backstop explain for its story"
+CODE_BY_STANDING = {"stuck": "recovery-stuck", "hanging": "job-left-hanging"}
+"""By the standing of a job that is down. Any other is a finding only if it is guaranteed."""
+
+
+def present_faults(view: ClusterView, subject: Subject) -> Iterator[Finding]:
+    failed = sorted(node.name for node in view.snapshot.nodes if state_of(node) in ("fenced", "failed"))
+    if failed:
+        yield Finding("node-failed", f"Node/{failed[0]}", f"Failed: {listed(failed)}", "See gpu-backstop status")
+    if view.snapshot.state.breaker_from is not None:
+        yield Finding(
+            "breaker-open",
+            "breaker",
+            "No job is moved until fewer nodes are faulty",
+            "See the runbook, or run gpu-backstop resume",
+        )
+    if view.settings.is_paused:
+        yield Finding("paused", "settings", "Nothing is fenced, repaired or moved", "Run gpu-backstop resume")
+    elif view.observes:
+        yield Finding("observe-mode", "settings", "Nothing is fenced or moved", "Set mode: enforce once you trust it")
+    elif observed := sorted(name for name in view.observed if view.gpus(view.nodes[name].capacity)):
+        fix = f"Label them {names.MODE_LABEL}=enforce once you trust it"
+        yield Finding("observe-mode", f"Node/{observed[0]}", f"Faults are only reported on {listed(observed)}", fix)
+    for node, _, message in problems.shortages(view):
+        if node.name not in failed:
+            yield Finding("gpus-not-offered", f"Node/{node.name}", f"It {message}", "See gpu-backstop status")
+    plan = problems.plan(view, subject)
+    for job in plan.down:
+        about = f"{job.about.kind}/{job.about}" if job.about else f"Job/{job.job}"
+        if job.standing in CODE_BY_STANDING or job.guaranteed:
+            yield Finding(CODE_BY_STANDING.get(job.standing, "job-down"), about, job.message, SEE)
+    for pod in plan.unqueued:
+        message = f"It holds a failed GPU on node {pod.node}, and belongs to no queue"
+        yield Finding("unqueued-pod-hit", f"Pod/{pod.namespace}/{pod.name}", message, "Delete it to have it made again")
