@@ -45,44 +45,43 @@ test: lint proto-check tools
 test-versions: setup
 	$(call install_tools,"$(OLD_KUEUE)")
 	$(PYTEST) $(BY_FILE) -m cluster --kueue-version=$(OLD_KUEUE)
-	$(PYTEST) tests/upgrade
+	$(PYTEST) tests/compat/upgrade
 
 # Generated clusters: CLUSTERS through the planner alone, then REAL on real Kueue, counting up from SEED.
 soak: setup
-	$(BIN)/python -m tests.generated.soak --clusters=$(or $(CLUSTERS),5000) --real=$(or $(REAL),50) --seed=$(or $(SEED),0)
+	$(BIN)/python -m tests.simulation.soak --clusters=$(or $(CLUSTERS),5000) --real=$(or $(REAL),50) --seed=$(or $(SEED),0)
 
 # RECOVERIES on each Kueue version while new borrowers arrive, half of them with every core kept busy.
 soak-backlog: setup
-	$(BIN)/python -m tests.e2e.backlog --recoveries=$(or $(RECOVERIES),50)
+	$(BIN)/python -m tests.cluster.kueue.backlog --recoveries=$(or $(RECOVERIES),50)
 
 # LIVES of a node, each once healthy and once with a hard fault.
 soak-agent: setup
-	$(BIN)/python -m tests.agent.lives $(or $(LIVES),10000)
+	$(BIN)/python -m tests.simulation.lives $(or $(LIVES),10000)
 
 # DRA and MultiKueue, which each need a control plane of their own.
 test-features: setup
-	$(BIN)/pytest -q tests/features
+	$(BIN)/pytest -q tests/environments/features
 
 # NVIDIA's real library. It needs Debian, and no GPU.
 test-driver: setup
-	$(BIN)/pytest -q tests/driver
+	$(BIN)/pytest -q tests/environments/driver
 
 test-operators: setup
-	$(BIN)/pytest -q tests/operators
+	$(BIN)/pytest -q tests/environments/operators
 
 # What takes too long for every change: each crash of a repair and of the history, twenty nodes at once, the wheel,
 # and the cases that are marked long.
 test-long: setup
-	$(BIN)/pytest -q tests/long
-	$(BIN)/pytest -q -m long
+	$(PYTEST) $(BY_FILE) -m long
 
 # The images and the chart under a real kubelet and kernel, in a QEMU guest.
 test-node: setup
-	$(BIN)/pytest -q -x -s tests/node
+	$(BIN)/pytest -q -x -s tests/environments/node
 
 # The real NVML path on this machine's GPUs. It only reads.
 test-gpu: setup
-	$(BIN)/python -m tests.gpu.report
+	$(BIN)/python -m tests.environments.gpu.report
 
 # REGISTRY=registry.example.com/infra names them for a push. BUILDER is docker, podman or buildah.
 # A node never pulls a tag that it has, so the tag has a digest of all that goes into the images.

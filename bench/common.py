@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from backstop_sandbox import sandbox, tools
 from backstop_sandbox.observer import observing
-from tests.e2e.world import World
+from tests.support.sandbox.world import World
 
 OUT = Path(__file__).with_name("out")
 

@@ -13,8 +13,8 @@ from backstop_sandbox.objects import job, queue
 from backstop_sandbox.ports import free_port
 from bench.auditor import FOREIGN_TAINT, Auditor
 from bench.common import at_most, figure, memory_mib, world_for
-from tests.e2e.world import World
-from tests.support.proxy import proxying
+from tests.support.sandbox.proxy import proxying
+from tests.support.sandbox.world import World
 
 FAULTS = 200
 SETTINGS = {"recovery": {"maxRequeuesPerHour": 9999}, "breaker": {"nodes": 99}}

@@ -16,10 +16,10 @@ from backstop_sandbox.objects import job, queue
 from bench import trace
 from bench.common import Row, at_most, figure, memory_mib, world_for
 from bench.scale import in_parallel
-from tests.e2e.world import World, history_refused, without_history
-from tests.history.recorded import Recorded
-from tests.planning.build import NOW, Cluster
-from tests.planning.scenes import failed
+from tests.support.planner.build import NOW, Cluster
+from tests.support.planner.recorded import Recorded
+from tests.support.planner.scenes import failed
+from tests.support.sandbox.world import World, history_refused, without_history
 
 INCIDENTS, ROUNDS, RECOVERIES = 10_000, 4, 3
 SITUATIONS = {

@@ -5,7 +5,7 @@ import gc
 import time
 
 from bench.common import at_most, figure
-from tests.planning import crowds
+from tests.support.planner import crowds
 
 NODES, PODS, FEW, MANY, BURST = 5000, 1024, 18, 144, 100
 LIMIT_SECONDS, LIMIT_GROWTH, REPEATS = 2, 12, 3

@@ -19,7 +19,7 @@ from backstop_sandbox.kubelet import GPU
 from backstop_sandbox.objects import flavor, group, job, kueue_object, queue
 from backstop_sandbox.observer import job_name
 from bench.common import Row, rounded
-from tests.e2e.jobs import restarting
+from tests.support.sandbox.jobs import restarting
 
 BACKLOG = (8, 4, 2, 1)
 """The GPUs of each borrower that waits."""

@@ -16,7 +16,7 @@ from backstop_core.api import APPLY, STRATEGIC
 from backstop_reconciler.trust import tokens
 from backstop_sandbox import manifests
 from bench import fleet
-from tests.stub_kube import merged
+from tests.support.stub_kube import merged
 
 GROUPS = {"groups": [{"name": "kueue.x-k8s.io", "versions": [{"version": "v1beta2"}]}]}
 BOOKMARK_SECONDS = 60

@@ -8,7 +8,7 @@ from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.quota import scheduling
 from backstop_reconciler.schedulers.kueue.view import View
 from backstop_sandbox.objects import queue
-from tests.planning.build import GPU, Cluster
+from tests.support.planner.build import GPU, Cluster
 
 NODES, OWNERS = 400, 4
 GUARANTEED = {(8, 8): 2, (4, 8): 4, (2, 8): 8, (1, 8): 14, (1, 4): 8, (1, 2): 16}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from backstop_sandbox import tools, waiting
 from bench.common import Row
-from tests.e2e.lending import new_world
-from tests.volcano import build
-from tests.volcano.test_on_volcano import SETTINGS, VolcanoWorld, chart
+from tests.support.planner import volcano_objects
+from tests.support.sandbox.lending import new_world
+from tests.support.sandbox.volcano import SETTINGS, VolcanoWorld, chart
 
 GANG, PATIENCE = 4, 15
 SCENES = ((2, True, 10), (4, True, 10), (2, False, 2), (4, False, 2))
@@ -17,11 +17,11 @@ SCENES = ((2, True, 10), (4, True, 10), (2, False, 2), (4, False, 2))
 
 
 async def trial(world, borrowers, in_steps):
-    await world.with_volcano(build.SOUND, in_steps, GANG + borrowers)
+    await world.with_volcano(volcano_objects.SOUND, in_steps, GANG + borrowers)
     await world.fill(pods=GANG)
     names = [f"b{number + 1}" for number in range(borrowers)]
     for name in (*names[2:], "w1", "w2"):
-        await world.submitted(build.vcjob(name, "lend"))
+        await world.submitted(volcano_objects.vcjob(name, "lend"))
         if name in names:
             await world.runs(name, 1)
     gang, running = world.uids("gang"), world.uids(*names)

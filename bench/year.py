@@ -12,8 +12,8 @@ from backstop_sandbox.objects import flavor, job, kueue_object, pod_spec, queue
 from bench import simulation
 from bench.common import OUT, Row, at_most, figure, world_for
 from bench.scale import in_parallel
-from tests.e2e.world import World
-from tests.planning.build import GPU, NOW
+from tests.support.planner.build import GPU, NOW
+from tests.support.sandbox.world import World
 
 DAY, SAMPLES = 86400, 4
 GRACES = ((0, 0), (0, 5), (3, 0), (3, 3))

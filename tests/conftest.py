@@ -55,6 +55,6 @@ def pytest_collection_modifyitems(config, items):
 
     def longest_first(item):
         """End-to-end tests go last, and the longest files first, so that both workers end together."""
-        return item.path.parent.name == "e2e", -sizes[item.path] - 20 * ("crashes" in item.path.name)
+        return item.path.parent.match("cluster/kueue"), -sizes[item.path] - 20 * ("crashes" in item.path.name)
 
     items.sort(key=shuffled if seed else longest_first)

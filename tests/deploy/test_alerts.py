@@ -3,7 +3,7 @@
 import yaml
 
 from backstop_sandbox import tools
-from tests.deploy.test_chart import ALERTS, RULES, run
+from tests.support.chart import ALERTS, RULES, run
 
 STEADY, RISING = "1x120", "0+9x120"
 JOB = {"workload": "ml/train", "queue": "research"}

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import tomllib
 
 import pytest
@@ -14,20 +13,9 @@ from backstop_reconciler.cluster import discovery
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_sandbox import tools
 from deploy import render
+from tests.support.chart import ALERTS, RULES, run, template
 
-ALERTS = render.CHART / "files" / "alerts.yaml"
-RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
 PANELS = json.loads((render.CHART / "files" / "dashboard.json").read_text())["panels"]
-
-
-async def run(program, *arguments):
-    command = [await program(), *arguments]
-    return subprocess.run(command, capture_output=True, text=True, env={"HOME": "/nonexistent"}, check=False)
-
-
-async def template(*flags, mode="observe"):
-    usual = "--kube-version=1.34.0", "--namespace=gpu-backstop", f"--set=settings.mode={mode}"
-    return await run(tools.helm, "template", "x", render.CHART, *usual, *flags)
 
 
 async def test_there_is_no_default_mode():

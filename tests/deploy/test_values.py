@@ -11,7 +11,7 @@ import yaml
 
 from backstop_sandbox import tools
 from deploy import render
-from tests.deploy.test_chart import run, template
+from tests.support.chart import run, template
 
 AGENT, RECONCILER, CLEANUP = (
     "DaemonSet/gpu-backstop-agent",

@@ -1,11 +1,9 @@
 import re
-from pathlib import Path
 
 import yaml
 
 from docs import generate
-
-ROOT = Path(__file__).parents[2]
+from tests.support.project import ROOT
 
 
 def test_generated_tables_are_current():

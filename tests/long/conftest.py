@@ -1,1 +1,0 @@
-from tests.e2e.conftest import _lender, world  # noqa: F401
