@@ -1,13 +1,9 @@
 """The simulation with every kind of Job and every exit code. It judges by a Job controller of its own."""
 
-import dataclasses
 from collections import Counter
 
-from backstop_reconciler.cluster import writes
-from backstop_reconciler.model import actions, owners
 from tests.simulation import judging, oracle, recipes
 from tests.simulation.simulated import Simulation
-from tests.support.planner.build import Cluster, raw
 
 
 def fate(order, is_marked, is_tracked):
@@ -25,42 +21,15 @@ def fate(order, is_marked, is_tracked):
     return ""
 
 
-class WatchedCluster(Cluster):
-    def __init__(self, *items, **settings):
-        super().__init__(*items, **settings)
-        self.stops = []
-        """For each running pod that was stopped for a recovery: its job, and whether it was marked and tracked."""
-
-    def apply(self, action):
-        if isinstance(action, actions.EvictPod):
-            is_tracked = not any("$deleteFromPrimitiveList/finalizers" in str(w.body) for w in writes.removal(action))
-            self.stops.append((action.pod.workload, True, is_tracked))
-        super().apply(action)
-
-    def evict(self, name, release=True, by=""):
-        """A suspended Job takes its finalizer off its pods. A preemption for the backlog is not our doing."""
-        if not by or self.workloads[by].in_recovery:
-            self.stops += [
-                (name, pod.disruption_target, False)
-                for pod in self.pods.values()
-                if pod.workload == name and pod.placed
-            ]
-        super().evict(name, release, by)
-
-
 class Exiting(Simulation):
-    make_cluster = WatchedCluster
-
-    def _submit(self, order):
-        super()._submit(order)
-        spec = {"parallelism": order.pods, "podFailurePolicy": {"rules": recipes.FAILURE_RULES[order.rules]}}
-        spec |= {} if order.kind.startswith("work queue") else {"completions": order.pods, "completionMode": order.kind}
-        notes = {"gpu-backstop/restart": "pod"} if order.opts_in else {}
-        item = {"metadata": {"name": order.name, "annotations": notes}, "spec": spec}
-        item["status"] = {"succeeded": int(order.kind == "work queue with a pod done")}
-        key = f"Job {order.name}"
-        found = owners.decode_owner("batch/v1", "Job", raw(item))
-        self.cluster.owners[key] = dataclasses.replace(found, ref=self.cluster.owners[key].ref)
+    def manifest(self, order):
+        job = super().manifest(order)
+        job["spec"]["podFailurePolicy"] = {"rules": recipes.FAILURE_RULES[order.rules]}
+        if order.kind.startswith("work queue"):
+            del job["spec"]["completions"]
+        else:
+            job["spec"]["completionMode"] = order.kind
+        return job | {"status": {"succeeded": int(order.kind == "work queue with a pod done")}}
 
     def is_last_resort(self, name, incident):
         """It was told so, and no borrowers that are sure to survive and have no higher priority would have done."""
@@ -89,8 +58,9 @@ def run(recipe):
     simulation, tally = Exiting(recipe), Counter()
     incident = simulation.incident(recipe.waves[0])
     fates = {}
-    for name, is_marked, is_tracked in simulation.cluster.stops:
-        fates[name] = fates.get(name) or fate(simulation.orders[name], is_marked, is_tracked)
+    for name, is_marked, is_tracked, is_for_backlog in simulation.cluster.stops:
+        if not is_for_backlog:
+            fates[name] = fates.get(name) or fate(simulation.orders[name], is_marked, is_tracked)
     for name, what in fates.items():
         order = simulation.orders[name]
         tally[f"jobs moved whose pods exit with {order.exit_code}"] += 1

@@ -17,7 +17,21 @@ RAISED = "RAISED: a tenant's setting raised the highest priority among the evict
 ABANDONED = "ABANDONED: a pod that may still be running was given up"
 UNSEEN = "UNSEEN: a guaranteed job is down, and the plan does not say so"
 ENDED = "ENDED: a job ended or lost an index because we moved it"
-WRONG = (MISSED, ONE_OF_TWO, IN_VAIN, TOO_COSTLY, RESTARTED, TOUCHED, CARRIED, RAISED, ABANDONED, UNSEEN, ENDED)
+OVERTAKEN = "OVERTAKEN: the backlog took room that was a guaranteed gang's"
+WRONG = (
+    OVERTAKEN,
+    MISSED,
+    ONE_OF_TWO,
+    IN_VAIN,
+    TOO_COSTLY,
+    RESTARTED,
+    TOUCHED,
+    CARRIED,
+    RAISED,
+    ABANDONED,
+    UNSEEN,
+    ENDED,
+)
 
 
 class Incident(NamedTuple):

@@ -55,6 +55,10 @@ class Order(NamedTuple):
     """A key of FAILURE_RULES."""
     exit_code: int = 137
     """With which its pods end when they are told to stop."""
+    grace: int = 0
+    """The seconds that its pods take to end."""
+    needs_deactivation: bool = False
+    """An admission check has changed its pods, which only an eviction by Kueue itself undoes."""
 
 
 class Way(NamedTuple):
@@ -92,13 +96,14 @@ class Recipe(NamedTuple):
         return {number: mode for number, mode in enumerate(modes) if mode != self.mode}
 
 
-def draw(seed, rules=False, opting_in=False, scoped=False, unkind=False, exiting=False):
+def draw(seed, rules=False, opting_in=False, scoped=False, unkind=False, exiting=False, hostile=False):
     """With `rules`, the same cluster gets zones, placement rules and queues that borrow CPU."""
     plain, chance = _plain(seed), random.Random(f"opting in {seed}")
     recipe = _with_rules(plain, random.Random(f"rules {seed}")) if rules else plain
     recipe = _with_scope(recipe, random.Random(f"scope {seed}")) if scoped else recipe
     recipe = _unkind(recipe, random.Random(f"unkind {seed}")) if unkind else recipe
     recipe = _exiting(recipe, random.Random(f"exiting {seed}")) if exiting else recipe
+    recipe = _hostile(recipe, random.Random(f"hostile {seed}")) if hostile else recipe
     opting_in = opting_in or exiting
     return recipe._replace(orders=tuple(o._replace(opts_in=opting_in and chance.random() < 0.7) for o in recipe.orders))
 
@@ -114,6 +119,14 @@ def _unkind(recipe, chance):
     )
     ways = tuple(Way(chance.choice(WAYS), chance.random() < 0.5) for _ in range(sum(recipe.waves)))
     return recipe._replace(orders=orders, ways=ways)
+
+
+def _hostile(recipe, chance):
+    """Pods take their time to end, and some jobs can be stopped only by deactivation, which has more writes."""
+    orders = tuple(
+        order._replace(grace=chance.choice(GRACES), needs_deactivation=chance.random() < 0.4) for order in recipe.orders
+    )
+    return recipe._replace(orders=orders, waves=recipe.waves[:1])
 
 
 def _exiting(recipe, chance):
@@ -171,6 +184,7 @@ def _plain(seed):
 
 WAYS = ("xid", "withdraw", "withdraw all", "plugin-down", "die")
 SETTINGS = ("label", "budget", "FailJob")
+GRACES = (0, 3, 3, 20)
 EXIT_CODES = (0, 1, 137, 143)
 JOB_KINDS = ("Indexed", "Indexed", "NonIndexed", "NonIndexed", "work queue", "work queue with a pod done")
 _IGNORE = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}

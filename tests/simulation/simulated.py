@@ -1,22 +1,22 @@
-"""Runs a recipe through the pure planner. Kueue is the planner's model of it, and the scheduler spreads pods."""
+"""Runs a recipe through the planner. Kueue admits as the planner's model of it says, and the scheduler spreads pods."""
 
-import dataclasses
 import random
 from collections import Counter, defaultdict
 
 from backstop_core import names
-from backstop_reconciler.model import actions, decode
-from backstop_reconciler.model.kubernetes import PodLossPolicy
-from backstop_reconciler.model.labels import Labels
+from backstop_reconciler.model import actions
 from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.quota import scheduling
 from backstop_reconciler.schedulers.kueue.view import View
+from backstop_sandbox import objects
 from backstop_sandbox.objects import queue
 from tests.simulation import judging, oracle
+from tests.simulation.cluster import Cluster
 from tests.simulation.oracle import Job, State
+from tests.simulation.recipes import FAILURE_RULES
 from tests.support.objects import ignored
 from tests.support.planner import specs
-from tests.support.planner.build import GPU, Cluster, raw
+from tests.support.planner.build import GPU
 
 TURNS, ADMISSIONS = 30, 100
 PAUSE = 6
@@ -46,128 +46,134 @@ def pod_fields(order, claim):
 
 
 class Simulation:
-    make_cluster = Cluster
+    """A kind cluster: pods end at once, Kueue acts only between plans, and a recovering job is weighed first."""
 
     def __init__(self, recipe):
         self.recipe, self.chance = recipe, random.Random(recipe.seed)
-        self.cluster = self.make_cluster(*queues(recipe), nodes=recipe.nodes, **recipe.settings())
+        self.cluster = cluster = Cluster(queues(recipe), recipe.nodes, recipe.settings())
+        cluster.after_action = self._note_action
         self.observed = frozenset(f"n{number}" for number in recipe.observed)
         for number, mode in recipe.mode_labels().items():
-            self.cluster.node(f"n{number}", labels={**self.cluster.nodes[f"n{number}"].labels, names.MODE_LABEL: mode})
+            cluster.label("Node", f"n{number}", {names.MODE_LABEL: mode})
         if recipe.teams[0].ignored == "Namespace":
-            self.cluster.index.surroundings.namespaces = {"default": {names.IGNORE_LABEL: "true"}}
+            cluster.api.put(ignored({"kind": "Namespace", "metadata": {"name": "default"}}))
         self.parked, self.requeued, self.carriers, self.ever_requeued = [], set(), set(), set()
         self.stopped_for, self.stopped_in, self.placed = defaultdict(list), {}, set()
-        self.admitted = set()
-        self.orders = {order.name: order for order in recipe.orders}
-        self.zones = dict(zip(self.cluster.nodes, recipe.zones, strict=False))
+        self.admitted, self.orders = set(), {}
+        self.zones = dict(zip(cluster.nodes, recipe.zones, strict=False))
         for name, zone in self.zones.items():
-            self.cluster.node(name, labels={**self.cluster.nodes[name].labels, specs.ZONE: zone})
+            cluster.label("Node", name, {specs.ZONE: zone})
         left = sum(team.quota for team in recipe.teams)
         for order in recipe.orders:
-            self.cluster.now += 1
+            cluster.now += 1
             self._submit(order)
             if order.pods * order.size <= left:
                 left -= order.pods * order.size
                 self._admit(order.name)
         self._kueue()
 
-    def _submit(self, order):
-        cluster, name = self.cluster, order.name
-        cluster.job(name, order.team, order.pods, order.size, order.priority, age=0, pod=pod_fields(order, name))
+    def manifest(self, order):
+        pod = pod_fields(order, order.name) | {"grace": order.grace}
+        job = objects.job(order.name, order.team, order.pods, order.size, pod)
+        job["spec"]["template"]["metadata"] = {"labels": {"team": order.team}}
         if order.opts_in:
-            cluster.owner("Job", name, restart="pod", pod_loss=PodLossPolicy(free=True))
-        if self.zones:
-            [pod_set] = cluster.workloads[name].pod_sets
-            cluster.edit(name, pod_sets=(dataclasses.replace(pod_set, labels=Labels({"team": order.team})),))
+            job["metadata"]["annotations"] = {names.RESTART_ANNOTATION: "pod"}
+            job["spec"]["podFailurePolicy"] = {"rules": FAILURE_RULES["ignore"]}
+        if order.awaits_old_pods:
+            job["spec"]["podReplacementPolicy"] = "Failed"
+        return job
+
+    def _submit(self, order):
+        self.orders[order.name] = order
+        self.cluster.submit(self.manifest(order), order.priority)
         if order.rule.nodes:
-            volume, claim = specs.bound(name, *(f"n{number}" for number in order.rule.nodes))
-            cluster.index.surroundings.put_volume(None, decode.volume(raw(volume)))
-            cluster.index.surroundings.put_claim(None, decode.claim(raw(claim)))
+            for item in specs.bound(order.name, *(f"n{number}" for number in order.rule.nodes)):
+                self.cluster.api.put(item)
 
     def _admit(self, name):
-        order = self.orders[name]
-        self.cluster.admit(name, [""] * order.pods)
+        self.cluster.admit(name)
         self.admitted.add(name)
-        labels = Labels({"team": order.team, "batch.kubernetes.io/job-name": name})
-        for number in range(order.pods) if self.zones else ():
-            self.cluster.edit_pod(f"{name}-{number}", labels=labels)
         self._schedule(name)
 
     def _schedule(self, newest=None):
         """As kube-scheduler does by default: each pod on the emptiest node. Those that were waiting go first."""
-        free = {
-            name: node.allocatable[GPU] for name, node in self.cluster.nodes.items() if node.ready and not node.fenced
-        }
-        for pod in self.cluster.pods.values():
+        cluster = self.cluster
+        free = {name: node.allocatable[GPU] for name, node in cluster.nodes.items() if node.ready and not node.fenced}
+        for pod in cluster.pods.values():
             if pod.node in free:
                 free[pod.node] -= pod.requests[GPU]
-        waiting = [pod for pod in self.cluster.pods.values() if not pod.node]
+        waiting = [pod for pod in cluster.pods.values() if not pod.node]
         for pod in sorted(waiting, key=lambda pod: (pod.workload == newest, self.chance.random())):
             nodes = [name for name, left in free.items() if left >= pod.requests[GPU]]
             if nodes and self.zones:
                 state = self.state()
                 nodes = oracle.open_nodes(state, next(job for job in state.jobs if job.name == pod.workload))
+                nodes = [name for name in nodes if free[name] >= pod.requests[GPU]]
             if nodes:
                 most = max(map(free.get, nodes))
                 node = self.chance.choice([name for name in nodes if free[name] == most])
                 free[node] -= pod.requests[GPU]
-                self.cluster.edit_pod(pod.name, node=node, unschedulable_since=None, bound_at=self.cluster.now)
-                own = (other for other in self.cluster.pods.values() if other.workload == pod.workload)
-                if sum(other.placed for other in own) == self.orders[pod.workload].pods:
+                cluster.bind(pod, node)
+                if sum(other.placed for other in cluster.pods_of(pod.workload)) == self.orders[pod.workload].pods:
                     self.placed.add(pod.workload)
 
     def _note_stop(self, claimant, victim):
         if claimant not in self.stopped_in:
             now, workloads = self.state(), self.cluster.workloads
-            moving = {uid for uid, w in workloads.items() if w.awaits_eviction} | {*self.cluster.stopped}
+            moving = {uid for uid, w in workloads.items() if w.awaits_eviction or not w.running}
             others = (job for job in now.jobs if job.name not in moving or workloads[job.name].parked)
             self.stopped_in[claimant] = now._replace(jobs=tuple(others))
         self.stopped_for[claimant].append(victim)
 
-    def _kueue(self):
-        """Admits until no one else fits, and returns whether anyone did. A recovering job never loses a race."""
-        cluster, admitted = self.cluster, False
-        # Some policies make Kueue preempt in a circle, with or without a fault.
-        for _ in range(ADMISSIONS):
-            view = View(cluster.take(), cluster.settings, cluster.now)
-            ledger = projection.ledger(view, {}, holds=view.holds)
-            for workload in sorted(
-                (w for w in view.workloads.values() if w.pending), key=lambda w: (not w.requeued, w.rank)
-            ):
-                verdict = scheduling.forecast(ledger, workload, view.queue_of(workload), view.flavors)
-                if verdict.outcome != "blocked":
-                    break
-            else:
-                return admitted
-            for victim in verdict.victims:
+    def _note_action(self, action):
+        if isinstance(action, actions.Advance) and action.active is False and action.recovery.parked_for:
+            self._note_stop(action.recovery.parked_for, action.workload.uid)
+            self.parked += [job for job in self.state().jobs if job.name == action.workload.uid]
+        elif isinstance(action, actions.Advance) and action.disrupts:
+            self.requeued.add(action.workload.uid)
+            self.ever_requeued.add(action.workload.local_queue)
+
+    def _in_line(self):
+        """The waiting jobs, in the order in which Kueue weighs them."""
+        waiting = (w for w in self.cluster.workloads.values() if w.pending and not w.hold)
+        return sorted(waiting, key=lambda w: (not w.requeued, w.rank))
+
+    def _admit_one(self):
+        """Returns the forecast by which a job was admitted, if one was."""
+        cluster = self.cluster
+        view = View(cluster.api.snapshot(), cluster.settings, cluster.now)
+        ledger = projection.ledger(view, {}, holds=[hold for hold in view.holds if hold.queue])
+        for workload in self._in_line():
+            forecast = scheduling.forecast(ledger, workload, view.queue_of(workload), view.flavors)
+            if forecast.outcome == "blocked":
+                continue
+            for victim in forecast.victims:
                 self._note_stop(workload.uid, victim.uid)
-                cluster.evict(victim.uid, by=workload.uid)
-            self._admit(workload.uid)
-            admitted = True
+                cluster.evict(victim.uid, "Preempted", workload.uid)
+            if not any(victim.hold for victim in forecast.victims):
+                self._admit(workload.uid)
+            return forecast
+        return None
+
+    def _kueue(self):
+        """Admits until no one else fits, and returns whether anyone did."""
+        # Some policies make Kueue preempt in a circle, with or without a fault.
+        for count in range(ADMISSIONS):
+            if not (forecast := self._admit_one()):
+                return bool(count)
             # Victims take time to stop, and the reconciler plans meanwhile.
-            if verdict.victims and any(w.in_recovery for w in cluster.workloads.values()):
+            if forecast.victims and any(w.in_recovery or w.hold for w in self.cluster.workloads.values()):
                 self._plan()
         return False
 
     def _plan(self):
         """The reconciler is quick: it acts on each eviction before Kueue's next cycle."""
         for plans in range(TURNS):
+            self.cluster.run_controllers()
+            self._schedule()
             if not (planned := self.cluster.step().actions):
                 return bool(plans)
-            for action in planned:
-                if isinstance(action, actions.Advance) and action.active is False and action.recovery.parked_for:
-                    self._note_stop(action.recovery.parked_for, action.workload.uid)
-                    self.parked += [job for job in self.state().jobs if job.name == action.workload.uid]
-                elif isinstance(action, actions.Advance) and action.disrupts:
-                    self.requeued.add(action.workload.uid)
-                    self.ever_requeued.add(action.workload.local_queue)
-            self.carriers |= self.cluster.held.keys()
-            self.cluster.evict_stopped()
-            self._schedule()
-            for name in self.cluster.terminating:
-                self.cluster.succeed(name, "")
-                self._schedule()
+            self.carriers |= self.cluster.carriers
         raise AssertionError(f"the planner never comes to rest: {planned}")
 
     def state(self):
@@ -207,13 +213,16 @@ class Simulation:
                 break
             cluster.now += PAUSE
 
+    def fail(self, before, picked):
+        for node, name in picked.items():
+            pod = next(pod for pod in self.cluster.pods_of(name) if pod.node == node and pod.placed)
+            self.cluster.log_xid(node, pod, fenced=node not in self.observed)
+
     def incident(self, faults):
         cluster, before = self.cluster, self.state()
         cluster.now += 100
         picked = judging.pick_faults(before, faults, self.chance)
-        for node, name in picked.items():
-            pod = next(p.name for p in cluster.pods.values() if (p.workload, p.node) == (name, node))
-            cluster.fail(node, pod, fenced=node not in self.observed)
+        self.fail(before, picked)
         self.forget_the_last_incident()
         self.settle()
         after, seen = self.state(), (self.requeued, self.parked, self.carriers, self.ever_requeued)

@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from backstop_sandbox import tools
-from tests.simulation import exiting, judging, real, recipes, simulated, unkind
+from tests.simulation import exiting, hostile, judging, real, recipes, simulated, unkind
 from tests.support.sandbox.lending import new_world
 
 KINDS = {
@@ -19,8 +19,9 @@ KINDS = {
     "scope": ("with ignored and protected queues, and observed nodes", {"scoped": True}),
     "unkind": ("with every way of failing, pods that cannot end and tenants' settings", {"unkind": True}),
     "exiting": ("with every kind of Job and every exit code", {"exiting": True}),
+    "hostile": ("with a backlog that races our writes, and pods that linger", {"hostile": True}),
 }
-PLANNER_ONLY = {"unkind": unkind.run, "exiting": exiting.run}
+PLANNER_ONLY = {"unkind": unkind.run, "exiting": exiting.run, "hostile": hostile.run}
 
 
 def report(title, tallies):

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from backstop_reconciler.cluster import writes
 from tests.simulation import exiting, judging, oracle, recipes, simulated, unkind
 from tests.simulation.oracle import Job, State
 from tests.simulation.recipes import Rule, Team
@@ -76,7 +77,7 @@ def test_no_job_ends_or_shrinks_because_of_us():
 
 
 def test_the_judge_notices_a_pod_that_is_evicted_with_its_finalizer(monkeypatch):
-    monkeypatch.setattr(exiting.writes, "removal", lambda action: [])
+    monkeypatch.setattr(writes, "_removal_steps", lambda action: [writes._removal(action, {})])
     assert any(judging.ENDED in exiting.run(recipes.draw(seed, exiting=True)) for seed in range(BATCH))
 
 
@@ -84,11 +85,12 @@ def test_a_gang_that_cannot_fit_on_empty_nodes_is_kept_from_preempting_later():
     simulation = simulated.Simulation(recipes.draw(14, rules=True))
     cluster = simulation.cluster
     for name in [name for name in cluster.nodes if simulation.zones[name] == "y"]:
-        cluster.fail(name, *(pod.name for pod in cluster.pods.values() if (pod.node, pod.workload) == (name, "b0")))
+        cluster.log_xid(name, *(pod for pod in cluster.pods_of("b0") if pod.node == name))
     for _ in range(3):
-        cluster.step(1)
-        cluster.evict_stopped()
-    assert "b0" in cluster.inactive
+        cluster.now += 1
+        cluster.step()
+        cluster.run_controllers()
+    assert not cluster.workloads["b0"].active
 
 
 def state(*jobs, lender=0, reclaim="Any"):

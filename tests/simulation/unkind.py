@@ -1,64 +1,19 @@
 """The simulation with every way of failing, with pods that cannot end, and with tenants who protect their jobs."""
 
-import dataclasses
 from collections import Counter
 
-from backstop_core import faults
-from backstop_core.faults import Fault, Gpu, HealthRecord, Holder, Inventory
-from backstop_reconciler.model import actions
+from backstop_core import faults, names
+from backstop_core.faults import Fault, Gpu, Holder, Inventory
 from tests.simulation import judging, oracle
-from tests.simulation.recipes import NODE_GPUS
+from tests.simulation.cluster import JOB_NAME
+from tests.simulation.recipes import FAILURE_RULES, NODE_GPUS
 from tests.simulation.simulated import Simulation
-from tests.support.planner.build import GPU, Cluster
-from tests.support.planner.scenes import withdraw
+from tests.support.planner.build import GPU
 
-GRACE = 30
 GPUS = tuple(Gpu(f"0000:0{index}:00", f"GPU-{index}") for index in range(NODE_GPUS))
 
 
-class StickyCluster(Cluster):
-    """Some pods stay Terminating until they are abandoned, and their Job may make no successor before that."""
-
-    def __init__(self, *items, **settings):
-        super().__init__(*items, **settings)
-        self.unkillable, self.abandoned = set(), []
-        self._unborn = {}
-        """By name: the pods that a Job would have made by now."""
-
-    def evict(self, name, release=True, by=""):
-        stuck = [pod for pod in self.pods.values() if pod.workload == name and pod.uid in self.unkillable]
-        super().evict(name, release, by)
-        self._unborn = {key: pod for key, pod in self._unborn.items() if pod.workload != name}
-        for pod in stuck:
-            old = pod.name.removesuffix("~") + "~"
-            self.pods[old] = dataclasses.replace(
-                pod, name=old, state="terminating", deadline=pod.deadline or self.now + GRACE
-            )
-
-    def admit(self, name, on, flavor="gpu", at=None):
-        super().admit(name, on, flavor, at)
-        for pod in [pod for pod in self.pods.values() if pod.workload == name and f"{pod.name}~" in self.pods]:
-            if self.owners[pod.owner.uid].awaits_old_pods:
-                self._unborn[pod.name] = pod
-                del self.pods[pod.name]
-
-    def apply(self, action):
-        if not isinstance(action, actions.AbandonPod):
-            return super().apply(action)
-        self.abandoned.append(action.pod)
-        del self.pods[action.pod.name]
-        if successor := self._unborn.pop(action.pod.name.removesuffix("~"), None):
-            times = dict.fromkeys(("created", "bound_at", "unschedulable_since"), self.now)
-            self.pods[successor.name] = dataclasses.replace(successor, **times)
-
-    @property
-    def terminating(self):
-        return [name for name in super().terminating if self.pods[name].uid not in self.unkillable]
-
-
 class Unkind(Simulation):
-    make_cluster = StickyCluster
-
     def __init__(self, recipe):
         self.closed, self.dead, self.withheld = set(), set(), set()
         self.ways, self.minds_settings = iter(recipe.ways), True
@@ -70,19 +25,21 @@ class Unkind(Simulation):
         return found._replace(healthy=healthy, withheld=frozenset(self.withheld))
 
     def _protect(self, hit):
-        cluster = self.cluster
-        for budget in list(cluster.index.surroundings.budgets["default"]):
-            cluster.index.surroundings.put_budget(budget, None)
+        api = self.cluster.api
+        for name in list(api.json["PodDisruptionBudget"]):
+            api.delete("PodDisruptionBudget", name)
         for name, order in self.orders.items():
             setting = order.setting if self.minds_settings and name not in hit else ""
-            cluster.edit(name, ignored=setting == "label")
-            cluster.owner("Job", name, dies_unmarked=setting == "FailJob", awaits_old_pods=order.awaits_old_pods)
+            self.cluster.label("Workload", name, {names.IGNORE_LABEL: "true" if setting == "label" else None})
+            policy = {"rules": FAILURE_RULES["fail on any error"]} if setting == "FailJob" else None
+            api.patch("Job", name, {"spec": {"podFailurePolicy": policy}})
             if setting == "budget":
-                cluster.budget(name, at_least=order.pods, allowed=0)
+                budget = {"kind": "PodDisruptionBudget", "metadata": {"name": name, "namespace": "default"}}
+                status = {"currentHealthy": order.pods, "desiredHealthy": order.pods, "disruptionsAllowed": 0}
+                api.put(budget | {"spec": {"selector": {"matchLabels": {JOB_NAME: name}}}, "status": status})
 
     def _record(self, node, **fields):
-        inventory = Inventory(GPUS, resources={GPU: NODE_GPUS})
-        self.cluster.node(node, record=HealthRecord(faults.VERSION, inventory=inventory, **fields))
+        self.cluster.record(node, inventory=Inventory(GPUS, resources={GPU: NODE_GPUS}), **fields)
 
     def _withhold(self, node, holders):
         """As the agent records it. `holders` has a pod or None for each GPU that is withheld."""
@@ -92,7 +49,7 @@ class Unkind(Simulation):
         )
         named = {d: (Holder(f"default/{pod.name}", pod.created + 1),) if pod else () for d, pod in by_device.items()}
         self._record(node, faults=tuple(found), holders=named)
-        withdraw(self.cluster, node, NODE_GPUS - len(holders))
+        self.cluster.offer(node, NODE_GPUS - len(holders))
 
     def _fail_slowly(self, node, how, pods):
         if how == "withdraw":
@@ -104,9 +61,9 @@ class Unkind(Simulation):
             self._withhold(node, [*pods, *[None] * (NODE_GPUS - len(pods))])
         elif how == "plugin-down":
             self._record(node, plugin_away=True)
-            withdraw(self.cluster, node, 0)
+            self.cluster.offer(node, 0)
         else:
-            self.cluster.node(node, ready=False)
+            self.cluster.switch_off(node)
             self.dead.add(node)
 
     def incident(self, faults):
@@ -125,7 +82,7 @@ class Unkind(Simulation):
             if way.how == "die" or (way.unkillable and way.how != "plugin-down"):
                 cluster.unkillable.update(pod.uid for pod in pods)
             if way.how == "xid":
-                logged[node] = pods[0].name
+                logged[node] = pods[0]
             else:
                 self._fail_slowly(node, way.how, pods)
         # An Xid comes last, so that the planner finds all faults at once, as the oracle does.
@@ -133,7 +90,7 @@ class Unkind(Simulation):
         early = set(self.requeued)
         cluster.now += cluster.settings.recovery.withdrawn_for
         for node, pod in logged.items():
-            cluster.fail(node, pod)
+            cluster.log_xid(node, pod)
         self.settle()
 
         after, jobs = self.state(), {job.name: job for job in before.jobs}

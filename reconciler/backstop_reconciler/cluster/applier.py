@@ -12,7 +12,7 @@ from typing import NamedTuple
 import structlog
 
 from backstop_core import names
-from backstop_core.api import APPLY, JSON, STRATEGIC, Json, Write, collection_path
+from backstop_core.api import APPLY, JSON, Json, Write, collection_path
 from backstop_core.events import EventWriter
 from backstop_core.kube import ApiError, Kube
 from backstop_core.notices import Notice, Ref
@@ -132,8 +132,8 @@ class Applier:
         """Tries each borrower's writes as a dry run, so that a refusal of the last does not waste the first."""
         now, parked = time.time(), {self._workload_stopped_by(a): a for a in steps if _parks(a)}
         marks = {self._workload_stopped_by(a): a for a in steps if isinstance(a, actions.MarkPod)}
-        tried = [(a, write) for a in parked.values() for write in scheduler_list.owning(a.target).writes(a, now)]
-        tried += [(a, writes.mark(a, now)) for uid, a in marks.items() if uid in parked]
+        trials = (*parked.values(), *(mark for uid, mark in marks.items() if uid in parked))
+        tried = [(action, write) for action in trials for write in writes.of(action, now)]
         return all(await asyncio.gather(*itertools.starmap(self._dry_run, tried)))
 
     async def _dry_run(self, action: Action, write: Write) -> bool:
@@ -191,50 +191,33 @@ class Applier:
                 self._events.post(Notice(about, "WriteFailed", str(error), type(action).__name__))
 
     async def _do(self, action: Action) -> bytes | None:
-        target, now = action.target, time.time()
         match action:
             case actions.SaveState():
                 await self._save(action)
             case actions.AddHold():
                 await self._add_hold(action)
             case actions.Delete():
-                await self._delete(target)
-            case actions.MarkPod():
-                await self._send(writes.mark(action, now))
+                await self._send_unless_gone(action)
+                self._cache.mirrors[action.target.kind].deleted(action.target.uid)
             case actions.AbandonPod():
-                await self._abandon(action)
-            case actions.TagPod(_, key):
-                # The status subresource takes annotations, which spares us the right to patch a pod's spec.
-                metadata = {"uid": target.uid, "annotations": {key: "true"}}
-                await self._send(Write("PATCH", target, {"metadata": metadata}, "/status"))
+                await self._send_unless_gone(action)
             case actions.DeletePod() | actions.EvictPod():
                 await self._remove(action)
-            case actions.TaintDevice():
-                await self._send(Write("POST", target, writes.taint_rule(action)))
             case actions.ReportFaults():
-                await self._report(action)
-            case actions.LabelFence(node):
-                labels = {names.FENCED_LABEL: "true" if node.fenced else None}
-                await self._send(Write("PATCH", target, {"metadata": {"labels": labels}}))
+                node = await self._unchanged(action.node, lambda node: (node.reported, node.declaration, node.repair))
+                await self._send(Write("PATCH", action.target, writes.report(action, node)))
             case actions.SetRepair():
-                fresh = await self._unchanged(action.node, lambda node: (node.repair, node.record, node.fenced))
-                await self._send(Write("PATCH", target, writes.repair(action, fresh)))
-            case actions.AskForRepair():
-                await self._send(Write("PATCH", target, writes.repair_condition(action, now), "/status", STRATEGIC))
+                node = await self._unchanged(action.node, lambda node: (node.repair, node.record, node.fenced))
+                await self._send(Write("PATCH", action.target, writes.repair(action, node)))
             case actions.Verify():
                 await self._verify(action)
-            case actions.StopVerifying():
-                await self._kube.request(
-                    "DELETE", Write("DELETE", target, {}).path, {"propagationPolicy": "Background"}
-                )
             case _:
-                return [await self._send(write) for write in scheduler_list.owning(target).writes(action, now)][-1]
+                return await self._send_all(action)
         return None
 
     async def _remove(self, action: actions.EvictPod | actions.DeletePod) -> None:
         try:
-            for write in writes.removal(action):
-                await self._request(write)
+            await self._send_all(action)
         except ApiError:
             # A pod that goes on running must count when it finishes.
             if action.pod.is_of_job:
@@ -242,19 +225,22 @@ class Applier:
                     await self._request(writes.tracking(action.target, is_tracked=True))
             raise
 
-    async def _abandon(self, action: actions.AbandonPod) -> None:
-        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": action.pod.uid}}
+    async def _send_unless_gone(self, action: Action) -> None:
         try:
-            if action.pod.is_of_job:
-                await self._request(writes.tracking(action.target, is_tracked=False))
-            await self._send(writes.failure(action, time.time()))
-            await self._request(Write("DELETE", action.target, options))
+            await self._send_all(action)
         except ApiError as error:
             if error.status != 404:
                 raise
 
+    async def _send_all(self, action: Action) -> bytes:
+        """Returns the reply to the action's last request."""
+        return [await self._send(write) for write in writes.of(action, time.time())][-1]
+
     async def _send(self, write: Write) -> bytes:
-        self._cache.mirrors[write.about.kind].wrote(reply := await self._request(write))
+        reply = await self._request(write)
+        # The reply to a deletion or an eviction is not the object.
+        if write.method != "DELETE" and write.subresource != "/eviction":
+            self._cache.mirrors[write.about.kind].wrote(reply)
         return reply
 
     async def _request(self, write: Write, **query: str) -> bytes:
@@ -262,10 +248,6 @@ class Applier:
         query |= {"force": "true"} if content_type == APPLY else {}
         query |= {"fieldManager": write.manager} if write.manager else {}
         return await self._kube.request(write.method, write.path, write.body, content_type=content_type, query=query)
-
-    async def _report(self, action: actions.ReportFaults) -> None:
-        node = await self._unchanged(action.node, lambda node: (node.reported, node.declaration, node.repair))
-        await self._send(Write("PATCH", action.target, writes.report(action, node)))
 
     async def _unchanged(self, planned: Node, part: Callable[[Node], object]) -> Json:
         """The Node as it is now. Its version moves with every heartbeat, so only the part that matters is compared."""
@@ -307,12 +289,3 @@ class Applier:
         if not action.hold.earmark_for:
             message = f"Holds {action.hold} in {action.queue.name}: {action.why}"
             self._events.post(Notice(made.ref, "Held", message, warning=False))
-
-    async def _delete(self, ref: Ref) -> None:
-        write = Write("DELETE", ref, {"preconditions": {"uid": ref.uid}})
-        try:
-            await self._kube.request(write.method, write.path, write.body)
-        except ApiError as error:
-            if error.status != 404:
-                raise
-        self._cache.mirrors[ref.kind].deleted(ref.uid)
