@@ -21,11 +21,14 @@ rules:
 {{ include "binding" (list "Role" "gpu-backstop" "gpu-backstop-verify" "reconciler" $) }}
 ---
 # The right to create a Job is otherwise the right to run anything, on any node, as any account of this namespace.
+# The policy and its binding outlast an uninstall. An API server that has once lost the last binding with this kind of
+# parameter finds no such parameter again until it restarts (kubernetes/kubernetes#130887).
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: gpu-backstop-verify
   {{- include "commonLabels" $ }}
+  annotations: {helm.sh/resource-policy: keep}
 spec:
   failurePolicy: Fail
   paramKind: {apiVersion: v1, kind: PodTemplate}
@@ -57,6 +60,7 @@ kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpu-backstop-verify
   {{- include "commonLabels" $ }}
+  annotations: {helm.sh/resource-policy: keep}
 spec:
   policyName: gpu-backstop-verify
   paramRef: {name: gpu-backstop-verify, namespace: gpu-backstop, parameterNotFoundAction: Deny}

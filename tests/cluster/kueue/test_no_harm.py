@@ -145,7 +145,7 @@ async def test_cleanup_ends_a_verification_and_leaves_its_node_closed(world):
         await world.until("its pod to go", lambda: not machine.kubelet.running, 60)
         assert (world.seen.node(NODE)["spec"].get("unschedulable"), world.seen.fenced()) == (True, set()), said
     finally:
-        await world.kubectl("delete", "-f", file)
+        await world.kubectl("delete", "podtemplate,role,rolebinding", names.VERIFICATION, "-n", names.NAMESPACE)
         await world.box.start_reconciler()
 
 

@@ -142,7 +142,7 @@ async def test_a_node_returns_only_with_a_pass_for_every_gpu(world):
                 await world.until("the return", lambda: is_back(world))
         assert f"no pass for {machine.hardware.gpu_address(7)}" in await needs_a_person(world)
     finally:
-        await world.kubectl("delete", "-f", file)
+        await world.kubectl("delete", "podtemplate,role,rolebinding", names.VERIFICATION, "-n", names.NAMESPACE)
         await world.kubectl("delete", "jobs", "--all", "--namespace", names.NAMESPACE)
         await world.box.start_reconciler()
     await world.finish()
