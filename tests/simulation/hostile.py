@@ -9,23 +9,40 @@ from collections import Counter
 
 from backstop_core import names
 from tests.simulation import judging, oracle
-from tests.simulation.recipes import GRACES, Order
+from tests.simulation.recipes import GRACES, NODE_GPUS, Order
 from tests.simulation.simulated import Simulation
 
 ARRIVAL_CHANCE, MOST_ARRIVALS = 0.3, 12
-MOST_FINISHES = 6
+MOST_FINISHES, FILLS = 6, 100
 
 
 class Hostile(Simulation):
     def __init__(self, recipe):
         self.has_failed = self.backlog_sleeps = False
-        self.just_queued, self.slipped_in = set(), set()
-        self.latecomers = {}
-        """By name: for each job that got quota since the fault, the stopped gangs that it had no right to go before."""
-        self.gangs = []
+        self.gangs, self.just_queued, self.slipped_in = [], set(), set()
+        self.latecomers = set()
+        """The jobs that got quota while a gang was stopped, and had no right to go before it."""
+        self.took_needed_quota = False
         super().__init__(recipe)
         self.racing = random.Random(f"racing {recipe.seed}")
-        self.cluster.after_write = self._after_write
+        self._fill()
+        self.ordered, self.cluster.after_write = len(self.orders), self._after_write
+
+    def _fill(self):
+        """Leaves no pod Pending and no GPU free, so that all quota which the backlog gets was freed after the fault."""
+        for _ in range(FILLS):
+            state = self.state()
+            if unplaced := [job for job in state.jobs if not all(job.nodes)]:
+                self.cluster.finish(unplaced[-1].name)
+            elif sum(job.gpus for job in state.jobs) < NODE_GPUS * self.recipe.nodes:
+                team = max(self.recipe.teams, key=lambda team: _usage(state, team.name) - team.quota)
+                self._submit(Order(f"fill{len(self.orders)}", team.name, 0, 1, 1))
+            else:
+                return
+            self._kueue()
+            self.cluster.now += max(GRACES)
+            self.cluster.run_controllers()
+            self._schedule()
 
     def _submit(self, order):
         super()._submit(order)
@@ -40,26 +57,27 @@ class Hostile(Simulation):
         self.backlog_sleeps = write.method == "DELETE" and write.about.kind == "Workload"
         if self.racing.random() < 0.5:
             self.cluster.run_controllers()
-        arrival = self._arrive() if self.racing.random() < ARRIVAL_CHANCE else None
+        if self.racing.random() < ARRIVAL_CHANCE:
+            self._arrive()
+        before = set(self.latecomers)
         for _ in range(len(self.orders)):
             if not self._admit_one():
                 break
         self.just_queued -= {uid for uid, w in self.cluster.workloads.items() if w.pending}
         # Between the end of a reservation and the job's return lies one write, which no order of ours can close.
-        if self.backlog_sleeps and arrival in self.admitted and name.startswith("earmark"):
-            self.slipped_in.add(arrival)
+        if self.backlog_sleeps and name.startswith("earmark"):
+            self.slipped_in |= self.latecomers - before
         self.backlog_sleeps = False
 
     def _arrive(self):
         """A team that already uses all its quota submits one more job."""
         state, number = self.state(), len(self.orders)
         full = [team.name for team in self.recipe.teams if _usage(state, team.name) >= team.quota]
-        if not full or number >= len(self.recipe.orders) + MOST_ARRIVALS:
-            return None
+        if not full or number >= self.ordered + MOST_ARRIVALS:
+            return
         size, grace = self.racing.choice([1, 2, 4, 8]), self.racing.choice(GRACES)
         self._submit(Order(f"new{number}", self.racing.choice(full), 0, 1, size, grace=grace))
         self.just_queued.add(f"new{number}")
-        return f"new{number}"
 
     def _in_line(self):
         line = super()._in_line()
@@ -70,70 +88,62 @@ class Hostile(Simulation):
         return sorted(line, key=lambda w: (not (w.requeued and w.uid in fresh), w.requeued))
 
     def _admit(self, name):
-        if self.has_failed and name not in {gang.name for gang in self.gangs}:
-            order, state = self.orders[name], self.state()
-            borrows = _usage(state, order.team) + order.pods * order.size > state.teams[order.team].quota
-            rank = -order.priority, (self.cluster.workloads[name].created,)
-            self.latecomers[name] = {
-                gang.name
-                for gang in self.gangs
-                if gang.name in self.requeued - self.placed
-                and (rank > (-gang.priority, gang.age) if order.team == gang.team else borrows)
-            }
+        stopped = [gang for gang in self.gangs if gang.name in self.requeued - self.placed]
+        if name not in {gang.name for gang in self.gangs} and any(self._passes(name, gang) for gang in stopped):
+            self.latecomers.add(name)
+            free = self._free_quota() - self.orders[name].pods * self.orders[name].size
+            self.took_needed_quota |= free < sum(g.gpus for g in stopped if not self.cluster.workloads[g.name].queue)
         super()._admit(name)
+
+    def _passes(self, name, gang):
+        """Whether the job ranks below the gang in their queue, or borrows in another."""
+        order, state = self.orders[name], self.state()
+        if order.team == gang.team:
+            return (-order.priority, (self.cluster.workloads[name].created,)) > (-gang.priority, gang.age)
+        return _usage(state, order.team) + order.pods * order.size > state.teams[order.team].quota
+
+    def _free_quota(self):
+        """The healthy GPUs that no admitted job has a claim to."""
+        state = self.state()
+        claimed = sum(job.size for job in state.jobs for node in job.nodes if not node or node in state.healthy)
+        return NODE_GPUS * len(state.healthy) - claimed
 
     def fail(self, before, picked):
         super().fail(before, picked)
         broken = (job for job in before.jobs if job.name in picked.values())
         self.gangs, self.has_failed = [job for job in broken if oracle.is_guaranteed(before, job)], True
 
-    def overtaken(self):
-        """The gangs for which a latecomer had to be stopped, or which would fit at no cost but for latecomers."""
-        state, found = self.state(), set()
-        for gang in self.gangs:
-            late = {name for name, passed in self.latecomers.items() if gang.name in passed} - self.slipped_in
-            if not late.isdisjoint(self.stopped_for.get(gang.name, ())):
-                found.add(gang.name)
-            elif gang.name not in self.placed and late:
-                rest = state._replace(jobs=tuple(job for job in state.jobs if job.name not in {gang.name, *late}))
-                if _fits_as_it_is(rest, gang) and not _fits_as_it_is(state, gang):
-                    found.add(gang.name)
-        return found
-
     def finish_a_job(self):
-        """Room comes free bit by bit while a gang waits. Returns whether one did wait."""
-        waiting = [gang for gang in self.gangs if gang.name not in self.placed]
-        running = [job for job in self.state().jobs if not self.cluster.workloads[job.name].in_recovery]
-        if not (waiting and running):
-            return False
-        self.cluster.finish(self.racing.choice(running).name)
-        self._arrive()
-        self._kueue()
-        self.settle()
-        return True
+        """A job on a lost node is never picked, since it frees quota before any hold can grow."""
+        state = self.state()
+        running = [job for job in state.jobs if set(job.nodes) <= set(state.healthy)]
+        if running:
+            self.cluster.finish(self.racing.choice(running).name)
+            self._kueue()
+            self.settle()
 
 
 def _usage(state, team):
     return sum(job.gpus for job in state.jobs if job.team == team)
 
 
-def _fits_as_it_is(state, gang):
-    others = tuple(job for job in state.jobs if job.name != gang.name)
-    no_one_goes = state._replace(jobs=others, spared=frozenset(job.name for job in others))
-    return oracle.cheapest(no_one_goes, [gang], sure=True) is not None
-
-
 def run(recipe):
     simulation = Hostile(recipe)
-    simulation.incident(recipe.waves[0])
-    tally, overtaken = Counter(), simulation.overtaken()
-    for gang in simulation.gangs:
-        tally[f"gangs that {'came back' if gang.name in simulation.placed else 'waited'}"] += 1
-        tally[judging.MISSED] += gang.name not in simulation.placed and judging.has_room_now(gang, simulation.state())
-    waited = {gang.name for gang in simulation.gangs} - simulation.placed
-    for _ in range(MOST_FINISHES):
-        if simulation.finish_a_job():
-            overtaken |= simulation.overtaken()
-    tally["gangs that waited, and came back as other jobs finished"] += len(waited & simulation.placed)
-    tally["borrowers that slipped in between two of our writes"] += len(simulation.slipped_in)
-    return +(tally + Counter({judging.OVERTAKEN: len(overtaken)}))
+    incident, gangs = simulation.incident(recipe.waves[0]), simulation.gangs
+    rest = incident.before._replace(jobs=tuple(job for job in incident.before.jobs if job.name not in incident.broken))
+    if gangs and oracle.cheapest(rest, gangs, sure=True) is not None:
+        # All come back, and no one who came later has to be stopped for them.
+        victims = {name for gang in gangs for name in simulation.stopped_for.get(gang.name, ())}
+        is_back = all(gang.name in simulation.placed for gang in gangs)
+        case, is_overtaken = "sure room", bool(simulation.latecomers & victims or not is_back)
+    elif len(gangs) == 1 and oracle.cheapest(rest._replace(jobs=()), gangs, sure=True) is not None:
+        # Room comes free bit by bit, and no one who comes later takes quota that the gang lacks.
+        for _ in range(MOST_FINISHES):
+            if not simulation.cluster.workloads[gangs[0].name].queue:
+                simulation.finish_a_job()
+        case, is_overtaken = "must wait", simulation.took_needed_quota
+    else:
+        return Counter(["not judged: no guaranteed gang, or no room for all"])
+    if simulation.slipped_in:
+        return Counter([f"{case}: a borrower slipped in between two of our writes"])
+    return Counter([judging.OVERTAKEN if is_overtaken else f"{case}: never overtaken"])

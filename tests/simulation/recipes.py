@@ -126,7 +126,11 @@ def _hostile(recipe, chance):
     orders = tuple(
         order._replace(grace=chance.choice(GRACES), needs_deactivation=chance.random() < 0.4) for order in recipe.orders
     )
-    return recipe._replace(orders=orders, waves=recipe.waves[:1])
+    # Quota beyond the hardware would let the backlog in with no race at all.
+    total, owned = NODE_GPUS * recipe.nodes, sum(team.quota for team in recipe.teams)
+    largest = max(recipe.teams, key=lambda team: team.quota)
+    teams = tuple(t._replace(quota=t.quota + total - owned) if t is largest else t for t in recipe.teams)
+    return recipe._replace(teams=teams, orders=orders, waves=recipe.waves[:1])
 
 
 def _exiting(recipe, chance):

@@ -117,17 +117,17 @@ class Simulation:
                 if sum(other.placed for other in cluster.pods_of(pod.workload)) == self.orders[pod.workload].pods:
                     self.placed.add(pod.workload)
 
-    def _note_stop(self, claimant, victim):
-        if claimant not in self.stopped_in:
+    def _note_surroundings(self):
+        """Remembers the other jobs at the moment when the first victim was stopped for a job."""
+        for claimant in self.stopped_for.keys() - self.stopped_in.keys():
             now, workloads = self.state(), self.cluster.workloads
             moving = {uid for uid, w in workloads.items() if w.awaits_eviction or not w.running}
             others = (job for job in now.jobs if job.name not in moving or workloads[job.name].parked)
             self.stopped_in[claimant] = now._replace(jobs=tuple(others))
-        self.stopped_for[claimant].append(victim)
 
     def _note_action(self, action):
         if isinstance(action, actions.Advance) and action.active is False and action.recovery.parked_for:
-            self._note_stop(action.recovery.parked_for, action.workload.uid)
+            self.stopped_for[action.recovery.parked_for].append(action.workload.uid)
             self.parked += [job for job in self.state().jobs if job.name == action.workload.uid]
         elif isinstance(action, actions.Advance) and action.disrupts:
             self.requeued.add(action.workload.uid)
@@ -148,7 +148,8 @@ class Simulation:
             if forecast.outcome == "blocked":
                 continue
             for victim in forecast.victims:
-                self._note_stop(workload.uid, victim.uid)
+                self.stopped_for[workload.uid].append(victim.uid)
+                self._note_surroundings()
                 cluster.evict(victim.uid, "Preempted", workload.uid)
             if not any(victim.hold for victim in forecast.victims):
                 self._admit(workload.uid)
@@ -173,6 +174,7 @@ class Simulation:
             self._schedule()
             if not (planned := self.cluster.step().actions):
                 return bool(plans)
+            self._note_surroundings()
             self.carriers |= self.cluster.carriers
         raise AssertionError(f"the planner never comes to rest: {planned}")
 

@@ -24,12 +24,12 @@ def test_the_gang_comes_back_wherever_the_oracle_finds_room(first):
     assert total["no room: waits"] > 5
 
 
-@pytest.mark.parametrize("seed", [2070, 2522, 5814, 6136, 6567, 6573, 6762, 7184, 8283, 9875, 11351])
+@pytest.mark.parametrize("seed", [2070, 2522, 5814, 6136, 6567, 6573, 6762, 7184, 8283, 9875, 11351, 700565])
 def test_two_gangs_that_are_hard_to_bring_back_together(seed):
     assert simulated.run(recipes.draw(seed)).keys() & set(judging.WRONG) == set()
 
 
-@pytest.mark.parametrize("seed", [834, 956])
+@pytest.mark.parametrize("seed", [834, 956, 3339, 700474])
 def test_two_gangs_whose_rules_make_it_matter_which_nodes_each_gets(seed):
     assert simulated.run(recipes.draw(seed, rules=True)).keys() & set(judging.WRONG) == set()
 

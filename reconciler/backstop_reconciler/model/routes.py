@@ -72,8 +72,9 @@ class Route:
         return self.way == Way.PARK and (self.parks_early or not self.waits_its_turn)
 
     @property
-    def preempts(self) -> bool:
-        return self.way == Way.KUEUE and bool(self.forecast.victims)
+    def preempted(self) -> tuple[Workload, ...]:
+        """The jobs that Kueue is expected to preempt."""
+        return self.forecast.victims if self.way == Way.KUEUE else ()
 
 
 def intent(route: Route) -> str:
@@ -114,6 +115,9 @@ class Pool:
     usable: int
     lost: Mapping[str, int]
     """By node."""
+
+    def covers(self, quota: FlavorResource) -> bool:
+        return quota.flavor in self.flavors and quota.resource == self.resource
 
     def __str__(self) -> str:
         nodes, lost = listed(self.lost), sum(self.lost.values())

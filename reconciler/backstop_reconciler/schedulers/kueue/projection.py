@@ -11,6 +11,8 @@ from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.surroundings import POD_SET_LABEL
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import stuck_pods
+from backstop_reconciler.schedulers.kueue.holds import diff
+from backstop_reconciler.schedulers.kueue.holds.carriers import Place
 from backstop_reconciler.schedulers.kueue.quota.ledger import Ledger, Tree
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -74,3 +76,12 @@ def missing_pods(view: View, workload: Workload, going: Collection[str]) -> Iter
             placement = dataclasses.replace(template.placement, rules=rules)
             yield fit.Shape(1, template.requests, placement, pod.namespace, pod.labels)
     yield from (template.times(left[template.pod_set]) for template in templates if left[template.pod_set])
+
+
+def ledger_with_holds(
+    view: View, leaving: Mapping[str, Workload], wanted: Mapping[Place, int], kept: Iterable[Workload] = ()
+) -> Ledger:
+    """As Kueue will see it once the wanted holds, and the queues of ours that they need, exist."""
+    queues = {queue.name: queue for queue in [*(place.queue() for place in wanted), *view.snapshot.queues]}
+    tree = Tree(queues.values(), view.snapshot.cohorts)
+    return ledger(view, leaving, tree, [*diff.as_workloads(wanted, view.now), *kept])

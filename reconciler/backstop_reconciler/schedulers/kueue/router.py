@@ -1,4 +1,4 @@
-"""Chooses a route for each recovering Workload in turn, so that no room is counted twice."""
+"""Chooses between Kueue's preemption, parking and waiting for one job after another, and books what each takes."""
 
 import dataclasses
 import functools
@@ -10,8 +10,9 @@ from backstop_reconciler.model.queueing import Usage, Workload
 from backstop_reconciler.model.routes import Forecast, Route, Way
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
-from backstop_reconciler.schedulers.kueue import admission, doubts
+from backstop_reconciler.schedulers.kueue import admission, doubts, kueue_option
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
+from backstop_reconciler.schedulers.kueue.kueue_option import KueueOption
 from backstop_reconciler.schedulers.kueue.parking import search, sparing
 from backstop_reconciler.schedulers.kueue.parking.borrowers import Borrowers, Limits
 from backstop_reconciler.schedulers.kueue.parking.candidates import Parking
@@ -19,10 +20,8 @@ from backstop_reconciler.schedulers.kueue.quota import scheduling
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.view import View
 
-PREEMPTION_SECONDS = 15
-"""How long we wait for Kueue to preempt. Before 0.16.9, 0.17.4 and 0.18 it can stall on a preemption for ever."""
 SHORT_GRACE = 2
-"""Seconds. Waiting for two such grace periods in turn is not worth taking the choice of victims from Kueue."""
+"""With a grace period of this many seconds or fewer, Kueue is left to preempt. Parking would save too little time."""
 
 
 class Router:
@@ -36,7 +35,10 @@ class Router:
         prefers_parking: bool = False,
         spares: bool = False,
     ) -> None:
-        """With `spares`, other victims are sought for those that have a disruption budget or would not survive."""
+        """With `prefers_parking`, parking is chosen over a preemption that costs the same.
+
+        With `spares`, other victims are sought for those that have a disruption budget or would not survive.
+        """
         self._spares = spares
         self._view, self._ledger, self._room, self._moving = view, ledger, room, moving
         self._guarantors, self._prefers_parking = guarantors, prefers_parking
@@ -146,23 +148,19 @@ class Router:
         self._room.evict({victim.uid for victim in route.forecast.victims})
         self._room.book(workload.uid, shapes)
 
-    def keep(self, workload: Workload) -> Usage:
+    def reserve(self, workload: Workload) -> Usage:
         """Books the quota that is kept for a job that must wait, and returns it."""
         known, claim = self._view.queue_of(workload), self._view.claim(workload)
         assert known
         queue, unheld = self._ledger.tree.queues[known.name], self._ledger.without_holds()
-        kept = {
-            flavor_resource: amount for flavor_resource, amount in claim.items() if flavor_resource.resource != "pods"
-        }
-        for flavor_resource, amount in self._view.gpu_usage(claim).items():
+        kept = {claimed: amount for claimed, amount in claim.items() if claimed.resource != "pods"}
+        for gpus, amount in self._view.gpu_usage(claim).items():
             # Beside a hold it could turn the queue into a borrower, and expose its healthy jobs to preemption.
-            if amount <= unheld.unused(queue, flavor_resource):
-                kept[flavor_resource] = min(amount, self._ledger.unused(queue, flavor_resource))
+            if amount <= unheld.unused(queue, gpus):
+                kept[gpus] = min(amount, self._ledger.unused(queue, gpus))
         if not any(amount > 0 for amount in self._view.gpu_usage(kept).values()):
             return {}
-        self._ledger.charge(
-            queue, kept := {flavor_resource: amount for flavor_resource, amount in kept.items() if amount > 0}
-        )
+        self._ledger.charge(queue, kept := {claimed: amount for claimed, amount in kept.items() if amount > 0})
         return kept
 
     def _head_of_line(self, workload: Workload, queue: Account) -> Workload | None:
@@ -174,113 +172,86 @@ class Router:
 
     def _choose(self, workload: Workload, queue: Account, may_park: bool, limits: Limits) -> Route:
         view = self._view
-        foreseen = admission.foresee(view, self._ledger, self._room, workload, queue)
-        forecast, sees_nodes = foreseen.whole, foreseen.sees_nodes
-        admits = forecast.outcome != "blocked"
-        had = {flavor_resource.resource: flavor_resource.flavor for flavor_resource in view.claim(workload)}
-        shapes = foreseen.shapes or fit.gang(workload, forecast.flavors or [had] * len(workload.pod_sets), view.flavors)
-        if why := fit.volume_out_of_reach(self._room, shapes):
+        option = kueue_option.of(view, self._ledger, self._room, workload, queue, limits)
+        forecast = option.forecast
+        if why := fit.volume_out_of_reach(self._room, option.shapes):
             return Route(Way.STAY_INACTIVE, forecast, why, eviction_is_futile=True)
-        doubt = doubts.doubt(view, workload, fit.unknown_rule(self._room, shapes))
-        # A preempted hold frees quota, but no GPU.
-        pods_fit = (
-            foreseen.pods_fit
-            and not any(victim.hold or victim.uid in limits.spared for victim in foreseen.forecast.victims)
-            and not self._borrows_only_through_our_hold(foreseen.forecast, queue)
-        )
-        seated = admits and pods_fit
-        owns_all = self._ledger.owner_of(queue, forecast.usage) is queue and queue.spec.policy.reclaim != "Never"
-
-        moves = search.changed_flavor(view, workload, forecast)
-        if admits and sees_nodes and (seated or owns_all) and not moves:
+        if option.is_kueues_to_place and not option.flavor_change:
             return Route(Way.KUEUE, forecast)
-        if seated and forecast.victims and doubt.blocks:
-            return Route(Way.STAY_INACTIVE, forecast, doubt.why, may_get_room=True)
-        objection = self._objection(forecast.victims, limits.care)
-        overdue = bool(forecast.victims) and self._is_overdue(workload)
-        unforeseeable = doubts.of_victims(view, forecast)
-        acceptable = seated and not objection and not overdue and not (unforeseeable and workload.running)
-        rivals = doubts.of_order(view, workload, queue.spec)
-        cost = self._borrowers.cost(forecast.victims)[0]
+        of_pods = doubts.doubt(view, workload, fit.unknown_rule(self._room, option.shapes))
+        if option.places_gang and forecast.victims and of_pods.blocks:
+            return Route(Way.STAY_INACTIVE, forecast, of_pods.why, may_get_room=True)
+        of_order = doubts.of_order(view, workload, queue.spec)
+        by_kueue = Route(Way.KUEUE, forecast, of_pods.why or of_order.why or doubts.of_victims(view, forecast))
+        blocking_doubt = next((doubt.why for doubt in (of_pods, of_order) if doubt.blocks), "")
+        may_park = may_park and not blocking_doubt and _preempts(queue) and bool(self._guarantor(workload))
+        if may_park and (by_parking := self._park_if_better(workload, queue, option, limits)):
+            return by_parking
+        if option.places_gang or option.is_kueues_to_place:
+            return by_kueue
+        return self._wait(workload, queue, option, blocking_doubt, limits if may_park else None)
+
+    def _park_if_better(self, workload: Workload, queue: Account, option: KueueOption, limits: Limits) -> Route | None:
+        view, victims = self._view, option.forecast.victims
+        drawback = kueue_option.drawback(view, self._ledger, workload, option, limits.care)
+        cost = self._borrowers.cost(victims)[0]
+        wins_ties = bool(victims) and (self._prefers_parking or self._preempts_late(workload))
         # Once the job is back in the queue, Kueue may already be preempting, and a second choice would add to that.
         competes = workload.pending or (workload.requeued and not workload.running)
-        late = bool(forecast.victims) and (self._prefers_parking or self._preempts_late(workload))
-        by_kueue = Route(Way.KUEUE, forecast, doubt.why or rivals.why or unforeseeable)
-        if acceptable and (competes or (cost <= search.node_gpus(view, workload) and not (late or moves))):
-            return by_kueue
-        doubt = doubt if doubt.blocks else rivals
-        may_park = may_park and not doubt.blocks and _preempts(queue)
-        may_park = may_park and bool(self._guarantor(workload))
-        if may_park and (found := self._search(workload, queue, limits)):
-            parked = dataclasses.replace(found.forecast, victims=found.borrowers)
-            saves, also_moves = (
-                cost - self._borrowers.cost(found.borrowers)[0],
-                search.changed_flavor(view, workload, parked),
-            )
-            if seated and moves and not also_moves:
-                return Route(Way.PARK, parked, f"Kueue would move it {moves}")
-            is_better = (saves > 0 or (late and saves == 0)) and bool(moves) == bool(also_moves)
-            if is_better or not acceptable:
-                return Route(
-                    Way.PARK, parked, unforeseeable or _why_not_kueue(forecast, seated, objection, overdue, saves > 0)
-                )
-        if seated or (admits and sees_nodes and owns_all):
-            # We have no better choice, and the queue's own policy allows Kueue's.
-            return by_kueue
-        route = _without_room(foreseen, pods_fit)
-        obstacle = fit.obstacle(self._room, shapes)
-        # Pending pods are what makes an autoscaler add nodes.
-        may_grow = admits and not set(had.values()).isdisjoint(view.settings.recovery.autoscaled_flavors)
-        if obstacle and not may_grow and self._may_preempt_later(workload, queue):
-            route = dataclasses.replace(route, way=Way.STAY_INACTIVE)
-        rule = fit.why_not(foreseen.room, shapes) if foreseen.room and not self._room.is_plain(shapes) else ""
-        exempt = self._exempt_borrowers(workload, queue, limits) if may_park and not obstacle else ""
-        causes = route.why, obstacle or ("" if foreseen.pods_fit else rule), doubt.why if doubt.blocks else "", exempt
+        could_improve = cost > search.node_gpus(view, workload) or wins_ties or bool(option.flavor_change)
+        is_worth_a_search = drawback or (could_improve and not competes)
+        if not (is_worth_a_search and (found := self._search(workload, queue, limits))):
+            return None
+        parked = dataclasses.replace(found.forecast, victims=found.borrowers)
+        keeps_flavor = not search.changed_flavor(view, workload, parked)
+        if option.places_gang and option.flavor_change and keeps_flavor:
+            return Route(Way.PARK, parked, f"Kueue would move it {option.flavor_change}")
+        why = drawback or _advantage(cost - self._borrowers.cost(found.borrowers)[0], wins_ties)
+        if drawback or (why and keeps_flavor != bool(option.flavor_change)):
+            return Route(Way.PARK, parked, doubts.of_victims(view, option.forecast) or why)
+        return None
+
+    def _wait(
+        self, workload: Workload, queue: Account, option: KueueOption, doubt: str, searched: Limits | None
+    ) -> Route:
+        """The route of a job that has no room. `searched` has the limits of the search for borrowers, if one ran."""
+        foreseen, route = option.admission, _without_room(option)
+        obstacle, way = fit.obstacle(self._room, option.shapes), route.way
+        if obstacle and not self._may_get_new_nodes(workload, option) and self._may_preempt_later(workload, queue):
+            way = Way.STAY_INACTIVE
+        causes = [route.why, obstacle, doubt]
+        if not obstacle and foreseen.room and not (foreseen.pods_fit or self._room.is_plain(option.shapes)):
+            causes[1] = fit.why_not(foreseen.room, option.shapes)
+        if searched and not obstacle:
+            causes.append(self._exempt_borrowers(workload, queue, searched))
         why = "; ".join(filter(None, causes))
-        return dataclasses.replace(route, why=why, may_get_room=not (queue.spec.stopped or obstacle))
+        return Route(way, route.forecast, why, may_get_room=not (queue.spec.stopped or obstacle))
+
+    def _may_get_new_nodes(self, workload: Workload, option: KueueOption) -> bool:
+        """Pending pods are what makes an autoscaler add nodes."""
+        autoscaled = self._view.settings.recovery.autoscaled_flavors
+        return option.forecast.outcome != "blocked" and any(c.flavor in autoscaled for c in self._view.claim(workload))
 
     def _may_preempt_later(self, workload: Workload, queue: Account) -> bool:
         """Whether Kueue could come to preempt for it. Once other jobs change, Kueue is quicker than we are."""
         later = admission.foresee(self._view, self._ledger.only_holds(), None, workload, queue)
         return _preempts(queue) and later.whole.outcome != "blocked" and not later.sees_nodes
 
-    def _objection(self, victims: Collection[Workload], care: sparing.Care | None) -> str:
-        """Which of Kueue's victims we would rather spare, in words."""
-        view = self._view
-        if labelled := next(filter(None, (view.ignoring(victim) for victim in victims if not victim.hold)), ""):
-            return f"a job of the exempt {labelled}"
-        # Kueue may readmit its victim at any time. We wait until that is safe.
-        if any(survival.lingering(view, victim) for victim in victims):
-            return "a job that fails if it resumes while its old pods are ending"
-        if care and not care.chosen.issuperset(sparing.harms(view, victims, self._ledger.lacks)):
-            return "work that does not survive it, or against a disruption budget"
-        return "a job of a higher priority" if care and not all(care.allows(view, victim) for victim in victims) else ""
-
-    def _borrows_only_through_our_hold(self, forecast: Forecast, claimant: Account) -> bool:
-        """Whether Kueue would preempt in a queue that borrows only because one of our holds is in it."""
-        others = {victim.queue for victim in forecast.victims} - {claimant.name}
-        unheld = self._ledger.without_holds() if others else self._ledger
-        return not all(unheld.borrows(unheld.tree.queues[name], forecast.usage) for name in others)
-
     def _preempts_late(self, workload: Workload) -> bool:
         """Whether the grace period of Kueue's victims would begin only once the job's own has ended."""
         slow = workload.running and any(pod_set.grace > SHORT_GRACE for pod_set in workload.pod_sets)
         return slow and survival.returns_only_when_gone(self._view, workload)
-
-    def _is_overdue(self, workload: Workload) -> bool:
-        due = workload.recovery.preemption_due if workload.recovery and workload.pending else 0
-        return bool(due) and self._view.now - due >= PREEMPTION_SECONDS
 
 
 def _preempts(queue: Account) -> bool:
     return (queue.spec.policy.reclaim, queue.spec.policy.within_queue) != ("Never", "Never")
 
 
-def _without_room(foreseen: admission.Admission, pods_fit: bool) -> Route:
-    forecast = foreseen.whole
+def _without_room(option: KueueOption) -> Route:
+    foreseen, forecast = option.admission, option.forecast
     if forecast.outcome == "blocked":
         # With partial admission, Kueue would go on to preempt for fewer pods.
-        why, harms = "; ".join(forecast.reasons), bool(foreseen.forecast.victims) and not pods_fit
+        why, harms = "; ".join(forecast.reasons), bool(foreseen.forecast.victims) and not option.pods_fit
     else:
         why = "no set of healthy nodes has room for all its pods"
         # In a queue with our admission check it would be turned back, again and again.
@@ -288,13 +259,10 @@ def _without_room(foreseen: admission.Admission, pods_fit: bool) -> Route:
     return Route(Way.STAY_INACTIVE, foreseen.forecast, why) if harms else Route(Way.WAIT_IN_QUEUE, forecast, why)
 
 
-def _why_not_kueue(forecast: Forecast, seated: bool, objection: str, overdue: bool, cheaper: bool) -> str:
-    if seated and overdue:
-        return "Kueue has not preempted for it"
-    if seated and not (objection or cheaper):
-        return "Kueue would preempt only after other pods have had their grace period"
-    if seated:
-        return f"Kueue would preempt {objection or 'more than is needed'}"
-    if forecast.outcome == "blocked":
-        return f"Kueue would not reclaim for it ({forecast.reasons[0]})"
-    return "Kueue's own choice would leave no nodes on which all its pods fit"
+def _advantage(saved_gpus: float, wins_ties: bool) -> str:
+    """Why parking is better than an acceptable preemption, or nothing if it is not."""
+    if saved_gpus > 0:
+        return "Kueue would preempt more than is needed"
+    return (
+        "Kueue would preempt only after other pods have had their grace period" if wins_ties and not saved_gpus else ""
+    )

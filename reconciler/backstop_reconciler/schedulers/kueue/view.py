@@ -36,9 +36,19 @@ class View(ClusterView):
         }
         return self.replacing(changed)
 
+    @property
+    def open_recoveries(self) -> list[Workload]:
+        """Leaves out the Workloads that our deactivation deletes, and those in a phase that we do not know."""
+        still_open = (w for w in self.tracked_workloads if w.in_recovery and not w.deleting)
+        return [w for w in still_open if w.recovery and w.recovery.has_known_phase and not w.recovery.disposable]
+
     def queue_of(self, workload: Workload) -> Account | None:
         local = self.local_queues.get((workload.ref.namespace, workload.local_queue))
         return self.tree.queues.get(workload.queue or (local.queue if local else ""))
+
+    def cohort_of(self, workload: Workload) -> Account | None:
+        """The root of its queue's cohort tree."""
+        return queue.root if (queue := self.queue_of(workload)) else None
 
     def pending_in(self, queue: str) -> Iterator[Workload]:
         for key, local in self.local_queues.items():

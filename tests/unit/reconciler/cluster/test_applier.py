@@ -181,6 +181,7 @@ async def test_a_jobs_pod_loses_its_finalizer_only_if_it_is_evicted(rig, monkeyp
         seen.append(next(kind for word, kind in kinds.items() if word in text))
         if seen[-1] == refused:
             raise ApiError(429, "a budget forbids it")
+        return json.dumps({"metadata": {"name": "p", "uid": "uid", "resourceVersion": "1"}, "spec": {}}).encode()
 
     monkeypatch.setattr(rig.kube, "request", request)
     pod = Pod("default", "p", "uid", {}, owner=Ref("batch/v1", "Job", "default", "j", "j"))

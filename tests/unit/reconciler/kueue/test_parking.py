@@ -102,8 +102,10 @@ class TestParking:
         cluster.job("borrower", "lend", ["n2"])
         cluster.fail("n0", "low-0")
         cluster.fail("n1", "high-0")
-        cluster.step()
-        cluster.evict_stopped()
+        for stopped in (["low"], ["high", "low"]):
+            cluster.step()
+            assert cluster.stopped == stopped
+            cluster.evict_stopped()
         cluster.step()
         assert cluster.stopped == ["low"]
         cluster.evict("borrower")

@@ -17,7 +17,6 @@ from backstop_reconciler.schedulers.kueue.doctor import queues
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.holds import carriers
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
-from backstop_reconciler.schedulers.kueue.recovery import allocation
 from backstop_reconciler.schedulers.kueue.router import Router
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -116,7 +115,7 @@ def _by_quota(view: View, queue: Account, job: Workload, guarantors: Guarantors)
         wanted |= carriers.place(view, [pool], {"": loss}, projection.ledger(view, leaving), [victim], [job])
 
     def route(may_park: bool) -> Route:
-        ledger = allocation.ledger_with_holds(view, leaving, wanted, (hold for hold in view.holds if hold.running))
+        ledger = projection.ledger_with_holds(view, leaving, wanted, (hold for hold in view.holds if hold.running))
         return Router(view, ledger, _Anywhere((), view.index), guarantors, [job.uid]).route(job, may_park)
 
     # With no pods in sight, it cannot be told whether parking would be gentler than Kueue's own choice.

@@ -93,11 +93,6 @@ def unpark(view: View, workload: Workload, still_needed: bool) -> Advance | None
     return _advance(view, workload, facts(view, workload, room_needed=still_needed))
 
 
-def requeued(view: View, workload: Workload, preempts: int = 0) -> Advance:
-    assert workload.recovery
-    return Advance(workload, machine.resume(workload.recovery, view.now), True, (), preempts)
-
-
 def held_up(view: View, workload: Workload) -> tuple[Notice, ...]:
     """The Event of a job that cannot resume because an old pod is overdue to go. No room is kept for it meanwhile."""
     recovery, limit = workload.recovery, view.settings.recovery.eviction_timeout

@@ -1,22 +1,21 @@
-"""Events for the jobs that pay for a recovery: those that are evicted, and those that a hold keeps waiting.
-
-The queues that carry a hold are told too.
-"""
+"""The words of a recovery's Events: for the job itself, for the jobs that pay for it, and for queues with a hold."""
 
 import dataclasses
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from backstop_core.faults import CLOCK_SLACK
 from backstop_core.notices import Notice
-from backstop_core.text import listed
+from backstop_core.text import duration, listed
 from backstop_reconciler.model.actions import AddHold, Plan, job_events
 from backstop_reconciler.model.directory import anonymous
 from backstop_reconciler.model.queueing import FlavorResource, Workload
-from backstop_reconciler.model.routes import Pool, flavor_change
-from backstop_reconciler.model.stored import HOLDS, Recovery
+from backstop_reconciler.model.routes import NO_OTHER_BORROWERS, Pool, Way, flavor_change, intent
+from backstop_reconciler.model.stored import HOLDS
 from backstop_reconciler.schedulers.kueue.holds import diff
-from backstop_reconciler.schedulers.kueue.recovery.allocation import Allocation, RecoveringJob
+from backstop_reconciler.schedulers.kueue.recovery.allocation import Allocation
+from backstop_reconciler.schedulers.kueue.recovery.moves import RecoveringJob
+from backstop_reconciler.schedulers.kueue.recovery.situation import Situation
 from backstop_reconciler.schedulers.kueue.view import View
 
 MOST_NAMED = 12
@@ -49,7 +48,7 @@ def preempted(view: View) -> Iterator[Notice]:
     for workload in view.tracked_workloads:
         if (recovery := workload.recovery) and workload.in_recovery:
             for victim in (victim for victim in _victims(view, workload) if not victim.parked):
-                job, cause = name_for(view, victim, workload), cause_for(victim, workload, recovery)
+                job, cause = name_for(view, victim, workload), cause_for(victim, RecoveringJob(workload))
                 message = f"Kueue preempted it to make room for {job}. {cause}"
                 yield from job_events(victim, "PreemptedForRecovery", message, recovery.since)
 
@@ -62,11 +61,77 @@ def name_for(view: View, reader: Workload, workload: Workload) -> str:
     return f"{job} (Workload {workload.ref})"
 
 
-def cause_for(reader: Workload, workload: Workload, recovery: Recovery) -> str:
+def cause_for(reader: Workload, job: RecoveringJob) -> str:
     """A cause may name the broken job's pods, so another namespace learns only the node."""
-    if reader.ref.namespace == workload.ref.namespace:
-        return recovery.cause
-    return f"That job lost the use of node {recovery.nodes[0]}" if recovery.nodes else "That job lost a node"
+    if reader.ref.namespace == job.workload.ref.namespace:
+        return job.cause
+    return f"That job lost the use of node {job.lost_nodes[0]}" if job.lost_nodes else "That job lost a node"
+
+
+def of_stop(situation: Situation) -> Iterator[Notice]:
+    """The Events that go with the write of a job's record."""
+    view, workload, route, now = situation.view, situation.workload, situation.route, round(situation.view.now, 3)
+    if affected := situation.job.affected:
+        reason, words = _announcement(situation)
+        yield from job_events(workload, reason, f"{affected.cause}. {words}", now)
+    elif route.parks_now:
+        yield from job_events(workload, "MakingRoom", intent(route), now)
+    if situation.eviction_was_ignored:
+        failure = "could not be set" if workload.awaits_eviction else "did not stop it"
+        waited = duration(view.settings.recovery.deactivate_after)
+        message = f"The condition Evicted {failure} within {waited}, so it is deactivated instead"
+        yield from job_events(workload, "EvictionIgnored", message, now)
+    for victim in route.preempted:
+        if affected and (harm := route.last_resort.get(victim.uid)):
+            message = f"Kueue is expected to preempt it for a guaranteed job, although {harm}: {NO_OTHER_BORROWERS}"
+            yield from job_events(victim, "LastResort", message, victim.reserved_at)
+
+
+def _announcement(situation: Situation) -> tuple[str, str]:
+    """The reason of the Event that opens a recovery, and its message after the cause."""
+    job, route, role = situation.job, situation.route, "This borrowing job"
+    if situation.is_guaranteed:
+        # A job that its queue's policy gives no room is not called guaranteed.
+        role = "This guaranteed job" if route.has_room else "This job, which fits in nominal quota,"
+    if job.replacement:
+        pods = listed(pod.name for pod in job.replacement.pods)
+        scope = f"only {pods} must be replaced" if pods else "only a node is sought"
+        return "Replacing", f"{role} keeps its quota and its other pods, and {scope}: {intent(route)}"
+    whole = f". All its pods restart, since {job.why_whole}" if job.why_whole else ""
+    if job.workload.from_multikueue:
+        return "HandedBack", f"The job is evicted, and its MultiKueue manager is expected to dispatch it anew{whole}"
+    return "Requeued", f"{role} is requeued: {intent(route)}{whole}"
+
+
+def of_parking(situation: Situation, borrower: Workload) -> tuple[Notice, ...]:
+    message = (
+        f"Parked, since it runs on borrowed quota that the guaranteed job {situation.workload.ref} needs back. "
+        f"It returns to the queue once that job is placed. {cause_for(borrower, situation.job)}"
+    )
+    if harm := situation.route.last_resort.get(borrower.uid):
+        message += f". It goes as a last resort, although {harm}: {NO_OTHER_BORROWERS}"
+    return job_events(borrower, "Parked", message, round(situation.view.now, 3))
+
+
+def of_waiting(situation: Situation, pools: Sequence[Pool]) -> tuple[Notice, ...]:
+    """The Events of a job whose recovery has begun, and which has no room."""
+    view, workload, route = situation.view, situation.workload, situation.route
+    since = workload.recovery.since if workload.recovery and workload.in_recovery else round(view.now, 3)
+    if situation.job.replacement:
+        return job_events(
+            workload, "WaitingForCapacity", f"It keeps its quota and its healthy pods, but {route.why}", since
+        )
+    needs = view.gpu_usage(view.claim(workload))
+    pools = [pool for pool in pools if any(map(pool.covers, needs))]
+    asked = " and ".join(f"{amount} {gpus.resource}" for gpus, amount in needs.items())
+    stays = route.way == Way.STAY_INACTIVE
+    where = "stays inactive, so that no one is preempted in vain" if stays else "waits in the queue"
+    message = "; ".join([f"It needs {asked or 'room'}", *map(str, pools)]) + f". It {where}: {route.why}"
+    if route.reserved:
+        message += (
+            f". Quota that comes free is kept for it, for {duration(view.settings.recovery.keep_room_for)} at most"
+        )
+    return job_events(workload, "WaitingForCapacity", message, (since, route.way.name, [pool.usable for pool in pools]))
 
 
 def refused_writes(view: View, jobs: Iterable[RecoveringJob], planned: Plan) -> Iterator[Notice]:
@@ -107,19 +172,17 @@ def carriers(view: View, pools: Sequence[Pool]) -> Iterator[Notice]:
             yield Notice(about, "CarriesHold", message, f"{amount} {resource} {nodes}")
 
 
-def kept_waiting(view: View, allocated: Allocation, moving: Collection[str]) -> Iterator[Notice]:
+def kept_waiting(view: View, allocated: Allocation) -> Iterator[Notice]:
     """For each pending Workload that would fit in its queue's own quota if we did not hold some of it."""
-    for (account, flavor_resource), amount in allocated.holds.items():
-        unused = allocated.staying.unused(account, flavor_resource)
-        for workload in () if account.is_cohort else view.pending_in(account.name):
-            needs = workload.demand.get(flavor_resource.resource, 0)
+    for (account, held), amount in allocated.holds.items():
+        if account.is_cohort:
+            continue
+        unused = allocated.staying.unused(account, held)
+        for workload in view.pending_in(account.name):
+            needs = workload.demand.get(held.resource, 0)
             # From 0.18 on, Kueue writes no verdict on a Workload that is like one that it has refused.
             refused = workload.seen_by_kueue or view.now - workload.created > view.settings.recovery.stranded_for
-            if refused and workload.uid not in moving and unused - amount < needs <= unused:
-                pool = next(
-                    p
-                    for p in allocated.pools
-                    if p.resource == flavor_resource.resource and flavor_resource.flavor in p.flavors
-                )
-                message = f"It needs {needs} {flavor_resource.resource}; {pool}. It waits in the queue"
+            if refused and workload.uid not in allocated.routes and unused - amount < needs <= unused:
+                pool = next(pool for pool in allocated.pools if pool.covers(held))
+                message = f"It needs {needs} {held.resource}; {pool}. It waits in the queue"
                 yield from job_events(workload, "WaitingForCapacity", message, pool.usable)

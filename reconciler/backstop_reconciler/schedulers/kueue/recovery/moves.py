@@ -1,7 +1,8 @@
-"""The ways in which one affected job may be recovered, in the order in which they are tried."""
+"""The moves that are open to one affected job, in the order in which they are tried: new pods, or a requeue."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from backstop_core.notices import Notice
@@ -15,15 +16,52 @@ from backstop_reconciler.recovery.affected_jobs import AffectedJob
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.schedulers.kueue.holds import diff
 from backstop_reconciler.schedulers.kueue.recovery import pod_replacement
-from backstop_reconciler.schedulers.kueue.recovery.allocation import RecoveringJob
 from backstop_reconciler.schedulers.kueue.recovery.pod_replacement import Replacement
 from backstop_reconciler.schedulers.kueue.view import View
 
 MAX_PARKING_ROUNDS = 10
 
 
+@dataclass(frozen=True, slots=True)
+class RecoveringJob:
+    """A Workload that is about to be requeued (`affected` says why), or that was and has not been admitted again."""
+
+    workload: Workload
+    affected: AffectedJob | None = None
+    may_park: bool = False
+    may_keep_room: bool = False
+    """If the job must wait, quota that comes free may be kept for it."""
+    replacement: Replacement | None = None
+    """Set if the job keeps its quota, and only some of its pods are replaced."""
+    why_whole: str = ""
+    """Why the job is requeued, where one would expect a replacement."""
+    spared: frozenset[str] = frozenset()
+    """The UIDs of the jobs that may not be evicted for this one."""
+
+    @property
+    def was_broken(self) -> bool:
+        """Whether a fault broke one of the job's pods. Otherwise the job only lacks a node."""
+        recovery = self.workload.recovery if self.workload.in_recovery else None
+        return bool((self.affected and self.affected.pods) or (recovery and recovery.pods))
+
+    @property
+    def cause(self) -> str:
+        source = self.affected or self.workload.recovery
+        return source.cause if source else ""
+
+    @property
+    def lost_nodes(self) -> tuple[str, ...]:
+        recovery = self.workload.recovery
+        return *(self.affected.nodes if self.affected else ()), *(recovery.nodes if recovery else ())
+
+
+def requeuing(jobs: Iterable[RecoveringJob]) -> list[str]:
+    """The UIDs of the jobs that give up their quota."""
+    return [job.workload.uid for job in jobs if not job.replacement]
+
+
 class Options(NamedTuple):
-    ways: tuple[RecoveringJob, ...] = ()
+    moves: tuple[RecoveringJob, ...] = ()
     """The first that has room is taken, or else the last. With none, the job is left alone."""
     notices: tuple[Notice, ...] = ()
 
@@ -57,8 +95,8 @@ def for_new(
     waits = not (found.by_kueue or affected.stranded)
     if waits and choice.serves:
         return Options((alone,))
-    whole = _whole(view, affected, budgets, "no room was found for new pods alone").ways
-    return Options((alone, *whole, *[alone] * (waits and not crowded)))
+    whole = _whole(view, affected, budgets, "no room was found for new pods alone").moves
+    return Options((alone, *whole, alone) if waits and not crowded else (alone, *whole))
 
 
 def for_open(view: View, workload: Workload, budgets: Budgets, breaker_open: bool) -> Options:
@@ -74,12 +112,12 @@ def for_open(view: View, workload: Workload, budgets: Budgets, breaker_open: boo
         return Options((going_on,), told)
     whole = _whole(view, affected, budgets, f"its new pods were not placed within {duration(limit.replace_within)}")
     if not found.choice.serves:
-        return Options(whole.ways or (going_on,), whole.notices)
+        return Options(whole.moves or (going_on,), whole.notices)
     # A service loses its healthy pods only if a new pod exists and that is its one way to room. Its controller may
     # be waiting for another pod to turn Ready, and no requeue can make a pod again while its namesake is there.
     if any(pod.state == "terminating" for pod in found.pods) or not pod_replacement.successors(view, workload):
         return Options((going_on,), whole.notices)
-    return Options((going_on, *whole.ways, going_on), whole.notices)
+    return Options((going_on, *whole.moves, going_on), whole.notices)
 
 
 def for_displaced(view: View, job: RecoveringJob, budgets: Budgets) -> Options:

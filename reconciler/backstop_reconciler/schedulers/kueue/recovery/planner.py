@@ -1,6 +1,7 @@
 """Kueue's part of a plan: holds, requeues, parking, and the node-fit check."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
@@ -16,10 +17,19 @@ from backstop_reconciler.recovery.affected_jobs import AffectedJob
 from backstop_reconciler.schedulers.kueue import node_fit, projection
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.holds import diff
-from backstop_reconciler.schedulers.kueue.recovery import absent_nodes, events, reservations, selection, write_order
-from backstop_reconciler.schedulers.kueue.recovery import endings as recovery_endings
-from backstop_reconciler.schedulers.kueue.recovery.allocation import Allocation, RecoveringJob
-from backstop_reconciler.schedulers.kueue.recovery.reservations import SURPLUS
+from backstop_reconciler.schedulers.kueue.holds.diff import Purpose
+from backstop_reconciler.schedulers.kueue.recovery import (
+    absent_nodes,
+    endings,
+    events,
+    reservations,
+    stages,
+    write_order,
+)
+from backstop_reconciler.schedulers.kueue.recovery.allocation import Allocation
+from backstop_reconciler.schedulers.kueue.recovery.moves import RecoveringJob
+from backstop_reconciler.schedulers.kueue.recovery.selection import Selection
+from backstop_reconciler.schedulers.kueue.recovery.situation import Situation
 from backstop_reconciler.schedulers.kueue.view import View
 
 
@@ -47,66 +57,80 @@ def plan(cluster: ClusterView, lost: Mapping[str, losses.Loss], breaker_open: bo
 
 def deadlines(cluster: ClusterView, state: State) -> tuple[Plan, State]:
     view = View.of(cluster)
-    endings = recovery_endings.endings(view, (), halted=False)
-    view = view.after(endings.values())
-    going = _in_recovery(view)
-    uids = {workload.uid for workload in going}
-    earmarks = ((Delete(w.ref),) for w in view.holds if w.hold and w.hold.earmark_for not in ("", *uids))
-    unparking = _unpark(view, (w for w in going if w.parked), uids)
-    return Plan(steps=(*earmarks, *((step,) for step in endings.values()), *unparking)), state
-
-
-def _in_recovery(view: View) -> list[Workload]:
-    """Leaves out the Workloads that our deactivation deletes, and those in a phase that we do not know."""
-    found = (w for w in view.tracked_workloads if w.in_recovery and not w.deleting)
-    return [w for w in found if w.recovery and w.recovery.has_known_phase and not w.recovery.disposable]
+    ending = endings.endings(view, (), halted=False)
+    view = view.after(ending.values())
+    uids = {workload.uid for workload in view.open_recoveries}
+    releases = ((Delete(w.ref),) for w in view.holds if w.hold and w.hold.earmark_for not in ("", *uids))
+    return Plan(steps=(*releases, *((step,) for step in ending.values()), *_unpark(view, uids))), state
 
 
 def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
     halted = breaker_open or view.observes
-    affected_by_uid = affected_jobs.broken(view, lost)
-    strikes = suspects.judged(
-        view, lost, affected_by_uid.values(), state.strikes, lambda job: not _guarantors(view, [job]).of(job)
-    )
-    endings = recovery_endings.endings(view, affected_by_uid.keys(), halted)
-    notices = [*events.preempted(view), *suspects.named(view, affected_by_uid.values())]
-    view = view.after(endings.values())
-    going = _in_recovery(view)
-    parked = [w for w in going if w.parked]
-    held_up = {w.uid: recovery_endings.held_up(view, w) for w in going}
-    underway = [w for w in going if not w.parked and _is_leaving(view, w) and not held_up[w.uid]]
-    moving, allocated, left_alone, stranded = selection.choose(view, lost, affected_by_uid, underway, breaker_open)
-    notices += [*left_alone, *(notice for told in held_up.values() for notice in told)]
-    notices += events.kept_waiting(view, allocated, moving.keys())
-    notices += events.carriers(view, allocated.pools)
-    kept = {} if halted else reservations.wanted(view, allocated, moving, going, lost)
-    trees = diff.by_tree(view, allocated.holds, allocated.pools), diff.by_tree(view, kept, (), SURPLUS)
+    broken = affected_jobs.broken(view, lost)
+    strikes = suspects.judged(view, lost, broken.values(), state.strikes, lambda w: not _guarantors(view, [w]).of(w))
+    notices = [*events.preempted(view), *suspects.named(view, broken.values())]
 
-    acting = {uid: job for uid, job in moving.items() if uid not in endings and (job.affected or not halted)}
-    probe = None if view.observes else write_order.probe(view, acting.values())
-    result = write_order.in_order(
-        view, acting, allocated, parked, [entry for tree in trees for entry in tree.items()], bool(probe)
-    )
-    notices += events.refused_writes(view, acting.values(), result)
-    steps: list[Steps] = [(endings[uid],) for uid in sorted(endings.keys() - allocated.parked)]
-    served = set() if halted else _served((w for w in going if not held_up[w.uid]), moving, allocated)
-    steps += _unpark(view, parked, served)
-    steps += () if breaker_open else stuck_pods.abandon(view, lost)
-    unheld_since, removals = diff.idle_queues(view, bool(allocated.holds or kept))
+    # 1. Recoveries that are over end.
+    ending = endings.endings(view, broken.keys(), halted)
+    view = view.after(ending.values())
+    held_up = {w.uid: told for w in view.open_recoveries if (told := endings.held_up(view, w))}
+
+    # 2. The jobs to move are selected, and room is allocated to them.
+    underway = [w for w in view.open_recoveries if _is_leaving(view, w) and w.uid not in held_up]
+    selection = Selection(view, lost, broken, underway, breaker_open)
+    allocated, jobs = selection.allocate(), selection.jobs
+
+    # 3. Each job's stage says what is reserved for it, and what is written next.
+    acting = [jobs[uid] for uid in allocated.routes if uid not in ending and (jobs[uid].affected or not halted)]
+    staged = list(stages.assign(_situations(view, allocated, acting)))
+    wanted = list(diff.at_places(allocated.holds, Purpose.LOST_GPUS, allocated.pools))
+    if not halted:
+        wanted += reservations.wanted(view, lost, allocated, selection.jobs, staged)
+    result = write_order.in_order(view, staged, wanted)
+
+    # 4. Borrowers return, and what is left over is tidied up.
+    unheld_since, removals = diff.idle_queues(view, bool(wanted))
+    steps: list[Steps] = [(ending[uid],) for uid in sorted(ending.keys() - allocated.parked)]
+    steps += _unpark(view, set() if halted else _served(view, allocated) - held_up.keys())
+    if not breaker_open:
+        steps += stuck_pods.abandon(view, lost)
+    notices += [*selection.notices, *(notice for told in held_up.values() for notice in told)]
+    notices += [*events.kept_waiting(view, allocated), *events.carriers(view, allocated.pools)]
+    notices += [n for s, _ in staged if not s.route.has_room for n in events.of_waiting(s, allocated.pools)]
+    notices += events.refused_writes(view, acting, result)
     result = result.joined(
         Plan(
-            steps=(*steps, *removals, *write_order.wake_held_back(going, result)),
+            steps=(*steps, *removals, *write_order.wake_forgotten(view, result)),
             labelling=tuple(diff.renamings(view, allocated.pools, {action.target for action in result.actions})),
             notices=tuple(notices),
             routes=allocated.routes,
             pools=tuple(allocated.pools),
-            probe=probe,
         )
     )
-    result = dataclasses.replace(result, down=_down(view, (*affected_by_uid.values(), *stranded), result))
+    result = dataclasses.replace(result, down=_down(view, selection.affected.values(), result))
     requeues = state.requeues if view.observes else _note_disposals(view, result, state)
-    backoffs = diff.backoffs_of(view, (changes for tree in trees for changes in tree.values()))
+    backoffs = diff.backoffs_of(view)
     return result, replace(state, requeues=requeues, evicted_holds=backoffs, unheld_since=unheld_since, strikes=strikes)
+
+
+def _situations(view: View, allocated: Allocation, jobs: Iterable[RecoveringJob]) -> list[Situation]:
+    parked: dict[str, list[Workload]] = defaultdict(list)
+    for workload in view.open_recoveries:
+        parked[workload.recovery.parked_for if workload.recovery else ""].append(workload)
+    reserved_for = {w.hold.earmark_for for w in view.holds if w.hold and not w.deleting}
+    lost_nodes = {node for pool in allocated.pools for node in pool.lost}
+    return [
+        Situation(
+            view,
+            job,
+            allocated.routes[job.workload.uid],
+            bool(allocated.guarantors.of(job.workload)),
+            parked[job.workload.uid],
+            job.workload.uid in reserved_for,
+            lost_nodes,
+        )
+        for job in jobs
+    ]
 
 
 def _down(view: View, affected_by_uid: Iterable[AffectedJob], result: Plan) -> tuple[DownJob, ...]:
@@ -127,20 +151,20 @@ def _guarantors(view: View, asked_about: Iterable[Workload]) -> Guarantors:
 
 
 def _is_leaving(view: View, workload: Workload) -> bool:
-    """It may have opted out since its record was written."""
-    due = workload.awaits_eviction or workload.replacing
-    return not workload.running or (due and not survival.assess(view, workload).code)
+    """Whether the job is out for its own fault, or about to be. It may have opted out since its record was written."""
+    is_due = workload.awaits_eviction or workload.replacing
+    return not workload.parked and (not workload.running or (is_due and not survival.assess(view, workload).code))
 
 
-def _served(going: Iterable[Workload], moving: Mapping[str, RecoveringJob], allocated: Allocation) -> set[str]:
+def _served(view: View, allocated: Allocation) -> set[str]:
     """The UIDs of the jobs that have room, or are about to get it. Their borrowers stay parked."""
-    landing = {w.uid for w in going if w.requeued and w.running and w.uid not in moving}
+    landing = {w.uid for w in view.open_recoveries if w.requeued and w.running and w.uid not in allocated.routes}
     return landing | {uid for uid, route in allocated.routes.items() if route.has_room}
 
 
-def _unpark(view: View, parked: Iterable[Workload], served: set[str]) -> list[Steps]:
-    found = (recovery_endings.unpark(view, w, w.recovery.parked_for in served) for w in parked if w.recovery)
-    return [(step,) for step in found if step]
+def _unpark(view: View, served: set[str]) -> list[Steps]:
+    parked = ((w, w.recovery.parked_for) for w in view.open_recoveries if w.recovery and w.parked)
+    return [(step,) for w, claimant in parked if (step := endings.unpark(view, w, claimant in served))]
 
 
 def _note_disposals(view: View, result: Plan, state: State) -> dict[str, dict[str, float]]:

@@ -1,7 +1,7 @@
 """Which recoveries must stay inactive for a moment, so that they do not take room that is meant for another."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from backstop_reconciler.fleet.losses import Loss
@@ -15,22 +15,23 @@ from backstop_reconciler.schedulers.kueue.view import View
 
 
 class _Kind(NamedTuple):
+    """Jobs of one kind move together, since it does not matter which of them gets which node."""
+
     pod_gpus: int
     guaranteed: bool
     reclaim: str
     preempts_in_own_queue: bool
     """Kueue would sooner let such a job borrow the quota that another has just given up."""
     choosy: str
-    """Its UID, if placement rules make it matter which nodes it gets."""
+    """The job's UID, if placement rules make it matter which nodes it gets."""
 
 
-def pod_gpus(view: View, workload: Workload) -> int:
-    """The GPUs of its largest pod."""
+def largest_pod_gpus(view: View, workload: Workload) -> int:
     return max((sum(view.gpus(pod_set.requests).values()) for pod_set in workload.pod_sets), default=0)
 
 
 def is_recent(view: View, losses: Mapping[str, Loss], workload: Workload, affected: AffectedJob | None) -> bool:
-    """Whether other jobs should still wait for it. One that is slow to be stopped or placed must not block them."""
+    """Whether other jobs should still wait for this one. A recovery that is slow must not block them."""
     if workload.recovery and workload.in_recovery:
         since = max(workload.recovery.since, workload.recovery.parking_since)
     else:
@@ -39,49 +40,56 @@ def is_recent(view: View, losses: Mapping[str, Loss], workload: Workload, affect
 
 
 def taking_turns(
-    view: View, routes: Mapping[str, Route], room: fit.Room, guarantors: Guarantors, old: Collection[str]
+    view: View, routes: Mapping[str, Route], room: fit.Room, guarantors: Guarantors, slow: Collection[str]
 ) -> dict[str, Route]:
     """`routes` is in the order in which room was booked. Kueue and the scheduler know nothing of that order.
 
-    So only jobs that are alike move together: it does not matter which of them gets which node. Otherwise a small
-    pod could land in the middle of a node that was cleared for a large one, or a borrower could get in first.
-    The jobs in `old` hold up no one.
+    So only jobs of one kind move together. Otherwise a small pod could land in the middle of a node that was cleared
+    for a large one, or a borrower could get in first. The jobs in `slow` hold up no one.
     """
 
-    def kind(workload: Workload, queue: Account) -> _Kind:
-        route = routes.get(workload.uid)
-        at_home = bool(route and route.preempts and any(w.queue == queue.name for w in route.forecast.victims))
+    def kind(workload: Workload) -> _Kind:
+        route, queue = routes.get(workload.uid), view.queue_of(workload)
+        assert queue
+        at_home = bool(route and any(victim.queue == queue.name for victim in route.preempted))
         choosy = workload.uid if room.is_choosy(fit.gang(workload, [{}] * len(workload.pod_sets), {})) else ""
-        return _Kind(
-            pod_gpus(view, workload), bool(guarantors.of(workload)), queue.spec.policy.reclaim, at_home, choosy
-        )
+        is_guaranteed = bool(guarantors.of(workload))
+        return _Kind(largest_pod_gpus(view, workload), is_guaranteed, queue.spec.policy.reclaim, at_home, choosy)
 
-    stuck = {uid for uid, _ in room.waiting}
-    requeued = (w for w in view.tracked_workloads if w.requeued and w.running and not w.replacing)
-    landing = (w for w in requeued if w.uid not in routes and w.uid not in stuck)
+    # By cohort with a job on the move: the kind whose turn it is, or None if any may go.
+    turns: dict[Account | None, _Kind | None] = {}
     with_room = (view.workloads[uid] for uid, route in routes.items() if route.has_room)
-    moving: dict[Account, _Kind | None] = {}
-    """By cohort: the kind of job whose turn it is."""
-    for workload in (*(w for w in landing if not view.is_whole(w) and is_recent(view, {}, w, None)), *with_room):
-        if queue := view.queue_of(workload):
-            moving[queue.root] = moving.get(queue.root) or (None if workload.uid in old else kind(workload, queue))
-    found = dict(routes)
-    # Quota that is set aside could make a job that is to preempt a borrower, which may not.
-    preempting = {
-        q.root for uid, route in routes.items() if route.preempts and (q := view.queue_of(view.workloads[uid]))
-    }
+    for workload in (*_landing(view, routes, room), *with_room):
+        if (cohort := view.cohort_of(workload)) and not turns.get(cohort):
+            turns[cohort] = None if workload.uid in slow else kind(workload)
+    preempting = {view.cohort_of(view.workloads[uid]) for uid, route in routes.items() if route.preempted}
+    in_turn = dict(routes)
     for uid, route in routes.items():
-        if not (queue := view.queue_of(workload := view.workloads[uid])):
-            continue
+        cohort = view.cohort_of(workload := view.workloads[uid])
         if not route.has_room:
-            found[uid] = dataclasses.replace(route, waits_its_turn=queue.root in moving)
+            in_turn[uid] = dataclasses.replace(route, waits_its_turn=cohort in turns)
             if route.gets_quota:
-                moving.setdefault(queue.root, None)
-        elif (ahead := moving[queue.root]) not in (None, mine := kind(workload, queue)):
-            # Pods that are no smaller than its own leave as much room as they take, wherever they land.
-            early = bool(ahead and ahead.pod_gpus >= mine.pod_gpus and not (ahead.choosy or mine.choosy))
-            keeps = mine.guaranteed and queue.root not in preempting and (early or not route.forecast.victims)
-            found[uid] = dataclasses.replace(
-                route, waits_its_turn=True, parks_early=early, reserved=route.forecast.usage if keeps else {}
-            )
-    return found
+                turns.setdefault(cohort, None)
+        elif (ahead := turns.get(cohort)) and ahead != (own := kind(workload)):
+            in_turn[uid] = _behind(route, own, ahead, cohort in preempting)
+    return in_turn
+
+
+def _landing(view: View, routes: Mapping[str, Route], room: fit.Room) -> Iterator[Workload]:
+    """The jobs that have just been admitted again, and whose pods are about to get nodes."""
+    stuck = {uid for uid, _ in room.waiting}
+    for workload in view.tracked_workloads:
+        is_back = workload.requeued and workload.running and not workload.replacing
+        is_on_its_way = is_back and workload.uid not in routes and workload.uid not in stuck
+        if is_on_its_way and not view.is_whole(workload) and is_recent(view, {}, workload, None):
+            yield workload
+
+
+def _behind(route: Route, own: _Kind, ahead: _Kind, another_preempts: bool) -> Route:
+    """The route of a job that has room, but must wait for a job of another kind."""
+    # Pods that are no smaller than its own leave as much room as they take, wherever they land.
+    parks_early = ahead.pod_gpus >= own.pod_gpus and not (ahead.choosy or own.choosy)
+    # A reservation could push a queue over its nominal quota, and Kueue does not preempt for a queue that borrows.
+    may_reserve = own.guaranteed and not another_preempts and (parks_early or not route.forecast.victims)
+    reserved = route.forecast.usage if may_reserve else {}
+    return dataclasses.replace(route, waits_its_turn=True, parks_early=parks_early, reserved=reserved)

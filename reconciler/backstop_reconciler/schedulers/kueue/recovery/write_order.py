@@ -1,78 +1,56 @@
 """Puts the writes of all recoveries in order: holds before evictions, and evictions only once that is safe."""
 
+import dataclasses
 import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from backstop_reconciler.model.actions import Delete, Evict, Plan, Probe, Steps, Wake
-from backstop_reconciler.model.queueing import Workload
+from backstop_reconciler.model.actions import Plan, Probe, Steps, Wake
 from backstop_reconciler.recovery import eligibility
 from backstop_reconciler.schedulers.kueue.holds import diff
-from backstop_reconciler.schedulers.kueue.quota.ledger import Account
-from backstop_reconciler.schedulers.kueue.recovery import steps as recovery_steps
-from backstop_reconciler.schedulers.kueue.recovery.allocation import Allocation, RecoveringJob
-from backstop_reconciler.schedulers.kueue.recovery.reservations import SURPLUS
+from backstop_reconciler.schedulers.kueue.holds.diff import WantedHold
+from backstop_reconciler.schedulers.kueue.recovery import stages, steps
+from backstop_reconciler.schedulers.kueue.recovery.situation import Situation
+from backstop_reconciler.schedulers.kueue.recovery.stages import STAGES, Stage
 from backstop_reconciler.schedulers.kueue.view import View
 
 
-def probe(view: View, jobs: Iterable[RecoveringJob]) -> Probe | None:
-    """While there is one, holds are made but no job is stopped."""
+def in_order(view: View, staged: Sequence[tuple[Situation, Stage]], wanted: Collection[WantedHold]) -> Plan:
+    """Kueue does what was forecast only once the holds are as they should be, so a job's steps wait for those."""
+    # The changes to a job's own reservation are among its steps, where the table of stages puts them.
+    in_own_steps = {target.hold.earmark_for for target in wanted} - {"", diff.SURPLUS}
+    in_own_steps |= {situation.workload.uid for situation, stage in staged if steps.release in STAGES[stage].steps}
+    changes = list(diff.changes(view, wanted))
+    own = {change.earmark_for: change.steps for change in changes if change.earmark_for in in_own_steps}
+    first = [change for change in changes if change.earmark_for not in in_own_steps]
+    probe = _probe(view, (situation for situation, _ in staged))
+    at_once, after_holds = list[Steps](), list[Steps]()
+    for situation, stage in staged:
+        awaited = [change for change in first if _concerns(change, situation)]
+        if all(change.steps for change in awaited) and not (probe and situation.job.affected):
+            reserving = dataclasses.replace(situation, reservation_steps=own.get(situation.workload.uid, ()))
+            (after_holds if awaited else at_once).append(stages.writes(reserving, stage))
+    holds = tuple(change.steps for change in first if change.steps)
+    return Plan(holds, tuple(filter(None, after_holds)), tuple(filter(None, at_once)), probe=probe)
+
+
+def _concerns(change: diff.Change, situation: Situation) -> bool:
+    view, workload = situation.view, situation.workload
+    cohort, usage = view.cohort_of(workload), (*view.claim(workload), *situation.route.forecast.usage)
+    return any((cohort, quota.flavor) in change.quotas for quota in usage)
+
+
+def _probe(view: View, situations: Iterable[Situation]) -> Probe | None:
+    """While there is a probe, holds are made but no job is stopped."""
     nodes = tuple(view.nodes[name] for name in sorted(view.snapshot.doubted_fences) if name in view.nodes)
+    if view.observes or not nodes:
+        return None
     why = "kube-scheduler may not have seen the fence yet, and could put its new pods on that node"
-    told = (eligibility.left_alone(job.affected, "WaitingForScheduler", why) for job in jobs if nodes and job.affected)
+    told = (eligibility.left_alone(s.job.affected, "WaitingForScheduler", why) for s in situations if s.job.affected)
     notices = tuple(itertools.chain.from_iterable(told))
     return Probe(nodes, notices) if notices else None
 
 
-def in_order(
-    view: View,
-    moving: Mapping[str, RecoveringJob],
-    allocated: Allocation,
-    parked: Iterable[Workload],
-    holds: Sequence[tuple[Account | None, diff.Changes]],
-    probing: bool,
-) -> Plan:
-    """The changes to holds, and each recovering job's steps. Kueue does what was forecast only after the holds."""
-    earmarks = [w for w in view.holds if w.hold and w.hold.earmark_for not in ("", SURPLUS) and not w.deleting]
-    newest = {w.hold.earmark_for: w for w in earmarks if w.hold}
-    parked_for: dict[str, list[Workload]] = defaultdict(list)
-    for borrower in parked:
-        parked_for[borrower.recovery.parked_for if borrower.recovery else ""].append(borrower)
-    competing = {
-        view.queue_of(job.workload)
-        for uid, job in moving.items()
-        if job.workload.requeued and not job.workload.running and allocated.routes[uid].has_room
-    }
-    progress: dict[str, recovery_steps.Progress] = {}
-    places: dict[str, set[tuple[Account | None, str]]] = {}
-    delayed = {(root, flavor) for root, changes in holds for flavor in changes.delayed}
-    for uid in (uid for uid in allocated.routes if uid in moving):
-        workload, earmark, route = moving[uid].workload, newest.get(uid), allocated.routes[uid]
-        queue = view.queue_of(workload)
-        places[uid] = {
-            (queue and queue.root, flavor_resource.flavor)
-            for flavor_resource in (*view.claim(workload), *route.forecast.usage)
-        }
-        if not (earmark and diff.is_evicted(earmark)):
-            progress[uid] = recovery_steps.Progress(keeps_earmark=True)
-            if places[uid].isdisjoint(delayed) and not (probing and moving[uid].affected):
-                progress[uid] = recovery_steps.advance(
-                    view, moving[uid], allocated, parked_for[uid], earmark, queue in competing
-                )
-            if route.has_room and any(isinstance(action, Evict) for action in progress[uid].steps):
-                competing.add(queue)
-
-    kept = {newest[uid].uid for uid in newest.keys() & progress.keys() if progress[uid].keeps_earmark}
-    dropped = [(view.tree.queues.get(w.hold.queue), w) for w in earmarks if w.hold and w.uid not in kept]
-    unsettled = {(root, flavor) for root, changes in holds for flavor in changes.unsettled}
-    unsettled |= {(queue and queue.root, flavor_resource.flavor) for queue, w in dropped for flavor_resource in w.usage}
-    now = [found.steps for uid, found in progress.items() if found.steps and places[uid].isdisjoint(unsettled)]
-    later = [found.steps for uid, found in progress.items() if found.steps and not places[uid].isdisjoint(unsettled)]
-    changed = (*(steps for _, changes in holds for steps in changes.steps), *((Delete(w.ref),) for _, w in dropped))
-    return Plan(changed, tuple(later), tuple(now), tuple(n for found in progress.values() for n in found.notices))
-
-
-def wake_held_back(going: Iterable[Workload], result: Plan) -> list[Steps]:
+def wake_forgotten(view: View, planned: Plan) -> list[Steps]:
     """A Kueue that does not know our reason for an eviction would leave the job out of its queue for ever."""
-    written = {action.target for action in result.actions}
-    return [(Wake(w),) for w in going if w.not_requeued and w.pending and w.ref not in written]
+    written = {action.target for action in planned.actions}
+    return [(Wake(w),) for w in view.open_recoveries if w.not_requeued and w.pending and w.ref not in written]
