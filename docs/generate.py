@@ -8,8 +8,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from backstop_agent.checks import nic_messages, nics
 from backstop_agent.metrics import AgentMetrics
+from backstop_agent.network import log as network_log
+from backstop_agent.network import ports
 from backstop_agent.nvidia import xids
 from backstop_core.monitoring import Metrics
 from backstop_core.settings import Settings
@@ -55,7 +56,7 @@ def xid_rows() -> Iterator[tuple[str, str, str]]:
 
 
 def nic_rows() -> Iterator[tuple[str, ...]]:
-    return ((f"`{name}`", f"`{p}`", *rest) for name, rules in nic_messages.BY_DRIVER.items() for p, *rest in rules)
+    return ((f"`{name}`", f"`{p}`", *rest) for name, rules in network_log.BY_DRIVER.items() for p, *rest in rules)
 
 
 def preset_rows() -> Iterator[tuple[str, ...]]:
@@ -73,7 +74,7 @@ def tables() -> dict[str, str]:
         "nics": table(("Driver", "Message", "Severity", "Reason"), nic_rows()),
         "presets": table(("Preset", "Condition", "Bad when", "Severity"), preset_rows()),
         "counters": table(
-            ("Counter", "Allowed rise an hour"), ((f"`{c}`", n) for c, n in nics.ERRORS_PER_HOUR.items())
+            ("Counter", "Allowed rise an hour"), ((f"`{c}`", n) for c, n in ports.ERRORS_PER_HOUR.items())
         ),
         "findings": table(("Code", "Severity", "Meaning"), ((f"`{code}`", *rest) for code, rest in CODES.items())),
         "agent_metrics": metrics(AgentMetrics()),

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from backstop_agent.checks import holders, nics
+from backstop_agent.pods import holders
 from backstop_agent.readings import (
     ACTION_REASONS,
     CONTAINED_XID,
     GPU_LOST,
+    PORT_MISSING,
     REBOOT_REQUIRED,
     Allocation,
     Identified,
@@ -372,7 +373,7 @@ def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health
         elif fault.ended_by == poll.source and not fault.is_ordered:
             if fault.kind == "switch" or (fault.device == WHOLE_NODE and fault.clears == "repair"):
                 well = WHOLE_NODE in poll.answered and not sick
-            elif fault.reason == nics.PORT_MISSING or _is_of_former_card(fault, health.record.inventory):
+            elif fault.reason == PORT_MISSING or _is_of_former_card(fault, health.record.inventory):
                 # The address may have been a typo, or its card was taken out, and then it never answers.
                 well = WHOLE_NODE in poll.answered and fault.device not in sick
             else:

@@ -12,18 +12,18 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
-from backstop_agent import health, kernel_log
-from backstop_agent.checks import log_formats
+from backstop_agent import health, sysfs
 from backstop_agent.health import Health
-from backstop_agent.node.node_patch import Node, is_drilling
+from backstop_agent.kernel_log import formats, kmsg, parse
+from backstop_agent.network.source import PortSource
+from backstop_agent.node.patch import Node, is_drilling
 from backstop_agent.nvidia import withdrawals
 from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.nvidia.source import NvmlSource, pausing_label
+from backstop_agent.pods import plugin_socket
+from backstop_agent.pods.kubelet import Kubelet, KubeletError
 from backstop_agent.readings import Allocation, Logged
-from backstop_agent.sources import kmsg, plugin_socket, sysfs
-from backstop_agent.sources.base import Situation, Source, steady_time
-from backstop_agent.sources.kubelet import Kubelet, KubeletError
-from backstop_agent.sources.ports import PortSource
+from backstop_agent.source import Situation, Source, steady_time
 from backstop_core import quantity
 from backstop_core.errors import BackstopError
 from backstop_core.faults import Attempt
@@ -200,13 +200,13 @@ class Monitor:
             new, now, detection = self.health, time.time(), self.settings.detection
             previous: Logged | None = None
             # A storm is a few lines over and over.
-            read = functools.cache(functools.partial(kernel_log.read, settings=detection))
+            read = functools.cache(functools.partial(parse.read, settings=detection))
             cursor = new.record.cursor
             for record in records:
                 if last is not None and record.sequence > last + 1:
                     log.warning("the kernel log overran", records_lost=record.sequence - last - 1)
                 last = record.sequence
-                if record.from_kernel and record.sequence > cursor and log_formats.may_matter(record.message):
+                if record.from_kernel and record.sequence > cursor and formats.may_matter(record.message):
                     item, unfinished = read(record.message, unfinished)
                     # The kernel's stamps can drift by hours, so they date only lines from before our start.
                     age = 0 if live else steady_time() - self._booted_at - record.seconds
@@ -222,7 +222,7 @@ class Monitor:
         return self.health.record.cleared_at + (record.clock_ahead if (record := self._node.record) else 0)
 
     def _on_nvml_xid(self, device: str, xid: int) -> None:
-        if item := kernel_log.from_xid(device, xid, "", self.settings.detection):
+        if item := parse.from_xid(device, xid, "", self.settings.detection):
             self._update(self._logged(self.health, item, time.time()))
 
     def _logged(self, before: Health, item: Logged, now: float, age: float = 0) -> Health:

@@ -12,6 +12,7 @@ from backstop_core.faults import Fault, Gpu, Port
 _PCI = re.compile(r"([0-9a-f]{4,8}):([0-9a-f]{2}):([0-9a-f]{2})(?:\.[0-7])?", re.IGNORECASE)
 
 GPU_LOST = "GpuLost"
+PORT_MISSING = "PortMissing"
 REBOOT_REQUIRED = "RebootRequired"
 ACTION_REASONS = frozenset(
     {REBOOT_REQUIRED, "ResetRequired", "BusResetRequired", "DrainAndReset", "DrainPeerToPeer", "RecoverImexDomain"}

@@ -7,8 +7,8 @@ from pathlib import Path
 from backstop_agent import stream
 from backstop_agent.metrics import AgentMetrics
 from backstop_agent.monitor import Monitor, Paths
-from backstop_agent.node import node_patch
-from backstop_agent.node.node_writer import NodeWriter
+from backstop_agent.node import patch as node_patch
+from backstop_agent.node.writer import NodeWriter
 from backstop_agent.repair.host import Host
 from backstop_agent.repair.repairer import Repairer
 from backstop_core import monitoring, pause_watch

@@ -11,8 +11,8 @@ import grpc
 import structlog
 import tenacity
 
-from backstop_agent.checks import holders
 from backstop_agent.health import Health
+from backstop_agent.pods import holders
 from backstop_core import names
 from backstop_core.faults import Kind
 from backstop_core.service import wait_for_event

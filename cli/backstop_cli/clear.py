@@ -26,12 +26,12 @@ def clear(
 
 
 async def _clear(node: str, force: bool, kubeconfig: Path | None, context: str | None) -> int:
-    from backstop_agent.node import clearing
+    from backstop_agent.commands import clear as clear_command
     from backstop_core.kube import Kube
     from backstop_core.text import printable
 
     async with await Kube.connect(kubeconfig, context) as kube:
-        done = await clearing.clear(kube, node, force)
+        done = await clear_command.clear(kube, node, force)
     for fault in done.forgotten:
         print(printable(f"{'Ended' if fault.is_ordered else 'Forgot'} {fault.device}: {fault.message}", 400))
     for fault in done.remaining:

@@ -37,7 +37,7 @@ def drill(
 
 
 async def _run(node: str, seconds: float, config: Path | None, kubeconfig: Path | None, context: str | None) -> Any:
-    from backstop_agent.node import drilling
+    from backstop_agent.commands import drill as drill_command
     from backstop_cli import cluster
     from backstop_core.kube import Kube
     from backstop_reconciler.status import drill as report
@@ -46,7 +46,7 @@ async def _run(node: str, seconds: float, config: Path | None, kubeconfig: Path 
     async with await Kube.connect(kubeconfig, context) as kube:
         subject, view = await cluster.look(kube, config)
         plan = report.preview(view, node) | {"heldBack": problems.held_back(view, subject, node)}
-        return plan | {"until": timestamp(await drilling.start(kube, node, seconds)) if seconds else None}
+        return plan | {"until": timestamp(await drill_command.start(kube, node, seconds)) if seconds else None}
 
 
 def _show(plan: dict[str, Any]) -> None:

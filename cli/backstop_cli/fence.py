@@ -25,12 +25,12 @@ def fence(
 
 
 async def _fence(node: str, reason: str, gpu: str, kubeconfig: Path | None, context: str | None) -> int:
-    from backstop_agent.node import declaring
+    from backstop_agent.commands import fence as fence_command
     from backstop_cli import cluster
     from backstop_core.kube import Kube
 
     async with await Kube.connect(kubeconfig, context) as kube:
-        answered = await declaring.declare(kube, node, reason, gpu)
+        answered = await fence_command.declare(kube, node, reason, gpu)
         why = await cluster.held_back(kube, node) if answered else ""
     if not answered:
         print(f"node/{node} has the annotation, but no agent or reconciler has acted on it. It is not fenced yet.")

@@ -9,7 +9,7 @@ from backstop_cli import options, printing
 from backstop_core.errors import BackstopError
 
 if TYPE_CHECKING:
-    from backstop_agent.scan import Scan
+    from backstop_agent.commands.scan import Scan
 
 
 def scan(
@@ -26,7 +26,7 @@ def scan(
     """
     import asyncio
 
-    from backstop_agent import scan as scanner
+    from backstop_agent.commands import scan as scanner
     from backstop_core import repairs, settings_file
 
     if kmsg and len(kmsg) > 1:

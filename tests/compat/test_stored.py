@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 import backstop_reconciler
 from backstop_agent import health
-from backstop_agent.node import node_patch
+from backstop_agent.node import patch as node_patch
 from backstop_core import faults, names, stored
 from backstop_core.settings import Settings
 from backstop_reconciler.model import decode

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+from backstop_agent import sysfs
 from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.readings import Probe
-from backstop_agent.sources import sysfs
 from backstop_sandbox import tools
 from backstop_sandbox.hardware import Hardware, write
 from tests.support.agent import cards

@@ -1,1 +1,1 @@
-"""Everything that writes to the agent's Node."""
+"""The agent's writes to its own Node."""

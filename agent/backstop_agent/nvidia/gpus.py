@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from backstop_agent.checks import counters
+from backstop_agent import counters
 from backstop_agent.nvidia import xids
 from backstop_agent.readings import GPU_LOST, Finding, GpuReading, Poll, Probe
 from backstop_core.faults import WHOLE_NODE, Fault, Gpu, Severity

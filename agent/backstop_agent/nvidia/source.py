@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
+from backstop_agent import sysfs
 from backstop_agent.nvidia import gpus
 from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.readings import Poll
-from backstop_agent.sources import sysfs
-from backstop_agent.sources.base import Now, steady_time
+from backstop_agent.source import Now, steady_time
 from backstop_core import names
 
 DEPLOY_LABEL = "nvidia.com/gpu.deploy."

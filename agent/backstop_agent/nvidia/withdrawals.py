@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from backstop_agent import health as machine
-from backstop_agent.checks import holders
 from backstop_agent.health import Health
 from backstop_agent.nvidia import xids
+from backstop_agent.pods import holders
 from backstop_agent.readings import Allocation, Finding, Logged, Poll
 from backstop_core.faults import WITHDRAWN, WITHHELD, Fault, Gpu, HealthRecord
 from backstop_core.settings import Detection, Settings

@@ -1,1 +1,1 @@
-"""Resets and reboots, for an agent that was installed with leave to make them."""
+"""Resets and reboots, for an agent that was installed with permission to make them."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection
 import structlog
 
 from backstop_agent.monitor import Monitor
-from backstop_agent.node.node_patch import Node
+from backstop_agent.node.patch import Node
+from backstop_agent.pods.kubelet import KubeletError
 from backstop_agent.repair import requests
 from backstop_agent.repair.host import Host, RepairError
-from backstop_agent.sources.kubelet import KubeletError
 from backstop_core.faults import Attempt
 from backstop_core.repairs import RepairRecord
 from backstop_core.service import wait_for_event

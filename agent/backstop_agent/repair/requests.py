@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from backstop_agent.checks import holders
-from backstop_agent.node import node_patch
-from backstop_agent.node.node_patch import Node
+from backstop_agent.node import patch as node_patch
+from backstop_agent.node.patch import Node
+from backstop_agent.pods import holders
 from backstop_agent.readings import Allocation
 from backstop_core.faults import Attempt, HealthRecord
 from backstop_core.repairs import RepairRecord, forbidden

@@ -2,11 +2,12 @@
 
 from msgspec.structs import replace
 
-from backstop_agent import health, kernel_log
-from backstop_agent.checks import nics
-from backstop_agent.node import node_patch
+from backstop_agent import health, sysfs
+from backstop_agent.kernel_log import parse
+from backstop_agent.network import ports
+from backstop_agent.network import source as network_source
+from backstop_agent.node import patch as node_patch
 from backstop_agent.nvidia import gpus
-from backstop_agent.sources import ports, sysfs
 from backstop_core.faults import decode_record
 from backstop_core.settings import Settings
 
@@ -40,7 +41,7 @@ class Rig:
 
     def log(self, *messages, age=0):
         for message in messages:
-            item, self._unfinished = kernel_log.read(message, self._unfinished, self.settings.detection)
+            item, self._unfinished = parse.read(message, self._unfinished, self.settings.detection)
             if item:
                 self.health = health.on_log(self.health, item, self.time_of_day, self.settings.detection, age)
 
@@ -59,11 +60,13 @@ class Rig:
     def read_ports(self, times=1):
         for _ in range(times):
             root = self.hardware.sysfs
-            self.judge_ports(sysfs.ports(root, ports.port_counters(self.settings.detection)), sysfs.on_bus(root))
+            self.judge_ports(
+                sysfs.ports(root, network_source.port_counters(self.settings.detection)), sysfs.on_bus(root)
+            )
 
     def judge_ports(self, readings, on_bus):
-        known = nics.Known(self.health.record.inventory.ports, self.booted_at, on_bus, self.lent)
-        poll, found, self._ports = nics.judge(readings, known, self._ports, self.now, self.settings.detection)
+        known = ports.Known(self.health.record.inventory.ports, self.booted_at, on_bus, self.lent)
+        poll, found, self._ports = ports.judge(readings, known, self._ports, self.now, self.settings.detection)
         self._polled(poll, ports=found)
 
     def _polled(self, poll, **inventory):

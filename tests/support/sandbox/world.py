@@ -8,7 +8,7 @@ import zlib
 from asyncio.subprocess import PIPE, STDOUT
 from collections import Counter
 
-from backstop_agent.node import clearing
+from backstop_agent.commands import clear as clear_command
 from backstop_core import names
 from backstop_core.api import STRATEGIC
 from backstop_core.faults import decode_record
@@ -307,7 +307,7 @@ class World:
         return sorted(job_name(w) for w in self.seen.workloads.items.values() if not w["spec"]["active"])
 
     async def clear(self, name):
-        await clearing.clear(self.kube, name, force=True)
+        await clear_command.clear(self.kube, name, force=True)
         await self.until("the fence to lift", lambda: name not in self.seen.fenced())
 
     async def mend(self, *nodes):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from backstop_agent.sources import sysfs
+from backstop_agent import sysfs
 from backstop_sandbox.hardware import Hardware, write
 from tests.support.agent import cards
 from tests.support.agent.cards import ROCE_DOWN, SWITCHED_OFF, ethernet

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from backstop_agent import health, stream
-from backstop_agent.node import node_patch
+from backstop_agent.node import patch as node_patch
 from backstop_agent.readings import GpuReading, Probe
 from backstop_agent.repair import requests
 from backstop_core import names, stored

@@ -6,7 +6,7 @@ import pytest
 
 from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.nvidia.source import NvmlSource, pausing_label
-from backstop_agent.sources.base import Situation
+from backstop_agent.source import Situation
 from backstop_sandbox import tools
 from backstop_sandbox.hardware import Hardware, write
 from tests.support.agent.rig import Rig

@@ -7,7 +7,7 @@ import pytest
 
 from backstop_agent import health
 from backstop_agent.monitor import Monitor, Paths
-from backstop_agent.node import node_patch
+from backstop_agent.node import patch as node_patch
 from backstop_agent.readings import Allocation, GpuReading, Probe
 from backstop_core import faults, names
 from backstop_core.settings_file import LiveSettings

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from backstop_agent import health
+from backstop_agent.pods.kubelet import Kubelet, KubeletError
 from backstop_agent.readings import GpuReading, Probe
-from backstop_agent.sources.kubelet import Kubelet, KubeletError
 from backstop_proto import podresources_pb2 as pb
 from backstop_sandbox.pod_resources import PodResourcesServer, devices
 from tests.support.agent.rig import Rig

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from backstop_agent.node import node_patch
+from backstop_agent.node import patch as node_patch
 from backstop_agent.readings import Allocation
 from backstop_agent.repair import requests
 from backstop_agent.repair.host import SYSTEM_BUS, Host, RepairError

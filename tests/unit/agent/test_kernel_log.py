@@ -5,9 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from backstop_agent import kernel_log
-from backstop_agent.checks import log_formats
-from backstop_agent.sources import kmsg
+from backstop_agent.kernel_log import formats, kmsg, parse
 from backstop_core.faults import Fault
 from backstop_core.settings import Detection
 from tests.support.agent.rig import Rig
@@ -166,7 +164,7 @@ def test_a_later_45_does_not_hide_a_62():
     ],
 )
 def test_every_log_format_gives_the_message(prefix):
-    assert log_formats.message(f"{prefix}{XID}79, x") == f"{XID}79, x"
+    assert formats.message(f"{prefix}{XID}79, x") == f"{XID}79, x"
 
 
 @pytest.mark.parametrize(
@@ -181,7 +179,7 @@ def test_every_log_format_gives_the_message(prefix):
     ],
 )
 def test_only_the_kernel_is_believed(prefix):
-    assert outcome(log_formats.message(f"{prefix}{XID}79, x")) == ([], None)
+    assert outcome(formats.message(f"{prefix}{XID}79, x")) == ([], None)
 
 
 async def test_an_overrun_is_read_past(monkeypatch):
@@ -209,10 +207,10 @@ FRAGMENTS += [b"\n", b"\r\n", b"4,1,1,-;", XID.encode(), b"9" * 30, b"\x1b[2J", 
 def read_all(text, cuts):
     found, rest, unfinished = [], "", None
     for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
-        lines, rest = log_formats.split(rest, text[start:end])
-        assert len(rest) <= log_formats.MAX_LINE
+        lines, rest = formats.split(rest, text[start:end])
+        assert len(rest) <= formats.MAX_LINE
         for line in lines:
-            item, unfinished = kernel_log.read(log_formats.message(line), unfinished, Detection())
+            item, unfinished = parse.read(formats.message(line), unfinished, Detection())
             found.append(item)
     return found
 

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from backstop_agent import health
-from backstop_agent.node import node_patch
-from backstop_agent.node.node_patch import Meta, Node, Spec, Status
+from backstop_agent.node import patch as node_patch
+from backstop_agent.node.patch import Meta, Node, Spec, Status
 from backstop_agent.readings import Allocation, Finding, GpuReading, Poll, Probe
 from backstop_core import faults, names
 from backstop_core.settings import Detection, Settings

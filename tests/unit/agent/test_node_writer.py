@@ -4,7 +4,7 @@ import time
 
 from backstop_agent import health
 from backstop_agent.metrics import AgentMetrics
-from backstop_agent.node.node_writer import NodeWriter
+from backstop_agent.node.writer import NodeWriter
 from backstop_core import names
 from backstop_core.faults import Fault
 from backstop_core.kube import ApiError

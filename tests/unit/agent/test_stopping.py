@@ -6,7 +6,7 @@ import gc
 import random
 import time
 
-from backstop_agent.sources.kubelet import Kubelet, KubeletError
+from backstop_agent.pods.kubelet import Kubelet, KubeletError
 from backstop_agent.stream import Link, Stream
 from backstop_proto import health_pb2 as pb
 from backstop_sandbox import pki

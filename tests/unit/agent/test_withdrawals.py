@@ -3,10 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from backstop_agent import health, kernel_log
+from backstop_agent import health
+from backstop_agent.kernel_log import parse
 from backstop_agent.nvidia import withdrawals
+from backstop_agent.pods import plugin_socket
 from backstop_agent.readings import Allocation
-from backstop_agent.sources import plugin_socket
 from backstop_core.faults import Gpu, HealthRecord, Inventory
 from backstop_sandbox.device_plugin import DevicePlugin
 from tests.support.agent.rig import Rig
@@ -24,7 +25,7 @@ class Node(Rig):
 
     def xid(self, number, age=0):
         detection = self.settings.detection
-        item = kernel_log.from_xid(BAD, number, "", detection)
+        item = parse.from_xid(BAD, number, "", detection)
         logged = health.on_log(self.health, item, self.now, detection, age)
         self.health = withdrawals.on_log(logged, item, self.now - age, detection)
 

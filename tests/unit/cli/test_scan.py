@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from backstop_agent import scan
+from backstop_agent.commands import scan
 from backstop_core.settings import Detection
 from backstop_sandbox import tools
 from backstop_sandbox.hardware import Hardware

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from backstop_agent import scan
+from backstop_agent.commands import scan
 from backstop_core.errors import BackstopError
 from backstop_core.settings import Detection
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from backstop_agent import scan
+from backstop_agent.commands import scan
 from backstop_core.settings import Detection
 
 NO_RECOVERY = "nvidia 0000:17:00.0: AER: can't recover (no error_detected callback)"

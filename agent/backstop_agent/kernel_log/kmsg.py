@@ -10,7 +10,7 @@ import stat
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from backstop_agent.checks import log_formats
+from backstop_agent.kernel_log import formats
 
 CHUNK = 1 << 16
 READS_PER_TURN = 64
@@ -36,7 +36,7 @@ def _read(descriptor: int) -> bytes | None:
             continue  # Unread records were overwritten; the next read starts at the oldest that is left.
 
 
-async def follow(descriptor: int) -> AsyncIterator[list[log_formats.Record]]:
+async def follow(descriptor: int) -> AsyncIterator[list[formats.Record]]:
     """Batches of records, from the oldest in the ring. One empty batch marks the end of those that were there."""
     loop, rest, caught_up = asyncio.get_running_loop(), "", False
     while True:
@@ -45,8 +45,8 @@ async def follow(descriptor: int) -> AsyncIterator[list[log_formats.Record]]:
             if len(text) >= CHUNK or not (chunk := _read(descriptor)):
                 break
             text += chunk.decode("latin-1")
-        lines, rest = log_formats.split(rest, text)
-        if records := [record for line in lines if (record := log_formats.record(line))]:
+        lines, rest = formats.split(rest, text)
+        if records := [record for line in lines if (record := formats.record(line))]:
             yield records
         if not (chunk or caught_up):
             caught_up = True
@@ -82,7 +82,7 @@ def saved_batches(path: Path) -> Iterator[tuple[int, list[str]]]:
             *lines, rest = (rest + decoder.decode(chunk)).split("\n")
             yield number, lines
             number += len(lines)
-            if len(rest) > log_formats.MAX_LINE:
+            if len(rest) > formats.MAX_LINE:
                 yield number, [rest]
                 rest = f"(continued) {rest[-OVERLAP:]}"
             chunk = _read(descriptor) or b""

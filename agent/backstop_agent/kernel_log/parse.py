@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from backstop_agent.checks import nic_messages
+from backstop_agent.network import log as network_log
 from backstop_agent.nvidia import xids
 from backstop_agent.readings import CONTAINED_XID, GPU_LOST, Identified, Logged, Recovered, pci_device
 from backstop_core.faults import WHOLE_NODE, Fault, Kind, Severity
@@ -98,18 +98,18 @@ def _single(message: str, settings: Detection) -> Logged | None:
         return replace(fault, clears="passing", needs="reset")
     if _NVLINK_TRAINING.match(message):
         return _fault(WHOLE_NODE, "gpu", "degraded", "NvLinkTraining", "The driver cannot train an NVLink")
-    if (match := _NIC.match(message)) and (driver := message.partition(" ")[0]) in nic_messages.BY_DRIVER:
+    if (match := _NIC.match(message)) and (driver := message.partition(" ")[0]) in network_log.BY_DRIVER:
         return _from_nic(driver, _device(match), match[2])
     return None
 
 
 def _from_nic(driver: str, device: str, text: str) -> Fault | Recovered | None:
-    if nic_messages.RECOVERED.search(text):
+    if network_log.RECOVERED.search(text):
         return Recovered(device, nic=True)
-    if not (found := nic_messages.meaning(driver, text)):
+    if not (found := network_log.meaning(driver, text)):
         return None
     fault = _fault(device, "nic", *found, text)
-    return replace(fault, needs_grant=True, clears="passing") if fault.reason == nic_messages.MAY_RECOVER else fault
+    return replace(fault, needs_grant=True, clears="passing") if fault.reason == network_log.MAY_RECOVER else fault
 
 
 def from_xid(device: str, xid: int, text: str, settings: Detection) -> Fault | Recovered | None:

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from backstop_agent.health import Health
 from backstop_agent.metrics import AgentMetrics
-from backstop_agent.node import node_patch
-from backstop_agent.node.node_patch import Node
+from backstop_agent.node import patch as node_patch
+from backstop_agent.node.patch import Node
 from backstop_core.api import STRATEGIC
 from backstop_core.events import EventWriter
 from backstop_core.faults import HealthRecord

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import grpc
 
+from backstop_agent import sysfs
 from backstop_agent.readings import Allocation
-from backstop_agent.sources import sysfs
 from backstop_proto import podresources_pb2 as pb
 from backstop_proto import podresources_pb2_grpc as rpc
 

@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from backstop_agent import health
-from backstop_agent.node import node_patch
-from backstop_agent.node.node_patch import Node
+from backstop_agent.node import patch as node_patch
+from backstop_agent.node.patch import Node
 from backstop_core import faults, names, stored
 from backstop_core.api import STRATEGIC, Json
 from backstop_core.faults import Fault, HealthRecord

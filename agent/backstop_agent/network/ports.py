@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from backstop_agent.checks import counters
-from backstop_agent.readings import Finding, Poll, PortReading, pci_device
+from backstop_agent import counters
+from backstop_agent.readings import PORT_MISSING, Finding, Poll, PortReading, pci_device
 from backstop_core.faults import WHOLE_NODE, Fault, Port, Severity
 from backstop_core.settings import Detection, matches
 from backstop_core.text import duration
@@ -22,7 +22,6 @@ ERRORS_PER_HOUR = {
     "no_completion_cmds": 0,
 }
 DROP_COUNTERS = ("link_downed", "carrier_down_count")
-PORT_MISSING = "PortMissing"
 _SEEN_DROPS = "drops seen by polling"
 
 

@@ -5,7 +5,7 @@ import time
 
 import msgspec
 
-from backstop_agent.node import node_patch
+from backstop_agent.node import patch as node_patch
 from backstop_core import faults, names, stored
 from backstop_core.errors import BackstopError
 from backstop_core.kube import Kube

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from backstop_agent import health, kernel_log
-from backstop_agent.checks import log_formats
-from backstop_agent.checks.log_formats import Line
+from backstop_agent import health
 from backstop_agent.health import Health
+from backstop_agent.kernel_log import formats, parse
+from backstop_agent.kernel_log.formats import Line
 from backstop_agent.readings import ACTION_REASONS, Identified, Logged, pci_device
 from backstop_core.errors import BackstopError
 from backstop_core.faults import Fault
@@ -59,7 +59,7 @@ class Run:
 
     state: Health = field(default_factory=lambda: health.start(None, False, "", 0))
     places: dict[health.Key, Place] = field(default_factory=dict)
-    unfinished: kernel_log.Unfinished | None = None
+    unfinished: parse.Unfinished | None = None
     last: Line = field(default_factory=Line)
     named: str = ""
     """The GPU that the driver last gave the UUID of. Its serial number comes next."""
@@ -97,11 +97,11 @@ class Log:
 
     def take(self, first: int, lines: list[str]) -> None:
         self.lines = first + len(lines) - 1 if lines else self.lines
-        self.has_kernel_line = self.has_kernel_line or any(log_formats.read(line).from_kernel for line in lines)
+        self.has_kernel_line = self.has_kernel_line or any(formats.read(line).from_kernel for line in lines)
         for number, text in itertools.compress(enumerate(lines, first), map(_WORDS.search, lines)):
             # Zeros are what a crash leaves in a log, often right before the next boot's first line.
             parts = text.split("\0")
-            if _QUOTED_LOG.search(text, 0, log_formats.MAX_LINE) and log_formats.message(text):
+            if _QUOTED_LOG.search(text, 0, formats.MAX_LINE) and formats.message(text):
                 parts = text.split("\\n")
             for part in filter(None, parts):
                 self._take(number, part)
@@ -112,15 +112,15 @@ class Log:
         return self._ended.values()
 
     def _take(self, number: int, text: str) -> None:
-        line, item = log_formats.read(text), None
+        line, item = formats.read(text), None
         if _NEW_BOOT.search(line.message) and self._host in self.runs:
             self.runs[self._host].boot_marked = True
-        if heading := _HEADING.match(text, 0, log_formats.MAX_PREFIX):
+        if heading := _HEADING.match(text, 0, formats.MAX_PREFIX):
             self._host = self._heading = "".join(filter(None, heading.groups()))
         if line.from_kernel:
             self.has_kernel_line = True
             item = self._from_kernel(number, line)
-        if self._hides_a_fault(log_formats.plain(_ESCAPE.sub(" ", text)), item):
+        if self._hides_a_fault(formats.plain(_ESCAPE.sub(" ", text)), item):
             self.passed_over += 1
             self.passed_over_at = [*self.passed_over_at, number][:MAX_LISTED]
         else:
@@ -131,8 +131,8 @@ class Log:
         if isinstance(item, Fault) and item.wants_fence:
             return False
         starts = [found.start() for found in _START.finditer(text)][bool(item) :]
-        others = [kernel_log.read(text[start : start + 400], None, self._settings)[0] for start in starts]
-        told = [kernel_log.from_xid("", int(xid), "", self._settings) for xid in _TOLD_XID.findall(text)]
+        others = [parse.read(text[start : start + 400], None, self._settings)[0] for start in starts]
+        told = [parse.from_xid("", int(xid), "", self._settings) for xid in _TOLD_XID.findall(text)]
         grave = any(isinstance(found, Fault) and found.severity != "info" for found in (*others, *told))
         return (
             grave or len(_LOOKS_BAD.findall(text)) > sum(map(bool, (item, *others))) or bool(_AMD_TROUBLE.search(text))
@@ -153,7 +153,7 @@ class Log:
         run = self.runs.get(host) or self.runs.setdefault(host, Run())
         run.last = run.last if bare else line
         self._note_facts(run, line.message)
-        item, run.unfinished = kernel_log.read(line.message, run.unfinished, self._settings)
+        item, run.unfinished = parse.read(line.message, run.unfinished, self._settings)
         if item:
             run.state = health.on_log(run.state, item, 0, self._settings)
             run.named = item.device if isinstance(item, Identified) else run.named

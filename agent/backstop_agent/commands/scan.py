@@ -8,14 +8,15 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from backstop_agent import health, saved_log
-from backstop_agent.checks import nics
+from backstop_agent import health, sysfs
+from backstop_agent.commands import saved_log
+from backstop_agent.commands.saved_log import Log, Place
 from backstop_agent.health import Health
+from backstop_agent.kernel_log import kmsg
+from backstop_agent.network import ports as network_ports
 from backstop_agent.nvidia import gpus
 from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.readings import Poll
-from backstop_agent.saved_log import Log, Place
-from backstop_agent.sources import kmsg, sysfs
 from backstop_core.errors import BackstopError
 from backstop_core.faults import Fault
 from backstop_core.settings import Detection
@@ -103,7 +104,7 @@ async def _probe(state: Health, root: Path, booted_at: float, settings: Detectio
 
 def _read_ports(state: Health, root: Path, booted_at: float, settings: Detection) -> tuple[Health, Source]:
     ports = sysfs.ports(root, ())
-    poll, up, _ = nics.judge(ports, nics.Known(booted_at=booted_at), {}, time.time(), settings)
+    poll, up, _ = network_ports.judge(ports, network_ports.Known(booted_at=booted_at), {}, time.time(), settings)
     seen = f"{len(up)} of {counted(len(ports or ()), 'port')} up"
     if ports and not up and not settings.expected_ports:
         seen += "; a port that was never seen up counts only if detection.expectedPorts names it"

@@ -1,0 +1,1 @@
+"""Network ports: polling them, judging them, and what their drivers log."""

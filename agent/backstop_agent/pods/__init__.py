@@ -1,0 +1,1 @@
+"""What the kubelet knows: which devices are offered, and which pods hold them."""

@@ -1,1 +1,0 @@
-"""Thin adapters that read the machine. They judge nothing."""
