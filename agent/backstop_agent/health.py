@@ -30,7 +30,7 @@ from backstop_core.faults import (
     HealthRecord,
     Holder,
     Inventory,
-    Offence,
+    RepeatFailure,
 )
 from backstop_core.settings import Detection, Settings
 from backstop_core.text import printable
@@ -192,7 +192,7 @@ def on_poll(health: Health, poll: Poll, now: float, settings: Detection) -> Heal
     if poll.driver and poll.driver != health.record.inventory.driver:
         health = health.with_record(inventory=replace(health.record.inventory, driver=printable(poll.driver, 40)))
     health = health.with_record(faults=tuple(_described(fault, health.record.inventory) for fault in health.faults))
-    health = _heal(health.with_blindness(poll.source, poll.blind), poll, now, settings)
+    health = _heal(health.with_blindness(poll.source, poll.error), poll, now, settings)
     for fault in milder:
         health = health if _has_eased(health, fault) else _raise(health, fault, now)
     return health
@@ -200,8 +200,8 @@ def on_poll(health: Health, poll: Poll, now: float, settings: Detection) -> Heal
 
 def _has_eased(health: Health, found: Fault) -> bool:
     """Whether a fault that fences now shows only in a form that does not. It steps down after the healthy time."""
-    grave = (fault for fault in health.faults if fault.wants_fence and fault.clears == "passing")
-    return not found.wants_fence and any(key(fault) == key(found) for fault in grave)
+    fencing = (fault for fault in health.faults if fault.wants_fence and fault.clears == "passing")
+    return not found.wants_fence and any(key(fault) == key(found) for fault in fencing)
 
 
 def on_grants(health: Health, granted: Collection[str] | None) -> Health:
@@ -410,12 +410,14 @@ def clear_after(record: HealthRecord, fault: Fault, settings: Detection) -> floa
     """The healthy time that ends this fault."""
     if fault.is_withdrawal:
         return 0
-    return settings.clear_after * (1 << min(_offences(record, fault.device, fault.since, settings), MAX_DOUBLINGS))
+    return settings.clear_after * (
+        1 << min(_repeat_failures(record, fault.device, fault.since, settings), MAX_DOUBLINGS)
+    )
 
 
-def _offences(record: HealthRecord, device: str, at: float, settings: Detection) -> int:
-    offence = record.offences.get(device)
-    return offence.count if offence and at - offence.cleared_at < settings.offender_window else 0
+def _repeat_failures(record: HealthRecord, device: str, at: float, settings: Detection) -> int:
+    earlier = record.offences.get(device)
+    return earlier.count if earlier and at - earlier.cleared_at < settings.offender_window else 0
 
 
 def _settle(record: HealthRecord, kept: list[Fault], ended: set[str], settings: Detection, now: float) -> HealthRecord:
@@ -423,7 +425,7 @@ def _settle(record: HealthRecord, kept: list[Fault], ended: set[str], settings: 
     offences = dict(record.offences)
     for device in ended - {fault.device for fault in kept if fault.fences}:
         began = min(fault.since for fault in record.faults if fault.device == device and fault.fences)
-        offences[device] = Offence(_offences(record, device, began, settings) + 1, round(now, 3))
+        offences[device] = RepeatFailure(_repeat_failures(record, device, began, settings) + 1, round(now, 3))
     failed = {fault.device for fault in kept if fault.names_holders}
     return replace(
         record,

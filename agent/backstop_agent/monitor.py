@@ -239,7 +239,7 @@ class Monitor:
             if poll.gpus is not None:
                 inventory = replace(inventory, gpus=poll.gpus)
                 well = not any(fault.wants_fence for fault in (*record.faults, *(f.fault for f in poll.findings)))
-                if well and poll.answered and not poll.blind:
+                if well and poll.answered and not poll.error:
                     inventory = replace(inventory, resources=self._capacity() or inventory.resources, former=())
             detection = self.settings.detection
             self._update(health.on_poll(self.health.with_record(inventory=inventory), poll, time.time(), detection))

@@ -122,7 +122,8 @@ class Poll:
     answered: frozenset[str] = frozenset()
     no_reset_due: frozenset[str] = frozenset()
     """GPUs whose driver says that no recovery action is needed, or that show nothing which a reset would clear."""
-    blind: str = ""
+    error: str = ""
+    """Why the source could not be read, in whole or in part."""
     gpus: tuple[Gpu, ...] | None = None
     ports: tuple[Port, ...] | None = None
     """Each replaces that part of the inventory, unless it is None."""

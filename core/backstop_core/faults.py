@@ -229,7 +229,7 @@ class Inventory(Stored, frozen=True):
     """The GPUs from before a `clear`. None is missed, but they name one that still cannot say who it is."""
 
 
-class Offence(Stored, frozen=True):
+class RepeatFailure(Stored, frozen=True):
     count: int
     cleared_at: float
 
@@ -251,7 +251,7 @@ class HealthRecord(Stored, frozen=True):
     holders: dict[str, tuple[Holder, ...]] = {}
     """By failed or withdrawn device. A device is absent until the kubelet has answered."""
     inventory: Inventory = Inventory()
-    offences: dict[str, Offence] = {}
+    offences: dict[str, RepeatFailure] = {}
     contained: tuple[str, ...] = ()
     """GPUs whose uncorrectable errors of this boot were confined to one application."""
     withheld: bool = False
@@ -279,7 +279,7 @@ class HealthRecord(Stored, frozen=True):
 
     @property
     def has_unread_faults(self) -> bool:
-        """A later release recorded a fault, and we cannot tell how grave it is."""
+        """A later release recorded a fault, and we cannot tell whether it fences."""
         return "faults" in self.unread_fields() or any(fault.severity not in RANK for fault in self.faults)
 
     def encode(self) -> str:

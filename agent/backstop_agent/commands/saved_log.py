@@ -133,9 +133,11 @@ class Log:
         starts = [found.start() for found in _START.finditer(text)][bool(item) :]
         others = [parse.read(text[start : start + 400], None, self._settings)[0] for start in starts]
         told = [parse.from_xid("", int(xid), "", self._settings) for xid in _TOLD_XID.findall(text)]
-        grave = any(isinstance(found, Fault) and found.severity != "info" for found in (*others, *told))
+        is_serious = any(isinstance(found, Fault) and found.severity != "info" for found in (*others, *told))
         return (
-            grave or len(_LOOKS_BAD.findall(text)) > sum(map(bool, (item, *others))) or bool(_AMD_TROUBLE.search(text))
+            is_serious
+            or len(_LOOKS_BAD.findall(text)) > sum(map(bool, (item, *others)))
+            or bool(_AMD_TROUBLE.search(text))
         )
 
     def _from_kernel(self, number: int, line: Line) -> Logged | None:

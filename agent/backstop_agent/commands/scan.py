@@ -98,7 +98,7 @@ async def _probe(state: Health, root: Path, booted_at: float, settings: Detectio
     known = gpus.Known((), settings.expected_gpus, state.record.contained, sysfs.gpu_drivers(root))
     poll, found, _ = gpus.judge(probe, known, gpus.Memory(booted_at), time.time(), settings)
     inventory = replace(inventory, gpus=found or inventory.gpus, driver=probe.driver or inventory.driver)
-    source = Source("NVML", not poll.blind, poll.blind or counted(len(probe.gpus), "GPU"))
+    source = Source("NVML", not poll.error, poll.error or counted(len(probe.gpus), "GPU"))
     return _polled(state.with_record(inventory=inventory), poll, settings), source
 
 
@@ -108,7 +108,7 @@ def _read_ports(state: Health, root: Path, booted_at: float, settings: Detection
     seen = f"{len(up)} of {counted(len(ports or ()), 'port')} up"
     if ports and not up and not settings.expected_ports:
         seen += "; a port that was never seen up counts only if detection.expectedPorts names it"
-    return _polled(state, poll, settings), Source("network ports", not poll.blind, f"{root}: {poll.blind or seen}")
+    return _polled(state, poll, settings), Source("network ports", not poll.error, f"{root}: {poll.error or seen}")
 
 
 def _polled(state: Health, poll: Poll, settings: Detection) -> Health:
@@ -119,7 +119,7 @@ def _polled(state: Health, poll: Poll, settings: Detection) -> Health:
         else finding
         for finding in poll.findings
     )
-    return health.on_poll(state, Poll(poll.source, findings, blind=poll.blind, unwatched=poll.unwatched), 0, settings)
+    return health.on_poll(state, Poll(poll.source, findings, error=poll.error, unwatched=poll.unwatched), 0, settings)
 
 
 def _read_log(log: Log, path: Path) -> Source:

@@ -48,7 +48,7 @@ def judge(
     readings: Sequence[PortReading] | None, known: Known, memory: Memory, now: float, settings: Detection
 ) -> tuple[Poll, tuple[Port, ...], Memory]:
     if readings is None:
-        return Poll("sysfs", blind="sysfs lists no network devices"), known.inventory, memory
+        return Poll("sysfs", error="sysfs lists no network devices"), known.inventory, memory
     booting = now < known.booted_at + settings.boot_grace
     ports = {(p.device, p.port): p for p in readings if not _named(p, settings.ignored_ports)}
     inventory = {(p.device, p.port): p for p in known.inventory if not _named(p, settings.ignored_ports)}

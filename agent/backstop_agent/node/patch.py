@@ -91,7 +91,7 @@ def wanted_fence(node: Node, record: HealthRecord, settings: Settings) -> str | 
 
 
 def with_clock(record: HealthRecord, written: HealthRecord | None, measured: float | None) -> HealthRecord:
-    """Notes how far our clock is off. The figure stays while a grave fault does, since it dates that fault."""
+    """Notes how far our clock is off. The figure stays while a fencing fault does, since it dates that fault."""
     ahead = written.clock_ahead if written else 0
     dated = {fault.id for fault in written.faults if fault.wants_fence} if written else set()
     if measured is not None and abs(measured - ahead) > CLOCK_SLACK and dated.isdisjoint(f.id for f in record.faults):

@@ -93,9 +93,9 @@ def judge(
         # A virtual machine may come back with the same GPUs at new addresses.
         before = {device: before[device] for device in well}
     measured = {device for device, gpu in well.items() if SIGNS_OF_HEALTH.isdisjoint(gpu.unmeasured)}
-    rested = frozenset(device for device in measured if _is_rested(well[device], memory.names_actions))
+    were_reset = frozenset(device for device in measured if _was_reset(well[device], memory.names_actions))
     answered = frozenset({*measured, *[WHOLE_NODE] * (len(measured) == len(well))})
-    poll = Poll("nvml", tuple(findings), answered, rested, _unmeasured(probe), driver=probe.driver)
+    poll = Poll("nvml", tuple(findings), answered, were_reset, _unmeasured(probe), driver=probe.driver)
     return poll, tuple(before[device] for device in sorted(before)), memory
 
 
@@ -105,7 +105,7 @@ def _awaits_reset(gpu: GpuReading) -> bool:
     return bool(gpu.retire_pending or (gpu.remap and gpu.remap[2]))
 
 
-def _is_rested(gpu: GpuReading, names_actions: bool) -> bool:
+def _was_reset(gpu: GpuReading, names_actions: bool) -> bool:
     """Drivers before R570 name no recovery action. There a reset shows only in what it clears."""
     return gpu.recovery_action == 0 if names_actions else not (_awaits_reset(gpu) or gpu.ecc_uncorrected)
 
@@ -130,12 +130,12 @@ def _blind(probe: Probe, settings: Detection) -> Poll | None:
     if probe.hung_on:
         limit = max(settings.probe_timeout, settings.start_timeout * (probe.hung_on == WHOLE_NODE))
         message = f"NVML did not answer within {duration(limit)}"
-        return Poll("nvml", (_soft(_found(probe.hung_on, "failed", "NvmlHung", message)),), blind=message)
+        return Poll("nvml", (_soft(_found(probe.hung_on, "failed", "NvmlHung", message)),), error=message)
     error = probe.error or (UNKNOWN if probe.gpus and all(gpu.error == UNKNOWN for gpu in probe.gpus) else 0)
     if not error:
         return None
     findings = _unanswering(WHOLE_NODE, error) if error in (LOST, RESET_REQUIRED) else ()
-    return Poll("nvml", tuple(findings), blind=f"NVML cannot be used: {BLIND.get(error, f'error {error}')}")
+    return Poll("nvml", tuple(findings), error=f"NVML cannot be used: {BLIND.get(error, f'error {error}')}")
 
 
 def _unanswering(device: str, error: int) -> Iterator[Finding]:

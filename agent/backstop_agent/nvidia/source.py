@@ -54,7 +54,7 @@ class NvmlSource:
         if label := pausing_label(labels):
             await self._prober.stop()
             self._paused = True
-            return Poll(self.name, blind=f"NVML is closed while the Node has the label {label}")
+            return Poll(self.name, error=f"NVML is closed while the Node has the label {label}")
         began = steady_time()
         if self._paused:
             self._paused, self._memory = False, gpus.Memory(began)

@@ -153,7 +153,7 @@ def main():
     poll, _, _ = gpus.judge(probe, gpus.Known((), 0, (), {}), gpus.Memory(0), 1e9, Settings().detection)
     print(f"Driver {probe.driver}, Linux {platform.release()}, {platform.machine()}. One probe took {took:.3f} s.")
     print("\n".join(lines))
-    print(f"\nThe agent would find: {'; '.join(f.fault.message for f in poll.findings) or poll.blind or 'no fault'}")
+    print(f"\nThe agent would find: {'; '.join(f.fault.message for f in poll.findings) or poll.error or 'no fault'}")
     return f"{wrong} readings differ." if wrong else print("No reading differs.")
 
 

@@ -112,7 +112,7 @@ async def test_without_persistence_mode_the_polls_are_spaced_out(rig, persistent
 async def test_links_get_their_time_to_train_after_a_pause(rig):
     labels = {"nvidia.com/gpu.deploy.client": "paused-for-driver-upgrade"}
     source = source_of(rig, labels)
-    assert "closed" in (await source.poll()).blind
+    assert "closed" in (await source.poll()).error
     labels.clear()
     rig.hardware.set_gpu(0, {"fabric": "2 0 0"})
     assert [finding.muted for finding in (await source.poll()).findings] == [True]

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from backstop_cli import printing
 from backstop_core import names
-from backstop_core.faults import Declaration, HealthRecord, Offence, declared
+from backstop_core.faults import Declaration, HealthRecord, RepeatFailure, declared
 from backstop_core.repairs import RepairRecord
 from backstop_core.settings import History
 from backstop_reconciler.history import recording
@@ -163,7 +163,7 @@ def test_a_fault_during_the_verification_is_the_same_incident():
     kept.note()
     cluster.now += 600
     cluster.fail("n0")
-    record = replace(cluster.nodes["n0"].record, offences={"gpu": Offence(1, NOW + 300)})
+    record = replace(cluster.nodes["n0"].record, offences={"gpu": RepeatFailure(1, NOW + 300)})
     cluster.node("n0", record=record, repair=RepairRecord(1, "verifying", NOW, NOW + 200, keeps_fence=True))
     kept.note()
     assert [(incident.state, len(incident.faults)) for incident in kept.incidents()] == [("Open", 2)]
