@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -51,16 +52,16 @@ def key(fault: Fault) -> Key:
 @dataclass(frozen=True, slots=True)
 class Health:
     record: HealthRecord
-    """Includes the info faults and the live cursor, which `stored` leaves out."""
+    """This record includes the info faults and the live cursor, which `stored` leaves out."""
     last_seen: Mapping[Key, float] = field(default_factory=dict)
     well_since: Mapping[Key, float] = field(default_factory=dict)
     streaks: Mapping[str, Mapping[Key, tuple[int, float]]] = field(default_factory=dict)
-    """By source: for how many polls in a row each finding has shown, and since when."""
+    """For how many polls in a row each finding has shown, and since when, by source."""
     blind: Mapping[str, str] = field(default_factory=dict)
-    """By source that has been read: why it could not be, or nothing."""
+    """Why each source could not be read. The text is empty if it could, and a source not yet tried is absent."""
     history: holders.History = field(default_factory=holders.History)
     unwatched: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """By source."""
+    """The devices that each source cannot judge."""
 
     @property
     def faults(self) -> tuple[Fault, ...]:
@@ -87,8 +88,9 @@ def start(record: HealthRecord | None, fenced: bool, boot_id: str, now: float) -
             replace(fault, repair_evidence="seen", ends_at=0) for fault in record.faults if fault.clears != "quiet"
         )
         inventory = replace(record.inventory, ports=tuple(replace(p, unseen=True) for p in record.inventory.ports))
-        record = replace(record, boot_id=boot_id, cursor=-1, faults=kept, contained=(), inventory=inventory)
-        record = replace(record, harmless_xids={})
+        record = replace(
+            record, boot_id=boot_id, cursor=-1, faults=kept, contained=(), inventory=inventory, harmless_xids={}
+        )
     unknown = sorted(set(stored.not_understood(record)))
     blind = {OWN_RECORD: stored.describe(unknown)} if unknown else {}
     return Health(record, last_seen={key(fault): now for fault in record.faults}, blind=blind)
@@ -130,7 +132,7 @@ def on_declaration(health: Health, declaration: Declaration | None, now: float) 
 
 
 def _follow(health: Health, reason: str, wanted: Fault | None, now: float) -> Health:
-    """For a fault that lasts exactly as long as an annotation asks for it."""
+    """Raises or ends a fault that lasts exactly as long as an annotation asks for it."""
     current = [(fault.device, fault.message) for fault in health.faults if fault.reason == reason]
     if current == ([(wanted.device, wanted.message)] if wanted else []):
         return health
@@ -140,24 +142,14 @@ def _follow(health: Health, reason: str, wanted: Fault | None, now: float) -> He
 
 
 def on_log(health: Health, item: Logged, now: float, settings: Detection, age: float = 0) -> Health:
-    inventory = health.record.inventory
+    """Takes in one message of the kernel's, which was written `age` seconds ago."""
     if isinstance(item, Identified):
-        if any(gpu.device == item.device for gpu in inventory.gpus) or len(inventory.gpus) >= MAX_FAULTS:
-            return health
-        gpus = (*inventory.gpus, Gpu(item.device, item.uuid))
-        return health.with_record(inventory=replace(inventory, gpus=gpus))
-    if isinstance(item, Recovered) and item.nic:
-        mended = (
-            replace(f, repair_evidence="seen") if f.device == item.device and f.line else f for f in health.faults
-        )
-        return health.with_record(faults=tuple(mended))
+        return _with_gpu(health, item)
     if isinstance(item, Recovered):
-        return _after_reset(health, {item.device})
+        return _after_nic_recovery(health, item.device) if item.nic else _after_reset(health, {item.device})
     if item.xid == CONTAINED_XID and item.kind == "gpu":
         health = health.with_record(contained=tuple(sorted({*health.record.contained, item.device}))[:MAX_FAULTS])
-    knows_ports = bool(inventory.ports) or health.blind.get("sysfs") == ""
-    if item.kind == "nic" and knows_ports and all(port.device != item.device for port in inventory.ports):
-        # No port of this card was ever in use.
+    if item.kind == "nic" and _is_unused_card(health, item.device):
         severity = min(item.severity, "degraded", key=RANK.__getitem__)
         item = replace(item, severity=severity, clears="quiet", needs_grant=False)
     if age > settings.forget_after:
@@ -169,6 +161,26 @@ def on_log(health: Health, item: Logged, now: float, settings: Detection, age: f
     elif item.reason in ACTION_REASONS:
         item = replace(item, repair_evidence="awaited")
     return _raise(health, item, now)
+
+
+def _with_gpu(health: Health, named: Identified) -> Health:
+    inventory = health.record.inventory
+    if any(gpu.device == named.device for gpu in inventory.gpus) or len(inventory.gpus) >= MAX_FAULTS:
+        return health
+    return health.with_record(inventory=replace(inventory, gpus=(*inventory.gpus, Gpu(named.device, named.uuid))))
+
+
+def _after_nic_recovery(health: Health, device: str) -> Health:
+    """A driver's word that its card has recovered counts only for the faults that came from the log."""
+    mended = (replace(f, repair_evidence="seen") if f.device == device and f.line else f for f in health.faults)
+    return health.with_record(faults=tuple(mended))
+
+
+def _is_unused_card(health: Health, device: str) -> bool:
+    """Whether we know the node's ports, and none of this card's was ever in use."""
+    ports = health.record.inventory.ports
+    knows_ports = bool(ports) or health.blind.get("sysfs") == ""
+    return knows_ports and all(port.device != device for port in ports)
 
 
 def on_poll(health: Health, poll: Poll, now: float, settings: Detection) -> Health:
@@ -198,10 +210,10 @@ def on_poll(health: Health, poll: Poll, now: float, settings: Detection) -> Heal
     return health
 
 
-def _has_eased(health: Health, found: Fault) -> bool:
+def _has_eased(health: Health, seen: Fault) -> bool:
     """Whether a fault that fences now shows only in a form that does not. It steps down after the healthy time."""
     fencing = (fault for fault in health.faults if fault.wants_fence and fault.clears == "passing")
-    return not found.wants_fence and any(key(fault) == key(found) for fault in fencing)
+    return not seen.wants_fence and any(key(fault) == key(seen) for fault in fencing)
 
 
 def on_grants(health: Health, granted: Collection[str] | None) -> Health:
@@ -249,7 +261,7 @@ def _within_limit(named: Mapping[str, tuple[Holder, ...]], found: Iterable[Fault
 
 
 def _described(fault: Fault, inventory: Inventory) -> Fault:
-    """With its repair and what a vendor asks for. Those stay as they were at the fault, whatever GPU comes later."""
+    """Adds the repair and what a vendor asks for. Both stay as they were at the fault, whatever GPU comes later."""
     fault = fault if fault.needs else replace(fault, needs=repairs.needed(fault))
     if fault.kind != "nic" and inventory.driver and not fault.driver:
         fault = replace(fault, driver=inventory.driver)
@@ -264,41 +276,54 @@ def _later(old: Holder | None, new: Holder) -> Holder:
 
 
 def _raise(health: Health, new: Fault, now: float, began: float | None = None) -> Health:
+    """Records a fault. One that is already known keeps its time, unless it has become worse."""
     current = {key(fault): fault for fault in health.faults}
     old = current.get(key(new))
     if old and _repeats(health, old, new):
         return dataclasses.replace(health, last_seen={**health.last_seen, key(new): now})
-    worse = old is None or _weight(new) > _weight(old) or (old.needs_grant and new.fences)
-    if old is None or worse:
+    withheld = health.record.withheld
+    if old is None or _weight(new) > _weight(old) or (old.needs_grant and new.fences):
         current[key(new)] = _described(replace(new, since=round(began or now, 3)), health.record.inventory)
+        # A fence that was lifted for other GPUs does not cover this one.
+        withheld = withheld and not new.wants_fence
     elif old.xid is None and new.xid is not None:
         current[key(new)] = replace(old, xid=new.xid, message=new.message, line=new.line)
-    is_evidence = new.wants_fence and not new.is_ordered
-    if is_evidence:
-        # It is failing now, whatever looked like a repair before.
-        for name, fault in current.items():
-            if fault.device == new.device and (fault.repair_evidence == "seen" or new.repair_evidence == "awaited"):
-                current[name] = replace(fault, repair_evidence=new.repair_evidence, ends_at=0)
-    kept = _without_bystanders(current.values())
-    if cut := len(kept) > MAX_FAULTS:
+    kept = _without_bystanders([_failing_again(fault, new) for fault in current.values()])
+    faults_cut = health.record.faults_cut
+    if len(kept) > MAX_FAULTS:
         kept.remove(least := _least(kept))
-        cut = least.severity != "info"
-    names = {key(fault) for fault in kept}
-    # A fence that was lifted for other GPUs does not cover this one.
-    withheld = health.record.withheld and not (worse and new.wants_fence)
+        faults_cut = faults_cut or least.severity != "info"
+    return _restart_timers(health.with_record(faults=tuple(kept), withheld=withheld, faults_cut=faults_cut), new, now)
+
+
+def _proves_failing(new: Fault, device: str) -> bool:
+    """Whether `new` shows that this device is failing now. A drill or a declaration shows nothing."""
+    return new.device == device and new.wants_fence and not new.is_ordered
+
+
+def _failing_again(fault: Fault, new: Fault) -> Fault:
+    """A device that is failing now is not repaired, whatever looked like a repair before."""
+    if _proves_failing(new, fault.device) and (fault.repair_evidence == "seen" or new.repair_evidence == "awaited"):
+        return replace(fault, repair_evidence=new.repair_evidence, ends_at=0)
+    return fault
+
+
+def _restart_timers(health: Health, new: Fault, now: float) -> Health:
+    """The healthy time starts again for `new`, and for every fault of a device that it proves to be failing."""
+    names = {key(fault) for fault in health.faults}
     return dataclasses.replace(
-        health.with_record(faults=tuple(kept), withheld=withheld, faults_cut=cut or health.record.faults_cut),
+        health,
         last_seen={name: at for name, at in {**health.last_seen, key(new): now}.items() if name in names},
         well_since={
             name: at
             for name, at in health.well_since.items()
-            if name in names and name != key(new) and not (is_evidence and name[0] == new.device)
+            if name in names and name != key(new) and not _proves_failing(new, name[0])
         },
     )
 
 
 def _least(found: Collection[Fault]) -> Fault:
-    """The one to drop. Each device keeps its worst."""
+    """The fault to drop from a full record. Each device keeps its worst."""
 
     def worth(fault: Fault) -> tuple[object, ...]:
         return _weight(fault), fault.clears == "repair", fault.kind == "gpu", -fault.since
@@ -332,9 +357,8 @@ def _weight(fault: Fault) -> tuple[int, bool]:
     return fault.rank, fault.closes_node
 
 
-def _without_bystanders(found: Iterable[Fault]) -> list[Fault]:
+def _without_bystanders(found: Collection[Fault]) -> list[Fault]:
     """One broken GPU makes all ask for a reboot. The jobs on the others may run on until then."""
-    found = list(found)
     culprits = {
         f.device
         for f in found
@@ -359,11 +383,39 @@ def _after_reset(health: Health, devices: Collection[str]) -> Health:
     )
 
 
-def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health:
+class _Signs(NamedTuple):
+    """What one poll says about the faults that are already known."""
+
+    answered: frozenset[str]
+    showing: set[Key]
+    sick: set[str]
+    """The devices with a finding that would fence."""
+    were_reset: frozenset[str]
+
+    def passes(self, fault: Fault, inventory: Inventory) -> bool:
+        """Whether the check behind this fault was made, and found its device well."""
+        if key(fault) in self.showing:
+            return False
+        if fault.kind == "switch" or (fault.device == WHOLE_NODE and fault.clears == "repair"):
+            return WHOLE_NODE in self.answered and not self.sick
+        if fault.reason == PORT_MISSING or _is_of_former_card(fault, inventory):
+            # The address may have been a typo, or its card was taken out, and then it never answers.
+            return WHOLE_NODE in self.answered and fault.device not in self.sick
+        return fault.device in self.answered and not (fault.wants_fence and fault.device in self.sick)
+
+
+def _signs(health: Health, poll: Poll) -> _Signs:
     showing = {key(finding.fault) for finding in poll.findings if not _has_eased(health, finding.fault)}
     sick = {finding.fault.device for finding in poll.findings if finding.fault.wants_fence}
     lost = (f for f in health.faults if f.reason == GPU_LOST and f.severity == "failed" and f.ended_by == poll.source)
-    health = _after_reset(health, (poll.no_reset_due | ({fault.device for fault in lost} & poll.answered)) - sick)
+    are_back = {fault.device for fault in lost} & poll.answered
+    return _Signs(poll.answered, showing, sick, (poll.no_reset_due | are_back) - sick)
+
+
+def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health:
+    """Ends each fault that has been quiet, or whose check has passed, for long enough."""
+    signs = _signs(health, poll)
+    health = _after_reset(health, signs.were_reset)
     kept, well_since, ended = [], dict(health.well_since), set()
     for fault in health.faults:
         name = key(fault)
@@ -371,29 +423,23 @@ def _heal(health: Health, poll: Poll, now: float, settings: Detection) -> Health
             if now - health.last_seen.get(name, now) >= settings.forget_after:
                 continue
         elif fault.ended_by == poll.source and not fault.is_ordered:
-            if fault.kind == "switch" or (fault.device == WHOLE_NODE and fault.clears == "repair"):
-                well = WHOLE_NODE in poll.answered and not sick
-            elif fault.reason == PORT_MISSING or _is_of_former_card(fault, health.record.inventory):
-                # The address may have been a typo, or its card was taken out, and then it never answers.
-                well = WHOLE_NODE in poll.answered and fault.device not in sick
-            else:
-                well = fault.device in poll.answered and not (fault.wants_fence and fault.device in sick)
-            if well and name not in showing and (fault.clears == "passing" or fault.repair_evidence == "seen"):
-                fault = replace(fault, repair_evidence="seen") if fault.wants_fence else fault
+            passes = signs.passes(fault, health.record.inventory)
+            if passes and (fault.clears == "passing" or fault.repair_evidence == "seen"):
                 # The clock may have been set back.
                 well_since[name] = min(well_since.get(name, now), now)
                 ends_at = well_since[name] + clear_after(health.record, fault, settings)
-                fault = replace(fault, ends_at=round(ends_at)) if fault.wants_fence else fault
                 if now >= ends_at:
-                    ended |= {fault.device} if fault.fences else set()
+                    if fault.fences:
+                        ended.add(fault.device)
                     del well_since[name]
                     continue
+                if fault.wants_fence:
+                    fault = replace(fault, repair_evidence="seen", ends_at=round(ends_at))
             else:
                 well_since.pop(name, None)
                 fault = replace(fault, ends_at=0)
             # Only `clear` reads this, so it is written only where it changes what that does.
-            fault = replace(fault, passes=False)
-            fault = replace(fault, passes=fault.still_shows and well and name not in showing)
+            fault = replace(fault, passes=passes and replace(fault, passes=False).still_shows)
         kept.append(fault)
     return dataclasses.replace(health, record=_settle(health.record, kept, ended, settings, now), well_since=well_since)
 
@@ -410,9 +456,8 @@ def clear_after(record: HealthRecord, fault: Fault, settings: Detection) -> floa
     """The healthy time that ends this fault."""
     if fault.is_withdrawal:
         return 0
-    return settings.clear_after * (
-        1 << min(_repeat_failures(record, fault.device, fault.since, settings), MAX_DOUBLINGS)
-    )
+    doublings = min(_repeat_failures(record, fault.device, fault.since, settings), MAX_DOUBLINGS)
+    return settings.clear_after * (1 << doublings)
 
 
 def _repeat_failures(record: HealthRecord, device: str, at: float, settings: Detection) -> int:
@@ -421,7 +466,7 @@ def _repeat_failures(record: HealthRecord, device: str, at: float, settings: Det
 
 
 def _settle(record: HealthRecord, kept: list[Fault], ended: set[str], settings: Detection, now: float) -> HealthRecord:
-    """The record with only the faults in `kept`. A device's count of offences rises when its last fault ends."""
+    """The record with only the faults in `kept`. A device's count of failures rises when its last fault ends."""
     offences = dict(record.offences)
     for device in ended - {fault.device for fault in kept if fault.fences}:
         began = min(fault.since for fault in record.faults if fault.device == device and fault.fences)
