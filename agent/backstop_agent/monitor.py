@@ -167,7 +167,7 @@ class Monitor:
         self._update(health.on_pods(new, allocation, now, settings).with_blindness("kubelet", blind))
 
     async def _plugin(self) -> withdrawals.Plugin:
-        """Its socket is tried only while the Node offers none of its GPUs."""
+        """The device plugin's socket is tried only while the Node offers none of its GPUs."""
         capacity, allocatable = self._capacity(), quantity.parse_all(self._node.status.allocatable)
         is_short = any(allocatable.get(name, 0) < count for name, count in capacity.items())
         resources = capacity or self.health.record.inventory.resources
@@ -218,7 +218,7 @@ class Monitor:
             self._update(new.with_record(cursor=cursor))
 
     def _cleared_at(self) -> float:
-        """By this node's clock."""
+        """When the node was last cleared, by its own clock."""
         return self.health.record.cleared_at + (record.clock_ahead if (record := self._node.record) else 0)
 
     def _on_nvml_xid(self, device: str, xid: int) -> None:

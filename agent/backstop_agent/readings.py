@@ -102,13 +102,13 @@ class Allocation:
 class Finding:
     fault: Fault
     confirm: bool = False
-    """It must show in `confirmPolls` polls in a row."""
+    """The finding must show in `confirmPolls` polls in a row."""
     lasts: float = 0
-    """And for this many seconds."""
+    """The finding must show for this many seconds."""
     muted: bool = False
-    """It raises no fault, but it is no sign of health either."""
+    """The finding raises no fault, but it is no sign of health either."""
     shows_reset: bool = False
-    """Its going away proves that the GPU was reset."""
+    """When the finding goes away, that proves that the GPU was reset."""
     backdated: bool = False
     """The fault's time is that of the first poll that showed it, and not of the one that confirmed it."""
 
@@ -126,10 +126,10 @@ class Poll:
     """Why the source could not be read, in whole or in part."""
     gpus: tuple[Gpu, ...] | None = None
     ports: tuple[Port, ...] | None = None
-    """Each replaces that part of the inventory, unless it is None."""
+    """`gpus` and `ports` each replace that part of the inventory, unless they are None."""
     driver: str | None = None
     unwatched: tuple[str, ...] = ()
-    """In words, the devices that this source cannot judge."""
+    """The devices that this source cannot judge, in words."""
     rest: float = 0
     """The next poll should wait at least this long."""
 

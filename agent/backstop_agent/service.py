@@ -27,7 +27,7 @@ async def run(
     http: str | None,
     host: Host | None = None,
 ) -> None:
-    """Without a `host` it repairs nothing, whatever the settings say."""
+    """Without a `host` the agent repairs nothing, whatever the settings say."""
     async with await Kube.connect(kubeconfig) as kube:
         metrics, events = AgentMetrics(), EventWriter(kube, "gpu-backstop-agent")
         writer = NodeWriter(kube, node, settings, events, metrics, may_repair=bool(host and link))

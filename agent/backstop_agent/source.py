@@ -19,7 +19,7 @@ def steady_time() -> float:
 class Situation(NamedTuple):
     health: Health
     labels: Mapping[str, str]
-    """The Node's."""
+    """The labels of the Node."""
     settings: Detection
 
 

@@ -81,9 +81,9 @@ def ports(root: Path, counters: Collection[str]) -> list[PortReading] | None:
         return None
     rdma = list(_rdma_ports(f"{root}/class/infiniband", counters))
     ethernet = list(_ethernet_ports(f"{root}/class/net", counters))
-    taken, netdevs = set(map(_its_function, rdma)), {(port.device, port.port): port for port in ethernet}
+    taken, netdevs = set(map(_pci_function, rdma)), {(port.device, port.port): port for port in ethernet}
     rdma = [_with_netdev(port, netdevs.get((port.device, port.port))) for port in rdma]
-    return rdma + [port for port in ethernet if _its_function(port) not in taken]
+    return rdma + [port for port in ethernet if _pci_function(port) not in taken]
 
 
 def _with_netdev(port: PortReading, netdev: PortReading | None) -> PortReading:
@@ -95,7 +95,7 @@ def _with_netdev(port: PortReading, netdev: PortReading | None) -> PortReading:
     return dataclasses.replace(port, state=state, bonded=netdev.bonded, comes_and_goes=netdev.comes_and_goes)
 
 
-def _its_function(port: PortReading) -> tuple[str, str]:
+def _pci_function(port: PortReading) -> tuple[str, str]:
     return port.device, port.port.partition("/")[0]
 
 
@@ -193,12 +193,12 @@ def on_bus(root: Path) -> frozenset[str]:
 
 def gpu_drivers(root: Path) -> dict[str, str]:
     """The kernel driver of each NVIDIA GPU on the PCI bus."""
-    found = {}
-    for name in _names(f"{root}/bus/pci/devices"):
-        folder = f"{root}/bus/pci/devices/{name}"
-        if _text(f"{folder}/vendor") == NVIDIA and _text(f"{folder}/class").startswith(("0x0302", "0x0300")):
-            found[pci_device(name) or name] = _target(f"{folder}/driver")
-    return found
+    folders = {name: f"{root}/bus/pci/devices/{name}" for name in _names(f"{root}/bus/pci/devices")}
+    return {pci_device(name) or name: _target(f"{at}/driver") for name, at in folders.items() if _is_nvidia_gpu(at)}
+
+
+def _is_nvidia_gpu(folder: str) -> bool:
+    return _text(f"{folder}/vendor") == NVIDIA and _text(f"{folder}/class").startswith(("0x0302", "0x0300"))
 
 
 def card_of(root: Path, id_: str) -> str | None:

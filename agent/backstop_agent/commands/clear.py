@@ -7,7 +7,6 @@ keeps each fault that a check still finds.
 import time
 from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from backstop_agent import health
@@ -27,7 +26,7 @@ class Cleared(NamedTuple):
     forgotten: tuple[Fault, ...]
     remaining: tuple[Fault, ...]
     ended_orders: bool
-    """It ended a drill or a declared fault, and left all else."""
+    """The command ended a drill or a declared fault, and left all else."""
     is_fenced: bool
     repair: str
     """Where a repair stands that still keeps the fence."""
@@ -40,7 +39,7 @@ class _Change(NamedTuple):
 
 
 async def clear(kube: Kube, name: str, force: bool = False) -> Cleared:
-    """With `force`, it forgets every fault."""
+    """Clears the node, and tries again after a conflict. With `force`, every fault is forgotten."""
     for _ in range(ATTEMPTS - 1):
         try:
             return await _clear(kube, node_patch.path(name), force)
@@ -51,7 +50,7 @@ async def clear(kube: Kube, name: str, force: bool = False) -> Cleared:
 
 
 async def _clear(kube: Kube, path: str, force: bool) -> Cleared:
-    node, now = _decode(await kube.request("GET", path)), time.time()
+    node, now = node_patch.decode(await kube.request("GET", path)), time.time()
     ends_orders = not force and _has_orders(node, now)
     change = _without_orders(node) if ends_orders else _repaired(node, now, force)
     is_requested = any((c["type"], c["status"]) == (names.REPAIR_CONDITION, "True") for c in node.status.conditions)
@@ -60,27 +59,19 @@ async def _clear(kube: Kube, path: str, force: bool) -> Cleared:
         # First, or a remediator could reboot the node under its next job.
         withdrawn = {"conditions": [{"type": names.REPAIR_CONDITION, "$patch": "delete"}]}
         body = {"metadata": {"resourceVersion": version}, "status": withdrawn}
-        version = _decode(await kube.patch(f"{path}/status", body, STRATEGIC)).metadata.resource_version
-    after = _decode(await kube.patch(path, _patch(node, change, version)))
+        version = node_patch.decode(await kube.patch(f"{path}/status", body, STRATEGIC)).metadata.resource_version
+    after = node_patch.decode(await kube.patch(path, _patch(node, change, version)))
     seen = health.Health(change.record, blind={"nvml": "", "sysfs": ""})
     if node.record and node.record.faults and (conditions := node_patch.status_patch(node, seen, now)):
         await kube.patch(f"{path}/status", conditions, STRATEGIC)
-    remaining = _faults(after)
-    forgotten = tuple(fault for fault in _faults(node) if fault not in remaining)
+    remaining = after.all_faults
+    forgotten = tuple(fault for fault in node.all_faults if fault not in remaining)
     repair = after.repair.why if after.repair and after.repair.keeps_fence else ""
     return Cleared(forgotten, remaining, ends_orders, after.fence is not None, repair)
 
 
-def _decode(raw: bytes) -> Node:
-    return msgspec.json.decode(raw, type=Node)
-
-
-def _faults(node: Node) -> tuple[Fault, ...]:
-    return *(node.record.faults if node.record else ()), *node.reported
-
-
 def _has_orders(node: Node, now: float) -> bool:
-    return bool(node.declaration) or node_patch.is_drilling(node, now) or any(f.is_ordered for f in _faults(node))
+    return bool(node.declaration) or node_patch.is_drilling(node, now) or any(f.is_ordered for f in node.all_faults)
 
 
 def _without_orders(node: Node) -> _Change:
@@ -99,7 +90,7 @@ def _repaired(node: Node, now: float, force: bool) -> _Change:
 
 
 def _patch(node: Node, change: _Change, version: str) -> Json:
-    """It may lift our taint, but never adds one: that depends on settings which only the services know."""
+    """The patch may lift our taint, but never adds one: that depends on settings which only the services know."""
     notes: dict[str, str | None] = dict.fromkeys(ORDERS)
     reported = stored.write(faults.Reported(faults.VERSION, change.reported))
     notes[names.REPORTED_ANNOTATION] = reported if change.reported else None

@@ -14,23 +14,23 @@ ANSWER_SECONDS = 15
 
 
 async def start(kube: Kube, name: str, seconds: float) -> float:
-    """Returns when it ends."""
+    """Returns the time at which the drill ends."""
     path = node_patch.path(name)
 
-    async def found() -> tuple[faults.Fault, ...] | None:
-        record = msgspec.json.decode(await kube.request("GET", path), type=node_patch.Node).record
+    async def recorded() -> tuple[faults.Fault, ...] | None:
+        record = node_patch.decode(await kube.request("GET", path)).record
         return record.faults if record else None
 
     async def ask(value: str | None) -> None:
         await kube.patch(path, {"metadata": {"annotations": {names.DRILL_ANNOTATION: value}}})
 
-    if (before := await found()) is None:
+    if (before := await recorded()) is None:
         raise BackstopError(f"node {name} has no agent, and it is the agent that runs a drill")
     if any(fault.wants_fence for fault in before):
         raise BackstopError(f"node {name} already has a fault or a drill; see 'gpu-backstop status'")
     until, deadline = round(time.time() + seconds, 3), time.monotonic() + ANSWER_SECONDS
     await ask(msgspec.json.encode(faults.Drill(faults.VERSION, until)).decode())
-    while not any(fault.reason == faults.DRILL for fault in await found() or ()):
+    while not any(fault.reason == faults.DRILL for fault in await recorded() or ()):
         if time.monotonic() > deadline:
             await ask(None)
             raise BackstopError(f"the agent on {name} did not answer in {ANSWER_SECONDS} s, so the drill is called off")

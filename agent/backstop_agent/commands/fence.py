@@ -3,8 +3,6 @@
 import asyncio
 import time
 
-import msgspec
-
 from backstop_agent.node import patch as node_patch
 from backstop_core import faults, names, stored
 from backstop_core.errors import BackstopError
@@ -21,10 +19,7 @@ async def declare(kube: Kube, name: str, reason: str, gpu: str) -> node_patch.No
         raise BackstopError(f"--reason: should have 1 to {MAX_REASON} characters")
     path = node_patch.path(name)
 
-    async def read() -> node_patch.Node:
-        return msgspec.json.decode(await kube.request("GET", path), type=node_patch.Node)
-
-    node = await read()
+    node = node_patch.decode(await kube.request("GET", path))
     if node_patch.is_ignored(node):
         raise BackstopError(f"node {name} has the label {names.IGNORE_LABEL}, so it is never fenced")
     if earlier := node.declaration:
@@ -34,10 +29,8 @@ async def declare(kube: Kube, name: str, reason: str, gpu: str) -> node_patch.No
     await kube.patch(path, {"metadata": {"annotations": notes}})
     deadline = time.monotonic() + ANSWER_SECONDS
     while time.monotonic() < deadline:
-        node = await read()
-        if any(
-            fault.reason == faults.DECLARED for fault in (*node.reported, *(node.record.faults if node.record else ()))
-        ):
+        node = node_patch.decode(await kube.request("GET", path))
+        if any(fault.reason == faults.DECLARED for fault in node.all_faults):
             return node
         await asyncio.sleep(0.1)
     return None

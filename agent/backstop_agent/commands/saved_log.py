@@ -20,7 +20,7 @@ from backstop_core.text import printable
 
 MAX_HOSTS = 10_000
 MAX_LISTED = 20
-"""Of the lines that were passed over, so many are named."""
+"""At most this many of the lines that were passed over are named."""
 _WORDS = re.compile(
     r"NVRM|Xid|fallen|mlx5|bnxt|efa\W|nvidia|AER:|DPC:|PCIe|amdgpu|Linux version|-- Boot|-- Reboot|rc=|\] =>|<=="
 )
@@ -37,7 +37,7 @@ _TOLD_XID = re.compile(r"\bXid[ :=]{1,2}([0-9]{1,3})\b")
 _AMD_GPU = re.compile(r"amdgpu ([0-9a-f:.]{12}): ")
 _AMD_TROUBLE = re.compile(_AMD_GPU.pattern + r".{0,200}?\b(?i:errors?|fail|timeout|reset|fault|hang|hung)")
 _HEADING = re.compile(r"(\S+) \| \w+ \| rc=|\w+: \[(\S+)\] =>|==> (\S+) <==")
-"""As Ansible and tail name the source of the lines that follow."""
+"""The headings by which Ansible and tail name the source of the lines that follow."""
 _QUOTED_LOG = re.compile(r"""["'](?:\[ *[0-9]+\.|[A-Z][a-z]{2} +[0-9]).{0,2000}?\\n""")
 _CLOCK = re.compile(r"(?:([A-Z][a-z]{2}) ([0-9]+) |([0-9-]{10}).)([0-9:]{8})")
 _MONTHS = "JanFebMarAprMayJunJulAugSepOctNovDec"
@@ -80,9 +80,13 @@ def _sortable(time: str) -> tuple[str, ...]:
 
 
 def _goes_back(last: Line, line: Line) -> tuple[bool, bool]:
-    """By the time of day, and by the kernel's uptime. Two CPUs' stamps may differ a little."""
+    """Whether time goes back by the time of day, and whether by the uptime. Two CPUs' stamps may differ a little."""
     uptime = line.uptime is not None and last.uptime is not None and line.uptime < last.uptime - 1
     return bool(line.time) and _sortable(line.time) < _sortable(last.time), uptime
+
+
+def _when(line: Line) -> str:
+    return line.time or ("" if line.uptime is None else f"{line.uptime:.0f} s after boot")
 
 
 class Log:
@@ -101,7 +105,7 @@ class Log:
         for number, text in itertools.compress(enumerate(lines, first), map(_WORDS.search, lines)):
             # Zeros are what a crash leaves in a log, often right before the next boot's first line.
             parts = text.split("\0")
-            if _QUOTED_LOG.search(text, 0, formats.MAX_LINE) and formats.message(text):
+            if _QUOTED_LOG.search(text, 0, formats.MAX_LINE) and formats.read(text).message:
                 parts = text.split("\\n")
             for part in filter(None, parts):
                 self._take(number, part)
@@ -130,26 +134,20 @@ class Log:
         """`item` is what was understood of the line. Several messages may have been run together in it."""
         if isinstance(item, Fault) and item.wants_fence:
             return False
-        starts = [found.start() for found in _START.finditer(text)][bool(item) :]
+        starts = [match.start() for match in _START.finditer(text)]
+        if item:
+            starts = starts[1:]
         others = [parse.read(text[start : start + 400], None, self._settings)[0] for start in starts]
         told = [parse.from_xid("", int(xid), "", self._settings) for xid in _TOLD_XID.findall(text)]
         is_serious = any(isinstance(found, Fault) and found.severity != "info" for found in (*others, *told))
-        return (
-            is_serious
-            or len(_LOOKS_BAD.findall(text)) > sum(map(bool, (item, *others)))
-            or bool(_AMD_TROUBLE.search(text))
-        )
+        understood = sum(map(bool, (item, *others)))
+        return is_serious or len(_LOOKS_BAD.findall(text)) > understood or bool(_AMD_TROUBLE.search(text))
 
     def _from_kernel(self, number: int, line: Line) -> Logged | None:
         # The later lines of a message have no prefix.
         bare = not (line.host or line.time) and line.uptime is None
         host = self._host = self._host if bare else line.host or self._heading
-        if run := self.runs.get(host):
-            by_clock, by_uptime = _goes_back(run.last, line)
-            boots = run.boot_marked or line.message.startswith("Linux version ") or (by_uptime and bool(line.time))
-            if boots or by_clock or by_uptime:
-                # With no name, it may as well be the next machine's log.
-                self._end(host, rebooted=bool(host) and boots and not by_clock)
+        self._end_at_break(host, line)
         if len(self.runs) >= MAX_HOSTS and host not in self.runs:
             raise BackstopError(f"line {number}: the log has more than the limit of {MAX_HOSTS:,} hosts")
         run = self.runs.get(host) or self.runs.setdefault(host, Run())
@@ -160,9 +158,17 @@ class Log:
             run.state = health.on_log(run.state, item, 0, self._settings)
             run.named = item.device if isinstance(item, Identified) else run.named
         if isinstance(item, Fault) and any(health.key(fault) == health.key(item) for fault in run.state.faults):
-            time = run.last.time or ("" if run.last.uptime is None else f"{run.last.uptime:.0f} s after boot")
-            run.places.setdefault(health.key(item), Place(printable(host, 100), time, number))
+            run.places.setdefault(health.key(item), Place(printable(host, 100), _when(run.last), number))
         return item
+
+    def _end_at_break(self, host: str, line: Line) -> None:
+        """Ends the host's run if this line shows a new boot, or time going back."""
+        if run := self.runs.get(host):
+            by_clock, by_uptime = _goes_back(run.last, line)
+            boots = run.boot_marked or line.message.startswith("Linux version ") or (by_uptime and bool(line.time))
+            if boots or by_clock or by_uptime:
+                # With no name, it may as well be the next machine's log.
+                self._end(host, rebooted=bool(host) and boots and not by_clock)
 
     def _note_facts(self, run: Run, message: str) -> None:
         inventory = run.state.record.inventory

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from backstop_agent import health, sysfs
 from backstop_agent.commands import saved_log
-from backstop_agent.commands.saved_log import Log, Place
+from backstop_agent.commands.saved_log import Log, Place, Run
 from backstop_agent.health import Health
 from backstop_agent.kernel_log import kmsg
 from backstop_agent.network import ports as network_ports
@@ -40,7 +40,7 @@ class Scan:
     sources: list[Source]
     unwatched: tuple[str, ...] = ()
     places: list[Place] = field(default_factory=list)
-    """Of each fault."""
+    """Where each fault is first logged, in the order of `faults`."""
     passed_over: tuple[int, ...] = ()
     """The numbers of the first lines that look like faults and were not understood."""
 
@@ -49,28 +49,39 @@ async def scan(log: Path | None, sysfs_root: Path | None, settings: Detection) -
     """Looks at the named inputs only, or with none at this machine."""
     # One look cannot confirm anything, so every sign counts at once.
     settings = settings.model_copy(update={"confirm_polls": 1})
-    state, read, sources = health.start(None, False, "", time.time()), Log(settings), []
-    live, root = not (log or sysfs_root), sysfs_root or Path("/sys")
+    return _scan_inputs(log, sysfs_root, settings) if log or sysfs_root else await _scan_machine(settings)
+
+
+async def _scan_machine(settings: Detection) -> Scan:
+    read, root = Log(settings), Path("/sys")
+    booted_at = time.time() - sysfs.boot(Path("/proc"))[1] if Path("/proc/uptime").exists() else LONG_AGO
+    kernel_log = _read_log(read, Path("/dev/kmsg"))
+    # The probes carry on from the log, so that both can speak of one fault.
+    machine = read.runs.pop("", None) or Run()
+    machine.state, nvml = await _probe(machine.state, root, booted_at, settings)
+    machine.state, network = _read_ports(machine.state, root, booted_at, settings)
+    return _result(machine, read, [kernel_log, nvml, network], sees=nvml.read)
+
+
+def _scan_inputs(log: Path | None, sysfs_root: Path | None, settings: Detection) -> Scan:
     if sysfs_root and not sysfs_root.is_dir():
         raise BackstopError(f"{sysfs_root}: not a folder; it stands for /sys")
-    booted_at = time.time() - sysfs.boot(Path("/proc"))[1] if live and Path("/proc/uptime").exists() else LONG_AGO
-    if log or live:
-        sources.append(_read_log(read, log or Path("/dev/kmsg")))
-        if log and not sources[0].read:
+    machine, read, sources = Run(), Log(settings), []
+    if log:
+        sources.append(_read_log(read, log))
+        if not sources[0].read:
             raise BackstopError(sources[0].detail)
-    run = read.runs.pop("", None) if live else None
-    if live:
-        state, source = await _probe(run.state if run else state, root, booted_at, settings)
-        sources.append(source)
-    unwatched = tuple(sorted(read.amd_gpus))
-    if sysfs_root or live:
-        state, source = _read_ports(state, root, booted_at, settings)
-        sources.append(source)
-        unwatched += sysfs.other_gpus(root) + sysfs.other_nics(root) + state.unwatched["sysfs"]
-    places = run.places if run else {}
-    found = [(f, places.get(health.key(f), Place())) for f in state.faults if not saved_log.is_over(f)]
+    if sysfs_root:
+        machine.state, network = _read_ports(machine.state, sysfs_root, LONG_AGO, settings)
+        sources.append(network)
+    return _result(machine, read, sources, sees=any(source.read for source in sources))
+
+
+def _result(machine: Run, read: Log, sources: list[Source], sees: bool) -> Scan:
+    """Joins the faults of the machine that was looked at with those that only the log tells of."""
+    found = [(f, machine.places.get(health.key(f), Place())) for f in machine.state.faults if not saved_log.is_over(f)]
     found = sorted((*found, *read.found()), key=lambda f: (f[1].earlier_boot, -f[0].rank, f[1].host, f[0].device))
-    sees = not state.blind["nvml"] if live else any(source.read for source in sources)
+    unwatched = (*sorted(read.amd_gpus), *machine.state.unwatched.get("sysfs", ()))
     return Scan(
         _status(found, sees, doubts=bool(read.passed_over)),
         [fault for fault, _ in found],
@@ -105,6 +116,7 @@ async def _probe(state: Health, root: Path, booted_at: float, settings: Detectio
 def _read_ports(state: Health, root: Path, booted_at: float, settings: Detection) -> tuple[Health, Source]:
     ports = sysfs.ports(root, ())
     poll, up, _ = network_ports.judge(ports, network_ports.Known(booted_at=booted_at), {}, time.time(), settings)
+    poll = dataclasses.replace(poll, unwatched=sysfs.other_gpus(root) + sysfs.other_nics(root) + poll.unwatched)
     seen = f"{len(up)} of {counted(len(ports or ()), 'port')} up"
     if ports and not up and not settings.expected_ports:
         seen += "; a port that was never seen up counts only if detection.expectedPorts names it"
@@ -128,8 +140,9 @@ def _read_log(log: Log, path: Path) -> Source:
             log.take(first, lines)
     except OSError as error:
         return Source("kernel log", False, f"{path}: {error.strerror}")
-    numbers = listed(map(str, log.passed_over_at), saved_log.MAX_LISTED)
-    doubts = f"; passed over {counted(log.passed_over, 'line')} that may be a fault, at line {numbers}" * bool(numbers)
+    doubts = ""
+    if numbers := listed(map(str, log.passed_over_at), saved_log.MAX_LISTED):
+        doubts = f"; passed over {counted(log.passed_over, 'line')} that may be a fault, at line {numbers}"
     if not log.has_kernel_line:
         cause = f"no line of the kernel's among its {counted(log.lines, 'line')}" if log.lines else "it is empty"
         return Source("kernel log", False, f"{path}: {cause}{doubts}. Give what dmesg or journalctl -k -o short prints")

@@ -27,7 +27,7 @@ SYSLOG_TIME = r"(?:[A-Z][a-z]{2} )?[A-Z][a-z]{2} [0-9]{1,2} [0-9]{2}:[0-9]{2}:[0
 _TIME = re.compile(f"{ISO_TIME}|{SYSLOG_TIME}")
 _UPTIME = re.compile(r"\[ ?([0-9]{1,9}\.[0-9]+)(?: < ?[0-9.]+>)?\]")
 _DMESG_TIME = rf"\[[A-Z][a-z]{{2}} {SYSLOG_TIME}\]|\[ ?\+[0-9]+\.[0-9]{{6}}\]|[0-9-]{{10}}T[0-9:]{{8}},[0-9]{{6}}[+-]"
-"""As dmesg writes it with -T, -H and --time-format iso."""
+"""The time as dmesg writes it with -T, -H and --time-format iso."""
 _TAG = r"kernel(?:\[0\])?(?::|(?: -){3})"
 _LEVEL = r"kern ?: ?\w+ ?:"
 _MARK = re.compile(
@@ -53,19 +53,19 @@ _NOT_A_NAME = re.compile(
 class Record(NamedTuple):
     sequence: int
     seconds: float
-    """Since boot."""
+    """The time since boot."""
     message: str
     from_kernel: bool
 
 
 class Line(NamedTuple):
     message: str = ""
-    """Empty if a program wrote it."""
+    """The message is empty if a program wrote the line."""
     from_kernel: bool = False
     host: str = ""
-    """Or whatever else the collector names as its source, such as a file or a pod."""
+    """The host, or whatever else the collector names as its source, such as a file or a pod."""
     time: str = ""
-    """As it is written."""
+    """The time of day, as the line writes it."""
     uptime: float | None = None
 
 
@@ -86,32 +86,36 @@ def record(line: str) -> Record | None:
 
 
 def plain(line: str) -> str:
-    """Without colours, and with one space for any run of them."""
+    """The line without colours, and with one space for any run of them."""
     return _SPACES.sub(" ", _INVISIBLE.sub("", line)).strip()
-
-
-def message(line: str) -> str:
-    return read(line).message
 
 
 def read(line: str) -> Line:
     text = plain(_as_text(line))
     opening = _OPENING.search(text, 0, MAX_PREFIX)
     mark = _MARK.search(text, 0, opening.start() if opening else MAX_PREFIX)
-    label = None if mark else _LABEL.match(text)
-    before = text[: mark.start() if mark else label.end() if label else 0]
+    before = text[: mark.start()] if mark else _label(text)
     if _PROGRAM.search(before) or (mark and int(mark["priority"] or 0) > 7):
         return Line()
     stamps = _STAMPS.match(text, mark.end() if mark and mark["priority"] else len(before))
     assert stamps
-    prefix, found = text[: stamps.end()], text[stamps.end() :].rstrip("\"', ")
-    found = found.removesuffix("]") if stamps["repeated"] else found
+    prefix, body = text[: stamps.end()], text[stamps.end() :].rstrip("\"', ")
+    body = body.removesuffix("]") if stamps["repeated"] else body
     time, uptime = _TIME.search(prefix), _UPTIME.search(prefix)
-    names = [name for name in _NAME.findall(_TIME.sub(" ", before)) if not _NOT_A_NAME.fullmatch(name)]
-    # A syslog header has the host right before the tag. A collector has it first.
-    host = stamps["host"] or (names[-1 if mark and mark[0].startswith("kernel") else 0] if names else "")
-    from_kernel = bool(mark or _OPENING.match(found))
-    return Line(found, from_kernel, host, time[0] if time else "", float(uptime[1]) if uptime else None)
+    host, from_kernel = stamps["host"] or _host(before, mark), bool(mark or _OPENING.match(body))
+    return Line(body, from_kernel, host, time[0] if time else "", float(uptime[1]) if uptime else None)
+
+
+def _label(text: str) -> str:
+    return label[0] if (label := _LABEL.match(text)) else ""
+
+
+def _host(before: str, mark: re.Match[str] | None) -> str:
+    """A syslog header has the host right before the tag. A collector has it first."""
+    names: list[str] = [name for name in _NAME.findall(_TIME.sub(" ", before)) if not _NOT_A_NAME.fullmatch(name)]
+    if not names:
+        return ""
+    return names[-1] if mark and mark[0].startswith("kernel") else names[0]
 
 
 def _as_text(line: str) -> str:

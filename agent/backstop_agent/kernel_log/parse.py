@@ -82,7 +82,7 @@ def _single(message: str, settings: Detection) -> Logged | None:
     if match := _UUID.match(message):
         return Identified(_device(match), match[2])
     if match := _OFF_BUS.match(message):
-        # It accompanies Xid 79, so it follows that number's override.
+        # This line accompanies Xid 79, so it follows that number's override.
         return _off_the_bus(_device(match), settings.xids.get(79, "failed"))
     if match := _INIT_FAILED.match(message):
         # The driver tries again at the next open, so a GPU that then answers is well.

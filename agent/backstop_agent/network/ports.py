@@ -31,7 +31,9 @@ class PortMemory:
     counts: Mapping[str, counters.Counter] = field(default_factory=dict)
 
 
-Memory = Mapping[tuple[str, str], PortMemory]
+Key = tuple[str, str]
+"""A card's device, and a port of that card."""
+Memory = Mapping[Key, PortMemory]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +41,9 @@ class Known:
     inventory: tuple[Port, ...] = ()
     booted_at: float = float("-inf")
     on_bus: Collection[str] = ()
-    """Remembered cards whose PCI entry is still there."""
+    """The remembered cards whose PCI entry is still there."""
     lent: Collection[str] = ()
-    """Cards of which a pod holds a function, and so may have moved into its namespace."""
+    """The cards of which a pod holds a function, and so may have moved into its namespace."""
 
 
 def judge(
@@ -51,10 +53,26 @@ def judge(
         return Poll("sysfs", error="sysfs lists no network devices"), known.inventory, memory
     booting = now < known.booted_at + settings.boot_grace
     ports = {(p.device, p.port): p for p in readings if not _named(p, settings.ignored_ports)}
+    unpluggable = {key for key, p in ports.items() if p.comes_and_goes and not _named(p, settings.expected_ports)}
+    inventory = _inventory(ports, unpluggable, known, booting, settings)
+    judged = {key: p for key, p in ports.items() if key in inventory or _named(p, settings.expected_ports)}
+    memory = {} if booting else {key: _remember(p, memory.get(key), now, settings) for key, p in judged.items()}
+
+    gone = [port for key, port in inventory.items() if key not in ports]
+    faults = (*_present(judged, memory, settings), *_absent(gone, readings, known, settings))
+    findings = (*(Finding(fault, confirm=True, muted=booting) for fault in faults), *_dead_and_off(judged, inventory))
+    unwatched = tuple(f"{ports[key].name} (the cloud may unplug it)" for key in sorted(unpluggable))
+    poll = Poll("sysfs", findings, _answered(readings, judged), unwatched=unwatched)
+    return poll, tuple(inventory[key] for key in sorted(inventory)), memory
+
+
+def _inventory(
+    ports: Mapping[Key, PortReading], unpluggable: Collection[Key], known: Known, booting: bool, settings: Detection
+) -> dict[Key, Port]:
+    """The ports to remember: those that were ever up, unless they are ignored, come and go, or were taken out."""
     inventory = {(p.device, p.port): p for p in known.inventory if not _named(p, settings.ignored_ports)}
-    passing = {key for key, p in ports.items() if p.comes_and_goes and not _named(p, settings.expected_ports)}
     for key, port in ports.items():
-        if key in passing:
+        if key in unpluggable:
             inventory.pop(key, None)
         elif port.state == "up":
             remembered = inventory.get(key, Port(port.device, port.port, ""))
@@ -62,27 +80,31 @@ def judge(
         elif key in inventory:
             went_down = inventory[key].went_down or (port.state == "down" and not booting)
             inventory[key] = replace(inventory[key], went_down=went_down, unseen=False)
-    if not booting:
-        inventory = {key: p for key, p in inventory.items() if not _was_taken_out(p, known, settings)}
-    judged = {key: p for key, p in ports.items() if key in inventory or _named(p, settings.expected_ports)}
-    memory = {} if booting else {key: _remember(p, memory.get(key), now, settings) for key, p in judged.items()}
+    if booting:
+        return inventory
+    return {key: p for key, p in inventory.items() if not _was_taken_out(p, known, settings)}
 
-    faults = [fault for port in judged.values() for fault in _state(port, settings)]
-    faults += _slower([port for port in judged.values() if port.state == "up"])
-    faults += [fault for key, past in memory.items() for fault in _history(judged[key], past, settings)]
-    faults += _absent([port for key, port in inventory.items() if key not in ports], readings, known, settings)
-    # A card that is now ignored counts as answering, or its old fault would keep the node fenced for ever.
+
+def _present(judged: Mapping[Key, PortReading], memory: Memory, settings: Detection) -> Iterator[Fault]:
+    """The faults of the ports that sysfs lists."""
+    for port in judged.values():
+        yield from _state(port, settings)
+    yield from _slower([port for port in judged.values() if port.state == "up"])
+    for key, past in memory.items():
+        yield from _history(judged[key], past, settings)
+
+
+def _dead_and_off(judged: Mapping[Key, PortReading], inventory: Mapping[Key, Port]) -> Iterator[Finding]:
+    """Switching a dead port off does not mend it."""
+    for key, port in judged.items():
+        if port.state == "switched-off" and key in inventory and inventory[key].went_down:
+            yield Finding(_down(port), muted=True)
+
+
+def _answered(readings: Sequence[PortReading], judged: Mapping[Key, PortReading]) -> frozenset[str]:
+    """A card that is now ignored counts as answering, or its old fault would keep the node fenced for ever."""
     unread = {port.device for port in judged.values() if port.state == "unreadable"}
-    answered = frozenset({WHOLE_NODE, *(port.device for port in readings)} - unread)
-    findings = tuple(Finding(fault, confirm=True, muted=booting) for fault in faults)
-    # Switching a dead port off does not mend it.
-    off = [
-        p for key, p in judged.items() if p.state == "switched-off" and key in inventory and inventory[key].went_down
-    ]
-    findings += tuple(Finding(_down(port), muted=True) for port in off)
-    unwatched = tuple(f"{ports[key].name} (the cloud may unplug it)" for key in sorted(passing))
-    poll = Poll("sysfs", findings, answered, unwatched=unwatched)
-    return poll, tuple(inventory[key] for key in sorted(inventory)), memory
+    return frozenset({WHOLE_NODE, *(port.device for port in readings)} - unread)
 
 
 def _was_taken_out(port: Port, known: Known, settings: Detection) -> bool:

@@ -1,7 +1,6 @@
 """The writes that bring a Node in line with its health, touching nothing that is not ours."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 from urllib.parse import quote
 
 import msgspec
@@ -9,12 +8,11 @@ from msgspec.structs import replace
 
 from backstop_agent.health import MAX_FAULTS, OWN_RECORD, Health
 from backstop_core import faults, names, repairs, stored
+from backstop_core.api import Json
 from backstop_core.faults import CLOCK_SLACK, MAX_DRILL_SECONDS, VERSION, Drill, Fault, HealthRecord, decode_record
 from backstop_core.notices import Notice, Ref
 from backstop_core.settings import Settings
 from backstop_core.text import listed, printable, timestamp
-
-Json = dict[str, Any]
 
 
 class Meta(msgspec.Struct, frozen=True, rename="camel"):
@@ -54,12 +52,21 @@ class Node(msgspec.Struct, frozen=True):
         return faults.decode_reported(self.metadata.annotations.get(names.REPORTED_ANNOTATION))
 
     @property
+    def all_faults(self) -> tuple[Fault, ...]:
+        """The agent's faults, and then the reported ones."""
+        return (*record.faults, *self.reported) if (record := self.record) else self.reported
+
+    @property
     def repair(self) -> repairs.RepairRecord | None:
         return repairs.decode_repair(self.metadata.annotations.get(names.REPAIR_ANNOTATION))
 
     @property
     def fence(self) -> str | None:
         return next((taint.get("value", "") for taint in self.spec.taints if taint["key"] == names.TAINT), None)
+
+
+def decode(raw: bytes) -> Node:
+    return msgspec.json.decode(raw, type=Node)
 
 
 def path(name: str) -> str:
@@ -79,7 +86,7 @@ def is_ignored(node: Node) -> bool:
 
 
 def wanted_fence(node: Node, record: HealthRecord, settings: Settings) -> str | None:
-    wanted = faults.fence_for((*(() if record.withheld else record.faults), *node.reported))
+    wanted = faults.fence_for(node.reported if record.withheld else (*record.faults, *node.reported))
     if is_ignored(node):
         return None
     if not wanted and (repair := node.repair) and repair.keeps_fence:
@@ -107,11 +114,14 @@ def main_patch(node: Node, record: HealthRecord, settings: Settings, now: float)
     same = written and (replace(written, cursor=record.cursor) == record or _reads_back_as(record, written))
     if same and fence == node.fence and not spent:
         return None
-    annotations = {names.HEALTH_ANNOTATION: record.encode(), **({names.DRILL_ANNOTATION: None} if spent else {})}
+    annotations: Json = {names.HEALTH_ANNOTATION: record.encode()}
+    if spent:
+        annotations[names.DRILL_ANNOTATION] = None
     patch: Json = {"metadata": {"resourceVersion": node.metadata.resource_version, "annotations": annotations}}
     if fence != node.fence:
-        ours = [{"key": names.TAINT, "value": fence, "effect": "NoSchedule"}] if fence else []
-        patch["spec"] = {"taints": [taint for taint in node.spec.taints if taint["key"] != names.TAINT] + ours}
+        patch["spec"] = {"taints": [taint for taint in node.spec.taints if taint["key"] != names.TAINT]}
+        if fence:
+            patch["spec"]["taints"].append({"key": names.TAINT, "value": fence, "effect": "NoSchedule"})
     return patch
 
 
@@ -153,39 +163,40 @@ def _condition(found: Sequence[Fault], blind: str | None) -> dict[str, str] | No
 
 def notices(before: Node, after: Node, settings: Settings) -> Iterator[Notice]:
     """What one write of ours changed."""
-    about = ref(after)
+    about, version = ref(after), after.metadata.resource_version
     old, new = ({fault.id: fault for fault in r.faults} if r else {} for r in (before.record, after.record))
+    yield from _fault_notices(about, old, new, settings.observes(after.metadata.labels))
+    if cut := set(_cuts(after.record)) - set(_cuts(before.record)):
+        yield Notice(about, "RecordFull", "; ".join(sorted(cut)), version)
+    if after.fence and not before.fence:
+        yield Notice(about, "Fenced", f"Tainted {names.TAINT}={after.fence}:NoSchedule", version)
+    elif before.fence and not after.fence:
+        removed = f"Removed the taint {names.TAINT}"
+        if is_ignored(after) and any(fault.wants_fence for fault in new.values()):
+            message = f"{removed}, since the Node has the label {names.IGNORE_LABEL}. It is still faulty"
+            yield Notice(about, "FaultIgnored", message, version)
+        else:
+            yield Notice(about, "Unfenced", removed, version, warning=False)
+
+
+def _fault_notices(about: Ref, old: dict[str, Fault], new: dict[str, Fault], observed: bool) -> Iterator[Notice]:
+    """One notice for each fault that has begun or ended. `old` and `new` are keyed by the fault's id."""
     for fault in new.values():
         if fault.id not in old:
             reason = ("NIC" if fault.kind == "nic" else "GPU") + fault.severity.capitalize()
-            observed = settings.observes(after.metadata.labels)
             unfenced = " (observe mode: not fenced)" if observed and fault.wants_fence else ""
             yield Notice(about, reason, f"{fault.device}: {fault.message}{unfenced}", fault.id)
     for fault in old.values():
         if all((other.device, other.reason) != (fault.device, fault.reason) for other in new.values()):
             yield Notice(about, "FaultCleared", f"{fault.device}: {fault.reason} is over", fault.id, False)
-    version = after.metadata.resource_version
-    if cut := _cut(after.record) - _cut(before.record):
-        yield Notice(about, "RecordFull", "; ".join(sorted(cut)), version)
-    if after.fence and not before.fence:
-        yield Notice(about, "Fenced", f"Tainted {names.TAINT}={after.fence}:NoSchedule", version)
-    elif before.fence and not after.fence and any(fault.wants_fence for fault in new.values()) and is_ignored(after):
-        message = (
-            f"Removed the taint {names.TAINT}, since the Node has the label {names.IGNORE_LABEL}. It is still faulty"
-        )
-        yield Notice(about, "FaultIgnored", message, version)
-    elif before.fence and not after.fence:
-        yield Notice(about, "Unfenced", f"Removed the taint {names.TAINT}", version, warning=False)
 
 
-def _cut(record: HealthRecord | None) -> set[str]:
-    cuts = {
-        f"It has over {MAX_FAULTS} faults, so only the worst are recorded, at least one for each device": record
-        and record.faults_cut,
-        f"Only {faults.MAX_HOLDERS} pods are named, so any other may have held a failed device": record
-        and record.holders_cut,
-    }
-    return {words for words, applies in cuts.items() if applies}
+def _cuts(record: HealthRecord | None) -> Iterator[str]:
+    """Says what the record has had to leave out."""
+    if record and record.faults_cut:
+        yield f"It has over {MAX_FAULTS} faults, so only the worst are recorded, at least one for each device"
+    if record and record.holders_cut:
+        yield f"Only {faults.MAX_HOLDERS} pods are named, so any other may have held a failed device"
 
 
 def ref(node: Node) -> Ref:

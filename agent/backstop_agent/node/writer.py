@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-import msgspec
 import structlog
 from msgspec.structs import replace
 
@@ -27,10 +26,6 @@ PAUSE_SECONDS = 1
 log = structlog.get_logger()
 
 
-def _decode(raw: bytes) -> Node:
-    return msgspec.json.decode(raw, type=Node)
-
-
 class NodeWriter:
     def __init__(
         self,
@@ -47,7 +42,7 @@ class NodeWriter:
         self._wake = asyncio.Event()
         self.on_node: Callable[[Node], None] = lambda node: None
         query = {"fieldSelector": f"metadata.name={name}"}
-        self.mirror = Mirror(kube, "/api/v1/nodes", _decode, self._node_changed, query=query)
+        self.mirror = Mirror(kube, "/api/v1/nodes", node_patch.decode, self._node_changed, query=query)
 
     def wake(self) -> None:
         self._wake.set()
@@ -116,7 +111,7 @@ class NodeWriter:
                 self.wake()
                 return False
             self.mirror.wrote(reply)
-            for notice in node_patch.notices(node, _decode(reply), settings):
+            for notice in node_patch.notices(node, node_patch.decode(reply), settings):
                 self._events.post(notice)
         if conditions := node_patch.status_patch(self.node or node, health(), time.time()):
             self.mirror.wrote(await self._kube.patch(f"{self._path}/status", conditions, STRATEGIC))

@@ -1,5 +1,6 @@
 """Judges one NVML probe against the remembered inventory."""
 
+import itertools
 import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ MAX_REMAPPED_ROWS = 512
 MAX_RETIRED_PAGES = 63
 FABRIC_COMPLETED = 3
 FABRIC_TROUBLES = {0: "has reduced bandwidth", 2: "is recovering a route", 6: "is recovering from an access timeout"}
-"""By their place in the health mask. Each has two bits, and 1 means yes."""
+"""The keys are places in the health mask. Each trouble has two bits there, and 1 means yes."""
 SIGNS_OF_HEALTH = frozenset({"recovery_action", "ecc_uncorrected", "sram_exceeded", "remap", "fabric", "nvlinks"})
 """While one of these queries fails, no fault of that GPU ends."""
 
@@ -54,6 +55,15 @@ class Known:
     """The kernel driver of each NVIDIA GPU on the PCI bus."""
     former: tuple[Gpu, ...] = ()
 
+    @property
+    def passed_through(self) -> set[str]:
+        """The GPUs that belong to a virtual machine, so that NVML cannot list them."""
+        return {device for device, driver in self.drivers.items() if driver == "vfio-pci"}
+
+    @property
+    def remembered(self) -> set[str]:
+        return {gpu.device for gpu in self.inventory} - self.passed_through
+
 
 def judge(
     probe: Probe, known: Known, memory: Memory, now: float, settings: Detection
@@ -63,9 +73,29 @@ def judge(
         driver_gone = probe.error in (9, 12, 18)
         return blind, known.inventory, Memory(now) if driver_gone else memory
     well = {gpu.device: gpu for gpu in probe.gpus if gpu.device and not gpu.error}
-    before = {gpu.device: gpu for gpu in known.inventory}
+    inventory = {gpu.device: gpu for gpu in known.inventory}
+    memory = _remember(memory, well, now)
+    findings = [*_failing_calls(probe, known), *_missing(probe, known)]
+    # A lost GPU takes its peers' links with it, and their jobs may not use them.
+    links_muted = bool(findings) or now < memory.driver_since + settings.boot_grace
+    usual_links = max(statistics.multimode(gpu.nvlinks or 0 for gpu in well.values()), default=0)
+    for device, gpu in well.items():
+        baseline = inventory[device] = _baseline(device, gpu, inventory.get(device))
+        findings += _memory_errors(device, gpu, memory.first_ecc.get(device, 0), device in known.contained)
+        findings += _links(device, gpu, baseline, usual_links, links_muted)
+        findings += _speed(device, gpu, baseline, memory.replays.get(device), settings)
+        for error in sorted(PLATFORM_ERRORS.keys() & gpu.unmeasured.values()):
+            findings += _unanswering(device, error)
+        if gpu.recovery_action:
+            findings.append(Finding(xids.action_fault(device, gpu.recovery_action)))
+    # A virtual machine may come back with the same GPUs at new addresses.
+    kept = well.keys() if len(well) >= len(known.inventory) else inventory.keys()
+    return _poll(probe, well, findings, memory), tuple(inventory[device] for device in sorted(kept)), memory
+
+
+def _remember(memory: Memory, well: Mapping[str, GpuReading], now: float) -> Memory:
     ecc = {device: gpu.ecc_uncorrected for device, gpu in well.items() if gpu.ecc_uncorrected is not None}
-    memory = Memory(
+    return Memory(
         memory.driver_since,
         {**memory.first_ecc, **{d: min(count, memory.first_ecc.get(d, count)) for d, count in ecc.items()}},
         {
@@ -75,28 +105,14 @@ def judge(
         },
         memory.names_actions or any(gpu.recovery_action is not None for gpu in well.values()),
     )
-    findings = list(_absent(probe, known))
-    # A lost GPU takes its peers' links with it, and their jobs may not use them.
-    links_muted = bool(findings) or now < memory.driver_since + settings.boot_grace
-    usual_links = max(statistics.multimode(gpu.nvlinks or 0 for gpu in well.values()), default=0)
-    for device, gpu in well.items():
-        baseline = _baseline(device, gpu, before.get(device))
-        findings += _memory_errors(device, gpu, memory.first_ecc.get(device, 0), device in known.contained)
-        findings += _links(device, gpu, baseline, usual_links, links_muted)
-        findings += _speed(device, gpu, baseline, memory.replays.get(device), settings)
-        for error in sorted(PLATFORM_ERRORS.keys() & gpu.unmeasured.values()):
-            findings += _unanswering(device, error)
-        if gpu.recovery_action:
-            findings.append(Finding(xids.action_fault(device, gpu.recovery_action)))
-        before[device] = baseline
-    if len(well) >= len(known.inventory):
-        # A virtual machine may come back with the same GPUs at new addresses.
-        before = {device: before[device] for device in well}
-    measured = {device for device, gpu in well.items() if SIGNS_OF_HEALTH.isdisjoint(gpu.unmeasured)}
+
+
+def _poll(probe: Probe, well: Mapping[str, GpuReading], findings: list[Finding], memory: Memory) -> Poll:
+    """A GPU has answered only if it gave every sign of health, and the node only if no GPU in `well` left one out."""
+    measured = frozenset(device for device, gpu in well.items() if SIGNS_OF_HEALTH.isdisjoint(gpu.unmeasured))
     were_reset = frozenset(device for device in measured if _was_reset(well[device], memory.names_actions))
-    answered = frozenset({*measured, *[WHOLE_NODE] * (len(measured) == len(well))})
-    poll = Poll("nvml", tuple(findings), answered, were_reset, _unmeasured(probe), driver=probe.driver)
-    return poll, tuple(before[device] for device in sorted(before)), memory
+    answered = measured | {WHOLE_NODE} if len(measured) == len(well) else measured
+    return Poll("nvml", tuple(findings), answered, were_reset, _unmeasured(probe), driver=probe.driver)
 
 
 def _awaits_reset(gpu: GpuReading) -> bool:
@@ -111,7 +127,7 @@ def _was_reset(gpu: GpuReading, names_actions: bool) -> bool:
 
 
 def _unmeasured(probe: Probe) -> str:
-    """In words. An error that gives a fault of its own is left out."""
+    """Says what NVML could not measure. An error that gives a fault of its own is left out."""
     silent = [gpu for gpu in probe.gpus if gpu.error not in (0, LOST, RESET_REQUIRED, UNKNOWN)]
     words = [f"{gpu.device or f'GPU {gpu.index}'} (error {gpu.error})" for gpu in silent]
     words += [f"{gpu.device} ({name}: error {error})" for gpu in probe.gpus for name, error in gpu.unmeasured.items()]
@@ -128,7 +144,7 @@ def _soft(fault: Fault, muted: bool = False) -> Finding:
 
 def _blind(probe: Probe, settings: Detection) -> Poll | None:
     if probe.hung_on:
-        limit = max(settings.probe_timeout, settings.start_timeout * (probe.hung_on == WHOLE_NODE))
+        limit = max(settings.probe_timeout, settings.start_timeout if probe.hung_on == WHOLE_NODE else 0)
         message = f"NVML did not answer within {duration(limit)}"
         return Poll("nvml", (_soft(_found(probe.hung_on, "failed", "NvmlHung", message)),), error=message)
     error = probe.error or (UNKNOWN if probe.gpus and all(gpu.error == UNKNOWN for gpu in probe.gpus) else 0)
@@ -149,30 +165,38 @@ def _unanswering(device: str, error: int) -> Iterator[Finding]:
         yield Finding(_found(device, "degraded", "PlatformError", message), confirm=True)
 
 
-def _absent(probe: Probe, known: Known) -> Iterator[Finding]:
-    """GPUs that do not answer or are not there. Indexes shift, so only addresses name them."""
-    seen = {gpu.device for gpu in probe.gpus}
-    passed_through = {device for device, driver in known.drivers.items() if driver == "vfio-pci"}
-    remembered = {gpu.device for gpu in known.inventory} - passed_through
-    candidates = known.drivers.keys() or {gpu.device for gpu in known.former}
-    unseen = sorted(remembered - seen) or sorted(candidates - passed_through - seen)
-    nameless = [gpu.error for gpu in probe.gpus if not gpu.device]
+def _failing_calls(probe: Probe, known: Known) -> Iterator[Finding]:
+    """GPUs that NVML lists but that do not answer. Indexes shift, so only addresses name them."""
     for gpu in probe.gpus:
         if gpu.device:
             yield from _unanswering(gpu.device, gpu.error)
-    if len(set(nameless)) == 1 and (len(unseen) == len(nameless) or remembered - seen):
-        for device in unseen:
-            yield from _unanswering(device, nameless[0])
-    else:
-        for error in sorted(set(nameless)):
-            yield from _unanswering(WHOLE_NODE, error)
-    if not nameless and len(probe.gpus) < len(remembered):
+    if nameless := [gpu.error for gpu in probe.gpus if not gpu.device]:
+        errors = sorted(set(nameless))
+        suspects = _unseen(probe, known, len(nameless)) if len(errors) == 1 else [WHOLE_NODE]
+        for device, error in itertools.product(suspects, errors):
+            yield from _unanswering(device, error)
+
+
+def _unseen(probe: Probe, known: Known, count: int) -> list[str]:
+    """The addresses of the `count` GPUs that could not give theirs, or the whole node if that cannot be told."""
+    seen = {gpu.device for gpu in probe.gpus}
+    if remembered := known.remembered - seen:
+        return sorted(remembered)
+    candidates = known.drivers.keys() or {gpu.device for gpu in known.former}
+    unseen = sorted(candidates - known.passed_through - seen)
+    return unseen if len(unseen) == count else [WHOLE_NODE]
+
+
+def _missing(probe: Probe, known: Known) -> Iterator[Finding]:
+    """GPUs that NVML does not list at all."""
+    seen, remembered = {gpu.device for gpu in probe.gpus}, known.remembered
+    if all(seen) and len(probe.gpus) < len(remembered):
         for device in sorted(remembered - seen):
             message = f"The GPU is gone: NVML lists {len(probe.gpus)} of {len(remembered)}"
             fault = _found(device, "failed", GPU_LOST, message)
             # With none in sight, the container's view is the likelier cause.
             yield Finding(fault, confirm=True) if probe.gpus else _soft(fault)
-    elif len(probe.gpus) + len(passed_through) < known.expected:
+    elif len(probe.gpus) + len(known.passed_through) < known.expected:
         message = f"NVML lists {len(probe.gpus)} GPUs where {known.expected} are expected"
         yield _soft(_found(WHOLE_NODE, "failed", "GpuMissing", message))
 

@@ -42,7 +42,7 @@ class Prober:
         self._answers: asyncio.Queue[Probe] = asyncio.Queue()
 
     async def probe(self, deadline: float, listen: bool = False, slow_start: float = 0) -> Probe:
-        """It may take up to `slow_start` in all, as long as no one GPU takes over `deadline` to answer."""
+        """A probe may take up to `slow_start` in all, as long as no one GPU takes over `deadline` to answer."""
         if self._child is None or self._child.returncode is not None:
             await self._start()
         elif self._killed:
@@ -82,7 +82,7 @@ class Prober:
                     await self._child.wait()
 
     def _last_asked(self) -> str:
-        """Since the last call, if any was."""
+        """The device that the child last began to ask since the previous call, if any."""
         assert self._note is not None
         try:
             return (os.read(self._note, 1 << 16).decode().split() or [""])[-1]

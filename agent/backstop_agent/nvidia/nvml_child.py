@@ -78,7 +78,7 @@ class Links:
 
     def __init__(self) -> None:
         self._whole: dict[str, tuple[list[int], int]] = {}
-        """By UUID: its links, and for how many more probes that list is trusted."""
+        """Each GPU's links by its UUID, and for how many more probes that list is trusted."""
         self._most: dict[str, int] = {}
 
     def up(self, uuid: str, handle: Any) -> int | None:
@@ -145,7 +145,7 @@ QUERIES: dict[str, Callable[[Any], Any]] = {
     "persistent": lambda handle: bool(nv.nvmlDeviceGetPersistenceMode(handle)),
 }
 _identities: dict[str, dict[str, Any]] = {}
-"""By UUID: what never changes, and so is asked only once."""
+"""What never changes about each GPU, by UUID. It is asked only once."""
 
 
 def measure(handle: Any, queries: dict[str, Callable[[Any], Any]] = QUERIES) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from backstop_core.settings import Detection, Settings
 
 SOURCE = "plugin"
 REACTS_WITHIN = 60
-"""Seconds. A GPU that is still offered this long after an Xid was not withdrawn for that Xid."""
+"""A GPU that is still offered this many seconds after an Xid was not withdrawn for that Xid."""
 
 
 class Plugin(NamedTuple):
@@ -58,16 +58,28 @@ def on_allocation(health: Health, allocation: Allocation, plugin: Plugin, now: f
     if not is_live or holders.UNRESOLVED in offered:
         return machine.on_poll(health, Poll(SOURCE), now, settings.detection)
 
-    held = holders.ids_by_gpu((device for devices in allocation.pods.values() for device in devices), gpus, settings)
-    withheld = [gpu.device for gpu in gpus if _is_withheld(gpu, offered, held, plugin, record)]
+    withheld = _withheld(allocation, offered, plugin, record, settings)
     noted = record.harmless_xids.items()
     health = health.with_record(harmless_xids={d: at for d, at in noted if d in withheld or now - at < REACTS_WITHIN})
+    poll = Poll(SOURCE, _findings(withheld, offered, record, settings), frozenset(gpu.device for gpu in gpus))
+    return machine.on_poll(health, poll, now, settings.detection)
+
+
+def _withheld(
+    allocation: Allocation, offered: Mapping[str, set[str]], plugin: Plugin, record: HealthRecord, settings: Settings
+) -> list[str]:
+    gpus = record.inventory.gpus
+    held = holders.ids_by_gpu((device for devices in allocation.pods.values() for device in devices), gpus, settings)
+    return [gpu.device for gpu in gpus if _is_withheld(gpu, offered, held, plugin, record)]
+
+
+def _findings(
+    withheld: list[str], offered: Collection[str], record: HealthRecord, settings: Settings
+) -> tuple[Finding, ...]:
     # A fault that fences the node says more about its GPU than the withdrawal does.
     fenced = {fault.device for fault in record.faults if fault.wants_fence and not fault.is_withdrawal}
-    offer = f"offers {len(gpus) - len(withheld)} of {len(gpus)}"
-    findings = tuple(_finding(gpu, offer, gpu in offered, record, settings) for gpu in withheld if gpu not in fenced)
-    poll = Poll(SOURCE, findings, frozenset(gpu.device for gpu in gpus))
-    return machine.on_poll(health, poll, now, settings.detection)
+    offer = f"offers {len(record.inventory.gpus) - len(withheld)} of {len(record.inventory.gpus)}"
+    return tuple(_finding(gpu, offer, gpu in offered, record, settings) for gpu in withheld if gpu not in fenced)
 
 
 def _is_withheld(
@@ -76,7 +88,7 @@ def _is_withheld(
     if not (ids := offered.get(gpu.device)):
         # A plugin that restarts may leave the GPU out of the capacity too.
         return plugin.is_short or gpu.device in record.harmless_xids or bool(record.holders.get(gpu.device))
-    # Of a GPU that is shared or divided, the plugin marks only one part.
+    # The plugin marks only one part of a GPU that is shared or divided.
     parts = {id_.partition("::")[0] for id_ in ids}
     lacks_instance = not parts.isdisjoint(gpu.mig) and not parts.issuperset(gpu.mig)
     lacks_replica = _replicas(ids) in range(1, max(map(_replicas, offered.values())))
@@ -89,11 +101,11 @@ def _replicas(ids: Collection[str]) -> int:
 
 
 def _finding(device: str, offer: str, in_part: bool, record: HealthRecord, settings: Settings) -> Finding:
-    its = [fault for fault in record.faults if fault.device == device]
-    has_unknown_xid = any(fault.xid is not None and not _is_known(fault, settings.detection) for fault in its)
+    gpu_faults = [fault for fault in record.faults if fault.device == device]
+    has_unknown_xid = any(fault.xid is not None and not _is_known(fault, settings.detection) for fault in gpu_faults)
     reason = WITHDRAWN if device in record.harmless_xids and not has_unknown_xid else WITHHELD
     # The Xids behind the first judgement are forgotten before the plugin offers the GPU again.
-    reason = next((fault.reason for fault in its if fault.is_withdrawal), reason)
+    reason = next((fault.reason for fault in gpu_faults if fault.is_withdrawal), reason)
     if reason == WITHDRAWN:
         message = f"The device plugin withdrew this GPU after a harmless Xid, and {offer}"
     else:

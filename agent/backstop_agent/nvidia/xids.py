@@ -80,7 +80,7 @@ PLUGIN_IGNORES = frozenset({13, 31, 43, 45, 68, 109})
 """NVIDIA's device plugin withdraws a GPU on any other Xid."""
 
 UNLESS_FATAL: dict[int, Severity] = {147: "info", 148: "info"}
-"""For Xids 144 to 150 without the word Fatal; the others are degraded."""
+"""The severity of Xids 144 to 150 without the word Fatal. The others are degraded."""
 
 
 class Action(NamedTuple):

@@ -10,7 +10,10 @@ CONNECT_SECONDS = 1
 
 
 async def answers(folder: Path, patterns: Iterable[str]) -> bool | None:
-    """None if it cannot be told. Nothing is sent, since a second ListAndWatch would take events from the kubelet."""
+    """Whether a matching socket accepts a connection, or None if that cannot be told.
+
+    Nothing is sent, since a second ListAndWatch would take events from the kubelet.
+    """
     try:
         present = os.listdir(folder)
         for name in (name for pattern in patterns for name in fnmatch.filter(present, pattern)):

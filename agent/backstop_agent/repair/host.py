@@ -16,7 +16,7 @@ from backstop_core.errors import BackstopError
 from backstop_core.text import duration, printable
 
 DRIVER_TREES = ("driver", "run/nvidia/driver", "")
-"""As the chart mounts them: `agent.driverRoot`, the GPU Operator's driver, and the host's."""
+"""The folders that the chart mounts: `agent.driverRoot`, the GPU Operator's driver, and the host's."""
 NVIDIA_SMI = ("usr/bin/nvidia-smi", "usr/lib/nvidia/current/nvidia-smi", "bin/nvidia-smi")
 SYSTEM_BUS = "run/dbus/system_bus_socket"
 BUS_SECONDS = 60
@@ -40,7 +40,7 @@ class Host:
         return found if found.is_relative_to(self._root) and found.exists() else None
 
     async def reset(self, uuids: Sequence[str], seconds: float) -> None:
-        """With no UUID, it resets all GPUs."""
+        """Resets these GPUs, or with no UUID all of them."""
         if wrong := [uuid for uuid in uuids if not _UUID.fullmatch(uuid)]:
             raise RepairError(f"{printable(wrong[0], 60)!r} is not a GPU's UUID")
         # Below the root itself, `bin` could be this machine's /usr/bin.
@@ -48,7 +48,7 @@ class Host:
         tree, program = next(((t, path) for t, name in places if (path := self._find(t, name))), ("", None))
         if not program:
             raise RepairError(f"there is no nvidia-smi below {self._root}")
-        arguments = ["--gpu-reset", *([f"--id={','.join(uuids)}"] if uuids else [])]
+        arguments = ["--gpu-reset", f"--id={','.join(uuids)}"] if uuids else ["--gpu-reset"]
         try:
             process = await asyncio.create_subprocess_exec(
                 program, *arguments, env=self._library(tree), stdin=DEVNULL, stdout=PIPE, stderr=STDOUT

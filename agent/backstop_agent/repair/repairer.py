@@ -38,9 +38,10 @@ class Repairer:
             if not ((asked := self._due()) and (node := self._node())):
                 self._give_back()
                 continue
-            # That write and the reconciler's withdrawal of the request are each guarded by the Node's version.
-            if not node.record or node.record.attempt != requests.started(asked):
-                self._monitor.on_attempt(requests.started(asked))
+            started = Attempt(asked.request, "started")
+            # Writing this and the reconciler's withdrawal of the request are each guarded by the Node's version.
+            if not node.record or node.record.attempt != started:
+                self._monitor.on_attempt(started)
                 continue
             async with self._monitor.nvml.closed():
                 if attempt := await self._carry_out(asked):
@@ -57,7 +58,7 @@ class Repairer:
             self._monitor.on_attempt(Attempt(attempt.request, "refused", "the request no longer stood"))
 
     async def _carry_out(self, asked: RepairRecord) -> Attempt | None:
-        """None if it is no longer due."""
+        """Returns None if the repair is no longer due."""
         record, settings = self._monitor.health.record, self._monitor.settings
         try:
             if pods := requests.in_the_way(asked, await self._monitor.allocation(), record, settings):

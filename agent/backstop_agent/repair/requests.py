@@ -6,7 +6,7 @@ from backstop_agent.node import patch as node_patch
 from backstop_agent.node.patch import Node
 from backstop_agent.pods import holders
 from backstop_agent.readings import Allocation
-from backstop_core.faults import Attempt, HealthRecord
+from backstop_core.faults import HealthRecord
 from backstop_core.repairs import RepairRecord, forbidden
 from backstop_core.settings import Settings
 
@@ -22,10 +22,6 @@ def due(node: Node, record: HealthRecord, granted: Collection[str], settings: Se
     is_allowed = settings.repair.mode == "auto" and not settings.observes(node.metadata.labels)
     is_allowed = is_allowed and not forbidden(record, node.declaration)
     return asked if is_ours and is_allowed and node.fence and not (is_over or node_patch.is_ignored(node)) else None
-
-
-def started(asked: RepairRecord) -> Attempt:
-    return Attempt(asked.request, "started")
 
 
 def in_the_way(asked: RepairRecord, allocation: Allocation, record: HealthRecord, settings: Settings) -> list[str]:

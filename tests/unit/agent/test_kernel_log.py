@@ -164,7 +164,7 @@ def test_a_later_45_does_not_hide_a_62():
     ],
 )
 def test_every_log_format_gives_the_message(prefix):
-    assert formats.message(f"{prefix}{XID}79, x") == f"{XID}79, x"
+    assert formats.read(f"{prefix}{XID}79, x").message == f"{XID}79, x"
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_every_log_format_gives_the_message(prefix):
     ],
 )
 def test_only_the_kernel_is_believed(prefix):
-    assert outcome(formats.message(f"{prefix}{XID}79, x")) == ([], None)
+    assert outcome(formats.read(f"{prefix}{XID}79, x").message) == ([], None)
 
 
 async def test_an_overrun_is_read_past(monkeypatch):
@@ -210,7 +210,7 @@ def read_all(text, cuts):
         lines, rest = formats.split(rest, text[start:end])
         assert len(rest) <= formats.MAX_LINE
         for line in lines:
-            item, unfinished = parse.read(formats.message(line), unfinished, Detection())
+            item, unfinished = parse.read(formats.read(line).message, unfinished, Detection())
             found.append(item)
     return found
 
