@@ -78,9 +78,14 @@ def _unwatched(entries: list[dict[str, str]]) -> Iterator[tuple[str, str]]:
 
 
 def show(found: dict[str, Any]) -> None:
-    from backstop_reconciler.status.overview import STATES, fleet_map
+    page = printing.Page()
+    _show_reconciler(page, found)
+    _show_fleet(page, found)
+    _show_map(page, found["nodes"])
+    _show_tables(page, found)
 
-    page, tally = printing.Page(), Counter(node["state"] for node in found["nodes"])
+
+def _show_reconciler(page: printing.Page, found: dict[str, Any]) -> None:
     unread, leader = found.get("notRead", ()), found.get("leader")
     known = not any(path.endswith("/configmaps") for path in unread)
     breaker = ("OPEN", "OPEN") if found["breaker"]["open"] else "closed" if known else "unknown"
@@ -92,9 +97,14 @@ def show(found: dict[str, Any]) -> None:
         page.line((f"You may not read all of: {', '.join(unread)}", "warning"))
     if error := found.get("history", {}).get("error"):
         page.line((f"History is not being recorded: {error}. Recovery goes on.", "warning"))
-    each, rows = fleet_map(found["nodes"])
+
+
+def _show_fleet(page: printing.Page, found: dict[str, Any]) -> None:
+    from backstop_reconciler.status.overview import STATES
+
+    tally = Counter(node["state"] for node in found["nodes"])
     legend = ", ".join(f"{tally[state]} {state} ({mark})" for state, mark in STATES.items() if tally[state])
-    if "/api/v1/nodes" not in unread:
+    if "/api/v1/nodes" not in found.get("notRead", ()):
         page.title(counted(len(found["nodes"]), "GPU node") + (f": {legend}" if legend else ", so nothing is watched"))
     if ignored := found.get("ignored"):
         page.line((f"  Ignored by label, and so never fenced: {listed(ignored)}", "warning"))
@@ -102,13 +112,21 @@ def show(found: dict[str, Any]) -> None:
     if len(observed) != (len(found["nodes"]) if found["mode"] == "observe" else 0):
         enforcing = len(found["nodes"]) - len(observed)
         page.line(f"  By their labels, {enforcing} enforce. In observe mode: {listed(observed) or 'none'}")
+
+
+def _show_map(page: printing.Page, nodes: list[dict[str, Any]]) -> None:
+    from backstop_reconciler.status.overview import STATES, fleet_map
+
+    each, rows = fleet_map(nodes)
     if each > 1:
         page.line(f"  Each cell shows the worst of {each} nodes.")
     width = max((len(name) for name, _ in rows), default=0)
     for name, cells in rows:
-        page.line(
-            f"  {name:{width}}  ", *((STATES[cell] + " " * (at % 10 == 9), cell) for at, cell in enumerate(cells))
-        )
+        marks = ((f"{STATES[cell]} " if at % 10 == 9 else STATES[cell], cell) for at, cell in enumerate(cells))
+        page.line(f"  {name:{width}}  ", *marks)
+
+
+def _show_tables(page: printing.Page, found: dict[str, Any]) -> None:
     page.table("Jobs that are down", map(_down, found["down"]))
     page.table("Pods outside any queue that hold a failed GPU", (entry.values() for entry in found["unqueued"]))
     page.table("Nodes that lack GPUs", ((entry["node"], entry["message"]) for entry in found["shortages"]))

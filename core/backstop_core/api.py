@@ -23,7 +23,7 @@ class Write(NamedTuple):
     body: Json
     subresource: str = ""
     content_type: str = MERGE
-    """Of a PATCH."""
+    """Only a PATCH uses the content type."""
     manager: str = ""
     """A field manager of its own. An apply withdraws whatever the same manager applied before."""
 

@@ -9,7 +9,7 @@ EARLY_SECONDS = 60
 """A token is renewed this long before it expires, or half-way if its life is short."""
 PLUGIN_SECONDS = 30
 REST_SECONDS = 2
-"""After a renewal that brought no new token. A broken plugin would otherwise run for every request."""
+"""The wait after a renewal that brought no new token. A broken plugin would otherwise run for every request."""
 _EXPIRY = "exec_plugin_expiry"
 
 

@@ -37,12 +37,12 @@ def parse(text: str, place: str) -> list[Any]:
 
 
 def located(text: str, place: str) -> list[tuple[str, Any]]:
-    """As `parse`, with each object's place, and far quicker for JSON."""
+    """Parses like `parse`, but also gives each object's place, and is far quicker for JSON."""
     if _JSON_START.match(text):
         try:
             return [(place, item) for document in _json_documents(text) for item in _items(document)]
         except (ValueError, RecursionError) as error:
-            # It may be YAML in flow style, or JSON documents with '---' between them.
+            # The text may be YAML in flow style, or JSON documents with '---' between them.
             if len(text) > MAX_BYTES and "\n---" not in text:
                 raise BackstopError(f"{place}: not JSON: {printable(str(error))}") from error
     return _from_yaml(text, place)
@@ -92,7 +92,9 @@ def _items(document: Any) -> list[Any]:
     if not (isinstance(kind, str) and kind.endswith("List") and isinstance(document.get("items") or [], list)):
         return [document]
     items: list[Any] = document.get("items") or []
-    for item in items if kind != "List" else ():
+    if kind == "List":
+        return items
+    for item in items:
         # The API server leaves these out of a typed list's items.
         if isinstance(item, dict):
             item.setdefault("kind", kind.removesuffix("List"))

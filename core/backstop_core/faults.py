@@ -17,7 +17,7 @@ WHOLE_NODE = "node"
 WITHDRAWN = "Withdrawn"
 """The reason of the fault on a GPU that the device plugin no longer offers, because of an Xid that broke no job."""
 WITHHELD = "Withheld"
-"""The same where nothing harmless explains it, so that the GPU counts as broken."""
+"""The reason of that fault where nothing harmless explains it, so that the GPU counts as broken."""
 
 UNEXPLAINED = "UnexplainedFence"
 """The reason of the fault that stands for a fence whose record is lost."""
@@ -31,7 +31,7 @@ OPERATOR, MONITOR = "operator", "monitor"
 """The sources of declared faults, and of those that another monitor's Node condition reports."""
 MAX_DRILL_SECONDS = 3600
 MAX_HOLDERS = 400
-"""For all devices of a node together. Agents of every release stop naming pods at this many."""
+"""The limit is for all devices of a node together. Agents of every release stop naming pods at this many."""
 CLOCK_SLACK = 2
 """Seconds by which a node's clock may differ from the API server's and still be taken as right."""
 
@@ -51,10 +51,10 @@ class Fault(Stored, frozen=True):
     closes_node: bool = msgspec.field(default=False, name="drain")
     """The fault is only degraded, so running jobs stay, but the node must take no new work."""
     fabric: bool = False
-    """It breaks only jobs that span several GPUs."""
+    """The fault breaks only jobs that span several GPUs."""
     needs_grant: bool = False
     clears: Literal["repair", "passing", "quiet"] = "repair"
-    """What ends it: a reboot or reset, its check passing again, or not recurring."""
+    """What ends the fault: a reboot or reset, its check passing again, or not recurring."""
     repair_evidence: Literal["none", "awaited", "seen"] = msgspec.field(default="none", name="repair")
     """`awaited`: NVML has shown the damage, so NVML can also show the repair."""
     source: str = ""
@@ -62,7 +62,7 @@ class Fault(Stored, frozen=True):
     tainted: bool = False
     """The reconciler has said that a DeviceTaintRule keeps new pods off this GPU."""
     needs: str = ""
-    """The repair that it needs, as `repairs.needed` gives it."""
+    """The repair that the fault needs, as `repairs.needed` gives it."""
     line: str = ""
     """The kernel's message. With the next five, it is what a vendor asks for."""
     uuid: str = ""
@@ -71,13 +71,13 @@ class Fault(Stored, frozen=True):
     model: str = ""
     driver: str = ""
     ends_at: float = 0
-    """Once it is repaired: when it ends, by the node's clock, if the device stays well."""
+    """When a repaired fault ends, by the node's clock, if the device stays well."""
     passes: bool = False
-    """The check that found it no longer shows it, although nothing has shown a repair either."""
+    """The check that found the fault no longer shows it, although nothing has shown a repair either."""
 
     @property
     def still_shows(self) -> bool:
-        """Whether a check goes on finding it. A line in the kernel log is no check, since it is written only once."""
+        """Whether a check goes on finding the fault. A kernel log line is no check: it is written only once."""
         is_logged = bool(self.line) or self.xid is not None or self.reason == UNEXPLAINED
         return not (self.passes or self.ends_at) and (self.repair_evidence == "awaited" or not is_logged)
 
@@ -92,7 +92,7 @@ class Fault(Stored, frozen=True):
 
     @property
     def is_ordered(self) -> bool:
-        """Someone asked for it, by a drill or a declaration. No check has found it."""
+        """Someone asked for the fault, by a drill or a declaration. No check has found it."""
         return self.reason in (DRILL, DECLARED)
 
     @property
@@ -213,9 +213,9 @@ class Port(Stored, frozen=True):
     """The PCI function and port number, such as 0/1: names change, these do not."""
     name: str
     went_down: bool = False
-    """It has not been up since it was last seen down."""
+    """The port has not been up since it was last seen down."""
     unseen: bool = False
-    """It has not been seen since the machine booted."""
+    """The port has not been seen since the machine booted."""
 
 
 class Inventory(Stored, frozen=True):
@@ -230,6 +230,8 @@ class Inventory(Stored, frozen=True):
 
 
 class RepeatFailure(Stored, frozen=True):
+    """How often in a row a device has fenced its node and come back. Each time doubles its next healthy time."""
+
     count: int
     cleared_at: float
 
@@ -249,7 +251,7 @@ class HealthRecord(Stored, frozen=True):
     """The last kernel log record of this boot that the faults account for."""
     faults: tuple[Fault, ...] = ()
     holders: dict[str, tuple[Holder, ...]] = {}
-    """By failed or withdrawn device. A device is absent until the kubelet has answered."""
+    """The pods that held each failed or withdrawn device. A device is absent until the kubelet has answered."""
     inventory: Inventory = Inventory()
     offences: dict[str, RepeatFailure] = {}
     contained: tuple[str, ...] = ()
@@ -262,10 +264,10 @@ class HealthRecord(Stored, frozen=True):
     faults_cut: bool = False
     """There were more faults than a record holds. Each device's worst was kept."""
     may_repair: bool = False
-    """Its agent was installed with leave to reset and reboot."""
+    """The node's agent was installed with permission to reset and reboot."""
     attempt: Attempt | None = None
     harmless_xids: dict[str, float] = {}
-    """By GPU: when it logged an Xid that breaks no job, but on which the device plugin withdraws it."""
+    """When each GPU logged an Xid that breaks no job, but on which the device plugin withdraws it."""
     plugin_away: bool = False
     """The node offers no GPU because its device plugin is not running, and NVML can still see them."""
 

@@ -36,7 +36,7 @@ class Try(Stored, frozen=True):
 
 
 class RepairRecord(Stored, frozen=True):
-    """Only the reconciler writes it, and only fleet/repair/machine.py decides what it says."""
+    """Only the reconciler writes this record, and only its repair/machine.py decides what it says."""
 
     version: int
     phase: Phase
@@ -56,7 +56,7 @@ class RepairRecord(Stored, frozen=True):
     boot_id: str = ""
     """The boot in which it was asked for."""
     tried: tuple[Try, ...] = ()
-    """Since the node was last well for a whole `offenderWindow`."""
+    """The repairs tried since the node was last well for a whole `offenderWindow`."""
     refusals: int = 0
     """How often its agent has found that it must not act. Each doubles the wait before the next request."""
     drains: bool = False
@@ -68,7 +68,7 @@ class RepairRecord(Stored, frozen=True):
     stuck_pods: tuple[str, ...] = ()
     """While it is repairing: the pods that have outlived their kill. The agent does not wait for them."""
     is_final: bool = False
-    """Only `clear` ends it. Otherwise a repair that needs a person goes on once nothing is in its way."""
+    """Only `clear` ends this repair. Otherwise one that needs a person goes on once nothing is in its way."""
 
     @property
     def has_known_phase(self) -> bool:
@@ -100,7 +100,7 @@ def greatest(faults: Iterable[Fault]) -> str:
 
 
 def still_needed(faults: Iterable[Fault], record: RepairRecord | None) -> str:
-    """As `greatest`, but never a repair that has been tried and did not hold."""
+    """The repair that `greatest` gives, but never one that has been tried and did not hold."""
     need = greatest(faults)
     if not record or record.phase == "returned" or need not in ("none", "reset", "reboot"):
         return need
@@ -110,7 +110,7 @@ def still_needed(faults: Iterable[Fault], record: RepairRecord | None) -> str:
 
 
 def hardware_faults(faults: Iterable[Fault]) -> list[Fault]:
-    """Those that fence a node and that a repair is for. Another monitor's are left to its own remediation."""
+    """The faults that fence a node and that a repair is for. Another monitor's are left to its own remediation."""
     return [
         fault
         for fault in faults

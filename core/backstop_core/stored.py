@@ -27,7 +27,7 @@ class Stored(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, kw
     """
 
     unread: str = msgspec.field(default="", name=_UNREAD)
-    """As a JSON object: the unknown fields, and those values of known fields that could not be read."""
+    """A JSON object of the unknown fields, and of those values of known fields that could not be read."""
 
     def unread_fields(self) -> dict[str, Any]:
         return dict(json.loads(self.unread or "{}"))
