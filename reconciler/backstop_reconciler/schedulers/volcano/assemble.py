@@ -1,19 +1,17 @@
 """Puts Volcano's objects together, whether they came from watches, lists or files."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from backstop_reconciler.fleet.losses import Loss, open_nodes
 from backstop_reconciler.model import volcano as model
 from backstop_reconciler.model.index import Index, total
-from backstop_reconciler.model.kubernetes import Owner
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import Volcano, version
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.base import Kind, Objects
 from backstop_reconciler.schedulers.volcano import decode, victims
@@ -33,14 +31,11 @@ T = TypeVar("T")
 def assemble(snapshot: Snapshot, objects: Objects) -> Snapshot:
     namespace, index = objects.namespace or NAMESPACE, snapshot.index
     config = _its_own(
-        {found.namespace or namespace: found for found in objects.by_kind["ConfigMap"]}, objects.namespace
+        {config.namespace or namespace: config for config in objects.by_kind["ConfigMap"]}, objects.namespace
     )
     pods = sorted((pod for pod in index.scheduler_pods.values() if pod.state == "live"), key=attrgetter("created"))
     image = _its_own({**objects.images, **{pod.namespace: pod.scheduler_image for pod in pods}}, objects.namespace)
-    found = {kind: dict(enumerate(items)) for kind, items in objects.by_kind.items()}
-    everything: dict[str, Mapping[Any, Any]] = {**found, "Pod": index.pods}
-    volcano = assembled(everything, index.owners.values(), config, model.version(image or ""), objects.index)
-    if volcano:
+    if volcano := _assembled(objects, index, config, model.version(image or "")):
         volcano.index.surroundings.borrow_from(index.surroundings)
     return dataclasses.replace(snapshot, volcano=volcano)
 
@@ -52,24 +47,22 @@ def _its_own(by_namespace: Mapping[str, T], namespace: str) -> T | None:
     return by_namespace.get(namespace or NAMESPACE)
 
 
-def assembled(
-    found: Mapping[str, Mapping[Any, Any]],
-    owners: Iterable[Owner],
-    config: model.Config | None,
-    version: model.Version | None,
-    index: Index | None = None,
+def _assembled(
+    objects: Objects, cluster: Index, config: model.Config | None, release: model.Version | None
 ) -> model.Volcano | None:
-    """With no `index` the objects may be manifests, so each job gets the PodGroup that Volcano would make for it."""
-    queues, groups, jobs = (list(found.get(kind, {}).values()) for kind in ("Queue", "PodGroup", "Job"))
-    if not index:
+    """Objects with no index may be manifests, so each job gets the PodGroup that Volcano would make for it."""
+    queues, groups, jobs = (list(objects.by_kind.get(kind, ())) for kind in ("Queue", "PodGroup", "Job"))
+    if not (index := objects.index):
         if not (queues or groups or jobs or config):
             return None
         grouped = {(group.workload.ref.namespace, owner.name) for group in groups for owner in group.workload.owners}
         groups += [_group_of(j) for j in jobs if (j.ref.namespace, j.ref.name) not in grouped and j.phase not in ENDED]
-        index = Index(found.get("Pod", {}).values(), (group.workload for group in groups), owners, attrgetter("group"))
+        index = Index(
+            cluster.pods.values(), (group.workload for group in groups), cluster.owners.values(), attrgetter("group")
+        )
         queues.insert(0, model.Queue("default"))
     by_uid, by_name = {group.workload.uid: group for group in groups}, {queue.name: queue for queue in queues}
-    return model.Volcano(index, by_uid, {job.ref.uid: job for job in jobs}, by_name, config, version)
+    return model.Volcano(index, by_uid, {job.ref.uid: job for job in jobs}, by_name, config, release)
 
 
 def _group_of(job: model.Job) -> model.Group:
@@ -83,13 +76,16 @@ def _group_of(job: model.Job) -> model.Group:
     return model.Group(workload, job.min_available, total(map(victims.asked, pods)), job.phase)
 
 
-def of_groups(view: ClusterView, volcano: Volcano) -> tuple[ClusterView, Volcano]:
+def of_groups(view: ClusterView, volcano: model.Volcano) -> tuple[ClusterView, model.Volcano]:
     """The setting names the version where the cluster does not."""
-    stated = version(view.settings.volcano.version)
-    volcano = dataclasses.replace(volcano, version=stated or volcano.version)
-    whole = view.snapshot
+    volcano = dataclasses.replace(volcano, version=model.version(view.settings.volcano.version) or volcano.version)
+    cluster = view.snapshot
     own = Snapshot(
-        whole.nodes, volcano.index, state=whole.state, memo=whole.memo, minds_mode_labels=whole.minds_mode_labels
+        cluster.nodes,
+        volcano.index,
+        state=cluster.state,
+        memo=cluster.memo,
+        minds_mode_labels=cluster.minds_mode_labels,
     )
     return ClusterView(own, view.settings, view.now), volcano
 

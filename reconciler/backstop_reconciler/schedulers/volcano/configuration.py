@@ -10,7 +10,7 @@ from backstop_reconciler.model.volcano import Config, Group, Plugin, Version
 ACTIONS = ("enqueue", "allocate", "backfill", "preempt", "reclaim", "shuffle")
 GANG_ACTIONS = ("gangreclaim", "gangpreempt")
 SWITCHES = ("enableReclaimable", "enablePreemptable", "enablePreemptive", "enableJobStarving", "enableJobEnqueued")
-"""Those that bear on reclaim."""
+"""The plugins' switches that bear on reclaim."""
 DEFAULT_OVERCOMMIT = 1.2
 STARVATION_VOTERS = ("gang", "priority", "tdm")
 _SOUND_TIER = ("priority", "conformance", "capacity")
@@ -18,7 +18,7 @@ _DEFAULT_TIERS = (("priority", "gang", "conformance"), ("overcommit", "drf", "pr
 
 
 def invalid(config: Config, version: Version) -> str:
-    known = ACTIONS + GANG_ACTIONS * (version >= (1, 15, 0))
+    known = ACTIONS + GANG_ACTIONS if version >= (1, 15, 0) else ACTIONS
     if config.error:
         return config.error
     if version >= (1, 14, 0) and (unknown := [action for action in config.actions if action not in known]):
@@ -55,8 +55,13 @@ def no_reclaim(config: Config) -> Finding:
     return Finding("volcano-no-reclaim-action", config.name, message, "Add reclaim after allocate")
 
 
-def never_starves(config: Config) -> Finding | None:
-    if any(plugin.name in STARVATION_VOTERS and plugin.does("enableJobStarving") for plugin in config.plugins()):
+def obstacle_to_reclaim(config: Config, version: Version) -> Finding | None:
+    """What in the configuration keeps every gang from reclaiming."""
+    if not reclaims(config, version):
+        return no_reclaim(config)
+    if "gangreclaim" in config.actions or any(
+        plugin.name in STARVATION_VOTERS and plugin.does("enableJobStarving") for plugin in config.plugins()
+    ):
         return None
     message = "Neither gang nor priority says when a job starves, and only a starving job reclaims"
     return Finding("volcano-never-starves", config.name, message, "Add the priority plugin")
@@ -71,16 +76,13 @@ def misspelt(config: Config) -> Iterator[Finding]:
 
 
 def gang_veto(config: Config, victim: Group) -> Iterator[Finding]:
-    fix, gang = (
-        "Set enableReclaimable: false on gang, and keep conformance and capacity in one tier",
-        config.plugin("gang"),
-    )
+    fix = "Set enableReclaimable: false on gang, and keep conformance and capacity in one tier"
     message = (
         f"The gang plugin keeps the {victim.min_member} minimum pods of {victim.workload.ref}, "
         "and no later tier offers victims"
     )
     yield Finding("volcano-gang-veto", config.name, message, fix)
-    if gang and not gang.does("enablePreemptable"):
+    if (gang := config.plugin("gang")) and not gang.does("enablePreemptable"):
         message = "The gang plugin has enablePreemptable: false, which does not affect reclaim"
         yield Finding("volcano-wrong-switch", config.name, message, "Write enableReclaimable: false")
 

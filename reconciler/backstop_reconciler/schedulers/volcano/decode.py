@@ -132,14 +132,16 @@ class _Job(Wire, frozen=True):
 def job(raw: bytes) -> model.Job:
     item = msgspec.json.decode(raw, type=_Job)
     meta, spec, tasks = item.metadata, item.spec, []
-    shielded = decode.is_shielded(meta)
     for task in spec.tasks:
         pod = decode.pod(msgspec.json.encode({"metadata": {}, "spec": {}, **task.template}))
         placement = dataclasses.replace(pod.placement, extended=wire.extended(pod.requests))
-        pod = dataclasses.replace(
-            pod, namespace=meta.namespace, placement=placement, not_preemptable=pod.not_preemptable or shielded
+        shielded = pod.not_preemptable or decode.is_shielded(meta)
+        tasks.append(
+            (
+                task.replicas,
+                dataclasses.replace(pod, namespace=meta.namespace, placement=placement, not_preemptable=shielded),
+            )
         )
-        tasks.append((task.replicas, pod))
     policies = (*spec.policies, *(policy for task in spec.tasks for policy in task.policies))
     return model.Job(
         meta.ref(model.BATCH, "Job"),

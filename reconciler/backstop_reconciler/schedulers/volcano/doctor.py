@@ -1,56 +1,62 @@
 """The doctor's checks for Volcano."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model.findings import Finding, Guarantee, Pending, Report
+from backstop_reconciler.fleet import losses
+from backstop_reconciler.model.findings import Finding, Guarantee, Pending, Report, Subject
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import NEWEST, Group, Volcano
+from backstop_reconciler.schedulers.base import Rehearse
 from backstop_reconciler.schedulers.volcano import assemble, configuration, methods, restarts, two_steps
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
 
-def examine(cluster: ClusterView, volcano: Volcano, losses: Mapping[str, Loss], knows_pods: bool) -> Report:
-    view, volcano = assemble.of_groups(cluster, volcano)
+def examine(cluster: ClusterView, subject: Subject, rehearse: Rehearse) -> Report:
+    if not cluster.snapshot.volcano:
+        return Report()
+    view, volcano = assemble.of_groups(cluster, cluster.snapshot.volcano)
     unseen = any(group.phase == "Running" and not view.pods_of[uid] for uid, group in volcano.groups.items())
-    forecaster = Forecaster(view, volcano, assemble.room(view, losses) if knows_pods and not unseen else None)
-    findings: list[Finding] = []
-    pending, guarantees = [], []
+    room = assemble.room(view, losses.without_debounce(cluster)) if subject.knows_pods and not unseen else None
+    forecaster, findings, pending, guarantees = Forecaster(view, volcano, room), list[Finding](), [], []
     groups = sorted(forecaster.groups, key=lambda group: str(group.workload.ref))
     for group in filter(forecaster.waits, groups):
         forecast = forecaster.judge(group)
         pending.append(Pending(str(group.workload.ref), forecast.outcome, forecast.victims, forecast.reasons))
         findings += forecast.findings
+    for queue in volcano.queues.values():
+        if view.gpus(queue.deserved) or view.gpus(queue.guarantee):
+            guarantee, obstacles = _guarantee(view, volcano, forecaster, queue.name, groups)
+            guarantees.append(guarantee)
+            findings += obstacles
+    findings += (finding for guarantee in guarantees for finding in guarantee.findings("PodGroup"))
+    findings += (*_of_scheduler(volcano, forecaster), *_of_queues_and_jobs(view, volcano, forecaster))
+    return Report(tuple(findings), tuple(pending), tuple(guarantees))
+
+
+def _guarantee(
+    view: ClusterView, volcano: Volcano, forecaster: Forecaster, queue: str, groups: list[Group]
+) -> tuple[Guarantee, tuple[Finding, ...]]:
+    """What would become of the queue's largest gang if it lost a node, and the findings of that forecast."""
 
     def gpus(group: Group) -> int:
         return sum(sum(view.gpus(pod.requests).values()) for pod in forecaster.pods[group.workload.uid] if pod.node)
 
-    for queue in (
-        queue for queue in volcano.queues.values() if view.gpus(queue.deserved) or view.gpus(queue.guarantee)
-    ):
-        mine = [group for group in groups if group.workload.queue == queue.name and gpus(group)]
-        if not (largest := max(mine, key=gpus, default=None)):
-            guarantees.append(Guarantee(queue.name, "idle", "It runs no GPU job"))
-            continue
-        node = min(pod.node for pod in forecaster.pods[largest.workload.uid] if pod.node)
-        forecast = forecaster.judge(largest, node)
-        method = methods.method(view, volcano, largest.workload)
-        broken = [pod for pod in view.pods_of[largest.workload.uid] if pod.node == node][:1]
-        if method.by_parts and broken:
-            forecast = two_steps.first_step(forecaster, largest.workload, broken, forecast) or forecast
-        findings += forecast.findings
-        where = str(largest.workload.ref), node if node in view.nodes else ""
-        if view.pods_of[largest.workload.uid] and (why := method.why):
-            guarantees.append(Guarantee(queue.name, "left-alone", f"It would not be restarted: {why}", *where))
-        else:
-            waits, words = forecast.outcome == "blocked", restarts.intent(forecast)
-            guarantees.append(Guarantee(queue.name, "waits" if waits else "recovers", words, *where, forecast.victims))
-    findings += (found for guarantee in guarantees for found in guarantee.findings("PodGroup"))
-    return Report((*findings, *_set_up(view, volcano, forecaster)), tuple(pending), tuple(guarantees))
+    running = [group for group in groups if group.workload.queue == queue and gpus(group)]
+    if not (largest := max(running, key=gpus, default=None)):
+        return Guarantee(queue, "idle", "It runs no GPU job"), ()
+    node = min(pod.node for pod in forecaster.pods[largest.workload.uid] if pod.node)
+    forecast, method = forecaster.judge(largest, node), methods.method(view, volcano, largest.workload)
+    if method.by_parts and (broken := [pod for pod in view.pods_of[largest.workload.uid] if pod.node == node]):
+        forecast = two_steps.first_step(forecaster, largest.workload, broken[:1], forecast) or forecast
+    where = str(largest.workload.ref), node if node in view.nodes else ""
+    if view.pods_of[largest.workload.uid] and method.why:
+        return Guarantee(queue, "left-alone", f"It would not be restarted: {method.why}", *where), forecast.findings
+    waits, words = forecast.outcome == "blocked", restarts.intent(forecast)
+    return Guarantee(queue, "waits" if waits else "recovers", words, *where, forecast.victims), forecast.findings
 
 
-def _set_up(view: ClusterView, volcano: Volcano, forecaster: Forecaster) -> Iterator[Finding]:
-    config, owners = forecaster.config, [queue for queue in volcano.queues.values() if view.gpus(queue.deserved)]
+def _of_scheduler(volcano: Volcano, forecaster: Forecaster) -> Iterator[Finding]:
+    config = forecaster.config
     if not volcano.config:
         message = "The scheduler's configuration was not found, so a sound one is assumed"
         yield Finding("not-checked", "volcano-scheduler.conf", message, "Include the scheduler's ConfigMap")
@@ -68,6 +74,10 @@ def _set_up(view: ClusterView, volcano: Volcano, forecaster: Forecaster) -> Iter
         message = "reclaim passes over idle nodes, so a gang that is restarted can cost more borrowers than it lost"
         fix = "Put the action gangreclaim in place of reclaim and preempt, and use capacity, not proportion"
         yield Finding("volcano-gangreclaim", config.name, message, fix)
+
+
+def _of_queues_and_jobs(view: ClusterView, volcano: Volcano, forecaster: Forecaster) -> Iterator[Finding]:
+    config, owners = forecaster.config, [queue for queue in volcano.queues.values() if view.gpus(queue.deserved)]
     if owners and not config.plugin("capacity") and not config.error:
         message = f"Queue {owners[0].name} sets deserved, which only the capacity plugin reads"
         yield Finding("volcano-deserved-ignored", config.name, message, "Use capacity in place of proportion")

@@ -6,6 +6,7 @@ from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.index import total
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.model.volcano import Job
 from backstop_reconciler.schedulers.volcano import assemble, methods
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
@@ -15,18 +16,24 @@ def of(cluster: ClusterView, subject: Subject, workload: Workload) -> Json:
     assert cluster.snapshot.volcano
     view, volcano = assemble.of_groups(cluster, cluster.snapshot.volcano)
     group, job = volcano.groups.get(workload.uid), volcano.job_of(workload)
-    found: Json = {"queue": workload.queue if workload.queue in volcano.queues else "", "leftAloneBecause": ""}
-    found |= {"guaranteedBy": "", "borrowing": False, "kueue": None, "volcano": None, "findings": []}
+    queue = workload.queue if workload.queue in volcano.queues else ""
+    standing: Json = {
+        "queue": queue,
+        "leftAloneBecause": "",
+        "guaranteedBy": "",
+        "borrowing": False,
+        "kueue": None,
+        "volcano": None,
+        "findings": [],
+    }
     if not group or workload.over:
-        asks = total({name: n * count for name, n in pod.requests.items()} for count, pod in (job.tasks if job else ()))
-        state = (job.phase.lower() if job else workload.finished) or "pending"
-        return found | {"state": "succeeded" if state == "completed" else state, "gpus": view.gpus(asks)}
+        return standing | _without_group(view, workload, job)
     forecaster = Forecaster(
         view, volcano, assemble.room(view, losses.without_debounce(cluster)) if subject.knows_pods else None
     )
     waits, stopping = forecaster.waits(group), workload.recovery and workload.recovery.is_stopped_by_us
     gpus, within = view.gpus(total(pod.requests for pod in forecaster.pods[workload.uid])), forecaster.is_within(group)
-    found |= {
+    standing |= {
         "state": workload.phase if stopping else "pending" if waits else "admitted",
         "gpus": gpus,
         "guaranteedBy": workload.queue if gpus and within else "",
@@ -35,6 +42,17 @@ def of(cluster: ClusterView, subject: Subject, workload: Workload) -> Json:
     }
     if waits:
         forecast = forecaster.judge(group)
-        found["volcano"] = {"outcome": forecast.outcome, "victims": forecast.victims, "reasons": forecast.reasons}
-        found["findings"] = [{"code": f.code, "message": f.message, "fix": f.fix} for f in forecast.findings]
-    return found
+        standing["volcano"] = {"outcome": forecast.outcome, "victims": forecast.victims, "reasons": forecast.reasons}
+        standing["findings"] = [{"code": f.code, "message": f.message, "fix": f.fix} for f in forecast.findings]
+    return standing
+
+
+def _without_group(view: ClusterView, workload: Workload, job: Job | None) -> Json:
+    """The state and size of a gang that has ended, or that has no PodGroup yet."""
+    if job:
+        asks = total({name: n * count for name, n in pod.requests.items()} for count, pod in job.tasks)
+        return {
+            "state": "succeeded" if job.phase.lower() == "completed" else job.phase.lower() or "pending",
+            "gpus": view.gpus(asks),
+        }
+    return {"state": workload.finished or "pending", "gpus": {}}

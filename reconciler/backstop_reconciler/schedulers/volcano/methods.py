@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from backstop_reconciler.model.kubernetes import KILL_CODES
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import BATCH, Job, Volcano
+from backstop_reconciler.model.volcano import BATCH, Job, Policy, Volcano
 from backstop_reconciler.recovery import survival
-from backstop_reconciler.schedulers.volcano import two_steps
 
 RAISED = frozenset({"*", "PodEvicted", "PodFailed", "TaskFailed", "TaskCompleted", "Unknown", "PodPending"})
 """The events that killing a gang's pods, and then waiting for nodes, can raise."""
+WHILE_PART_WAITS = frozenset({"*", "Unknown", "PodPending"})
+"""The events of a gang that runs in part."""
 FATAL = ("AbortJob", "TerminateJob", "CompleteJob")
 SETTLED_PHASES = ("", "Pending", "Running")
 
@@ -33,9 +34,9 @@ def method(view: ClusterView, volcano: Volcano, workload: Workload) -> Method:
         return Method(forecast.code, forecast.why)
     if not (queue and queue.open):
         return Method("QueueClosed", f"its queue {workload.queue} is missing or not open, so it could not start again")
-    if job := volcano.job_of(workload):
-        return _for_job(job, volcano, view.settings.recovery.replace_pods)
     limits = view.settings.recovery
+    if job := volcano.job_of(workload):
+        return _for_job(job, volcano, limits.replace_pods)
     for owner in {pod.owner for pod in view.pods_of[workload.uid] if pod.owner}:
         known = view.index.owners.get(owner.uid)
         harmless = owner.kind in ("ReplicaSet", "StatefulSet", *limits.restartable_kinds) or (
@@ -56,14 +57,19 @@ def _for_job(job: Job, volcano: Volcano, replaces_pods: bool) -> Method:
     tripped_anyhow = [p for p in tripped if p.events & RAISED != {"TaskCompleted"} or p.exit_code]
     if fatal := next((policy.action for policy in tripped_anyhow if policy.action in FATAL), None):
         return Method("WouldNotSurvive", f"its policy answers a killed or waiting pod with {fatal}")
-    restarts = {policy.action for policy in tripped if policy.action.startswith("Restart")}
-    cost = 0 if not restarts else 1 if restarts == {"RestartJob"} else sum(count for count, _ in job.tasks)
-    affordable = not cost or job.retries + cost < job.max_retry
+    affordable = _has_retries_for(job, tripped)
     tags = bool(tripped) and (volcano.version is None or volcano.version >= (1, 14, 0))
     # The annotation shields only the events of the pods that have it.
-    if not affordable and (not tags or any(policy.events & {"*", "Unknown", "PodPending"} for policy in tripped)):
+    shielded = tags and not any(policy.events & WHILE_PART_WAITS for policy in tripped)
+    if not (affordable or shielded):
         return Method(
             "WouldNotSurvive", f"it has used {job.retries} of its {job.max_retry} retries, and a restart would end it"
         )
-    by_parts = replaces_pods and two_steps.can_lose_pods(job, trips_policy=bool(tripped_anyhow) and not tags)
-    return Method(tags=tags, may_delete=affordable, by_parts=by_parts)
+    return Method(tags=tags, may_delete=affordable, by_parts=replaces_pods and (shielded or not tripped_anyhow))
+
+
+def _has_retries_for(job: Job, tripped: list[Policy]) -> bool:
+    """RestartJob alone spends one retry. Any other kind of restart may spend one for each pod."""
+    restarts = {policy.action for policy in tripped if policy.action.startswith("Restart")}
+    cost = 0 if not restarts else 1 if restarts == {"RestartJob"} else sum(count for count, _ in job.tasks)
+    return not cost or job.retries + cost < job.max_retry

@@ -25,7 +25,7 @@ from backstop_reconciler.schedulers.volcano.victims import Candidate, Offer, Rul
 ANYWHERE = "?"
 """The node of a running pod that we know only from its job or its group."""
 NO_ROOM = "no set of healthy nodes has room for all its pods, even after reclaim"
-ENQUEUE_VOTERS = ("capacity", "proportion", "resourcequota", "sla")
+ENQUEUE_VOTERS = ("overcommit", "capacity", "proportion", "resourcequota", "sla")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +36,8 @@ class Forecast:
     findings: tuple[Finding, ...] = ()
     evicted: tuple[Candidate, ...] = field(default=(), compare=False, repr=False)
     """The very pods of the victims. If it is blocked: those without which it would fit, where that is known."""
+    lacks_room: bool = False
+    """The gang is blocked only because the healthy nodes are too small for it, even after reclaim."""
 
 
 def _blocked(*causes: Finding | str) -> Forecast:
@@ -52,56 +54,53 @@ class Forecaster:
         self.config = configuration.in_force(volcano.config, self.version)
         self._total = total(node.allocatable for node in view.snapshot.nodes)
         self.groups = [group for group in volcano.groups.values() if not group.workload.over]
-        self.pods = {group.workload.uid: list(self._pods(group)) for group in self.groups}
+        self.pods = {group.workload.uid: self._pods(group) for group in self.groups}
+        self.passes_over_idle_nodes = self.version >= (1, 14, 0) and "gangreclaim" not in self.config.actions
 
-    @property
-    def passes_over_idle_nodes(self) -> bool:
-        return self.version >= (1, 14, 0) and "gangreclaim" not in self.config.actions
-
-    def _pods(self, group: Group) -> Iterator[Pod]:
-        """Its pods, or those that its job or its minimum stands for."""
+    def _pods(self, group: Group) -> list[Pod]:
+        """The group's pods, or else the pods that its job or its minimum stands for."""
         workload, job = group.workload, self._volcano.job_of(group.workload)
         if real := [pod for pod in self._view.pods_of[workload.uid] if pod.state in ("live", "gated")]:
-            yield from real
-            return
+            return real
         count = max(group.min_member, 1)
         each = Pod("", "", "", {name: amount // count for name, amount in group.min_resources.items()})
         queue = self._volcano.queues.get(workload.queue)
         # In manifests with no status, whoever deserves no GPU is taken to be the one that is running.
         runs = group.phase == "Running" or (not group.phase and queue and not self._view.gpus(queue.deserved))
-        for replicas, pod in job.tasks if job else ((count, each),):
-            yield from [dataclasses.replace(pod, node=ANYWHERE if runs else "")] * min(replicas, 10_000)
+        tasks, node = job.tasks if job else ((count, each),), ANYWHERE if runs else ""
+        return [copy for n, pod in tasks for copy in [dataclasses.replace(pod, node=node)] * min(n, 10_000)]
 
     def waits(self, group: Group) -> bool:
         return sum(bool(pod.node) for pod in self.pods[group.workload.uid]) < group.min_member
 
     @functools.cached_property
-    def _usage(self) -> tuple[dict[str, Counter[str]], dict[str, Counter[str]]]:
-        """What each queue has, and what it asks for."""
-        allocated: dict[str, Counter[str]] = {}
-        demand: dict[str, Counter[str]] = {}
+    def _rules(self) -> Rules:
+        """The plugins' rules, given what each queue now has and asks for."""
+        allocated, demand = dict[str, Counter[str]](), dict[str, Counter[str]]()
         for group in self.groups:
             for pod in self.pods[group.workload.uid]:
                 demand.setdefault(group.workload.queue, Counter()).update(pod.requests)
                 allocated.setdefault(group.workload.queue, Counter()).update(pod.requests if pod.node else {})
-        return allocated, demand
+        shares = proportional(self._view.gpus(self._total), self._volcano.queues, demand)
+        return Rules(self.config, self.version, allocated, Counter(c.group.workload.uid for c in self._running), shares)
 
     @functools.cached_property
     def _running(self) -> list[Candidate]:
-        queues = self._volcano.queues
-        found = ((pod, g) for g in self.groups if g.workload.queue in queues for pod in self.pods[g.workload.uid])
-        return [Candidate(pod, group, queues[group.workload.queue]) for pod, group in found if pod.node]
+        return [
+            Candidate(pod, group, queue)
+            for group in self.groups
+            if (queue := self._volcano.queues.get(group.workload.queue))
+            for pod in self.pods[group.workload.uid]
+            if pod.node
+        ]
 
     def is_within(self, group: Group) -> bool:
         """Whether its queue stays within its share of GPUs with all of this gang placed."""
         if not (queue := self._volcano.queues.get(group.workload.queue)):
             return False
-        allocated, demand = self._usage
-        shares = proportional(self._view.gpus(self._total), self._volcano.queues, demand)
-        deserved = Rules(self.config, self.version, allocated, {}, shares).deserved(queue)
-        share = deserved if self.config.plugin("capacity") else shares[queue.name]
+        share = self._rules.deserved(queue) if self.config.plugin("capacity") else self._rules.shares[queue.name]
         unbound = (pod.requests for pod in self.pods[group.workload.uid] if not pod.node)
-        needs = self._view.gpus(total((allocated.get(queue.name, {}), *unbound)))
+        needs = self._view.gpus(total((self._rules.allocated.get(queue.name, {}), *unbound)))
         return all(amount <= share.get(name, 0) for name, amount in needs.items())
 
     def fill_up(self, group: Group) -> None:
@@ -139,7 +138,7 @@ class Forecaster:
 
     def _set_pods(self, uid: str, pods: list[Pod]) -> None:
         self.pods[uid] = pods
-        for cached in ("_usage", "_running"):
+        for cached in ("_rules", "_running"):
             vars(self).pop(cached, None)
 
     def judge_without(self, uid: str, going: Collection[Pod]) -> Forecast:
@@ -168,73 +167,68 @@ class Forecaster:
         return Forecast("blocked", (), (missing.message, *rest.reasons), (missing, *rest.findings))
 
     def _judge(self, group: Group, queue: Queue, lost_node: str | None) -> Forecast:
-        uid, restarts = group.workload.uid, lost_node is not None
+        """Volcano first decides whether to enqueue the gang, and only then looks for nodes."""
+        uid, restarts, rules = group.workload.uid, lost_node is not None, self._rules
         if not queue.open:
             return _blocked(
                 Finding("volcano-queue-closed", f"Queue/{queue.name}", f"Queue {queue.name} is not open", "Open it")
             )
-        placed = [pod for pod in self.pods[uid] if pod.node]
-        allocated, demand = self._usage
+        placed = [pod.requests for pod in self.pods[uid] if pod.node]
         if restarts:
-            allocated = {
-                **allocated,
-                queue.name: allocated.get(queue.name, Counter()) - Counter(total(p.requests for p in placed)),
-            }
-        needed = [pod for pod in self.pods[uid] if restarts or not pod.node][
-            : group.min_member - (0 if restarts else len(placed))
-        ]
-        shares = proportional(self._view.gpus(self._total), self._volcano.queues, demand)
-        rules = Rules(
-            self.config, self.version, allocated, Counter(c.group.workload.uid for c in self._running), shares
-        )
+            pending = self.pods[uid][: group.min_member]
+            kept = Counter(rules.allocated.get(queue.name, {})) - Counter(total(placed))
+            rules = dataclasses.replace(rules, allocated={**rules.allocated, queue.name: kept})
+        else:
+            pending = [pod for pod in self.pods[uid] if not pod.node][: group.min_member - len(placed)]
         if (restarts or group.phase in ("", "Pending")) and (gate := self._gate(group, queue, rules)):
             return _blocked(gate)
-        room, vacated, pending = self._room.fork() if self._room else None, None, needed
+        room = self._room.fork() if self._room else None
+        if room and (restarts or not placed):
+            room.evict([uid])
+        return self._place(group, queue, pending, rules, room, lost_node)
+
+    def _place(
+        self, group: Group, queue: Queue, pending: list[Pod], rules: Rules, room: fit.Room | None, lost_node: str | None
+    ) -> Forecast:
+        """Seats the pending pods in the room that is free, and judges reclaim for the rest."""
         if room:
-            room.evict([uid] if restarts or not placed else [])
-            vacated = room.fork()
-            needed = _seat(room, uid, needed, lost_node)
-        elif restarts:
-            needed = needed[:1]
+            vacated, needed = room.fork(), _seat(room, group.workload.uid, pending, lost_node)
+        else:
+            # With no nodes to go by, a restart is taken to need new room for just one pod.
+            vacated, needed = None, pending if lost_node is None else pending[:1]
         claim = total(map(asked, needed))
+        scarce = self._view.gpus(claim) or claim
         foreign = [c for c in self._running if c.queue is not queue and c.pod.node != lost_node]
-        others = [c for c in foreign if self._competes(c.pod, claim)]
+        others = [c for c in foreign if not asked(c.pod).keys().isdisjoint(scarce)]
         if not needed or not (room or others):
             return Forecast("fits")
-        if not configuration.reclaims(self.config, self.version):
-            return _blocked(configuration.no_reclaim(self.config))
-        if "gangreclaim" not in self.config.actions and (content := configuration.never_starves(self.config)):
-            return _blocked(content)
-        barred = self._barred(queue, rules, claim)
-        reclaimed = self._reclaim(needed, others, rules, room)
-        if not barred:
-            if vacated and self.passes_over_idle_nodes and reclaimed.outcome == "reclaims":
-                return _as_walked(reclaimed, group, pending, foreign, rules, vacated)
-            return reclaimed
-        return _blocked(
-            barred, *(reclaimed.findings if isinstance(barred, Finding) and reclaimed.outcome == "blocked" else ())
-        )
-
-    def _competes(self, pod: Pod, claim: dict[str, int]) -> bool:
-        return not asked(pod).keys().isdisjoint(self._view.gpus(claim) or claim)
+        if obstacle := configuration.obstacle_to_reclaim(self.config, self.version):
+            return _blocked(obstacle)
+        barred, reclaimed = self._barred(queue, rules, claim), self._reclaim(needed, others, rules, room)
+        if barred:
+            is_blocked_twice = isinstance(barred, Finding) and reclaimed.outcome == "blocked"
+            return _blocked(barred, *reclaimed.findings) if is_blocked_twice else _blocked(barred)
+        if vacated and self.passes_over_idle_nodes and reclaimed.outcome == "reclaims":
+            return _as_walked(reclaimed, group, pending, foreign, rules, vacated)
+        return reclaimed
 
     def _gate(self, group: Group, queue: Queue, rules: Rules) -> Finding | str | None:
         """Any rejection is final, but the first tier that permits ends the vote."""
-        for tier in self.config.tiers if "enqueue" in self.config.actions else ():
+        if "enqueue" not in self.config.actions:
+            return None
+        for tier in self.config.tiers:
             voters = {plugin.name: plugin for plugin in tier if plugin.does("enableJobEnqueued")}
             for name, amount in group.min_resources.items():
                 has, cap = rules.allocated.get(queue.name, {}).get(name, 0), queue.capability.get(name)
                 if voters.keys() & {"capacity", "proportion"} and cap is not None and has + amount > cap:
                     return f"it would take queue {queue.name} past its capability of {quantity.show(name, cap)} {name}"
                 if "overcommit" in voters and name in self._total:
-                    used = sum(found.get(name, 0) for found in rules.allocated.values())
-                    used += sum(
-                        g.min_resources.get(name, 0) for g in self.groups if g.phase == "Inqueue" and g is not group
-                    )
+                    enqueued = (g.min_resources for g in self.groups if g.phase == "Inqueue" and g is not group)
+                    used = sum(amounts.get(name, 0) for amounts in (*rules.allocated.values(), *enqueued))
                     factor = configuration.overcommit_factor(voters["overcommit"])
                     if used + amount > factor * self._total[name] and not rules.excess(queue, group.min_resources):
                         return configuration.overcommit_gate(self.config, group, name, factor, used, self._total[name])
-            if voters.keys() & {"overcommit", *ENQUEUE_VOTERS}:
+            if voters.keys() & ENQUEUE_VOTERS:
                 break
         return None
 
@@ -267,7 +261,7 @@ class Forecaster:
             bypassed = configuration.bypassed(self.config, next(o for o, _ in offers if o.victims).deciders)
             return Forecast("reclaims", _names(victims), (), bypassed, tuple(victims))
         causes = [cause for offer, candidates in offers for cause in self._refusals(offer, candidates, rules)]
-        return _blocked(*causes or [NO_ROOM])
+        return _blocked(*causes) if causes else Forecast("blocked", reasons=(NO_ROOM,), lacks_room=True)
 
     def _withheld(self, candidates: Sequence[Candidate], rules: Rules) -> Iterator[Finding]:
         for name, queue in {candidate.queue.name: candidate.queue for candidate in candidates}.items():
@@ -345,7 +339,7 @@ def _names(victims: Iterable[Candidate]) -> tuple[str, ...]:
 
 
 def _seat(room: fit.Room, uid: str, pods: Iterable[Pod], lost_node: str | None) -> list[Pod]:
-    """Returns those that do not fit. Like pods are seated together, which takes one pass over the nodes."""
+    """Returns the pods that do not fit. Like pods are seated together, which takes one pass over the nodes."""
     left, nodes = [], room.nodes.keys() - {lost_node}
     for _, run in itertools.groupby(pods, key=lambda pod: (pod.requests, pod.placement)):
         alike = list(run)
@@ -361,7 +355,6 @@ class Turns:
     def __init__(self, view: ClusterView, volcano: Volcano, room: fit.Room) -> None:
         self._view, self._volcano, self._room = view, volcano, room
         self.forecaster = Forecaster(view, volcano, room.fork())
-        self.version = self.forecaster.version
         self.forecasts: dict[str, Forecast] = {}
         """By UID, for the gangs that have had their turn."""
 
@@ -377,8 +370,10 @@ class Turns:
             return forecast
         # Nothing is wrong with its set-up, so the findings would mislead.
         ahead = listed(str(self._volcano.groups[uid].workload.ref) for uid in served)
-        reasons = (*(r for r in forecast.reasons[:1] if r == NO_ROOM), f"the room is expected to go to {ahead} first")
-        return dataclasses.replace(forecast, reasons=reasons, findings=())
+        reason = f"the room is expected to go to {ahead} first"
+        return dataclasses.replace(
+            forecast, reasons=(NO_ROOM, reason) if forecast.lacks_room else (reason,), findings=()
+        )
 
     def take(self, workload: Workload, forecast: Forecast, stopped: Iterable[Pod], lost_node: str | None) -> None:
         self.forecasts[workload.uid] = forecast

@@ -3,19 +3,16 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.volcano.victims import Candidate, Rules, asked
 
 
-class Walk(NamedTuple):
-    placed: int
-    victims: list[Candidate]
-
-
-def walk(pods: Sequence[Pod], by_node: Mapping[str, Sequence[Candidate]], rules: Rules, room: fit.Room) -> Walk:
+def walk(
+    pods: Sequence[Pod], by_node: Mapping[str, Sequence[Candidate]], rules: Rules, room: fit.Room
+) -> tuple[int, list[Candidate]]:
+    """Returns how many of the pods find room, and the victims that this takes."""
     allocated = {name: Counter(amounts) for name, amounts in rules.allocated.items()}
     running = Counter(rules.running)
     rules = dataclasses.replace(rules, allocated=allocated, running=running)
@@ -41,4 +38,4 @@ def walk(pods: Sequence[Pod], by_node: Mapping[str, Sequence[Candidate]], rules:
                 running[victim.group.workload.uid] -= 1
             placed += 1
             victims += taken
-    return Walk(placed, victims)
+    return placed, victims

@@ -25,16 +25,14 @@ from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.model.volcano import Job, Volcano, record_key
 from backstop_reconciler.recovery import affected_jobs, downtime, eligibility, machine, stuck_pods, survival, suspects
 from backstop_reconciler.recovery.budgets import Budgets, named
-from backstop_reconciler.recovery.machine import Facts, Intent
 from backstop_reconciler.schedulers.volcano import assemble, two_steps
 from backstop_reconciler.schedulers.volcano.methods import Method, method
-from backstop_reconciler.schedulers.volcano.reclaim import NO_ROOM, Forecast, Turns
+from backstop_reconciler.schedulers.volcano.reclaim import Forecast, Turns
 
 TAG_SECONDS = 15
 """If an annotated pod is still there after this long, Volcano is too old to know names.OUT_OF_SYNC."""
 TRIES = 3
 """A restart times out only once we have tried again this many times, spread over recovery.evictionTimeout."""
-ENDED_PHASES = ("Failed", "Completed", "Aborted", "Terminated")
 
 
 def intent(forecast: Forecast) -> str:
@@ -54,9 +52,10 @@ def _unfinished(pods: Iterable[Pod]) -> list[Pod]:
 
 
 def _still_running(record: Recovery, pods: Iterable[Pod]) -> list[Pod]:
-    """Those that the restart has yet to stop."""
-    doomed = set(record.pods) if record.is_requeuing else ()
-    return [pod for pod in (pods if doomed else ()) if _short(pod) in doomed and pod.state != "terminating"]
+    """The pods that the restart has yet to stop."""
+    if not (record.is_requeuing and (doomed := set(record.pods))):
+        return []
+    return [pod for pod in pods if _short(pod) in doomed and pod.state != "terminating"]
 
 
 def plan(view: ClusterView, losses: Mapping[str, Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
@@ -78,7 +77,7 @@ def deadlines(view: ClusterView, state: State) -> tuple[Plan, State]:
 
 
 class _Restarts:
-    """`whole` is the view with Kueue's Workloads. A pod that belongs to one of those is recovered through Kueue.
+    """`cluster` is the view with Kueue's Workloads. A pod that belongs to one of those is recovered through Kueue.
 
     `losses` is None if they are not known.
     """
@@ -92,7 +91,7 @@ class _Restarts:
         state: State,
     ) -> None:
         self._state, self._strikes = state, state.strikes
-        self._whole, self._losses, self._breaker_open = cluster, losses or {}, breaker_open
+        self._cluster, self._losses, self._breaker_open = cluster, losses or {}, breaker_open
         self._knows_losses = losses is not None
         self._underway: list[tuple[Recovery, Workload]] = []
         self._view, self._volcano = assemble.of_groups(cluster, volcano)
@@ -132,16 +131,17 @@ class _Restarts:
 
     def result(self) -> tuple[Plan, State]:
         needs_timer = not all(record.is_over for record in self._records.values())
-        made = Plan(steps=tuple(self._steps), notices=tuple(self._notices), needs_timer=needs_timer)
-        made = dataclasses.replace(made, down=tuple(downtime.explained(self._down, self._notices, {})))
+        down = tuple(downtime.explained(self._down, self._notices, {}))
+        made = Plan(steps=tuple(self._steps), notices=tuple(self._notices), needs_timer=needs_timer, down=down)
         return made, replace(self._state, restarts=self._records, strikes=self._strikes)
 
     def follow_open(self) -> dict[str, Workload]:
         """Advances each open restart. Returns the PodGroups that have a record, with the record that they had."""
         index, recorded = self._view.index, dict[str, Workload]()
         for key, record in list(self._records.items()):
-            groups = [w for w in (*index.owned_by(key), index.workloads.get(key)) if w]
-            groups = [dataclasses.replace(group, recovery=record) for group in groups]
+            groups = [
+                dataclasses.replace(w, recovery=record) for w in (*index.owned_by(key), index.workloads.get(key)) if w
+            ]
             recorded |= {group.uid: group for group in groups}
             if not record.is_over:
                 current = [group for group in groups if not group.deleting]
@@ -159,23 +159,20 @@ class _Restarts:
         for workload in recorded.values():
             self._see_to_blocked(workload)
         view = self._view.replacing(recorded)
-        affected_by_uid = [
-            affected for affected in affected_jobs.broken(view, self._losses).values() if self._is_new(affected)
-        ]
-        self._strikes = suspects.judged(view, self._losses, affected_by_uid, self._strikes, self._is_borrower)
-        self._notices += suspects.named(view, affected_by_uid)
+        broken = list(filter(self._is_new, affected_jobs.broken(view, self._losses).values()))
+        self._strikes = suspects.judged(view, self._losses, broken, self._strikes, self._is_borrower)
+        self._notices += suspects.named(view, broken)
         staying = (
-            {affected.workload.uid for affected in affected_by_uid if self._stays(affected)}
-            if any(affected.healthy for affected in affected_by_uid)
+            {affected.workload.uid for affected in broken if self._stays(affected)}
+            if any(affected.healthy for affected in broken)
             else set()
         )
-        for affected in affected_by_uid:
-            if affected.workload.uid not in staying and (
-                refusal := eligibility.by_blocked_repair(view, affected, staying)
-            ):
+        for affected in broken:
+            refusal = (
+                None if affected.workload.uid in staying else eligibility.by_blocked_repair(view, affected, staying)
+            )
+            if refusal := refusal or self._begin(affected):
                 self._notices += eligibility.left_alone(affected, *refusal)
-            else:
-                self._consider(affected)
 
     def _is_new(self, affected: affected_jobs.AffectedJob) -> bool:
         """A pod that we have already stopped begins no second restart, however long it takes to go."""
@@ -183,7 +180,9 @@ class _Restarts:
         stopped = (
             record and record.outcome != machine.NOT_EVICTED and set(map(_short, affected.pods)) <= set(record.pods)
         )
-        return not (stopped or (record and record.is_stopped_by_us) or any(map(self._whole.workload_of, affected.pods)))
+        return not (
+            stopped or (record and record.is_stopped_by_us) or any(map(self._cluster.workload_of, affected.pods))
+        )
 
     def _is_borrower(self, workload: Workload) -> bool:
         return not self._turns.forecaster.is_within(self._volcano.groups[workload.uid])
@@ -196,23 +195,25 @@ class _Restarts:
     def _refusal(self, affected: affected_jobs.AffectedJob, stop_method: Method) -> tuple[str, str] | None:
         refusal = eligibility.refusal(
             self._view, affected, survival.Survival(stop_method.code, stop_method.why), self._breaker_open
-        )
-        refusal = refusal or eligibility.by_stuck_pod(self._view, affected, stops_peer=False)
+        ) or eligibility.by_stuck_pod(self._view, affected, stops_peer=False)
         if not refusal and (affected.healthy or self._stops_all(affected.workload, stop_method)):
             return eligibility.by_budget(self._view, affected, self._budgets(affected.workload))
         return refusal
 
     def _replaces_only(self, workload: Workload, stop_method: Method) -> bool:
-        return stop_method.by_parts and two_steps.asks_for_pods_only(self._view, self._volcano, workload)
+        """Whether the vcjob can go on without its broken pods, and asks that only those be replaced."""
+        owner = (job := self._volcano.job_of(workload)) and self._view.index.owners.get(job.ref.uid)
+        return stop_method.by_parts and bool(owner and owner.restart == "pod")
 
     def _stops_all(self, workload: Workload, stop_method: Method) -> bool:
         return self._volcano.groups[workload.uid].min_member > 1 and not self._replaces_only(workload, stop_method)
 
     def abandon_stuck_pods(self) -> None:
         planned = stuck_pods.abandon(self._view, self._losses)
-        self._steps += (steps for steps in planned if steps[0].target.uid not in self._whole.index.workload_of)
+        self._steps += (steps for steps in planned if steps[0].target.uid not in self._cluster.index.workload_of)
 
-    def _consider(self, affected: affected_jobs.AffectedJob) -> None:
+    def _begin(self, affected: affected_jobs.AffectedJob) -> tuple[str, str] | None:
+        """Records the gang's restart, or else returns the code and the words for why it is left alone."""
         view, workload = self._view, affected.workload
         if not affected.healthy:
             self._down.append(
@@ -221,8 +222,7 @@ class _Restarts:
         stop_method = method(view, self._volcano, workload)
         pods_only, whole_gang = self._replaces_only(workload, stop_method), self._stops_all(workload, stop_method)
         if refusal := self._refusal(affected, stop_method):
-            self._notices += eligibility.left_alone(affected, *refusal)
-            return
+            return refusal
         forecast, forecaster = self._turns.judge(workload, affected.nodes[0]), self._turns.forecaster
         first = (
             two_steps.first_step(forecaster, workload, affected.pods, forecast)
@@ -230,52 +230,49 @@ class _Restarts:
             else None
         )
         forecast = forecaster.judge_without(workload.uid, affected.pods) if pods_only else first or forecast
-        if forecast.reasons[:1] == (NO_ROOM,) and self._turns.version < (1, 14, 0):
-            self._notices += eligibility.left_alone(
-                affected, "WaitingForCapacity", f"{forecast.reasons[0]}, and this Volcano would evict in vain"
-            )
-            return
+        if forecast.lacks_room and forecaster.version < (1, 14, 0):
+            return "WaitingForCapacity", f"{forecast.reasons[0]}, and this Volcano would evict in vain"
         if affected.healthy and forecast.outcome == "blocked":
-            self._notices += eligibility.left_alone(affected, "WaitingForCapacity", intent(forecast))
-            return
-        what = (
-            "Its broken pods are replaced"
-            if pods_only
-            else f"The gang is restarted{', its broken pods first' * bool(first)}"
-        )
+            return "WaitingForCapacity", intent(forecast)
+        restart = "The gang is restarted, its broken pods first" if first else "The gang is restarted"
+        what = "Its broken pods are replaced" if pods_only else restart
         message = printable(f"{affected.cause}. {what}: {intent(forecast)}", 1000)
         pods = _unfinished(view.pods_of[workload.uid] if whole_gang and not first else affected.pods)
-        record = replace(
-            machine.begin(None, self._now),
-            cause=message,
-            nodes=affected.nodes[:8],
-            pods=tuple(sorted(map(_short, pods))),
-            requeues=eligibility.requeues_with(view, affected),
-            job=str(next(iter(workload.owners), workload.ref)),
-            step=1 if first else 0,
-            queue=workload.queue,
-            gpus=view.gpus_of(view.pods_of[workload.uid]),
-            pod_count=sum(pod.placed for pod in view.pods_of[workload.uid]),
-            finished_pods=view.finished_pods(workload),
-            unread=workload.recovery.unread if workload.recovery else "",
-        )
-        key = record_key(workload)
+        key, record = record_key(workload), self._new_record(affected, message, pods, step=1 if first else 0)
         needs = state_size.needs(record, key) - (
             state_size.needs(self._records[key], key) if key in self._records else 0
         )
-        if self._whole.observes:
+        if self._cluster.observes:
             self._notices += job_events(
                 workload, "WouldRequeue", f"Observe mode, so not done: {message}", affected.cause
             )
         elif needs > self._spare_bytes:
             # Without a record, a restart could be left half done, or be done twice.
             why = f"our state has no room to record a restart of {len(pods)} pods. It is restarted once there is room"
-            self._notices += eligibility.left_alone(affected, state_size.FULL, why)
-            return
+            return state_size.FULL, why
         else:
             self._spare_bytes -= needs
             self._records[key] = record
         self._turns.take(workload, forecast, pods, affected.nodes[0])
+        return None
+
+    def _new_record(self, affected: affected_jobs.AffectedJob, cause: str, pods: list[Pod], step: int) -> Recovery:
+        """The record of a restart that will stop exactly these pods."""
+        view, workload = self._view, affected.workload
+        return replace(
+            machine.begin(None, self._now),
+            cause=cause,
+            nodes=affected.nodes[:8],
+            pods=tuple(sorted(map(_short, pods))),
+            requeues=eligibility.requeues_with(view, affected),
+            job=str(next(iter(workload.owners), workload.ref)),
+            step=step,
+            queue=workload.queue,
+            gpus=view.gpus_of(view.pods_of[workload.uid]),
+            pod_count=sum(pod.placed for pod in view.pods_of[workload.uid]),
+            finished_pods=view.finished_pods(workload),
+            unread=workload.recovery.unread if workload.recovery else "",
+        )
 
     def _follow(self, key: str, record: Recovery, group: Workload | None) -> None:
         """`group` is None between two PodGroups of one job, and once the job has ended."""
@@ -294,7 +291,7 @@ class _Restarts:
             return
         step = self._advance(record, facts, old)
         record = step.record
-        if group and step.intent == Intent.STOP:
+        if group and step.intent == machine.Intent.STOP:
             record = self._go_on_stopping(record, group, old)
         self._records[key] = record
         if group and not group.over and not record.is_over:
@@ -306,19 +303,26 @@ class _Restarts:
             self._notices += (Notice(r, record.outcome, step.message, str(record.since), step.warning) for r in about)
 
     def _second(self, record: Recovery, group: Workload) -> Recovery | None:
-        """It begins once the new pods have nodes, or at the deadline. They restart too, so that all start together."""
+        """The second step begins once the new pods have nodes, or at the deadline.
+
+        The new pods restart too, so that all start together.
+        """
         view, limit = self._view, self._view.settings.recovery.replace_within
         pods = _unfinished(view.pods_of[group.uid])
         late = self._now - record.phase_since > limit and not any(pod.state == "terminating" for pod in pods)
-        if self._whole.observes or not (self._is_whole(group) or late):
+        if self._cluster.observes or not (self._is_whole(group) or late):
             return None
         if budget := self._budgets(group).against(pods):
             message = f"Its broken pods were replaced, but {named(budget)} forbids restarting the others"
             self._notices += job_events(group, "WaitingForBudget", message, record.since)
             return None if late else record
-        second = machine.stop_again(record, self._now)
         second = replace(
-            second, pods=tuple(sorted(map(_short, pods))), step=2, parking_since=self._now, tries=(), tagged_at=0
+            machine.stop_again(record, self._now),
+            pods=tuple(sorted(map(_short, pods))),
+            step=2,
+            parking_since=self._now,
+            tries=(),
+            tagged_at=0,
         )
         needs = state_size.needs(second, "") - state_size.needs(record, "")
         if needs > self._spare_bytes:
@@ -326,7 +330,7 @@ class _Restarts:
         self._spare_bytes -= needs
         return second
 
-    def _advance(self, record: Recovery, facts: Facts, old: list[Pod]) -> machine.Transition:
+    def _advance(self, record: Recovery, facts: machine.Facts, old: list[Pod]) -> machine.Transition:
         """Time in which we were down, or only observed, must not count against a restart."""
         settings, now = self._view.settings.recovery, self._now
         if record.is_requeuing and not facts.ended and now - record.phase_since > settings.eviction_timeout:
@@ -334,8 +338,8 @@ class _Restarts:
             if old and untouched and self._knows_losses and self._losses.keys().isdisjoint(record.nodes):
                 message = "Its nodes were repaired before any pod was stopped, so it is not restarted"
                 return machine.end(replace(record, pods=()), now, machine.ABANDONED, message, warning=False)
-            if old and (len(record.tries) < TRIES or not self._is_next_try(record) or self._whole.observes):
-                return machine.Transition(record, Intent.STOP)
+            if old and (len(record.tries) < TRIES or not self._is_next_try(record) or self._cluster.observes):
+                return machine.Transition(record, machine.Intent.STOP)
         if record.is_requeuing and not old and facts.placed and now - record.since > settings.max_wait:
             record = machine.resume(record, now)
         return machine.advance(record, facts, settings, now)
@@ -345,12 +349,12 @@ class _Restarts:
         return self._now - last >= self._view.settings.recovery.eviction_timeout / (TRIES + 1)
 
     def _go_on_stopping(self, record: Recovery, group: Workload, old: list[Pod]) -> Recovery:
-        if self._whole.observes:
+        if self._cluster.observes:
             message = f"Observe mode, so not done: stop its last {counted(len(old), 'old pod')}. Enforce mode will"
             self._notices += job_events(group, "WouldRequeue", f"{message} finish the restart", record.since)
             return replace(record, tries=())
         if self._now - max(record.since, record.waits_from) > self._view.settings.recovery.max_wait / 2:
-            # Its wait for room has yet to begin.
+            # The gang's wait for room has yet to begin.
             record = replace(record, waits_from=self._now)
         waited = self._now - (record.tagged_at or record.phase_since)
         steps = list(self._stop(group, old, waited))
@@ -360,15 +364,16 @@ class _Restarts:
         is_new = len(record.tries) < TRIES and self._is_next_try(record)
         return replace(record, tries=(*record.tries, self._now)) if is_new else record
 
-    def _facts(self, record: Recovery, job: Job | None, group: Workload | None, stopped: bool) -> Facts:
+    def _facts(self, record: Recovery, job: Job | None, group: Workload | None, stopped: bool) -> machine.Facts:
         # Volcano deletes the PodGroup of a job that ends, so only the job can tell how it ended.
         if job and job.phase == "Failed":
             pods = tuple(pod for pod in self._view.index.pods.values() if pod.owner and pod.owner.uid == job.ref.uid)
-            return Facts(stopped, "failed", pods)
-        if (job and job.phase in ENDED_PHASES) or not (job or group):
-            return Facts(stopped, "succeeded")
-        if not group:
-            return Facts(stopped, resume_now=True)
+            return machine.Facts(stopped, "failed", pods)
+        if (job and job.phase in assemble.ENDED) or not (job or group):
+            return machine.Facts(stopped, "succeeded")
+        return self._facts_of_group(record, group, stopped) if group else machine.Facts(stopped, resume_now=True)
+
+    def _facts_of_group(self, record: Recovery, group: Workload, stopped: bool) -> machine.Facts:
         pods = tuple(self._view.pods_of[group.uid])
         # Volcano also calls a group completed for as long as all that it has are the pods that we killed.
         finished = group.finished and any(pod.state == "succeeded" and _short(pod) not in record.pods for pod in pods)
@@ -377,7 +382,7 @@ class _Restarts:
         lost = self._view.lost_pods(group, record, sum(pod.placed for pod in pods))
         # A gang may run at its minimum while its other pods are still on their way.
         placed = placed and (not lost or self._has_settled(record, pods))
-        return Facts(stopped, "succeeded" if finished else "", placed=placed, lost_pods=lost, resume_now=True)
+        return machine.Facts(stopped, "succeeded" if finished else "", placed=placed, lost_pods=lost, resume_now=True)
 
     def _has_settled(self, record: Recovery, pods: Iterable[Pod]) -> bool:
         is_ending = any(pod.state == "terminating" for pod in pods)
@@ -386,20 +391,23 @@ class _Restarts:
     def _is_whole(self, group: Workload) -> bool:
         return self._view.is_whole(dataclasses.replace(group, recovery=None))
 
+    def _is_unserved(self, group: Workload, record: Recovery) -> bool:
+        """Whether the gang was queued before this plan and still lacks nodes, with no pod left to wait out."""
+        is_waiting = record.is_queued and self._records.get(record_key(group)) == record and not group.over
+        pods = self._view.pods_of[group.uid]
+        return is_waiting and not self._is_whole(group) and not any(pod.state == "terminating" for pod in pods)
+
     def _see_to_blocked(self, group: Workload) -> None:
-        record, view = group.recovery, self._view
-        waiting = record and record.is_queued and self._records.get(record_key(group)) == record and not group.over
-        pods, limit = view.pods_of[group.uid], view.settings.recovery
-        overdue = record and self._now - record.since > limit.stranded_for
-        if not (record and waiting and (overdue or record.step == 2)):
-            return
-        if self._is_whole(group) or any(pod.state == "terminating" for pod in pods):
+        """Frees a restarted gang's nodes of intruders, or else tells what blocks the gang once it is overdue."""
+        record, pods, limits = group.recovery, self._view.pods_of[group.uid], self._view.settings.recovery
+        overdue = record and self._now - record.since > limits.stranded_for
+        if not (record and (overdue or record.step == 2) and self._is_unserved(group, record)):
             return
         if not ((forecast := self._turns.forecasts.get(group.uid)) and forecast.outcome == "blocked"):
             return
         # With all its new pods there, Volcano serves the gang before the backlog.
         due = (
-            len(pods) >= self._volcano.groups[group.uid].min_member and limit.park_borrowers and not self._breaker_open
+            len(pods) >= self._volcano.groups[group.uid].min_member and limits.park_borrowers and not self._breaker_open
         )
         if not (due and self._remove(two_steps.intruders(record, pods, forecast), group, record)) and overdue:
             fixes = "".join(f". Fix: {finding.fix}" for finding in forecast.findings[:1])
@@ -409,31 +417,32 @@ class _Restarts:
     def _remove(self, intruders: list[Pod], group: Workload, record: Recovery) -> bool:
         """Deletes all of them, or none if that would cost one of their jobs a retry or break a budget."""
         jobs = [(pod, job) for pod in intruders if (job := self._view.workload_of(pod))]
-        ways = (method(self._view, self._volcano, job) for _, job in jobs)
-        observed = any(self._view.runs_on_observed(job) for _, job in jobs)
+        stop_methods = (method(self._view, self._volcano, job) for _, job in jobs)
         if (
-            observed
-            or any(stop_method.code or stop_method.tags for stop_method in ways)
+            any(self._view.runs_on_observed(job) for _, job in jobs)
+            or any(stop_method.code or stop_method.tags for stop_method in stop_methods)
             or self._budgets(group).against(intruders)
         ):
             return False
         message = f"It took a node of {group.ref} while that was restarted, so its pod is deleted"
         for pod, job in jobs:
             self._steps += self._stop(job, [pod], 0)
-            self._notices += (
-                () if self._whole.observes else job_events(job, "PreemptedForRecovery", message, record.since)
-            )
+            if not self._cluster.observes:
+                self._notices += job_events(job, "PreemptedForRecovery", message, record.since)
         return bool(jobs)
 
     def _stop(self, workload: Workload, pods: list[Pod], waited: float) -> Iterator[Steps]:
         """Half a gang is of no use, so one that was begun is finished even if the breaker opens."""
         stop_method = method(self._view, self._volcano, workload)
-        for pod in pods if not stop_method.code else ():
+        if stop_method.code:
+            return
+        for pod in pods:
             if stop_method.tags and not pod.out_of_sync:
                 yield (TagPod(pod, names.OUT_OF_SYNC),)
             elif stop_method.may_delete and (not stop_method.tags or waited > TAG_SECONDS):
                 # A Job counts a deleted pod as failed even if it had no node.
                 owner = pod.owner and self._view.index.owners.get(pod.owner.uid)
-                saves = owner and owner.saved_by_mark and not pod.disruption_target
-                mark = (MarkPod(pod, f"Restarted by {names.FIELD_MANAGER}"),) if saves else ()
-                yield (*mark, DeletePod(pod))
+                if owner and owner.saved_by_mark and not pod.disruption_target:
+                    yield MarkPod(pod, f"Restarted by {names.FIELD_MANAGER}"), DeletePod(pod)
+                else:
+                    yield (DeletePod(pod),)

@@ -10,24 +10,10 @@ from collections.abc import Collection
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import Recovery
-from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import Job, Volcano
 from backstop_reconciler.schedulers.volcano.reclaim import Forecast, Forecaster
 
-WHILE_PART_WAITS = frozenset({"*", "Unknown", "PodPending"})
-"""The events of a gang that runs in part."""
 BINDING_SECONDS = 10
 """A pod that is bound this long after the gang's last pod was made did not merely slip in before it."""
-
-
-def can_lose_pods(job: Job, trips_policy: bool) -> bool:
-    """Whether a vcjob goes on as it is while some of its pods are made anew."""
-    return not (trips_policy or any(policy.events & WHILE_PART_WAITS for policy in job.policies))
-
-
-def asks_for_pods_only(view: ClusterView, volcano: Volcano, workload: Workload) -> bool:
-    owner = (job := volcano.job_of(workload)) and view.index.owners.get(job.ref.uid)
-    return bool(owner and owner.restart == "pod")
 
 
 def first_step(forecaster: Forecaster, workload: Workload, broken: Collection[Pod], whole: Forecast) -> Forecast | None:

@@ -24,7 +24,7 @@ class Offer(NamedTuple):
     deciders: tuple[str, ...]
     """The filters of the tier that had the last word."""
     refusers: tuple[str, ...] = ()
-    """Those of them that offered nothing."""
+    """The deciders that offered nothing."""
 
 
 @dataclass(frozen=True)
@@ -39,16 +39,16 @@ class Rules:
     """What the proportion plugin gives each queue."""
 
     def tiers(self) -> list[tuple[str, ...]]:
-        named = (
+        """The filters of each tier, which may be none."""
+        return [
             tuple(p.name for p in tier if p.name in FILTERS and p.does("enableReclaimable"))
             for tier in self.config.tiers
-        )
-        return [tier for tier in named if tier]
+        ]
 
     def offer(self, claim: Amounts, candidates: Sequence[Candidate]) -> Offer:
         """The first tier that offers anything decides. A filter that offers nothing ends only its own tier."""
         last = Offer([], ())
-        for tier in self.tiers():
+        for tier in filter(None, self.tiers()):
             offers = {name: self._filter(name, claim, candidates) for name in tier}
             kept: set[int] = set()
             for offered in offers.values():
