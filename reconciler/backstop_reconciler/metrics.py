@@ -174,6 +174,10 @@ class ReconcilerMetrics(Metrics):
             for cause in ("affected", "evicted"):
                 self._queue_lost.labels(queue, cause)
         self._breaker.set(snapshot.state.breaker_from is not None)
+        self._show_losses(snapshot, plan)
+        self._show_waiting(snapshot)
+
+    def _show_losses(self, snapshot: Snapshot, plan: Plan) -> None:
         faults = (fault for node in snapshot.nodes for fault in node.faults)
         set_all(self._faults, Counter((fault.kind, fault.severity) for fault in faults))
         set_all(self._lost, {(pool.resource, ",".join(pool.flavors)): sum(pool.lost.values()) for pool in plan.pools})
@@ -182,10 +186,17 @@ class ReconcilerMetrics(Metrics):
             if workload.hold and not workload.hold.earmark_for:
                 held.update({(what.resource, workload.queue): amount for what, amount in workload.usage.items()})
         set_all(self._held, held)
-        unusual = [workload for workload in snapshot.index.tracked_workloads.values() if not workload.over]
-        phases = [w.phase for w in unusual] + [record.phase for record in snapshot.state.restarts.values()]
-        waiting: dict[tuple[str, ...], float] = {(p,): phases.count(p) for p in ("requeuing", "queued", "parked")}
-        set_all(self._waiting, {**waiting, ("turned-back",): sum(bool(w.unfit and w.unfit.waiting) for w in unusual)})
+
+    def _show_waiting(self, snapshot: Snapshot) -> None:
+        tracked = [workload for workload in snapshot.index.tracked_workloads.values() if not workload.over]
+        phases = [w.phase for w in tracked] + [record.phase for record in snapshot.state.restarts.values()]
+        set_all(
+            self._waiting,
+            {
+                **{(phase,): phases.count(phase) for phase in ("requeuing", "queued", "parked")},
+                ("turned-back",): sum(bool(w.unfit and w.unfit.waiting) for w in tracked),
+            },
+        )
 
     def applied(self, action: Action) -> None:
         self.writes.labels("ok").inc()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from backstop_core import repairs
+from backstop_reconciler.fleet import losses
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
@@ -25,14 +26,14 @@ Series = tuple[str | Name, ...]
 
 
 def fenced_nodes(view: ClusterView) -> Iterator[tuple[str, ...]]:
-    """Each with the repair that it needs."""
+    """The fenced nodes, each with the repair that it needs."""
     for node in view.snapshot.nodes:
         if node.taints and node.fenced:
             yield node.name, repairs.still_needed(node.faults, node.repair)
 
 
 def repairing_nodes(view: ClusterView) -> Iterator[tuple[str, ...]]:
-    """Each with the phase of its repair."""
+    """The nodes in repair, each with the phase of its repair."""
     return ((n.name, n.repair.phase) for n in view.snapshot.nodes if n.repair and n.repair.phase != "returned")
 
 
@@ -42,9 +43,15 @@ def _recoveries(view: ClusterView) -> Iterator[tuple[Name, Recovery]]:
 
 
 def short_nodes(view: ClusterView) -> Iterator[tuple[str, ...]]:
-    """Each with the cause. A fenced node has an alert of its own, unless it is not ready."""
-    found = problems.unplanned_shortages(view)
-    return ((node.name, cause) for node, cause, _ in found if not (node.fenced and node.ready))
+    """The nodes that are short and were not emptied on purpose, each with the cause.
+
+    A fenced node has an alert of its own, unless it is not ready.
+    """
+    return (
+        (node.name, cause)
+        for node, cause, _ in problems.shortages(view)
+        if not (losses.is_emptied(view.snapshot, node, view.settings) or (node.fenced and node.ready))
+    )
 
 
 def guaranteed_jobs_down(plan: Plan) -> Iterator[Series]:
@@ -52,12 +59,12 @@ def guaranteed_jobs_down(plan: Plan) -> Iterator[Series]:
 
 
 def waiting_jobs(plan: Plan) -> Iterator[Series]:
-    """Those that are down and wait for room. Each with its queue."""
+    """The jobs that are down and wait for room, each with its queue."""
     return ((Name(job.job, job.uid), job.queue) for job in plan.down if job.standing in ("recovering", "stuck"))
 
 
 def unrecovered_jobs(view: ClusterView, plan: Plan) -> Iterator[Series]:
-    """Each with its queue and the reason of its Event."""
+    """The jobs that we cannot recover, each with its queue and the reason of its Event."""
     yield from ((Name(job.job, job.uid), job.queue, job.reason) for job in plan.down if job.standing == "hanging")
     for job, record in _recoveries(view):
         if record.outcome in BAD_ENDS and view.now - record.phase_since < FAILURE_SHOWN_FOR:
@@ -65,12 +72,12 @@ def unrecovered_jobs(view: ClusterView, plan: Plan) -> Iterator[Series]:
 
 
 def suspect_jobs(view: ClusterView) -> Iterator[Series]:
-    """Each with its queue and the Xid."""
+    """The jobs that may be wedging their own GPUs, each with its queue and the Xid."""
     for key, strike in view.snapshot.state.strikes.items():
         if strike.is_repeat and view.now - strike.at < FAILURE_SHOWN_FOR:
             yield Name(strike.job, key), strike.queue, str(strike.xid)
 
 
 def unqueued_pods(plan: Plan) -> Iterator[Series]:
-    """Each with its node."""
+    """The pods outside any queue that hold a failed GPU, each with its node."""
     return ((Name(f"{pod.namespace}/{pod.name}", pod.uid), pod.node) for pod in plan.unqueued)

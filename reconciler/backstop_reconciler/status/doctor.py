@@ -18,11 +18,11 @@ SEVERITIES = ("error", "warning", "info")
 def examine(subject: Subject, settings: Settings, now: float) -> Report:
     settings, assumed = _with_accelerators(subject, settings)
     view = ClusterView(subject.snapshot, settings, now)
-    present = list(present_faults(view, subject))
+    findings = [*subject.notes, *assumed, *present_faults(view, subject)]
     schedulers = () if subject.narrow else SCHEDULERS.values()
     parts = [scheduler.examine(view, subject, rehearsal.of_gpu_under) for scheduler in schedulers]
     return Report(
-        in_order((*subject.notes, *assumed, *present, *(finding for part in parts for finding in part.findings))),
+        in_order((*findings, *(finding for part in parts for finding in part.findings))),
         tuple(entry for part in parts for entry in part.pending),
         tuple(entry for part in parts for entry in part.guarantees),
     )

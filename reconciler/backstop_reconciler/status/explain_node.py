@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from backstop_core import faults
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.status import overview
 
 
 def story(view: ClusterView, node: Node) -> dict[str, Any]:
-    record, restarts = node.record, view.snapshot.state.restarts.values()
+    record, restarts = node.record or faults.HealthRecord(faults.VERSION), view.snapshot.state.restarts.values()
     affected = [(str(w.ref), w.recovery) for w in view.tracked_workloads if w.recovery and not w.recovery.parked_for]
     here = {str(job.ref) for pod in view.pods_on[node.name] if pod.placed and (job := view.workload_of(pod))}
     return {
@@ -16,15 +17,15 @@ def story(view: ClusterView, node: Node) -> dict[str, Any]:
         "state": overview.states(view)(node),
         "ignored": node.ignored,
         "repair": overview.repair_of(node),
-        "driver": record.inventory.driver if record else "",
+        "driver": record.inventory.driver,
         "faults": [
             overview.fault_of(node, fault, view.now)
-            | {"heldBy": [holder.pod for holder in record.holders.get(fault.device, ())] if record else []}
-            for fault in (record.faults if record else ())
+            | {"heldBy": [holder.pod for holder in record.holders.get(fault.device, ())]}
+            for fault in record.faults
         ],
         "gpus": [
             {name: getattr(gpu, name) for name in ("index", "device", "uuid", "serial", "model")}
-            for gpu in (record.inventory.gpus if record else ())
+            for gpu in record.inventory.gpus
         ],
         "jobsHit": [
             {"workload": name, "state": recovery.outcome or recovery.phase}

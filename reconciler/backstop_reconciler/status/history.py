@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -47,13 +47,17 @@ def _names(jobs: Iterable[StoppedJob]) -> list[str]:
 
 
 def _job(job: StoppedJob, now: datetime) -> dict[str, Any]:
-    said = {name: getattr(job, name) for name in ("job", "queue", "gpus", "how", "outcome", "why")}
-    times = {"since": _time(job.since), "until": _time(job.until), "gpuHours": round(job.gpu_hours(now), 4)}
-    return said | times | {"seconds": round((job.until - job.since).total_seconds(), 3) if job.until else None}
+    return {
+        **{name: getattr(job, name) for name in ("job", "queue", "gpus", "how", "outcome", "why")},
+        "since": _time(job.since),
+        "until": _time(job.until),
+        "gpuHours": round(job.gpu_hours(now), 4),
+        "seconds": round((job.until - job.since).total_seconds(), 3) if job.until else None,
+    }
 
 
 def described(incident: Incident, now: datetime) -> dict[str, Any]:
-    """`evicted` names only those that really were."""
+    """`evicted` names only the jobs that really were evicted."""
     return {
         "name": incident.name,
         "node": incident.node,
@@ -103,14 +107,32 @@ def _once(jobs: Iterable[StoppedJob]) -> list[StoppedJob]:
     return found
 
 
-def _offenders(found: Sequence[Incident]) -> Iterator[dict[str, Any]]:
-    """By serial, so that a GPU is known again after it has been moved to another node."""
-    counts, nodes = Counter[str](), dict[str, set[str]]()
-    for incident in found:
+def _repeat_gpus(incidents: Sequence[Incident]) -> list[dict[str, Any]]:
+    """GPUs are told apart by serial, so that one is known again after it has been moved to another node."""
+    nodes = dict[str, list[str]]()
+    for incident in incidents:
         for serial in {fault.serial or fault.uuid for fault in incident.faults if fault.kind == "gpu"} - {""}:
-            counts[serial] += 1
-            nodes.setdefault(serial, set()).add(incident.node)
-    return ({"serial": s, "incidents": n, "nodes": sorted(nodes[s])} for s, n in counts.most_common() if n > 1)
+            nodes.setdefault(serial, []).append(incident.node)
+    ranked = sorted(nodes.items(), key=lambda entry: -len(entry[1]))
+    return [{"serial": serial, "incidents": len(on), "nodes": sorted(set(on))} for serial, on in ranked if len(on) > 1]
+
+
+def _repeat_nodes(incidents: Sequence[Incident]) -> list[dict[str, Any]]:
+    by_node = Counter[str]()
+    for incident in incidents:
+        by_node[incident.node] += 1 + incident.repeats
+    return [{"node": node, "incidents": count} for node, count in by_node.most_common() if count > 1]
+
+
+def _durations(incidents: Sequence[Incident], affected: Sequence[StoppedJob]) -> dict[str, Any]:
+    # The time between the openings of a flapping node's incident was not spent on a repair.
+    repaired = (i for i in incidents if i.state == RETURNED and not i.repeats)
+    return {
+        "secondsToRecover": _spread(
+            3600 * hours(j.since, j.until) for j in affected if j.until and j.outcome == "Recovered"
+        ),
+        "secondsToRepair": _spread(3600 * hours(i.started_at, i.ended_at) for i in repaired if i.ended_at),
+    }
 
 
 def _queues(affected: Sequence[StoppedJob], evicted: Sequence[StoppedJob], now: datetime) -> list[dict[str, Any]]:
@@ -129,11 +151,6 @@ def summary(found: Sequence[Incident], now: datetime) -> dict[str, Any]:
     real = [incident for incident in found if not incident.drill]
     faults = [fault for incident in real for fault in incident.faults]
     affected, evicted = _once(j for i in real for j in i.affected), _once(j for i in real for j in i.evicted)
-    by_node = Counter[str]()
-    for incident in real:
-        by_node[incident.node] += 1 + incident.repeats
-    # The time between the openings of a flapping node's incident was not spent on a repair.
-    repaired = (i for i in real if i.state == RETURNED and not i.repeats)
     return {
         "incidents": len(real),
         "open": sum(not incident.ended_at for incident in real),
@@ -141,12 +158,9 @@ def summary(found: Sequence[Incident], now: datetime) -> dict[str, Any]:
         "gpuHours": round(sum(incident.node_gpu_hours(now) for incident in real), 4),
         "faultsByKind": dict(Counter(fault.kind for fault in faults).most_common()),
         "faultsByReason": dict(Counter(fault.reason for fault in faults).most_common()),
-        "secondsToRecover": _spread(
-            3600 * hours(j.since, j.until) for j in affected if j.until and j.outcome == "Recovered"
-        ),
-        "secondsToRepair": _spread(3600 * hours(i.started_at, i.ended_at) for i in repaired if i.ended_at),
-        "repeatNodes": [{"node": node, "incidents": count} for node, count in by_node.most_common() if count > 1],
-        "repeatGpus": list(_offenders(real)),
+        **_durations(real, affected),
+        "repeatNodes": _repeat_nodes(real),
+        "repeatGpus": _repeat_gpus(real),
         "queues": _queues(affected, [job for job in evicted if job.how != WOULD_EVICT], now),
         "enforceWouldHave": {
             "fenced": sum(incident.observed for incident in real),

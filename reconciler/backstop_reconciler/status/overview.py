@@ -22,7 +22,7 @@ MAP_COLUMNS, MAP_ROWS = 50, 20
 
 
 def state_of(node: Node, is_short: bool = False, agent_stopped: bool = False) -> str:
-    """`is_short`: it is Ready, and offers fewer GPUs than it has."""
+    """With `is_short`, the node is Ready, and offers fewer GPUs than it has."""
     found = node.faults
     tests = (
         node.fenced,
@@ -69,33 +69,54 @@ def _nodes_behind(view: ClusterView, what: FlavorResource) -> list[str]:
     return sorted(name for name, loss in lost.items() if any(f.covers(loss.node.labels) for f in flavors))
 
 
-def status(view: ClusterView, namespace: str | None = None, subject: Subject | None = None) -> dict[str, Any]:
+def _gpu_nodes(view: ClusterView) -> list[Node]:
+    """The nodes that have GPUs or have had them, with node-2 before node-10."""
     dropped = {drop.node for drop in view.snapshot.state.gaps}
-    nodes = [
-        node
-        for node in view.snapshot.nodes
-        if view.gpus(node.capacity) or node.record or node.fenced or node.name in dropped
-    ]
-    nodes.sort(key=_naturally)
-    jobs = [w for w in view.tracked_workloads if namespace in (None, w.ref.namespace) and not w.over]
-    recoveries, inactive = (
-        [(str(w.ref), w.recovery) for w in jobs if w.recovery],
-        {str(w.ref) for w in jobs if w.is_kept_inactive},
+    return sorted(
+        (n for n in view.snapshot.nodes if view.gpus(n.capacity) or n.record or n.fenced or n.name in dropped),
+        key=_naturally,
     )
+
+
+def _holds(view: ClusterView) -> list[dict[str, Any]]:
     behind = functools.cache(functools.partial(_nodes_behind, view))
-    recoveries += [
+    return [
+        {"name": w.ref.name, "queue": w.hold.queue, "flavor": what.flavor, "resource": what.resource}
+        | {"amount": amount, "admitted": w.running, "earmark": bool(w.hold.earmark_for)}
+        | {"nodes": [] if w.hold.earmark_for else list(w.hold.nodes) or behind(what)}
+        for w in view.holds
+        if w.hold
+        for what, amount in w.hold.usage.items()
+    ]
+
+
+def _job_records(view: ClusterView, namespace: str | None) -> dict[str, Any]:
+    """What we have recorded of jobs: their recoveries, the open ones first, and those that were turned back."""
+    jobs = [w for w in view.tracked_workloads if namespace in (None, w.ref.namespace) and not w.over]
+    inactive = {str(w.ref) for w in jobs if w.is_kept_inactive}
+    recoveries = [(str(w.ref), w.recovery) for w in jobs if w.recovery] + [
         (r.job, r) for r in view.snapshot.state.restarts.values() if namespace in (None, r.job.partition("/")[0])
     ]
-    opened, shortages = view.snapshot.state.breaker_from, list(problems.shortages(view))
-    state = states(view)
-    plan = problems.plan(view, subject or Subject(view.snapshot, live=True))
+    return {
+        "recoveries": [
+            {"workload": name, "phase": r.phase, "outcome": r.outcome, "since": timestamp(r.since), "cause": r.cause}
+            | {"state": KEPT_INACTIVE if name in inactive else r.outcome or r.phase}
+            for name, r in sorted(recoveries, key=lambda entry: (entry[1].is_over, -entry[1].since))
+        ],
+        "turnedBack": [{"workload": str(w.ref), "why": w.unfit.why} for w in jobs if w.unfit and w.unfit.waiting],
+    }
+
+
+def status(view: ClusterView, namespace: str | None = None, subject: Subject | None = None) -> dict[str, Any]:
+    nodes, state, subject = _gpu_nodes(view), states(view), subject or Subject(view.snapshot, live=True)
+    plan, shortages = problems.plan(view, subject), problems.shortages(view)
     down = [job for job in plan.down if namespace in (None, job.job.partition("/")[0])]
     return {
         "mode": view.settings.mode,
         "paused": view.settings.is_paused,
-        "breaker": {"open": opened is not None},
-        "leader": subject.leader if subject else None,
-        "notRead": subject.forbidden if subject else [],
+        "breaker": {"open": view.snapshot.state.breaker_from is not None},
+        "leader": subject.leader,
+        "notRead": subject.forbidden,
         "history": {"error": view.snapshot.state.history_error},
         "observed": [node.name for node in nodes if view.settings.observes(node.labels)],
         "ignored": [node.name for node in nodes if node.ignored],
@@ -115,20 +136,8 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
         "fences": [node.name for node in nodes if node.fenced],
         "faults": [fault_of(node, fault, view.now) for node in nodes for fault in node.faults],
         "repairs": list(filter(None, map(repair_of, nodes))),
-        "holds": [
-            {"name": w.ref.name, "queue": w.hold.queue, "flavor": what.flavor, "resource": what.resource}
-            | {"amount": amount, "admitted": w.running, "earmark": bool(w.hold.earmark_for)}
-            | {"nodes": [] if w.hold.earmark_for else list(w.hold.nodes) or behind(what)}
-            for w in view.holds
-            if w.hold
-            for what, amount in w.hold.usage.items()
-        ],
-        "recoveries": [
-            {"workload": name, "phase": r.phase, "outcome": r.outcome, "since": timestamp(r.since), "cause": r.cause}
-            | {"state": KEPT_INACTIVE if name in inactive else r.outcome or r.phase}
-            for name, r in sorted(recoveries, key=lambda entry: (entry[1].is_over, -entry[1].since))
-        ],
-        "turnedBack": [{"workload": str(w.ref), "why": w.unfit.why} for w in jobs if w.unfit and w.unfit.waiting],
+        "holds": _holds(view),
+        **_job_records(view, namespace),
     }
 
 

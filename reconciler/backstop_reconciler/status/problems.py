@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from backstop_core.faults import WITHHELD
-from backstop_reconciler.fleet import capacity_drops, events, losses
+from backstop_reconciler.fleet import capacity_drops, events
 from backstop_reconciler.fleet.evidence import inventory
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.findings import Subject
@@ -40,10 +40,6 @@ def shortages(view: ClusterView) -> Iterator[Shortage]:
                 yield Shortage(node, "Explained", message)
             else:
                 yield Shortage(node, "Unknown", f"{message}, and no agent there can tell why")
-
-
-def unplanned_shortages(view: ClusterView) -> Iterator[Shortage]:
-    return (found for found in shortages(view) if not losses.is_emptied(view.snapshot, found.node, view.settings))
 
 
 def held_back(view: ClusterView, subject: Subject, node: str) -> str:
