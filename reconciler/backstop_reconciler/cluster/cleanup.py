@@ -56,8 +56,8 @@ class Cleanup:
         found = []
         async for pod in self._each(f"/api/v1/namespaces/{names.NAMESPACE}/pods", labelSelector=SERVICES):
             # A pod on a dead node stays Terminating for ever.
-            overdue = _seconds(pod["metadata"].get("deletionTimestamp", "9999-01-01T00:00:00Z")) < time.time()
-            if pod["status"].get("phase") == "Running" and not overdue:
+            deadline = datetime.fromisoformat(pod["metadata"].get("deletionTimestamp", "9999-01-01T00:00:00Z"))
+            if pod["status"].get("phase") == "Running" and deadline.timestamp() >= time.time():
                 found.append(f"pod {pod['metadata']['name']}")
         async for lease in self._each(election.LEASES, fieldSelector=f"metadata.name={names.RECONCILER}"):
             if leader := election.holder(lease, time.time()):
@@ -71,8 +71,7 @@ class Cleanup:
         await self._revise_all(f"{KUEUE_PATH}/workloads", self._restore_workload)
         # Before the fences lift, or a user's job could land beside a test.
         await self._delete_all(collection_path("batch/v1", "Job", names.NAMESPACE), "Job", names.VERIFY_LABEL)
-        if not self._dry_run:
-            await self._delete(f"{collection_path('v1', 'Pod', names.NAMESPACE)}/{names.PROBE_POD}")
+        await self._delete(f"{collection_path('v1', 'Pod', names.NAMESPACE)}/{names.PROBE_POD}")
         await self._revise_all("/api/v1/nodes", self._restore_node)
         await self._delete_all(f"{OURS}/workloads", "hold")
         for api_version in dra.RULE_APIS:
@@ -82,9 +81,8 @@ class Cleanup:
         await self._delete_all(f"{OURS}/localqueues", "LocalQueue")
         await self._delete_all(f"{KUEUE_PATH}/clusterqueues", "ClusterQueue")
         await self._until_none(f"{KUEUE_PATH}/clusterqueues", lambda queue: True)
-        if not self._dry_run:
-            await self._delete(f"{CONFIGMAPS}/{stored.STATE_CONFIGMAP}")
-            await self._delete(f"{CONFIGMAPS}/{pause.REF.name}")
+        await self._delete(f"{CONFIGMAPS}/{stored.STATE_CONFIGMAP}")
+        await self._delete(f"{CONFIGMAPS}/{pause.REF.name}")
         async for check in self._each(f"{KUEUE_PATH}/admissionchecks"):
             if check["spec"].get("controllerName") == names.NODE_FIT:
                 name = check["metadata"]["name"]
@@ -143,8 +141,11 @@ class Cleanup:
     async def _await_killed_pods(self, workload: Workload) -> None:
         """Kubeflow fails a job that resumes while one of its killed pods still exists."""
         for owner in (owner for owner in workload.owners if owner.kind in KUBEFLOW):
-            path, its = f"/api/v1/namespaces/{owner.namespace}/pods", f"training.kubeflow.org/job-name={owner.name}"
-            while [pod async for pod in self._each(path, labelSelector=its)]:
+            path, selector = (
+                f"/api/v1/namespaces/{owner.namespace}/pods",
+                f"training.kubeflow.org/job-name={owner.name}",
+            )
+            while [pod async for pod in self._each(path, labelSelector=selector)]:
                 if time.monotonic() >= self._patient_until:
                     self._say(f"Warning: {owner.kind} {owner} still has old pods, and may fail as it resumes")
                     break
@@ -179,13 +180,13 @@ class Cleanup:
 
     async def _delete_all(self, path: str, kind: str, label: str = names.HOLD_LABEL) -> None:
         async for item in self._each(path, labelSelector=label):
-            if not self._dry_run:
-                await self._delete(f"{path}/{item['metadata']['name']}")
+            await self._delete(f"{path}/{item['metadata']['name']}")
             self._say(f"Delete {kind} {item['metadata']['name']}")
 
     async def _delete(self, path: str) -> None:
         try:
-            await self._kube.request("DELETE", path, {"propagationPolicy": "Background"})
+            if not self._dry_run:
+                await self._kube.request("DELETE", path, {"propagationPolicy": "Background"})
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -215,7 +216,3 @@ def _why_unfit(node: Node) -> str:
 
 def _annotated(item: Json, keys: tuple[str, ...]) -> bool:
     return not item["metadata"].get("annotations", {}).keys().isdisjoint(keys)
-
-
-def _seconds(moment: str) -> float:
-    return datetime.fromisoformat(moment).timestamp()

@@ -78,7 +78,7 @@ class SchedulerProbe:
             for node in probe.nodes:
                 doubts.seen(node.name)
         elif not doubts.is_certain:
-            # That we have only just started is too weak a reason to keep a job waiting.
+            # A recent start of ours is too weak a reason to keep a job waiting.
             doubts.give_up()
         self._wanted = None
         self._wake()

@@ -137,15 +137,17 @@ class _Pod(Wire, frozen=True):
     spec: wire.PodSpec
     status: _PodStatus = _PodStatus()
 
+    def state(self) -> Literal["gated", "live", "terminating", "succeeded", "failed"]:
+        if self.status.phase in ("Succeeded", "Failed"):
+            return "failed" if self.status.phase == "Failed" else "succeeded"
+        if self.metadata.deletion_timestamp:
+            return "terminating"
+        return "gated" if self.spec.scheduling_gates else "live"
+
 
 def pod(raw: bytes) -> Pod:
     item = msgspec.json.decode(raw, type=_Pod)
     meta, spec, status = item.metadata, item.spec, item.status
-    state: Literal["gated", "live", "terminating", "succeeded", "failed"] = "live"
-    if status.phase in ("Succeeded", "Failed"):
-        state = "failed" if status.phase == "Failed" else "succeeded"
-    elif meta.deletion_timestamp or spec.scheduling_gates:
-        state = "terminating" if meta.deletion_timestamp else "gated"
     bound = wire.condition(status.conditions, "PodScheduled")
     refused = wire.condition(status.conditions, "PodScheduled", "False")
     hints = (source.get(key) for key in WORKLOAD_NAME_KEYS for source in (meta.annotations, meta.labels))
@@ -159,7 +161,7 @@ def pod(raw: bytes) -> Pod:
         sys.intern(spec.node_name),
         created,
         bound_at=bound.since if bound else created,
-        state=state,
+        state=item.state(),
         owner=meta.controller,
         workload=next(filter(None, hints), ""),
         # A PodGroup has no template, so its pods stand for their replacements.

@@ -102,12 +102,12 @@ def _dropped(node: Node, published: Collection[Device]) -> int:
     failed = {fault.device for fault in record.faults if fault.wants_fence}
     listed = {device.gpu for device in published}
     gone = [gpu for gpu in record.inventory.gpus if gpu.uuid not in listed and not gpu.mig]
-    return sum(gpu.device in failed for gpu in gone) if published else len(gone) * bool(failed)
+    return sum(gpu.device in failed for gpu in gone) if published or not failed else len(gone)
 
 
 def _with(amounts: Amounts, gpus: int) -> Amounts:
-    others = (entry for entry in amounts.items() if entry[0] != DRA_GPU)
-    return wire.shared((*others, *([(DRA_GPU, gpus)] if gpus else [])))
+    others = tuple(entry for entry in amounts.items() if entry[0] != DRA_GPU)
+    return wire.shared((*others, (DRA_GPU, gpus)) if gpus else others)
 
 
 def _judged(placement: Placement, plain: bool) -> Placement:

@@ -43,7 +43,7 @@ class DeviceClaim(NamedTuple):
     ref: Ref
     gpus: int
     plain: bool
-    """It asks only for a number of whole GPUs, and any will do."""
+    """The claim asks only for a number of whole GPUs, and any will do."""
     first_user: str = ""
     """The UID of a pod. GPUs that several pods share are counted for that one."""
 
@@ -54,7 +54,7 @@ class TaintRule(NamedTuple):
     """Empty for every pool."""
     device: str
     bars: bool
-    """It keeps new pods off NVIDIA's devices."""
+    """The rule keeps new pods off NVIDIA's devices."""
     created: float = 0
     node: str = ""
     """Set only on a rule of ours."""

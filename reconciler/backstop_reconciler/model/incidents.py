@@ -49,7 +49,7 @@ class StoppedJob(Stored, frozen=True):
 
     job: str
     uid: str
-    """Its Workload's, or on Volcano the key of its restart."""
+    """The UID of the job's Workload, or on Volcano the key of its restart."""
     how: str
     """Requeued, Replaced, Restarted or LeftAlone; Parked or Preempted; in observe mode WouldRequeue or WouldEvict."""
     since: datetime
@@ -69,7 +69,7 @@ class HeldQuota(Stored, frozen=True):
     amount: int
     """The most that this queue carried, for this node and others that were lost with it."""
     observed: bool = False
-    """It would have been held."""
+    """The quota was not held, but would have been in enforce mode."""
 
 
 class RepairStep(Stored, frozen=True):
@@ -85,10 +85,10 @@ class Incident(Stored, frozen=True):
     started_at: datetime
     state: str
     reason: str
-    """Of its first fault."""
+    """The reason of the incident's first fault."""
     counted_until: datetime
     gpu_hours: float
-    """That the node's GPUs lay idle, up to `counted_until`."""
+    """The hours for which the node's GPUs lay idle, up to `counted_until`."""
     affected_jobs: int
     evicted_jobs: int
     drill: bool

@@ -22,6 +22,7 @@ MAX_OWNER_DEPTH = 8
 NOBODY = ""
 """Stands for the Workload's UID, for pods that belong to no Workload."""
 
+K = TypeVar("K")
 V = TypeVar("V")
 
 
@@ -87,7 +88,7 @@ class Index:
         self.tracked_workloads: dict[str, Workload] = {}
         """The few that need a closer look: in or after a recovery, being evicted, or with a check not yet Ready."""
         self.waiting: Groups[Workload] = Groups()
-        """Those without quota, by namespace and LocalQueue."""
+        """The Workloads without quota, by namespace and LocalQueue."""
         self.evicted_for: Groups[Workload] = Groups()
         """By UID: the Workloads that were evicted for it, as they were then. While it recovers, none is forgotten."""
         self.pods_on: Groups[Pod] = Groups()
@@ -143,11 +144,12 @@ class Index:
             del self.devices.claims[key_of(old)]
         if new:
             self.devices.claims[key_of(new)] = new
-        for claimant in list(self._claimants[key_of(claim)]) if (claim := new or old) else ():
-            if isinstance(claimant, Pod):
-                self.put_pod(claimant, claimant)
-            else:
-                self.put_workload(claimant, claimant)
+        if claim := new or old:
+            for claimant in list(self._claimants[key_of(claim)]):
+                if isinstance(claimant, Pod):
+                    self.put_pod(claimant, claimant)
+                else:
+                    self.put_workload(claimant, claimant)
 
     def put_pod(self, old: Pod | None, new: Pod | None) -> None:
         # The index has its own copy of a pod with DRA claims, in which their GPUs are among its requests.
@@ -159,8 +161,9 @@ class Index:
             if pod:
                 _set(self.pods, pod.uid, value)
                 self.surroundings.put_pod(pod, value)
-                for claim in keys(pod.namespace, pod.device_claims) if pod.device_claims else ():
-                    self._claimants.set(claim, pod.uid, value)
+                if pod.device_claims:
+                    for claim in keys(pod.namespace, pod.device_claims):
+                        self._claimants.set(claim, pod.uid, value)
                 if pod.scheduler_image:
                     _set(self.scheduler_pods, pod.uid, value)
                 if pod.verifies:
@@ -227,9 +230,10 @@ class Index:
             self._stale_locals.add(local)
 
     def _touch_below(self, key: Hashable, depth: int = MAX_OWNER_DEPTH) -> None:
-        for uid in self._below[key] if depth else ():
+        for uid in self._below[key]:
             self._stale_pods.add(uid)
-            self._touch_below(uid, depth - 1)
+            if depth > 1:
+                self._touch_below(uid, depth - 1)
 
     def settle(self) -> None:
         for uid in self._stale_pods:
@@ -302,9 +306,6 @@ def _rates(workload: Workload) -> set[tuple[str, str, int]]:
 def _is_ordinary(resource: str) -> bool:
     """Kueue adds these to a charge for a LimitRange's defaults and a RuntimeClass's overhead."""
     return resource in ("cpu", "memory", "ephemeral-storage", "pods") or resource.startswith("hugepages-")
-
-
-K = TypeVar("K")
 
 
 def _set(mapping: dict[K, V], key: K, value: V | None) -> None:

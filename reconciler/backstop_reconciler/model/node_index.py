@@ -18,7 +18,7 @@ Labelling = tuple[tuple[str, str], ...]
 
 
 class NodeIndex(Collection[Node]):
-    """Its nodes never change, so two threads can share it. `after` makes the index of the next snapshot.
+    """An index never changes, so two threads can share it. `after` makes the index of the next snapshot.
 
     A question is a function of a node and of hashable arguments. It is put to every node once, and from then on only
     to nodes that change. So it must be pure, and the same object each time: a lambda or a closure would save nothing.
@@ -56,7 +56,7 @@ class NodeIndex(Collection[Node]):
         return self.named(self.grouped(test, *arguments).get(True, ()))
 
     def named(self, names: Iterable[str]) -> list[Node]:
-        """Those of these nodes that exist, each once, in the order of their names."""
+        """The named nodes that exist, each once, in the order of their names."""
         return [self.by_name[name] for name in sorted(set(names)) if name in self.by_name]
 
     def without(self, names: Iterable[str]) -> "NodeIndex":
@@ -106,7 +106,7 @@ def _revised(answers: Answers, left: Mapping[Any, list[str]], came: Mapping[Any,
 
 
 def labelling(node: Node, keys: tuple[str, ...]) -> Labelling:
-    """Those of these labels that it has."""
+    """The node's labels that have one of these keys."""
     return tuple([(key, node.labels[key]) for key in keys if key in node.labels])
 
 

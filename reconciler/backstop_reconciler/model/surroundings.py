@@ -39,8 +39,8 @@ class Surroundings:
                 del self._labelled[next(iter(self._labelled))]
             found = Groups[Pod]()
             for pod in self._pods.values():
-                if pod.occupies and (its := pod.labels.get(key)) is not None:
-                    found.set(its, pod.uid, pod)
+                if pod.occupies and (label := pod.labels.get(key)) is not None:
+                    found.set(label, pod.uid, pod)
             self._labelled[key] = found
         return self._labelled[key][value]
 
@@ -49,8 +49,8 @@ class Surroundings:
             for term in pod.placement.rules.apart:
                 self.repelling.set(term.of(pod.namespace, pod.labels), pod.uid, value)
             for key, found in self._labelled.items():
-                if (its := pod.labels.get(key)) is not None:
-                    found.set(its, pod.uid, value)
+                if (label := pod.labels.get(key)) is not None:
+                    found.set(label, pod.uid, value)
 
     def anti_affinity_terms(self) -> Collection[Peers]:
         return [term for term in self.repelling.keys() if isinstance(term, Peers)]  # noqa: SIM118
@@ -90,15 +90,15 @@ class Surroundings:
 
     def pod_left(self, workload: str, pod: Pod) -> None:
         if pod.placement.rules.scratch and self.scratch_roams(pod):
-            # Its claims go with it.
+            # The claims of ephemeral volumes are deleted with their pod.
             pod = replace(pod, placement=replace(pod.placement, rules=pod.placement.rules._replace(scratch=())))
         self.former.setdefault(workload, {})[pod.name] = pod
 
     def pod_came(self, workload: str, pod: Pod) -> None:
-        """It succeeds the pod of the same name, or else the oldest of its pod set."""
+        """A new pod succeeds the former pod of the same name, or else the oldest of its pod set."""
         if former := self.former.get(workload):
-            its = pod.labels.get(POD_SET_LABEL)
-            alike = (name for name, old in former.items() if its in (None, old.labels.get(POD_SET_LABEL, its)))
+            pod_set = pod.labels.get(POD_SET_LABEL)
+            alike = (name for name, old in former.items() if pod_set in (None, old.labels.get(POD_SET_LABEL, pod_set)))
             former.pop(pod.name if pod.name in former else next(alike, ""), None)
             if not former:
                 del self.former[workload]

@@ -53,7 +53,7 @@ class Job:
     tasks: tuple[tuple[int, Pod], ...] = ()
     """How many of each pod."""
     policies: tuple[Policy, ...] = ()
-    """Its own and its tasks'."""
+    """The policies of the job and of its tasks."""
     phase: str = ""
     retries: int = 0
     max_retry: int = 3
@@ -75,7 +75,7 @@ class Config:
     tiers: tuple[tuple[Plugin, ...], ...] = ()
     error: str = ""
     namespace: str = ""
-    """That of its ConfigMap, if it came in one."""
+    """The namespace of the ConfigMap, if the configuration came in one."""
 
     def plugins(self) -> Iterator[Plugin]:
         return (plugin for tier in self.tiers for plugin in tier)
@@ -87,7 +87,7 @@ class Config:
 @dataclass(frozen=True, slots=True)
 class Volcano:
     index: Index
-    """Its Workloads are the PodGroups."""
+    """The Workloads of this index are the PodGroups."""
     groups: Mapping[str, Group]
     jobs: Mapping[str, Job]
     """Both by UID."""

@@ -281,9 +281,9 @@ class PodSpec(Wire, frozen=True):
             if container.restart_policy == "Always":
                 sidecars += container.resources.amounts()
         total = sum((container.resources.amounts() for container in self.containers), sidecars) | peak
-        for resource, amount in quantity.parse_all(self.resources.requests).items():
-            total[resource] = amount
-        return dict(total + Counter(quantity.parse_all(self.overhead)))
+        # Requests of the pod as a whole take the place of its containers'.
+        stated = Counter({**total, **quantity.parse_all(self.resources.requests)}) if self.resources.requests else total
+        return dict(stated + Counter(quantity.parse_all(self.overhead)))
 
     def requests(self) -> Mapping[str, int]:
         ports = {
@@ -301,7 +301,7 @@ class PodSpec(Wire, frozen=True):
         return Placement(own.required + pin, own.any_of, own.tolerations, own.unknown, extended(self.charge()), rules)
 
     def placement(self) -> Placement:
-        """Of this pod, or of one made to replace it."""
+        """Where this pod may run, and so a pod that is made to replace it."""
         required = [Requirement(key, "In", (value,)) for key, value in self.node_selector.items()]
         terms = self.affinity.node_affinity.required_during_scheduling_ignored_during_execution.node_selector_terms
         any_of = tuple(
@@ -335,8 +335,15 @@ class PodSpec(Wire, frozen=True):
         scratch = [volume.name for volume in self.volumes if volume.ephemeral]
         if not (near or apart or skews or claims or scratch):
             return NO_RULES
-        terms = (tuple(term.peers() for term in found) for found in (near, apart))
-        return share(Rules(next(terms), next(terms), tuple(skews), tuple(claims), tuple(scratch)))
+        return share(
+            Rules(
+                tuple(map(PodTerm.peers, near)),
+                tuple(map(PodTerm.peers, apart)),
+                tuple(skews),
+                tuple(claims),
+                tuple(scratch),
+            )
+        )
 
 
 def extended(requests: Mapping[str, int]) -> tuple[str, ...]:

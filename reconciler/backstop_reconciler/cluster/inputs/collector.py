@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -21,8 +21,7 @@ from backstop_reconciler.model import decode, dra, owners, stored
 from backstop_reconciler.model.findings import Finding, Subject
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.kubernetes import SCHEDULER_IMAGE, Owner
-from backstop_reconciler.model.owners import is_read_whole
-from backstop_reconciler.model.queueing import KUEUE
+from backstop_reconciler.model.queueing import KUEUE, Workload
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.recovery.survival import RESTARTABLE
 from backstop_reconciler.schedulers.base import Objects
@@ -84,6 +83,10 @@ class Collector:
         for container in listed_at(template, "spec", "containers"):
             if SCHEDULER_IMAGE in (image := str(at(container, "image"))):
                 self._images[str(item["metadata"]["namespace"])] = image
+        self._add_by_kind(api_version, name, item, place)
+
+    def _add_by_kind(self, api_version: str, name: str, item: Json, place: str) -> None:
+        group, kind = api_version.rpartition("/")[0], item["kind"]
         if (group, kind) in DECODERS:
             self._add_known(group, item, place)
             if kind == "Job":
@@ -131,8 +134,11 @@ class Collector:
             self.notes.append(Finding(code, f"{kind}/{name}", message, f"Write '{should_say}'"))
         if kind in normal.RENAMED and item["apiVersion"] != KUEUE:
             item = normal.upgraded(item)
-        for wrong, fix in () if was_submitted(item) else webhooks.refusals(item):
-            self.notes.append(Finding("invalid-field", f"{kind}/{name}", f"{wrong}, so it is refused ({place})", fix))
+        if not was_submitted(item):
+            self.notes += (
+                Finding("invalid-field", f"{kind}/{name}", f"{wrong}, so it is refused ({place})", fix)
+                for wrong, fix in webhooks.refusals(item)
+            )
         if kind == "ClusterQueue" and (stand_in := normal.workload_of_status(item)):
             self._stand_ins[name] = stand_in
         if topology := at(item, "spec", "topologyName"):
@@ -142,7 +148,7 @@ class Collector:
     def _add_owner(self, api_version: str, item: Json, place: str) -> None:
         is_job = (api_version, item["kind"]) == ("batch/v1", "Job")
         convert = functools.partial(owners.decode_owner, api_version, item["kind"])
-        whole = is_read_whole(api_version, item["kind"])
+        whole = owners.is_read_whole(api_version, item["kind"])
         try:
             owner = decoded(convert, item if whole else {"kind": item["kind"], "metadata": item["metadata"]}, place)
         except BackstopError:
@@ -154,7 +160,8 @@ class Collector:
         templates = (item, at(item, "spec", "template"), at(item, "spec", "jobTemplate"))
         queued = any(at(part, "metadata", "labels", normal.QUEUE_LABEL) for part in templates)
         if was_submitted(item) or (api_version, item["kind"]) in VOLCANO_JOBS:
-            self._submitted += [owner.ref] * (queued and not at(item, "status", "completionTime"))
+            if queued and not at(item, "status", "completionTime"):
+                self._submitted.append(owner.ref)
             return
         counts = [at(item, "spec", key) for key in ("parallelism", "completions")]
         if is_job and not all(count is None or isinstance(count, int) for count in counts):
@@ -198,63 +205,74 @@ class Collector:
         jobs += [pod_set.placement for workload in self.found["Workload"].values() for pod_set in workload.pod_sets]
         return any(placement.rules.claims or placement.rules.scratch for placement in jobs)
 
-    def _use_status(self) -> list[Finding]:
-        """Without any Workload that has quota, each queue's status tells what is in use."""
+    def _without_workloads(self) -> Iterator[Finding]:
+        """Makes up for Workloads that the files lack. If none has quota, each queue's status tells what is in use."""
+        if not self.found["Workload"]:
+            yield from map(partial.unjudged, self._submitted)
         if any(workload.queue for workload in self.found["Workload"].values()):
             self._stand_ins = {}
         for name, item in self._stand_ins.items():
             keep(self.found, item, decoded(DECODERS[KUEUE_GROUP, "Workload"], item, self.places["ClusterQueue", name]))
-        return [partial.from_status(name) for name in self._stand_ins]
+            yield partial.from_status(name)
 
-    def _missing_topologies(self, live: bool) -> Iterator[Finding]:
+    def _missing_topologies(self) -> Iterator[Finding]:
         known = set(self.found["Topology"].values())
-        for name in sorted(self._topologies.keys() - known) if not live else ():
+        for name in sorted(self._topologies.keys() - known):
             about = f"ResourceFlavor/{min(self._topologies[name])}"
             code, where = ("topology-missing", "does not exist") if known else ("not-checked", "is not among the files")
             yield Finding(code, about, f"Its Topology {name} {where}. Without it, its queues are inactive", "Add it")
 
-    def subject(self, live: bool) -> Subject:
-        unsubmitted, unqueued, notes = self._unsubmitted.submit_to_kueue(self._kueue_config)
-        notes += (*self._missing_topologies(live), *coverage.of_configuration(self._kueue_config))
-        notes += () if live or self.found["Workload"] else map(partial.unjudged, self._submitted)
-        notes += () if live else self._use_status()
-        self._unsubmitted.submit_to_volcano()
+    def _all(self, kind: str) -> list[Any]:
+        return list(self.found[kind].values())
 
-        def of(kind: str) -> list[Any]:
-            return list(self.found[kind].values())
-
-        queues = kueue_config.queues(self._kueue_config, of("ClusterQueue"))
-        workloads = kueue_config.workloads(self._kueue_config, of("Workload"))
+    def _index(self, workloads: list[Workload], live: bool) -> Index:
         if not live:
             for ref in (ref for workload in workloads for ref in workload.owners if ref.kind in RESTARTABLE):
                 self._owners.setdefault(ref.uid, Owner(ref))
-        index = Index(of("Pod"), workloads, self._owners.values())
-        for claim in of("PersistentVolumeClaim"):
-            index.surroundings.put_claim(None, claim)
-        for volume in of("PersistentVolume"):
-            index.surroundings.put_volume(None, volume)
-        for budget in of("PodDisruptionBudget"):
-            index.surroundings.put_budget(None, budget)
-        for kind in dra_watches.DECODERS:
-            for item in of(kind):
-                dra_watches.putter(index, kind)(None, item)
-        index.devices.use_rules("", of(dra.RULE))
-        local_queues, flavors = of("LocalQueue"), of("ResourceFlavor")
+        index = Index(self._all("Pod"), workloads, self._owners.values())
+        putters: dict[str, Callable[[Any, Any], None]] = {
+            "PersistentVolumeClaim": index.surroundings.put_claim,
+            "PersistentVolume": index.surroundings.put_volume,
+            "PodDisruptionBudget": index.surroundings.put_budget,
+            **{kind: dra_watches.putter(index, kind) for kind in dra_watches.DECODERS},
+        }
+        for kind, put in putters.items():
+            for item in self._all(kind):
+                put(None, item)
+        index.devices.use_rules("", self._all(dra.RULE))
+        return index
+
+    def subject(self, live: bool) -> Subject:
+        unsubmitted, unqueued, notes = self._unsubmitted.submit_to_kueue(self._kueue_config)
+        unjudged = coverage.of_configuration(self._kueue_config)
+        notes += unjudged if live else (*self._missing_topologies(), *unjudged, *self._without_workloads())
+        self._unsubmitted.submit_to_volcano()
+        queues = kueue_config.queues(self._kueue_config, self._all("ClusterQueue"))
+        workloads = kueue_config.workloads(self._kueue_config, self._all("Workload"))
+        index = self._index(workloads, live)
+        local_queues, flavors = self._all("LocalQueue"), self._all("ResourceFlavor")
         if not live and not local_queues:
             local_queues, more = partial.local_queues(queues, workloads)
             notes += more
-        if not live and not flavors:
-            flavors = partial.flavors(queues)
-            notes += [partial.no_flavors()] if flavors else []
-        found = {kind: of(kind) for _, kind in DECODERS}
-        found |= {"ClusterQueue": queues, "LocalQueue": local_queues, "ResourceFlavor": flavors}
+        if not live and not flavors and (flavors := partial.flavors(queues)):
+            notes.append(partial.no_flavors())
+        completed = {"ClusterQueue": queues, "LocalQueue": local_queues, "ResourceFlavor": flavors}
+        found = {kind: self._all(kind) for _, kind in DECODERS} | completed
         objects = {
             name: Objects(
                 found | {"ConfigMap": self._configurations[name]}, self.scheduler_namespace, None, self._images
             )
             for name in SCHEDULERS
         }
-        snapshot = snapshots.snapshot(of("Node"), index, self._state, objects, self._namespaces)
-        stand_ins = frozenset(item["metadata"]["uid"] for item in self._stand_ins.values() if not live)
-        given = tuple(unsubmitted), self._namespaces, tuple(unqueued), stand_ins
-        return Subject(snapshot, live, (*self.notes, *notes), *given, self.narrow, self.leader)
+        snapshot = snapshots.snapshot(self._all("Node"), index, self._state, objects, self._namespaces)
+        return Subject(
+            snapshot,
+            live,
+            notes=(*self.notes, *notes),
+            unsubmitted=tuple(unsubmitted),
+            namespaces=self._namespaces,
+            unqueued=tuple(unqueued),
+            stand_ins=frozenset(item["metadata"]["uid"] for item in self._stand_ins.values() if not live),
+            narrow=self.narrow,
+            leader=self.leader,
+        )

@@ -49,7 +49,7 @@ CONFIGURATION = _keys(
     fairSharing=_keys("enable"),
     resources=_keys("excludeResourcePrefixes", transformations=_keys("input strategy outputs")),
 )
-"""Those of Kueue's own configuration that are judged, or that have no bearing."""
+"""The fields of Kueue's own configuration that are judged, or that have no bearing."""
 LIMITING_KINDS = {
     "ResourceQuota": "It can refuse the pods of a job that was admitted",
     "LimitRange": "It can add to what pods ask for, or refuse them",
@@ -60,12 +60,14 @@ SCHEDULING_GROUPS = ("kueue.x-k8s.io", "volcano.sh")
 
 def _others(value: Any, known: Json | None, path: str = "") -> Iterator[tuple[str, str]]:
     """Each unknown key's path, with the known key that it nearly is."""
-    for entry in (value if isinstance(value, list) else [value]) if known else ():
-        for key, below in entry.items() if isinstance(entry, dict) and known else ():
-            if known and key in known:
-                yield from _others(below, known[key], f"{path}{key}.")
-            elif below is not None:
-                yield f"{path}{key}", "".join(difflib.get_close_matches(str(key), known or (), n=1, cutoff=0.8))
+    if not known:
+        return
+    entries = value if isinstance(value, list) else [value]
+    for key, below in (field for entry in entries if isinstance(entry, dict) for field in entry.items()):
+        if key in known:
+            yield from _others(below, known[key], f"{path}{key}.")
+        elif below is not None:
+            yield f"{path}{key}", "".join(difflib.get_close_matches(str(key), known, n=1, cutoff=0.8))
 
 
 def of_fields(item: Json, place: str) -> Iterator[Finding]:

@@ -62,7 +62,8 @@ def decoded(convert: Callable[[bytes], T], item: Json, place: str, written: Json
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _leaves(item, f"{path}.{key}" if path else str(key)) if key != "metadata" else ()
+            if key != "metadata":
+                yield from _leaves(item, f"{path}.{key}" if path else str(key))
     elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from _leaves(item, f"{path}[{index}]")

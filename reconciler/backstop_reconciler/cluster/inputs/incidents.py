@@ -5,12 +5,9 @@ import msgspec
 from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import pages
+from backstop_reconciler.model import decode
 from backstop_reconciler.model.incidents import NO_CRD, PATH, Incident
-from backstop_reconciler.model.wire import Meta, Wire
-
-
-class _Named(Wire, frozen=True):
-    metadata: Meta
+from backstop_reconciler.model.wire import Wire
 
 
 class _Object(Wire, frozen=True):
@@ -27,7 +24,7 @@ async def read(kube: Kube) -> tuple[list[Incident], list[str]]:
                 try:
                     found.append(msgspec.json.decode(raw, type=_Object).spec)
                 except msgspec.DecodeError as error:
-                    unread.append(f"{msgspec.json.decode(raw, type=_Named).metadata.name}: {error}")
+                    unread.append(f"{decode.metadata(bytes(raw)).name}: {error}")
     except ApiError as error:
         if error.status != 404:
             raise

@@ -33,10 +33,14 @@ def workloads(config: Any, found: list[Workload]) -> list[Workload]:
         asked = {name: amount for name, amount in pod_set.charge.items() if not name.startswith(excluded)}
         charge = Counter(asked)
         # Kueue's own figures, where a Workload has them, are already transformed.
-        for name in rules.keys() & asked.keys() if made.isdisjoint(asked) and not pod_set.flavors else ():
-            replaces, outputs = rules[name]
-            charge.update({output: rate * asked[name] // quantity.parse(name, 1) for output, rate in outputs.items()})
-            charge[name] -= asked[name] * replaces
+        if made.isdisjoint(asked) and not pod_set.flavors:
+            for name in rules.keys() & asked.keys():
+                replaces, outputs = rules[name]
+                charge.update(
+                    {output: rate * asked[name] // quantity.parse(name, 1) for output, rate in outputs.items()}
+                )
+                if replaces:
+                    charge[name] -= asked[name]
         return dataclasses.replace(pod_set, charge=dict(+charge))
 
     return (

@@ -186,7 +186,8 @@ class Reader:
             account = f"gpu-backstop-{service}"
             try:
                 needed = [right for right in rights if not right[0] or right[0] in self.groups]
-                needed += WITH_KUEUE.get(service, ()) if KUEUE_GROUP in self.groups else ()
+                if KUEUE_GROUP in self.groups:
+                    needed += WITH_KUEUE.get(service, ())
                 lacking = await self._lacking(account, needed)
             except ApiError:
                 message = "You may not create SubjectAccessReviews, so our permissions were not checked"
@@ -204,8 +205,14 @@ class Reader:
         for group, name, namespace, verb in rights:
             resource, _, object_name = name.partition(":")
             resource, _, part = resource.partition("/")
-            asked = {"group": group, "resource": resource, "subresource": part, "namespace": namespace, "verb": verb}
-            asked["name"] = object_name
+            asked = {
+                "group": group,
+                "resource": resource,
+                "subresource": part,
+                "namespace": namespace,
+                "verb": verb,
+                "name": object_name,
+            }
             spec = {"user": f"system:serviceaccount:{names.NAMESPACE}:{account}", "resourceAttributes": asked}
             reply = await self.kube.request(
                 "POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", {"spec": spec}

@@ -33,13 +33,13 @@ class Unsubmitted:
         if was_submitted(pod) or pod.get("status") or meta.get("ownerReferences"):
             return False
         if at(pod, "spec", "schedulerName") == "volcano":
-            plain = not at(meta, "annotations", "scheduling.k8s.io/group-name")
-            self._plain_pods += [(place, pod)] * plain
+            if plain := not at(meta, "annotations", "scheduling.k8s.io/group-name"):
+                self._plain_pods.append((place, pod))
             return plain
         labels = meta.get("labels") if isinstance(meta.get("labels"), dict) else {}
-        plain = not at(pod, "spec", "nodeName") and labels.keys().isdisjoint(decode.WORKLOAD_NAME_KEYS)
-        self.later += [(place, pod)] * plain
-        if not plain and normal.QUEUE_LABEL in labels:
+        if plain := not at(pod, "spec", "nodeName") and labels.keys().isdisjoint(decode.WORKLOAD_NAME_KEYS):
+            self.later.append((place, pod))
+        elif normal.QUEUE_LABEL in labels:
             self.other_jobs.append(Ref("v1", "Pod", meta["namespace"], meta["name"], meta["uid"]))
         return plain
 
@@ -47,9 +47,11 @@ class Unsubmitted:
         """Returns the UIDs of the Workloads that stand for manifests, those with no queue, and what was not judged."""
         workloads, unsubmitted, unqueued = self._found["Workload"].values(), [], []
         owned = {(workload.ref.namespace, owner.name) for workload in workloads for owner in workload.owners}
-        for _, item in self.later:
-            owners = listed_at(item, "metadata", "ownerReferences")
-            owned |= {(item["metadata"]["namespace"], str(at(owner, "name"))) for owner in owners}
+        owned |= {
+            (item["metadata"]["namespace"], str(at(owner, "name")))
+            for _, item in self.later
+            for owner in listed_at(item, "metadata", "ownerReferences")
+        }
         notes = [partial.unjudged(ref) for ref in self.other_jobs if (ref.namespace, ref.name) not in owned]
         for place, item in self.later:
             is_job = item["kind"] != "Workload"
@@ -60,18 +62,18 @@ class Unsubmitted:
                     unqueued.append(value)
                     continue
                 keep(self._found, workload, value)
-                notes += coverage.of_job(item, kueue_config, place) if is_job else ()
-                unsubmitted += [workload["metadata"]["uid"]] if is_job else []
+                if is_job:
+                    notes += coverage.of_job(item, kueue_config, place)
+                    unsubmitted.append(workload["metadata"]["uid"])
                 if (name := normal.priority_class(workload)) and name not in self.priorities:
                     notes.append(partial.missing_priority(name))
         return unsubmitted, unqueued, notes
 
     def submit_to_volcano(self) -> None:
-        pods = [decoded(decode.pod, item, place) for place, item in self._plain_pods]
-        placed = (
-            partial.placed(pods, list(self._found["Node"].values()), Index(self._found["Pod"].values())) if pods else ()
-        )
-        for (place, item), pod in zip(self._plain_pods, list(placed), strict=True):
+        if not (pods := [decoded(decode.pod, item, place) for place, item in self._plain_pods]):
+            return
+        placed = list(partial.placed(pods, list(self._found["Node"].values()), Index(self._found["Pod"].values())))
+        for (place, item), pod in zip(self._plain_pods, placed, strict=True):
             group = normal.group_of_pod(item, bool(pod.node))
             keep(self._found, group, decoded(SCHEDULERS["volcano"].decoder("PodGroup"), group, place, item))
             keep(self._found, item, dataclasses.replace(pod, group=pod.name))

@@ -48,15 +48,22 @@ def _names(found: Iterable[object]) -> Iterator[Refusal]:
 
 
 def _is_key(key: object) -> bool:
-    """That of a label or a resource."""
+    """Whether this is a valid key of a label, or name of a resource."""
     prefix, slash, name = str(key).rpartition("/")
     return bool(name and _VALUE.fullmatch(name) and (not slash or _NAME.fullmatch(prefix)))
 
 
 def _labels(labels: Any, place: str) -> Iterator[Refusal]:
-    for key, value in labels.items() if isinstance(labels, dict) else ():
+    if not isinstance(labels, dict):
+        return
+    for key, value in labels.items():
         if not (_is_key(key) and _VALUE.fullmatch(str(value))):
             yield f"{place} has '{key}: {value}', which is no valid label", "Use letters, digits, '-', '_' and '.'"
+
+
+def _repeated(what: str, names: Iterable[str]) -> Iterator[Refusal]:
+    for name in (name for name, count in Counter(names).items() if count > 1):
+        yield f"It names the {what} {name} twice in resourceGroups", "Keep it in one group, once"
 
 
 def _groups(spec: Any, kind: str) -> Iterator[Refusal]:
@@ -67,9 +74,8 @@ def _groups(spec: Any, kind: str) -> Iterator[Refusal]:
     if len(groups) > MAX_GROUPS or not all(0 < size <= MAX_IN_GROUP for size in sizes):
         limits = f"at most {MAX_GROUPS} groups, each with 1 to {MAX_IN_GROUP} coveredResources and flavors"
         yield "Its resourceGroups are too many, too large or empty", f"Give {limits}"
-    for what, found in (("resource", resources), ("flavor", [str(at(flavor, "name")) for flavor in flavors])):
-        for name in (name for name, count in Counter(found).items() if count > 1):
-            yield f"It names the {what} {name} twice in resourceGroups", "Keep it in one group, once"
+    yield from _repeated("resource", resources)
+    yield from _repeated("flavor", (str(at(flavor, "name")) for flavor in flavors))
     yield from _names(at(flavor, "name") for flavor in flavors)
     for name in (name for name in resources if not _is_key(name)):
         yield f"{name[:80]!r} is no valid resource name", "Write it as pods do, such as nvidia.com/gpu"
@@ -132,15 +138,17 @@ def _flavor(spec: Any) -> Iterator[Refusal]:
     if at(spec, "topologyName") and not labels:
         yield "It has a topologyName and no nodeLabels", "Add at least one"
     for rule in (*taints, *tolerations):
-        yield from _labels(
-            {at(rule, "key"): at(rule, "value") or ""} if isinstance(at(rule, "key"), str) and at(rule, "key") else {},
-            "A taint or toleration",
-        )
+        if isinstance(key := at(rule, "key"), str) and key:
+            yield from _labels({key: at(rule, "value") or ""}, "A taint or toleration")
     if len({(str(at(taint, "key")), str(at(taint, "effect"))) for taint in taints}) < len(taints):
         yield "Two nodeTaints have the same key and effect", "Remove one"
     for taint in taints:
         if at(taint, "effect") not in EFFECTS or not _is_key(at(taint, "key") or ""):
             yield f"The taint {at(taint, 'key')} has a wrong key or effect", f"Use {' or '.join(EFFECTS)}"
+    yield from _tolerations(tolerations)
+
+
+def _tolerations(tolerations: list[Any]) -> Iterator[Refusal]:
     for rule in tolerations:
         operator, effect = "Equal" if at(rule, "operator") is None else at(rule, "operator"), at(rule, "effect")
         matches = not at(rule, "value") if operator == "Exists" else operator == "Equal" and at(rule, "key")
