@@ -28,6 +28,7 @@ RESET_XIDS = frozenset({46, 48, 62, 74, 94, 95, 110, 119, 120, 136, 140, 143, *r
 
 
 Phase = Literal["waiting", "repairing", "verifying", "returned", "needs-person"]
+Stage = Literal["", "watched", "awaiting-plugin", "paused", "making-job", "running-job"]
 
 
 class Try(Stored, frozen=True):
@@ -69,6 +70,8 @@ class RepairRecord(Stored, frozen=True):
     """While it is repairing: the pods that have outlived their kill. The agent does not wait for them."""
     is_final: bool = False
     """Only `clear` ends this repair. Otherwise one that needs a person goes on once nothing is in its way."""
+    stage: Stage = ""
+    """The step of `verifying` that began at `phase_since`. Older releases stored none, so their step begins anew."""
 
     @property
     def has_known_phase(self) -> bool:

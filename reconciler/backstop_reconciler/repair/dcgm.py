@@ -18,6 +18,16 @@ class _Result(msgspec.Struct):
     """DCGM 3's name for it."""
     warnings: list[_Warning] | str = ""
 
+    @property
+    def gpu(self) -> str:
+        """The GPU's number, or `node` for a result that is about no single GPU."""
+        number = self.gpu_id if self.entity_id is None else self.entity_id
+        return str(number) if self.entity_group == "GPU" and number is not None else "node"
+
+    @property
+    def complaint(self) -> str:
+        return self.warnings if isinstance(self.warnings, str) else " ".join(w.warning for w in self.warnings)
+
 
 class _Test(msgspec.Struct):
     name: str = ""
@@ -49,17 +59,10 @@ def verdicts(text: str, exit_code: int) -> tuple[bool, list[str]]:
     run, passed, failed = output.run or output.older or _Run(), set[str](), dict[str, str]()
     for category, test in ((group, test) for group in run.test_categories for test in group.tests):
         for result in test.results:
-            number = result.gpu_id if result.entity_id is None else result.entity_id
-            gpu = str(number) if result.entity_group == "GPU" and number is not None else "node"
             if result.status == "Fail":
-                said = (
-                    result.warnings
-                    if isinstance(result.warnings, str)
-                    else " ".join(w.warning for w in result.warnings)
-                )
-                failed.setdefault(gpu, f"{gpu} Fail {test.name}: {said[:200]}")
-            elif result.status == "Pass" and category.category != SOFTWARE and gpu != "node":
-                passed.add(gpu)
+                failed.setdefault(result.gpu, f"{result.gpu} Fail {test.name}: {result.complaint[:200]}")
+            elif result.status == "Pass" and category.category != SOFTWARE and result.gpu != "node":
+                passed.add(result.gpu)
     broke = run.runtime_error or output.runtime_error
     errors = [f"dcgmi exited with {exit_code}. {broke[:200]}".strip()] if exit_code or broke else []
     lines = [*errors, *failed.values(), *(f"{gpu} Pass" for gpu in sorted(passed - failed.keys()))]

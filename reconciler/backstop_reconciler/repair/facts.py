@@ -11,13 +11,13 @@ from backstop_reconciler.repair.needs import Need
 class Facts:
     name: str = ""
     need: Need | None = None
-    """Of the faults that show no sign of a repair."""
+    """The least repair for the faults that show no sign of one."""
     forbidden: str = ""
     """What on the Node itself rules out a reset or a reboot."""
     faulty: bool = False
     """A fault has not ended yet, repaired or not."""
     unreadable: bool = False
-    """Its agent's record cannot be read, or not all of it, so it does not say that the node is well."""
+    """The agent's record cannot be read, or not all of it, so it does not say that the node is well."""
     ends_at: float = 0
     """When the last of the repaired faults ends, if its device stays well."""
     boot_id: str = ""
@@ -26,7 +26,7 @@ class Facts:
     enforced: bool = True
     fenced: bool = True
     offers_all: bool = True
-    """It is Ready, and its device plugin offers every GPU."""
+    """The node is Ready, and its device plugin offers every GPU."""
     halted: str = ""
     """Why no repair may start, because of other nodes' faults."""
     has_turn: bool = True

@@ -1,6 +1,6 @@
 """Every reason not to reset or reboot a node.
 
-It is asked before a repair is requested, and again in each plan until the agent or the remediator has begun.
+The guard is asked before a repair is requested, and again in each plan until the agent or the remediator has begun.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class Objection(NamedTuple):
     needs_person: bool = False
     """Waiting will not end it."""
     yields_to_drain: bool = False
-    """It would end if the jobs on the node were moved."""
+    """The objection would end if the jobs on the node were moved."""
 
 
 def objection(action: str, gpus: tuple[str, ...], facts: Facts, settings: Settings) -> Objection | None:

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from backstop_core.faults import VERSION
-from backstop_core.repairs import Phase, RepairRecord, Try
+from backstop_core.repairs import Phase, RepairRecord, Stage, Try
 from backstop_core.settings import Settings
 from backstop_core.text import counted, duration, listed, printable
 from backstop_reconciler.repair import guard
@@ -21,7 +21,6 @@ from backstop_reconciler.repair.verification import job_name
 
 MAX_REFUSALS = 8
 WATCHED = "It looks repaired. Its agent watches it for detection.clearAfter"
-MAKING_JOB = "Its verification Job is being made"
 
 
 def advance(record: RepairRecord | None, facts: Facts, settings: Settings, now: float) -> RepairRecord | None:
@@ -46,7 +45,7 @@ def is_granted(record: RepairRecord, facts: Facts, settings: Settings) -> bool:
 
 def _enter(record: RepairRecord, phase: Phase, now: float, why: str, **changes: Any) -> RepairRecord:
     since = record.phase_since if phase == record.phase else round(now, 3)
-    cleared = {"drains": False, "by": "", "job": "", "stuck_pods": ()}
+    cleared = {"drains": False, "by": "", "job": "", "stuck_pods": (), "stage": ""}
     return replace(record, phase=phase, phase_since=since, why=printable(why, 600), **(cleared | changes))
 
 
@@ -55,7 +54,7 @@ def _give_up(record: RepairRecord, now: float, why: str) -> RepairRecord:
 
 
 def _next(record: RepairRecord, need: Need, settings: Settings) -> Try | None:
-    """One step above what has been tried on these GPUs. None at the limit."""
+    """The next repair is one step above what has been tried on these GPUs. There is none at the limit."""
     resets = [past.gpus for past in record.tried if past.action == "reset"]
     was_reset = any(not gpus or not need.gpus or set(gpus) & set(need.gpus) for gpus in resets)
     # A remediator does not reset. It reboots the machine, or replaces it.
@@ -73,12 +72,8 @@ def _need(record: RepairRecord, facts: Facts) -> Need | None:
 
 
 def _waiting(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
-    limits = settings.repair
     if not (need := _need(record, facts)):
-        record = replace(record, action="", gpus=(), keeps_fence=record.keeps_fence or facts.verifies)
-        if facts.verifies and (pods := facts.in_the_way("", ())):
-            return _held_up(record, settings, now, f"Its verification waits for {listed(pods)} to leave")
-        return _enter(record, "verifying", now, WATCHED)
+        return _skip_to_verifying(record, facts, settings, now)
     step = _next(record, need, settings)
     # The verification needs every GPU free, so there is no point in resetting one sooner.
     action, gpus = (step or need).action, () if facts.verifies else (step or need).gpus
@@ -91,10 +86,24 @@ def _waiting(record: RepairRecord, facts: Facts, settings: Settings, now: float)
         return _give_up(record, now, f"It needs a reboot, and has had {counted(_reboots(record), 'reboot')} already")
     record = replace(record, action=action, gpus=gpus, keeps_fence=True)
     if objection:
-        is_late = limits.drain_after is not None and now - record.since >= limits.drain_after
+        is_late = settings.repair.drain_after is not None and now - record.since >= settings.repair.drain_after
         # No job is moved for a repair that another pod would block all the same.
         drains = objection.yields_to_drain and is_late and facts.can_move(action, gpus)
         return _held_up(record, settings, now, objection.why, drains)
+    return _ask_for(step, record, facts, settings, now)
+
+
+def _skip_to_verifying(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
+    """The node needs no repair of ours, as when someone else has repaired it."""
+    record = replace(record, action="", gpus=(), keeps_fence=record.keeps_fence or facts.verifies)
+    if facts.verifies and (pods := facts.in_the_way("", ())):
+        return _held_up(record, settings, now, f"Its verification waits for {listed(pods)} to leave")
+    return _enter(record, "verifying", now, WATCHED, stage="watched")
+
+
+def _ask_for(step: Try, record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
+    """Requests a repair to which the guard has no objection, after a pause that doubles with each refusal."""
+    limits = settings.repair
     pause = max(limits.start_after, 1) * 2**record.refusals if record.refusals else limits.start_after
     if now - record.phase_since < pause:
         return replace(record, why=record.why or f"Its {step.action} begins in {duration(limits.start_after)}")
@@ -128,7 +137,7 @@ def _repairing(record: RepairRecord, facts: Facts, settings: Settings, now: floa
     state, why = (attempt.state, attempt.why) if attempt else ("", "")
     was_mended = record.by == "request" and not _need(record, facts)
     if facts.boot_id != record.boot_id or (is_reset and state == "done") or was_mended:
-        return _enter(record, "verifying", now, WATCHED, is_withheld=False)
+        return _enter(record, "verifying", now, WATCHED, stage="watched", is_withheld=False)
     if state == "refused":
         record, why = replace(record, tried=record.tried[:-1]), f"Its agent did not act, since {why}"
         if record.refusals >= MAX_REFUSALS:
@@ -145,37 +154,52 @@ def _repairing(record: RepairRecord, facts: Facts, settings: Settings, now: floa
 
 
 def _verifying(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
-    """Each step has its own words, and its own deadline from when those were written."""
-    limits = settings.repair
-
-    def waits(why: str, **changes: Any) -> RepairRecord:
-        entered = _enter(record, "verifying", now, why, **changes)
-        if entered.why != record.why:
-            return replace(entered, phase_since=round(now, 3))
-        if now - max(record.phase_since, facts.ends_at) <= limits.timeout:
-            return entered
-        return _give_up(record, now, f"This step took over {duration(limits.timeout)}: {why}")
-
+    """The node returns once its faults have ended, it offers every GPU, and it has passed its Job if one is set up."""
     if facts.need:
         return _enter(record, "waiting", now, "Its fault is back")
     if facts.faulty or facts.unreadable:
-        return waits(WATCHED)
+        return _wait_at("watched", WATCHED, record, facts, settings, now)
     if record.keeps_fence and not facts.offers_all:
-        why = "It waits for the device plugin to offer every GPU"
-        if record.action == "reset" and record.why == why and now - record.phase_since > limits.reset_timeout:
+        is_overdue = record.stage == "awaiting-plugin" and now - record.phase_since > settings.repair.reset_timeout
+        if record.action == "reset" and is_overdue:
             return _enter(record, "waiting", now, "The device plugin still withholds a GPU", is_withheld=True)
-        return waits(why)
-    if facts.verifies and not record.job and facts.in_the_way("reset", ()):
-        return _waiting(record, facts, settings, now)
-    if facts.verifies and not record.job and settings.is_paused:
-        return _enter(record, "verifying", now, "Its verification waits until gpu-backstop is resumed")
-    # This step is stored first, so that its deadline runs even if the Job is refused.
-    if facts.verifies and not record.job and (making := waits(MAKING_JOB)) != record:
-        return making
-    if facts.verifies and (not record.job or facts.verdict is None):
+        why = "It waits for the device plugin to offer every GPU"
+        return _wait_at("awaiting-plugin", why, record, facts, settings, now)
+    if facts.verifies:
+        return _verifying_by_job(record, facts, settings, now)
+    return _enter(record, "returned", now, "It is repaired", keeps_fence=False)
+
+
+def _verifying_by_job(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
+    if not record.job:
+        if facts.in_the_way("reset", ()):
+            return _waiting(record, facts, settings, now)
+        if settings.is_paused:
+            return _enter(
+                record, "verifying", now, "Its verification waits until gpu-backstop is resumed", stage="paused"
+            )
+        # This stage is stored first, so that its deadline runs even if the Job is refused.
+        if (
+            making := _wait_at("making-job", "Its verification Job is being made", record, facts, settings, now)
+        ) != record:
+            return making
+    if not record.job or facts.verdict is None:
         job = record.job or job_name(facts.name, record)
-        return waits(f"Job {job} verifies it", job=job)
-    if facts.verifies and facts.verdict:
+        return _wait_at("running-job", f"Job {job} verifies it", record, facts, settings, now, job)
+    if facts.verdict:
         return _give_up(record, now, f"It did not pass Job {record.job}: {facts.verdict}")
-    passed = f", and every GPU has passed Job {record.job}" if facts.verifies else ""
-    return _enter(record, "returned", now, f"It is repaired{passed}", keeps_fence=False)
+    return _enter(
+        record, "returned", now, f"It is repaired, and every GPU has passed Job {record.job}", keeps_fence=False
+    )
+
+
+def _wait_at(
+    stage: Stage, why: str, record: RepairRecord, facts: Facts, settings: Settings, now: float, job: str = ""
+) -> RepairRecord:
+    """Each stage of `verifying` has a deadline of its own, which runs from when that stage was entered."""
+    entered = _enter(record, "verifying", now, why, stage=stage, job=job)
+    if stage != record.stage:
+        return replace(entered, phase_since=round(now, 3))
+    if now - max(record.phase_since, facts.ends_at) <= settings.repair.timeout:
+        return entered
+    return _give_up(record, now, f"This step took over {duration(settings.repair.timeout)}: {why}")

@@ -22,12 +22,12 @@ class Need(NamedTuple):
 
 def need(node: Node) -> Need | None:
     """Whether anything forbids that repair is the guard's business."""
-    found = [fault for fault in repairs.hardware_faults(node.faults) if fault.repair_evidence != "seen"]
-    if not (found and node.record):
+    unrepaired = [fault for fault in repairs.hardware_faults(node.faults) if fault.repair_evidence != "seen"]
+    if not (unrepaired and node.record):
         return None
-    if repairs.greatest(found) != "reset":
+    if repairs.greatest(unrepaired) != "reset":
         return Need("reboot")
-    devices, alone = {fault.device for fault in found}, {g.device for g in node.record.inventory.gpus if _alone(g)}
+    devices, alone = {fault.device for fault in unrepaired}, {g.device for g in node.record.inventory.gpus if _alone(g)}
     return Need("reset", tuple(sorted(devices)) if devices <= alone else ())
 
 
@@ -56,7 +56,7 @@ def in_the_way(view: ClusterView, node: Node, action: str, gpus: tuple[str, ...]
 
 
 def _would_lose_work(view: ClusterView, pod: Pod) -> bool:
-    """Of a reboot. The node's own services come back with it, and a Deployment's pod is made to be restarted."""
+    """A reboot costs nothing to the node's own services, or to a Deployment's pod, which is made to be restarted."""
     if view.gpus(pod.requests) or pod.device_claims or pod.group or view.workload_of(pod) or not pod.owner:
         return True
     return pod.owner.kind not in ("ReplicaSet", "DaemonSet", "Node")

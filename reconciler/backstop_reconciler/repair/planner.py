@@ -23,7 +23,7 @@ REASONS = {
     "returned": "Repaired",
     "needs-person": "NeedsPerson",
 }
-"""Of the Event for each phase."""
+"""The reason of the Event that is posted for each phase."""
 
 
 def plan(view: ClusterView, breaker_open: bool) -> Plan:
@@ -38,7 +38,8 @@ def plan(view: ClusterView, breaker_open: bool) -> Plan:
         halted = _halt(view, node, starts, breaker_open)
         facts = _facts(view, node, halted, node.name in [*turns, node.name][: limits.max_at_once])
         record = None if node.ignored else machine.advance(node.repair, facts, settings, view.now)
-        turns += [node.name] * (_takes_a_turn(record) and not _takes_a_turn(node.repair))
+        if _takes_a_turn(record) and not _takes_a_turn(node.repair):
+            turns.append(node.name)
         is_timed = is_timed or bool(record and record.phase != "returned" and not record.is_final)
         steps += _writes(view, node, record)
         if record and record == node.repair and machine.is_granted(record, facts, settings):
@@ -51,7 +52,7 @@ def _is_concerned(node: Node, begins: bool) -> bool:
 
 
 def _takes_a_turn(record: RepairRecord | None) -> bool:
-    """One that someone else has repaired does not."""
+    """A node counts towards repair.maxAtOnce, unless someone else has repaired it."""
     return bool(record and record.phase in ("repairing", "verifying") and record.action)
 
 
@@ -70,17 +71,16 @@ def _halt(view: ClusterView, node: Node, starts: Sequence[float], breaker_open: 
 
 
 def _facts(view: ClusterView, node: Node, halted: str, has_turn: bool) -> Facts:
-    health, found = node.record or HealthRecord(VERSION), repairs.hardware_faults(node.faults)
+    health, faults = node.record or HealthRecord(VERSION), repairs.hardware_faults(node.faults)
     enforced, job = not view.settings.observes(node.labels), node.repair.job if node.repair else ""
-    pods = (p for p in view.pods_on[node.name] if p.verifies and p.owner and p.owner.name == job)
     has_all = all(node.allocatable.get(name, 0) >= n for name, n in inventory(node, view.settings).items())
     return Facts(
         node.name,
         needs.need(node),
         repairs.forbidden(node.record, node.declaration),
-        faulty=bool(found),
+        faulty=bool(faults),
         unreadable=not node.record or health.has_unread_faults,
-        ends_at=max((fault.ends_at - clocks.stated(node) for fault in found), default=0),
+        ends_at=max((fault.ends_at - clocks.stated(node) for fault in faults), default=0),
         # A lost record is no sign of a reboot.
         boot_id=health.boot_id or (node.repair.boot_id if node.repair else ""),
         attempt=health.attempt,
@@ -94,7 +94,7 @@ def _facts(view: ClusterView, node: Node, halted: str, has_turn: bool) -> Facts:
         stuck_pods=tuple(sorted(f"{pod.namespace}/{pod.name}" for pod in needs.stuck_pods(view, node))),
         can_move=lambda *what: all(p.group or view.workload_of(p) for p in needs.in_the_way(view, node, *what)),
         verifies=view.snapshot.verifies and (enforced or bool(job) or view.settings.is_paused),
-        verdict=next((verification.verdict(pod, health.inventory.gpus) for pod in pods), None),
+        verdict=verification.verdict_of_job(job, view.pods_on[node.name], health.inventory.gpus),
     )
 
 
@@ -112,13 +112,13 @@ def _writes(view: ClusterView, node: Node, record: RepairRecord | None) -> Itera
         if record and (not before or (before.phase, before.why) != (record.phase, record.why)):
             key = f"{record.since} {len(record.tried)} {record.why}"
             told = (Notice(node.ref, REASONS[record.phase], record.why, key, record.phase == "needs-person"),)
-        is_new_job = record and record.job and not (before and before.job)
-        jobs = (
-            [Verify(verification.ref(record.job), node.name, view.settings.repair.timeout)]
-            if record and is_new_job
-            else []
-        )
-        yield (*jobs, SetRepair(node, record, told))
+        if record and record.job and not (before and before.job):
+            yield (
+                Verify(verification.ref(record.job), node.name, view.settings.repair.timeout),
+                SetRepair(node, record, told),
+            )
+        else:
+            yield (SetRepair(node, record, told),)
     elif is_asked and not _condition(node) and (need := needs.need(node)):
         causes = "; ".join(f"{fault.device}: {fault.message}" for fault in repairs.hardware_faults(node.faults))
         yield (AskForRepair(node, f"{need.action.capitalize()}Needed", f"The node is fenced and empty. {causes}"),)

@@ -1,7 +1,7 @@
 """The Job that tests a repaired node, and its verdict."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from backstop_core import names
 from backstop_core.api import Json
@@ -35,6 +35,11 @@ def job(action: Verify, template: Json) -> Json:
         "template": {**template, "spec": {**template["spec"], "nodeName": action.node}},
     }
     return {"metadata": {"name": action.ref.name, "labels": {names.VERIFY_LABEL: "true"}}, "spec": spec}
+
+
+def verdict_of_job(name: str, pods: Iterable[Pod], gpus: Collection[Gpu]) -> str | None:
+    """The verdict of this Job's pod, or None if it has no pod among these."""
+    return next((verdict(pod, gpus) for pod in pods if pod.verifies and pod.owner and pod.owner.name == name), None)
 
 
 def verdict(pod: Pod, gpus: Collection[Gpu]) -> str | None:

@@ -438,3 +438,42 @@ def test_a_pause_puts_off_the_verification_and_keeps_the_fence():
     fleet.settings = stated
     fleet.settle()
     assert fleet.nodes["n0"].repair.job
+
+
+@pytest.mark.parametrize("stage", ["watched", "awaiting-plugin", "running-job"])
+def test_a_verification_that_an_older_release_began_goes_on_with_a_new_deadline(stage):
+    fleet = Fleet(verifies=True)
+    fleet.breaks(79)
+    fleet.settle()
+    fleet.does_it()
+    if stage == "awaiting-plugin":
+        withdraw(fleet, "n0", 7)
+    if stage != "watched":
+        fleet.heals()
+    before = fleet.nodes["n0"].repair
+    fleet.node("n0", repair=replace(before, stage=""))
+    fleet.settle(DAY)
+    after = fleet.nodes["n0"].repair
+    assert (before.stage, after) == (stage, replace(before, phase_since=after.phase_since))
+    fleet.settle(DAY)
+    assert fleet.stands() == ("needs-person", True)
+
+
+def test_a_deadline_does_not_hang_on_the_words_of_its_stage():
+    fleet = Fleet()
+    fleet.breaks(79)
+    fleet.settle()
+    fleet.does_it()
+    fleet.node("n0", repair=replace(fleet.nodes["n0"].repair, why="Another release's words"))
+    fleet.settle(DAY)
+    assert fleet.stands() == ("needs-person", True)
+
+
+def test_a_repair_whose_record_has_no_stage_is_finished():
+    fleet = Fleet()
+    fleet.breaks(79)
+    fleet.settle()
+    fleet.does_it()
+    fleet.node("n0", repair=replace(fleet.nodes["n0"].repair, stage=""))
+    fleet.heals()
+    assert fleet.stands() == ("returned", False)
