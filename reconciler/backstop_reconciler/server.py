@@ -160,7 +160,7 @@ class HealthServer:
             if first:
                 self.agents[agent.node] = agent
                 self._send(agent)
-            # One stream for each node: the newest.
+            # Only the newest stream of each node is kept.
             if self.agents.get(agent.node) is not agent or now > ends:
                 break
             self._hear(agent, report)

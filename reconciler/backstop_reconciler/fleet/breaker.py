@@ -36,7 +36,7 @@ def breaker(
     drops: Iterable[CapacityDrop],
     undated: Iterable[CapacityDrop],
 ) -> Breaker:
-    """It is open while too many of the nodes that are still faulty failed within one window of each other.
+    """The breaker is open while too many of the nodes that are still faulty failed within one window of each other.
 
     So it does not matter when we first see them. `undated` are the drops that our state has no room for. Each of
     those may belong to any window.

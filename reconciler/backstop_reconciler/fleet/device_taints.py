@@ -1,7 +1,7 @@
 """`fence: device` under DRA: a DeviceTaintRule takes out the bad GPU, and the agent may then lift the node's taint."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 
 from backstop_core.faults import Fault
 from backstop_core.notices import Ref
@@ -20,15 +20,15 @@ def plan(view: ClusterView) -> Plan:
     if not devices.rule_api:
         return Plan()
     ours = {rule.ref.name: rule for rule in devices.rules if rule.node}
+    if view.settings.fence != "device":
+        # A rule from before the setting changed must stay until the node's own taint has taken over.
+        unfenced = (_made_for(node, fault, ours) for node, fault in _failed_gpus(view) if not node.fenced)
+        return Plan(steps=_deletions(view, ours, set[str]().union(*unfenced)))
     steps, grants, kept, settling = list[Steps](), dict[str, frozenset[str]](), set[str](), False
     for node, fault in _failed_gpus(view):
-        made = {name for name, rule in ours.items() if (rule.node, rule.gpu) == (node.name, fault.device)}
-        # The driver may stop publishing a failed GPU, and publish it again when it restarts.
         wanted = {taint.ref.name: taint for taint in _taints(view, node, fault)}
-        names = wanted.keys() or made
-        if view.settings.fence != "device":
-            kept |= set() if node.fenced else made
-            continue
+        # The driver may stop publishing a failed GPU, and publish it again when it restarts.
+        names = wanted.keys() or _made_for(node, fault, ours)
         kept |= names
         if view.observes or node.name not in view.observed:
             steps += [(taint,) for name, taint in wanted.items() if name not in ours]
@@ -36,9 +36,19 @@ def plan(view: ClusterView) -> Plan:
             grants[node.name] = grants.get(node.name, frozenset()) | {fault.taint_id}
         else:
             settling = settling or bool(names)
-    over = (rule for name, rule in ours.items() if name not in kept and not _is_in_doubt(view.nodes.get(rule.node)))
-    steps += [(Delete(rule.ref),) for rule in over]
-    return Plan(steps=tuple(steps), grants=grants, needs_timer=settling)
+    return Plan(steps=(*steps, *_deletions(view, ours, kept)), grants=grants, needs_timer=settling)
+
+
+def _made_for(node: Node, fault: Fault, ours: Mapping[str, dra.TaintRule]) -> set[str]:
+    return {name for name, rule in ours.items() if (rule.node, rule.gpu) == (node.name, fault.device)}
+
+
+def _deletions(view: ClusterView, ours: Mapping[str, dra.TaintRule], kept: Set[str]) -> tuple[Steps, ...]:
+    return tuple(
+        (Delete(rule.ref),)
+        for name, rule in ours.items()
+        if name not in kept and not _is_in_doubt(view.nodes.get(rule.node))
+    )
 
 
 def _is_in_doubt(node: Node | None) -> bool:
@@ -53,7 +63,7 @@ def _failed_gpus(view: ClusterView) -> Iterator[tuple[Node, Fault]]:
 
 
 def _taints(view: ClusterView, node: Node, fault: Fault) -> Iterator[TaintDevice]:
-    """One for the GPU, and one for each MIG device on it. Names can change at a reboot, so they are found by UUID."""
+    """The GPU and each MIG device on it get a taint. Names can change at a reboot, so they are found by UUID."""
     assert node.record
     uuids = {gpu.uuid for gpu in node.record.inventory.gpus if gpu.device == fault.device}
     for pool, device in view.index.devices.on(node.name):

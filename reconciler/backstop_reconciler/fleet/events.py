@@ -36,8 +36,9 @@ def fleet(before: State, breaker: Breaker, lost: Mapping[str, Loss]) -> Iterator
 
 def shortage(node: Node, inventory: Amounts) -> str:
     """Such as "offers only 7 of 8 nvidia.com/gpu", with the cause if its agent knows that no GPU is to blame."""
-    short = {name: (node.allocatable.get(name, 0), count) for name, count in inventory.items()}
-    amounts = ", ".join(f"{has} of {had} {name}" for name, (has, had) in short.items() if has < had)
+    amounts = ", ".join(
+        f"{has} of {had} {name}" for name, had in inventory.items() if (has := node.allocatable.get(name, 0)) < had
+    )
     cause = ", since its device plugin is not running" if node.record and node.record.plugin_away else ""
     return f"offers only {amounts}{cause}"
 

@@ -11,7 +11,10 @@ def grants(snapshot: Snapshot, settings: Settings, now: float) -> dict[str, froz
     found = {}
     for node in snapshot.node_index.where(has_faults):
         waiting = [f for f in node.faults if f.needs_grant and f.repair_evidence != "seen"]
-        ages = {fault.id: now - clocks.began(node, fault, snapshot.state, now) for fault in waiting}
-        if confirmed := frozenset(id_ for id_, age in ages.items() if age >= settings.detection.poll_interval):
+        if confirmed := frozenset(
+            f.id
+            for f in waiting
+            if now - clocks.began(node, f, snapshot.state, now) >= settings.detection.poll_interval
+        ):
             found[node.name] = confirmed
     return found

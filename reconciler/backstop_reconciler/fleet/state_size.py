@@ -1,6 +1,7 @@
 """Keeps our state within the 1 MiB of a ConfigMap. Each part has its own share, so none crowds out another."""
 
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -25,13 +26,10 @@ def size(value: object) -> int:
     return len(msgspec.json.encode(value))
 
 
-def _first_within(items: Iterable[T], share: int) -> list[T]:
-    kept = []
-    for item in items:
-        if (share := share - size(item) - 1) < 0:
-            break
-        kept.append(item)
-    return kept
+def _first_within(items: list[T], share: int) -> list[T]:
+    """The longest start of the list that fits in so many bytes, with a comma after each item."""
+    totals = itertools.accumulate(size(item) + 1 for item in items)
+    return items[: len(list(itertools.takewhile(lambda total: total <= share, totals)))]
 
 
 def _full(part: str, effect: str) -> Notice:
@@ -39,7 +37,7 @@ def _full(part: str, effect: str) -> Notice:
 
 
 def drops(found: tuple[CapacityDrop, ...], state: State) -> tuple[tuple[CapacityDrop, ...], list[CapacityDrop]]:
-    """Those that we can remember, and the rest. Older ones come first, so the choice is the same in each plan."""
+    """The drops that we can remember, and the rest. Older ones come first, so each plan makes the same choice."""
     if not found:
         return found, []
     # Restarts that an older release began are never cut, and what a later one stored is not ours to cut.

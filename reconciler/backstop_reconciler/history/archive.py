@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     ended: float | None
     is_settled: bool
     packed: bytes
-    """Its spec, compressed. Nearly all are never looked at again."""
+    """The incident's spec, compressed, since nearly all are never looked at again."""
 
 
 def entry(raw: bytes) -> Entry:
@@ -95,14 +95,16 @@ class Archive:
         return sorted({*drafted, *((found.started, found.name) for found in self._by_node[node])})
 
     def expired(self, limits: History, now: float) -> list[Entry]:
-        """Those to delete. One that is still open is never among them."""
-        over = [found for found in self.entries.values() if found.is_settled and found.name not in self.drafts]
-        over.sort(key=lambda found: found.ended or 0)
+        """The incidents to delete. An open incident is never among them."""
+        over = sorted(
+            (found for found in self.entries.values() if found.is_settled and found.name not in self.drafts),
+            key=lambda found: found.ended or 0,
+        )
         too_old = sum(now - (found.ended or 0) > limits.keep_for for found in over)
         return over[: max(too_old, len(self.entries) - limits.max_incidents)]
 
 
 def _unpacked(found: Entry) -> Incident | None:
-    """One that was saved under another name, as a copy is, would never take our writes."""
+    """An incident that was saved under another name, as a copy is, would never take our writes."""
     incident = stored.read(zlib.decompress(found.packed).decode(), Incident)
     return incident if incident and incident.name == found.name else None

@@ -71,7 +71,7 @@ def _of_drop(drop: CapacityDrop, kind: str, message: str) -> PastFault:
 
 
 def _idle_gpus(view: ClusterView, node: Node, loss: Loss | None) -> int:
-    """Those that neither run a pod nor can take one."""
+    """Counts the GPUs that neither run a pod nor can take one."""
     had = loss.inventory if loss else inventory(node, view.settings)
     if loss and loss.gone:
         return sum(had.values())

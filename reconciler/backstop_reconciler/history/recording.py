@@ -1,9 +1,8 @@
 """Brings incidents up to date with a snapshot. Seeing the same snapshot again changes nothing."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -21,8 +20,6 @@ from backstop_reconciler.model.view import ClusterView
 MAX_LISTED = 64
 """In each list of one incident."""
 DAY = 86400
-
-T = TypeVar("T")
 
 
 def changes(view: ClusterView, plan: Plan, archive: Archive) -> Iterator[tuple[Incident | None, Incident]]:
@@ -44,7 +41,7 @@ def changes(view: ClusterView, plan: Plan, archive: Archive) -> Iterator[tuple[I
         revised[incident.name] = incident
     for name, incident in revised.items():
         before = archive.get(name)
-        # One that has just ended gets a last look, since its jobs may have been recovered while no one was looking.
+        # An incident that has just ended gets a last look, since its jobs may have been recovered unseen.
         was_over = bool(incident.ended_at and before and before.ended_at)
         incident = _with_jobs(_with_repair(view, incident), jobs, () if was_over else jobs.affected(incident))
         incident = incident if incident.ended_at else _with_holds(incident, holds.get(incident.node, ()))
@@ -69,12 +66,23 @@ def _opened(view: ClusterView, trouble: Trouble, archive: Archive, revised: dict
     first, earlier = trouble.grave[0], archive.of_node(trouble.node.name)
     if earlier and (latest := revised.get(name := earlier[-1][1]) or archive.get(name)):
         flaps = sum(view.now - at < DAY for at, _ in earlier) >= view.settings.history.max_per_node_per_day
-        # It knows the fault if the node was only ignored for a while.
+        # The latest incident knows the fault if the node was only ignored for a while.
         if flaps or _knows(latest, trouble) or latest.started_at == first.since:
             repeats = latest.repeats + (not _knows(latest, trouble))
             return replace(latest, state=incidents.OPEN, ended_at=None, repeats=repeats)
-    made = Incident(VERSION, trouble.node.name, first.since, incidents.OPEN, first.reason, first.since, 0, 0, 0, True)
-    return replace(made, idle_gpus=trouble.idle_gpus)
+    return Incident(
+        VERSION,
+        trouble.node.name,
+        first.since,
+        incidents.OPEN,
+        first.reason,
+        first.since,
+        0,
+        0,
+        0,
+        True,
+        idle_gpus=trouble.idle_gpus,
+    )
 
 
 def _with_trouble(view: ClusterView, incident: Incident, trouble: Trouble) -> Incident:
@@ -83,10 +91,8 @@ def _with_trouble(view: ClusterView, incident: Incident, trouble: Trouble) -> In
         known = faults.get(key := _identity(fault), fault)
         # An agent may learn a GPU's identity only after the fault.
         faults[key] = replace(fault, since=known.since, unread=known.unread)
-    incident, kept = _limited(incident, faults.values())
     incident = replace(
-        incident,
-        faults=kept,
+        _with_lists(incident, faults=list(faults.values())),
         drill=incident.drill and all(fault.reason == DRILL for fault in trouble.grave),
         observed=incident.observed or view.settings.observes(trouble.node.labels),
     )
@@ -125,8 +131,7 @@ def _with_repair(view: ClusterView, incident: Incident) -> Incident:
     last = incident.repairs[-1] if incident.repairs else None
     if last and (last.at, last.phase) == (at, record.phase):
         return incident
-    incident, kept = _limited(incident, (*incident.repairs, RepairStep(at, record.phase, record.action, record.why)))
-    return replace(incident, repairs=kept)
+    return _with_lists(incident, repairs=(*incident.repairs, RepairStep(at, record.phase, record.action, record.why)))
 
 
 def _with_jobs(incident: Incident, jobs: Jobs, seen: Iterable[StoppedJob]) -> Incident:
@@ -140,9 +145,8 @@ def _with_jobs(incident: Incident, jobs: Jobs, seen: Iterable[StoppedJob]) -> In
         for victim in jobs.evicted_for(job)
     )
     evicted = [jobs.resumed(job, incident.ended_at) for job in _merged(incident.evicted, victims)]
-    incident, kept = _limited(incident, affected)
-    incident, paid = _limited(incident, evicted)
-    return replace(incident, affected=kept, evicted=paid, affected_jobs=_count(kept), evicted_jobs=_count(paid))
+    incident = _with_lists(incident, affected=affected, evicted=evicted)
+    return replace(incident, affected_jobs=_count(incident.affected), evicted_jobs=_count(incident.evicted))
 
 
 def _merged(known: Iterable[StoppedJob], seen: Iterable[StoppedJob]) -> list[StoppedJob]:
@@ -179,10 +183,10 @@ def _holds(view: ClusterView, plan: Plan) -> dict[str, list[HeldQuota]]:
 def _with_holds(incident: Incident, seen: Iterable[HeldQuota]) -> Incident:
     by_amount = sorted((*seen, *incident.holds), key=lambda held: held.amount)
     most = {(held.queue, held.resource, held.observed): held for held in by_amount}
-    incident, kept = _limited(incident, (most[key] for key in sorted(most)))
-    return replace(incident, holds=kept)
+    return _with_lists(incident, holds=[most[key] for key in sorted(most)])
 
 
-def _limited(incident: Incident, items: Iterable[T]) -> tuple[Incident, tuple[T, ...]]:
-    found = tuple(items)
-    return replace(incident, cut=incident.cut or len(found) > MAX_LISTED), found[:MAX_LISTED]
+def _with_lists(incident: Incident, **lists: Sequence[object]) -> Incident:
+    """Sets these lists of the incident, each cut to MAX_LISTED entries, and notes whether any was cut."""
+    is_cut = incident.cut or any(len(items) > MAX_LISTED for items in lists.values())
+    return replace(incident, cut=is_cut, **{name: tuple(items[:MAX_LISTED]) for name, items in lists.items()})

@@ -72,7 +72,7 @@ class Census:
         return (pod for pod in pods if self.picks(terms, pod))
 
     def domains(self, key: str) -> Mapping[str, str]:
-        """By node."""
+        """The domain of each node that has this label."""
         if key not in self._domains:
             self._domains[key] = {node.name: node.labels[key] for node in self._fleet if key in node.labels}
         return self._domains[key]
@@ -86,7 +86,7 @@ class Census:
         return self._members[key]
 
     def spread_over(self, skew: Skew, placement: Placement) -> Mapping[str, str]:
-        """As `domains`, but only the nodes that count for this constraint."""
+        """The domain of each node that counts for this constraint."""
         keys = tuple(other.peers.key for other in placement.rules.skews)
         selectors = skew.minds_affinity and (placement.required, placement.any_of)
         if (key := (skew.peers.key, keys, selectors, skew.minds_taints and placement.tolerations)) not in self._domains:
@@ -149,7 +149,8 @@ class Spreading(Tally):
         return (self._least if self._size >= self._skew.min_domains else 0) + self._slack - self.at(node, without)
 
     def add(self, node: str) -> None:
-        self._lowest -= self.adds and self.at(node) == self._least
+        if self.adds and self.at(node) == self._least:
+            self._lowest -= 1
         super().add(node)
         if not self._lowest:
             self._level()
@@ -183,7 +184,7 @@ class Gate:
 
     @property
     def spreads(self) -> bool:
-        """One pod's landing can open other nodes."""
+        """Whether one pod's landing can open other nodes."""
         return bool(self._skews)
 
     def counts_any(self, tenants: Collection[str]) -> bool:
@@ -241,7 +242,7 @@ class Gate:
         return False
 
     def reopened(self) -> Iterator[Offer]:
-        """One node that was held back from each domain that the others have caught up with."""
+        """Yields a node that was held back from each domain that the others have caught up with."""
         for (number, _), offers in self._held.items():
             if offers and self._skews[number].spare(offers[0][1]) >= 0:
                 yield offers.popleft()

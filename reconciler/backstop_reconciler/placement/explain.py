@@ -11,16 +11,14 @@ from backstop_reconciler.placement.room import Room
 from backstop_reconciler.placement.shapes import Shape
 
 
-def unknown_rule(room: Room, shapes: Iterable[Shape]) -> str:
+def unknown_rule(room: Room, shapes: Sequence[Shape]) -> str:
     """What cannot be judged, in words that follow "its pods have". Nothing if all can."""
-    shapes = list(shapes)
     known = shapes if room.is_plain(shapes) else room.resolve(shapes)
     return next((shape.placement.unknown for shape in known if shape.placement.unknown), "")
 
 
-def obstacle(room: Room, shapes: Iterable[Shape]) -> str:
+def obstacle(room: Room, shapes: Sequence[Shape]) -> str:
     """Why the pods would not fit even if every other Workload left the healthy nodes. Nothing if they would."""
-    shapes = list(shapes)
     bare = room.emptied(next((shape.job.uid for shape in shapes if shape.job), NOBODY))
     # Other jobs' pods can help a spread constraint, by filling the domain that has the fewest.
     if bare.fits(shapes) or (any(shape.placement.rules.skews for shape in shapes) and room.fits(shapes)):
@@ -28,8 +26,7 @@ def obstacle(room: Room, shapes: Iterable[Shape]) -> str:
     return volume_out_of_reach(bare, shapes) or f"even with no other job, {why_not(bare, shapes)}"
 
 
-def why_not(room: Room, shapes: Iterable[Shape]) -> str:
-    shapes = list(shapes)
+def why_not(room: Room, shapes: Sequence[Shape]) -> str:
     if stuck := volume_out_of_reach(room, shapes):
         return stuck
     trial = room.fork()

@@ -82,9 +82,11 @@ def reaches(volume: Volume, node: Node) -> bool:
 
 
 def suits_node(placement: Placement, node: Node) -> bool:
-    if not (selects(placement, node) and bears(placement, node)):
-        return False
-    return not placement.volumes or all(reaches(volume, node) for _, volume in placement.volumes)
+    return (
+        selects(placement, node)
+        and bears(placement, node)
+        and (not placement.volumes or all(reaches(volume, node) for _, volume in placement.volumes))
+    )
 
 
 def selects_namespace(selector: Iterable[Requirement], name: str, namespaces: Mapping[str, Mapping[str, str]]) -> bool:

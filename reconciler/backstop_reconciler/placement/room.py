@@ -55,7 +55,7 @@ class Room:
         self._lined_up: frozenset[str] = frozenset()
         # Forks share the rest.
         self._homes: dict[str, frozenset[str]] = {}
-        self._suits: dict[object, dict[str, bool]] = {}
+        self._suits: dict[object, Callable[[str], bool]] = {}
         self._roomy: dict[object, list[Offer]] = {}
         self._free: dict[str, list[str]] = {}
         self._bare: list[Room] = []
@@ -110,16 +110,13 @@ class Room:
 
     def suitable(self, placement: Placement) -> Callable[[str], bool]:
         """Judges what no eviction can change. It sees volumes only in a shape that `resolve` gave."""
-        placement = self._as_admitted(placement)
+        placement, nodes = self._as_admitted(placement), self.nodes
         key = placement.required, placement.any_of, placement.tolerations, placement.volumes
-        known = self._suits.setdefault(key, {})
-
-        def suits(node: str) -> bool:
-            if node not in known:
-                known[node] = node in self.nodes and matching.suits_node(placement, self.nodes[node])
-            return known[node]
-
-        return suits
+        if key not in self._suits:
+            self._suits[key] = functools.cache(
+                lambda node: node in nodes and matching.suits_node(placement, nodes[node])
+            )
+        return self._suits[key]
 
     def slots(self, node: str, shape: Shape, without: Collection[str] = ()) -> int:
         """How many such pods the node could take next, were these tenants gone from it and from all others."""
@@ -127,7 +124,7 @@ class Room:
         return gate.limit(node, count, without) if count and (gate := self.gate(shape)) else count
 
     def space(self, node: str, shape: Shape, without: Collection[str] = ()) -> int:
-        """As `slots`, by requests alone."""
+        """Counts the pods that the node could take as `slots` does, but by their requests alone."""
         tenancy = self._changed.get(node) or self._base.get(node, VACANT)
         used = total(held for name, held in tenancy.tenants.items() if name not in without) if without else tenancy.used
         if self._as_now and tenancy.departing:
@@ -151,13 +148,12 @@ class Room:
         """Places as many of the pods as fit, and returns how many are left."""
         return sum(left.count for left in self._seat(tenant, [shape], among, evenly=False))
 
-    def seat_all(self, tenant: str, shapes: Iterable[Shape]) -> bool:
+    def seat_all(self, tenant: str, shapes: Sequence[Shape]) -> bool:
         """Whether all fit, in whichever order the waiting pods were seated."""
-        shapes = list(shapes)
         return not any(room._seat(tenant, shapes, None, evenly=False) for room in (self, self._reversed) if room)
 
     def fits(self, shapes: Iterable[Shape], surely: bool = False) -> bool:
-        """As `seat_all`, but it changes nothing. With `surely`, they must fit whatever the scheduler chooses."""
+        """Whether all the pods fit, without seating them. With `surely`, they must fit whatever the scheduler picks."""
         shapes = [shape for shape in shapes if shape.count]
         rooms = [room for room in (self, self._reversed) if room]
         if self.is_choosy(shapes):
@@ -177,7 +173,9 @@ class Room:
         for tenant in sorted(self._lined_up & self._seated.keys()):
             seatings = self._seated[tenant]
             for number, (shape, nodes) in enumerate(seatings):
-                for node in nodes if any("/" in name for name in shape.requests) or shape.placement.rules.apart else ():
+                if not (any("/" in name for name in shape.requests) or shape.placement.rules.apart):
+                    continue
+                for node in nodes:
                     (without := self.fork())._give_back(tenant, node, shape.requests)
                     fewer = (shape, Counter(nodes) - Counter([node]))
                     without._seated[tenant] = (*seatings[:number], fewer, *seatings[number + 1 :])
@@ -186,9 +184,8 @@ class Room:
                             (moved := without.fork()).place(tenant, shape.times(1), [other])
                             yield moved
 
-    def book(self, tenant: str, shapes: Iterable[Shape]) -> None:
+    def book(self, tenant: str, shapes: Sequence[Shape]) -> None:
         """Seats pods where the scheduler is likely to put them, which matters to those that come after."""
-        shapes = list(shapes)
         for room in filter(None, (self, self._reversed)):
             room._seat(tenant, shapes, None, evenly=True)
 
@@ -262,7 +259,7 @@ class Room:
         self._changed[node], self._last_gate = NodeUsage(tenants, total((before.used, back)), before.departing), None
 
     def place(self, tenant: str, shape: Shape, among: Collection[str] | None = None, evenly: bool = False) -> int:
-        """As `seat`, for a resolved shape, and with no thought for the rest of its gang or for its topology.
+        """Seats a resolved shape with no thought for its gang or its topology, and returns how many pods are left.
 
         With `evenly`, each pod goes to the emptiest node, as kube-scheduler does by default.
         """
@@ -282,13 +279,13 @@ class Room:
         left = []
         for shape in shapes:
             self._commit(tenant, shape, taken := self._allot(shape, among, evenly, None))
-            left += [shape.times(count)] if (count := shape.count - sum(taken.values())) else []
+            if count := shape.count - sum(taken.values()):
+                left.append(shape.times(count))
         return left
 
     def _seat_waiting(self, among: Collection[str] | None) -> None:
         while self.waiting:
-            before = self.waiting
-            left = [(tenant, shape, self.place(tenant, shape, among, evenly=True)) for tenant, shape in before]
+            left = [(tenant, shape, self.place(tenant, shape, among, evenly=True)) for tenant, shape in self.waiting]
             self.waiting = [(t, s if count == s.count else s.times(count)) for t, s, count in left if count]
             # A pod that has landed may be what another was waiting for, on any node.
             follows = any(shape.placement.rules.near or shape.placement.rules.skews for _, shape in self.waiting)
@@ -383,23 +380,28 @@ class Room:
         return Gate(self.census, shape.placed(self._as_admitted(shape.placement)), repelling, self._where)
 
     def _where(self, question: Question) -> Where:
+        """The pods that count for the question: those of the index that are still here, and those that were seated."""
+        counted = self._still_here(question)
+        for tenant, (shape, nodes) in ((t, seating) for t, seatings in self._seated.items() for seating in seatings):
+            if self.census.counts(question, next(self._templates.resolve(shape)) if shape.pod_set else shape):
+                counted[tenant] = Counter(counted[tenant]) + Counter(nodes) if tenant in counted else nodes
+        return counted
+
+    def _still_here(self, question: Question) -> dict[str, Mapping[str, int]]:
         # Terminating pods count for affinity, but not for spreading.
         lingering = self._as_now and question.kind != "skew"
-        found = {
+        counted = {
             tenant: nodes
             for tenant, nodes in self.census.where(question).items()
             if lingering or not (tenant == LEAVING or tenant in self._gone)
         }
         for tenant, pod in self._dropped:
-            if tenant in found and self.census.counts(question, shape_of(pod)):
-                found[tenant] = Counter(found[tenant]) - Counter([pod.node])
+            if tenant in counted and self.census.counts(question, shape_of(pod)):
+                counted[tenant] = Counter(counted[tenant]) - Counter([pod.node])
         if self._emptied and question.kind != "near":
-            closed = {t: {n: c for n, c in nodes.items() if n not in self.nodes} for t, nodes in found.items()}
-            found = {tenant: nodes if tenant == NOBODY else closed[tenant] for tenant, nodes in found.items()}
-        for tenant, (shape, nodes) in ((t, seating) for t, seatings in self._seated.items() for seating in seatings):
-            if self.census.counts(question, next(self._templates.resolve(shape)) if shape.pod_set else shape):
-                found[tenant] = Counter(found[tenant]) + Counter(nodes) if tenant in found else nodes
-        return found
+            for tenant in counted.keys() - {NOBODY}:
+                counted[tenant] = {node: count for node, count in counted[tenant].items() if node not in self.nodes}
+        return counted
 
 
 def _offered(node: Node, resource: str) -> int | Literal[False]:

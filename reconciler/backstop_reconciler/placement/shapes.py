@@ -41,7 +41,7 @@ def shape_of(pod: Pod) -> Shape:
 
 
 def gang(workload: Workload, assigned: Sequence[Mapping[str, str]], flavors: Mapping[str, Flavor]) -> list[Shape]:
-    """Its pods as they would be started in these flavors, the hardest to place first."""
+    """The Workload's pods as they would be started in these flavors, the hardest to place first."""
     shapes, namespace = [], workload.ref.namespace
     for pod_set, by_resource in zip(workload.pod_sets, assigned, strict=True):
         used = [flavors[name] for name in sorted(set(by_resource.values())) if name in flavors]

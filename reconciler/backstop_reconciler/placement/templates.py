@@ -21,11 +21,14 @@ from backstop_reconciler.placement.shapes import Shape
 ADDED_TO_JOBS = ("batch.kubernetes.io/", "kueue.x-k8s.io/")
 CLAIMS_BY_ORDINAL = ("StatefulSet", "LeaderWorkerSet")
 
+Kind = tuple[int, Labels, Rules, str]
+"""Pods that no rule can tell apart: how many they are, their labels and rules, and what about them is not known."""
+
 
 class Templates:
     def __init__(self, index: Index) -> None:
         self._index, self._around = index, index.surroundings
-        self._kinds: dict[tuple[str, str], list[tuple[int, Labels, Rules, str]]] = {}
+        self._kinds: dict[tuple[str, str], list[Kind]] = {}
         self._ruled: dict[str, bool] = {}
 
     @functools.cached_property
@@ -43,7 +46,7 @@ class Templates:
         return self._ruled[job.uid]
 
     def resolve(self, shape: Shape) -> Iterator[Shape]:
-        """One shape for each kind of pod that a rule can tell apart, with its volumes looked up."""
+        """Yields a shape for each kind of pod that a rule can tell apart, with its volumes looked up."""
         if not (shape.pod_set and shape.job):
             yield self._with_volumes(shape)
             return
@@ -70,38 +73,40 @@ class Templates:
             yield lot, _common({pod.labels for pod in lot})
 
     def _pods(self, job: Workload) -> list[Pod]:
-        """The most telling first."""
+        """The job's present and former pods, the most telling first."""
         now = sorted(self._index.pods_of[job.uid], key=lambda pod: pod.state not in ("live", "gated"))
         names = {pod.name for pod in now}
         return [*now, *(pod for pod in self._around.former.get(job.uid, {}).values() if pod.name not in names)]
 
-    def _kinds_of(self, job: Workload, shape: Shape) -> list[tuple[int, Labels, Rules, str]]:
+    def _kinds_of(self, job: Workload, shape: Shape) -> list[Kind]:
         rules, known = shape.placement.rules, {**shape.labels, **_implied(job, shape.pod_set)}
         size = next(max(p.count, p.admitted_count or 0) for p in job.pod_sets if p.name == shape.pod_set)
         pods = [pod for pod in self._pods(job) if len(job.pod_sets) == 1 or _is_of(pod, shape)][: max(size, 1)]
         tested = {key for p in job.pod_sets for peers in p.placement.rules.peers for key in peers.tested}
         if not pods:
             return [(size, Labels(known), rules, self._unseen(job, tested - known.keys()))]
+        kinds = self._kinds_among(pods, rules, known, tested)
+        if len(pods) < size and len(kinds) > 1:
+            unknown = "labels or claims that differ by pod, and not all its pods have been seen"
+            kinds.append(
+                (size - len(pods), _common([kind[1] for kind in kinds]), kinds[0][2]._replace(claims=()), unknown)
+            )
+        return kinds
+
+    def _kinds_among(
+        self, pods: Sequence[Pod], rules: Rules, known: Mapping[str, str], tested: Collection[str]
+    ) -> list[Kind]:
+        """Sorts the pods that have been seen. `rules` and the labels in `known` are those of their template."""
         unknown = ""
         if any(len(pod.placement.rules.peers) > len(rules.peers) for pod in pods):
             unknown = "a rule about other pods that was added after the job was queued"
         if any(pod.node and self._around.scratch_roams(pod) for pod in pods):
             rules = rules._replace(scratch=())
-        found = [
+        return [
             (count, Labels({**known, **labels}), rules._replace(claims=claims or rules.claims), unknown)
             for lot, labels in self.alike(pods, tested)
             for claims, count in Counter(pod.placement.rules.claims for pod in lot).items()
         ]
-        if len(pods) < size and len(found) > 1:
-            found.append(
-                (
-                    size - len(pods),
-                    _common([kind[1] for kind in found]),
-                    rules._replace(claims=()),
-                    "labels or claims that differ by pod, and not all its pods have been seen",
-                )
-            )
-        return found
 
     def _unseen(self, job: Workload, missing: Collection[str]) -> str:
         """What only its pods could show. `missing` has the tested labels that they are not known to have."""

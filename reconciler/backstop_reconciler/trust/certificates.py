@@ -1,5 +1,6 @@
 """Makes and renews the stream's certificates. The keys are those of a Secret's data."""
 
+import contextlib
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 
@@ -19,7 +20,7 @@ Files = Mapping[str, bytes]
 
 
 def expiry(files: Files) -> float:
-    """Of the server's certificate. Raises ValueError unless it goes with its key and there is an authority."""
+    """When the server's certificate expires. Raises ValueError unless it has its key and an authority."""
     if missing := [name for name in ("tls.crt", "tls.key", "ca.crt") if not files.get(name)]:
         raise ValueError(f"{missing[0]} is missing")
     certificate = x509.load_pem_x509_certificate(files["tls.crt"])
@@ -31,11 +32,9 @@ def expiry(files: Files) -> float:
 
 def renewed(files: Files, lifetime: float, now: float) -> Files:
     """New files if the certificate has under a third of `lifetime` left, or more than `lifetime`. Else the same."""
-    try:
+    with contextlib.suppress(ValueError):
         if lifetime / 3 < expiry(files) - now <= lifetime + BACKDATED.total_seconds():
             return files
-    except ValueError:
-        pass
     start = datetime.fromtimestamp(now, UTC)
     end = start + timedelta(seconds=lifetime)
     if not (found := _authority(files, end)):

@@ -25,9 +25,9 @@ class Admission:
     """The nodes once the victims have gone. None if it is blocked, or if the nodes are not known."""
     pods_fit: bool
     sees_nodes: bool
-    """Its flavor has a Topology, so Kueue itself checks that the pods fit."""
+    """The job's flavor has a Topology, so Kueue itself checks that the pods fit."""
     checked: bool
-    """Its queue has our node-fit check."""
+    """The job's queue has our node-fit check."""
 
 
 def barrier(

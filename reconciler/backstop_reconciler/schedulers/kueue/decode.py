@@ -170,7 +170,6 @@ def _pod_set(
     else:
         charge = per_pod(asked.resources, count) if asked else spec.template.spec.charge()
     pod = spec.template.spec
-    flavors = assigned.flavors if assigned else {}
     return PodSet(
         spec.name,
         count,
@@ -178,7 +177,7 @@ def _pod_set(
         charge,
         pod.template_placement(topology=spec.topology_request.topology(spec.name)),
         spec.min_count,
-        flavors,
+        assigned.flavors if assigned else {},
         admitted,
         pod.termination_grace_period_seconds,
         spec.template.metadata.pod_labels,
@@ -201,9 +200,40 @@ def _hold(item: _Workload) -> Hold | None:
     return Hold(queue, usage, found.earmark_for, units, nodes)
 
 
-def _owns_active(fields: bytes) -> bool:
+def _deactivated_by_others(item: _Workload) -> bool:
+    """The API server records who last set each field, which outlasts our own restarts."""
+    owned = (bytes(entry.fields_v1) for entry in item.metadata.managed_fields if entry.manager != names.FIELD_MANAGER)
     # A label of a pod template may have the same name.
-    return b'"f:active"' in fields and "f:active" in msgspec.json.decode(fields).get("f:spec", {})
+    return any(
+        b'"f:active"' in fields and "f:active" in msgspec.json.decode(fields).get("f:spec", {}) for fields in owned
+    )
+
+
+def _remembered_charges(unfit: stored.Unfit | None, recovery: stored.Recovery | None) -> dict[str, dict[str, int]]:
+    """What Kueue charged for each pod set before we took the Workload's admission away."""
+    return unfit.charges if unfit and unfit.waiting else recovery.charges if recovery else {}
+
+
+def _usage(pod_sets: tuple[PodSet, ...]) -> dict[FlavorResource, int]:
+    usage: Counter[FlavorResource] = Counter()
+    for pod_set in pod_sets:
+        for resource, flavor in pod_set.flavors.items():
+            usage[FlavorResource(flavor, resource)] += pod_set.charge.get(resource, 0) * (pod_set.admitted_count or 0)
+    return dict(+usage)
+
+
+def _outcome(finished: Condition) -> Literal["succeeded", "failed"]:
+    return "failed" if finished.reason == "Failed" else "succeeded"
+
+
+def _is_not_requeued(status: _WorkloadStatus, is_hold: bool) -> bool:
+    """Whether Kueue keeps it out of its queue: a hold for any cause, and a job only after our own eviction."""
+    message = next((c.message for c in status.conditions if (c.type, c.status) == ("Requeued", "False")), "")
+    return bool(message) if is_hold else OUR_EVICTION in message
+
+
+def _needs_full_eviction(status: _WorkloadStatus) -> bool:
+    return bool(status.unhealthy_nodes) or any(check.pod_set_updates for check in status.admission_checks)
 
 
 def workload(raw: bytes) -> Workload:
@@ -215,22 +245,10 @@ def workload(raw: bytes) -> Workload:
     admission = status.admission if reserved and not ended else None
     recovery = stored.decode(meta.annotations.get(names.RECOVERY_ANNOTATION), stored.Recovery)
     unfit = stored.decode(meta.annotations.get(names.UNFIT_ANNOTATION), stored.Unfit)
-    remembered = unfit.charges if unfit and unfit.waiting else recovery.charges if recovery else {}
+    remembered = _remembered_charges(unfit, recovery)
     pod_sets = tuple(_pod_set(pod_set, status, admission, remembered) for pod_set in spec.pod_sets)
-    usage: Counter[FlavorResource] = Counter()
-    for pod_set in pod_sets:
-        for resource, flavor in pod_set.flavors.items():
-            usage[FlavorResource(flavor, resource)] += pod_set.charge.get(resource, 0) * (pod_set.admitted_count or 0)
-    finished: Literal["", "succeeded", "failed"] = ""
-    if ended:
-        finished = "failed" if ended.reason == "Failed" else "succeeded"
-    # The API server records who last set each field, which outlasts our own restarts.
-    others = not spec.active and any(
-        entry.manager != names.FIELD_MANAGER and _owns_active(bytes(entry.fields_v1)) for entry in meta.managed_fields
-    )
     eviction = next((found.message for found in status.conditions if found.type == "Evicted"), "")
     preemptor = PREEMPTOR.search(eviction) if evicted and evicted.reason == "Preempted" else None
-    not_requeued = next((c.message for c in status.conditions if (c.type, c.status) == ("Requeued", "False")), "")
     return Workload(
         meta.ref(KUEUE, "Workload"),
         meta.resource_version,
@@ -239,13 +257,13 @@ def workload(raw: bytes) -> Workload:
         wire.seconds(meta.creation_timestamp),
         pod_sets,
         spec.active,
-        others,
+        not spec.active and _deactivated_by_others(item),
         queue=admission.cluster_queue if admission else "",
-        usage=dict(+usage),
+        usage=_usage(pod_sets),
         reserved_at=reserved.since if reserved else 0,
         admitted=wire.condition(status.conditions, "Admitted") is not None,
         evicted_at=evicted.since if evicted else None,
-        finished=finished,
+        finished=_outcome(ended) if ended else "",
         deleting=meta.deletion_timestamp is not None,
         seen_by_kueue=any(found.type == "QuotaReserved" for found in status.conditions),
         owners=meta.owners,
@@ -260,13 +278,12 @@ def workload(raw: bytes) -> Workload:
         when_unsure=meta.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
         our_eviction=eviction if OUR_EVICTION in eviction else "",
         preempted_for=preemptor[1] if preemptor else "",
-        not_requeued=bool(not_requeued if hold else OUR_EVICTION in not_requeued) and not reserved,
+        not_requeued=not reserved and _is_not_requeued(status, hold is not None),
         restart=meta.restart,
         unhealthy_nodes=tuple(node.name for node in status.unhealthy_nodes),
         from_multikueue="kueue.x-k8s.io/multikueue-origin" in meta.labels,
         grows_from=meta.annotations.get("kueue.x-k8s.io/workload-slice-replacement-for", ""),
-        needs_full_eviction=bool(status.unhealthy_nodes)
-        or any(check.pod_set_updates for check in status.admission_checks),
+        needs_full_eviction=_needs_full_eviction(status),
     )
 
 

@@ -21,7 +21,7 @@ class Guarantors:
         self._branches: dict[Account, dict[str, Account]] = {}
 
     def of(self, workload: Workload) -> Account | None:
-        """Its own queue, a Cohort below the root, or None. The root's quota is everyone's, so it is no guarantee."""
+        """The job's queue, a Cohort below the root, or None. The root's quota is everyone's, so it is no guarantee."""
         if not (queue := self._view.queue_of(workload)):
             return None
         branch = queue

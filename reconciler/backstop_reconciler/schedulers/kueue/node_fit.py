@@ -72,24 +72,21 @@ class _Gate:
                 if recent and w.running and w.uid not in asking and not w.requeued:
                     yield w
 
-    def _shapes(self, workload: Workload) -> list[fit.Shape]:
-        return fit.admitted_gang(workload, self._view.flavors)
-
     def _podless(self, workload: Workload) -> Iterator[fit.Shape]:
-        """Its pods that do not exist yet. Webhooks add to a pod's requests, so pods are matched by their GPUs."""
+        """The job's pods that do not exist yet. Webhooks add to requests, so pods are matched by their GPUs."""
         view = self._view
         made = Counter(
             frozenset(view.gpus(p.requests).items()) for p in view.pods_of[workload.uid] if p.state == "live"
         )
-        for shape in self._shapes(workload):
+        for shape in fit.admitted_gang(workload, view.flavors):
             key = frozenset(view.gpus(shape.requests).items())
-            there = min(shape.count, made[key])
-            made[key] -= there
-            if there < shape.count:
-                yield dataclasses.replace(shape, count=shape.count - there)
+            existing = min(shape.count, made[key])
+            made[key] -= existing
+            if existing < shape.count:
+                yield dataclasses.replace(shape, count=shape.count - existing)
 
     def answer(self, workload: Workload) -> Action | None:
-        view, shapes = self._view, self._shapes(workload)
+        view, shapes = self._view, fit.admitted_gang(workload, self._view.flavors)
         if workload.admitted:
             return self._say(workload, "Ready", "It was running before this check was added")
         if survival.assess(view, workload).code == "OptedOut":

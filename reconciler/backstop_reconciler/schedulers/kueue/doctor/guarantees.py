@@ -37,21 +37,11 @@ def of_queues(
     for queue in (queue for queue in queues.in_use(view) if queues.owned_gpus(view, queue)):
         members = [w for w in ledger.members(queue) if not w.hold and view.gpu_usage(w.usage)]
         jobs = sorted((w for w in members if guarantors.of(w) and w.uid not in stand_ins), key=size)
-        affected = [
-            w
-            for w in view.tracked_workloads
-            if w.in_recovery and not w.parked and view.queue_of(w) is queue and not w.over
-        ]
         if jobs:
             largest.append(_under(view, queue, jobs.pop(), guarantors, rehearse))
             others += [(queue, job) for job in jobs if rehearse]
-        elif affected and not affected[0].running:
-            largest.append(Guarantee(queue.name, "waits", "It is still being recovered", str(affected[0].ref)))
         else:
-            unknown = any(w.uid in stand_ins for w in members)
-            largest.append(
-                Guarantee(queue.name, "idle", "Its jobs are not known" if unknown else "It runs no guaranteed GPU job")
-            )
+            largest.append(_with_no_job(view, queue, any(w.uid in stand_ins for w in members)))
     others.sort(key=lambda pair: size(pair[1]), reverse=True)
     more = [_under(view, queue, job, guarantors, rehearse) for queue, job in others[:MAX_REHEARSALS]]
     findings = [found for guarantee in (*largest, *more) for found in guarantee.findings("Workload")]
@@ -59,6 +49,18 @@ def of_queues(
         message = f"No failure was rehearsed under the {counted(left_out, 'smallest guaranteed job')}"
         findings.append(Finding("not-checked", "rehearsals", message, "Use drill on their nodes"))
     return largest, findings
+
+
+def _with_no_job(view: View, queue: Account, has_unknown_jobs: bool) -> Guarantee:
+    """The outcome for a queue that runs no guaranteed job under which a failure could be rehearsed."""
+    affected = [
+        w for w in view.tracked_workloads if w.in_recovery and not w.parked and view.queue_of(w) is queue and not w.over
+    ]
+    if affected and not affected[0].running:
+        return Guarantee(queue.name, "waits", "It is still being recovered", str(affected[0].ref))
+    return Guarantee(
+        queue.name, "idle", "Its jobs are not known" if has_unknown_jobs else "It runs no guaranteed GPU job"
+    )
 
 
 def _under(view: View, queue: Account, job: Workload, guarantors: Guarantors, rehearse: Rehearse | None) -> Guarantee:
@@ -89,9 +91,6 @@ class _Anywhere(fit.Room):
 
     def seat(self, tenant: str, shape: fit.Shape, among: Collection[str] | None = None) -> int:
         return 0
-
-    def seat_all(self, tenant: str, shapes: Iterable[fit.Shape]) -> bool:
-        return True
 
     def fits(self, shapes: Iterable[fit.Shape], surely: bool = False) -> bool:
         return True

@@ -25,7 +25,9 @@ def unbacked(view: View, losses: Mapping[str, Loss], ledger: Ledger) -> Iterator
         for account in view.tree.accounts()
         for flavor_resource in view.gpu_usage(account.total)
     }
-    for pool in lost_gpus.pools(view, losses, (), resources) if view.nodes and resources else ():
+    if not (view.nodes and resources):
+        return
+    for pool in lost_gpus.pools(view, losses, (), resources):
         flavor_resources = [FlavorResource(flavor, pool.resource) for flavor in pool.flavors]
         held = sum(
             w.usage.get(flavor_resource, 0)
@@ -47,14 +49,14 @@ def unbacked(view: View, losses: Mapping[str, Loss], ledger: Ledger) -> Iterator
             )
             # A topology-aware flavor gets no hold.
             if (states := _away(view, pool.resource)) and not view.flavors[flavor_resource.flavor].topology:
-                fix_ = (
+                words = (
                     f"While nodes are away, set recovery.lostNodes: [{', '.join(states)}] so that their quota is held"
                 )
-                yield Finding("quota-unbacked", f"ResourceFlavor/{','.join(pool.flavors)}", message, fix_)
-                continue
-            others = "bring nodes back, or list the flavor in recovery.autoscaledFlavors"
-            words = f"{fix}; or {others}" if fix.nominal else f"Lower the quota, {others}"
-            yield Finding("quota-unbacked", f"ResourceFlavor/{','.join(pool.flavors)}", message, words, fix.patches)
+                yield Finding("quota-unbacked", f"ResourceFlavor/{','.join(pool.flavors)}", message, words)
+            else:
+                others = "bring nodes back, or list the flavor in recovery.autoscaledFlavors"
+                words = f"{fix}; or {others}" if fix.nominal else f"Lower the quota, {others}"
+                yield Finding("quota-unbacked", f"ResourceFlavor/{','.join(pool.flavors)}", message, words, fix.patches)
 
 
 def _away(view: View, resource: str) -> list[str]:
@@ -99,7 +101,9 @@ def no_room(view: View, room: fit.Room, workload: Workload, shapes: list[fit.Sha
     return Finding("no-room-on-nodes", about, f"{why[0].upper()}{why[1:]}. {what_happens}", CHECK_NODES)
 
 
-def stuck(view: View, room: fit.Room) -> Iterator[Finding]:
+def stuck(view: View, room: fit.Room | None) -> Iterator[Finding]:
+    if not room:
+        return
     for uid, shape in room.waiting:
         if workload := view.workloads.get(uid):
             yield no_room(view, room, workload, [shape], "It is admitted, and keeps its quota from jobs that would fit")
@@ -114,7 +118,7 @@ def unreleased(view: View) -> Iterator[Finding]:
 
 def fragile(view: View) -> Iterator[Finding]:
     for workload in view.workloads.values():
-        # Of a Workload with neither pods nor a job in sight, nothing can be said.
+        # Nothing can be said of a Workload with neither pods nor a job in sight.
         known = view.pods_of[workload.uid] or any(owner.uid in view.index.owners for owner in workload.owners)
         if known and not workload.over and view.gpus(workload.demand):
             fate = survival.assess(view, workload)

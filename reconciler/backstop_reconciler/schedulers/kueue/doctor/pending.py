@@ -84,24 +84,26 @@ class Judge:
             if open_room:
                 open_room.evict({old.uid})
         foreseen = admission.foresee(view, ledger, open_room, workload, queue)
-        forecast, room, shapes, sees_nodes = foreseen.forecast, foreseen.room, foreseen.shapes, foreseen.sees_nodes
-        if forecast.outcome == "blocked":
-            short = (
-                p
-                for p in self._pools
-                if p.resource in workload.demand and (p.flavors[0], p.resource) in queue.root.total
-            )
-            reasons = (*forecast.reasons, *map(str, short))
-            return dataclasses.replace(forecast, reasons=reasons), list(self._causes(workload, queue))
+        if foreseen.forecast.outcome != "blocked":
+            return self._on_nodes(workload, foreseen)
+        short = (
+            p for p in self._pools if p.resource in workload.demand and (p.flavors[0], p.resource) in queue.root.total
+        )
+        reasons = (*foreseen.forecast.reasons, *map(str, short))
+        return dataclasses.replace(foreseen.forecast, reasons=reasons), list(self._causes(workload, queue))
+
+    def _on_nodes(self, workload: Workload, foreseen: admission.Admission) -> tuple[Forecast, list[Finding]]:
+        """Judges whether a job that would get its quota would also find nodes for its pods."""
+        view, forecast, room, shapes = self._view, foreseen.forecast, foreseen.room, foreseen.shapes
         flavors = sorted({name for chosen in forecast.flavors for name in chosen.values()})
         if not room or foreseen.pods_fit or not set(flavors).isdisjoint(view.settings.recovery.autoscaled_flavors):
             return forecast, []
-        stays = sees_nodes or foreseen.checked
+        stays = foreseen.sees_nodes or foreseen.checked
         result = "It stays in the queue" if stays else "Kueue will admit it, and its pods will sit Pending"
         finding = nodes.no_room(view, room, workload, shapes, result)
         findings = [finding] if finding.code == "pod-fits-no-node" or not stays else []
         # With a topology, Kueue goes on to preempt by node, which frees room if the victims are there.
-        if sees_nodes and forecast.outcome == "fits":
+        if foreseen.sees_nodes and forecast.outcome == "fits":
             reason = f"Kueue picks flavor {', '.join(flavors)}, where {fit.why_not(room, shapes)}"
             return Forecast("blocked", reasons=(reason,)), findings
         return forecast, findings
@@ -123,12 +125,11 @@ class Judge:
         if not owner or not owner.parent or self._diagnoses[queue] >= DIAGNOSES_PER_QUEUE:
             return
         self._diagnoses[queue] += 1
-        short = {
-            flavor_resource: amount - ledger.unused(owner, flavor_resource)
+        lacking = {
+            flavor_resource: amount - unused
             for flavor_resource, amount in usage.items()
-            if flavor_resource not in gpus
+            if flavor_resource not in gpus and amount > (unused := ledger.unused(owner, flavor_resource))
         }
-        lacking = {flavor_resource: amount for flavor_resource, amount in short.items() if amount > 0}
         quota = fixes.moving_to(ledger, queue, lacking)
         for fix_ in (quota, fixes.Fix({}, queue), fixes.Fix(quota.nominal, queue)):
             tree = fix_.applied(view.tree)

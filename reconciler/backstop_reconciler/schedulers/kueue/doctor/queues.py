@@ -1,13 +1,13 @@
 """What is wrong with queues and flavors, whatever is waiting in them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from backstop_core import names, quantity
 from backstop_core.text import listed
 from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.model.kubernetes import Taint
-from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
+from backstop_reconciler.model.queueing import AdmissionCheck, FlavorResource, Usage, Workload
 from backstop_reconciler.placement import matching
 from backstop_reconciler.schedulers.kueue.doctor import fixes
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
@@ -25,7 +25,7 @@ def in_use(view: View) -> list[Account]:
 
 
 def owned_gpus(view: View, queue: Account) -> Usage:
-    """Its own, or else those of the nearest Cohort below the root."""
+    """The queue's own GPUs, or else those of the nearest Cohort below the root."""
     for account in queue.path():
         owned = {
             flavor_resource: account.quota(flavor_resource).nominal
@@ -46,6 +46,9 @@ def wiring(view: View) -> Iterator[Finding]:
         if local.queue not in view.tree.queues and local.ref.uid and not local.ours:
             message = f"Its ClusterQueue {local.queue} does not exist" if local.queue else "It names no ClusterQueue"
             yield Finding("queue-missing", f"LocalQueue/{local.ref}", message, "Create it, or name another")
+
+
+def inactive(view: View) -> Iterator[Finding]:
     named = {local.queue for local in view.snapshot.local_queues if local.ref.uid and not local.ours}
     # An inactive queue lends nothing either.
     for queue in (queue for queue in view.tree.queues.values() if not queue.spec.ours):
@@ -57,6 +60,9 @@ def wiring(view: View) -> Iterator[Finding]:
         elif queue.spec.namespaces is None and (queue.name in named or any(view.pending_in(queue.name))):
             message = "It has no namespaceSelector, which matches no namespace"
             yield Finding("queue-admits-nothing", about, message, "Add 'namespaceSelector: {}'")
+
+
+def tolerant_flavors(view: View) -> Iterator[Finding]:
     for flavor in view.flavors.values():
         if any(matching.tolerates(flavor.tolerations, Taint(names.TAINT, value)) for value in ("gpu", "nic")):
             message = f"Kueue adds its tolerations to every pod, and they cover the taint {names.TAINT}"
@@ -72,26 +78,32 @@ def dispatching(view: View) -> list[Account]:
 
 def checks(view: View, live: bool) -> Iterator[Finding]:
     known = {check.ref.name: check for check in view.snapshot.checks}
-    for queue in (queue for queue in view.tree.queues.values() if queue.spec.checks):
-        about, its = f"ClusterQueue/{queue.name}", [known[name] for name in queue.spec.checks if name in known]
-        controllers = [check.controller for check in its]
+    for queue in view.tree.queues.values():
+        about = f"ClusterQueue/{queue.name}"
         if missing := [name for name in queue.spec.checks if name not in known]:
             # A live queue's own status says whether it is active.
             code = "check-missing" if known and not (live and queue.spec.served) else "not-checked"
             yield Finding(
                 code, about, f"AdmissionCheck {missing[0]} was not found. Without it, it is inactive", "Add it"
             )
-        elif controllers.count(MULTIKUEUE) > 1 or {MULTIKUEUE, PROVISIONING} <= set(controllers):
-            message = "Its MultiKueue check is combined with another, or with a ProvisioningRequest check"
-            yield Finding("queue-admits-nothing", about, message, "Keep only one of them")
-        elif MULTIKUEUE in controllers:
-            message = "MultiKueue runs its jobs in other clusters, whose nodes and queues are not seen here"
-            yield Finding("not-checked", about, message, "Run doctor on each worker cluster")
-        elif others := [check.ref.name for check in its if not (check.ours and check.active)]:
-            idle = any(not known[name].active for name in others)
-            message = f"AdmissionCheck {listed(others)} has the last word on its jobs"
-            message += ". Until that is marked Active, the queue admits nothing" * idle
-            yield Finding("not-checked", about, message, "See that its controller runs")
+        else:
+            yield from _foreign_checks(about, [known[name] for name in queue.spec.checks])
+
+
+def _foreign_checks(about: str, of_queue: Collection[AdmissionCheck]) -> Iterator[Finding]:
+    """Reports the checks of one queue whose answers we cannot foresee."""
+    controllers = [check.controller for check in of_queue]
+    if controllers.count(MULTIKUEUE) > 1 or {MULTIKUEUE, PROVISIONING} <= set(controllers):
+        message = "Its MultiKueue check is combined with another, or with a ProvisioningRequest check"
+        yield Finding("queue-admits-nothing", about, message, "Keep only one of them")
+    elif MULTIKUEUE in controllers:
+        message = "MultiKueue runs its jobs in other clusters, whose nodes and queues are not seen here"
+        yield Finding("not-checked", about, message, "Run doctor on each worker cluster")
+    elif others := [check.ref.name for check in of_queue if not (check.ours and check.active)]:
+        message = f"AdmissionCheck {listed(others)} has the last word on its jobs"
+        if not all(check.active for check in of_queue):
+            message += ". Until that is marked Active, the queue admits nothing"
+        yield Finding("not-checked", about, message, "See that its controller runs")
 
 
 def borrowing_now(view: View, ledger: Ledger, stand_ins: Collection[str]) -> Iterator[Finding]:
@@ -117,10 +129,8 @@ def reclaim(view: View, ledger: Ledger, guarantors: Guarantors) -> Iterator[Find
     highest = {queue: _highest_borrower(view, ledger, guarantors, queue) for queue in queues}
     for queue in queues:
         owned = owned_gpus(view, queue)
-        owner = next(
-            (a for a in queue.path() if any(a.quota(flavor_resource).nominal for flavor_resource in owned)), queue
-        )
-        rivals = [q for q in queues if q.root is queue.root and owner not in q.path() and _may_borrow(q, owner, owned)]
+        owner = _owner(queue, owned)
+        rivals = [q for q in queues if _may_borrow(q, owner, owned)]
         if not rivals or queue.name in view.settings.recovery.spare_queues:
             continue
         policy, mine = queue.spec.policy, [w for w in ledger.members(queue) if not w.hold and guarantors.of(w)]
@@ -128,20 +138,37 @@ def reclaim(view: View, ledger: Ledger, guarantors: Guarantors) -> Iterator[Find
             if all(other.spec.policy.reclaim == "Never" for other in owner.queues()):
                 yield reclaim_off(queue, f"It is guaranteed {gpus_in_words(owned)} that {rivals[0].name} can borrow")
             continue
-        top = max(filter(None, map(highest.get, rivals)), key=lambda w: w.priority, default=None)
-        if policy.reclaim == "LowerPriority" and mine and top and top.priority >= mine[0].priority:
-            facts = f"{top.ref} borrows at priority {top.priority}, and its own {mine[0].ref} has {mine[0].priority}"
-            yield reclaim_off(queue, facts)
+        if policy.reclaim == "LowerPriority" and mine:
+            yield from _outranked(queue, mine[0], map(highest.get, rivals))
         if owner is queue and not policy.fair_sharing and (lacking := _lacking(view, queue, owned, mine)):
             yield owner_borrows(ledger, queue, lacking, f"It owns {gpus_in_words(owned)}, but its guaranteed jobs")
 
 
+def _owner(queue: Account, owned: Usage) -> Account:
+    """The queue itself, or the nearest Cohort above it, whose nominal quota these GPUs are."""
+    return next((a for a in queue.path() if any(a.quota(flavor_resource).nominal for flavor_resource in owned)), queue)
+
+
+def _outranked(queue: Account, lowest: Workload, borrowers: Iterable[Workload | None]) -> Iterator[Finding]:
+    """With `LowerPriority`, the owner's lowest job cannot reclaim from a borrower that ranks as high."""
+    top = max(filter(None, borrowers), key=lambda w: w.priority, default=None)
+    if top and top.priority >= lowest.priority:
+        yield reclaim_off(
+            queue, f"{top.ref} borrows at priority {top.priority}, and its own {lowest.ref} has {lowest.priority}"
+        )
+
+
 def _may_borrow(rival: Account, owner: Account, owned: Usage) -> bool:
-    return any(
-        flavor_resource in rival.spec.quotas
-        and rival.quota(flavor_resource).borrowing_limit != 0
-        and owner.quota(flavor_resource).lending_limit != 0
-        for flavor_resource in owned
+    """Whether a queue elsewhere in the owner's tree can use what the owner owns."""
+    return (
+        rival.root is owner.root
+        and owner not in rival.path()
+        and any(
+            flavor_resource in rival.spec.quotas
+            and rival.quota(flavor_resource).borrowing_limit != 0
+            and owner.quota(flavor_resource).lending_limit != 0
+            for flavor_resource in owned
+        )
     )
 
 
@@ -153,8 +180,8 @@ def _highest_borrower(view: View, ledger: Ledger, guarantors: Guarantors, queue:
 def _lacking(view: View, queue: Account, owned: Usage, guaranteed: list[Workload]) -> Usage:
     """Beyond its nominal quota: what its guaranteed GPU jobs use, or with none its GPUs' share of the cohort's."""
     needs: Counter[FlavorResource] = Counter()
-    for workload in guaranteed:
-        needs.update(workload.usage if view.gpu_usage(workload.usage) else {})
+    for usage in (workload.usage for workload in guaranteed if view.gpu_usage(workload.usage)):
+        needs.update(usage)
     gpu = next(iter(owned))
     for resource in ALWAYS_NEEDED:
         covered = [flavor_resource for flavor_resource in queue.spec.quotas if flavor_resource.resource == resource]

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -105,16 +106,8 @@ def _shares(
     for node, lost in pool.lost.items():
         covering = [f for f in flavors if f.covers(losses[node].node.labels)]
         options = [FlavorResource(f.name, pool.resource) for f in sorted(covering, key=lambda f: -len(f.labels))]
-        found = [
-            (v, flavor_resource)
-            for v in displaced_jobs
-            if node in v.nodes
-            for flavor_resource in options
-            if flavor_resource in v.usage
-        ]
-        found.sort(key=lambda pair: (not pair[0].recovering, not pair[0].guarantor, pair[0].workload.rank))
         if options:
-            displaced, flavor_resource = found[0] if found else (None, options[0])
+            displaced, flavor_resource = _first_victim(node, options, displaced_jobs)
             claims.append((flavor_resource, lost, displaced))
     claims.sort(key=lambda claim: (not (claim[2] and claim[2].recovering), not (claim[2] and claim[2].guarantor)))
     left, shares = max(0, pool.quota - pool.usable), []
@@ -127,6 +120,18 @@ def _shares(
     if left and first and first.recovering and first.guarantor:
         shares.append((claims[0][0], left, first))
     return shares
+
+
+def _first_victim(
+    node: str, options: Sequence[FlavorResource], displaced_jobs: Sequence[DisplacedJob]
+) -> tuple[DisplacedJob | None, FlavorResource]:
+    """The job for which this node's quota is held, if there is one, and which of `options` is held."""
+    hit = ((job, option) for job in displaced_jobs if node in job.nodes for option in options if option in job.usage)
+    return min(
+        hit,
+        key=lambda pair: (not pair[0].recovering, not pair[0].guarantor, pair[0].workload.rank),
+        default=(None, options[0]),
+    )
 
 
 class _Placer:
@@ -215,11 +220,8 @@ class _Placer:
         of: Account,
     ) -> int:
         place = Place(of, flavor_resource)
-        most = limit(place) if limit else None
-        if most is not None and most <= 0:
-            return 0
-        room = self._room(place, tier, displaced)
-        return room if most is None else min(room, most)
+        most = limit(place) if limit else sys.maxsize
+        return min(self._room(place, tier, displaced), most) if most > 0 else 0
 
     def _divide(
         self, flavor_resource: FlavorResource, amount: int, group: list[Account], room: Callable[[Account], int]
@@ -295,7 +297,7 @@ class _Placer:
 
 
 def _owned(ledger: Ledger, account: Account, flavor_resource: FlavorResource) -> int:
-    """Its nominal quota, plus what its draining queues lend. A hold in those queues would be evicted."""
+    """The account's nominal quota, plus what its draining queues lend. A hold in those queues would be evicted."""
     draining = [child for child in account.children if child.spec.drains]
     lent = sum(
         max(0, ledger.unused(child, flavor_resource) - ledger.unused_reserve(child, flavor_resource))
@@ -309,7 +311,7 @@ def fair_parts(amount: int, weights: Sequence[int], carried: Sequence[int]) -> l
     sharing = list(range(len(weights)))
     while True:
         total, weight = amount + sum(carried[at] for at in sharing), sum(weights[at] for at in sharing)
-        # One that is already above its share takes no more, and the rest is divided without it.
+        # A carrier that is already above its share takes no more, and the rest is divided without it.
         within = [at for at in sharing if carried[at] * weight <= total * weights[at]]
         if within == sharing:
             break

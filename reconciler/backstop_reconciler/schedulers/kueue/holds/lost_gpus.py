@@ -33,8 +33,7 @@ def pools(
     found, freed = [], dict[str, Amounts]()
     for pod in (pod for pod in going if view.index.workload_of.get(pod.uid) not in leaving):
         freed[pod.node] = total((freed.get(pod.node, {}), pod.requests))
-    lacking = {name for loss in losses.values() for name in loss.inventory}
-    for resource in sorted(resources or lacking | {name for name, of in view.rates.items() if lacking & of.keys()}):
+    for resource in sorted(resources or _lost_resources(view, losses)):
         flavors = tuple(name for name in view.flavors if quotas.get(FlavorResource(name, resource)))
         key = resource, flavors, frozenset(losses)
         if key not in view.cache:
@@ -48,6 +47,12 @@ def pools(
                 owned = sum(quotas[FlavorResource(name, resource)] for name in names)
                 found.append(Pool(resource, names, owned, steady + sum(n for n, _ in counts.values()), lost))
     return found
+
+
+def _lost_resources(view: View, losses: Mapping[str, Loss]) -> set[str]:
+    """The resources of the lost nodes, and the names under which quota counts those."""
+    lacking = {name for loss in losses.values() for name in loss.inventory}
+    return lacking | {name for name, parts in view.rates.items() if lacking & parts.keys()}
 
 
 def _groups(

@@ -90,7 +90,7 @@ class Borrowers:
 
 
 def gpus_in_use(view: View, workload: Workload) -> int:
-    """Its GPUs, less those of pods that have no node, since stopping such a pod destroys no work."""
+    """The job's GPUs, less those of pods that have no node, since stopping such a pod destroys no work."""
     waiting = (pod for pod in view.pods_of[workload.uid] if not pod.node and pod.state == "live")
     unplaced = sum(sum(view.gpus(pod.requests).values()) for pod in waiting)
     return max(0, view.gpu_count(workload) - unplaced)
@@ -128,7 +128,7 @@ class Excess:
         """For such a job: the accounts that it borrows through, and the sets of which each must borrow something."""
         home = self.ledger.tree.queues[queue]
         accounts, contested = home.below_fork(self._queue) or [home], frozenset(self._usage.keys() & used)
-        # It must borrow GPUs, if the job has any, and something that the claimant needs.
+        # Each account must borrow GPUs, if the job has any, and something that the claimant needs.
         gpus = frozenset(self._view.gpu_usage(dict.fromkeys(used, 0))) or contested
         return accounts, {(account, among) for account in accounts for among in (gpus, contested)}
 

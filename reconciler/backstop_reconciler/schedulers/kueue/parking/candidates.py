@@ -37,7 +37,7 @@ class Parking:
 
 
 def slots_without(room: fit.Room, node: str, shape: fit.Shape, tenants: Collection[str]) -> int:
-    """As `Room.slots`, but quick where these tenants leave too few devices, as most do."""
+    """Gives what `Room.slots` does, but is quick where these tenants leave too few devices, as most do."""
     held, used = room.tenancy(node).tenants, room.tenancy(node).used
     for name, amount in shape.requests.items():
         if "/" in name:
@@ -165,17 +165,28 @@ class Trial:
     def _tenant_groups(
         self, room: fit.Room, node: str, shape: fit.Shape, gone: tuple[str, ...]
     ) -> Iterator[tuple[Workload, ...]]:
-        """Of borrowers that differ only in running time, a set has those that have run least."""
-        held, large = room.tenancy(node).tenants, is_large(self.view)
-        tenants = filter(None, map(self.view.workloads.get, held))
+        """The sets of the node's own borrowers that make room, once the jobs in `gone` have left too."""
+        tenants = filter(None, map(self.view.workloads.get, room.tenancy(node).tenants))
         here = sorted((w for w in tenants if w.uid not in gone and self.is_candidate(w)), key=self.borrowers.order)
         uids = tuple(w.uid for w in here)
         if not (here and room.slots(node, shape, gone + uids)):
-            return
+            return iter(())
         if len(here) > EXHAUSTIVE_UP_TO:
             sizes = (size for size in range(1, len(here) + 1) if room.slots(node, shape, gone + uids[:size]))
-            yield from (tuple(here[:size]) for size in sizes)
-            return
+            return (tuple(here[:size]) for size in sizes)
+        return self._subsets(room, node, shape, gone, here, uids)
+
+    def _subsets(
+        self,
+        room: fit.Room,
+        node: str,
+        shape: fit.Shape,
+        gone: tuple[str, ...],
+        here: Sequence[Workload],
+        uids: tuple[str, ...],
+    ) -> Iterator[tuple[Workload, ...]]:
+        """Yields the subsets of `here` that make room. Among like borrowers, each has those that ran least."""
+        held, large = room.tenancy(node).tenants, is_large(self.view)
         groups, last_of_kind = [uids], dict[Hashable, str]()
         gpus = {w.uid: self.borrowers.order(w)[0][0] for w in here}
         for w, uid in zip(reversed(here), reversed(uids), strict=True):
@@ -215,7 +226,7 @@ class Trial:
         return Parking(tuple(sorted(group, key=lambda w: w.devices)), forecast) if seated else None
 
     def trimmed(self, group: Sequence[Workload]) -> Parking | None:
-        """As `check`, but spares each borrower that the others make needless, the dearest first."""
+        """Checks the plan, and spares each borrower that the others make needless, the dearest first."""
         result, left = self.check(group), sorted(group, key=self.borrowers.order, reverse=True)
         checks, batch = max(4, TRIM_WORK // (len(group) + self.pods or 1)), len(group)
         # A count of places misjudges rules, so each is checked where that is affordable.
@@ -232,7 +243,7 @@ class Trial:
         return result
 
     def _seem_needless(self, group: Sequence[Workload], among: Sequence[Workload]) -> list[Workload]:
-        """Those that can stay, one after the other, going by quota and by a count of the places on each node."""
+        """The borrowers that can stay, one after the other, by quota and by a count of the places on each node."""
         room, ledger, going = self.room, self.ledger.fork(), {w.uid for w in group}
         for borrower in group:
             ledger.remove(borrower)

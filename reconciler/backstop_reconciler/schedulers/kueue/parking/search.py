@@ -23,13 +23,13 @@ from backstop_reconciler.schedulers.kueue.view import View
 NODES_COMPARED = 16
 """In a large cluster only the nodes of the smallest borrowers are compared, this many more than the pods."""
 NODES_REVISITED = 8
-"""Of the nodes that earlier choices have partly emptied, this many are compared anew in each step: the emptiest."""
+"""Each step compares anew this many of the nodes that earlier choices have partly emptied, the emptiest first."""
 BACKTRACK_CANDIDATES = 64
 """Backtracking looks only at this many borrowers, the smallest, and at this many of their nodes."""
 BACKTRACK_STEPS = 2000
-"""It gives up after weighing this many next steps. Seating 8 pods counts as one."""
+"""Backtracking gives up after weighing this many next steps. Seating 8 pods counts as one."""
 BACKTRACK_PODS = 16
-"""It is skipped for a gang with more pods than this left to place, since so few tries would not help."""
+"""Backtracking is skipped for a gang with more pods than this left to place, since so few tries would not help."""
 SECOND_LOOKS = 4
 """In a large cluster, only this many of the jobs that recover at once backtrack to improve a plan that they have."""
 
@@ -177,15 +177,12 @@ class _Greedy:
                 self._slots.pop(node, None)
                 offers.put_aside(node, self._load(node))
             while True:
-                for node in offers.taken_up(NODES_REVISITED):
-                    offers.put(node, self._options(node, shape))
-                while len(offers) < NODES_COMPARED + left and (fresh := offers.next_aside() or next(unseen, None)):
-                    offers.put(fresh, self._options(fresh, shape))
-                if not offers and anywhere:
+                self._refill(offers, unseen, shape)
+                if not offers:
+                    if not anywhere:
+                        return False
                     unseen, anywhere = self._nodes(shape), False
                     continue
-                if not offers:
-                    return False
                 node, (rank, group, gain) = offers.best()
                 if gate and not self.room.slots(node, shape, {w.uid for w in group}):
                     barred[node] = _Offer(rank, group, gain)
@@ -198,6 +195,13 @@ class _Greedy:
             anywhere = bool(gate and (gate.spreads or gate.counts_any([w.uid for w in group])))
             changed = self._take(group, excess)
         return True
+
+    def _refill(self, offers: "_Offers", unseen: Iterator[str], shape: fit.Shape) -> None:
+        """Gets new offers from the emptiest nodes that have changed, and then from others until there are enough."""
+        for node in itertools.islice(iter(offers.next_aside, None), NODES_REVISITED):
+            offers.put(node, self._options(node, shape))
+        while len(offers) < NODES_COMPARED + shape.count and (fresh := offers.next_aside() or next(unseen, None)):
+            offers.put(fresh, self._options(fresh, shape))
 
     def _rank(self, group: Sequence[Workload], left: Excess, pods: int) -> tuple[float, ...]:
         gpus, *rest = self.trial.price(group, left)
@@ -322,16 +326,13 @@ class _Offers:
         heapq.heappush(self._loads, (load, node))
 
     def next_aside(self) -> str | None:
-        """The one with the least load."""
+        """Takes up the node with the least load of those that were put aside."""
         while self._loads:
             load, node = heapq.heappop(self._loads)
             if self._aside.get(node) == load:
                 del self._aside[node]
                 return node
         return None
-
-    def taken_up(self, count: int) -> Iterator[str]:
-        return itertools.islice(iter(self.next_aside, None), count)
 
 
 class _Backtracking:
@@ -368,26 +369,36 @@ class _Backtracking:
         trial, room, uids = self.trial, self.trial.room.fork(), {w.uid for w in chosen}
         room.evict(uids)
         others = [borrower for borrower in self.candidates if borrower.uid not in uids]
-        shortfalls = (list(fit.shortfalls(outcome, trial.claimant.uid, trial.shapes)) for outcome in room.outcomes())
-        short = next(filter(None, shortfalls), []) if trial.ruled else []
-        for partly, shape in short:
-            homes = (node for borrower in others for node in sorted(partly.homes(borrower.uid)))
-            nodes = dict.fromkeys(filter(partly.suitable(shape.placement), (*trial.blocked(partly, shape), *homes)))
-            for node in sorted(itertools.islice(nodes, BACKTRACK_CANDIDATES)):
-                yield from _minimal(trial.groups_on(partly, node, shape))
-        if short:
-            return
-        for number, shape in enumerate(() if trial.ruled else trial.shapes):
-            if left := room.seat(trial.claimant.uid, shape):
-                homes = (node for borrower in others for node in sorted(room.homes(borrower.uid)))
-                nodes = dict.fromkeys(filter(room.suitable(shape.placement), homes if left <= BACKTRACK_PODS else ()))
-                for node in sorted(itertools.islice(nodes, BACKTRACK_CANDIDATES)):
-                    key = number, node, *room.tenancy(node).tenants, *room.tenancy(node).used.values()
-                    if key not in self.groups:
-                        self.groups[key] = list(_minimal(trial.groups_on(room, node, shape)))
-                    yield from self.groups[key]
+        if trial.ruled:
+            shortfalls = (
+                list(fit.shortfalls(outcome, trial.claimant.uid, trial.shapes)) for outcome in room.outcomes()
+            )
+            if short := next(filter(None, shortfalls), None):
+                for partly, shape in short:
+                    for node in _nodes_to_try(partly, shape, others, trial.blocked(partly, shape)):
+                        yield from _minimal(trial.groups_on(partly, node, shape))
                 return
+        else:
+            for number, shape in enumerate(trial.shapes):
+                if (left := room.seat(trial.claimant.uid, shape)) > BACKTRACK_PODS:
+                    return
+                if left:
+                    for node in _nodes_to_try(room, shape, others):
+                        key = number, node, *room.tenancy(node).tenants, *room.tenancy(node).used.values()
+                        if key not in self.groups:
+                            self.groups[key] = list(_minimal(trial.groups_on(room, node, shape)))
+                        yield from self.groups[key]
+                    return
         yield from ((borrower,) for borrower in others)
+
+
+def _nodes_to_try(
+    room: fit.Room, shape: fit.Shape, borrowers: Iterable[Workload], first: Iterable[str] = ()
+) -> list[str]:
+    """The first few nodes that suit the shape, among `first` and then the nodes of these borrowers."""
+    homes = (node for borrower in borrowers for node in sorted(room.homes(borrower.uid)))
+    nodes = dict.fromkeys(filter(room.suitable(shape.placement), itertools.chain(first, homes)))
+    return sorted(itertools.islice(nodes, BACKTRACK_CANDIDATES))
 
 
 def _minimal(groups: Iterator[tuple[Workload, ...]]) -> Iterator[tuple[Workload, ...]]:

@@ -19,7 +19,7 @@ class Account:
     parent: "Account | None" = None
     children: list["Account"] = field(default_factory=list)
     total: Counter[FlavorResource] = field(default_factory=Counter)
-    """Its own nominal quota and all that its children lend."""
+    """The account's own nominal quota and all that its children lend."""
     height: int = 0
     in_cycle: bool = False
 

@@ -63,6 +63,16 @@ def _spare(ledger: Ledger, chosen: list[Workload], enough: Callable[[], bool]) -
     return needed
 
 
+def _peers(ledger: Ledger, request: Request, over_quota: Callable[[Ledger, Account], bool]) -> list[Account]:
+    """The other queues of the claimant's tree that borrow what it lacks, and that have a job it may preempt."""
+    return [
+        queue
+        for queue in request.queue.root.queues()
+        if queue is not request.queue and ledger.borrows(queue, request.short)
+        if over_quota(ledger, queue) and any(_candidates(ledger, request, queue))
+    ]
+
+
 def _classical(ledger: Ledger, request: Request) -> list[Workload]:
     home, policy = request.queue, request.queue.spec.policy
     owner = ledger.owner_of(home, request.usage)
@@ -73,8 +83,7 @@ def _classical(ledger: Ledger, request: Request) -> list[Workload]:
         return all(trial.borrows(account, request.short) for account in below_fork(queue))
 
     # Queues outside the account that owns the quota can be reclaimed from whatever their priority.
-    peers = [q for q in home.root.queues() if q is not home and ledger.borrows(q, request.short)]
-    peers = [queue for queue in peers if over_quota(ledger, queue) and any(_candidates(ledger, request, queue))]
+    peers = _peers(ledger, request, over_quota)
     outside = [queue for queue in peers if owner and owner not in queue.path()]
     inside = [queue for queue in peers if not owner or owner in queue.path()]
     limit = request.claimant.priority - 1

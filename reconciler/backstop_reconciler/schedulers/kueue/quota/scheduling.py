@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Set
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from backstop_core import quantity
 from backstop_reconciler.model.queueing import Flavor, FlavorResource, PodSet, Policy, ResourceGroup, Usage, Workload
@@ -51,16 +51,16 @@ def forecast(ledger: Ledger, claimant: Workload, queue: Account, flavors: Mappin
                 assigned |= dict.fromkeys(part, flavor)
                 usage.update({FlavorResource(flavor, name): amount for name, amount in part.items()})
                 short |= {FlavorResource(flavor, name) for name, mode in modes.items() if mode != Mode.FITS}
-        if uncovered := sorted(name for name in asks.keys() - assigned.keys() - {"pods"} if asks[name]):
+        if uncovered := sorted(asks.keys() - assigned.keys() - {"pods"}):
             return Forecast("blocked", reasons=(f"ClusterQueue {queue.name} has no quota for {uncovered[0]}",))
         chosen.append(assigned)
     if not short:
         return Forecast("fits", (), tuple(chosen), dict(usage))
-    found = preemption.victims(ledger, preemption.Request(claimant, queue, usage, short))
-    if not found:
-        reasons = _why_no_victims(ledger, queue, usage, short)
-    outcome: Literal["reclaims", "blocked"] = "reclaims" if found else "blocked"
-    return Forecast(outcome, tuple(found), tuple(chosen), dict(usage), tuple(dict.fromkeys(reasons)))
+    if victims := preemption.victims(ledger, preemption.Request(claimant, queue, usage, short)):
+        return Forecast("reclaims", tuple(victims), tuple(chosen), dict(usage), tuple(dict.fromkeys(reasons)))
+    return Forecast(
+        "blocked", (), tuple(chosen), dict(usage), tuple(dict.fromkeys(_why_no_victims(ledger, queue, usage, short)))
+    )
 
 
 def _why_no_victims(ledger: Ledger, queue: Account, usage: Usage, short: Set[FlavorResource]) -> list[str]:
