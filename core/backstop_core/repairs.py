@@ -71,7 +71,7 @@ class RepairRecord(Stored, frozen=True):
     is_final: bool = False
     """Only `clear` ends this repair. Otherwise one that needs a person goes on once nothing is in its way."""
     stage: Stage = ""
-    """The step of `verifying` that began at `phase_since`. Older releases stored none, so their step begins anew."""
+    """The step of `verifying` that began at `phase_since`. Older releases stored none, so any step may be meant."""
 
     @property
     def has_known_phase(self) -> bool:

@@ -4,14 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from backstop_core import names
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.snapshot import Snapshot
 
 Severity = Literal["error", "warning", "info"]
-
-MORE_ACCESS = "Run it with more read access"
-"""The fix of each finding on something that may not be read."""
 
 CODES: dict[str, tuple[Severity, str]] = {
     "recovery-stuck": ("warning", "A job that a fault has hit has no room to come back, or is overdue."),
@@ -101,6 +97,13 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
+class Forbidden(Finding):
+    """A finding about something that the user may not read."""
+
+    fix: str = "Run it with more read access"
+
+
+@dataclass(frozen=True, slots=True)
 class Pending:
     workload: str
     outcome: Literal["fits", "reclaims", "blocked"]
@@ -119,19 +122,16 @@ class Guarantee:
     workload: str = ""
     node: str = ""
     victims: tuple[str, ...] = ()
-
-    @property
-    def _names_the_label(self) -> bool:
-        """A job that is left alone by that label has opted out. One that waits is blocked by an exempt borrower."""
-        return names.IGNORE_LABEL in self.message
+    by_label: bool = False
+    """The ignore label is the cause: a job that is left alone has opted out, or an exempt borrower keeps it waiting."""
 
     def findings(self, kind: str) -> Iterator[Finding]:
         """Only a rehearsal on a node gives a warning. One by quota alone assumes that there is no spare hardware."""
         if not self.node and self.outcome == "waits":
             message = f"No failure was rehearsed under its pods. The forecast: {self.message}"
             yield Finding("not-checked", f"{kind}/{self.workload}", message, "Run doctor once it is running")
-        elif self.node and (self.outcome == "waits" or (self.outcome == "left-alone" and not self._names_the_label)):
-            lacks_gpus = self.outcome == "waits" and not self._names_the_label
+        elif self.node and (self.outcome == "waits" or (self.outcome == "left-alone" and not self.by_label)):
+            lacks_gpus = self.outcome == "waits" and not self.by_label
             fix = "Keep spare or borrowed GPUs that it could take" if lacks_gpus else "Remove that cause"
             message = f"If a GPU failed on {self.node}: {self.message}"
             yield Finding("would-not-come-back", f"{kind}/{self.workload}", message, fix)
@@ -155,7 +155,7 @@ class Subject:
     namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Labels by name."""
     unqueued: tuple[Workload, ...] = ()
-    """They stand for the manifests of Pods and Jobs that name no queue, and are in no index."""
+    """These Workloads stand for the manifests of Pods and Jobs that name no queue, and are in no index."""
     stand_ins: frozenset[str] = frozenset()
     """UIDs of the Workloads that each stand for all the usage in a queue's status."""
     narrow: bool = False
@@ -166,7 +166,7 @@ class Subject:
     @property
     def forbidden(self) -> list[str]:
         """What the user may not read."""
-        return [note.object for note in self.notes if note.fix == MORE_ACCESS]
+        return [note.object for note in self.notes if isinstance(note, Forbidden)]
 
     @property
     def knows_pods(self) -> bool:

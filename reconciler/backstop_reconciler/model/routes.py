@@ -52,6 +52,8 @@ class Route:
     """By UID, the victims that do not survive their eviction or have a disruption budget against it, and why."""
     flavor_change: str = ""
     """In words, if the job is expected to come back on other flavors than it had."""
+    blocked_by_label: bool = False
+    """Parking borrowers would make room, but the ignore label exempts some of them."""
 
     @property
     def has_room(self) -> bool:

@@ -198,7 +198,7 @@ def _wait_at(
 ) -> RepairRecord:
     """Each stage of `verifying` has a deadline of its own, which runs from when that stage was entered."""
     entered = _enter(record, "verifying", now, why, stage=stage, job=job)
-    if stage != record.stage:
+    if record.stage not in ("", stage):
         return replace(entered, phase_since=round(now, 3))
     if now - max(record.phase_since, facts.ends_at) <= settings.repair.timeout:
         return entered

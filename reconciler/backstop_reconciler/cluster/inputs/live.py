@@ -16,7 +16,7 @@ from backstop_reconciler.cluster.cache import BUDGETS, CLAIMS, CONFIGMAPS, MAX_O
 from backstop_reconciler.cluster.inputs.collector import Collector
 from backstop_reconciler.cluster.inputs.decoding import KUEUE_GROUP
 from backstop_reconciler.model import dra, incidents
-from backstop_reconciler.model.findings import MORE_ACCESS, Finding
+from backstop_reconciler.model.findings import Finding, Forbidden
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.schedulers.base import Scheduler
 
@@ -133,7 +133,7 @@ class Reader:
             where = " in other namespaces" if await self._take_own(path) else ""
             if not quiet:
                 message = f"You may not list {path}{where}, so what depends on it was not checked"
-                self.collector.notes.append(Finding("not-checked", path, message, MORE_ACCESS))
+                self.collector.notes.append(Forbidden("not-checked", path, message))
             return False
         return True
 
@@ -169,7 +169,7 @@ class Reader:
         except ApiError as error:
             if error.status == 403:
                 message = "You may not read our Lease, so it is not known whether a reconciler leads"
-                self.collector.notes.append(Finding("not-checked", "Lease", message, MORE_ACCESS))
+                self.collector.notes.append(Forbidden("not-checked", "Lease", message))
                 return
             if error.status != 404:
                 raise

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from backstop_core.text import listed
 from backstop_reconciler.model.kubernetes import Pod
@@ -22,6 +23,13 @@ from backstop_reconciler.schedulers.kueue.view import View
 
 SHORT_GRACE = 2
 """With a grace period of this many seconds or fewer, Kueue is left to preempt. Parking would save too little time."""
+
+
+class _Exempt(NamedTuple):
+    """Why the borrowers that would make room may not be parked."""
+
+    why: str = ""
+    by_label: bool = False
 
 
 class Router:
@@ -116,15 +124,15 @@ class Router:
         room, queue = self._room, self._ledger.tree.queues.get(workload.queue)
         if room.fits(shapes):
             return Route(Way.KUEUE, search.as_admitted(workload))
-        doubt, exempt = doubts.doubt(self._view, workload, fit.unknown_rule(room, shapes)), ""
+        doubt, exempt = doubts.doubt(self._view, workload, fit.unknown_rule(room, shapes)), _Exempt()
         is_hopeless = doubt.blocks or fit.volume_out_of_reach(room, shapes)
         if queue and may_park and self._guarantor(workload) and not is_hopeless:
             if found := self._search(workload, queue, limits, shapes):
                 forecast = dataclasses.replace(found.forecast, victims=found.borrowers)
                 return Route(Way.PARK, forecast, "no healthy node has room")
             exempt = self._exempt_borrowers(workload, queue, limits, shapes)
-        why = "; ".join(filter(None, (fit.why_not(room, shapes), doubt.why if doubt.blocks else "", exempt)))
-        return Route(Way.WAIT_IN_QUEUE, Forecast("blocked"), why)
+        why = "; ".join(filter(None, (fit.why_not(room, shapes), doubt.why if doubt.blocks else "", exempt.why)))
+        return Route(Way.WAIT_IN_QUEUE, Forecast("blocked"), why, blocked_by_label=exempt.by_label)
 
     def _search(
         self, workload: Workload, queue: Account, limits: Limits, lacking: Sequence[fit.Shape] = ()
@@ -133,14 +141,18 @@ class Router:
 
     def _exempt_borrowers(
         self, workload: Workload, queue: Account, limits: Limits, lacking: Sequence[fit.Shape] = ()
-    ) -> str:
+    ) -> _Exempt:
         """For a job that has no room: says so if borrowers that we may not park would make it."""
         view = self._view
         if limits.care or not (view.ignores_any or view.observed or view.snapshot.refused):
-            return ""
+            return _Exempt()
         found = self._search(workload, queue, limits._replace(minds_exemptions=False), lacking)
         causes = sorted({sparing.exemption(view, borrower) for borrower in found.borrowers} - {""}) if found else ()
-        return f"parking borrowers would make room, but {listed(causes)}" if causes else ""
+        if not (found and causes):
+            return _Exempt()
+        return _Exempt(
+            f"parking borrowers would make room, but {listed(causes)}", any(map(view.ignoring, found.borrowers))
+        )
 
     def _book(self, workload: Workload, route: Route, shapes: Sequence[fit.Shape]) -> None:
         for victim in route.forecast.victims:
@@ -219,13 +231,13 @@ class Router:
         obstacle, way = fit.obstacle(self._room, option.shapes), route.way
         if obstacle and not self._may_get_new_nodes(workload, option) and self._may_preempt_later(workload, queue):
             way = Way.STAY_INACTIVE
-        causes = [route.why, obstacle, doubt]
+        rule = obstacle
         if not obstacle and foreseen.room and not (foreseen.pods_fit or self._room.is_plain(option.shapes)):
-            causes[1] = fit.why_not(foreseen.room, option.shapes)
-        if searched and not obstacle:
-            causes.append(self._exempt_borrowers(workload, queue, searched))
-        why = "; ".join(filter(None, causes))
-        return Route(way, route.forecast, why, may_get_room=not (queue.spec.stopped or obstacle))
+            rule = fit.why_not(foreseen.room, option.shapes)
+        exempt = self._exempt_borrowers(workload, queue, searched) if searched and not obstacle else _Exempt()
+        why = "; ".join(filter(None, (route.why, rule, doubt, exempt.why)))
+        may_get_room = not (queue.spec.stopped or obstacle)
+        return Route(way, route.forecast, why, may_get_room=may_get_room, blocked_by_label=exempt.by_label)
 
     def _may_get_new_nodes(self, workload: Workload, option: KueueOption) -> bool:
         """Pending pods are what makes an autoscaler add nodes."""

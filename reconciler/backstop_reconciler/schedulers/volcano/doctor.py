@@ -50,7 +50,8 @@ def _guarantee(
         forecast = two_steps.first_step(forecaster, largest.workload, broken[:1], forecast) or forecast
     where = str(largest.workload.ref), node if node in view.nodes else ""
     if view.pods_of[largest.workload.uid] and method.why:
-        return Guarantee(queue, "left-alone", f"It would not be restarted: {method.why}", *where), forecast.findings
+        words, by_label = f"It would not be restarted: {method.why}", method.code == "OptedOut"
+        return Guarantee(queue, "left-alone", words, *where, by_label=by_label), forecast.findings
     waits, words = forecast.outcome == "blocked", restarts.intent(forecast)
     return Guarantee(queue, "waits" if waits else "recovers", words, *where, forecast.victims), forecast.findings
 

@@ -75,15 +75,28 @@ def _under(view: View, queue: Account, job: Workload, guarantors: Guarantors, re
     plan = rehearse(view.snapshot, view.settings, view.now, pod)
     if route := plan.routes.get(job.uid):
         return _told(queue, job, pod.node, route)
-    ignored = f"its node has the label {names.IGNORE_LABEL}"
-    told = next((notice.why for notice in plan.notices if notice.about == job.ref), "") or ignored
-    return Guarantee(queue.name, "left-alone", f"It would not be moved: {told}", str(job.ref), pod.node)
+    notice = next((notice for notice in plan.notices if notice.about == job.ref), None)
+    if notice and notice.why:
+        why, by_label = notice.why, notice.reason == "OptedOut"
+    else:
+        why, by_label = f"its node has the label {names.IGNORE_LABEL}", True
+    return Guarantee(
+        queue.name, "left-alone", f"It would not be moved: {why}", str(job.ref), pod.node, by_label=by_label
+    )
 
 
 def _told(queue: Account, job: Workload, node: str, route: Route, caveat: str = "") -> Guarantee:
     recovers, words = route.has_room, intent(route)
     victims = tuple(str(victim.ref) for victim in route.forecast.victims) if recovers else ()
-    return Guarantee(queue.name, "recovers" if recovers else "waits", words + caveat, str(job.ref), node, victims)
+    return Guarantee(
+        queue.name,
+        "recovers" if recovers else "waits",
+        words + caveat,
+        str(job.ref),
+        node,
+        victims,
+        route.blocked_by_label,
+    )
 
 
 class _Anywhere(fit.Room):
