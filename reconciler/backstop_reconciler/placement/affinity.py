@@ -80,10 +80,15 @@ class Census:
     def members(self, key: str) -> Mapping[str, Sequence[str]]:
         """Nodes by domain."""
         if key not in self._members:
-            found = self._members[key] = {}
-            for node, domain in sorted(self.domains(key).items()):
-                found.setdefault(domain, []).append(node)
+            self._members[key] = self.by_domain(key, sorted(self.domains(key)))
         return self._members[key]
+
+    def by_domain(self, key: str, nodes: Iterable[str]) -> dict[str, list[str]]:
+        """Groups these nodes by their value of the label, and leaves out those that lack it."""
+        members, domains = dict[str, list[str]](), self.domains(key)
+        for node in filter(domains.__contains__, nodes):
+            members.setdefault(domains[node], []).append(node)
+        return members
 
     def spread_over(self, skew: Skew, placement: Placement) -> Mapping[str, str]:
         """The domain of each node that counts for this constraint."""

@@ -135,26 +135,19 @@ def _domains(room: Floor, unit: Sequence[Shape], among: Among) -> Iterator[Seats
     topology = unit[0].placement.rules.topology
     assert topology
     usable = [list(room.open_to(shape, among)) for shape in unit]
-    lots = [_by_domain(room, topology.key, nodes) if topology.key else {"": nodes} for nodes in usable]
+    lots = [room.census.by_domain(topology.key, nodes) if topology.key else {"": nodes} for nodes in usable]
     sizes = {domain: sum(room.space(node, unit[0]) for node in nodes) for domain, nodes in lots[0].items()}
     for domain in sorted((domain for domain in sizes if sizes[domain] >= unit[0].count), key=sizes.__getitem__):
         seats, trial = Seats(), room.fork()
         for shape, nodes in zip(unit, lots, strict=True):
-            its = shape.placement.rules.topology
-            counts = _sliced(trial, shape, nodes.get(domain, []), its.slices if its else (), shape.count)
+            required = shape.placement.rules.topology
+            counts = _sliced(trial, shape, nodes.get(domain, []), required.slices if required else (), shape.count)
             if sum(count for count, _ in counts) < shape.count:
                 break
             seats += (more := Seats((shape.times(count), lot) for count, lot in counts))
             _play(trial, more)
         else:
             yield seats
-
-
-def _by_domain(room: Floor, key: str, nodes: Sequence[str]) -> dict[str, list[str]]:
-    found, domains = dict[str, list[str]](), room.census.domains(key)
-    for node in filter(domains.__contains__, nodes):
-        found.setdefault(domains[node], []).append(node)
-    return found
 
 
 def _sliced(
@@ -164,7 +157,7 @@ def _sliced(
     if not slices:
         return [(min(wanted, sum(room.space(node, shape) for node in nodes)), nodes)]
     (key, size), found = slices[0], []
-    for lot in _by_domain(room, key, nodes).values():
+    for lot in room.census.by_domain(key, nodes).values():
         most = sum(count for count, _ in _sliced(room, shape, lot, slices[1:], wanted))
         if count := most if most == wanted else most - most % size:
             found += _sliced(room, shape, lot, slices[1:], count)

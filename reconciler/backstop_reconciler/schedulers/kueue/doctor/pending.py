@@ -79,8 +79,7 @@ class Judge:
             old := next((w for w in ledger.members(queue) if str(w.ref) == workload.grows_from), None)
         ):
             # The new slice of an elastic job takes over the quota and the pods of the old one.
-            ledger, open_room = ledger.fork(), open_room and open_room.fork()
-            ledger.remove(old)
+            ledger, open_room = ledger.without([old]), open_room and open_room.fork()
             if open_room:
                 open_room.evict({old.uid})
         foreseen = admission.foresee(view, ledger, open_room, workload, queue)

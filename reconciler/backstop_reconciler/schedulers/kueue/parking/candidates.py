@@ -212,9 +212,7 @@ class Trial:
 
     def check(self, group: Sequence[Workload]) -> Parking | None:
         """The plan, if Kueue would admit the claimant once these have gone, and all its pods would fit."""
-        ledger, room = self.ledger.fork(), self.room.fork()
-        for borrower in group:
-            ledger.remove(borrower)
+        ledger, room = self.ledger.without(group), self.room.fork()
         if not ledger.fits(self.queue, self.usage):
             return None
         forecast = self._has_quota or scheduling.forecast(ledger, self.claimant, self.queue, self.view.flavors)
@@ -244,9 +242,7 @@ class Trial:
 
     def _seem_needless(self, group: Sequence[Workload], among: Sequence[Workload]) -> list[Workload]:
         """The borrowers that can stay, one after the other, by quota and by a count of the places on each node."""
-        room, ledger, going = self.room, self.ledger.fork(), {w.uid for w in group}
-        for borrower in group:
-            ledger.remove(borrower)
+        room, ledger, going = self.room, self.ledger.without(group), {w.uid for w in group}
         homes = {uid: room.homes(uid) for uid in going}
         shapes = {(*shape.requests.items(), shape.placement): shape for shape in self.shapes}
         suits = {kind: room.suitable(shape.placement) for kind, shape in shapes.items()}

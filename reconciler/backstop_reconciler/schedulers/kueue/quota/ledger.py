@@ -127,12 +127,15 @@ class Ledger:
         copy._holds = self._holds
         return copy
 
-    def without_holds(self) -> "Ledger":
+    def without(self, workloads: Iterable[Workload]) -> "Ledger":
+        """A fork from which these Workloads have been removed."""
         copy = self.fork()
-        for workload in self._holds:
-            if workload.hold and not self.lacks(workload):
-                copy.remove(workload)
+        for workload in workloads:
+            copy.remove(workload)
         return copy
+
+    def without_holds(self) -> "Ledger":
+        return self.without(workload for workload in self._holds if workload.hold and not self.lacks(workload))
 
     def only_holds(self) -> "Ledger":
         return Ledger(self.tree, None, self._holds)

@@ -156,11 +156,9 @@ def _prospect(
     if not (amount <= queue.total[flavor_resource] or source(ledger).parent or may_borrow):
         return Prospect(Mode.IMPOSSIBLE)
     found = preemption.victims(ledger, preemption.Request(claimant, queue, usage, {flavor_resource}))
-    after = ledger.fork()
-    for victim in found:
-        after.remove(victim)
     own = any(victim.queue == queue.name for victim in found)
-    return Prospect(Mode.PREEMPTS_OWN if own else Mode.RECLAIMS if found else Mode.NO_VICTIMS, source(after).height)
+    mode = Mode.PREEMPTS_OWN if own else Mode.RECLAIMS if found else Mode.NO_VICTIMS
+    return Prospect(mode, source(ledger.without(found)).height)
 
 
 def _shortfall(ledger: Ledger, queue: Account, flavor_resource: FlavorResource, amount: int) -> str:
