@@ -74,4 +74,5 @@ def test_what_keeps_us_from_parking_is_named(cause):
             cluster.edit(name, ref=dataclasses.replace(cluster.workloads[name].ref, namespace="other"))
     else:
         cluster.snapshot = dataclasses.replace(cluster.snapshot, refused=dict.fromkeys(("old", "young"), "denied"))
-    assert cause in cluster.plan().routes["gang"].why
+    route = cluster.plan().routes["gang"]
+    assert (cause in route.why, route.blocked_by_label) == (True, "Namespace" in cause)

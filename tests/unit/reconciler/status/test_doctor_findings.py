@@ -95,6 +95,17 @@ def test_two_full_queues_would_wait(examine):
     assert [finding.code for finding in report.findings] == ["would-not-come-back"] * 2
 
 
+@pytest.mark.parametrize("kind", ["Workload", "Node"])
+def test_a_job_that_the_ignore_label_leaves_alone_gives_no_warning(examine, kind):
+    items = [*FLAVORS, *queue("a", 8), node("n0"), *running("a", "a", ["n0"])]
+    for item in items:
+        if item["kind"] == kind:
+            item["metadata"].setdefault("labels", {})["gpu-backstop/ignore"] = "true"
+    report = examine(items)
+    assert [(g.outcome, g.by_label) for g in report.guarantees] == [("left-alone", True)]
+    assert "would-not-come-back" not in [finding.code for finding in report.findings]
+
+
 def test_a_smaller_guaranteed_job_is_rehearsed_too(examine):
     jobs = [*running("large", "a", ["n0", "n1"]), *running("small", "a", ["n2"])]
     report = examine([*FLAVORS, *queue("a", 24), node("n0"), node("n1"), node("n2"), *jobs])
