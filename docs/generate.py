@@ -46,13 +46,15 @@ def metrics(service: Metrics) -> str:
     return table(("Metric", "Type", "Labels", "Meaning"), rows)
 
 
+def _severity(rule: xids.Xid | xids.Action) -> str:
+    return f"{rule.severity}, fences" if rule.closes_node else rule.severity
+
+
 def xid_rows() -> Iterator[tuple[str, str, str]]:
     numbers: dict[xids.Xid, list[str]] = {}
     for number, xid in sorted(xids.XIDS.items()):
         numbers.setdefault(xid, []).append(str(number))
-    return (
-        (", ".join(found), xid.severity + ", fences" * xid.closes_node, xid.meaning) for xid, found in numbers.items()
-    )
+    return ((", ".join(found), _severity(xid), xid.meaning) for xid, found in numbers.items())
 
 
 def nic_rows() -> Iterator[tuple[str, ...]]:
@@ -67,7 +69,7 @@ def preset_rows() -> Iterator[tuple[str, ...]]:
 
 
 def tables() -> dict[str, str]:
-    actions = ((value, a.severity + ", fences" * a.closes_node, a.meaning) for value, a in xids.ACTIONS.items())
+    actions = ((value, _severity(a), a.meaning) for value, a in xids.ACTIONS.items())
     return {
         "xids": table(("Xid", "Severity", "Meaning"), xid_rows()),
         "actions": table(("Action", "Severity", "Meaning"), actions),

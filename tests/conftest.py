@@ -47,6 +47,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if SANDBOX_FIXTURES & set(item.fixturenames):
             item.add_marker("cluster")
+        if (kept := item.get_closest_marker("long_except")) and item.callspec.id not in kept.args:
+            item.add_marker("long")
     seed, sizes = config.getoption("--shuffle"), Counter(item.path for item in items)
 
     def shuffled(item):

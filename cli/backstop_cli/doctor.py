@@ -54,7 +54,11 @@ def doctor(
     collector.scheduler_namespace = volcano_namespace
     subject = collector.subject(live=not files)
     snapshot = subject.snapshot
-    if files and not (snapshot.queues or snapshot.volcano or (subject.unqueued and snapshot.nodes)):
+    if files and not (
+        collector.has_queues
+        or any(part.index for part in snapshot.parts.values())
+        or (subject.unqueued and snapshot.nodes)
+    ):
         nothing = f"{listed(map(str, files))}: no queue of Kueue or Volcano, so there is nothing to judge"
         raise BackstopError(next((note.message for note in subject.notes if note.code == "file-unreadable"), nothing))
     settings = cluster.settings_of(collector, config)

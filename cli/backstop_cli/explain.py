@@ -36,7 +36,7 @@ async def _read(
     from backstop_cli import cluster
     from backstop_core import events
     from backstop_core.kube import Kube
-    from backstop_reconciler.model.volcano import BATCH
+    from backstop_reconciler.planning import scheduler_list
     from backstop_reconciler.status import explain_job as report
     from backstop_reconciler.status import explain_node
 
@@ -51,15 +51,15 @@ async def _read(
                 return explain_node.story(view, node) | {"events": await events.about(kube, node.ref)}
             unread = subject.forbidden
             cause = f"no node named {bare}" if asks_for_node else str(error)
-            raise BackstopError(cause + f"; you may not read all of {listed(unread)}" * bool(unread)) from error
+            raise BackstopError(f"{cause}; you may not read all of {listed(unread)}" if unread else cause) from error
         # A vcjob outlives its PodGroups, and gets all our Events too.
-        about = next((owner for owner in workload.owners if owner.api_version == BATCH), workload.ref)
+        about = next((owner for owner in workload.owners if owner.group_kind in scheduler_list.kinds()), workload.ref)
         return report.story(subject, view, workload) | {"events": await events.about(kube, about)}
 
 
 def _show_node(story: dict[str, Any]) -> None:
     page = printing.Page()
-    page.title(f"Node {story['node']}: {story['state']}" + ", and ignored by label" * story["ignored"])
+    page.title(f"Node {story['node']}: {story['state']}{', and ignored by label' if story['ignored'] else ''}")
     for fault in story["faults"]:
         facts = {
             "Device": fault["device"],

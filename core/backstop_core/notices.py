@@ -11,6 +11,15 @@ class Ref:
     name: str
     uid: str
 
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    @property
+    def group_kind(self) -> tuple[str, str]:
+        """Several API groups have a kind named Job, Queue or PodGroup."""
+        return self.group, self.kind
+
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}" if self.namespace else self.name
 
@@ -23,8 +32,6 @@ class Notice:
     key: str = ""
     """Notices with the same object, reason and key are one notice."""
     warning: bool = True
-    why: str = ""
-    """The part of the message that says why nothing was done, for those who show it alone."""
 
     @property
     def namespace(self) -> str:

@@ -169,7 +169,7 @@ class ReconcilerMetrics(Metrics):
         for gauge, series in named.items():
             _set_named(gauge, series, with_names)
         # A series that begins at its first rise does not show that rise in a rate.
-        for queue in (queue.name for queue in snapshot.queues[:MAX_NAMED] if not queue.ours):
+        for queue in sorted(set(snapshot.main_part.queue_names.values()))[:MAX_NAMED]:
             self._queue_recovery.labels(queue)
             for cause in ("affected", "evicted"):
                 self._queue_lost.labels(queue, cause)

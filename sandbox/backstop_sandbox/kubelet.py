@@ -120,7 +120,9 @@ class Kubelet:
         conditions = (await self._kube.get(f"/api/v1/nodes/{self.name}"))["status"]["conditions"]
         if any(found["type"] == "Ready" and found["status"] != str(self.ready) for found in conditions):
             await self.publish()
-            for pod, _ in self.running.values() if self.ready else ():
+            if not self.ready:
+                return
+            for pod, _ in self.running.values():
                 self._spawn(self._set_status(pod, {"conditions": _conditions(ready=True)}))
 
     async def renew_lease(self) -> None:

@@ -24,7 +24,7 @@ def read(path: Path) -> list[Json]:
 
 
 def path(api_version: str, kind: str, namespace: str = "", name: str = "") -> str:
-    plural = kind.lower().removesuffix("y") + ("ies" if kind.endswith("y") else "es" * kind.endswith("s") or "s")
+    plural = kind.lower().removesuffix("y") + ("ies" if kind.endswith("y") else "es" if kind.endswith("s") else "s")
     parts = ["apis" if "/" in api_version else "api", api_version, namespace and f"namespaces/{namespace}"]
     return "/" + "/".join(part for part in [*parts, plural, name] if part)
 

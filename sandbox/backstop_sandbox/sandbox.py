@@ -161,9 +161,10 @@ class Sandbox:
             f"--pod-resources={hardware.folder / 'kubelet.sock'}",
             f"--device-plugins={self.machine(name).kubelet.plugin.folder}",
             f"--driver-root={self.plane.tools.nvml}",
-            *[f"--repair-root={hardware.folder / 'host'}"] * self.may_repair,
-            *flags,
         ]
+        if self.may_repair:
+            command.append(f"--repair-root={hardware.folder / 'host'}")
+        command += flags
         await self.processes.start(f"agent-{name}", command, self._env(SIMULATED_NVML=str(hardware.nvml)))
 
     async def scrape(self, process: str = REPLICAS[0], path: str = "/metrics", token: str | None = None) -> str:

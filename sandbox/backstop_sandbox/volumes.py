@@ -24,7 +24,7 @@ class Volumes:
         self.published = folder / names.PUBLISHED_CONFIGMAP
 
     def _changed(self, old: Json | None, new: Json | None) -> None:
-        for key, text in new.get("data", {}).items() if new else ():
+        for key, text in (new or {}).get("data", {}).items():
             if new and text != (old or {}).get("data", {}).get(key):
                 write(self._folder / new["metadata"]["name"] / key, text)
 

@@ -36,9 +36,9 @@ MAX_REFUSALS_SHOWN = 16
 log = structlog.get_logger()
 
 
-def _names(steps: Steps) -> set[tuple[str, str, str]]:
+def _names(steps: Steps) -> set[tuple[tuple[str, str], str, str]]:
     """The objects that these steps write. A hold that is being made has no UID yet, so names are used."""
-    return {(action.target.kind, action.target.namespace, action.target.name) for action in steps}
+    return {(action.target.group_kind, action.target.namespace, action.target.name) for action in steps}
 
 
 def _parks(action: Action) -> bool:
@@ -198,7 +198,7 @@ class Applier:
                 await self._add_hold(action)
             case actions.Delete():
                 await self._send_unless_gone(action)
-                self._cache.mirrors[action.target.kind].deleted(action.target.uid)
+                self._cache.mirrors[action.target.group_kind].deleted(action.target.uid)
             case actions.AbandonPod():
                 await self._send_unless_gone(action)
             case actions.DeletePod() | actions.EvictPod():
@@ -240,7 +240,7 @@ class Applier:
         reply = await self._request(write)
         # The reply to a deletion or an eviction is not the object.
         if write.method != "DELETE" and write.subresource != "/eviction":
-            self._cache.mirrors[write.about.kind].wrote(reply)
+            self._cache.mirrors[write.about.group_kind].wrote(reply)
         return reply
 
     async def _request(self, write: Write, **query: str) -> bytes:
@@ -278,13 +278,12 @@ class Applier:
             raise ApiError(409, "the state has changed since this plan was made")
 
     async def _add_hold(self, action: actions.AddHold) -> None:
-        scheduler = scheduler_list.owning(action.target)
-        *queues, create = scheduler.writes(action, time.time())
+        *queues, create = writes.of(action, time.time())
         for write in queues:
-            there = (found.ref for found in self._cache.mirrors[write.about.kind].items.values())
+            there = (found.ref for found in self._cache.mirrors[write.about.group_kind].items.values())
             if all((ref.namespace, ref.name) != (write.about.namespace, write.about.name) for ref in there):
                 await self._send(write)
-        made = scheduler.decoder(action.target.kind)(await self._send(create))
+        made = scheduler_list.kinds()[action.target.group_kind].decode(await self._send(create))
         await self._do(actions.AdmitHold(made, action.queue))
         if not action.hold.earmark_for:
             message = f"Holds {action.hold} in {action.queue.name}: {action.why}"

@@ -24,7 +24,7 @@ from backstop_reconciler.model.directory import Directory
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.kubernetes import Node, Owner, Pod
 from backstop_reconciler.model.owners import decode_owner, is_read_whole
-from backstop_reconciler.model.queueing import KUEUE, Workload
+from backstop_reconciler.model.queueing import KUEUE, KUEUE_GROUP, Workload
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 
@@ -72,13 +72,13 @@ class Cache:
             for name in SCHEDULERS
         }
         self._kinds = {name: watches.mirrors for name, watches in self._watches.items()}
-        self.mirrors: dict[str, Mirror[Any]] = {
+        self.mirrors: dict[tuple[str, str], Mirror[Any]] = {
             **{kind: mirror for watches in self._watches.values() for kind, mirror in watches.by_kind.items()},
-            "Node": self.nodes,
-            "Pod": self.pods,
-            "ConfigMap": self.state,
+            ("", "Node"): self.nodes,
+            ("", "Pod"): self.pods,
+            ("", "ConfigMap"): self.state,
         }
-        """By kind, for the replies to our writes."""
+        """By group and kind, for the replies to our writes."""
         self._served: dict[str, str] | None = None
         """By scheduler: why its version is refused, or nothing."""
         self._owners: dict[tuple[str, str], Mirror[Owner] | None] = {}
@@ -153,7 +153,8 @@ class Cache:
     def directory(self) -> Directory:
         indexes = [self._index, *(index for watches in self._watches.values() for index in watches.own_indexes)]
         local = {
-            (queue.ref.namespace, queue.ref.name): queue.queue for queue in self.mirrors["LocalQueue"].items.values()
+            (queue.ref.namespace, queue.ref.name): queue.queue
+            for queue in self.mirrors[KUEUE_GROUP, "LocalQueue"].items.values()
         }
         return Directory(indexes, {meta.name for meta in self._namespaces.items.values()}, local)
 
@@ -194,7 +195,7 @@ class Cache:
         """It shares the index that the watches change, so outside `frozen` it is valid only until the next await."""
         now = time.time()
         self._deleted = {name: gone for name, gone in self._deleted.items() if now - gone[1] < DELETED_NODE_SECONDS}
-        ready = {name for name, usable in self.schedulers.items() if usable}
+        ready = [name for name, usable in self.schedulers.items() if usable]
         for name in self._watches.keys() - ready:
             self._watches[name].rest()
         self._index.surroundings.reads_claims = self._claims.synced

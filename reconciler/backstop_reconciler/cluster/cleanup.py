@@ -17,9 +17,10 @@ from backstop_core.text import listed
 from backstop_reconciler.cluster import election
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH
 from backstop_reconciler.model import decode, dra, stored
-from backstop_reconciler.model.kubernetes import KUBEFLOW, Node
-from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.planning.scheduler_list import SCHEDULERS
+from backstop_reconciler.model.job_kinds import kind_of
+from backstop_reconciler.model.kubernetes import Node
+from backstop_reconciler.model.queueing import KUEUE_GROUP, Workload
+from backstop_reconciler.planning import scheduler_list
 
 SERVICES = "app.kubernetes.io/name=gpu-backstop,app.kubernetes.io/component in (agent,reconciler)"
 NODE_ANNOTATIONS = (
@@ -128,7 +129,7 @@ class Cleanup:
 
     async def _restore_workload(self, path: str, item: Json) -> None:
         if _annotated(item, WORKLOAD_ANNOTATIONS):
-            workload: Workload = SCHEDULERS["kueue"].decoder("Workload")(json.dumps(item).encode())
+            workload: Workload = scheduler_list.kinds()[KUEUE_GROUP, "Workload"].decode(json.dumps(item).encode())
             # Even if our annotation is damaged, the API server's record of who set the field still shows that we did.
             damaged = names.RECOVERY_ANNOTATION in item["metadata"]["annotations"] and not workload.recovery
             ours = workload.deactivated_by_us or (damaged and not (workload.active or workload.deactivated_by_others))
@@ -140,7 +141,7 @@ class Cleanup:
 
     async def _await_killed_pods(self, workload: Workload) -> None:
         """Kubeflow fails a job that resumes while one of its killed pods still exists."""
-        for owner in (owner for owner in workload.owners if owner.kind in KUBEFLOW):
+        for owner in (owner for owner in workload.owners if kind_of(owner).judges_stopped_pods):
             path, selector = (
                 f"/api/v1/namespaces/{owner.namespace}/pods",
                 f"training.kubeflow.org/job-name={owner.name}",

@@ -13,8 +13,6 @@ from backstop_reconciler.planning import scheduler_list
 
 OLDEST_KUBERNETES = (1, 30)
 """The first with admission policies, and with the node's name in a pod's token."""
-SCHEDULERS = {name: (found.api_version, found.oldest_release) for name, found in scheduler_list.SCHEDULERS.items()}
-"""The API that we need of each, and the first release that has it."""
 
 log = structlog.get_logger()
 
@@ -40,10 +38,11 @@ def check_version(version: str) -> None:
 def schedulers(served: Mapping[str, Sequence[str]]) -> dict[str, str]:
     """For each scheduler that is installed: why its version is refused, or nothing."""
     found = {}
-    for name, (api, release) in SCHEDULERS.items():
-        group, _, version = api.partition("/")
+    for name, scheduler in scheduler_list.SCHEDULERS.items():
+        group, _, version = scheduler.api_version.partition("/")
         if group in served:
-            why = f"it serves {', '.join(served[group])}, and {api} ({release} or later) is needed"
+            needed = f"{scheduler.api_version} ({scheduler.oldest_release} or later)"
+            why = f"it serves {', '.join(served[group])}, and {needed} is needed"
             found[name] = "" if version in served[group] else why
     return found
 

@@ -41,10 +41,10 @@ class DraWatches:
             *self._rules.values(),
         ]
 
-    def settle(self) -> dict[str, Mirror[Any]]:
+    def settle(self) -> dict[tuple[str, str], Mirror[Any]]:
         """Hands the rules to the index. Returns their mirror by kind, for the replies to our writes."""
         # A watch that has broken for a moment keeps its place, or every fence that a rule stands in for would return.
         served = (api for api, m in self._rules.items() if m.synced or (m.items and m.error and m.error.status != 404))
         api = next(served, "")
         self._index.devices.use_rules(api, tuple(self._rules[api].items.values()) if api else ())
-        return {dra.RULE: self._rules[api]} if api else {}
+        return {(dra.GROUP, dra.RULE): self._rules[api]} if api else {}

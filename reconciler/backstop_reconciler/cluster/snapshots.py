@@ -21,14 +21,5 @@ def snapshot(
     """`objects` has, by name, the schedulers whose objects are current."""
     index.settle()
     index.surroundings.namespaces = namespaces
-    found = Snapshot(
-        index.devices.nodes(nodes),
-        index,
-        deleted_nodes=deleted_nodes,
-        state=state or State(VERSION),
-        schedulers=frozenset(objects),
-        namespaces=namespaces,
-    )
-    for name, its in objects.items():
-        found = SCHEDULERS[name].assemble(found, its)
-    return found
+    parts = {name: part for name, own in objects.items() if (part := SCHEDULERS[name].assemble(own, index))}
+    return Snapshot(index.devices.nodes(nodes), index, parts, deleted_nodes, state or State(VERSION), namespaces)

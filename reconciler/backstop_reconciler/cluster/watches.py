@@ -29,8 +29,8 @@ class Watches:
     ) -> None:
         self._scheduler, self._changed, self._namespace = SCHEDULERS[scheduler], changed, namespace
         self._index: Index | None = None
-        self.by_kind: dict[str, Mirror[Any]] = {
-            kind.kind: Mirror(
+        self.by_kind: dict[tuple[str, str], Mirror[Any]] = {
+            kind.group_kind: Mirror(
                 kube,
                 collection_path(kind.api_version, kind.kind),
                 kind.decode,
@@ -60,7 +60,10 @@ class Watches:
 
     def objects(self, whole: Index) -> Objects:
         """A scheduler's own index is made at the first call, so a cluster without that scheduler pays nothing."""
-        found, job_of_pod = {kind: m.items.values() for kind, m in self.by_kind.items()}, self._scheduler.job_of_pod
+        found, job_of_pod = (
+            {kind: m.items.values() for (_, kind), m in self.by_kind.items()},
+            self._scheduler.job_of_pod,
+        )
         if job_of_pod and not self._index:
             jobs = (kind.as_job(item) for kind in self._scheduler.kinds if kind.as_job for item in found[kind.kind])
             self._index = Index(whole.pods.values(), jobs, whole.owners.values(), job_of_pod)

@@ -10,7 +10,7 @@ from backstop_core.faults import CLOCK_SLACK, COMPANIONS
 from backstop_core.pause import Pause
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet import capacity_drops, clocks
-from backstop_reconciler.fleet.evidence import inventory
+from backstop_reconciler.fleet.capacity_drops import inventory
 from backstop_reconciler.fleet.losses import Loss, is_emptied
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.snapshot import Snapshot

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from backstop_core.names import MODE_LABEL
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
-from backstop_reconciler.fleet.evidence import Evidence, accelerators, inventory
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import is_closed
 from backstop_reconciler.model.snapshot import Snapshot
@@ -30,18 +29,14 @@ def is_scaled_down(node: Node) -> bool:
     return any(taint.key in SCALE_DOWN_TAINTS for taint in node.taints)
 
 
-def evidence_of_drops(node: Node, drops: Mapping[str, CapacityDrop], settings: Settings, now: float) -> Evidence:
-    counted = (drop for drop in drops.values() if counts(drop, settings))
-    confirmed = {drop.cause: drop for drop in counted if now - drop.since >= settings.recovery.withdrawn_for}
-    if withdrawn := confirmed.get("Withdrawn"):
-        lasting = (fall for fall in withdrawn.falls if now - fall[2] >= settings.recovery.withdrawn_for)
-        withdrawn = replace(withdrawn, falls=tuple(lasting))
-    return Evidence(
-        lost=bool(confirmed),
-        closed=bool(confirmed.keys() - {"Withdrawn"}),
-        gone=confirmed.get("Deleted") or confirmed.get("NotReady"),
-        withdrawn=withdrawn,
-    )
+def confirmed(drops: Mapping[str, CapacityDrop], settings: Settings, now: float) -> dict[str, CapacityDrop]:
+    """By cause, those of a node's drops that have lasted long enough to count."""
+    patience = settings.recovery.withdrawn_for
+    return {
+        cause: replace(drop, falls=tuple(fall for fall in drop.falls if now - fall[2] >= patience))
+        for cause, drop in drops.items()
+        if counts(drop, settings) and now - drop.since >= patience
+    }
 
 
 def drops(snapshot: Snapshot, settings: Settings, now: float) -> tuple[CapacityDrop, ...]:
@@ -62,7 +57,7 @@ def drops(snapshot: Snapshot, settings: Settings, now: float) -> tuple[CapacityD
 
 
 def _deleted(snapshot: Snapshot, settings: Settings, now: float) -> list[CapacityDrop]:
-    keys = {MODE_LABEL, *(key for flavor in snapshot.flavors for key in flavor.labels)}
+    keys = {MODE_LABEL, *(key for flavor in snapshot.main_part.flavors for key in flavor.labels)}
     deleted = {drop.node: drop for drop in snapshot.state.gaps if drop.cause == "Deleted"}
     for node, at in snapshot.deleted_nodes:
         is_missed = "Deleted" in settings.recovery.lost_nodes or not is_scaled_down(node)
@@ -123,3 +118,14 @@ def _is_intended(node: Node, drop: CapacityDrop, capacity: Amounts) -> bool:
         return False
     healthy = bool(capacity) and not node.record.faults and node.record.inventory.resources == capacity
     return healthy or node.record.cleared_at > max(drop.times)
+
+
+def accelerators(amounts: Amounts, settings: Settings) -> dict[str, int]:
+    return {name: count for name, count in amounts.items() if count and settings.is_accelerator(name)}
+
+
+def inventory(node: Node, settings: Settings, drop: CapacityDrop | None = None) -> dict[str, int]:
+    """The node's accelerators when it was last healthy."""
+    sources = (node.capacity, node.record.inventory.resources if node.record else {}, drop.inventory if drop else {})
+    names = {name for source in sources for name in accelerators(source, settings)}
+    return {name: max(source.get(name, 0) for source in sources) for name in sorted(names)}

@@ -1,20 +1,18 @@
-"""Which nodes have lost GPUs, by all signals together."""
+"""Which nodes have lost GPUs, by their faults and by what Kubernetes shows of them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from backstop_core.faults import Fault
+from backstop_core.faults import WITHDRAWN, WITHHELD, Fault
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet import capacity_drops, clocks
-from backstop_reconciler.fleet.evidence import Signal, accelerators, inventory, of_agent
+from backstop_reconciler.fleet.capacity_drops import accelerators, inventory
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import has_faults, is_closed, is_fenced
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
-
-SIGNALS: tuple[Signal, ...] = (of_agent, capacity_drops.evidence_of_drops)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,25 +54,40 @@ def find(snapshot: Snapshot, known: tuple[CapacityDrop, ...], settings: Settings
     for drop in known:
         if drop.has_known_cause:
             by_node.setdefault(drop.node, {})[drop.cause] = drop
-    losses = {}
-    for node in (*suspects(snapshot, by_node), *_deleted_nodes(known)):
-        if node.ignored:
-            continue
-        drops = by_node.get(node.name, {})
-        found = [signal(node, drops, settings, now) for signal in SIGNALS]
-        if any(evidence.lost for evidence in found):
-            faults = tuple(fault for evidence in found for fault in evidence.faults)
-            losses[node.name] = Loss(
-                node,
-                inventory(node, settings, drops.get("Withdrawn")),
-                closed=any(evidence.closed for evidence in found),
-                faults=faults,
-                gone=next((evidence.gone for evidence in found if evidence.gone), None),
-                withdrawn=next((evidence.withdrawn for evidence in found if evidence.withdrawn), None),
-                explained=any(evidence.explained for evidence in found),
-                dated={fault.id: clocks.began(node, fault, snapshot.state, now) for fault in faults},
-            )
-    return losses
+    nodes = (node for node in (*suspects(snapshot, by_node), *_deleted_nodes(known)) if not node.ignored)
+    losses = (_loss(snapshot, node, by_node.get(node.name, {}), settings, now) for node in nodes)
+    return {loss.node.name: loss for loss in losses if loss}
+
+
+def _loss(
+    snapshot: Snapshot, node: Node, drops: Mapping[str, CapacityDrop], settings: Settings, now: float
+) -> Loss | None:
+    only_device_is_out = bool(node.record and node.record.withheld)
+    # In observe mode no agent fences, so the plan is made as if they had.
+    would_fence = settings.observes(node.labels) and not only_device_is_out and any(f.fences for f in node.faults)
+    is_closed_by_us, lasting = node.fenced or would_fence, capacity_drops.confirmed(drops, settings, now)
+    is_withdrawn = only_device_is_out or any(fault.reason == WITHDRAWN for fault in node.faults)
+    if not (is_closed_by_us or is_withdrawn or lasting):
+        return None
+    faults = (
+        *(fault for fault in node.faults if fault.moves_jobs and (is_closed_by_us or only_device_is_out)),
+        *(fault for fault in node.faults if _has_lasted(node, fault, drops, settings, now)),
+    )
+    return Loss(
+        node,
+        inventory(node, settings, drops.get("Withdrawn")),
+        closed=is_closed_by_us or bool(lasting.keys() - {"Withdrawn"}),
+        faults=faults,
+        gone=lasting.get("Deleted") or lasting.get("NotReady"),
+        withdrawn=lasting.get("Withdrawn"),
+        explained=_is_explained(node, is_withdrawn),
+        dated={fault.id: clocks.began(node, fault, snapshot.state, now) for fault in faults},
+    )
+
+
+def _is_explained(node: Node, is_withdrawn: bool) -> bool:
+    has_cause = is_withdrawn or any(fault.wants_fence for fault in node.faults)
+    return has_cause and all(fault.reason != WITHHELD for fault in node.faults)
 
 
 def _deleted_nodes(known: Iterable[CapacityDrop]) -> list[Node]:
@@ -101,7 +114,7 @@ def is_emptied(snapshot: Snapshot, node: Node, settings: Settings) -> bool:
 
 
 def suspects(snapshot: Snapshot, dropped: Iterable[str]) -> list[Node]:
-    """The nodes with a fault, a fence or a drop. Asking each signal about all the others would slow every plan."""
+    """The nodes with a fault, a fence or a drop. A look at all the others would slow every plan."""
     nodes = snapshot.node_index
     return nodes.named((*dropped, *(node.name for test in (has_faults, is_fenced) for node in nodes.where(test))))
 
@@ -120,3 +133,13 @@ def open_nodes(view: ClusterView, losses: Mapping[str, Loss]) -> Iterable[Node]:
 def is_open(node: Node, loss: Loss | None) -> bool:
     """Whether new pods can be placed on it."""
     return not (is_closed(node) or (loss and loss.closed))
+
+
+def _has_lasted(node: Node, fault: Fault, drops: Mapping[str, CapacityDrop], settings: Settings, now: float) -> bool:
+    """Whether a GPU has been withheld for long enough to count.
+
+    The Node must show the withdrawal too, since an agent that has stopped leaves its last record behind.
+    """
+    if not (fault.reason == WITHHELD and node.record and (drop := drops.get("Withdrawn"))):
+        return False
+    return now - max(drop.since, fault.since - node.record.clock_ahead) >= settings.recovery.withdrawn_for

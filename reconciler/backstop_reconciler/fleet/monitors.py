@@ -1,4 +1,4 @@
-"""Faults that other monitors report as Node conditions, and declared ones that no agent has taken up."""
+"""Two detectors: for other monitors' Node conditions, and for declared faults that no agent has taken up."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -11,6 +11,7 @@ from backstop_core.settings import NodeCondition as Rule
 from backstop_core.settings import Settings, matches
 from backstop_core.text import printable
 from backstop_reconciler.model.kubernetes import Node, NodeCondition
+from backstop_reconciler.model.view import ClusterView
 
 
 def _each(types: str, severity: Literal["degraded", "failed"] = "failed") -> tuple[Rule, ...]:
@@ -38,40 +39,53 @@ PRESETS: dict[str, tuple[Rule, ...]] = {
 }
 
 
-def rules(settings: Settings) -> tuple[Rule, ...]:
-    return (*settings.monitors.conditions, *(rule for name in settings.monitors.presets for rule in PRESETS[name]))
+def of_conditions(view: ClusterView) -> Iterator[tuple[Node, Fault]]:
+    """A monitor's new fault waits for a grant, as an agent's soft sign does."""
+    monitors = view.settings.monitors
+    rules = (*monitors.conditions, *(rule for name in monitors.presets for rule in PRESETS[name]))
+    for node in view.node_index.where(_is_concerned, frozenset((rule.type, rule.status) for rule in rules)):
+        before = {fault.reason: fault for fault in node.reported}
+        for condition in node.conditions:
+            its = [rule for rule in rules if rule.type == condition.type]
+            if its and (fault := _of_condition(condition, its, before.get(condition.type), view.settings, view.now)):
+                yield node, fault
 
 
-def current(node: Node, in_force: tuple[Rule, ...], settings: Settings, now: float) -> Iterator[Fault]:
-    """What the Node's annotation should hold. A monitor's new fault waits for a grant, as a soft sign does."""
-    before = {fault.reason: fault for fault in node.reported}
-    for condition in node.conditions:
-        if its := [rule for rule in in_force if rule.type == condition.type]:
-            yield from _of_condition(condition, its, before.get(condition.type), settings, now)
-    own = node.faults[: len(node.faults) - len(node.reported)]
-    if not (declaration := node.declaration) or any(fault.reason == faults.DECLARED for fault in own):
-        return
-    # Only an agent can tell which pods hold one GPU.
-    if not (declaration.gpu and node.record and node.record.inventory.gpus):
-        fault = replace(faults.declared(declaration), source=MONITOR if declaration.gpu else faults.OPERATOR)
-        old = before.get(faults.DECLARED)
-        same = old and (old.message, old.source) == (fault.message, fault.source)
-        yield old if old and same else replace(fault, since=round(now, 3))
+def _is_concerned(node: Node, bad: frozenset[tuple[str, str]]) -> bool:
+    """`bad` has the type and status of each condition that a rule is about."""
+    return bool(node.reported or (bad and any((c.type, c.status) in bad for c in node.conditions)))
+
+
+def _has_declaration(node: Node) -> bool:
+    return bool(node.declaration)
+
+
+def of_declarations(view: ClusterView) -> Iterator[tuple[Node, Fault]]:
+    for node in view.node_index.where(_has_declaration):
+        declaration, own = node.declaration, node.faults[: len(node.faults) - len(node.reported)]
+        # Only an agent can tell which pods hold one GPU.
+        if not declaration or (declaration.gpu and node.record and node.record.inventory.gpus):
+            continue
+        if all(fault.reason != faults.DECLARED for fault in own):
+            fault = replace(faults.declared(declaration), source=MONITOR if declaration.gpu else faults.OPERATOR)
+            same = (old for old in node.reported if (old.message, old.source) == (fault.message, fault.source))
+            yield node, next(same, replace(fault, since=round(view.now, 3)))
 
 
 def _of_condition(
     condition: NodeCondition, its: list[Rule], before: Fault | None, settings: Settings, now: float
-) -> Iterator[Fault]:
+) -> Fault | None:
     bad = (rule for rule in its if rule.status == condition.status)
     rule = next((rule for rule in bad if not rule.reasons or matches(condition.reason, rule.reasons)), None)
     failed = bool(rule and rule.severity == "failed")
     if before and (condition.status == "Unknown" or (rule and before.wants_fence == failed)):
-        yield replace(before, repair_evidence="none", ends_at=0)
-    elif before and before.fences and now < (ends_at := before.ends_at or round(now + settings.detection.clear_after)):
-        yield replace(before, repair_evidence="seen", ends_at=ends_at)
-    elif rule:
+        return replace(before, repair_evidence="none", ends_at=0)
+    if before and before.fences and now < (ends_at := before.ends_at or round(now + settings.detection.clear_after)):
+        return replace(before, repair_evidence="seen", ends_at=ends_at)
+    if rule:
         message = printable(
             f"{condition.type} is {condition.status}: {condition.reason} {condition.message}".strip(), 300
         )
         fault = Fault(WHOLE_NODE, rule.kind, rule.severity, condition.type, message, round(now, 3), source=MONITOR)
-        yield replace(fault, needs_grant=failed, clears="passing", needs="service" if failed else "")
+        return replace(fault, needs_grant=failed, clears="passing", needs="service" if failed else "")
+    return None

@@ -1,6 +1,6 @@
-"""Records other monitors' faults on their Nodes and fences for them, as an agent does for its own."""
+"""Records the detectors' faults on their Nodes and fences for them. From there they count as an agent's own do."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -10,27 +10,28 @@ from backstop_core.notices import Notice
 from backstop_reconciler.fleet import monitors
 from backstop_reconciler.model.actions import Plan, ReportFaults, Steps
 from backstop_reconciler.model.kubernetes import Node
+from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.view import ClusterView
+
+Detector = Callable[[ClusterView], Iterable[tuple[Node, Fault]]]
+"""Gives every fault that it sees now. A fault ends once it is no longer given. `node.reported` has the last ones."""
+DETECTORS: list[Detector] = [monitors.of_conditions, monitors.of_declarations]
 
 
 def plan(view: ClusterView, grants: Mapping[str, frozenset[str]]) -> Plan:
-    rules, steps, waits = monitors.rules(view.settings), list[Steps](), False
-    for node in view.node_index.where(_is_concerned, frozenset((rule.type, rule.status) for rule in rules)):
-        found, granted = (
-            () if node.ignored else monitors.current(node, rules, view.settings, view.now),
-            grants.get(node.name, ()),
-        )
+    detected: dict[str, list[Fault]] = {node.name: [] for node in view.node_index.where(has_faults) if node.reported}
+    for node, fault in (found for detector in DETECTORS for found in detector(view)):
+        if not node.ignored:
+            detected.setdefault(node.name, []).append(fault)
+    steps, waits = list[Steps](), False
+    for node in view.node_index.named(detected):
+        found, granted = detected[node.name], grants.get(node.name, ())
         wanted = tuple(replace(fault, needs_grant=False) if fault.id in granted else fault for fault in found)
         fence = None if view.settings.observes(node.labels) else faults.fence_for(wanted)
         waits = waits or any(fault.repair_evidence == "seen" for fault in wanted)
         if wanted != node.reported or (fence and not node.fenced):
             steps.append((ReportFaults(node, wanted, fence, tuple(_notices(node, wanted, fence))),))
     return Plan(steps=tuple(steps), needs_timer=waits)
-
-
-def _is_concerned(node: Node, bad: frozenset[tuple[str, str]]) -> bool:
-    """`bad` has the type and status of each condition that a rule is about."""
-    return bool(node.reported or node.declaration or (bad and any((c.type, c.status) in bad for c in node.conditions)))
 
 
 def _notices(node: Node, wanted: tuple[Fault, ...], fence: str | None) -> Iterator[Notice]:

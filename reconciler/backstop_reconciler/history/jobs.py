@@ -1,6 +1,5 @@
 """What a snapshot and its plan show of the jobs that a node's trouble has stopped."""
 
-import functools
 import math
 from collections.abc import Iterator
 from datetime import datetime
@@ -8,7 +7,6 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from backstop_core.faults import CLOCK_SLACK
-from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.groups import Groups
@@ -23,7 +21,7 @@ GONE = "Gone"
 
 class Jobs:
     def __init__(self, view: ClusterView, plan: Plan) -> None:
-        self._view, self._plan, self._now = view, plan, moment(view.now)
+        self._view, self._now = view, moment(view.now)
         self._recoveries = {
             w.uid: w.recovery for w in view.tracked_workloads if w.recovery
         } | view.snapshot.state.restarts
@@ -34,10 +32,6 @@ class Jobs:
                 self._by_node.set(node, uid, uid)
             if claimant := record.parked_for or record.was_parked_for:
                 self._parked_for.set(claimant, uid, uid)
-
-    @functools.cached_property
-    def _would_requeue(self) -> dict[Ref | None, Notice]:
-        return {notice.about: notice for notice in self._plan.notices if notice.reason == WOULD_REQUEUE}
 
     def affected(self, incident: Incident) -> Iterator[StoppedJob]:
         """The jobs that its node has hit, as they stand now."""
@@ -63,11 +57,11 @@ class Jobs:
     def _not_moved(self, incident: Incident) -> Iterator[StoppedJob]:
         since = max((fault.since for fault in incident.faults if fault.severity == "failed"), default=self._now)
         for job in (job for job in self._down.values() if incident.node in job.nodes):
-            if job.refusal:
-                why = printable(job.refusal, MAX_WHY)
-                yield StoppedJob(job.job, job.uid, LEFT_ALONE, since, job.queue, job.gpus, None, job.reason, why)
-            elif notice := self._would_requeue.get(job.about):
-                why = printable(notice.message, MAX_WHY)
+            if job.obstacle and job.status.standing != "recovering":
+                why = printable(job.obstacle.why, MAX_WHY)
+                yield StoppedJob(job.job, job.uid, LEFT_ALONE, since, job.queue, job.gpus, None, job.obstacle.code, why)
+            elif job.announcement and job.progress.standing == "exempt":
+                why = printable(f"Observe mode, so not done: {job.announcement}", MAX_WHY)
                 yield StoppedJob(job.job, job.uid, WOULD_REQUEUE, since, job.queue, job.gpus, why=why)
 
     def followed(self, job: StoppedJob, incident: Incident) -> StoppedJob:
@@ -86,7 +80,12 @@ class Jobs:
     def evicted_for(self, job: StoppedJob) -> Iterator[StoppedJob]:
         """Volcano does not say for whom it evicts, so only Kueue's victims are known."""
         view, why = self._view, f"For {job.job}"
-        if job.how == WOULD_REQUEUE and (route := self._plan.routes.get(job.uid)) and route.has_room:
+        if (
+            job.how == WOULD_REQUEUE
+            and job.uid in self._down
+            and (route := self._down[job.uid].route)
+            and route.has_room
+        ):
             for w in route.forecast.victims:
                 yield StoppedJob(
                     str(w.job), w.uid, WOULD_EVICT, job.since, w.queue, view.gpu_count(w), job.since, why=why

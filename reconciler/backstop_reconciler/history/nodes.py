@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from backstop_core import repairs
 from backstop_core.faults import WHOLE_NODE, Fault
 from backstop_reconciler.fleet import clocks, events, losses
-from backstop_reconciler.fleet.evidence import inventory
+from backstop_reconciler.fleet.capacity_drops import inventory
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.incidents import NODE_KIND, PastFault, moment
 from backstop_reconciler.model.kubernetes import Node

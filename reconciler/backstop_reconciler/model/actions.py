@@ -1,7 +1,7 @@
 """What a plan is made of. Each action is one write, except that making a hold takes a few.
 
-Every action has a `target`, the object that it writes, and says whether it `disrupts`: whether it can stop a job
-or keep one from starting. Observe mode lets through only those that say they do not.
+Every action has a `target`, the object that it writes. It `disrupts` if it can stop a job or keep one from starting,
+and is taken to unless it says otherwise. Observe mode lets through only the actions that do not.
 """
 
 from collections.abc import Mapping
@@ -12,15 +12,23 @@ from backstop_core import names
 from backstop_core.faults import Fault
 from backstop_core.notices import Notice, Ref
 from backstop_core.repairs import RepairRecord
-from backstop_reconciler.model.downtime import DownJob
+from backstop_reconciler.model.decisions import Decision
 from backstop_reconciler.model.kubernetes import Node, Pod
 from backstop_reconciler.model.queueing import KUEUE, Hold, Queue, Workload
 from backstop_reconciler.model.routes import Pool, Route
 from backstop_reconciler.model.stored import STATE_REF, Recovery, State, Unfit
 
 
+class _Action:
+    __slots__ = ()
+
+    @property
+    def disrupts(self) -> bool:
+        return True
+
+
 @dataclass(frozen=True, slots=True)
-class _OnWorkload:
+class _OnWorkload(_Action):
     workload: Workload
 
     @property
@@ -29,7 +37,7 @@ class _OnWorkload:
 
 
 @dataclass(frozen=True, slots=True)
-class _OnPod:
+class _OnPod(_Action):
     pod: Pod
 
     @property
@@ -38,7 +46,7 @@ class _OnPod:
 
 
 @dataclass(frozen=True, slots=True)
-class _OnRef:
+class _OnRef(_Action):
     ref: Ref
 
     @property
@@ -47,7 +55,7 @@ class _OnRef:
 
 
 @dataclass(frozen=True, slots=True)
-class _OnNode:
+class _OnNode(_Action):
     node: Node
 
     @property
@@ -70,12 +78,11 @@ class SaveState:
 
 
 @dataclass(frozen=True, slots=True)
-class AddHold:
+class AddHold(_Action):
     name: str
     hold: Hold
     queue: Queue
     why: str
-    disrupts: ClassVar[bool] = True
 
     @property
     def target(self) -> Ref:
@@ -87,7 +94,6 @@ class AdmitHold(_OnWorkload):
     """For a hold that exists but is not admitted: we died while making it, or someone undid its admission."""
 
     queue: Queue
-    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +125,6 @@ class TaintDevice(_OnRef):
     device: str
     node: str
     gpu: str
-    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,7 +180,6 @@ class Verify(_OnRef):
 
     node: str
     seconds: float
-    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,18 +190,16 @@ class StopVerifying(_OnRef):
 @dataclass(frozen=True, slots=True)
 class MarkPod(_OnPod):
     why: str
-    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
 class TagPod(_OnPod):
     annotation: str
-    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
 class DeletePod(_OnPod):
-    disrupts: ClassVar[bool] = True
+    """Deletes a pod of a Volcano gang, with its usual grace period."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,7 +208,6 @@ class EvictPod(_OnPod):
 
     at_once: bool = False
     """With no grace period, so that its controller never sees how it ended."""
-    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,7 +218,6 @@ class AbandonPod(_OnPod):
     marks: bool
     """Whether the same write gives it the condition DisruptionTarget."""
     notices: tuple[Notice, ...] = ()
-    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,7 +243,6 @@ class Evict(_OnWorkload):
     """Sets the condition Evicted. Kueue then frees the job's quota and queues it again in one step."""
 
     message: str
-    disrupts: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -277,7 +276,7 @@ class Answer(_OnWorkload):
 
 @dataclass(frozen=True, slots=True)
 class SetUnfit(_OnWorkload):
-    """As Advance, for the node-fit check's annotation."""
+    """Writes the node-fit check's annotation and, in the same patch, `spec.active` unless that is None."""
 
     unfit: Unfit
     active: bool | None
@@ -340,8 +339,8 @@ class Plan:
     """Fault ids by node."""
     needs_timer: bool = False
     """The plan can change with time alone, so it must be made again soon even if no object changes."""
-    routes: Mapping[str, Route] = field(default_factory=dict)
-    """For `explain`, `drill` and `doctor`: the route of each recovering Workload, by UID."""
+    decisions: Mapping[str, Decision] = field(default_factory=dict)
+    """One for each job that is down or is to be moved, by UID."""
     pools: tuple[Pool, ...] = ()
     probe: Probe | None = None
     not_done: tuple[Action, ...] = ()
@@ -350,7 +349,6 @@ class Plan:
     """Writes that only inform people. They come last, nothing waits for them, and they are not among `actions`."""
     repairs: Mapping[str, str] = field(default_factory=dict)
     """By node: the request that its agent may carry out now."""
-    down: tuple[DownJob, ...] = ()
     unqueued: tuple[Pod, ...] = ()
     """The pods that hold a failed GPU and belong to no queue, so that nothing moves them."""
 
@@ -362,15 +360,25 @@ class Plan:
             self.notices + other.notices,
             {**self.grants, **{node: ids.union(self.grants.get(node, ())) for node, ids in other.grants.items()}},
             self.needs_timer or other.needs_timer,
-            {**self.routes, **other.routes},
+            {**self.decisions, **other.decisions},
             self.pools + other.pools,
             self.probe or other.probe,
             self.not_done + other.not_done,
             self.labelling + other.labelling,
             {**self.repairs, **other.repairs},
-            self.down + other.down,
             self.unqueued + other.unqueued,
         )
+
+    @property
+    def down(self) -> list[Decision]:
+        return [decision for decision in self.decisions.values() if decision.is_down]
+
+    @property
+    def routes(self) -> dict[str, Route]:
+        return {uid: decision.route for uid, decision in self.decisions.items() if decision.route}
+
+    def decision_on(self, job: Workload) -> Decision | None:
+        return next((decision for decision in self.decisions.values() if job.ref in decision.about), None)
 
     @property
     def all_grants(self) -> Mapping[str, frozenset[str]]:
@@ -386,4 +394,4 @@ def job_events(
     workload: Workload, reason: str, message: str, key: object = "", warning: bool = True
 ) -> tuple[Notice, ...]:
     """A notice on the Workload and on its job, where its owner is likelier to look."""
-    return tuple(Notice(about, reason, message, str(key), warning) for about in (workload.ref, *workload.owners[:1]))
+    return tuple(Notice(about, reason, message, str(key), warning) for about in workload.event_targets)

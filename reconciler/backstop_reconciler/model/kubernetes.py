@@ -19,7 +19,6 @@ KILL_CODES = (1, 137, 143)
 KILL_SECONDS = 5
 """How long a kubelet may take to end a pod once its grace period is over."""
 HOSTNAME = "kubernetes.io/hostname"
-KUBEFLOW = frozenset({"JAXJob", "MPIJob", "PaddleJob", "PyTorchJob", "TFJob", "XGBoostJob"})
 SCHEDULER_IMAGE = "vc-scheduler"
 ZONE_LABELS = {
     f"{prefix}.kubernetes.io/{name}": f"topology.kubernetes.io/{name}"
@@ -250,7 +249,7 @@ class Pod:
     labels: Labels = NO_LABELS
     ready: bool = True
     restart: str = ""
-    """As on an Owner."""
+    """The annotation gpu-backstop/restart."""
     device_claims: tuple[ClaimRef, ...] = ()
     termination_message: str = ""
     """Of a pod that has verified a node: its containers' termination messages."""

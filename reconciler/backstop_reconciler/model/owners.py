@@ -3,22 +3,13 @@
 import msgspec
 
 from backstop_core import names
-from backstop_reconciler.model.kubernetes import DEFAULT_POD_LOSS, KILL_CODES, KUBEFLOW, Owner, PodLossPolicy
+from backstop_reconciler.model.job_kinds import JOB_KINDS, UNKNOWN
+from backstop_reconciler.model.kubernetes import DEFAULT_POD_LOSS, KILL_CODES, Owner, PodLossPolicy
 from backstop_reconciler.model.wire import Meta, Wire
-
-READ_WHOLE = frozenset(
-    {
-        ("batch", "Job"),
-        ("jobset.x-k8s.io", "JobSet"),
-        ("leaderworkerset.x-k8s.io", "LeaderWorkerSet"),
-        *(("kubeflow.org", kind) for kind in KUBEFLOW),
-    }
-)
-"""Groups and kinds. Of any other owner only the metadata is needed."""
 
 
 def is_read_whole(api_version: str, kind: str) -> bool:
-    return (api_version.partition("/")[0], kind) in READ_WHOLE
+    return JOB_KINDS.get(kind, UNKNOWN).read_whole_in == api_version.partition("/")[0]
 
 
 class _ExitCodes(Wire, frozen=True):

@@ -10,7 +10,8 @@ from backstop_reconciler.model.kubernetes import ANYWHERE, ClaimRef, Placement, 
 from backstop_reconciler.model.labels import NO_LABELS, Labels
 from backstop_reconciler.model.stored import Recovery, Unfit
 
-KUEUE = "kueue.x-k8s.io/v1beta2"
+KUEUE_GROUP = "kueue.x-k8s.io"
+KUEUE = f"{KUEUE_GROUP}/v1beta2"
 OUR_EVICTION = "Evicted by gpu-backstop"
 """How the message of our condition Evicted begins."""
 HOLD_PRIORITY = 2**31 - 1
@@ -94,23 +95,23 @@ class Workload:
     checks: tuple[CheckState, ...] = ()
     unfit: Unfit | None = None
     when_unsure: str = ""
-    """As on an Owner."""
+    """The annotation gpu-backstop/when-unsure."""
     our_eviction: str = ""
     """The message of its condition Evicted, true or since turned false, if we wrote it."""
     preempted_for: str = ""
     """While it is evicted: the UID of the Workload for which Kueue preempted it."""
     not_requeued: bool = False
-    """Kueue took its quota for our eviction, but did not put it back in its queue. Of a hold: we keep it out."""
+    """The condition Requeued is false: after our eviction of a job, or because we hide a hold from the scheduler."""
     needs_full_eviction: bool = False
     """Its status has parts that only an eviction by Kueue itself clears, such as an admission check's pod updates."""
     restart: str = ""
-    """As on an Owner."""
+    """The annotation gpu-backstop/restart."""
     unhealthy_nodes: tuple[str, ...] = ()
     """The nodes for which Kueue's topology-aware scheduling is seeking others."""
     from_multikueue: bool = False
     """A MultiKueue manager sent it here, and takes it back if it is evicted or deactivated."""
     grows_from: str = ""
-    """Of an elastic job's slice: the namespace and name of the slice whose quota it takes over."""
+    """The namespace and name of the slice whose quota this slice of an elastic job takes over."""
 
     @property
     def uid(self) -> str:
@@ -120,6 +121,15 @@ class Workload:
     def job(self) -> Ref:
         """What its owner submitted."""
         return next((owner for owner in self.owners if owner.kind != "Pod"), self.ref)
+
+    @property
+    def event_targets(self) -> tuple[Ref, ...]:
+        return self.ref, *self.owners[:1]
+
+    @property
+    def record_key(self) -> str:
+        """The key of a gang's restart in our state: the UID of its job if it has one, which outlives its PodGroups."""
+        return next((owner.uid for owner in self.owners), self.uid)
 
     @property
     def over(self) -> bool:

@@ -8,26 +8,44 @@ from backstop_core.pause import Pause
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import NodeIndex
-from backstop_reconciler.model.queueing import AdmissionCheck, Flavor, LocalQueue, Queue
+from backstop_reconciler.model.queueing import Flavor
 from backstop_reconciler.model.stored import VERSION, State
-from backstop_reconciler.model.volcano import Volcano
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """One scheduler's objects. Its own subclass adds what only that scheduler reads; shared code asks only this."""
+
+    index: Index | None = None
+    """The scheduler's jobs, unless they are in the snapshot's own index."""
+    flavors: Sequence[Flavor] = ()
+    """The node labels and tolerations that the scheduler gives to pods."""
+
+    @property
+    def resources(self) -> set[str]:
+        """The resources for which any queue has quota."""
+        return set()
+
+    @property
+    def queue_names(self) -> Mapping[tuple[str, str], str]:
+        """By a namespace and the queue that a job there names: the queue that has the quota."""
+        return {}
+
+    @property
+    def exempt_queues(self) -> Mapping[tuple[str, str], str]:
+        """By the same keys, or by no namespace and a queue that has quota: the queue that has the ignore label."""
+        return {}
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     nodes: Sequence[Node] = ()
     index: Index = field(default_factory=Index)
-    queues: Sequence[Queue] = ()
-    cohorts: Sequence[Queue] = ()
-    local_queues: Sequence[LocalQueue] = ()
-    flavors: Sequence[Flavor] = ()
-    checks: Sequence[AdmissionCheck] = ()
+    parts: Mapping[str, Part] = field(default_factory=dict)
+    """By name, the schedulers whose objects are current."""
     deleted_nodes: Sequence[tuple[Node, float]] = ()
     """The nodes that this process saw being deleted, and when."""
     state: State = field(default_factory=lambda: State(VERSION))
-    schedulers: frozenset[str] = frozenset()
-    """The schedulers whose objects in this snapshot are current."""
-    volcano: Volcano | None = None
     namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Labels by name, of those that could be read."""
     doubted_fences: frozenset[str] = frozenset()
@@ -50,6 +68,11 @@ class Snapshot:
     """As in our state, and None if it is not known."""
     history_error: str | None = None
     """Why incidents are not being recorded, or nothing. None if that is not known. It is only passed on to `status`."""
+
+    @property
+    def main_part(self) -> Part:
+        """The part of the scheduler whose jobs are in the snapshot's own index."""
+        return next((part for part in self.parts.values() if not part.index), Part())
 
     @property
     def node_index(self) -> NodeIndex:

@@ -17,6 +17,9 @@ MAX_NAMED_PODS = 64
 HOLDS = "holds"
 
 Phase = Literal["requeuing", "parked", "queued", "done"]
+Reason = Literal["failed", "stranded", "cordoned", "drained"]
+"""Why a job is moved: its GPU or node has failed; a pod has no node since others have failed, or since they are
+cordoned or deleted; or the job is healthy and in the way of a repair."""
 Cause = Literal["Withdrawn", "NotReady", "Cordoned", "Deleted"]
 
 
@@ -46,7 +49,7 @@ class Recovery(Stored, frozen=True):
     preemption_due: float = 0
     """While it is queued: since when Kueue could have preempted for it, and has not."""
     parking_since: float = 0
-    """When borrowers were first parked for it. Of a restart: when its second step began."""
+    """When borrowers were first parked for the job. A restart on Volcano has the start of its second step here."""
     parking_rounds: int = 0
     job: str = ""
     """The job's namespace and name, if the record is kept in our state and not on the job."""
@@ -61,11 +64,11 @@ class Recovery(Stored, frozen=True):
     waits_from: float = 0
     """If later than `since`: from when `maxWait` counts. It is moved on while a volume ties the job to a lost node."""
     tries: tuple[float, ...] = ()
-    """Of a restart: some times, well apart, at which we were at work on stopping its pods."""
+    """Some times, well apart, at which we were stopping the pods of a restart on Volcano."""
     tagged_at: float = 0
-    """Of a restart: when we last asked Volcano to replace pods."""
+    """When we last asked Volcano to replace pods."""
     step: int = 0
-    """Of a restart in two steps: 1 while only the broken pods are replaced, and then 2."""
+    """A restart in two steps has 1 while only the broken pods are replaced, and then 2."""
     replaces: float = 0
     """If only `pods` are replaced: when Kueue reserved the quota that the job keeps meanwhile."""
     queue: str = ""
@@ -83,6 +86,7 @@ class Recovery(Stored, frozen=True):
     """For how many pods the job had quota when the recovery began."""
     finished_pods: int = 0
     """How many of its pods had succeeded by then."""
+    reason: Reason = "failed"
 
     @property
     def is_over(self) -> bool:
@@ -142,9 +146,9 @@ class CapacityDrop(Stored, frozen=True):
     since: float
     inventory: dict[str, int]
     labels: dict[str, str] = {}
-    """Of a deleted node: those that flavors select on."""
+    """The labels of a deleted node that flavors select on."""
     falls: tuple[tuple[str, int, float], ...] = ()
-    """Of a withdrawal, step by step: a resource, an amount, and since when the node has offered no more than that."""
+    """Each step of a withdrawal: a resource, an amount, and since when the node has offered no more than that."""
 
     @property
     def times(self) -> set[float]:

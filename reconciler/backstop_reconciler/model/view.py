@@ -1,6 +1,7 @@
 """A snapshot with the settings and the time, and the look-ups that planning needs under any scheduler."""
 
 import copy
+import dataclasses
 import functools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,7 @@ from backstop_core.settings import Settings
 from backstop_reconciler.model.kubernetes import Node, Pod
 from backstop_reconciler.model.node_index import Labelling, NodeIndex, labelling
 from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
-from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.model.snapshot import Part, Snapshot
 from backstop_reconciler.model.stored import MAX_NAMED_PODS, Recovery
 
 HURRY_SECONDS = 2
@@ -22,6 +23,7 @@ class ClusterView:
     def __init__(self, snapshot: Snapshot, settings: Settings, now: float) -> None:
         self.snapshot, self.settings, self.now, self.index = snapshot, settings, now, snapshot.index
         self.holds = sorted(self.index.holds.values(), key=lambda w: (w.created, w.ref.name))
+        self.part = snapshot.main_part
         self.workloads: Mapping[str, Workload] = self.index.workloads
         self.tracked_workloads = sorted(self.index.tracked_workloads.values(), key=lambda w: w.rank)
         self.pods_of, self.pods_on = self.index.pods_of, self.index.pods_on
@@ -67,24 +69,20 @@ class ClusterView:
         namespace = workload.ref.namespace
         if self.index.surroundings.namespaces.get(namespace, {}).get(names.IGNORE_LABEL) == "true":
             return f"Namespace {namespace}"
-        by_local, by_name = self._ignored_queues
-        return by_local.get((namespace, workload.local_queue)) or by_name.get(workload.queue, "")
+        exempt = self.part.exempt_queues
+        return exempt.get((namespace, workload.local_queue)) or exempt.get(("", workload.queue), "")
 
     @functools.cached_property
     def ignores_any(self) -> bool:
         """Whether any Namespace or queue has the ignore label."""
         namespaces = self.index.surroundings.namespaces.values()
-        return any(self._ignored_queues) or any(labels.get(names.IGNORE_LABEL) == "true" for labels in namespaces)
+        return bool(self.part.exempt_queues) or any(labels.get(names.IGNORE_LABEL) == "true" for labels in namespaces)
 
-    @functools.cached_property
-    def _ignored_queues(self) -> tuple[dict[tuple[str, str], str], dict[str, str]]:
-        """The queue that has the label: by namespace and LocalQueue, and by ClusterQueue."""
-        by_name = {queue.name: f"ClusterQueue {queue.name}" for queue in self.snapshot.queues if queue.ignored}
-        return {
-            (local.ref.namespace, local.ref.name): by_name.get(local.queue) or f"LocalQueue {local.ref.name}"
-            for local in self.snapshot.local_queues
-            if local.ignored or local.queue in by_name
-        }, by_name
+    def of_part(self, part: Part) -> "ClusterView":
+        """The view whose Workloads are that scheduler's jobs."""
+        if not part.index:
+            return self
+        return ClusterView(dataclasses.replace(self.snapshot, index=part.index, parts={}), self.settings, self.now)
 
     def replacing(self, changed: dict[str, Workload]) -> Self:
         if not changed:
@@ -120,11 +118,7 @@ class ClusterView:
 
     def queue_name(self, workload: Workload) -> str:
         """Its ClusterQueue, whether or not it has quota there."""
-        return workload.queue or self._cluster_queues.get((workload.ref.namespace, workload.local_queue), "")
-
-    @functools.cached_property
-    def _cluster_queues(self) -> dict[tuple[str, str], str]:
-        return {(local.ref.namespace, local.ref.name): local.queue for local in self.snapshot.local_queues}
+        return workload.queue or self.part.queue_names.get((workload.ref.namespace, workload.local_queue), "")
 
     @functools.cached_property
     def rates(self) -> dict[str, dict[str, int]]:

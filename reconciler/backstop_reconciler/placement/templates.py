@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.job_kinds import kind_of
 from backstop_reconciler.model.kubernetes import NO_RULES, Pod, Rules
 from backstop_reconciler.model.labels import Labels
 from backstop_reconciler.model.queueing import Workload
@@ -19,8 +20,6 @@ from backstop_reconciler.placement import matching
 from backstop_reconciler.placement.shapes import Shape
 
 ADDED_TO_JOBS = ("batch.kubernetes.io/", "kueue.x-k8s.io/")
-CLAIMS_BY_ORDINAL = ("StatefulSet", "LeaderWorkerSet")
-
 Kind = tuple[int, Labels, Rules, str]
 """Pods that no rule can tell apart: how many they are, their labels and rules, and what about them is not known."""
 
@@ -42,7 +41,7 @@ class Templates:
             return False
         if job.uid not in self._ruled:
             rules = any(pod.placement.rules is not NO_RULES for pod in self._pods(job))
-            self._ruled[job.uid] = rules or any(owner.kind in CLAIMS_BY_ORDINAL for owner in job.owners)
+            self._ruled[job.uid] = rules or any(kind_of(owner).serves for owner in job.owners)
         return self._ruled[job.uid]
 
     def resolve(self, shape: Shape) -> Iterator[Shape]:
@@ -114,7 +113,7 @@ class Templates:
         if doubtful := [key for key in sorted(missing) if kinds - {"Job"} or (kinds and key.startswith(ADDED_TO_JOBS))]:
             return f"a rule about the label {doubtful[0]}, which its controller may add"
         claims = self._around.claims.get(job.ref.namespace, {})
-        for owner in (owner for owner in job.owners if owner.kind in CLAIMS_BY_ORDINAL):
+        for owner in (owner for owner in job.owners if kind_of(owner).serves):
             if not self._around.reads_claims:
                 return f"claims that its {owner.kind} may add, which cannot be read"
             for name in filter(re.compile(rf".+-{re.escape(owner.name)}(-\d+)+").fullmatch, claims):

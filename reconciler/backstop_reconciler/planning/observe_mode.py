@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 
 from backstop_core.notices import Notice
-from backstop_core.settings import Settings
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import Action, AddHold, Advance, Plan, Steps
 from backstop_reconciler.model.view import ClusterView
+
+NOT_DONE = "Observe mode, so not done: "
 
 
 def acted_on(view: ClusterView, lost: Mapping[str, Loss]) -> Mapping[str, Loss]:
@@ -18,28 +19,25 @@ def acted_on(view: ClusterView, lost: Mapping[str, Loss]) -> Mapping[str, Loss]:
 
 
 def observed_losses(view: ClusterView, lost: Mapping[str, Loss]) -> tuple[ClusterView, dict[str, Loss]]:
-    """What to plan a second time, for words only. The losses that are acted on still take room, but break no job."""
+    """The input of a dry run that only yields Events. The losses that are acted on take room, but break no job."""
     snapshot = dataclasses.replace(view.snapshot, minds_mode_labels=False)
     harmless = {name: Loss(loss.node, loss.inventory, loss.closed) for name, loss in acted_on(view, lost).items()}
     return ClusterView(snapshot, view.settings.model_copy(update={"mode": "observe"}), view.now), {**lost, **harmless}
 
 
 def as_events_only(plan: Plan) -> Plan:
-    """What that second plan would do, and which jobs it would leave alone."""
-    told = for_observe_mode(plan)
-    notices = tuple(notice for notice in told.notices if notice.why or notice.reason.startswith("Would"))
-    return Plan(notices=notices, routes=told.routes, not_done=told.not_done, down=told.down)
-
-
-def for_mode(plan: Plan, settings: Settings) -> Plan:
-    return for_observe_mode(plan) if settings.mode == "observe" else plan
+    """What a plan would do, with none of its writes."""
+    not_done = tuple(action for action in plan.actions if action.disrupts)
+    would = [notice for action in not_done for notice in _in_words(action)]
+    for decision in plan.decisions.values():
+        if decision.announcement:
+            would += decision.events("WouldRequeue", NOT_DONE + decision.announcement)
+    return Plan(notices=tuple(would), decisions=plan.decisions, not_done=not_done)
 
 
 def for_observe_mode(plan: Plan) -> Plan:
     """Keeps the steps that disrupt nothing, such as those that finish what was begun in enforce mode."""
-    would = tuple(notice for action in plan.actions for notice in _in_words(action))
-    not_done = tuple(action for action in plan.actions if action.disrupts)
-    return dataclasses.replace(without_disruption(plan), notices=plan.notices + would, not_done=not_done)
+    return without_disruption(plan).joined(as_events_only(plan))
 
 
 def without_disruption(plan: Plan) -> Plan:
@@ -54,11 +52,8 @@ def _harmless(planned: Iterable[Steps]) -> tuple[Steps, ...]:
 
 def _in_words(action: Action) -> Iterator[Notice]:
     if isinstance(action, AddHold) and not action.hold.earmark_for:
-        message = f"Observe mode, so not done: hold {action.hold} in {action.queue.name}, since {action.why}"
+        message = f"{NOT_DONE}hold {action.hold} in {action.queue.name}, since {action.why}"
         yield Notice(action.queue.ref, "WouldHold", message, str(action.hold))
-    elif isinstance(action, Advance) and action.disrupts:
-        reason = "WouldPark" if action.recovery.is_parked else "WouldRequeue"
+    elif isinstance(action, Advance) and action.recovery.is_parked:
         key = f"{action.workload.reserved_at} {action.recovery.cause}"
-        for notice in action.notices:
-            message = f"Observe mode, so not done: {notice.message}"
-            yield dataclasses.replace(notice, reason=reason, key=key, message=message)
+        yield from (Notice(told.about, "WouldPark", NOT_DONE + told.message, key) for told in action.notices)

@@ -57,7 +57,7 @@ def plan(
     if state != snapshot.state:
         result = dataclasses.replace(result, steps=(*result.steps, (SaveState(state, snapshot.state),)))
     if view.observes:
-        result = observe_mode.for_mode(result, settings)
+        result = observe_mode.for_observe_mode(result)
     if view.recovery_just_started or any(isinstance(action, Advance) and action.disrupts for action in result.actions):
         result = dataclasses.replace(result, labelling=())
     return result
@@ -81,7 +81,7 @@ def _plan(view: ClusterView, failed: Callable[[str, Exception], None] | None) ->
 
     def for_jobs(view: ClusterView, lost: Mapping[str, Loss] | None, state: State) -> tuple[Plan, State]:
         result, is_open = Plan(), state.breaker_from is not None
-        for name in sorted(snapshot.schedulers):
+        for name in sorted(snapshot.parts):
             planned = None if lost is None else guarded(name, SCHEDULERS[name].plan, view, lost, is_open, state)
             if not planned:
                 result, planned = result.joined(retry), guarded(name, SCHEDULERS[name].deadlines, view, state)
@@ -97,10 +97,11 @@ def _plan(view: ClusterView, failed: Callable[[str, Exception], None] | None) ->
         planned = observe_mode.as_events_only(would).joined(planned)
     result = result.joined(planned)
     # What a scheduler's own part says of a job goes before what its record alone shows.
-    down = {job.uid: job for job in (*downtime.by_records_alone(view), *result.down)}
-    result = dataclasses.replace(result, down=tuple(down.values()))
+    result = Plan(decisions=downtime.by_records_alone(view)).joined(result)
+    obstructed = (decision for decision in result.decisions.values() if decision.obstacle)
+    told = [notice for job in obstructed for notice in job.events(job.status.code, job.status.message)]
     state, cuts = guarded(FLEET, state_size.trimmed, state) or (state, ())
-    return result.joined(Plan(notices=cuts)), state
+    return result.joined(Plan(notices=(*told, *cuts))), state
 
 
 def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]:

@@ -1,11 +1,9 @@
 """Why a job that a loss has broken is left alone, whichever scheduler it belongs to."""
 
-import dataclasses
 from collections.abc import Collection
 
 from backstop_core import names
-from backstop_core.notices import Notice
-from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.decisions import Obstacle
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import matching
@@ -31,36 +29,30 @@ def requeues_with(view: ClusterView, affected: AffectedJob, replaced_by: str = "
     return (*earlier, round(view.now, 3)) if affected.counts else earlier
 
 
-def left_alone(affected: AffectedJob, reason: str, why: str) -> tuple[Notice, ...]:
-    key = (affected.workload.reserved_at, affected.nodes)
-    told = job_events(affected.workload, reason, f"{affected.cause}. The job is not requeued: {why}", key)
-    return tuple(dataclasses.replace(notice, why=why) for notice in told)
-
-
-def by_budget(
-    view: ClusterView, affected: AffectedJob, budgets: Budgets, why_whole: str = ""
-) -> tuple[str, str] | None:
+def by_budget(view: ClusterView, affected: AffectedJob, budgets: Budgets, why_whole: str = "") -> Obstacle | None:
     """For a job all of whose pods would be stopped."""
     if not (budget := budgets.against(view.pods_of[affected.workload.uid], affected.broken_pods)):
         return None
     why = f"that would take down healthy pods, which {named(budget)} forbids"
-    return "BlockedByBudget", why + (f". Nor is a pod replaced, since {why_whole}" if why_whole else "")
+    return Obstacle("BlockedByBudget", why + (f". Nor is a pod replaced, since {why_whole}" if why_whole else ""))
 
 
-def by_stuck_pod(view: ClusterView, affected: AffectedJob, stops_peer: bool) -> tuple[str, str] | None:
+def by_stuck_pod(view: ClusterView, affected: AffectedJob, stops_peer: bool) -> Obstacle | None:
     """The job could not come back, so no one may be evicted for it."""
     why = stuck_pods.obstacle(view, affected.workload, view.pods_of[affected.workload.uid], stops_peer)
-    return (stuck_pods.CANNOT_END, why) if why else None
+    return Obstacle(stuck_pods.CANNOT_END, why) if why else None
 
 
-def by_blocked_repair(view: ClusterView, affected: AffectedJob, staying: Collection[str]) -> tuple[str, str] | None:
+def by_blocked_repair(view: ClusterView, affected: AffectedJob, staying: Collection[str]) -> Obstacle | None:
     """A healthy job is not moved for a repair that a job with one of these UIDs blocks all the same."""
 
     def is_blocked(node: str) -> bool:
         return any(workload.uid in staying for workload, _ in to_drain(view, view.nodes[node]))
 
-    if affected.healthy and all(map(is_blocked, affected.nodes)):
-        return "DrainBlocked", f"another job cannot leave node {affected.nodes[0]}, so the repair could not begin"
+    if affected.reason == "drained" and all(map(is_blocked, affected.nodes)):
+        return Obstacle(
+            "DrainBlocked", f"another job cannot leave node {affected.nodes[0]}, so the repair could not begin"
+        )
     return None
 
 
@@ -71,7 +63,7 @@ def _ignores_fence(view: ClusterView, affected: AffectedJob) -> bool:
     flavors = {what.flavor for what in workload.usage}
     placements = [pod_set.placement for pod_set in workload.pod_sets] + [pod.placement for pod in affected.pods]
     tolerations = [t for placement in placements for t in placement.tolerations]
-    tolerations += (t for flavor in view.snapshot.flavors if flavor.name in flavors for t in flavor.tolerations)
+    tolerations += (t for flavor in view.part.flavors if flavor.name in flavors for t in flavor.tolerations)
     if any(matching.tolerates(tolerations, fence) for fence in fences):
         return True
     repairs = [(pod, repair) for pod in affected.pods if (repair := view.nodes[pod.node].repair)]
@@ -80,21 +72,27 @@ def _ignores_fence(view: ClusterView, affected: AffectedJob) -> bool:
     )
 
 
-def refusal(view: ClusterView, affected: AffectedJob, fate: Survival, breaker_open: bool) -> tuple[str, str] | None:
+def refusal(view: ClusterView, affected: AffectedJob, fate: Survival, breaker_open: bool) -> Obstacle | None:
     workload = affected.workload
     if workload.finished:
-        return "KilledByFault", "it had already failed for good. A higher backoffLimit would have saved it"
+        return Obstacle("KilledByFault", "it had already failed for good. A higher backoffLimit would have saved it")
     if fate.code:
-        return fate.code, fate.why
+        return Obstacle(fate.code, fate.why)
     if not affected.certain:
-        return ("PossiblyAffected", "it is not known whether it holds that device, and its pod there looks well")
+        return Obstacle(
+            "PossiblyAffected", "it is not known whether it holds that device, and its pod there looks well"
+        )
     if suspicion := suspects.refusal(view, affected):
         return suspicion
-    if affected.healthy and _ignores_fence(view, affected):
-        return "DrainBlocked", f"its pods tolerate the taint {names.TAINT}, so they could land on that node again"
+    if affected.reason == "drained" and _ignores_fence(view, affected):
+        return Obstacle(
+            "DrainBlocked", f"its pods tolerate the taint {names.TAINT}, so they could land on that node again"
+        )
     if breaker_open:
-        return "BreakerOpen", "too many nodes failed at once, and the circuit breaker is open"
+        return Obstacle("BreakerOpen", "too many nodes failed at once, and the circuit breaker is open")
     limit = view.settings.recovery.max_requeues_per_hour
     if len(recent_requeues(view, workload, fate.replaced_by)) >= limit:
-        return ("RequeueLimit", f"it has had the {limit} requeues that an hour allows (does it tolerate our taint?)")
+        return Obstacle(
+            "RequeueLimit", f"it has had the {limit} requeues that an hour allows (does it tolerate our taint?)"
+        )
     return None

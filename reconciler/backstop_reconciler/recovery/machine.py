@@ -49,7 +49,7 @@ class Facts:
     resume_now: bool = False
     """We will make no room for it, so it need not stay stopped."""
     room_needed: bool | None = None
-    """Of a parked borrower: whether the job that it made room for still needs that room. None if not known yet."""
+    """Whether the job for which this borrower is parked still needs the room. None if not known yet."""
     why_not_stopped: str = "Its pods were not replaced within {}"
 
 
@@ -126,8 +126,40 @@ def follow_up(record: Recovery, facts: Facts, now: float) -> Transition:
 
 def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Transition:
     """The next step of a recovery that is not over."""
-    overdue = now - max(record.since, record.waits_from) > limits.max_wait
-    stop_overdue = now - record.phase_since > limits.eviction_timeout
+    if out_of_our_hands := _out_of_our_hands(record, facts, limits, now):
+        return out_of_our_hands
+    stop_overdue, timeout = now - record.phase_since > limits.eviction_timeout, duration(limits.eviction_timeout)
+    if record.is_stopped_by_us and not facts.stopped:
+        message = facts.why_not_stopped.format(timeout)
+        return _end_and_retry(record, now, NOT_EVICTED, message) if stop_overdue else Transition(record, Intent.STOP)
+    if record.is_parked:
+        return _advance_parked(record, facts, limits, now)
+    if facts.keeps_quota:
+        message = f"It was evicted, but Kueue has not released its quota in {timeout}"
+        return _give_up(record, now, "QuotaNotReleased", message)
+    if record.is_queued and facts.placed:
+        return _placed(record, facts, now)
+    # A job's controller can miss a short suspension. The long wait rules out that it is our own watch that lags.
+    if record.is_queued and facts.surviving_pod and stop_overdue:
+        message = f"It is still admitted, and its pod {facts.surviving_pod} was never stopped"
+        return _end_and_retry(record, now, NOT_EVICTED, message)
+    if _has_waited_too_long(record, limits, now):
+        why = "Its old pods did not go" if facts.old_pods_remain else "It found no room"
+        return _give_up(
+            record, now, TIMED_OUT, f"{why} within {duration(limits.max_wait)}, and it is now left to its queue"
+        )
+    if record.is_stopped_by_us and facts.resume_now and not facts.old_pods_remain:
+        return Transition(resume(record, now), Intent.RESUME)
+    return Transition(record)
+
+
+def _has_waited_too_long(record: Recovery, limits: Limits, now: float) -> bool:
+    return now - max(record.since, record.waits_from) > limits.max_wait
+
+
+def _out_of_our_hands(record: Recovery, facts: Facts, limits: Limits, now: float) -> Transition | None:
+    """For a job that has ended, that someone else has taken over, or whose record we cannot follow."""
+    overdue = _has_waited_too_long(record, limits, now)
     if facts.changed_by_others == "deactivated":
         return end(record, now, ABANDONED, "Someone else deactivated it, so it is left inactive")
     if record.disposable:
@@ -146,28 +178,7 @@ def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Trans
         return end(record, now, "Unparked", "Someone else reactivated it", warning=False)
     if facts.changed_by_others:
         return _give_up(record, now, ABANDONED, "Someone else reactivated it, so it is left to Kueue")
-    if record.is_stopped_by_us and not facts.stopped:
-        message = facts.why_not_stopped.format(duration(limits.eviction_timeout))
-        return _end_and_retry(record, now, NOT_EVICTED, message) if stop_overdue else Transition(record, Intent.STOP)
-    if record.is_parked:
-        return _advance_parked(record, facts, limits, now)
-    if facts.keeps_quota:
-        message = f"It was evicted, but Kueue has not released its quota in {duration(limits.eviction_timeout)}"
-        return _give_up(record, now, "QuotaNotReleased", message)
-    if record.is_queued and facts.placed:
-        return _placed(record, facts, now)
-    # A job's controller can miss a short suspension. The long wait rules out that it is our own watch that lags.
-    if record.is_queued and facts.surviving_pod and stop_overdue:
-        message = f"It is still admitted, and its pod {facts.surviving_pod} was never stopped"
-        return _end_and_retry(record, now, NOT_EVICTED, message)
-    if overdue:
-        why = "Its old pods did not go" if facts.old_pods_remain else "It found no room"
-        return _give_up(
-            record, now, TIMED_OUT, f"{why} within {duration(limits.max_wait)}, and it is now left to its queue"
-        )
-    if record.is_stopped_by_us and facts.resume_now and not facts.old_pods_remain:
-        return Transition(resume(record, now), Intent.RESUME)
-    return Transition(record)
+    return None
 
 
 def _placed(record: Recovery, facts: Facts, now: float) -> Transition:

@@ -4,13 +4,13 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from backstop_core import names
-from backstop_reconciler.model.kubernetes import KUBEFLOW, Owner, Pod
+from backstop_reconciler.model.job_kinds import KUBEFLOW, kind_of
+from backstop_reconciler.model.kubernetes import Owner, Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery import survival
 
 CHOICES = ("pod", "job")
-SERVICES = frozenset({"StatefulSet", "LeaderWorkerSet"})
 
 
 class Choice(NamedTuple):
@@ -38,14 +38,17 @@ def choose(view: ClusterView, workload: Workload, pods: Collection[Pod], begun: 
         return Choice()
     if harm := next(filter(None, (_harm(view, owners, pod) for pod in pods)), ""):
         return Choice(why_not=harm)
-    group = next((owner for owner in owners if owner.ref.kind == "LeaderWorkerSet"), None)
-    leads = any(pod.labels.get("leaderworkerset.sigs.k8s.io/worker-index") == "0" for pod in pods)
-    restarts_group = bool(group and (leads or group.pod_loss.restarts_group))
+    restarts_group = _restarts_group(owners, pods)
     return Choice(True, "", _is_service(owners) and not restarts_group, restarts_group)
 
 
+def _restarts_group(owners: Collection[Owner], pods: Collection[Pod]) -> bool:
+    leads = any(pod.labels.get("leaderworkerset.sigs.k8s.io/worker-index") == "0" for pod in pods)
+    return any(owner.ref.kind == "LeaderWorkerSet" and (leads or owner.pod_loss.restarts_group) for owner in owners)
+
+
 def _is_service(owners: Collection[Owner]) -> bool:
-    return any(owner.ref.kind in SERVICES for owner in owners)
+    return any(kind_of(owner.ref).serves for owner in owners)
 
 
 def _rejoins(owners: Collection[Owner], pod: Pod) -> bool:
@@ -71,11 +74,11 @@ def _harm(view: ClusterView, owners: Collection[Owner], pod: Pod) -> str:
         if not pod.placed or parent.pod_loss.free or restarts_in_place:
             return ""
         return f"Job {name} would spend a retry on it. To avoid that, ignore DisruptionTarget in its podFailurePolicy"
-    if kind in KUBEFLOW:
+    if kind_of(parent.ref) is KUBEFLOW:
         safe = pod.labels.get("training.kubeflow.org/replica-type") in parent.pod_loss.tolerant_roles
         return "" if safe else f"{kind} {name} would fail, since that pod's restartPolicy is not OnFailure or Always"
     if kind == "RayCluster":
         return "" if pod.labels.get("ray.io/node-type") == "worker" else "a Ray cluster's state is lost with its head"
-    if kind == "StatefulSet" or kind in view.settings.recovery.restartable_kinds:
+    if kind_of(parent.ref, view.settings).remakes_a_pod:
         return ""
     return f"it is not known whether a {kind} makes one pod again (see recovery.restartableKinds)"

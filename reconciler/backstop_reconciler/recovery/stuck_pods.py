@@ -10,6 +10,7 @@ from backstop_core import names
 from backstop_core.faults import DRILL
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import AbandonPod, Steps, job_events
+from backstop_reconciler.model.job_kinds import kind_of
 from backstop_reconciler.model.kubernetes import KILL_SECONDS, Node, Pod
 from backstop_reconciler.model.node_index import is_closed
 from backstop_reconciler.model.queueing import Workload
@@ -28,7 +29,7 @@ def blocks_successor(view: ClusterView, pod: Pod) -> bool:
     if pod.is_of_job:
         owner = view.index.owners.get(pod.owner.uid)
         return not owner or owner.awaits_old_pods
-    return pod.owner.kind != "ReplicaSet"
+    return not kind_of(pod.owner).has_spare_pods
 
 
 def awaits_old_pods(view: ClusterView, workload: Workload, going: Iterable[Pod] = ()) -> bool:

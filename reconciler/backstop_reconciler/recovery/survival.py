@@ -1,19 +1,14 @@
 """Whether a job survives being deactivated, and what must be done first so that it does."""
 
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from backstop_core import names
 from backstop_core.notices import Ref
-from backstop_reconciler.model.kubernetes import KUBEFLOW, Owner, Pod
+from backstop_reconciler.model.job_kinds import KUBEFLOW, kind_of
+from backstop_reconciler.model.kubernetes import Owner, Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
-
-RESTARTABLE = KUBEFLOW | (
-    {"Job", "JobSet", "TrainJob", "AppWrapper", "StatefulSet", "LeaderWorkerSet", "RayCluster", "RayJob", "RayService"}
-)
-"""Kinds that make their pods anew when Kueue admits them again."""
-RUN_AS_POD_GROUPS = frozenset({"Pod", "StatefulSet", "LeaderWorkerSet"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,20 +54,24 @@ def of_eviction(view: ClusterView, workload: Workload, kills_pods: bool = True) 
     """
     pods, seen, chain = list(view.pods_of[workload.uid]), view.index.owners, owners_above(view, workload)
     owners = [seen[ref.uid] for ref in chain if ref.uid in seen]
-    kinds = RESTARTABLE | set(view.settings.recovery.restartable_kinds)
-    if unseen := [ref for ref in chain if ref.uid not in seen and ref.kind in kinds]:
+    if unseen := [ref for ref in chain if ref.uid not in seen and kind_of(ref, view.settings).resumes]:
         return Survival("OwnerUnknown", f"its {unseen[0].kind} {unseen[0].name} cannot be read")
-
     saved = {owner.ref.uid for owner in owners if owner.saved_by_mark}
     marks = tuple(
         pod for pod in pods if pod.placed and not pod.disruption_target and pod.owner and pod.owner.uid in saved
     )
     unfinished = [pod for pod in pods if pod.state not in ("succeeded", "failed")]
-    alone = len(workload.owners) == 1 and workload.owners[0].kind == "Pod" and not _is_group(workload, pods)
-    replaced_by = next((pod.owner.uid for pod in unfinished if pod.owner), workload.uid) if alone else ""
     why = _fails_by_policy(owners) if kills_pods else ""
-    why = why or _completes_early(owners, pods) or _is_not_made_again(workload, unfinished, chain, kinds)
-    return Survival("WouldNotSurvive" if why else "", why, marks, replaced_by)
+    why = why or _completes_early(owners, pods) or _is_not_made_again(view, workload, unfinished, chain)
+    return Survival("WouldNotSurvive" if why else "", why, marks, _replaced_by(workload, pods, unfinished))
+
+
+def _replaced_by(workload: Workload, pods: Collection[Pod], unfinished: Iterable[Pod]) -> str:
+    """Only the Workload of a lone pod goes with that pod. Kueue names it itself, while the user names a group's."""
+    is_lone = len(pods) <= 1 and workload.ref.name.startswith("pod-")
+    if not (is_lone and [owner.kind for owner in workload.owners] == ["Pod"]):
+        return ""
+    return next((pod.owner.uid for pod in unfinished if pod.owner), workload.uid)
 
 
 def _fails_by_policy(owners: Iterable[Owner]) -> str:
@@ -97,15 +96,15 @@ def _completes_early(owners: Iterable[Owner], pods: Collection[Pod]) -> str:
     return ""
 
 
-def _is_not_made_again(workload: Workload, pods: Collection[Pod], chain: Iterable[Ref], kinds: Set[str]) -> str:
-    if any(owner.kind in kinds for owner in workload.owners):
+def _is_not_made_again(view: ClusterView, workload: Workload, pods: Collection[Pod], chain: Iterable[Ref]) -> str:
+    if any(kind_of(owner, view.settings).resumes for owner in workload.owners):
         return ""
     if pods and all(owner.kind == "Pod" for owner in workload.owners):
         if workload.owners and any(pod.is_of_job for pod in pods):
             return "Kueue manages its pods and not their Job, which would count them as finished or failed"
-        if all(pod.owner and pod.owner.kind in kinds | {"ReplicaSet"} for pod in pods):
+        if all((kind := kind_of(pod.owner, view.settings)).resumes or kind.remakes_a_pod for pod in pods):
             return ""
-    if strange := [ref for ref in chain if ref.kind not in kinds]:
+    if strange := [ref for ref in chain if not kind_of(ref, view.settings).resumes]:
         return f"it is not known whether a {strange[0].kind} makes its pods again (see recovery.restartableKinds)"
     return "nothing would make its pods again"
 
@@ -115,11 +114,7 @@ def may_count_as_done(view: ClusterView, pod: Pod) -> bool:
 
     Kubeflow would then end the whole job. A Job's pod is first taken out of that Job's count.
     """
-    return bool(pod.owner and pod.owner.kind in KUBEFLOW | _unknown_kinds(view))
-
-
-def _unknown_kinds(view: ClusterView) -> set[str]:
-    return set(view.settings.recovery.restartable_kinds) - RESTARTABLE
+    return kind_of(pod.owner, view.settings).judges_stopped_pods
 
 
 def lingering(view: ClusterView, workload: Workload) -> Pod | None:
@@ -129,20 +124,12 @@ def lingering(view: ClusterView, workload: Workload) -> Pod | None:
     """
     if all(owner.kind == "Pod" for owner in workload.owners):
         return None
-    unknown = _unknown_kinds(view)
-    found = (
-        pod
-        for pod in view.pods_of[workload.uid]
-        if pod.owner and (pod.owner.kind in KUBEFLOW or (pod.occupies and pod.owner.kind in unknown))
-    )
+    pods = view.pods_of[workload.uid]
+    found = (pod for pod in pods if kind_of(pod.owner) is KUBEFLOW or (pod.occupies and may_count_as_done(view, pod)))
     return min(found, key=lambda pod: pod.name, default=None)
 
 
 def returns_only_when_gone(view: ClusterView, workload: Workload) -> bool:
     """Whether it competes again only once its old pods have gone. Kueue keeps a pod group's quota until then."""
-    return bool(lingering(view, workload)) or any(owner.kind in RUN_AS_POD_GROUPS for owner in workload.owners)
-
-
-def _is_group(workload: Workload, pods: list[Pod]) -> bool:
-    """Kueue names the Workload of a lone pod itself; a group's is named by the user."""
-    return len(pods) > 1 or not workload.ref.name.startswith("pod-")
+    is_pod_group = any(owner.kind == "Pod" or kind_of(owner).serves for owner in workload.owners)
+    return is_pod_group or bool(lingering(view, workload))

@@ -12,10 +12,10 @@ from backstop_core.notices import Notice
 from backstop_core.text import duration
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.decisions import Obstacle
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import Strike
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import record_key
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.recovery.affected_jobs import AffectedJob
 
@@ -29,20 +29,20 @@ MAX_FAULTS = 64
 def key(view: ClusterView, workload: Workload) -> str:
     """What stays the same from one of the job's admissions to the next."""
     if workload.ref.kind != "Workload":
-        return record_key(workload)
+        return workload.record_key
     return survival.of_eviction(view, workload).replaced_by or workload.uid
 
 
 def judged(
     view: ClusterView,
     losses: Mapping[str, Loss],
-    affected_by_uid: Iterable[AffectedJob],
+    broken: Iterable[AffectedJob],
     strikes: Mapping[str, Strike],
     is_borrower: Callable[[Workload], bool],
 ) -> dict[str, Strike]:
     """The strikes, with those of these jobs brought up to date."""
     found = {name: strike for name, strike in strikes.items() if _is_remembered(view, strike)}
-    for affected in (affected for affected in affected_by_uid if affected.certain and affected.broken_pods):
+    for affected in (affected for affected in broken if affected.certain and affected.broken_pods):
         faults = _program_faults(losses, affected)
         if not (faults or found):
             continue
@@ -126,15 +126,15 @@ def _suspicion(view: ClusterView, affected: AffectedJob) -> Strike | None:
     return strike if any((node.name, fault.id) in strike.faults for node in nodes for fault in node.faults) else None
 
 
-def refusal(view: ClusterView, affected: AffectedJob) -> tuple[str, str] | None:
+def refusal(view: ClusterView, affected: AffectedJob) -> Obstacle | None:
     if (strike := _suspicion(view, affected)) and strike.is_borrower:
-        return SUSPECT, f"{_words(strike)}. It runs on borrowed quota, so it is moved no more"
+        return Obstacle(SUSPECT, f"{_words(strike)}. It runs on borrowed quota, so it is moved no more")
     return None
 
 
-def named(view: ClusterView, affected_by_uid: Iterable[AffectedJob]) -> Iterator[Notice]:
+def named(view: ClusterView, broken: Iterable[AffectedJob]) -> Iterator[Notice]:
     """For the guaranteed ones, which are recovered all the same. A borrower's refusal names it."""
-    for affected in affected_by_uid:
+    for affected in broken:
         if (strike := _suspicion(view, affected)) and not strike.is_borrower:
             message = f"{_words(strike)}. It is still recovered, within recovery.maxRequeuesPerHour"
             yield from job_events(affected.workload, SUSPECT, message, strike.at)

@@ -12,10 +12,11 @@ from backstop_reconciler.model.view import ClusterView
 
 def plan(view: ClusterView, losses: Mapping[str, Loss]) -> Plan:
     pods, notices = list[Pod](), list[Notice]()
+    indexes = [part.index or view.index for part in view.snapshot.parts.values()]
     for name, loss in sorted(losses.items()):
         faults = [fault for fault in loss.faults if fault.kind == "gpu" and fault.reason != DRILL]
-        for pod in view.pods_on[name] if faults else ():
-            is_queued = pod.workload or pod.group or view.workload_of(pod)
+        for pod in view.pods_on[name]:
+            is_queued = pod.workload or pod.group or any(pod.uid in index.workload_of for index in indexes)
             if is_queued or pod.verifies or not (pod.placed and view.gpus(pod.requests)):
                 continue
             if fault := next((fault for fault in faults if _holds(view, loss, fault, pod)), None):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from backstop_core import repairs
 from backstop_core.faults import Gpu
+from backstop_reconciler.model.job_kinds import kind_of
 from backstop_reconciler.model.kubernetes import Node, Pod
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import matching
@@ -59,12 +60,12 @@ def _would_lose_work(view: ClusterView, pod: Pod) -> bool:
     """A reboot costs nothing to the node's own services, or to a Deployment's pod, which is made to be restarted."""
     if view.gpus(pod.requests) or pod.device_claims or pod.group or view.workload_of(pod) or not pod.owner:
         return True
-    return pod.owner.kind not in ("ReplicaSet", "DaemonSet", "Node")
+    return not (kind_of(pod.owner).has_spare_pods or pod.owner.kind in ("DaemonSet", "Node"))
 
 
 def _breaks_a_budget(view: ClusterView, node: Node, pod: Pod) -> bool:
     """A reboot takes all of a Deployment's pods there at once. Those on a node that reboots first still look Ready."""
-    is_replica = pod.owner and pod.owner.kind == "ReplicaSet"
+    is_replica = kind_of(pod.owner).has_spare_pods
     budgets = [budget for budget in view.index.surroundings.budgets[pod.namespace] if matching.covers(budget, pod)]
     if not (is_replica and budgets):
         return False

@@ -8,7 +8,7 @@ from backstop_core.faults import VERSION, HealthRecord
 from backstop_core.notices import Notice
 from backstop_core.repairs import RepairRecord
 from backstop_reconciler.fleet import clocks
-from backstop_reconciler.fleet.evidence import inventory
+from backstop_reconciler.fleet.capacity_drops import inventory
 from backstop_reconciler.model.actions import AskForRepair, Plan, SetRepair, Steps, StopVerifying, Verify
 from backstop_reconciler.model.kubernetes import Node, NodeCondition
 from backstop_reconciler.model.node_index import has_faults

@@ -1,7 +1,7 @@
 """What the rest of the reconciler needs from a scheduler. Every function here is pure."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from backstop_reconciler.model.findings import Report, Subject
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.model.snapshot import Part, Snapshot
 from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView
 
@@ -31,6 +31,12 @@ class Kind(NamedTuple):
     """A command fails if it may not list this kind."""
     as_job: Callable[[Any], Workload] | None = None
     """Set for the kind that stands for a job, if the scheduler keeps its jobs in an index of its own."""
+    short_names: tuple[str, ...] = ()
+    """Those that kubectl accepts for it."""
+
+    @property
+    def group_kind(self) -> tuple[str, str]:
+        return self.api_version.rpartition("/")[0], self.kind
 
     @property
     def is_configuration(self) -> bool:
@@ -58,8 +64,8 @@ class Scheduler:
     oldest_release: str
     """The first that serves that version."""
     kinds: Sequence[Kind]
-    assemble: Callable[[Snapshot, Objects], Snapshot]
-    """Adds its objects to a snapshot."""
+    assemble: Callable[[Objects, Index], Part | None]
+    """Makes the scheduler's part of a snapshot from its objects and the cluster's index. None if it is not in use."""
     plan: Callable[[ClusterView, Mapping[str, Loss], bool, State], tuple[Plan, State]]
     """From the losses by node, whether the breaker is open, and the state: its steps, and the state to save."""
     deadlines: Callable[[ClusterView, State], tuple[Plan, State]]
@@ -70,6 +76,8 @@ class Scheduler:
     """The requests for an action on its own kinds."""
     standing: Callable[[ClusterView, Subject, Workload], Json] = lambda view, subject, workload: {}
     """What `explain` says of a job's place in its queue."""
+    more_jobs: Callable[[Part], Iterable[Workload]] = lambda part: ()
+    """For `explain`: stand-ins for the jobs that are in no index."""
     job_of_pod: Callable[[Pod], str] | None = None
     """With an index of its own: the name by which a pod refers to its job."""
     configuration: Callable[[Json, str], Any] = lambda document, place: None
@@ -78,6 +86,3 @@ class Scheduler:
     @property
     def group(self) -> str:
         return self.api_version.partition("/")[0]
-
-    def decoder(self, kind: str) -> Callable[[bytes], Any]:
-        return next(found.decode for found in self.kinds if found.kind == kind)

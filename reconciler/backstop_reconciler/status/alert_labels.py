@@ -55,17 +55,19 @@ def short_nodes(view: ClusterView) -> Iterator[tuple[str, ...]]:
 
 
 def guaranteed_jobs_down(plan: Plan) -> Iterator[Series]:
-    return ((Name(job.job, job.uid), job.queue, job.reason) for job in plan.down if job.guaranteed)
+    return ((Name(job.job, job.uid), job.queue, job.status.code) for job in plan.down if job.guaranteed)
 
 
 def waiting_jobs(plan: Plan) -> Iterator[Series]:
     """The jobs that are down and wait for room, each with its queue."""
-    return ((Name(job.job, job.uid), job.queue) for job in plan.down if job.standing in ("recovering", "stuck"))
+    return ((Name(job.job, job.uid), job.queue) for job in plan.down if job.status.standing in ("recovering", "stuck"))
 
 
 def unrecovered_jobs(view: ClusterView, plan: Plan) -> Iterator[Series]:
     """The jobs that we cannot recover, each with its queue and the reason of its Event."""
-    yield from ((Name(job.job, job.uid), job.queue, job.reason) for job in plan.down if job.standing == "hanging")
+    yield from (
+        (Name(job.job, job.uid), job.queue, job.status.code) for job in plan.down if job.status.standing == "hanging"
+    )
     for job, record in _recoveries(view):
         if record.outcome in BAD_ENDS and view.now - record.phase_since < FAILURE_SHOWN_FOR:
             yield job, record.queue, record.outcome

@@ -20,11 +20,11 @@ def examine(subject: Subject, settings: Settings, now: float) -> Report:
     view = ClusterView(subject.snapshot, settings, now)
     findings = [*subject.notes, *assumed, *present_faults(view, subject)]
     schedulers = () if subject.narrow else SCHEDULERS.values()
-    parts = [scheduler.examine(view, subject, rehearsal.of_gpu_under) for scheduler in schedulers]
+    reports = [scheduler.examine(view, subject, rehearsal.of_gpu_under) for scheduler in schedulers]
     return Report(
-        in_order((*findings, *(finding for part in parts for finding in part.findings))),
-        tuple(entry for part in parts for entry in part.pending),
-        tuple(entry for part in parts for entry in part.guarantees),
+        in_order((*findings, *(finding for report in reports for finding in report.findings))),
+        tuple(entry for report in reports for entry in report.pending),
+        tuple(entry for report in reports for entry in report.guarantees),
     )
 
 
@@ -38,9 +38,7 @@ def in_order(found: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 def _with_accelerators(subject: Subject, settings: Settings) -> tuple[Settings, list[Finding]]:
-    resources = {what.resource for queue in subject.snapshot.queues for what in queue.quotas}
-    if volcano := subject.snapshot.volcano:
-        resources |= {name for queue in volcano.queues.values() for name in (*queue.deserved, *queue.guarantee)}
+    resources = {name for part in subject.snapshot.parts.values() for name in part.resources}
     extended = tuple(sorted(name for name in resources if "/" in name))
     if not extended or any(map(settings.is_accelerator, resources)):
         return settings, []
@@ -77,9 +75,9 @@ def present_faults(view: ClusterView, subject: Subject) -> Iterator[Finding]:
             yield Finding("gpus-not-offered", f"Node/{node.name}", f"It {message}", "See gpu-backstop status")
     plan = problems.plan(view, subject)
     for job in plan.down:
-        about = f"{job.about.kind}/{job.about}" if job.about else f"Job/{job.job}"
-        if job.standing in CODE_BY_STANDING or job.guaranteed:
-            yield Finding(CODE_BY_STANDING.get(job.standing, "job-down"), about, job.message, SEE)
+        about = f"{job.about[0].kind}/{job.about[0]}" if job.about else f"Job/{job.job}"
+        if job.status.standing in CODE_BY_STANDING or job.guaranteed:
+            yield Finding(CODE_BY_STANDING.get(job.status.standing, "job-down"), about, job.status.message, SEE)
     for pod in plan.unqueued:
         message = f"It holds a failed GPU on node {pod.node}, and belongs to no queue"
         yield Finding("unqueued-pod-hit", f"Pod/{pod.namespace}/{pod.name}", message, "Delete it to have it made again")

@@ -4,12 +4,11 @@ from typing import Any
 
 from backstop_core import names
 from backstop_core.errors import BackstopError
+from backstop_core.notices import Ref
 from backstop_reconciler.model import actions
-from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import intent
+from backstop_reconciler.model.routes import Route, intent
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import rehearsal
-from backstop_reconciler.status import explain_job
 
 
 def preview(view: ClusterView, name: str) -> dict[str, Any]:
@@ -18,37 +17,34 @@ def preview(view: ClusterView, name: str) -> dict[str, Any]:
     if node.ignored:
         raise BackstopError(f"node {name} has the label {names.IGNORE_LABEL}, so a fault there changes nothing")
     plan = rehearsal.of_drill(view.snapshot, view.settings, view.now, name)
-    here, gangs = _jobs_on(view, name), _jobs_on(explain_job.of_gangs(view), name)
-    routes = {here[uid].ref: route for uid, route in plan.routes.items() if uid in here}
-    unrouted = ({job.ref for job in here.values()} - routes.keys()) | {gang.ref for gang in gangs.values()}
+    jobs = _jobs_on(view, name)
+    here = [decision for decision in plan.decisions.values() if jobs.intersection(decision.about)]
     holds = (a for a in plan.actions if isinstance(a, actions.AddHold) and not a.hold.earmark_for)
     return {
-        "restarts": _restarts(view, plan, name),
+        "restarts": [{"job": job.job, "plan": job.announcement} for job in here if job.announcement and not job.route],
         "node": name,
         "mode": "observe" if view.settings.observes(node.labels) else "enforce",
         "holds": [{"queue": action.queue.name, "holds": str(action.hold)} for action in holds],
         "requeues": [
-            {"workload": str(ref), "recovers": (recovers := route.has_room)}
-            | {"victims": [str(v.ref) for v in route.forecast.victims if recovers], "plan": intent(route)}
-            for ref, route in routes.items()
+            {
+                "workload": str(job.about[0]),
+                "recovers": route.has_room,
+                "victims": _victims(route),
+                "plan": intent(route),
+            }
+            for job in here
+            if (route := job.route)
         ],
         "leftAlone": [
-            {"workload": str(notice.about), "why": notice.why or notice.message}
-            for notice in plan.notices
-            if notice.about in unrouted
+            {"workload": str(job.about[0]), "why": job.obstacle.why} for job in here if job.obstacle and not job.route
         ],
     }
 
 
-def _jobs_on(view: ClusterView, node: str) -> dict[str, Workload]:
-    return {job.uid: job for pod in view.pods_on[node] if (job := view.workload_of(pod))}
+def _jobs_on(view: ClusterView, node: str) -> set[Ref]:
+    views = (view.of_part(part) for part in view.snapshot.parts.values())
+    return {job.ref for own in views for pod in own.pods_on[node] if (job := own.workload_of(pod))}
 
 
-def _restarts(view: ClusterView, plan: actions.Plan, node: str) -> list[dict[str, str]]:
-    """The restarts on Volcano that the plan records or changes for this node."""
-    saved = (r for a in plan.actions if isinstance(a, actions.SaveState) for r in a.state.restarts.items())
-    return [
-        {"job": r.job, "plan": r.cause}
-        for key, r in saved
-        if node in r.nodes and r != view.snapshot.state.restarts.get(key)
-    ]
+def _victims(route: Route) -> list[str]:
+    return [str(victim.ref) for victim in route.forecast.victims if route.has_room]

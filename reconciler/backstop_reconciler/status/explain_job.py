@@ -8,20 +8,16 @@ from backstop_core.errors import BackstopError
 from backstop_core.faults import WITHDRAWN
 from backstop_core.notices import Ref
 from backstop_core.text import listed, timestamp
-from backstop_reconciler.model.actions import Plan, SaveState
+from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.findings import Subject
-from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import intent
-from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.model.snapshot import Part
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import BATCH, SCHEDULING, record_key
 from backstop_reconciler.planning import planner, scheduler_list
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.status.overview import KEPT_INACTIVE, states
-
-SHORT_NAMES = {(BATCH, "Job"): ("vcjob", "vcjobs", "vj"), (SCHEDULING, "PodGroup"): ("pg",)}
 
 
 def _names(view: ClusterView, workload: Workload) -> Iterator[Ref]:
@@ -31,38 +27,32 @@ def _names(view: ClusterView, workload: Workload) -> Iterator[Ref]:
         yield from view.index.chain(start)
 
 
-def of_gangs(view: ClusterView) -> ClusterView:
-    """The view whose Workloads are Volcano's PodGroups."""
-    index = view.snapshot.volcano.index if view.snapshot.volcano else Index()
-    return ClusterView(Snapshot(view.snapshot.nodes, index), view.settings, view.now)
-
-
-def _gangs(view: ClusterView) -> Iterator[Workload]:
-    """Each PodGroup with its restart, and a stand-in for each vcjob that has no PodGroup, as one that has ended."""
-    if volcano := view.snapshot.volcano:
-        groups = [group.workload for group in volcano.groups.values()]
-        owned = {owner.uid for group in groups for owner in group.owners}
-        groups += (
-            Workload(j.ref, queue=j.queue, owners=(j.ref,)) for uid, j in volcano.jobs.items() if uid not in owned
-        )
-        yield from (dataclasses.replace(g, recovery=view.snapshot.state.restarts.get(record_key(g))) for g in groups)
+def _jobs(view: ClusterView, name: str, part: Part) -> Iterator[tuple[Workload, Ref]]:
+    """Each object that belongs to one of this scheduler's jobs, with that job. A gang comes with its restart."""
+    own, restarts = view.of_part(part), view.snapshot.state.restarts
+    for job in (*own.workloads.values(), *scheduler_list.SCHEDULERS[name].more_jobs(part)):
+        recorded = dataclasses.replace(job, recovery=restarts.get(job.record_key)) if part.index else job
+        yield from ((recorded, ref) for ref in _names(own, job))
 
 
 def _is_kind(ref: Ref, typed: str) -> bool:
     """Whether the object is of the kind as typed for kubectl, such as job, jobs.batch or vcjob."""
     kind, _, group = typed.lower().partition(".")
-    known = ("", ref.kind.lower(), f"{ref.kind.lower()}s", *SHORT_NAMES.get((ref.api_version, ref.kind), ()))
-    # Two groups have a kind named Job.
-    return kind in known and (not group or group.endswith("volcano.sh") == (ref.api_version in (BATCH, SCHEDULING)))
+    listed_kind = scheduler_list.kinds().get(ref.group_kind)
+    known = ("", ref.kind.lower(), f"{ref.kind.lower()}s", *(listed_kind.short_names if listed_kind else ()))
+    # Volcano's group batch.volcano.sh begins like that of Kubernetes' own Job.
+    is_abbreviation = ref.group.startswith(group) and group != "batch"
+    return kind in known and (is_abbreviation or group.endswith(ref.group))
 
 
 def _named(view: ClusterView, name: str) -> list[tuple[Workload, Ref]]:
     """Each object of this name in any namespace, with the Workload or PodGroup that it belongs to."""
-    gangs = of_gangs(view)
-    named = [(w, ref) for w in view.workloads.values() for ref in _names(view, w) if ref.name == name]
-    # A job whose pods also belong to a Kueue Workload is recovered through Kueue, so that is its story.
-    taken = {ref for _, ref in named}
-    return named + [(w, ref) for w in _gangs(view) for ref in _names(gangs, w) if ref.name == name and ref not in taken]
+    named: list[tuple[Workload, Ref]] = []
+    for scheduler, part in view.snapshot.parts.items():
+        # A job whose pods also belong to a Kueue Workload is recovered through Kueue, which comes first in the list.
+        taken = {ref for _, ref in named}
+        named += [(job, ref) for job, ref in _jobs(view, scheduler, part) if ref.name == name and ref not in taken]
+    return named
 
 
 def find(view: ClusterView, wanted: str, namespace: str) -> Workload:
@@ -95,15 +85,9 @@ def _state(workload: Workload) -> str:
         return workload.phase
     if not workload.active:
         return "turned back" if workload.unfit and workload.unfit.waiting else "inactive"
-    return (
-        "pending"
-        if not workload.queue
-        else "evicted"
-        if not workload.running
-        else "admitted"
-        if workload.admitted
-        else "reserved"
-    )
+    if not workload.running:
+        return "evicted" if workload.queue else "pending"
+    return "admitted" if workload.admitted else "reserved"
 
 
 def _failed_device(view: ClusterView, pod: Pod) -> str:
@@ -117,39 +101,25 @@ def _failed_device(view: ClusterView, pod: Pod) -> str:
     return next((device for device in held if device in broken), "")
 
 
-def _unknown_standing(workload: Workload, is_gang: bool) -> dict[str, Any]:
-    standing = {
-        "queue": workload.queue or workload.local_queue,
-        "guaranteedBy": "",
-        "borrowing": False,
-        "findings": [],
-        "kueue": None,
-    }
-    return standing | {"volcano": None} if is_gang else standing
-
-
 def _evicted_for(view: ClusterView, workload: Workload) -> dict[str, str] | None:
     other = view.workloads.get(workload.evicted_for)
     return {"workload": str(other.ref), "cause": other.recovery.cause} if other and other.recovery else None
 
 
-def _next_step(plan: Plan, workload: Workload, is_gang: bool) -> str:
+def _next_step(plan: Plan, workload: Workload) -> str:
     """What the plan does for the job, or else what it says of the job."""
-    if route := plan.routes.get(workload.uid):
-        return intent(route)
-    saved = (a.state.restarts.get(record_key(workload)) for a in plan.actions if is_gang and isinstance(a, SaveState))
-    begun = (
-        r.cause for r in saved if r and r.is_requeuing and not (workload.recovery and workload.recovery.is_requeuing)
-    )
+    if (decision := plan.decision_on(workload)) and decision.route:
+        return intent(decision.route)
+    if decision and (decision.obstacle or decision.announcement):
+        return decision.announcement or decision.status.message
     told = (notice.message for notice in plan.notices if notice.about == workload.ref and notice.reason != "Requeued")
-    return next(begun, "") or next(told, "")
+    return next(told, "")
 
 
 def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, Any]:
     plan = Plan() if subject.narrow else planner.plan(view.snapshot, view.settings, view.now)
-    recovery, state_of, is_gang = workload.recovery, states(view), workload.ref.api_version in (BATCH, SCHEDULING)
-    scheduler = scheduler_list.SCHEDULERS["volcano"] if is_gang else scheduler_list.owning(workload.ref)
-    own = of_gangs(view) if is_gang else view
+    recovery, state_of, scheduler = workload.recovery, states(view), scheduler_list.owning(workload.ref)
+    own = view.of_part(view.snapshot.parts[scheduler.name])
     return {
         "workload": str(workload.ref),
         "job": next((f"{owner.kind}/{owner.name}" for owner in workload.owners), ""),
@@ -171,8 +141,13 @@ def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, 
             "cause": recovery.cause,
         },
         "turnedBackBecause": workload.unfit.why if workload.unfit and workload.unfit.waiting else "",
-        "next": _next_step(plan, workload, is_gang),
+        "next": _next_step(plan, workload),
         "evictedFor": _evicted_for(view, workload),
         "notRead": subject.forbidden,
-        **(_unknown_standing(workload, is_gang) if subject.narrow else scheduler.standing(view, subject, workload)),
+        "queue": workload.queue or workload.local_queue,
+        "guaranteedBy": "",
+        "borrowing": False,
+        "findings": [],
+        **dict.fromkeys(("kueue", scheduler.name)),
+        **({} if subject.narrow else scheduler.standing(view, subject, workload)),
     }

@@ -65,7 +65,7 @@ def repair_of(node: Node) -> dict[str, Any] | None:
 
 def _nodes_behind(view: ClusterView, what: FlavorResource) -> list[str]:
     """For a hold of an earlier release, which does not name its nodes."""
-    flavors, lost = [f for f in view.snapshot.flavors if f.name == what.flavor], losses.without_debounce(view)
+    flavors, lost = [f for f in view.part.flavors if f.name == what.flavor], losses.without_debounce(view)
     return sorted(name for name, loss in lost.items() if any(f.covers(loss.node.labels) for f in flavors))
 
 
@@ -124,8 +124,8 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
         "unwatched": [{"node": node.name, "why": why} for node in nodes if (why := problems.unwatched(view, node))],
         "shortages": [{"node": node.name, "cause": cause, "message": message} for node, cause, message in shortages],
         "down": [
-            {"job": job.job, "queue": job.queue, "guaranteed": job.guaranteed, "reason": job.reason}
-            | {"message": job.message}
+            {"job": job.job, "queue": job.queue, "guaranteed": job.guaranteed, "reason": job.status.code}
+            | {"message": job.status.message}
             for job in sorted(down, key=lambda job: (not job.guaranteed, job.job))
         ],
         "unqueued": [

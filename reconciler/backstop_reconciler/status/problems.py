@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from backstop_core.faults import WITHHELD
 from backstop_reconciler.fleet import capacity_drops, events
-from backstop_reconciler.fleet.evidence import inventory
+from backstop_reconciler.fleet.capacity_drops import inventory
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.kubernetes import Node
@@ -77,5 +77,5 @@ def plan(view: ClusterView, subject: Subject) -> Plan:
     if is_calm(view):
         return Plan()
     if subject.narrow or not subject.knows_pods:
-        return Plan(down=downtime.by_records_alone(view))
+        return Plan(decisions=downtime.by_records_alone(view))
     return planner.plan(view.snapshot, view.settings, view.now)

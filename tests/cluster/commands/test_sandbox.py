@@ -31,6 +31,7 @@ def alive(pid):
         return False
 
 
+@pytest.mark.long
 async def test_up_fail_repair_and_ctrl_c(cli, tmp_path, installed, pytestconfig):
     folder, settings = tmp_path / "box", tmp_path / "settings.yaml"
     settings.write_text("detection: {pollInterval: 200ms, clearAfter: 200ms}\nrepair: {mode: auto, startAfter: 0s}")

@@ -6,6 +6,8 @@ import re
 import time
 from pathlib import Path
 
+import pytest
+
 from backstop_sandbox.hardware import Hardware, write
 from backstop_sandbox.objects import job, queue
 from backstop_sandbox.observer import condition
@@ -108,6 +110,7 @@ async def test_someone_elses_taint_and_cordon_survive(world):
     assert theirs in spec["taints"]
 
 
+@pytest.mark.long
 async def test_restarts_lose_no_fault_and_clear_is_for_good(world):
     await world.start()
     await world.box.processes.stop("agent-gpu-0")
@@ -182,6 +185,7 @@ async def test_soft_signs_wait_for_the_reconciler_and_nothing_is_lost_while_it_i
     await world.finish()
 
 
+@pytest.mark.long
 async def test_nothing_is_lost_while_the_api_server_is_down(world):
     await world.start(*QUEUES)
     await world.run(job("gang", "standard", pods=2), job("b1", "besteffort"), job("b2", "besteffort"))
@@ -222,6 +226,7 @@ def resident_mib(pid):
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
 
 
+@pytest.mark.long
 async def test_a_healthy_node_writes_nothing_and_a_million_xids_write_little(world):
     await world.start()
     world.tampered.add("gpu-0")

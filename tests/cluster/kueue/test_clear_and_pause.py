@@ -1,5 +1,7 @@
 """`clear`, `pause` and `resume`, and commands that must not exit 0 when they could not do their work."""
 
+import pytest
+
 from backstop_core import names
 from backstop_sandbox.objects import job, queue
 from tests.support.sandbox.roles import BORROWING
@@ -69,6 +71,7 @@ async def test_a_pause_stops_both_services_whatever_a_label_says_and_outlasts_th
     await world.finish()
 
 
+@pytest.mark.long
 async def test_declared_faults_do_not_open_the_breaker_and_resume_closes_it(world):
     await world.start(*QUEUES, settings={"breaker": {"nodes": 1}}, nodes=6)
     await world.run(job("gang", "standard"))

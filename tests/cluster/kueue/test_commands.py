@@ -5,6 +5,8 @@ import signal
 import time
 from datetime import datetime
 
+import pytest
+
 from backstop_core import names
 from backstop_reconciler.cluster import election
 from backstop_sandbox import manifests
@@ -38,6 +40,7 @@ async def test_a_gang_with_no_room_is_foreseen_and_then_reported(world):
     await world.finish()
 
 
+@pytest.mark.long
 async def test_the_stories_of_a_node_and_of_the_borrower_that_paid(world):
     await world.start(*BORROWING, settings={"detection": {"clearAfter": "1h"}})
     await world.run(job("gang", "standard", pods=2), job("borrower", "besteffort", pods=2))
@@ -83,6 +86,7 @@ async def test_a_drained_node_is_no_reason_to_cut_quota(world):
     assert ("lostNodes: [Cordoned]" in finding["fix"], finding["patches"]) == (True, [])
 
 
+@pytest.mark.long
 async def test_both_commands_say_when_no_reconciler_leads(world):
     await world.start(*BORROWING, settings={"reconciler": {"leaseDuration": "3s"}})
     assert (await world.json("status"))["leader"] == "reconciler"

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from backstop_reconciler.cluster import election
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import flavor, group, job, kueue_object, queue
@@ -15,6 +17,7 @@ async def apply_fixes(world, findings):
         await world.kubectl("patch", patch["kind"], patch["name"], "--type=json", "-p", json.dumps(patch["patch"]))
 
 
+@pytest.mark.long
 async def test_fixes_for_blocked_reclaim(world):
     await world.start(flavor("host"), *(item for case in cases.BLOCKED.values() for item in case.queues))
     for turn in (0, 1):
@@ -40,6 +43,7 @@ async def test_fixes_for_blocked_reclaim(world):
     )
 
 
+@pytest.mark.long
 async def test_a_sound_cluster_and_then_quota_that_no_node_backs(world):
     await world.start(*queue("a", 16), *queue("b", 16))
     await world.run(job("a", "a", pods=2), job("b", "b", pods=2))

@@ -4,6 +4,8 @@ import json
 import time
 from collections import Counter
 
+import pytest
+
 from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError
 from backstop_core.settings import Settings
@@ -46,6 +48,7 @@ async def verdict(world, items):
     return "active" if condition(await world.kube.get(path), "Active") else "inactive"
 
 
+@pytest.mark.long
 async def test_whatever_kueue_refuses_or_leaves_inactive_has_a_finding(world, tmp_path):
     await world.start()
     sound, tally, missed = breakages.sound("sound"), Counter(), []

@@ -2,9 +2,12 @@
 
 import random
 
+import pytest
+
 from bench.endurance import Run
 
 
+@pytest.mark.long
 async def test_faults_and_repairs_under_every_upset(world):
     run = Run(world, random.Random(1))
     async with run.set_up():

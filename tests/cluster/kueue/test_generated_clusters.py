@@ -63,6 +63,7 @@ async def test_a_gang_that_keeps_its_pods_apart_takes_a_node_back(world, rule):
     await world.finish()
 
 
+@pytest.mark.long
 async def test_no_one_is_evicted_for_a_job_whose_volume_is_on_the_failed_node(world):
     await world.start(*queue("llm", 32), *queue("research", 0), *specs.bound("scratch", "gpu-0"))
     await world.run(job("gang", "llm", pod=specs.mounts("scratch")))

@@ -1,5 +1,7 @@
 """Features of Kueue that change what a Workload or a quota means, each turned on in real Kueue."""
 
+import pytest
+
 from backstop_reconciler.model.queueing import FlavorResource, Hold
 from backstop_reconciler.schedulers.kueue.holds import objects as holds
 from backstop_sandbox import manifests
@@ -16,6 +18,7 @@ async def two_borrowers(world, second="besteffort"):
     await world.run(prioritised(job("b1", "besteffort"), 1), prioritised(job("b2", second), 2))
 
 
+@pytest.mark.long
 async def test_an_elastic_job_is_recovered_after_it_has_grown(world):
     await world.start(
         *queue("standard", 32), *BORROWING, kueue={"featureGates": {"ElasticJobsViaWorkloadSlices": True}}

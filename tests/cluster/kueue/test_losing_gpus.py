@@ -41,6 +41,7 @@ async def fill(world, item, settings=SOON, agents=True):
 
 
 @pytest.mark.parametrize("gpu", [None, 3], ids=["all 8", "1 of 8"])
+@pytest.mark.long_except("1 of 8")
 async def test_a_gang_whose_gpus_the_plugin_withholds_comes_back(world, gpu):
     node = await fill(world, gang(), {"recovery": {"withdrawnFor": "1s", "trustAllocatable": False}})
 
@@ -73,6 +74,7 @@ async def test_only_the_holder_of_a_withheld_gpu_moves_and_not_after_a_harmless_
 
 
 @pytest.mark.parametrize("count", [1, 4], ids=["one node", "all nodes"])
+@pytest.mark.long_except("one node")
 async def test_a_plugin_that_is_away_moves_no_job(world, count):
     # An open breaker would hide a wrong decision.
     first = await fill(world, gang(), {"recovery": {"withdrawnFor": "4s"}, "breaker": {"nodes": 99}})
@@ -90,6 +92,7 @@ async def test_a_plugin_that_is_away_moves_no_job(world, count):
     await world.finish()
 
 
+@pytest.mark.long
 async def test_with_no_agent_a_withdrawal_is_said_on_the_job_in_status_and_in_a_metric(world):
     node = await fill(world, gang(), agents=False)
 
@@ -123,6 +126,7 @@ async def test_a_dead_node_is_recovered_from_recorded_and_alerted(world):
     await world.runs("b1", 1)
 
 
+@pytest.mark.long
 async def test_a_job_that_waits_for_its_old_pods_comes_back_from_a_dead_node(world):
     node = await fill(world, advised())
 
@@ -138,6 +142,7 @@ async def test_a_job_that_waits_for_its_old_pods_comes_back_from_a_dead_node(wor
     await world.finish(reboot=True)
 
 
+@pytest.mark.long
 async def test_no_one_is_evicted_for_a_stateful_set_on_a_dead_node_until_its_pod_can_go(world):
     node = await fill(world, service())
     [pod] = [pod["metadata"]["name"] for pod in world.seen.pods("gang") if pod["spec"]["nodeName"] == node]
@@ -181,6 +186,7 @@ STUCK = {
 
 
 @pytest.mark.parametrize("kind", STUCK)
+@pytest.mark.long_except("a Job with the advised rule")
 async def test_a_job_whose_pod_never_ends_comes_back(world, kind):
     await fill(world, STUCK[kind])
 
@@ -193,6 +199,7 @@ async def test_a_job_whose_pod_never_ends_comes_back(world, kind):
 
 
 @pytest.mark.parametrize(("xid", "repairs"), [(79, ["reboot"]), (119, ["reset", "reboot"])])
+@pytest.mark.long
 async def test_a_reboot_does_not_wait_for_a_pod_that_cannot_end(world, xid, repairs):
     """It belongs to no queue, so it is not abandoned, and the kubelet still lists it."""
     await world.start(*QUEUES, settings={"repair": {"mode": "auto", "startAfter": "0s"}})
@@ -211,6 +218,7 @@ async def test_a_reboot_does_not_wait_for_a_pod_that_cannot_end(world, xid, repa
     await world.finish()
 
 
+@pytest.mark.long
 async def test_a_gang_that_a_drain_has_stranded_gets_room_and_a_cordon_alone_moves_no_job(world):
     node = await fill(world, gang(backoffLimit=6), {"recovery": {"withdrawnFor": "1s", "strandedFor": "1s"}})
     before, known = world.uids("gang"), len(await world.incidents())
@@ -231,6 +239,7 @@ async def test_a_gang_that_a_drain_has_stranded_gets_room_and_a_cordon_alone_mov
     await world.runs("b1", 1)
 
 
+@pytest.mark.long
 async def test_a_gang_whose_node_was_deleted_gets_room(world):
     node = await fill(world, gang(backoffLimit=6), {"recovery": {"strandedFor": "1s"}})
     [pod] = [pod for pod in world.seen.pods("gang") if pod["spec"]["nodeName"] == node]

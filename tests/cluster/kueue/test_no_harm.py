@@ -16,6 +16,7 @@ from tests.support.sandbox.world import CHART, helm
 QUEUES = [*queue("standard", 32), *BORROWING]
 
 
+@pytest.mark.long
 async def test_an_ordered_stateful_set_keeps_its_healthy_replicas_while_a_new_one_turns_ready(world):
     await world.start(*QUEUES, settings={"recovery": {"replaceWithin": "1s"}})
     item = replicated("StatefulSet", "app", replicas=3)
@@ -38,6 +39,7 @@ async def test_an_ordered_stateful_set_keeps_its_healthy_replicas_while_a_new_on
     await world.finish()
 
 
+@pytest.mark.long
 async def test_no_reboot_follows_a_reset_while_a_technician_is_at_work(world):
     await world.start(*QUEUES, settings={"repair": AUTO["repair"] | {"resetTimeout": "4s"}})
     machine = world.box.machines[NODE]
@@ -125,6 +127,7 @@ async def test_no_job_is_moved_for_a_reboot_that_one_job_blocks_anyway(world, bl
     await world.finish()
 
 
+@pytest.mark.long
 async def test_cleanup_ends_a_verification_and_leaves_its_node_closed(world):
     await world.start(*QUEUES, settings=AUTO)
     flags = "--set=verification.dcgmImage=dcgm:4,settings.mode=enforce", "--show-only=templates/verification.yaml"
@@ -149,6 +152,7 @@ async def test_cleanup_ends_a_verification_and_leaves_its_node_closed(world):
         await world.box.start_reconciler()
 
 
+@pytest.mark.long
 async def test_a_gang_that_waited_in_a_stopped_queue_costs_no_more_borrowers_than_it_must(world):
     """Kueue would take the youngest borrowers, which lie on different nodes."""
     await world.start(*QUEUES)

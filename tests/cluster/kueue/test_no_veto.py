@@ -37,6 +37,7 @@ async def scattered(world, setting="", gpus=4):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.long_except("budget")
 async def test_scattered_borrowers_cannot_keep_the_gang_out(world, setting):
     await world.start(*QUEUES)
     borrowers = await scattered(world, setting)
@@ -63,6 +64,7 @@ async def test_a_borrower_cannot_have_one_of_a_higher_priority_evicted_in_its_pl
     assert setting == "label" or "no other borrowers" in await world.told("sweep", "LastResort")
 
 
+@pytest.mark.long
 async def test_an_exempt_queue_is_named_as_what_keeps_the_gang_waiting(world):
     cluster_queue, local_queue = queue("besteffort", 0, reclaim="Never")
     await world.start(*queue("standard", 32), ignored(cluster_queue), local_queue)
@@ -123,6 +125,7 @@ async def test_a_refused_write_makes_us_choose_others_before_anyone_is_evicted(w
     await world.finish()
 
 
+@pytest.mark.long
 async def test_a_gang_that_every_refusal_keeps_out_says_so_and_comes_back_when_they_end(world):
     await world.start(*QUEUES)
     borrowers = await scattered(world)

@@ -58,6 +58,7 @@ async def test_a_leader_that_is_asked_to_stop_gives_up_its_lease(world, standby)
     await waiting.until("the lease to be free", given_up)
 
 
+@pytest.mark.long
 async def test_a_leader_that_is_cut_off_writes_nothing_once_its_lease_has_ended(world, standby):
     """Only its lease is cut off, so nothing but its own discipline keeps it from writing."""
     await needs_parking(world, settings=SHORT_LEASE)

@@ -4,6 +4,8 @@ import json
 import time
 from pathlib import Path
 
+import pytest
+
 from backstop_core import names
 from backstop_core.api import STRATEGIC
 from backstop_core.text import timestamp
@@ -95,6 +97,7 @@ async def test_a_script_fences_a_node_that_has_no_agent(world):
     await world.finish()
 
 
+@pytest.mark.long
 async def test_a_paused_label_closes_nvml_and_fences_nothing(world):
     await world.start()
     world.tampered.add("gpu-0")

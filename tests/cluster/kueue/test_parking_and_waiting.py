@@ -105,6 +105,7 @@ async def test_owner_borrows_cpu(scene, world):
     await world.finish()
 
 
+@pytest.mark.long
 async def test_vcuda_reclaim(scene, world):
     """The public report's quotas: the owner is over its CPU and memory, so Kueue reclaims no vcuda for it."""
     core, ratio, memory = (f"example.com/vcuda-{part}" for part in ("core", "ratio", "memory"))
@@ -172,6 +173,7 @@ async def test_reclaim_never_evicts_no_one(scene, world):
     assert world.evicted() == ["gang"]
 
 
+@pytest.mark.long
 async def test_two_full_guaranteed_queues(scene, world):
     await world.start(*queue("standard", 16), *queue("other", 16), *BORROWING)
     await world.run(slow("gang", "standard", pods=2), slow("healthy", "other", pods=2))
@@ -185,6 +187,7 @@ async def test_two_full_guaranteed_queues(scene, world):
     assert scene.evicted() == ["gang"]
 
 
+@pytest.mark.long
 async def test_lending_limit_keeps_reserved_quota_out_of_the_hold(scene, world):
     await world.start(*queue("standard", 24), *queue("reserved", {"nominalQuota": 8, "lendingLimit": 0}), *BORROWING)
     await world.run(slow("gang", "standard", pods=2), slow("b1", "besteffort"))
@@ -209,6 +212,7 @@ async def test_quota_on_a_cohort(scene, world):
     await world.finish()
 
 
+@pytest.mark.long
 async def test_oversubscribed_quota(scene, world):
     await world.start(*queue("standard", 40), *BORROWING)
     await world.run(slow("gang", "standard", pods=2))
@@ -235,6 +239,7 @@ async def test_two_cohorts_on_one_flavor(scene, world):
     assert "far" not in world.evicted()
 
 
+@pytest.mark.long
 async def test_healthy_neighbours_on_the_fenced_node_keep_running(scene, world):
     await world.start(*queue("standard", 16), *BORROWING, nodes=2)
     await world.run(slow("b1", "besteffort", node="gpu-1"))
@@ -266,6 +271,7 @@ async def test_two_failures_at_once(scene, world):
     await world.finish()
 
 
+@pytest.mark.long
 async def test_a_second_failure_during_recovery(scene, world):
     await world.start(*TWO_QUEUES)
     # A new pod may be bound just as the second GPU fails. Only the kubelet's refusal may spend this retry.
@@ -305,6 +311,7 @@ async def test_a_hold_that_gets_evicted_is_made_again(scene, world):
 
 
 @pytest.mark.parametrize("policy", ["Hold", "HoldAndDrain"])
+@pytest.mark.long
 async def test_a_stopped_lender(scene, world, policy):
     await scene.standard(*queue("standard", 16), *queue("lender", 16, stopPolicy=policy), *BORROWING)
     await world.fail_under("gang")
@@ -315,6 +322,7 @@ async def test_a_stopped_lender(scene, world, policy):
     await world.finish()
 
 
+@pytest.mark.long
 async def test_a_job_in_a_stopped_queue_waits_and_evicts_no_one(scene, world):
     await scene.standard(*TWO_QUEUES)
     await world.apply(*queue("standard", 32, stopPolicy="Hold"))
@@ -339,6 +347,7 @@ async def test_strict_fifo(scene, world):
     await scene.kueue_reclaims({"standard": 8})
 
 
+@pytest.mark.long
 async def test_strict_fifo_backlog_does_not_get_parked_quota(scene, world):
     strict = {"queueingStrategy": "StrictFIFO"}
     await world.start(*queue("standard", 32, cpu=0, **strict), *queue("besteffort", 0, **strict))
@@ -351,12 +360,14 @@ async def test_strict_fifo_backlog_does_not_get_parked_quota(scene, world):
     await world.finish()
 
 
+@pytest.mark.long
 async def test_fair_sharing(scene, world):
     fair = {"fairSharing": {"preemptionStrategies": ["LessThanOrEqualToFinalShare", "LessThanInitialShare"]}}
     await scene.standard(*TWO_QUEUES, kueue=fair)
     await scene.kueue_reclaims({"standard": 8})
 
 
+@pytest.mark.long
 async def test_wait_for_pods_ready_with_block_admission(scene, world):
     await scene.standard(*TWO_QUEUES, kueue={"waitForPodsReady": {"timeout": "5m", "blockAdmission": True}})
     await scene.kueue_reclaims({"standard": 8})

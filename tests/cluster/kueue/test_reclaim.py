@@ -42,6 +42,7 @@ async def test_kueue_reclaims_and_repair_undoes_it(world):
     assert world.evicted() == [borrower, "gang"]
 
 
+@pytest.mark.long
 async def test_control_without_holds_the_pod_stays_pending(world):
     await world.start(*TWO_QUEUES, settings={"recovery": {"holds": False}})
     await gang_and_two_borrowers(world)
@@ -187,6 +188,7 @@ async def test_100_wanted_and_92_left_when_a_100_gpu_gang_arrives(world):
 
 
 @pytest.mark.parametrize("sign", ["pod crashes", "trustAllocatable"])
+@pytest.mark.long
 async def test_100_gpus_8_fail_with_only_allocatable_falling(world, sign):
     settings = {"recovery": {"trustAllocatable": sign == "trustAllocatable", "withdrawnFor": "1s"}}
     await world.start(*HUNDRED_QUEUES, nodes=HUNDRED, settings=settings, agents=False)

@@ -55,6 +55,7 @@ async def test_a_reboot_waits_for_the_neighbour_and_a_reset_does_not(world):
     ],
     ids=["a failed reset", "a hung reset and a failed reboot", "a fault that outlives all"],
 )
+@pytest.mark.long_except("a failed reset")
 async def test_one_step_up_and_then_a_person(world, xid, behaviours, asked, why):
     hangs = {"resetTimeout": "3s"} if behaviours["reset"] == "hangs" else {}
     await world.start(*queue("standard", 32), settings={"repair": AUTO["repair"] | hangs})

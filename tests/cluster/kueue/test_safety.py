@@ -56,6 +56,7 @@ async def test_an_open_breaker_survives_a_restart_and_closes_after_repairs(world
     await world.finish()
 
 
+@pytest.mark.long
 async def test_a_job_that_tolerates_our_taint_is_requeued_only_so_often(world):
     settings = {"recovery": {"maxRequeuesPerHour": 2}}
     # In a queue that may preempt, it would be kept inactive until its node is back.
@@ -71,6 +72,7 @@ async def test_a_job_that_tolerates_our_taint_is_requeued_only_so_often(world):
     await world.finish()
 
 
+@pytest.mark.long
 async def test_a_recovered_job_is_not_requeued_again_for_the_old_fault(world):
     await full(world)
     await world.fail_under("gang")
@@ -114,6 +116,7 @@ async def test_a_workload_that_its_user_deactivated_stays_inactive(world):
 
 
 @pytest.mark.parametrize("state", ["Cordoned", "Deleted"])
+@pytest.mark.long
 async def test_other_lost_nodes_by_opt_in(world, state):
     await world.start(*QUEUES)
     # This reconciler has seen the nodes of earlier tests go, and would count those as lost too.
@@ -148,6 +151,7 @@ async def test_a_job_that_fails_while_every_node_is_not_ready_recovers_when_they
     await world.finish()
 
 
+@pytest.mark.long
 async def test_a_job_whose_controller_missed_the_requeue_is_requeued_again(world):
     """A Job controller with a stale watch counts no active pod, so Kueue resumes the job before any is deleted."""
     await full(world, settings={"recovery": {"evictionTimeout": "6s"}})
@@ -173,6 +177,7 @@ async def test_a_job_whose_controller_missed_the_requeue_is_requeued_again(world
     await world.finish()
 
 
+@pytest.mark.long
 async def test_a_job_that_a_lagging_scheduler_sends_back_to_the_fenced_node_is_reported(world):
     """We bind its new pod as a scheduler does that has not yet seen the taint. The Job has no retry to spare."""
     await world.start(*QUEUES)
@@ -212,6 +217,7 @@ async def test_a_hold_shrinks_in_place_and_passes_admission_checks(world):
     await world.finish()
 
 
+@pytest.mark.long
 async def test_a_node_that_is_repaired_while_its_hold_is_made_costs_no_eviction(world):
     await full(world)
     async with proxying(world.box.plane) as proxy:

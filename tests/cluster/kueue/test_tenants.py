@@ -42,6 +42,7 @@ async def editor(world, team):
 
 
 @pytest.mark.parametrize("cpu", [0, 256], ids=["parking", "preemption"])
+@pytest.mark.long_except("parking")
 async def test_no_tenant_reads_another_tenants_names_in_what_we_wrote(world, teams, cpu):
     repair = {"repair": {"mode": "request", "startAfter": "0s"}}
     await world.start(*queue("standard", 32, cpu=cpu), *BORROWING, settings=repair)

@@ -183,6 +183,7 @@ async def test_the_daemonsets_pod_lands_on_a_fenced_gpu_node_and_its_token_names
         await world.kube.request("DELETE", f"/api/v1/namespaces/{names.NAMESPACE}/pods", {"gracePeriodSeconds": 0})
 
 
+@pytest.mark.long
 async def test_renewals_drop_no_fault(world):
     await world.start(settings={"reconciler": {"certificateLifetime": "3s"}})
 

@@ -46,6 +46,7 @@ def complaints(world):
 
 
 @pytest.mark.own_sandbox
+@pytest.mark.long
 async def test_with_neither_scheduler_it_still_grants_fences_and_lacks_no_right(world):
     world.box.machines["gpu-0"].hardware.fail_nic(0)
     await world.until("the granted fence", world.seen.fenced)
@@ -118,6 +119,7 @@ async def test_in_one_step_a_gang_is_restarted_once_although_the_reconciler_dies
 
 
 @pytest.mark.parametrize("policies", [[], RESTARTING], ids=["no policy", "restart policies"])
+@pytest.mark.long_except("no policy")
 async def test_a_gang_whose_pod_never_ends_comes_back(world, policies):
     await world.with_volcano(volcano_objects.SOUND)
     await world.fill(policies=policies)
@@ -130,6 +132,7 @@ async def test_a_gang_whose_pod_never_ends_comes_back(world, policies):
     assert (await world.status("gang"))[1] == 0
 
 
+@pytest.mark.long
 async def test_a_gang_veto_is_told_and_the_doctors_fix_lifts_it(world):
     await world.with_volcano(volcano_objects.FIRST_SUGGESTION)
     await world.fill()
@@ -149,6 +152,7 @@ async def test_a_gang_veto_is_told_and_the_doctors_fix_lifts_it(world):
     await world.runs("gang", 2)
 
 
+@pytest.mark.long
 async def test_a_gang_with_more_pods_than_victims_is_told_whom_to_stop(world):
     await world.with_volcano(volcano_objects.SOUND, in_steps=False)
     await world.fill(b2_queue="own")
@@ -203,6 +207,7 @@ async def test_a_gang_whose_new_pod_finds_its_gpus_taken_is_reported(world):
 
 
 @pytest.mark.own_sandbox
+@pytest.mark.long
 async def test_with_both_each_job_is_recovered_by_its_own_scheduler(world):
     await world.with_volcano(volcano_objects.SOUND)
     await chart(world.box, kueue=True, volcano=True)

@@ -22,7 +22,7 @@ from backstop_reconciler.planning import planner
 from backstop_reconciler.schedulers.kueue import decode as kueue
 from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.quota import scheduling
-from backstop_reconciler.schedulers.kueue.view import View
+from backstop_reconciler.schedulers.kueue.view import Kueue, View
 from backstop_sandbox import objects
 
 GPU = "nvidia.com/gpu"
@@ -42,12 +42,15 @@ def snapshot_of(items):
         return [convert(raw(item)) for item in items if item["kind"] == kind]
 
     return Snapshot(
-        schedulers=frozenset({"kueue"}),
         index=Index(workloads=of("Workload", kueue.workload)),
-        queues=of("ClusterQueue", kueue.queue),
-        cohorts=of("Cohort", kueue.queue),
-        local_queues=of("LocalQueue", kueue.local_queue),
-        flavors=of("ResourceFlavor", kueue.flavor),
+        parts={
+            "kueue": Kueue(
+                queues=of("ClusterQueue", kueue.queue),
+                cohorts=of("Cohort", kueue.queue),
+                local_queues=of("LocalQueue", kueue.local_queue),
+                flavors=of("ResourceFlavor", kueue.flavor),
+            )
+        },
     )
 
 
@@ -84,6 +87,13 @@ class Cluster:
         self.deleted, self.state, self.notices = [], self.snapshot.state, []
         for index in range(nodes):
             self.node(f"n{index}")
+
+    @property
+    def kueue(self):
+        return self.snapshot.parts["kueue"]
+
+    def edit_kueue(self, **changes):
+        self.snapshot = dataclasses.replace(self.snapshot, parts={"kueue": dataclasses.replace(self.kueue, **changes)})
 
     def node(self, name, gpus=8, **changes):
         size = {GPU: gpus, "cpu": 64_000, "pods": 110}
@@ -178,8 +188,8 @@ class Cluster:
                 self.state = stored.decode(stored.encode(state), stored.State)
             case actions.AddHold(name, hold, queue):
                 assert name not in self.workloads
-                if all(known.name != queue.name for known in self.snapshot.queues):
-                    self.snapshot = dataclasses.replace(self.snapshot, queues=[*self.snapshot.queues, queue])
+                if all(known.name != queue.name for known in self.kueue.queues):
+                    self.edit_kueue(queues=[*self.kueue.queues, queue])
                 ref = Ref(KUEUE, "Workload", names.NAMESPACE, name, name)
                 self.workloads[name] = Workload(
                     ref, priority=HOLD_PRIORITY, created=self.now, queue=hold.queue, usage=hold.usage, hold=hold
@@ -208,8 +218,8 @@ class Cluster:
             case actions.Delete(ref) if ref.kind == "Workload":
                 del self.workloads[ref.uid]
             case actions.Delete(ref):
-                queues = [queue for queue in self.snapshot.queues if queue.name != ref.name]
-                self.snapshot = dataclasses.replace(self.snapshot, queues=queues)
+                queues = [queue for queue in self.kueue.queues if queue.name != ref.name]
+                self.edit_kueue(queues=queues)
             case actions.MarkPod(pod):
                 self.edit_pod(pod.name, disruption_target=True)
             case actions.ReportFaults(node, found, fence, notices):

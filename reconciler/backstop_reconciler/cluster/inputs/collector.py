@@ -14,16 +14,26 @@ from backstop_core.notices import Ref
 from backstop_core.settings import Settings
 from backstop_reconciler.cluster import dra_watches, snapshots
 from backstop_reconciler.cluster.inputs import coverage, kueue_config, mistakes, normal, partial, webhooks
-from backstop_reconciler.cluster.inputs.decoding import DECODERS, KUEUE_GROUP, Found, decoded, keep, was_submitted
+from backstop_reconciler.cluster.inputs.decoding import (
+    NODE,
+    POD,
+    WORKLOAD,
+    Found,
+    decoded,
+    decoder,
+    keep,
+    was_submitted,
+)
 from backstop_reconciler.cluster.inputs.normal import at, listed_at
 from backstop_reconciler.cluster.inputs.unsubmitted import Unsubmitted
 from backstop_reconciler.model import decode, dra, owners, stored
 from backstop_reconciler.model.findings import Finding, Subject
 from backstop_reconciler.model.index import Index
+from backstop_reconciler.model.job_kinds import kind_of
 from backstop_reconciler.model.kubernetes import SCHEDULER_IMAGE, Owner
-from backstop_reconciler.model.queueing import KUEUE, Workload
+from backstop_reconciler.model.queueing import KUEUE, KUEUE_GROUP, Workload
+from backstop_reconciler.planning import scheduler_list
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
-from backstop_reconciler.recovery.survival import RESTARTABLE
 from backstop_reconciler.schedulers.base import Objects
 
 NEEDS_SPEC = {"ClusterQueue", "LocalQueue", "Workload", "Pod"}
@@ -42,7 +52,7 @@ class Collector:
         self._topologies: dict[str, set[str]] = defaultdict(set)
         """The flavors that name each."""
         self.found: Found = defaultdict(dict)
-        """By kind, then namespace and name. As with kubectl apply, the last of two wins."""
+        """As with kubectl apply, the last of two wins."""
         self._unsubmitted = Unsubmitted(self.found)
         self.places: dict[tuple[str, str], str] = {}
         self.settings: Settings | None = None
@@ -69,11 +79,11 @@ class Collector:
         if (group, kind) == (f"config.{KUEUE_GROUP}", "Configuration"):
             self._kueue_config = item
             return
-        if not api_version and (KUEUE_GROUP, kind) in DECODERS:
+        if not api_version and decoder((KUEUE_GROUP, kind)):
             raise BackstopError(f"{place}: this {kind} has no apiVersion")
         name = at(item, "metadata", "name") or at(item, "metadata", "generateName")
         if not isinstance(name, str):
-            if (group, kind) in DECODERS:
+            if decoder((group, kind)):
                 raise BackstopError(f"{place}: this {kind} has no metadata.name; has the file lost its indentation?")
             return
         if not at(item, "metadata", "name"):
@@ -87,8 +97,8 @@ class Collector:
 
     def _add_by_kind(self, api_version: str, name: str, item: Json, place: str) -> None:
         group, kind = api_version.rpartition("/")[0], item["kind"]
-        if (group, kind) in DECODERS:
-            self._add_known(group, item, place)
+        if decode_kind := decoder((group, kind)):
+            self._add_known(group, item, place, decode_kind)
             if kind == "Job":
                 self._add_owner(api_version, item, place)
         elif kind.endswith("PriorityClass") and isinstance(item.get("value"), int):
@@ -98,13 +108,13 @@ class Collector:
         elif (group, kind) == ("", "ConfigMap"):
             self._add_configmap(item, place)
         elif (group, kind) == (KUEUE_GROUP, "Topology"):
-            keep(self.found, item, name)
+            keep(self.found, group, item, name)
         else:
             self.notes += coverage.of_kind(group, kind)
             if group:
                 self._add_owner(api_version, item, place)
 
-    def _add_known(self, group: str, item: Json, place: str) -> None:
+    def _add_known(self, group: str, item: Json, place: str, decode_kind: Callable[[bytes], Any]) -> None:
         kind, name = item["kind"], item["metadata"]["name"]
         spec = item.get("spec", {})
         if not isinstance(spec, dict) and (spec is not None or kind in NEEDS_SPEC):
@@ -118,12 +128,12 @@ class Collector:
             item = self._checked(item, place)
         if kind == "Pod" and self._unsubmitted.takes_pod(item, place):
             return
-        if kind == "Workload":
+        if (group, kind) == WORKLOAD:
             if at(item, "spec", "priority") is None:
                 self._unsubmitted.later.append((place, item))
                 return
             item = normal.completed(item, {})
-        keep(self.found, item, decoded(DECODERS[group, kind], item, place))
+        keep(self.found, group, item, decoded(decode_kind, item, place))
 
     def _checked(self, item: Json, place: str) -> Json:
         """Notes what Kueue would refuse in one of its objects, and returns that in the form of v1beta2."""
@@ -195,51 +205,60 @@ class Collector:
 
     def owner_kinds(self) -> set[tuple[str, str]]:
         """The API version and kind of each owner that the jobs seen so far name."""
-        refs = [owner for workload in self.found["Workload"].values() for owner in workload.owners]
-        refs += [pod.owner for pod in self.found["Pod"].values() if pod.owner and pod.may_be_a_job]
+        refs = [owner for workload in self.found[WORKLOAD].values() for owner in workload.owners]
+        refs += [pod.owner for pod in self.found[POD].values() if pod.owner and pod.may_be_a_job]
         refs += [owner.parent for owner in self._owners.values() if owner.parent]
         return {(ref.api_version, ref.kind) for ref in refs if "/" in ref.api_version}
 
     def uses_volumes(self) -> bool:
-        jobs = [pod.placement for pod in self.found["Pod"].values() if pod.may_be_a_job]
-        jobs += [pod_set.placement for workload in self.found["Workload"].values() for pod_set in workload.pod_sets]
+        jobs = [pod.placement for pod in self.found[POD].values() if pod.may_be_a_job]
+        jobs += [pod_set.placement for workload in self.found[WORKLOAD].values() for pod_set in workload.pod_sets]
         return any(placement.rules.claims or placement.rules.scratch for placement in jobs)
 
     def _without_workloads(self) -> Iterator[Finding]:
         """Makes up for Workloads that the files lack. If none has quota, each queue's status tells what is in use."""
-        if not self.found["Workload"]:
+        if not self.found[WORKLOAD]:
             yield from map(partial.unjudged, self._submitted)
-        if any(workload.queue for workload in self.found["Workload"].values()):
+        if any(workload.queue for workload in self.found[WORKLOAD].values()):
             self._stand_ins = {}
         for name, item in self._stand_ins.items():
-            keep(self.found, item, decoded(DECODERS[KUEUE_GROUP, "Workload"], item, self.places["ClusterQueue", name]))
+            keep(
+                self.found,
+                KUEUE_GROUP,
+                item,
+                decoded(scheduler_list.kinds()[WORKLOAD].decode, item, self.places["ClusterQueue", name]),
+            )
             yield partial.from_status(name)
 
     def _missing_topologies(self) -> Iterator[Finding]:
-        known = set(self.found["Topology"].values())
+        known = set(self.found[KUEUE_GROUP, "Topology"].values())
         for name in sorted(self._topologies.keys() - known):
             about = f"ResourceFlavor/{min(self._topologies[name])}"
             code, where = ("topology-missing", "does not exist") if known else ("not-checked", "is not among the files")
             yield Finding(code, about, f"Its Topology {name} {where}. Without it, its queues are inactive", "Add it")
 
-    def _all(self, kind: str) -> list[Any]:
-        return list(self.found[kind].values())
+    def _all(self, group_kind: tuple[str, str]) -> list[Any]:
+        return list(self.found[group_kind].values())
+
+    @property
+    def has_queues(self) -> bool:
+        return bool(self.found[KUEUE_GROUP, "ClusterQueue"])
 
     def _index(self, workloads: list[Workload], live: bool) -> Index:
         if not live:
-            for ref in (ref for workload in workloads for ref in workload.owners if ref.kind in RESTARTABLE):
+            for ref in (ref for workload in workloads for ref in workload.owners if kind_of(ref).resumes):
                 self._owners.setdefault(ref.uid, Owner(ref))
-        index = Index(self._all("Pod"), workloads, self._owners.values())
-        putters: dict[str, Callable[[Any, Any], None]] = {
-            "PersistentVolumeClaim": index.surroundings.put_claim,
-            "PersistentVolume": index.surroundings.put_volume,
-            "PodDisruptionBudget": index.surroundings.put_budget,
-            **{kind: dra_watches.putter(index, kind) for kind in dra_watches.DECODERS},
+        index = Index(self._all(POD), workloads, self._owners.values())
+        putters: dict[tuple[str, str], Callable[[Any, Any], None]] = {
+            ("", "PersistentVolumeClaim"): index.surroundings.put_claim,
+            ("", "PersistentVolume"): index.surroundings.put_volume,
+            ("policy", "PodDisruptionBudget"): index.surroundings.put_budget,
+            **{(dra.GROUP, kind): dra_watches.putter(index, kind) for kind in dra_watches.DECODERS},
         }
         for kind, put in putters.items():
             for item in self._all(kind):
                 put(None, item)
-        index.devices.use_rules("", self._all(dra.RULE))
+        index.devices.use_rules("", self._all((dra.GROUP, dra.RULE)))
         return index
 
     def subject(self, live: bool) -> Subject:
@@ -247,24 +266,22 @@ class Collector:
         unjudged = coverage.of_configuration(self._kueue_config)
         notes += unjudged if live else (*self._missing_topologies(), *unjudged, *self._without_workloads())
         self._unsubmitted.submit_to_volcano()
-        queues = kueue_config.queues(self._kueue_config, self._all("ClusterQueue"))
-        workloads = kueue_config.workloads(self._kueue_config, self._all("Workload"))
+        queues = kueue_config.queues(self._kueue_config, self._all((KUEUE_GROUP, "ClusterQueue")))
+        workloads = kueue_config.workloads(self._kueue_config, self._all(WORKLOAD))
         index = self._index(workloads, live)
-        local_queues, flavors = self._all("LocalQueue"), self._all("ResourceFlavor")
+        local_queues, flavors = self._all((KUEUE_GROUP, "LocalQueue")), self._all((KUEUE_GROUP, "ResourceFlavor"))
         if not live and not local_queues:
             local_queues, more = partial.local_queues(queues, workloads)
             notes += more
         if not live and not flavors and (flavors := partial.flavors(queues)):
             notes.append(partial.no_flavors())
         completed = {"ClusterQueue": queues, "LocalQueue": local_queues, "ResourceFlavor": flavors}
-        found = {kind: self._all(kind) for _, kind in DECODERS} | completed
-        objects = {
-            name: Objects(
-                found | {"ConfigMap": self._configurations[name]}, self.scheduler_namespace, None, self._images
-            )
-            for name in SCHEDULERS
-        }
-        snapshot = snapshots.snapshot(self._all("Node"), index, self._state, objects, self._namespaces)
+        objects = {}
+        for name, scheduler in SCHEDULERS.items():
+            own = {kind.kind: self._all(kind.group_kind) for kind in scheduler.kinds}
+            own |= {"ConfigMap": self._configurations[name], **(completed if scheduler.group == KUEUE_GROUP else {})}
+            objects[name] = Objects(own, self.scheduler_namespace, None, self._images)
+        snapshot = snapshots.snapshot(self._all(NODE), index, self._state, objects, self._namespaces)
         return Subject(
             snapshot,
             live,

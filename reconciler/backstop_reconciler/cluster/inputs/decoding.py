@@ -12,11 +12,10 @@ from backstop_core.errors import BackstopError
 from backstop_reconciler.cluster import dra_watches
 from backstop_reconciler.cluster.inputs import normal
 from backstop_reconciler.model import decode, dra
-from backstop_reconciler.model.queueing import KUEUE
-from backstop_reconciler.planning.scheduler_list import SCHEDULERS
+from backstop_reconciler.model.queueing import KUEUE_GROUP
+from backstop_reconciler.planning import scheduler_list
 
-KUEUE_GROUP = KUEUE.partition("/")[0]
-DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
+_OF_KUBERNETES: dict[tuple[str, str], Callable[[bytes], Any]] = {
     ("", "Node"): decode.node,
     ("", "Pod"): decode.pod,
     ("", "PersistentVolumeClaim"): decode.claim,
@@ -24,20 +23,21 @@ DECODERS: dict[tuple[str, str], Callable[[bytes], Any]] = {
     ("policy", "PodDisruptionBudget"): decode.budget,
     **{(dra.GROUP, kind): read for kind, read in dra_watches.DECODERS.items()},
     (dra.GROUP, dra.RULE): functools.partial(dra.taint_rule, dra.API),
-    **{
-        (kind.api_version.partition("/")[0], kind.kind): kind.decode
-        for scheduler in SCHEDULERS.values()
-        for kind in scheduler.kinds
-        if not kind.is_configuration
-    },
 }
 
-Found = dict[str, dict[tuple[str, str], Any]]
+NODE, POD, WORKLOAD = ("", "Node"), ("", "Pod"), (KUEUE_GROUP, "Workload")
+Found = dict[tuple[str, str], dict[tuple[str, str], Any]]
+"""By group and kind, and then by namespace and name."""
 T = TypeVar("T")
 
 
-def keep(found: Found, item: Json, value: object) -> None:
-    found[item["kind"]][str(item["metadata"]["namespace"]), item["metadata"]["name"]] = value
+def decoder(group_kind: tuple[str, str]) -> Callable[[bytes], Any] | None:
+    kind = scheduler_list.kinds().get(group_kind)
+    return kind.decode if kind else _OF_KUBERNETES.get(group_kind)
+
+
+def keep(found: Found, group: str, item: Json, value: object) -> None:
+    found[group, item["kind"]][str(item["metadata"]["namespace"]), item["metadata"]["name"]] = value
 
 
 def was_submitted(item: Json) -> bool:

@@ -9,6 +9,7 @@ from backstop_core import documents
 from backstop_core.errors import BackstopError
 from backstop_reconciler.cluster.inputs.collector import Collector
 from backstop_reconciler.model.findings import Finding
+from backstop_reconciler.model.queueing import KUEUE_GROUP
 
 MAX_BYTES = 512 << 20
 SUFFIXES = (".yaml", ".yml", ".json", "scheduler.conf")
@@ -54,7 +55,7 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def _refuse_cycles(collector: Collector) -> None:
-    parents = {cohort.name: cohort.cohort for cohort in collector.found["Cohort"].values()}
+    parents = {cohort.name: cohort.cohort for cohort in collector.found[KUEUE_GROUP, "Cohort"].values()}
     try:
         graphlib.TopologicalSorter({name: [parent] for name, parent in sorted(parents.items(), reverse=True)}).prepare()
     except graphlib.CycleError as error:

@@ -14,9 +14,10 @@ from backstop_core.mirror import pages
 from backstop_reconciler.cluster import discovery, dra_watches, election
 from backstop_reconciler.cluster.cache import BUDGETS, CLAIMS, CONFIGMAPS, MAX_OWNER_KINDS, VOLUMES
 from backstop_reconciler.cluster.inputs.collector import Collector
-from backstop_reconciler.cluster.inputs.decoding import KUEUE_GROUP
+from backstop_reconciler.cluster.inputs.decoding import POD
 from backstop_reconciler.model import dra, incidents
 from backstop_reconciler.model.findings import Finding, Forbidden
+from backstop_reconciler.model.queueing import KUEUE_GROUP
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.schedulers.base import Scheduler
 
@@ -104,7 +105,7 @@ class Reader:
             await self._list(path, optional=True, quiet=True)
 
     async def _list_devices(self) -> None:
-        quiet = not any(pod.device_claims for pod in self.collector.found["Pod"].values())
+        quiet = not any(pod.device_claims for pod in self.collector.found[POD].values())
         for kind in dra_watches.DECODERS:
             await self._list(collection_path(dra.API, kind), optional=True, quiet=quiet)
         for version in self.groups.get(dra.GROUP, ()):

@@ -6,12 +6,13 @@ from typing import Any
 from backstop_core.api import Json
 from backstop_core.notices import Ref
 from backstop_reconciler.cluster.inputs import coverage, normal, partial
-from backstop_reconciler.cluster.inputs.decoding import DECODERS, KUEUE_GROUP, Found, decoded, keep, was_submitted
+from backstop_reconciler.cluster.inputs.decoding import NODE, POD, WORKLOAD, Found, decoded, keep, was_submitted
 from backstop_reconciler.cluster.inputs.normal import at, listed_at
 from backstop_reconciler.model import decode
 from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.model.index import Index
-from backstop_reconciler.model.queueing import Workload
+from backstop_reconciler.model.queueing import KUEUE_GROUP, Workload
+from backstop_reconciler.planning import scheduler_list
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 
 
@@ -45,7 +46,7 @@ class Unsubmitted:
 
     def submit_to_kueue(self, kueue_config: Any) -> tuple[list[str], list[Workload], list[Finding]]:
         """Returns the UIDs of the Workloads that stand for manifests, those with no queue, and what was not judged."""
-        workloads, unsubmitted, unqueued = self._found["Workload"].values(), [], []
+        workloads, unsubmitted, unqueued = self._found[WORKLOAD].values(), [], []
         owned = {(workload.ref.namespace, owner.name) for workload in workloads for owner in workload.owners}
         owned |= {
             (item["metadata"]["namespace"], str(at(owner, "name")))
@@ -57,11 +58,11 @@ class Unsubmitted:
             is_job = item["kind"] != "Workload"
             if not (is_job and (item["metadata"]["namespace"], item["metadata"]["name"]) in owned):
                 workload = normal.completed(normal.workload_of_job(item) if is_job else item, self.priorities)
-                value = decoded(DECODERS[KUEUE_GROUP, "Workload"], workload, place, item)
+                value = decoded(scheduler_list.kinds()[WORKLOAD].decode, workload, place, item)
                 if is_job and not value.local_queue:
                     unqueued.append(value)
                     continue
-                keep(self._found, workload, value)
+                keep(self._found, KUEUE_GROUP, workload, value)
                 if is_job:
                     notes += coverage.of_job(item, kueue_config, place)
                     unsubmitted.append(workload["metadata"]["uid"])
@@ -72,8 +73,14 @@ class Unsubmitted:
     def submit_to_volcano(self) -> None:
         if not (pods := [decoded(decode.pod, item, place) for place, item in self._plain_pods]):
             return
-        placed = list(partial.placed(pods, list(self._found["Node"].values()), Index(self._found["Pod"].values())))
+        volcano = SCHEDULERS["volcano"].group
+        placed = list(partial.placed(pods, list(self._found[NODE].values()), Index(self._found[POD].values())))
         for (place, item), pod in zip(self._plain_pods, placed, strict=True):
             group = normal.group_of_pod(item, bool(pod.node))
-            keep(self._found, group, decoded(SCHEDULERS["volcano"].decoder("PodGroup"), group, place, item))
-            keep(self._found, item, dataclasses.replace(pod, group=pod.name))
+            keep(
+                self._found,
+                volcano,
+                group,
+                decoded(scheduler_list.kinds()[volcano, "PodGroup"].decode, group, place, item),
+            )
+            keep(self._found, "", item, dataclasses.replace(pod, group=pod.name))

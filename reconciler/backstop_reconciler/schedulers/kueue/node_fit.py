@@ -39,7 +39,7 @@ def concerns(view: View, workload: Workload) -> bool:
 
 def actions(view: View, losses: Mapping[str, Loss], busy: Collection[str], breaker_open: bool) -> Iterator[Action]:
     """`busy` has the UIDs of the Workloads that a recovery writes to in the same plan."""
-    yield from (ActivateCheck(check.ref) for check in view.snapshot.checks if check.ours and not check.active)
+    yield from (ActivateCheck(check.ref) for check in view.kueue.checks if check.ours and not check.active)
     unusual = sorted((w for w in view.tracked_workloads if w.uid not in busy), key=lambda w: not w.requeued)
     asking = [w for w in unusual if asks(view, w)]
     turned_back = [w for w in unusual if w.unfit and w.unfit.waiting and not w.over]

@@ -82,6 +82,6 @@ def ledger_with_holds(
     view: View, leaving: Mapping[str, Workload], wanted: Mapping[Place, int], kept: Iterable[Workload] = ()
 ) -> Ledger:
     """As Kueue will see it once the wanted holds, and the queues of ours that they need, exist."""
-    queues = {queue.name: queue for queue in [*(place.queue() for place in wanted), *view.snapshot.queues]}
-    tree = Tree(queues.values(), view.snapshot.cohorts)
+    queues = {queue.name: queue for queue in [*(place.queue() for place in wanted), *view.kueue.queues]}
+    tree = Tree(queues.values(), view.kueue.cohorts)
     return ledger(view, leaving, tree, [*diff.as_workloads(wanted, view.now), *kept])

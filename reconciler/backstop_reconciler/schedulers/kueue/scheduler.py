@@ -1,13 +1,12 @@
 """Kueue, as the rest of the reconciler sees it."""
 
-import dataclasses
-
+from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.queueing import KUEUE
-from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.schedulers.base import Kind, Objects, Scheduler
 from backstop_reconciler.schedulers.kueue import decode, writes
 from backstop_reconciler.schedulers.kueue.doctor import checks
 from backstop_reconciler.schedulers.kueue.recovery import planner
+from backstop_reconciler.schedulers.kueue.view import Kueue
 
 KINDS = (
     Kind(KUEUE, "ClusterQueue", decode.queue, required=True),
@@ -19,11 +18,10 @@ KINDS = (
 )
 
 
-def _assemble(snapshot: Snapshot, objects: Objects) -> Snapshot:
-    """Its Workloads are in the snapshot's own index."""
+def _assemble(objects: Objects, cluster: Index) -> Kueue:
+    """Kueue's Workloads are in the cluster's own index."""
     found = objects.by_kind
-    return dataclasses.replace(
-        snapshot,
+    return Kueue(
         queues=list(found["ClusterQueue"]),
         cohorts=list(found["Cohort"]),
         local_queues=list(found["LocalQueue"]),

@@ -1,24 +1,51 @@
-"""The view of a cluster, with Kueue's queues and flavors."""
+"""Kueue's part of a snapshot, and the view of a cluster with its queues and flavors."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
 from backstop_core.settings import Settings
 from backstop_reconciler.model.actions import Advance
-from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
-from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.model.queueing import AdmissionCheck, FlavorResource, LocalQueue, Queue, Usage, Workload
+from backstop_reconciler.model.snapshot import Part, Snapshot
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Tree
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Kueue(Part):
+    queues: Sequence[Queue] = ()
+    cohorts: Sequence[Queue] = ()
+    local_queues: Sequence[LocalQueue] = ()
+    checks: Sequence[AdmissionCheck] = ()
+
+    @property
+    def resources(self) -> set[str]:
+        return {quota.resource for queue in self.queues for quota in queue.quotas}
+
+    @functools.cached_property
+    def queue_names(self) -> Mapping[tuple[str, str], str]:
+        return {(local.ref.namespace, local.ref.name): local.queue for local in self.local_queues if not local.ours}
+
+    @functools.cached_property
+    def exempt_queues(self) -> Mapping[tuple[str, str], str]:
+        exempt = {("", queue.name): f"ClusterQueue {queue.name}" for queue in self.queues if queue.ignored}
+        return exempt | {
+            (local.ref.namespace, local.ref.name): exempt.get(("", local.queue)) or f"LocalQueue {local.ref.name}"
+            for local in self.local_queues
+            if local.ignored or ("", local.queue) in exempt
+        }
 
 
 class View(ClusterView):
     def __init__(self, snapshot: Snapshot, settings: Settings, now: float) -> None:
         super().__init__(snapshot, settings, now)
-        self.flavors = {flavor.name: flavor for flavor in snapshot.flavors}
-        self.tree = Tree(snapshot.queues, snapshot.cohorts)
-        self.local_queues = {(queue.ref.namespace, queue.ref.name): queue for queue in snapshot.local_queues}
-        self.our_checks = frozenset(check.ref.name for check in snapshot.checks if check.ours)
+        self.kueue = kueue = self.part if isinstance(self.part, Kueue) else Kueue()
+        self.flavors = {flavor.name: flavor for flavor in kueue.flavors}
+        self.tree = Tree(kueue.queues, kueue.cohorts)
+        self.local_queues = {(queue.ref.namespace, queue.ref.name): queue for queue in kueue.local_queues}
+        self.our_checks = frozenset(check.ref.name for check in kueue.checks if check.ours)
 
     @classmethod
     def of(cls, view: ClusterView) -> Self:

@@ -8,18 +8,18 @@ from typing import TypeVar
 import msgspec
 
 from backstop_reconciler.fleet.losses import Loss, open_nodes
-from backstop_reconciler.model import volcano as model
 from backstop_reconciler.model.index import Index, total
-from backstop_reconciler.model.snapshot import Snapshot
+from backstop_reconciler.model.queueing import Workload
+from backstop_reconciler.model.snapshot import Part
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.base import Kind, Objects
-from backstop_reconciler.schedulers.volcano import decode, victims
+from backstop_reconciler.schedulers.volcano import decode, model, victims
 
 KINDS = (
     Kind(model.SCHEDULING, "Queue", decode.queue),
-    Kind(model.SCHEDULING, "PodGroup", decode.group, as_job=attrgetter("workload")),
-    Kind(model.BATCH, "Job", decode.job),
+    Kind(model.SCHEDULING, "PodGroup", decode.group, as_job=attrgetter("workload"), short_names=("pg",)),
+    Kind(model.BATCH, "Job", decode.job, short_names=("vcjob", "vcjobs", "vj")),
     Kind("v1", "ConfigMap", decode.configmap),
 )
 NAMESPACE = "volcano-system"
@@ -28,8 +28,8 @@ ENDED = ("Completed", "Failed", "Terminated", "Aborted")
 T = TypeVar("T")
 
 
-def assemble(snapshot: Snapshot, objects: Objects) -> Snapshot:
-    namespace, index = objects.namespace or NAMESPACE, snapshot.index
+def assemble(objects: Objects, index: Index) -> model.Volcano | None:
+    namespace = objects.namespace or NAMESPACE
     config = _its_own(
         {config.namespace or namespace: config for config in objects.by_kind["ConfigMap"]}, objects.namespace
     )
@@ -37,7 +37,7 @@ def assemble(snapshot: Snapshot, objects: Objects) -> Snapshot:
     image = _its_own({**objects.images, **{pod.namespace: pod.scheduler_image for pod in pods}}, objects.namespace)
     if volcano := _assembled(objects, index, config, model.version(image or "")):
         volcano.index.surroundings.borrow_from(index.surroundings)
-    return dataclasses.replace(snapshot, volcano=volcano)
+    return volcano
 
 
 def _its_own(by_namespace: Mapping[str, T], namespace: str) -> T | None:
@@ -62,7 +62,14 @@ def _assembled(
         )
         queues.insert(0, model.Queue("default"))
     by_uid, by_name = {group.workload.uid: group for group in groups}, {queue.name: queue for queue in queues}
-    return model.Volcano(index, by_uid, {job.ref.uid: job for job in jobs}, by_name, config, release)
+    return model.Volcano(
+        index=index,
+        groups=by_uid,
+        jobs={job.ref.uid: job for job in jobs},
+        queues=by_name,
+        config=config,
+        version=release,
+    )
 
 
 def _group_of(job: model.Job) -> model.Group:
@@ -76,18 +83,18 @@ def _group_of(job: model.Job) -> model.Group:
     return model.Group(workload, job.min_available, total(map(victims.asked, pods)), job.phase)
 
 
-def of_groups(view: ClusterView, volcano: model.Volcano) -> tuple[ClusterView, model.Volcano]:
+def part_of(cluster: ClusterView) -> model.Volcano | None:
     """The setting names the version where the cluster does not."""
-    volcano = dataclasses.replace(volcano, version=model.version(view.settings.volcano.version) or volcano.version)
-    cluster = view.snapshot
-    own = Snapshot(
-        cluster.nodes,
-        volcano.index,
-        state=cluster.state,
-        memo=cluster.memo,
-        minds_mode_labels=cluster.minds_mode_labels,
-    )
-    return ClusterView(own, view.settings, view.now), volcano
+    if not isinstance(volcano := cluster.snapshot.parts.get("volcano"), model.Volcano):
+        return None
+    return dataclasses.replace(volcano, version=model.version(cluster.settings.volcano.version) or volcano.version)
+
+
+def jobs_without_group(part: Part) -> list[Workload]:
+    """A stand-in for each vcjob that has no PodGroup, as one that has ended."""
+    assert isinstance(part, model.Volcano)
+    owned = {owner.uid for group in part.groups.values() for owner in group.workload.owners}
+    return [Workload(job.ref, queue=job.queue, owners=(job.ref,)) for uid, job in part.jobs.items() if uid not in owned]
 
 
 def room(view: ClusterView, losses: Mapping[str, Loss]) -> fit.Room:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from backstop_core import quantity
 from backstop_reconciler.model.findings import Finding
-from backstop_reconciler.model.volcano import Config, Group, Plugin, Version
+from backstop_reconciler.schedulers.volcano.model import Config, Group, Plugin, Version
 
 ACTIONS = ("enqueue", "allocate", "backfill", "preempt", "reclaim", "shuffle")
 GANG_ACTIONS = ("gangreclaim", "gangpreempt")

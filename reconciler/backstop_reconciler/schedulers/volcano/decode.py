@@ -9,9 +9,9 @@ import msgspec
 from backstop_core import documents, quantity
 from backstop_core.errors import BackstopError
 from backstop_reconciler.model import decode, wire
-from backstop_reconciler.model import volcano as model
 from backstop_reconciler.model.queueing import FlavorResource, PodSet, Workload
 from backstop_reconciler.model.wire import Meta, Quantity, Wire
+from backstop_reconciler.schedulers.volcano import model
 
 CONFIG_KEY = "volcano-scheduler.conf"
 PLAIN_RESOURCES = ("cpu", "memory", "pods", "ephemeral-storage", "hugepages-", "attachable-volumes-")

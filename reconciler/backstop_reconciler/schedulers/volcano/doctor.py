@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model.findings import Finding, Guarantee, Pending, Report, Subject
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import NEWEST, Group, Volcano
 from backstop_reconciler.schedulers.base import Rehearse
 from backstop_reconciler.schedulers.volcano import assemble, configuration, methods, restarts, two_steps
+from backstop_reconciler.schedulers.volcano.model import NEWEST, Group, Volcano
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
 
 def examine(cluster: ClusterView, subject: Subject, rehearse: Rehearse) -> Report:
-    if not cluster.snapshot.volcano:
+    if not (volcano := assemble.part_of(cluster)):
         return Report()
-    view, volcano = assemble.of_groups(cluster, cluster.snapshot.volcano)
+    view = cluster.of_part(volcano)
     unseen = any(group.phase == "Running" and not view.pods_of[uid] for uid, group in volcano.groups.items())
     room = assemble.room(view, losses.without_debounce(cluster)) if subject.knows_pods and not unseen else None
     forecaster, findings, pending, guarantees = Forecaster(view, volcano, room), list[Finding](), [], []

@@ -6,26 +6,18 @@ from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.index import total
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import Job
 from backstop_reconciler.schedulers.volcano import assemble, methods
+from backstop_reconciler.schedulers.volcano.model import Job
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
 
 def of(cluster: ClusterView, subject: Subject, workload: Workload) -> Json:
     """`workload` is a PodGroup, or stands for a vcjob that has none."""
-    assert cluster.snapshot.volcano
-    view, volcano = assemble.of_groups(cluster, cluster.snapshot.volcano)
+    volcano = assemble.part_of(cluster)
+    assert volcano
+    view = cluster.of_part(volcano)
     group, job = volcano.groups.get(workload.uid), volcano.job_of(workload)
-    queue = workload.queue if workload.queue in volcano.queues else ""
-    standing: Json = {
-        "queue": queue,
-        "leftAloneBecause": "",
-        "guaranteedBy": "",
-        "borrowing": False,
-        "kueue": None,
-        "volcano": None,
-        "findings": [],
-    }
+    standing: Json = {"queue": workload.queue if workload.queue in volcano.queues else "", "leftAloneBecause": ""}
     if not group or workload.over:
         return standing | _without_group(view, workload, job)
     forecaster = Forecaster(

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from backstop_reconciler.model.job_kinds import kind_of
 from backstop_reconciler.model.kubernetes import KILL_CODES
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import BATCH, Job, Policy, Volcano
 from backstop_reconciler.recovery import survival
+from backstop_reconciler.schedulers.volcano.model import BATCH, Job, Policy, Volcano
 
 RAISED = frozenset({"*", "PodEvicted", "PodFailed", "TaskFailed", "TaskCompleted", "Unknown", "PodPending"})
 """The events that killing a gang's pods, and then waiting for nodes, can raise."""
@@ -29,9 +30,9 @@ class Method:
 
 
 def method(view: ClusterView, volcano: Volcano, workload: Workload) -> Method:
-    forecast, queue = survival.assess(view, workload), volcano.queues.get(workload.queue)
-    if forecast.code:
-        return Method(forecast.code, forecast.why)
+    fate, queue = survival.assess(view, workload), volcano.queues.get(workload.queue)
+    if fate.code:
+        return Method(fate.code, fate.why)
     if not (queue and queue.open):
         return Method("QueueClosed", f"its queue {workload.queue} is missing or not open, so it could not start again")
     limits = view.settings.recovery
@@ -39,9 +40,7 @@ def method(view: ClusterView, volcano: Volcano, workload: Workload) -> Method:
         return _for_job(job, volcano, limits.replace_pods)
     for owner in {pod.owner for pod in view.pods_of[workload.uid] if pod.owner}:
         known = view.index.owners.get(owner.uid)
-        harmless = owner.kind in ("ReplicaSet", "StatefulSet", *limits.restartable_kinds) or (
-            known and known.saved_by_mark
-        )
+        harmless = kind_of(owner, view.settings).remakes_a_pod or (known and known.saved_by_mark)
         if owner.api_version == BATCH:
             return Method("OwnerUnknown", f"its Job {owner.name} cannot be read")
         if not (harmless or limits.allow_destructive):

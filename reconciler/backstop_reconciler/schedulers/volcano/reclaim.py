@@ -16,9 +16,9 @@ from backstop_reconciler.model.index import total
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import NEWEST, Group, Queue, Volcano
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.volcano import configuration
+from backstop_reconciler.schedulers.volcano.model import NEWEST, Group, Queue, Volcano
 from backstop_reconciler.schedulers.volcano.reclaim_order import walk
 from backstop_reconciler.schedulers.volcano.victims import Candidate, Offer, Rules, asked, proportional
 
@@ -179,7 +179,7 @@ class Forecaster:
             kept = Counter(rules.allocated.get(queue.name, {})) - Counter(total(placed))
             rules = dataclasses.replace(rules, allocated={**rules.allocated, queue.name: kept})
         else:
-            pending = [pod for pod in self.pods[uid] if not pod.node][: group.min_member - len(placed)]
+            pending = [pod for pod in self.pods[uid] if not pod.node][: max(0, group.min_member - len(placed))]
         if (restarts or group.phase in ("", "Pending")) and (gate := self._gate(group, queue, rules)):
             return _blocked(gate)
         room = self._room.fork() if self._room else None

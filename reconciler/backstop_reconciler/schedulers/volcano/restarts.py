@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,16 +18,16 @@ from backstop_core.text import counted, listed, printable
 from backstop_reconciler.fleet import state_size
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import DeletePod, MarkPod, Plan, Steps, TagPod, job_events
-from backstop_reconciler.model.downtime import DownJob
+from backstop_reconciler.model.decisions import Decision, Obstacle
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import Recovery, State
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.model.volcano import Job, Volcano, record_key
 from backstop_reconciler.recovery import affected_jobs, downtime, eligibility, machine, stuck_pods, survival, suspects
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.schedulers.volcano import assemble, two_steps
 from backstop_reconciler.schedulers.volcano.methods import Method, method
+from backstop_reconciler.schedulers.volcano.model import Job, Volcano
 from backstop_reconciler.schedulers.volcano.reclaim import Forecast, Turns
 
 TAG_SECONDS = 15
@@ -59,9 +60,9 @@ def _still_running(record: Recovery, pods: Iterable[Pod]) -> list[Pod]:
 
 
 def plan(view: ClusterView, losses: Mapping[str, Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
-    if not (view.snapshot.volcano and (losses or state.restarts)):
+    if not ((losses or state.restarts) and (volcano := assemble.part_of(view))):
         return Plan(), state
-    restarts = _Restarts(view, view.snapshot.volcano, losses, breaker_open, state)
+    restarts = _Restarts(view, volcano, losses, breaker_open, state)
     restarts.begin_new(restarts.follow_open())
     if not breaker_open:
         restarts.abandon_stuck_pods()
@@ -69,9 +70,9 @@ def plan(view: ClusterView, losses: Mapping[str, Loss], breaker_open: bool, stat
 
 
 def deadlines(view: ClusterView, state: State) -> tuple[Plan, State]:
-    if not view.snapshot.volcano:
+    if not (volcano := assemble.part_of(view)):
         return Plan(), state
-    restarts = _Restarts(view, view.snapshot.volcano, None, breaker_open=False, state=state)
+    restarts = _Restarts(view, volcano, None, breaker_open=False, state=state)
     restarts.follow_open()
     return restarts.result()
 
@@ -94,11 +95,11 @@ class _Restarts:
         self._cluster, self._losses, self._breaker_open = cluster, losses or {}, breaker_open
         self._knows_losses = losses is not None
         self._underway: list[tuple[Recovery, Workload]] = []
-        self._view, self._volcano = assemble.of_groups(cluster, volcano)
+        self._view, self._volcano = cluster.of_part(volcano), volcano
         self._now = round(cluster.now, 3)
         self._steps: list[Steps] = []
         self._notices: list[Notice] = []
-        self._down: list[DownJob] = []
+        self._decisions: dict[str, Decision] = {}
         # A record that is over is kept only as long as it counts towards the limit on requeues.
         self._records = {
             key: record
@@ -120,7 +121,7 @@ class _Restarts:
         """The pods of other gangs that we are restarting count as gone."""
 
         def leaves(group: Workload, _: Pod) -> bool:
-            record = self._records.get(record_key(group)) if group.uid != asker.uid else None
+            record = self._records.get(group.record_key) if group.uid != asker.uid else None
             return bool(record and (record.is_requeuing or (record.step == 1 and not record.is_over)))
 
         return Budgets(self._view, leaves)
@@ -131,8 +132,9 @@ class _Restarts:
 
     def result(self) -> tuple[Plan, State]:
         needs_timer = not all(record.is_over for record in self._records.values())
-        down = tuple(downtime.explained(self._down, self._notices, {}))
-        made = Plan(steps=tuple(self._steps), notices=tuple(self._notices), needs_timer=needs_timer, down=down)
+        made = Plan(
+            steps=tuple(self._steps), notices=tuple(self._notices), needs_timer=needs_timer, decisions=self._decisions
+        )
         return made, replace(self._state, restarts=self._records, strikes=self._strikes)
 
     def follow_open(self) -> dict[str, Workload]:
@@ -151,8 +153,8 @@ class _Restarts:
                 facts = self._facts(record, self._volcano.jobs.get(key), next(iter(groups), None), stopped=True)
                 self._records[key] = machine.follow_up(record, facts, self._now).record
             if self._records[key].is_down:
-                about = next((group.ref for group in groups if not group.deleting), None)
-                self._down.append(downtime.of_record(self._view, key, record.job, about, self._records[key]))
+                group = next((group for group in groups if not group.deleting), None)
+                self._decisions[key] = downtime.of_record(self._view, key, self._records[key], group)
         return recorded
 
     def begin_new(self, recorded: dict[str, Workload]) -> None:
@@ -164,15 +166,19 @@ class _Restarts:
         self._notices += suspects.named(view, broken)
         staying = (
             {affected.workload.uid for affected in broken if self._stays(affected)}
-            if any(affected.healthy for affected in broken)
+            if any(affected.reason == "drained" for affected in broken)
             else set()
         )
         for affected in broken:
-            refusal = (
-                None if affected.workload.uid in staying else eligibility.by_blocked_repair(view, affected, staying)
-            )
-            if refusal := refusal or self._begin(affected):
-                self._notices += eligibility.left_alone(affected, *refusal)
+            workload, key = affected.workload, affected.workload.record_key
+            gpus = view.gpus_of(view.pods_of[workload.uid])
+            self._decisions.setdefault(key, downtime.of_affected(view, key, affected, gpus))
+            blocked = None if workload.uid in staying else eligibility.by_blocked_repair(view, affected, staying)
+            if obstacle := blocked or self._begin(affected):
+                self._decide(workload, obstacle=obstacle)
+
+    def _decide(self, group: Workload, **fields: Any) -> None:
+        self._decisions[group.record_key] = dataclasses.replace(self._decisions[group.record_key], **fields)
 
     def _is_new(self, affected: affected_jobs.AffectedJob) -> bool:
         """A pod that we have already stopped begins no second restart, however long it takes to go."""
@@ -190,13 +196,16 @@ class _Restarts:
     def _stays(self, affected: affected_jobs.AffectedJob) -> bool:
         if self._refusal(affected, method(self._view, self._volcano, affected.workload)):
             return True
-        return affected.healthy and self._turns.judge(affected.workload, affected.nodes[0]).outcome == "blocked"
+        return (
+            affected.reason == "drained"
+            and self._turns.judge(affected.workload, affected.nodes[0]).outcome == "blocked"
+        )
 
-    def _refusal(self, affected: affected_jobs.AffectedJob, stop_method: Method) -> tuple[str, str] | None:
+    def _refusal(self, affected: affected_jobs.AffectedJob, stop_method: Method) -> Obstacle | None:
         refusal = eligibility.refusal(
             self._view, affected, survival.Survival(stop_method.code, stop_method.why), self._breaker_open
         ) or eligibility.by_stuck_pod(self._view, affected, stops_peer=False)
-        if not refusal and (affected.healthy or self._stops_all(affected.workload, stop_method)):
+        if not refusal and (affected.reason == "drained" or self._stops_all(affected.workload, stop_method)):
             return eligibility.by_budget(self._view, affected, self._budgets(affected.workload))
         return refusal
 
@@ -212,13 +221,9 @@ class _Restarts:
         planned = stuck_pods.abandon(self._view, self._losses)
         self._steps += (steps for steps in planned if steps[0].target.uid not in self._cluster.index.workload_of)
 
-    def _begin(self, affected: affected_jobs.AffectedJob) -> tuple[str, str] | None:
-        """Records the gang's restart, or else returns the code and the words for why it is left alone."""
+    def _begin(self, affected: affected_jobs.AffectedJob) -> Obstacle | None:
+        """Records the gang's restart, or else returns why it is left alone."""
         view, workload = self._view, affected.workload
-        if not affected.healthy:
-            self._down.append(
-                downtime.of_hit(view, record_key(workload), affected, view.gpus_of(view.pods_of[workload.uid]))
-            )
         stop_method = method(view, self._volcano, workload)
         pods_only, whole_gang = self._replaces_only(workload, stop_method), self._stops_all(workload, stop_method)
         if refusal := self._refusal(affected, stop_method):
@@ -231,28 +236,27 @@ class _Restarts:
         )
         forecast = forecaster.judge_without(workload.uid, affected.pods) if pods_only else first or forecast
         if forecast.lacks_room and forecaster.version < (1, 14, 0):
-            return "WaitingForCapacity", f"{forecast.reasons[0]}, and this Volcano would evict in vain"
-        if affected.healthy and forecast.outcome == "blocked":
-            return "WaitingForCapacity", intent(forecast)
+            return Obstacle("WaitingForCapacity", f"{forecast.reasons[0]}, and this Volcano would evict in vain")
+        if affected.reason == "drained" and forecast.outcome == "blocked":
+            return Obstacle("WaitingForCapacity", intent(forecast))
         restart = "The gang is restarted, its broken pods first" if first else "The gang is restarted"
         what = "Its broken pods are replaced" if pods_only else restart
         message = printable(f"{affected.cause}. {what}: {intent(forecast)}", 1000)
         pods = _unfinished(view.pods_of[workload.uid] if whole_gang and not first else affected.pods)
-        key, record = record_key(workload), self._new_record(affected, message, pods, step=1 if first else 0)
+        key, record = workload.record_key, self._new_record(affected, message, pods, step=1 if first else 0)
         needs = state_size.needs(record, key) - (
             state_size.needs(self._records[key], key) if key in self._records else 0
         )
-        if self._cluster.observes:
-            self._notices += job_events(
-                workload, "WouldRequeue", f"Observe mode, so not done: {message}", affected.cause
-            )
-        elif needs > self._spare_bytes:
-            # Without a record, a restart could be left half done, or be done twice.
-            why = f"our state has no room to record a restart of {len(pods)} pods. It is restarted once there is room"
-            return state_size.FULL, why
-        else:
+        if not self._cluster.observes:
+            if needs > self._spare_bytes:
+                # Without a record, a restart could be left half done, or be done twice.
+                why = (
+                    f"our state has no room to record a restart of {len(pods)} pods. It is restarted once there is room"
+                )
+                return Obstacle(state_size.FULL, why)
             self._spare_bytes -= needs
             self._records[key] = record
+        self._decide(workload, announcement=message)
         self._turns.take(workload, forecast, pods, affected.nodes[0])
         return None
 
@@ -262,6 +266,7 @@ class _Restarts:
         return replace(
             machine.begin(None, self._now),
             cause=cause,
+            reason=affected.reason,
             nodes=affected.nodes[:8],
             pods=tuple(sorted(map(_short, pods))),
             requeues=eligibility.requeues_with(view, affected),
@@ -393,7 +398,7 @@ class _Restarts:
 
     def _is_unserved(self, group: Workload, record: Recovery) -> bool:
         """Whether the gang was queued before this plan and still lacks nodes, with no pod left to wait out."""
-        is_waiting = record.is_queued and self._records.get(record_key(group)) == record and not group.over
+        is_waiting = record.is_queued and self._records.get(group.record_key) == record and not group.over
         pods = self._view.pods_of[group.uid]
         return is_waiting and not self._is_whole(group) and not any(pod.state == "terminating" for pod in pods)
 
@@ -411,8 +416,7 @@ class _Restarts:
         )
         if not (due and self._remove(two_steps.intruders(record, pods, forecast), group, record)) and overdue:
             fixes = "".join(f". Fix: {finding.fix}" for finding in forecast.findings[:1])
-            told = job_events(group, "ReclaimBlocked", "; ".join(forecast.reasons) + fixes, record.since)
-            self._notices += (dataclasses.replace(notice, why=notice.message) for notice in told)
+            self._decide(group, obstacle=Obstacle("ReclaimBlocked", "; ".join(forecast.reasons) + fixes, lead=""))
 
     def _remove(self, intruders: list[Pod], group: Workload, record: Recovery) -> bool:
         """Deletes all of them, or none if that would cost one of their jobs a retry or break a budget."""

@@ -2,9 +2,9 @@
 
 from operator import attrgetter
 
-from backstop_reconciler.model.volcano import SCHEDULING
 from backstop_reconciler.schedulers.base import Scheduler
 from backstop_reconciler.schedulers.volcano import assemble, decode, doctor, explain, restarts
+from backstop_reconciler.schedulers.volcano.model import SCHEDULING
 
 VOLCANO_SCHEDULER = Scheduler(
     "volcano",
@@ -16,6 +16,7 @@ VOLCANO_SCHEDULER = Scheduler(
     restarts.deadlines,
     doctor.examine,
     standing=explain.of,
+    more_jobs=assemble.jobs_without_group,
     job_of_pod=attrgetter("group"),
     configuration=decode.from_document,
 )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from backstop_core.quantity import Amounts
 from backstop_reconciler.model.kubernetes import Pod
-from backstop_reconciler.model.volcano import Config, Group, Queue, Version
+from backstop_reconciler.schedulers.volcano.model import Config, Group, Queue, Version
 
 FILTERS = ("gang", "conformance", "capacity", "proportion")
 """The plugins that we model. Others are taken to withhold nothing."""

@@ -32,11 +32,15 @@ class Rig(list):
         self.apply = self.applier.apply
 
     def stop(self, name):
-        workload = next(w for w in self.cache.mirrors["Workload"].items.values() if w.ref.name == name)
+        workload = next(
+            w for w in self.cache.mirrors["kueue.x-k8s.io", "Workload"].items.values() if w.ref.name == name
+        )
         return Advance(workload, Recovery(1, "requeuing"), False)
 
     def inactive(self):
-        return sorted(w.ref.name for w in self.cache.mirrors["Workload"].items.values() if not w.active)
+        return sorted(
+            w.ref.name for w in self.cache.mirrors["kueue.x-k8s.io", "Workload"].items.values() if not w.active
+        )
 
     def hang(self, ending):
         """Returns the paths that were tried, and the event that lets them through."""
@@ -130,7 +134,9 @@ async def test_the_state_is_saved_again_and_again(rig):
 async def test_the_eviction_is_guarded_by_the_version_that_the_record_left(rig):
     record = rig.stop("a")
     await rig.apply(Plan(steps=((record, Evict(record.workload, "Evicted by gpu-backstop")),)))
-    assert [w.ref.name for w in rig.cache.mirrors["Workload"].items.values() if w.our_eviction] == ["a"]
+    assert [w.ref.name for w in rig.cache.mirrors["kueue.x-k8s.io", "Workload"].items.values() if w.our_eviction] == [
+        "a"
+    ]
 
 
 async def test_a_write_is_not_repeated_before_the_server_allows(rig):

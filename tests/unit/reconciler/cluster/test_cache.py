@@ -59,7 +59,7 @@ async def test_a_scheduler_whose_kinds_are_forbidden_is_named_and_left_out():
     kube = StubKube()
     kube.forbidden.add("/apis/kueue.x-k8s.io/v1beta2/cohorts")
     async with watching(kube) as (cache, _):
-        assert cache.snapshot().schedulers == frozenset()
+        assert cache.snapshot().parts.keys() == frozenset()
         assert ["cohorts is forbidden" in notice.message for notice in cache.unusable(None)] == [True]
 
 
@@ -89,5 +89,5 @@ async def test_the_reconciler_and_the_commands_see_the_same_volcano(items, names
     for item in items:
         collector.add(item, "test")
     async with watching(StubKube(*items, groups=[volcano_objects.SCHEDULING]), namespace) as (cache, _):
-        for volcano in (cache.snapshot().volcano, collector.subject(live=True).snapshot.volcano):
+        for volcano in (cache.snapshot().parts["volcano"], collector.subject(live=True).snapshot.parts["volcano"]):
             assert (volcano.config and volcano.config.actions, volcano.version) == expected

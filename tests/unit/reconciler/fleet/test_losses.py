@@ -29,7 +29,7 @@ def wait(cluster, seconds):
 
 
 def down(cluster):
-    return {job.uid: job.reason for job in cluster.plan().down if job.guaranteed}
+    return {job.uid: job.status.code for job in cluster.plan().down if job.guaranteed}
 
 
 class TestWithheld:

@@ -13,7 +13,7 @@ CAUSES = ["NotReady", "Cordoned"]
 
 def test_10000_nodes_that_are_withdrawn_not_ready_and_cordoned():
     cluster = Cluster(nodes=10_000, recovery={"lostNodes": CAUSES}, breaker={"percent": 90})
-    cluster.snapshot = dataclasses.replace(cluster.snapshot, schedulers=frozenset())
+    cluster.snapshot = dataclasses.replace(cluster.snapshot, parts={})
     cluster.state = State(1, tuple(CapacityDrop(name, "Withdrawn", NOW - 5, {GPU: 8}) for name in cluster.nodes))
     for number, (name, node) in enumerate(cluster.nodes.items()):
         cluster.nodes[name] = dataclasses.replace(node, ready=False, cordoned=number < 500, allocatable={})

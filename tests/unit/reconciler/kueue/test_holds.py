@@ -45,12 +45,12 @@ class TestHolds:
 
     def test_the_roots_own_quota_is_held_through_our_queue_which_goes_later(self):
         cluster = held(cohort("all", 32), *queue("own", 0))
-        [ours] = [found for found in cluster.snapshot.queues if found.ours]
+        [ours] = [found for found in cluster.kueue.queues if found.ours]
         assert (cluster.held, ours.cohort) == ({ours.name: 8}, "all")
         cluster.repair("n0")
         for after, remains in ((0, True), (0, True), (59, True), (1, False)):
             cluster.step(after)
-            assert (ours in cluster.snapshot.queues) == remains
+            assert (ours in cluster.kueue.queues) == remains
 
     def test_a_hold_moves_when_its_queue_wants_the_quota_and_anothers_is_idle(self):
         cluster = held(*queue("a", 16), *queue("b", 16))

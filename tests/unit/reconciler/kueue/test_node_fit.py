@@ -19,7 +19,7 @@ CHECKED = {"admissionChecksStrategy": {"admissionChecks": [{"name": "node-fit"}]
 def checked(settings=None, **spec):
     cluster = Cluster(*queue("q", 32, **CHECKED, **spec), **settings or {})
     check = dataclasses.replace(kueue.admission_check(raw(CHECK)), active=True)
-    cluster.snapshot = dataclasses.replace(cluster.snapshot, checks=[check])
+    cluster.edit_kueue(checks=[check])
     return cluster
 
 

@@ -1,6 +1,5 @@
 """How much work a plan takes, counted and not timed, and what it remembers of searches that failed."""
 
-import dataclasses
 import sys
 
 import pytest
@@ -165,11 +164,10 @@ class TestFailedSearches:
     def test_a_lack_of_quota_in_one_queue_says_nothing_of_another(self):
         capped = queue("capped", 8, cpu={"nominalQuota": 1, "borrowingLimit": 1})
         cluster = crowds.many_jobs(NODES, 2)
-        more = Cluster(*capped, nodes=0).snapshot
-        cluster.snapshot = dataclasses.replace(
-            cluster.snapshot,
-            queues=[*cluster.snapshot.queues, *more.queues],
-            local_queues=[*cluster.snapshot.local_queues, *more.local_queues],
+        more = Cluster(*capped, nodes=0).kueue
+        cluster.edit_kueue(
+            queues=[*cluster.kueue.queues, *more.queues],
+            local_queues=[*cluster.kueue.local_queues, *more.local_queues],
         )
         cluster.job("job0", "capped", ["n0"], age=200)
         cluster.job("cpus", "capped", ["n9"], gpus=0, pod={"cpu": 2})

@@ -133,8 +133,8 @@ def test_a_queue_that_becomes_protected_or_ignored_hands_its_hold_on():
     cluster.fail("n0")
     cluster.step()
     cluster.settings = teams(recovery={"protectedQueues": ["a"]}).settings
-    queues = [dataclasses.replace(found, ignored=found.name == "c") for found in cluster.snapshot.queues]
-    cluster.snapshot = dataclasses.replace(cluster.snapshot, queues=queues)
+    queues = [dataclasses.replace(found, ignored=found.name == "c") for found in cluster.kueue.queues]
+    cluster.edit_kueue(queues=queues)
     cluster.step()
     assert cluster.held == {"b": 8}
 

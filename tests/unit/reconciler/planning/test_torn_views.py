@@ -42,8 +42,8 @@ def tear_kueue(cluster, chance):
             del table[chance.choice(sorted(table))]
         case 5:
             part = chance.choice(["queues", "local_queues", "flavors"])
-            kept = [item for item in getattr(cluster.snapshot, part) if chance.random() < 0.6]
-            cluster.snapshot = dataclasses.replace(cluster.snapshot, **{part: kept})
+            kept = [item for item in getattr(cluster.kueue, part) if chance.random() < 0.6]
+            cluster.edit_kueue(**{part: kept})
 
 
 def tear_volcano(cluster, chance):

@@ -36,7 +36,7 @@ def test_a_suspect_borrower_stays_and_its_faults_do_not_count_for_the_breaker(xi
     cluster = cluster_with("lend")
     assert [hit(cluster, xid, EARLY), hit(cluster, xid, EARLY)] == [True, False]
     plan = cluster.step(7200)
-    assert ([job.reason for job in plan.down], cluster.state.breaker_from) == (["Suspect"], None)
+    assert ([job.status.code for job in plan.down], cluster.state.breaker_from) == (["Suspect"], None)
     assert not {"BreakerOpen", "BreakerOpened", "BreakerClosed"} & {notice.reason for notice in cluster.notices}
 
 

@@ -441,7 +441,7 @@ def test_a_pause_puts_off_the_verification_and_keeps_the_fence():
 
 
 @pytest.mark.parametrize("stage", ["watched", "awaiting-plugin", "running-job"])
-def test_a_verification_that_an_older_release_began_goes_on_with_a_new_deadline(stage):
+def test_a_verification_that_an_older_release_began_goes_on_with_its_deadline(stage):
     fleet = Fleet(verifies=True)
     fleet.breaks(79)
     fleet.settle()
@@ -452,9 +452,8 @@ def test_a_verification_that_an_older_release_began_goes_on_with_a_new_deadline(
         fleet.heals()
     before = fleet.nodes["n0"].repair
     fleet.node("n0", repair=replace(before, stage=""))
-    fleet.settle(DAY)
-    after = fleet.nodes["n0"].repair
-    assert (before.stage, after) == (stage, replace(before, phase_since=after.phase_since))
+    fleet.settle()
+    assert (before.stage, fleet.nodes["n0"].repair) == (stage, before)
     fleet.settle(DAY)
     assert fleet.stands() == ("needs-person", True)
 

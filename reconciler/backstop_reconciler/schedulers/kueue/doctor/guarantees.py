@@ -72,14 +72,12 @@ def _under(view: View, queue: Account, job: Workload, guarantors: Guarantors, re
             queue, job, "", _by_quota(view, queue, job, guarantors), " (by quota alone: its pods are not known)"
         )
     pod = min(pods, key=lambda pod: (-sum(view.gpus(pod.requests).values()), pod.node))
-    plan = rehearse(view.snapshot, view.settings, view.now, pod)
-    if route := plan.routes.get(job.uid):
-        return _told(queue, job, pod.node, route)
-    notice = next((notice for notice in plan.notices if notice.about == job.ref), None)
-    if notice and notice.why:
-        why, by_label = notice.why, notice.reason == "OptedOut"
-    else:
-        why, by_label = f"its node has the label {names.IGNORE_LABEL}", True
+    decision = rehearse(view.snapshot, view.settings, view.now, pod).decisions.get(job.uid)
+    if decision and decision.route:
+        return _told(queue, job, pod.node, decision.route)
+    why, by_label = f"its node has the label {names.IGNORE_LABEL}", True
+    if decision and decision.obstacle:
+        why, by_label = decision.obstacle.why, decision.obstacle.code == "OptedOut"
     return Guarantee(
         queue.name, "left-alone", f"It would not be moved: {why}", str(job.ref), pod.node, by_label=by_label
     )

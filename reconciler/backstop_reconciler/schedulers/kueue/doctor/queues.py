@@ -20,7 +20,7 @@ MULTIKUEUE, PROVISIONING = "kueue.x-k8s.io/multikueue", "kueue.x-k8s.io/provisio
 
 def in_use(view: View) -> list[Account]:
     """Queues that jobs can reach. The rest only lend."""
-    reached = {local.queue for local in view.snapshot.local_queues if not local.ours} | view.index.queue_members.keys()
+    reached = {local.queue for local in view.kueue.local_queues if not local.ours} | view.index.queue_members.keys()
     return [q for name, q in view.tree.queues.items() if name in reached and not q.spec.ours]
 
 
@@ -42,14 +42,14 @@ def wiring(view: View) -> Iterator[Finding]:
         if account.in_cycle:
             message = f"Its parent {account.spec.cohort} is also below it, so no queue in this tree admits anything"
             yield Finding("cohort-cycle", f"Cohort/{account.name}", message, "Remove one parentName")
-    for local in view.snapshot.local_queues:
+    for local in view.kueue.local_queues:
         if local.queue not in view.tree.queues and local.ref.uid and not local.ours:
             message = f"Its ClusterQueue {local.queue} does not exist" if local.queue else "It names no ClusterQueue"
             yield Finding("queue-missing", f"LocalQueue/{local.ref}", message, "Create it, or name another")
 
 
 def inactive(view: View) -> Iterator[Finding]:
-    named = {local.queue for local in view.snapshot.local_queues if local.ref.uid and not local.ours}
+    named = {local.queue for local in view.kueue.local_queues if local.ref.uid and not local.ours}
     # An inactive queue lends nothing either.
     for queue in (queue for queue in view.tree.queues.values() if not queue.spec.ours):
         about = f"ClusterQueue/{queue.name}"
@@ -72,12 +72,12 @@ def tolerant_flavors(view: View) -> Iterator[Finding]:
 
 
 def dispatching(view: View) -> list[Account]:
-    theirs = {check.ref.name for check in view.snapshot.checks if check.controller == MULTIKUEUE}
+    theirs = {check.ref.name for check in view.kueue.checks if check.controller == MULTIKUEUE}
     return [queue for queue in view.tree.queues.values() if not theirs.isdisjoint(queue.spec.checks)]
 
 
 def checks(view: View, live: bool) -> Iterator[Finding]:
-    known = {check.ref.name: check for check in view.snapshot.checks}
+    known = {check.ref.name: check for check in view.kueue.checks}
     for queue in view.tree.queues.values():
         about = f"ClusterQueue/{queue.name}"
         if missing := [name for name in queue.spec.checks if name not in known]:

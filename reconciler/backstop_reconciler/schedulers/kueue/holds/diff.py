@@ -3,14 +3,14 @@
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
 
 from backstop_core import names
 from backstop_core.notices import Ref
-from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Delete, NameNodes, ShrinkHold, Steps
+from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Delete, NameNodes, Plan, ShrinkHold, Steps
 from backstop_reconciler.model.queueing import HOLD_PRIORITY, KUEUE, FlavorResource, Hold, Queue, Workload
 from backstop_reconciler.model.routes import Pool
 from backstop_reconciler.model.stored import Backoff
@@ -188,7 +188,8 @@ def lost_nodes(hold: Hold, pools: Sequence[Pool]) -> tuple[str, ...]:
     return lost or hold.nodes
 
 
-def renamings(view: View, pools: Sequence[Pool], written: Container[Ref]) -> Iterator[Steps]:
+def renamings(view: View, pools: Sequence[Pool], planned: Plan) -> Iterator[Steps]:
+    written = {action.target for action in planned.actions}
     for workload in (w for w in view.holds if w.running and w.ref not in written):
         if workload.hold and (nodes := lost_nodes(workload.hold, pools)) != workload.hold.nodes:
             yield (NameNodes(workload, nodes),)
@@ -220,8 +221,8 @@ def reservation_backs_off(view: View, queue: Account) -> bool:
 
 def idle_queues(view: View, holding: bool) -> tuple[float | None, list[Steps]]:
     """Since when our queues have had no hold, and the steps that delete them once that has lasted long enough."""
-    ours = [local.ref for local in view.snapshot.local_queues if local.ours]
-    ours += [queue.ref for queue in view.snapshot.queues if queue.ours and not queue.drains]
+    ours = [local.ref for local in view.kueue.local_queues if local.ours]
+    ours += [queue.ref for queue in view.kueue.queues if queue.ours and not queue.drains]
     if holding or view.holds or not ours:
         return None, []
     since = view.snapshot.state.unheld_since or round(view.now, 3)

@@ -43,8 +43,10 @@ def _missed_by(view: View, lost: Mapping[str, Loss], absent: Mapping[str, Loss])
     guarantors = Guarantors(view, projection.ledger(view, leaving))
     # Pending pods are what makes an autoscaler add nodes.
     due = {uid for uid, w in jobs.items() if guarantors.of(w) and autoscaled.isdisjoint(u.flavor for u in w.usage)}
+    if not due:
+        return {}
     found: dict[str, set[str]] = {}
-    for uid, shape in projection.room(view, lost, leaving).waiting if due else ():
+    for uid, shape in projection.room(view, lost, leaving).waiting:
         if uid in due:
             for node in affected_jobs.would_take(view, absent.values(), shape):
                 found.setdefault(node, set()).add(uid)

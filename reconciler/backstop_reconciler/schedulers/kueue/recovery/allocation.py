@@ -1,11 +1,11 @@
 """Allocates room to the recovering jobs in one pass: first the holds for lost GPUs, then a route for each job."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model.queueing import FlavorResource, Usage
+from backstop_reconciler.model.queueing import FlavorResource
 from backstop_reconciler.model.routes import Pool, Route
 from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
@@ -137,11 +137,7 @@ def _one_pass(
     displaced = _displaced_jobs(view, losses, order, leaving, guarantors)
     holds: Mapping[Place, int] = {}
     if view.settings.recovery.holds and pools:
-        needs = sum(
-            (Counter(view.claim(job.workload)) for job in guaranteed if not job.replacement), Counter[FlavorResource]()
-        )
-        unplaced = _unplaced_pods(view, {*leaving, *uids}) if guaranteed else Counter[FlavorResource]()
-        backed = [_with_unplaced(pool, staying, needs, unplaced) for pool in pools]
+        backed = list(_with_unplaced_pods(view, pools, staying, guaranteed, {*leaving, *uids}))
         holds = carriers.place(view, backed, losses, staying, displaced, leaving.values())
     if not order:
         return Allocation(pools, holds, {}, guarantors, staying, frozenset())
@@ -155,10 +151,13 @@ def _one_pass(
     router = Router(view, ledger, room.fork(), guarantors, uids, prefers_parking, spares)
     recovered = frozenset(job.workload.uid for job in displaced if job.guarantor) - uids
     routes = _route_all(view, router, guaranteed, order, recovered)
-    slow = {job.workload.uid for job in order if not turns.is_recent(view, losses, job.workload, job.affected)}
-    routes = turns.taking_turns(view, routes, room, guarantors, slow.difference(parking_for))
+    routes = turns.taking_turns(view, routes, room, guarantors, _slow(view, losses, order).difference(parking_for))
     waiting = frozenset(job.workload.uid for job in guaranteed if not routes[job.workload.uid].has_room)
     return Allocation(pools, holds, routes, guarantors, staying, waiting)
+
+
+def _slow(view: View, losses: Mapping[str, Loss], jobs: Iterable[RecoveringJob]) -> set[str]:
+    return {job.workload.uid for job in jobs if not turns.is_recent(view, losses, job.workload, job.affected)}
 
 
 def _route_all(
@@ -208,22 +207,20 @@ def _displaced_jobs(
     return displaced
 
 
-def _unplaced_pods(view: View, moving: Collection[str]) -> Counter[FlavorResource]:
-    """The GPU quota of the admitted pods that have no node. Those of a recovering job are about to get one."""
-    unplaced = Counter[FlavorResource]()
+def _with_unplaced_pods(
+    view: View, pools: Iterable[Pool], staying: Ledger, guaranteed: Sequence[RecoveringJob], moving: Collection[str]
+) -> Iterator[Pool]:
+    """A pod with no node uses quota but no GPU. The hold is smaller by that much, as far as guaranteed jobs need it."""
+    unplaced, needs = Counter[FlavorResource](), Counter[FlavorResource]()
     for pod in view.pods_on[""]:
         workload = view.workload_of(pod)
         if pod.state == "live" and workload and workload.uid not in moving and not workload.in_recovery:
-            for gpus in view.gpu_usage(workload.usage):
-                unplaced[gpus] += view.in_quota(gpus.resource, pod.requests)
-    return unplaced
-
-
-def _with_unplaced(pool: Pool, staying: Ledger, needs: Usage, unplaced: Usage) -> Pool:
-    """A pod with no node uses quota but no GPU. The hold is smaller by that much, as far as guaranteed jobs need it."""
-    quotas = [FlavorResource(flavor, pool.resource) for flavor in pool.flavors]
-    if not (idle := sum(unplaced.get(quota, 0) for quota in quotas)):
-        return pool
-    used = sum(staying.used(queue, quota) for queue in staying.tree.queues.values() for quota in quotas)
-    lacking = used + sum(needs.get(quota, 0) for quota in quotas) - pool.usable
-    return replace(pool, usable=pool.usable + min(idle, max(0, lacking)))
+            unplaced.update({q: view.in_quota(q.resource, pod.requests) for q in view.gpu_usage(workload.usage)})
+    for job in guaranteed:
+        needs.update({} if job.replacement else view.claim(job.workload))
+    for pool in pools:
+        quotas, extra = [FlavorResource(flavor, pool.resource) for flavor in pool.flavors], 0
+        if guaranteed and (idle := sum(unplaced[quota] for quota in quotas)):
+            used = sum(staying.used(queue, quota) for quota in quotas for queue in staying.tree.queues.values())
+            extra = min(idle, max(0, used + sum(needs[quota] for quota in quotas) - pool.usable))
+        yield replace(pool, usable=pool.usable + extra)

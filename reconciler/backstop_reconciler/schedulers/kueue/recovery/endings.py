@@ -1,11 +1,11 @@
 """Tells the state machine what Kueue shows of each open recovery, and turns its answers into writes."""
 
-import dataclasses
 from collections.abc import Collection
+from typing import Literal
 
-from backstop_core.notices import Notice
 from backstop_core.text import duration
 from backstop_reconciler.model.actions import Advance, job_events
+from backstop_reconciler.model.decisions import Obstacle
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.recovery import machine, stuck_pods, survival
@@ -19,7 +19,6 @@ def facts(view: View, workload: Workload, halted: bool = False, room_needed: boo
     assert workload.recovery
     pods, stopped_by_us = tuple(view.pods_of[workload.uid]), workload.recovery.is_stopped_by_us
     admitted, broken = workload.running and workload.admitted, workload.recovery.pods
-    deactivated = not workload.active and (workload.deactivated_by_others or not stopped_by_us)
     survivor = min((p.name for p in pods if admitted and p.uid in broken and p.state == "live"), default="")
     # A replacement has a deadline of its own, at which the job is requeued.
     is_replacing = bool(survivor) and workload.replacing
@@ -27,7 +26,7 @@ def facts(view: View, workload: Workload, halted: bool = False, room_needed: boo
         workload.has_stopped,
         workload.finished,
         pods,
-        changed_by_others="deactivated" if deactivated else "reactivated" if stopped_by_us and workload.active else "",
+        changed_by_others=_changed_by_others(workload, stopped_by_us),
         keeps_quota=view.is_stuck(workload),
         placed=admitted
         and view.is_whole(workload)
@@ -40,6 +39,12 @@ def facts(view: View, workload: Workload, halted: bool = False, room_needed: boo
         room_needed=room_needed,
         why_not_stopped="Kueue did not evict it within {}. Is Kueue running?",
     )
+
+
+def _changed_by_others(workload: Workload, stopped_by_us: bool) -> Literal["", "deactivated", "reactivated"]:
+    if workload.active:
+        return "reactivated" if stopped_by_us else ""
+    return "deactivated" if workload.deactivated_by_others or not stopped_by_us else ""
 
 
 def _may_be_refused(view: View, pod: Pod) -> bool:
@@ -66,7 +71,7 @@ def _advance(view: View, workload: Workload, seen: Facts) -> Advance | None:
 
 
 def endings(view: View, affected: Collection[str], halted: bool) -> dict[str, Advance]:
-    """The writes that end or resume recoveries, by UID. `hit` has the UIDs of jobs that are on a failed device."""
+    """The writes that end or resume recoveries, by UID. `affected` has the UIDs of jobs that are on a failed device."""
     found = (
         _advance(view, w, facts(view, w, halted)) for w in view.tracked_workloads if w.in_recovery and not w.deleting
     )
@@ -93,14 +98,13 @@ def unpark(view: View, workload: Workload, still_needed: bool) -> Advance | None
     return _advance(view, workload, facts(view, workload, room_needed=still_needed))
 
 
-def held_up(view: View, workload: Workload) -> tuple[Notice, ...]:
-    """The Event of a job that cannot resume because an old pod is overdue to go. No room is kept for it meanwhile."""
+def held_up(view: View, workload: Workload) -> Obstacle | None:
+    """For a job that cannot resume because an old pod is overdue to go. No room is kept for it meanwhile."""
     recovery, limit = workload.recovery, view.settings.recovery.eviction_timeout
     if recovery and not recovery.is_parked and (why := stuck_pods.of_recovery(view, workload)):
-        told = job_events(workload, stuck_pods.CANNOT_END, f"No room is made for it, since {why}", recovery.since)
-        return tuple(dataclasses.replace(notice, why=why) for notice in told)
+        return Obstacle(stuck_pods.CANNOT_END, why, lead="No room is made for it, since ")
     overdue = recovery and recovery.is_stopped_by_us and view.now - recovery.phase_since > limit
-    if not (recovery and overdue and (pod := survival.lingering(view, workload))):
-        return ()
-    message = f"Its pod {pod.name} has not gone within {duration(limit)}, and it cannot safely resume before that"
-    return job_events(workload, "PodLingers", message, recovery.since)
+    if overdue and (pod := survival.lingering(view, workload)):
+        why = f"Its pod {pod.name} has not gone within {duration(limit)}, and it cannot safely resume before that"
+        return Obstacle("PodLingers", why, lead="")
+    return None

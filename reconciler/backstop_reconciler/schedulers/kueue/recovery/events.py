@@ -1,17 +1,16 @@
 """The words of a recovery's Events: for the job itself, for the jobs that pay for it, and for queues with a hold."""
 
-import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from backstop_core.faults import CLOCK_SLACK
 from backstop_core.notices import Notice
 from backstop_core.text import duration, listed
-from backstop_reconciler.model.actions import AddHold, Plan, job_events
+from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.decisions import Obstacle
 from backstop_reconciler.model.directory import anonymous
 from backstop_reconciler.model.queueing import FlavorResource, Workload
 from backstop_reconciler.model.routes import NO_OTHER_BORROWERS, Pool, Way, flavor_change, intent
-from backstop_reconciler.model.stored import HOLDS
 from backstop_reconciler.schedulers.kueue.holds import diff
 from backstop_reconciler.schedulers.kueue.recovery.allocation import Allocation
 from backstop_reconciler.schedulers.kueue.recovery.moves import RecoveringJob
@@ -72,8 +71,7 @@ def of_stop(situation: Situation) -> Iterator[Notice]:
     """The Events that go with the write of a job's record."""
     view, workload, route, now = situation.view, situation.workload, situation.route, round(situation.view.now, 3)
     if affected := situation.job.affected:
-        reason, words = _announcement(situation)
-        yield from job_events(workload, reason, f"{affected.cause}. {words}", now)
+        yield from job_events(workload, *announcement(situation), now)
     elif route.parks_now:
         yield from job_events(workload, "MakingRoom", intent(route), now)
     if situation.eviction_was_ignored:
@@ -87,8 +85,8 @@ def of_stop(situation: Situation) -> Iterator[Notice]:
             yield from job_events(victim, "LastResort", message, victim.reserved_at)
 
 
-def _announcement(situation: Situation) -> tuple[str, str]:
-    """The reason of the Event that opens a recovery, and its message after the cause."""
+def announcement(situation: Situation) -> tuple[str, str]:
+    """The reason of the Event that opens a recovery, and its message."""
     job, route, role = situation.job, situation.route, "This borrowing job"
     if situation.is_guaranteed:
         # A job that its queue's policy gives no room is not called guaranteed.
@@ -96,11 +94,12 @@ def _announcement(situation: Situation) -> tuple[str, str]:
     if job.replacement:
         pods = listed(pod.name for pod in job.replacement.pods)
         scope = f"only {pods} must be replaced" if pods else "only a node is sought"
-        return "Replacing", f"{role} keeps its quota and its other pods, and {scope}: {intent(route)}"
+        return "Replacing", f"{job.cause}. {role} keeps its quota and its other pods, and {scope}: {intent(route)}"
     whole = f". All its pods restart, since {job.why_whole}" if job.why_whole else ""
     if job.workload.from_multikueue:
-        return "HandedBack", f"The job is evicted, and its MultiKueue manager is expected to dispatch it anew{whole}"
-    return "Requeued", f"{role} is requeued: {intent(route)}{whole}"
+        words = "The job is evicted, and its MultiKueue manager is expected to dispatch it anew"
+        return "HandedBack", f"{job.cause}. {words}{whole}"
+    return "Requeued", f"{job.cause}. {role} is requeued: {intent(route)}{whole}"
 
 
 def of_parking(situation: Situation, borrower: Workload) -> tuple[Notice, ...]:
@@ -113,7 +112,23 @@ def of_parking(situation: Situation, borrower: Workload) -> tuple[Notice, ...]:
     return job_events(borrower, "Parked", message, round(situation.view.now, 3))
 
 
-def of_waiting(situation: Situation, pools: Sequence[Pool]) -> tuple[Notice, ...]:
+def of_allocation(view: View, allocated: Allocation, situations: Iterable[Situation]) -> Iterator[Notice]:
+    """For the jobs that must wait, and for the queues that carry a hold."""
+    yield from _kept_waiting(view, allocated)
+    yield from _carriers(view, allocated.pools)
+    for situation in situations:
+        if not situation.route.has_room:
+            yield from _waiting(situation, allocated.pools)
+
+
+def of_parked(view: View, obstacles: Mapping[str, Obstacle]) -> Iterator[Notice]:
+    """For the borrowers that cannot return yet. Any other job's obstacle is told from its decision."""
+    for uid, obstacle in obstacles.items():
+        if (record := view.workloads[uid].recovery) and not record.is_down:
+            yield from job_events(view.workloads[uid], obstacle.code, obstacle.lead + obstacle.why, record.since)
+
+
+def _waiting(situation: Situation, pools: Sequence[Pool]) -> tuple[Notice, ...]:
     """The Events of a job whose recovery has begun, and which has no room."""
     view, workload, route = situation.view, situation.workload, situation.route
     since = workload.recovery.since if workload.recovery and workload.in_recovery else round(view.now, 3)
@@ -134,23 +149,7 @@ def of_waiting(situation: Situation, pools: Sequence[Pool]) -> tuple[Notice, ...
     return job_events(workload, "WaitingForCapacity", message, (since, route.way.name, [pool.usable for pool in pools]))
 
 
-def refused_writes(view: View, jobs: Iterable[RecoveringJob], planned: Plan) -> Iterator[Notice]:
-    """For each job whose recovery waits for a write that the API server refuses."""
-    refused = view.snapshot.state.refused_writes
-    awaiting_holds = {action.target for steps in planned.after_holds for action in steps}
-    reserving = {a.hold.earmark_for for a in planned.actions if isinstance(a, AddHold)}
-    for workload in (job.workload for job in jobs if refused):
-        if workload.uid in refused:
-            why = f"the API server refuses our write: {refused[workload.uid]}"
-        elif HOLDS in refused and (workload.ref in awaiting_holds or workload.uid in reserving):
-            why = f"the API server refuses the hold that must come first: {refused[HOLDS]}"
-        else:
-            continue
-        told = job_events(workload, "WriteRefused", f"It cannot be recovered, since {why}", workload.reserved_at)
-        yield from (dataclasses.replace(notice, why=why) for notice in told)
-
-
-def carriers(view: View, pools: Sequence[Pool]) -> Iterator[Notice]:
+def _carriers(view: View, pools: Sequence[Pool]) -> Iterator[Notice]:
     """On each ClusterQueue that carries a hold, and on its LocalQueues, where its users look."""
     if view.recovery_just_started:
         return
@@ -161,8 +160,8 @@ def carriers(view: View, pools: Sequence[Pool]) -> Iterator[Notice]:
     for hold in (hold for hold in holds if hold.queue not in unsettled):
         amounts = {(flavor_resource.resource, hold.nodes): amount for flavor_resource, amount in hold.usage.items()}
         carried.setdefault(hold.queue, Counter()).update(amounts)
-    told = [(queue.name, queue.ref) for queue in view.snapshot.queues if queue.name in carried and not queue.ours]
-    told += [(local.queue, local.ref) for local in view.snapshot.local_queues if not local.ours] if told else []
+    told = [(queue.name, queue.ref) for queue in view.kueue.queues if queue.name in carried and not queue.ours]
+    told += [(local.queue, local.ref) for local in view.kueue.local_queues if not local.ours] if told else []
     for queue, about in told:
         for (resource, nodes), amount in carried.get(queue, {}).items():
             message = (
@@ -172,7 +171,7 @@ def carriers(view: View, pools: Sequence[Pool]) -> Iterator[Notice]:
             yield Notice(about, "CarriesHold", message, f"{amount} {resource} {nodes}")
 
 
-def kept_waiting(view: View, allocated: Allocation) -> Iterator[Notice]:
+def _kept_waiting(view: View, allocated: Allocation) -> Iterator[Notice]:
     """For each pending Workload that would fit in its queue's own quota if we did not hold some of it."""
     for (account, held), amount in allocated.holds.items():
         if account.is_cohort:

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from backstop_core.notices import Notice
 from backstop_core.text import duration, timestamp
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.decisions import Obstacle
 from backstop_reconciler.model.kubernetes import Budget
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.recovery import eligibility, stuck_pods, survival
@@ -63,7 +62,7 @@ def requeuing(jobs: Iterable[RecoveringJob]) -> list[str]:
 class Options(NamedTuple):
     moves: tuple[RecoveringJob, ...] = ()
     """The first that has room is taken, or else the last. With none, the job is left alone."""
-    notices: tuple[Notice, ...] = ()
+    obstacle: Obstacle | None = None
 
 
 def for_new(
@@ -72,7 +71,7 @@ def for_new(
     """`crowded`: other jobs of its cohort are recovering, and may need the nodes that it would keep while it waits."""
     workload, fate = affected.workload, survival.assess(view, affected.workload)
     if refusal := eligibility.refusal(view, affected, fate, breaker_open):
-        return Options((), eligibility.left_alone(affected, *refusal))
+        return Options((), refusal)
     if fate.replaced_by:
         return _whole(view, affected, budgets, "")
     found, choice = pod_replacement.propose(view, losses, affected, budgets)
@@ -81,18 +80,16 @@ def for_new(
     deadline += view.settings.recovery.replace_within
     if found and found.blocker and found.is_blocked:
         if view.now <= deadline:
-            return Options((), _waits_for(affected, found.blocker, deadline))
+            return Options((), _waits_for(found.blocker, deadline))
         why_whole = f"{named(found.blocker)} has kept the broken pod from being evicted"
         found = None
     if not found:
         if workload.unhealthy_nodes and view.now <= deadline:
-            return Options(
-                (), eligibility.left_alone(affected, "WaitingForKueue", "Kueue is seeking another node for it")
-            )
+            return Options((), Obstacle("WaitingForKueue", "Kueue is seeking another node for it"))
         return _whole(view, affected, budgets, why_whole)
     alone = _job(view, workload, affected, found)
     # If Kueue finds no other node it evicts the job itself, whatever its budget.
-    waits = not (found.by_kueue or affected.stranded)
+    waits = not (found.by_kueue or affected.only_lacks_a_node)
     if waits and choice.serves:
         return Options((alone,))
     whole = _whole(view, affected, budgets, "no room was found for new pods alone").moves
@@ -108,16 +105,16 @@ def for_open(view: View, workload: Workload, budgets: Budgets, breaker_open: boo
         return Options((going_on,))
     affected, limit = _affected(going_on), view.settings.recovery
     if not pod_replacement.is_overdue(view, workload):
-        told = _waits_for(affected, found.blocker, recovery.phase_since + limit.replace_within) if found.blocker else ()
+        told = _waits_for(found.blocker, recovery.phase_since + limit.replace_within) if found.blocker else None
         return Options((going_on,), told)
     whole = _whole(view, affected, budgets, f"its new pods were not placed within {duration(limit.replace_within)}")
     if not found.choice.serves:
-        return Options(whole.moves or (going_on,), whole.notices)
+        return Options(whole.moves or (going_on,), whole.obstacle)
     # A service loses its healthy pods only if a new pod exists and that is its one way to room. Its controller may
     # be waiting for another pod to turn Ready, and no requeue can make a pod again while its namesake is there.
     if any(pod.state == "terminating" for pod in found.pods) or not pod_replacement.successors(view, workload):
-        return Options((going_on,), whole.notices)
-    return Options((going_on, *whole.moves, going_on), whole.notices)
+        return Options((going_on,), whole.obstacle)
+    return Options((going_on, *whole.moves, going_on), whole.obstacle)
 
 
 def for_displaced(view: View, job: RecoveringJob, budgets: Budgets) -> Options:
@@ -139,22 +136,16 @@ def _whole(view: View, affected: AffectedJob, budgets: Budgets, why: str) -> Opt
     if refusal := eligibility.by_stuck_pod(view, affected, stops_peer) or eligibility.by_budget(
         view, affected, budgets, why
     ):
-        return Options((), eligibility.left_alone(affected, *refusal))
+        return Options((), refusal)
     return Options((dataclasses.replace(_job(view, affected.workload, affected, None), why_whole=why),))
 
 
-def _waits_for(affected: AffectedJob, budget: Budget, deadline: float) -> tuple[Notice, ...]:
+def _waits_for(budget: Budget, deadline: float) -> Obstacle:
     why = (
         f"{named(budget)} does not let the broken pod be evicted. If it still does not at {timestamp(deadline)}, "
         "the job is requeued, provided that this takes down no healthy pod against a budget"
     )
-    told = job_events(
-        affected.workload,
-        "WaitingForBudget",
-        f"{affected.cause}. {why}",
-        (affected.workload.reserved_at, affected.nodes),
-    )
-    return tuple(dataclasses.replace(notice, why=why) for notice in told)
+    return Obstacle("WaitingForBudget", why, lead="")
 
 
 def _job(view: View, workload: Workload, affected: AffectedJob | None, found: Replacement | None) -> RecoveringJob:

@@ -8,12 +8,11 @@ from msgspec.structs import replace
 
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model.actions import Advance, Delete, Evict, Plan, Steps
-from backstop_reconciler.model.downtime import DownJob
+from backstop_reconciler.model.decisions import Decision, Obstacle
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery import affected_jobs, downtime, eligibility, stuck_pods, survival, suspects
-from backstop_reconciler.recovery.affected_jobs import AffectedJob
 from backstop_reconciler.schedulers.kueue import node_fit, projection
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.holds import diff
@@ -34,7 +33,7 @@ from backstop_reconciler.schedulers.kueue.view import View
 
 
 def plan(cluster: ClusterView, lost: Mapping[str, losses.Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
-    view, snapshot = View.of(cluster), cluster.snapshot
+    view = View.of(cluster)
     requeues = {
         owner: recent
         for owner, times in state.requeues.items()
@@ -45,8 +44,8 @@ def plan(cluster: ClusterView, lost: Mapping[str, losses.Loss], breaker_open: bo
     busy = (
         bool(lost or view.holds)
         or any(workload.in_recovery or downtime.is_down(workload) for workload in view.tracked_workloads)
-        or any(local.ours for local in snapshot.local_queues)
-        or any(queue.ours for queue in snapshot.queues)
+        or any(local.ours for local in view.kueue.local_queues)
+        or any(queue.ours for queue in view.kueue.queues)
     )
     result, state = _recover(view, lost, breaker_open, state) if busy else (Plan(), state)
     taken = {action.workload.uid for action in result.actions if isinstance(action, Advance | Evict)}
@@ -73,7 +72,7 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     # 1. Recoveries that are over end.
     ending = endings.endings(view, broken.keys(), halted)
     view = view.after(ending.values())
-    held_up = {w.uid: told for w in view.open_recoveries if (told := endings.held_up(view, w))}
+    held_up = {w.uid: obstacle for w in view.open_recoveries if (obstacle := endings.held_up(view, w))}
 
     # 2. The jobs to move are selected, and room is allocated to them.
     underway = [w for w in view.open_recoveries if _is_leaving(view, w) and w.uid not in held_up]
@@ -82,7 +81,8 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
 
     # 3. Each job's stage says what is reserved for it, and what is written next.
     acting = [jobs[uid] for uid in allocated.routes if uid not in ending and (jobs[uid].affected or not halted)]
-    staged = list(stages.assign(_situations(view, allocated, acting)))
+    situations = _situations(view, allocated, acting)
+    staged = list(stages.assign(situations))
     wanted = list(diff.at_places(allocated.holds, Purpose.LOST_GPUS, allocated.pools))
     if not halted:
         wanted += reservations.wanted(view, lost, allocated, selection.jobs, staged)
@@ -94,23 +94,21 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     steps += _unpark(view, set() if halted else _served(view, allocated) - held_up.keys())
     if not breaker_open:
         steps += stuck_pods.abandon(view, lost)
-    notices += [*selection.notices, *(notice for told in held_up.values() for notice in told)]
-    notices += [*events.kept_waiting(view, allocated), *events.carriers(view, allocated.pools)]
-    notices += [n for s, _ in staged if not s.route.has_room for n in events.of_waiting(s, allocated.pools)]
-    notices += events.refused_writes(view, acting, result)
-    result = result.joined(
-        Plan(
-            steps=(*steps, *removals, *write_order.wake_forgotten(view, result)),
-            labelling=tuple(diff.renamings(view, allocated.pools, {action.target for action in result.actions})),
-            notices=tuple(notices),
-            routes=allocated.routes,
-            pools=tuple(allocated.pools),
-        )
+    steps += (*removals, *write_order.wake_forgotten(view, result))
+
+    # 5. The plan says what it has decided for each job.
+    refused = write_order.refused_writes(view, (job.workload for job in acting), result)
+    obstacles = selection.obstacles | held_up | dict(refused)
+    rest = Plan(
+        steps=tuple(steps),
+        labelling=tuple(diff.renamings(view, allocated.pools, result)),
+        notices=(*notices, *events.of_allocation(view, allocated, situations), *events.of_parked(view, held_up)),
+        decisions=_decisions(view, selection, allocated, situations, obstacles),
+        pools=tuple(allocated.pools),
     )
-    result = dataclasses.replace(result, down=_down(view, selection.affected.values(), result))
-    requeues = state.requeues if view.observes else _note_disposals(view, result, state)
-    backoffs = diff.backoffs_of(view)
-    return result, replace(state, requeues=requeues, evicted_holds=backoffs, unheld_since=unheld_since, strikes=strikes)
+    requeues, backoffs = _with_disposals(view, result, state), diff.backoffs_of(view)
+    state = replace(state, requeues=requeues, evicted_holds=backoffs, unheld_since=unheld_since, strikes=strikes)
+    return result.joined(rest), state
 
 
 def _situations(view: View, allocated: Allocation, jobs: Iterable[RecoveringJob]) -> list[Situation]:
@@ -133,15 +131,32 @@ def _situations(view: View, allocated: Allocation, jobs: Iterable[RecoveringJob]
     ]
 
 
-def _down(view: View, affected_by_uid: Iterable[AffectedJob], result: Plan) -> tuple[DownJob, ...]:
-    broken = (
-        downtime.of_hit(view, h.workload.uid, h, view.gpu_count(h.workload)) for h in affected_by_uid if not h.healthy
-    )
-    jobs = downtime.explained((*downtime.recovering_workloads(view), *broken), result.notices, result.routes)
-    if not jobs:
-        return ()
-    guarantors = _guarantors(view, (view.workloads[job.uid] for job in jobs))
-    return tuple(dataclasses.replace(job, guaranteed=bool(guarantors.of(view.workloads[job.uid]))) for job in jobs)
+def _decisions(
+    view: View,
+    selection: Selection,
+    allocated: Allocation,
+    situations: Iterable[Situation],
+    obstacles: Mapping[str, Obstacle],
+) -> dict[str, Decision]:
+    bare = {
+        uid: downtime.of_affected(view, uid, job, view.gpu_count(job.workload))
+        for uid, job in selection.affected.items()
+    }
+    bare |= downtime.of_workloads(view)
+    if not bare:
+        return {}
+    guarantors = _guarantors(view, map(view.workloads.__getitem__, bare))
+    announced = {s.workload.uid: events.announcement(s)[1] for s in situations if s.job.affected}
+    return {
+        uid: dataclasses.replace(
+            decision,
+            guaranteed=bool(guarantors.of(view.workloads[uid])),
+            route=allocated.routes.get(uid),
+            announcement=announced.get(uid, ""),
+            obstacle=obstacles.get(uid),
+        )
+        for uid, decision in bare.items()
+    }
 
 
 def _guarantors(view: View, asked_about: Iterable[Workload]) -> Guarantors:
@@ -167,13 +182,12 @@ def _unpark(view: View, served: set[str]) -> list[Steps]:
     return [(step,) for w, claimant in parked if (step := endings.unpark(view, w, claimant in served))]
 
 
-def _note_disposals(view: View, result: Plan, state: State) -> dict[str, dict[str, float]]:
+def _with_disposals(view: View, result: Plan, state: State) -> dict[str, dict[str, float]]:
     """Counts requeues in our state for Workloads that a requeue deletes, since their annotation goes with them."""
     requeues = dict(state.requeues)
-    for action in result.actions:
-        if not (isinstance(action, Advance) and action.recovery.disposable and action.recovery.is_requeuing):
-            continue
-        if round(view.now, 3) in action.recovery.requeues:
+    for action in (action for action in result.actions if isinstance(action, Advance) and not view.observes):
+        record = action.recovery
+        if record.disposable and record.is_requeuing and round(view.now, 3) in record.requeues:
             owner = survival.of_eviction(view, action.workload).replaced_by
             requeues[owner] = {action.workload.uid: round(view.now, 3), **requeues.get(owner, {})}
     return requeues

@@ -50,13 +50,11 @@ def propose(
 ) -> tuple[Replacement | None, restart_scope.Choice]:
     workload, everything = affected.workload, view.pods_of[affected.workload.uid]
     levels = {pod_set.assigned_by for pod_set in workload.pod_sets} - {""}
-    pods = {pod.uid: pod for pod in (*affected.pods, *_recorded(view, workload))}
-    if levels:
-        pods |= {pod.uid: pod for pod in everything if pod.node in affected.nodes and pod.placed}
+    pods = _to_replace(view, affected, whole_nodes=bool(levels))
     judged = list(pods.values()) or successors(view, workload)
     swapping = bool(levels) and not any(pod.placed for pod in pods.values())
-    choice = restart_scope.choose(view, workload, judged, swapping or affected.drained)
-    if not choice.replaces or (affected.stranded and (levels or workload.requeued)):
+    choice = restart_scope.choose(view, workload, judged, swapping or affected.reason == "cordoned")
+    if not choice.replaces or (affected.only_lacks_a_node and (levels or workload.requeued)):
         return None, choice
     going = everything if choice.restarts_group else pods.values()
     why_not = _why_no_swap(losses, affected, levels) if levels else ""
@@ -69,6 +67,13 @@ def propose(
     if why_not:
         return None, choice._replace(replaces=False, why_not=why_not)
     return _of(view, workload, tuple(pods.values()), affected.nodes, budgets, choice), choice
+
+
+def _to_replace(view: View, affected: AffectedJob, whole_nodes: bool) -> dict[str, Pod]:
+    """By UID. Kueue swaps a node only for all of a job's pods there."""
+    pods = view.pods_of[affected.workload.uid]
+    neighbours = (pod for pod in pods if whole_nodes and pod.node in affected.nodes and pod.placed)
+    return {pod.uid: pod for pod in (*affected.pods, *_recorded(view, affected.workload), *neighbours)}
 
 
 def underway(view: View, workload: Workload, budgets: Budgets) -> Replacement:
@@ -122,7 +127,8 @@ def _of(
 
 def _in_its_domain(shape: fit.Shape, lost: Mapping[str, str]) -> fit.Shape:
     """Where a topology is required, a new pod must join the others in the lost node's rack or zone."""
-    topology = shape.placement.rules.topology
-    for key in (topology.key, *(key for key, _ in topology.slices)) if topology else ():
+    if not (topology := shape.placement.rules.topology):
+        return shape
+    for key in (topology.key, *(key for key, _ in topology.slices)):
         shape = fit.loosened(shape, key, lost[key]) if key in lost and key != HOSTNAME else fit.loosened(shape)
     return shape

@@ -55,6 +55,7 @@ def _opened(situation: Situation) -> Recovery | None:
     return replace(
         base,
         cause=affected.cause,
+        reason=affected.reason,
         nodes=tuple(dict.fromkeys((*affected.nodes, *base.nodes, *still_lost)))[:MAX_NAMED_PODS],
         pods=tuple(pod.uid for pod in (job.replacement or affected).pods[:MAX_NAMED_PODS]) or base.pods,
         requeues=eligibility.requeues_with(view, affected, replaced_by),

@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from backstop_core.notices import Notice
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model.actions import job_events
+from backstop_reconciler.model.decisions import Obstacle
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import Way
@@ -33,7 +32,7 @@ class Selection:
         """By UID, whether or not they are moved: the jobs that a loss has broken or stranded."""
         self.jobs: dict[str, RecoveringJob] = {}
         """By UID: the jobs that are moved."""
-        self.notices: list[Notice] = []
+        self.obstacles: dict[str, Obstacle] = {}
         self._fallbacks: dict[str, list[RecoveringJob]] = {}
         self._budgets = Budgets(view, self._takes_down)
         everyone = {w.uid: w for w in (*underway, *(affected.workload for affected in broken.values()))}
@@ -57,13 +56,14 @@ class Selection:
         return bool(job and (not job.replacement or job.replacement.takes_down(pod)))
 
     def _take(self, workload: Workload, options: moves.Options) -> None:
-        self.notices += options.notices
+        if options.obstacle:
+            self.obstacles[workload.uid] = options.obstacle
         if options.moves:
             self.jobs[workload.uid], *self._fallbacks[workload.uid] = options.moves
 
-    def _leave_alone(self, affected: AffectedJob, reason: str, why: str) -> None:
-        self.notices += eligibility.left_alone(affected, reason, why)
-        del self.jobs[affected.workload.uid]
+    def _leave_alone(self, uid: str, obstacle: Obstacle) -> None:
+        self.obstacles[uid] = obstacle
+        del self.jobs[uid]
 
     def _consider(self, found: Iterable[AffectedJob]) -> None:
         for affected in found:
@@ -109,14 +109,16 @@ class Selection:
         staying, count = self.affected.keys() - self.jobs.keys(), len(self.jobs)
         for affected in [job.affected for job in self.jobs.values() if job.affected]:
             if refusal := eligibility.by_blocked_repair(self._view, affected, staying):
-                self._leave_alone(affected, *refusal)
+                self._leave_alone(affected.workload.uid, refusal)
         return len(self.jobs) < count
 
     def _drop_futile(self, allocated: Allocation) -> bool:
         futile = [job.affected for job in self.jobs.values() if job.affected and self._is_futile(job, allocated)]
         for affected in futile:
             why = f"a requeue would not help: {allocated.routes[affected.workload.uid].why}"
-            self._leave_alone(affected, "Stranded" if affected.stranded else "WaitingForCapacity", why)
+            self._leave_alone(
+                affected.workload.uid, Obstacle("Stranded" if affected.only_lacks_a_node else "WaitingForCapacity", why)
+            )
         return bool(futile)
 
     def _is_futile(self, job: RecoveringJob, allocated: Allocation) -> bool:
@@ -125,11 +127,11 @@ class Selection:
         if route.has_room or not (affected := job.affected):
             return False
         # A guaranteed job that runs well does not give up its place for a repair.
-        if affected.healthy and (job.replacement or allocated.guarantors.of(workload)):
+        if affected.reason == "drained" and (job.replacement or allocated.guarantors.of(workload)):
             return True
         if job.replacement:
-            return affected.stranded or job.replacement.by_kueue
-        if not affected.stranded:
+            return affected.only_lacks_a_node or job.replacement.by_kueue
+        if not affected.only_lacks_a_node:
             # The pod that replaces it would be queued at once, and we could not keep it waiting.
             return route.way == Way.STAY_INACTIVE and bool(survival.assess(view, workload).replaced_by)
         # Where there is no room, a job is requeued only if it has no running work to lose.
@@ -142,7 +144,7 @@ class Selection:
         It is stopped at once only if the jobs ahead of it need what it leaves, or would otherwise evict other jobs.
         """
         later = {
-            uid: job.affected
+            uid
             for uid, job in self.jobs.items()
             if job.affected and allocated.guarantors.of(job.workload)
             if allocated.routes[uid].has_room and not allocated.routes[uid].quota_is_reserved
@@ -153,8 +155,7 @@ class Selection:
         without = allocate(self._view, self._losses, first)
         if not (without.left_waiting <= allocated.left_waiting and without.victims <= allocated.victims):
             return allocated
-        self.jobs = first
-        for affected in later.values():
-            message = f"{affected.cause}. The job will be requeued once another recovery in its cohort is placed"
-            self.notices += job_events(affected.workload, "WaitingItsTurn", message, affected.workload.reserved_at)
+        for uid in later:
+            why = "once another recovery in its cohort is placed"
+            self._leave_alone(uid, Obstacle("WaitingItsTurn", why, lead="The job will be requeued "))
         return without

@@ -1,11 +1,12 @@
 """Puts the writes of all recoveries in order: holds before evictions, and evictions only once that is safe."""
 
 import dataclasses
-import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from backstop_reconciler.model.actions import Plan, Probe, Steps, Wake
-from backstop_reconciler.recovery import eligibility
+from backstop_reconciler.model.actions import AddHold, Plan, Probe, Steps, Wake, job_events
+from backstop_reconciler.model.decisions import Obstacle
+from backstop_reconciler.model.queueing import Workload
+from backstop_reconciler.model.stored import HOLDS
 from backstop_reconciler.schedulers.kueue.holds import diff
 from backstop_reconciler.schedulers.kueue.holds.diff import WantedHold
 from backstop_reconciler.schedulers.kueue.recovery import stages, steps
@@ -45,9 +46,27 @@ def _probe(view: View, situations: Iterable[Situation]) -> Probe | None:
     if view.observes or not nodes:
         return None
     why = "kube-scheduler may not have seen the fence yet, and could put its new pods on that node"
-    told = (eligibility.left_alone(s.job.affected, "WaitingForScheduler", why) for s in situations if s.job.affected)
-    notices = tuple(itertools.chain.from_iterable(told))
+    notices = tuple(
+        notice
+        for job in (situation.job for situation in situations if situation.job.affected)
+        for notice in job_events(
+            job.workload, "WaitingForScheduler", f"{job.cause}. The job is not requeued: {why}", job.lost_nodes
+        )
+    )
     return Probe(nodes, notices) if notices else None
+
+
+def refused_writes(view: View, jobs: Iterable[Workload], planned: Plan) -> Iterator[tuple[str, Obstacle]]:
+    """The UID of each job whose recovery waits for a write that the API server refuses, with that obstacle."""
+    refused, lead = view.snapshot.state.refused_writes, "It cannot be recovered, since "
+    awaiting_holds = {action.target.uid for steps in planned.after_holds for action in steps}
+    awaiting_holds |= {action.hold.earmark_for for action in planned.actions if isinstance(action, AddHold)}
+    for uid in (workload.uid for workload in jobs):
+        if uid in refused:
+            yield uid, Obstacle("WriteRefused", f"the API server refuses our write: {refused[uid]}", lead)
+        elif HOLDS in refused and uid in awaiting_holds:
+            why = f"the API server refuses the hold that must come first: {refused[HOLDS]}"
+            yield uid, Obstacle("WriteRefused", why, lead)
 
 
 def wake_forgotten(view: View, planned: Plan) -> list[Steps]:

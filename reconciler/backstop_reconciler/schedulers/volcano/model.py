@@ -10,6 +10,7 @@ from backstop_core.quantity import Amounts
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
+from backstop_reconciler.model.snapshot import Part
 
 SCHEDULING = "scheduling.volcano.sh/v1beta1"
 BATCH = "batch.volcano.sh/v1alpha1"
@@ -84,8 +85,8 @@ class Config:
         return next((plugin for plugin in self.plugins() if plugin.name == name), None)
 
 
-@dataclass(frozen=True, slots=True)
-class Volcano:
+@dataclass(frozen=True, kw_only=True)
+class Volcano(Part):
     index: Index
     """The Workloads of this index are the PodGroups."""
     groups: Mapping[str, Group]
@@ -95,13 +96,12 @@ class Volcano:
     config: Config | None = None
     version: Version | None = None
 
+    @property
+    def resources(self) -> set[str]:
+        return {name for queue in self.queues.values() for name in (*queue.deserved, *queue.guarantee)}
+
     def job_of(self, workload: Workload) -> Job | None:
         return next((self.jobs[owner.uid] for owner in workload.owners if owner.uid in self.jobs), None)
-
-
-def record_key(group: Workload) -> str:
-    """The key of its restart in our state: the vcjob's UID if it has one, since a vcjob outlives its PodGroups."""
-    return next((owner.uid for owner in group.owners), group.uid)
 
 
 def version(text: str) -> Version | None:
