@@ -17,6 +17,7 @@ from backstop_core.settings import Settings
 from backstop_reconciler.fleet import monitors
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model.findings import CODES
+from backstop_reconciler.schedulers.kueue.recovery.stages import STAGES
 
 BLOCK = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -68,6 +69,11 @@ def preset_rows() -> Iterator[tuple[str, ...]]:
             yield f"`{name}`", ", ".join(f"`{rule.type}`" for rule in alike), when, severity
 
 
+def stage_rows() -> Iterator[tuple[str, ...]]:
+    for stage, row in STAGES.items():
+        yield f"`{stage.name}`", stage.value, row.reserves.value, ", ".join(f"`{step.__name__}`" for step in row.steps)
+
+
 def tables() -> dict[str, str]:
     actions = ((value, _severity(a), a.meaning) for value, a in xids.ACTIONS.items())
     return {
@@ -79,6 +85,7 @@ def tables() -> dict[str, str]:
             ("Counter", "Allowed rise an hour"), ((f"`{c}`", n) for c, n in ports.ERRORS_PER_HOUR.items())
         ),
         "findings": table(("Code", "Severity", "Meaning"), ((f"`{code}`", *rest) for code, rest in CODES.items())),
+        "stages": table(("Stage", "When", "Quota reserved for the job", "Steps"), stage_rows()),
         "agent_metrics": metrics(AgentMetrics()),
         "reconciler_metrics": metrics(ReconcilerMetrics()),
         "settings": table(("Key", "Default", "Meaning"), keys(Settings())),

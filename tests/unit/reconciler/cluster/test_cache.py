@@ -52,7 +52,11 @@ async def test_the_rights_of_an_earlier_release_are_enough():
     kube.forbidden.add("/api/v1/namespaces")
     async with watching(kube) as (cache, _):
         found = cache.snapshot()
-        assert (cache.synced, found.schedulers, [q.name for q in found.queues]) == (True, {"kueue"}, ["q"])
+        assert (cache.synced, found.parts.keys(), [q.name for q in found.parts["kueue"].queues]) == (
+            True,
+            {"kueue"},
+            ["q"],
+        )
 
 
 async def test_a_scheduler_whose_kinds_are_forbidden_is_named_and_left_out():

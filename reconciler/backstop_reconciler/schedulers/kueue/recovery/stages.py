@@ -4,7 +4,7 @@ A stage is never stored. It follows from the job's record, from what Kueue shows
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from enum import Enum, auto
+from enum import Enum
 from typing import NamedTuple
 
 from backstop_reconciler.model.actions import Action, Steps
@@ -18,24 +18,22 @@ TURN_SECONDS = 2
 
 
 class Stage(Enum):
-    REPLACE_PODS = auto()
-    MAKE_ROOM = auto()
-    EVICT = auto()
-    DEACTIVATE = auto()
-    WAIT_INACTIVE = auto()
-    REACTIVATE = auto()
-    RELEASE = auto()
-    WAIT_FOR_KUEUE = auto()
-    REJOIN_QUEUE = auto()
-    WAIT_FOR_ROOM = auto()
+    REPLACE_PODS = "The job keeps its quota, and only its broken pods go"
+    MAKE_ROOM = "The job is to be evicted, but another job or its borrowers must give up their quota first"
+    EVICT = "The job may compete again at once"
+    DEACTIVATE = "The job must not compete at once, or cannot be evicted by the condition"
+    WAIT_INACTIVE = "The job is inactive and has room, but waits for its turn or for pods to go"
+    REACTIVATE = "The job is inactive, and its quota is ready"
+    RELEASE = "The job waits in its queue, and its reservation has become enough"
+    WAIT_FOR_KUEUE = "The job is in its queue, and Kueue is expected to admit it"
+    REJOIN_QUEUE = "The job is inactive and has no room, but can wait in its queue without harm"
+    WAIT_FOR_ROOM = "The job has no room. It stays inactive if Kueue would preempt in vain"
 
 
 class Reserves(Enum):
-    NOTHING = auto()
-    FREED_QUOTA = auto()
-    """The quota that comes free while the job has no room."""
-    ITS_QUOTA = auto()
-    """All the quota that the job will take, or as FREED_QUOTA while it has no room."""
+    NOTHING = "nothing"
+    FREED_QUOTA = "while it has no room, what comes free"
+    ITS_QUOTA = "all that it will take, or with no room what comes free"
 
 
 class Row(NamedTuple):
