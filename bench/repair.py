@@ -9,7 +9,7 @@ import random
 from backstop_core.faults import Attempt
 from backstop_core.settings import Settings
 from backstop_reconciler.repair import machine
-from backstop_reconciler.repair.facts import Facts
+from backstop_reconciler.repair.guard import Facts
 from backstop_reconciler.repair.needs import Need
 from bench import trace
 from bench.common import figure

@@ -193,14 +193,17 @@ class Reconciler:
         with self._cache.frozen():
             snapshot = self._cache.snapshot(settings.recovery.scheduler_lag)
             self._absences.look(snapshot.nodes, self._server.agents, started)
+            noticed = {
+                "history_error": history_error,
+                "stopped_agents": self._absences.stopped,
+                "refused_writes": applier.refused_writes(),
+            }
             snapshot = dataclasses.replace(
                 snapshot,
                 leading_since=self._leading_since,
-                history_error=history_error,
                 verifies=self._options.verifies,
                 pause=self._settings.pause,
-                stopped_agents=self._absences.stopped,
-                refused_writes=applier.refused_writes(),
+                state_updates={name: value for name, value in noticed.items() if value is not None},
             )
             planning = asyncio.create_task(
                 asyncio.to_thread(planner.plan, snapshot, settings, time.time(), self._planning_failed)

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from backstop_core import faults, names
+from backstop_core import stored as core_stored
 from backstop_core.settings import Settings
 from backstop_core.text import timestamp
 from backstop_reconciler.cluster import writes
@@ -202,7 +203,7 @@ class Cluster:
 
     def _do(self, action):
         if isinstance(action, actions.SaveState):
-            data = {stored.STATE_KEY: stored.encode(action.state)}
+            data = {stored.STATE_KEY: core_stored.write(action.state)}
             return self.api.put({"kind": "ConfigMap", "metadata": {"name": action.target.name}, "data": data})
         if isinstance(action, actions.AbandonPod):
             self.abandoned.append(action.pod)

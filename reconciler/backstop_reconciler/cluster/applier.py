@@ -11,19 +11,18 @@ from typing import NamedTuple
 
 import structlog
 
-from backstop_core import names
+from backstop_core import names, stored
 from backstop_core.api import APPLY, JSON, Json, Write, collection_path
 from backstop_core.events import EventWriter
 from backstop_core.kube import ApiError, Kube
 from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable
-from backstop_reconciler.cluster import writes
+from backstop_reconciler.cluster import statuses, writes
 from backstop_reconciler.cluster.cache import Cache
-from backstop_reconciler.cluster.refused_parking import REFUSED
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model import actions, decode, stored
-from backstop_reconciler.model.actions import Action, Plan, Steps
+from backstop_reconciler.model import actions, decode
 from backstop_reconciler.model.kubernetes import Node
+from backstop_reconciler.model.stored import HOLDS, STATE_KEY
 from backstop_reconciler.planning import scheduler_list
 from backstop_reconciler.repair import verification
 
@@ -36,12 +35,12 @@ MAX_REFUSALS_SHOWN = 16
 log = structlog.get_logger()
 
 
-def _names(steps: Steps) -> set[tuple[tuple[str, str], str, str]]:
+def _names(steps: actions.Steps) -> set[tuple[tuple[str, str], str, str]]:
     """The objects that these steps write. A hold that is being made has no UID yet, so names are used."""
     return {(action.target.group_kind, action.target.namespace, action.target.name) for action in steps}
 
 
-def _parks(action: Action) -> bool:
+def _parks(action: actions.Action) -> bool:
     return isinstance(action, actions.Advance) and action.recovery.is_parked and action.active is False
 
 
@@ -61,15 +60,15 @@ class Applier:
         self._kube, self._cache, self._events, self._metrics = kube, cache, events, metrics
         self._turns = asyncio.Semaphore(CONCURRENCY)
         self._failures: dict[Ref, _Failure] = {}
-        self._in_flight: dict[asyncio.Task[bool], Steps] = {}
+        self._in_flight: dict[asyncio.Task[bool], actions.Steps] = {}
 
-    async def apply(self, plan: Plan) -> None:
+    async def apply(self, plan: actions.Plan) -> None:
         targets = {action.target for action in itertools.chain(plan.actions, *plan.labelling)}
         self._failures = {ref: entry for ref, entry in self._failures.items() if ref in targets}
         self._forget_finished()
         busy, lifted = set().union(*map(_names, self._in_flight.values())), self._cache.fences_lifted
 
-        def start(planned: Iterable[Steps]) -> list[asyncio.Task[bool]]:
+        def start(planned: Iterable[actions.Steps]) -> list[asyncio.Task[bool]]:
             started = {asyncio.create_task(self._run(s)): s for s in planned if busy.isdisjoint(_names(s))}
             self._in_flight |= started
             return list(started)
@@ -89,9 +88,9 @@ class Applier:
         lasting = (failure for failure in self._failures.values() if failure.blocks)
         return {failure.blocks: failure.why for failure in itertools.islice(lasting, MAX_REFUSALS_SHOWN)}
 
-    def _waiting_for(self, action: Action) -> str:
+    def _waiting_for(self, action: actions.Action) -> str:
         if isinstance(action, actions.AddHold | actions.AdmitHold):
-            return stored.HOLDS
+            return HOLDS
         if isinstance(action, actions.MarkPod | actions.EvictPod):
             return self._cache.workload_of(action.pod)
         return action.target.uid if isinstance(action, actions.Advance | actions.Evict) and not _parks(action) else ""
@@ -113,7 +112,7 @@ class Applier:
             del self._in_flight[task]
             task.result()  # Raises if it ended in a bug.
 
-    async def _run(self, steps: Steps) -> bool:
+    async def _run(self, steps: actions.Steps) -> bool:
         # If one of the steps is still backing off from a failure, none is begun.
         if any(time.monotonic() < self._failures.get(action.target, _Failure()).retry_at for action in steps):
             return False
@@ -128,7 +127,7 @@ class Applier:
                     return False
         return True
 
-    async def _may_park(self, steps: Steps) -> bool:
+    async def _may_park(self, steps: actions.Steps) -> bool:
         """Tries each borrower's writes as a dry run, so that a refusal of the last does not waste the first."""
         now, parked = time.time(), {self._workload_stopped_by(a): a for a in steps if _parks(a)}
         marks = {self._workload_stopped_by(a): a for a in steps if isinstance(a, actions.MarkPod)}
@@ -136,7 +135,7 @@ class Applier:
         tried = [(action, write) for action in trials for write in writes.of(action, now)]
         return all(await asyncio.gather(*itertools.starmap(self._dry_run, tried)))
 
-    async def _dry_run(self, action: Action, write: Write) -> bool:
+    async def _dry_run(self, action: actions.Action, write: Write) -> bool:
         try:
             await self._request(write, dryRun="All")
         except ApiError as error:
@@ -144,13 +143,13 @@ class Applier:
             return False
         return True
 
-    def _workload_stopped_by(self, action: Action) -> str:
+    def _workload_stopped_by(self, action: actions.Action) -> str:
         """Its UID, if the action parks a Workload or marks one's pod."""
         if isinstance(action, actions.MarkPod):
             return self._cache.workload_of(action.pod)
         return action.target.uid if _parks(action) else ""
 
-    async def _try(self, action: Action, versions: dict[Ref, str]) -> bool:
+    async def _try(self, action: actions.Action, versions: dict[Ref, str]) -> bool:
         """`versions` has those that earlier writes of the same steps left, which the planner could not know."""
         if action.disrupts and self._is_paused():
             return False
@@ -170,19 +169,19 @@ class Applier:
             self._events.post(notice)
         return True
 
-    def _failed(self, action: Action, error: ApiError) -> None:
+    def _failed(self, action: actions.Action, error: ApiError) -> None:
         count = self._failures.get(action.target, _Failure()).in_a_row
         # A conflict only means that our copy was old, and the watch is about to bring the new one.
         stale = error.status in (404, 409) and count < 5
         pause = 0 if stale else min(0.1 * 2**count, MAX_RETRY_SECONDS)
         # Tenants read this, and the object may be another tenant's.
         why = printable(str(error).replace(action.target.name, action.target.uid or action.target.name), 300)
-        is_lasting = error.status in REFUSED or (count >= 3 and error.status >= 500)
+        is_lasting = error.status in statuses.REFUSED or (count >= 3 and error.status >= 500)
         blocks = self._waiting_for(action) if is_lasting else ""
         retry_at = time.monotonic() + max(pause, error.retry_after)
         self._failures[action.target] = _Failure(count + 1, retry_at, blocks, why)
         self._metrics.writes.labels("conflict" if stale else "failed").inc()
-        if refused := error.status in REFUSED and self._workload_stopped_by(action):
+        if refused := error.status in statuses.REFUSED and self._workload_stopped_by(action):
             self._cache.refusals.add(refused, why, time.monotonic())
         if not stale:
             log.warning("write failed; will try again", action=type(action).__name__, cause=str(error))
@@ -190,17 +189,19 @@ class Applier:
                 about = action.queue.ref if isinstance(action, actions.AddHold) else action.target
                 self._events.post(Notice(about, "WriteFailed", str(error), type(action).__name__))
 
-    async def _do(self, action: Action) -> bytes | None:
+    async def _do(self, action: actions.Action) -> bytes | None:
         match action:
             case actions.SaveState():
                 await self._save(action)
             case actions.AddHold():
                 await self._add_hold(action)
             case actions.Delete():
-                await self._send_unless_gone(action)
+                with statuses.ignoring(404):
+                    await self._send_all(action)
                 self._cache.mirrors[action.target.group_kind].deleted(action.target.uid)
             case actions.AbandonPod():
-                await self._send_unless_gone(action)
+                with statuses.ignoring(404):
+                    await self._send_all(action)
             case actions.DeletePod() | actions.EvictPod():
                 await self._remove(action)
             case actions.ReportFaults():
@@ -225,14 +226,7 @@ class Applier:
                     await self._request(writes.tracking(action.target, is_tracked=True))
             raise
 
-    async def _send_unless_gone(self, action: Action) -> None:
-        try:
-            await self._send_all(action)
-        except ApiError as error:
-            if error.status != 404:
-                raise
-
-    async def _send_all(self, action: Action) -> bytes:
+    async def _send_all(self, action: actions.Action) -> bytes:
         """Returns the reply to the action's last request."""
         return [await self._send(write) for write in writes.of(action, time.time())][-1]
 
@@ -260,15 +254,12 @@ class Applier:
     async def _verify(self, action: actions.Verify) -> None:
         source = await self._kube.get(f"{collection_path('v1', 'PodTemplate', names.NAMESPACE)}/{names.VERIFICATION}")
         create = Write("POST", action.target, verification.job(action, source["template"]))
-        try:
+        with statuses.ignoring(409):
             await self._kube.request(create.method, create.path, create.body)
-        except ApiError as error:
-            if error.status != 409:
-                raise
 
     async def _save(self, action: actions.SaveState) -> None:
         """It succeeds only if the state is still as the planner saw it."""
-        target, data = action.target, {stored.STATE_KEY: stored.encode(action.state)}
+        target, data = action.target, {STATE_KEY: stored.write(action.state)}
         if not self._cache.state.items:
             await self._send(Write("POST", target, {"metadata": {"name": target.name}, "data": data}))
         elif action.before in self._cache.state.items.values():

@@ -15,10 +15,9 @@ from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import UNSERVED_RETRY_SECONDS, Mirror
 from backstop_core.notices import Notice, Ref
 from backstop_reconciler.cluster import discovery, snapshots
-from backstop_reconciler.cluster.dra_watches import DraWatches
 from backstop_reconciler.cluster.fence_doubts import FenceDoubts
 from backstop_reconciler.cluster.refused_parking import RefusedParking
-from backstop_reconciler.cluster.watches import Watches
+from backstop_reconciler.cluster.watches import DraWatches, Watches
 from backstop_reconciler.model import decode, stored
 from backstop_reconciler.model.directory import Directory
 from backstop_reconciler.model.index import Index
@@ -71,7 +70,6 @@ class Cache:
             name: Watches(name, kube, volcano_configmap, volcano_namespace, self._other_changed, self._deferring)
             for name in SCHEDULERS
         }
-        self._kinds = {name: watches.mirrors for name, watches in self._watches.items()}
         self.mirrors: dict[tuple[str, str], Mirror[Any]] = {
             **{kind: mirror for watches in self._watches.values() for kind, mirror in watches.by_kind.items()},
             ("", "Node"): self.nodes,
@@ -108,23 +106,23 @@ class Cache:
                     log.info("schedulers", **{name: why or "supported" for name, why in served.items()})
                     self._served = served
                     self._changed(False)
-            for name, mirrors in self._kinds.items():
+            for name, kinds in self._watches.items():
                 if served.get(name) != "":
                     for task in watches.pop(name, ()):
                         task.cancel()
                 elif name not in watches:
-                    watches[name] = [self._tasks.create_task(mirror.run()) for mirror in mirrors]
+                    watches[name] = [self._tasks.create_task(mirror.run()) for mirror in kinds.mirrors]
             await asyncio.sleep(pause)
 
     @property
     def schedulers(self) -> dict[str, bool]:
         """For each that is served, whether we can act on it."""
         served = self._served or {}
-        return {name: not why and all(m.synced for m in self._kinds[name]) for name, why in served.items()}
+        return {name: not why and all(m.synced for m in self._watches[name].mirrors) for name, why in served.items()}
 
     def unusable(self, about: Ref) -> Iterator[Notice]:
         for name, why in (self._served or {}).items():
-            denied = next((str(m.error) for m in self._kinds[name] if m.error and m.error.status == 403), "")
+            denied = next((str(m.error) for m in self._watches[name].mirrors if m.error and m.error.status == 403), "")
             if why or denied:
                 yield Notice(about, "SchedulerUnusable", f"No job of {name} is recovered: {why or denied}", name)
 
@@ -139,7 +137,9 @@ class Cache:
     @property
     def is_catching_up(self) -> bool:
         """A kind of a scheduler that is served has been neither read nor refused."""
-        wanted = (mirror for name, why in (self._served or {}).items() if not why for mirror in self._kinds[name])
+        wanted = (
+            mirror for name, why in (self._served or {}).items() if not why for mirror in self._watches[name].mirrors
+        )
         return self._served is None or not all(mirror.answered for mirror in wanted)
 
     @property
@@ -150,13 +150,15 @@ class Cache:
     def pods_on(self, node: str) -> Collection[Pod]:
         return self._index.pods_on[node]
 
+    def _indexes(self) -> list[Index]:
+        return [self._index] + [watches.index for watches in self._watches.values() if watches.index]
+
     def directory(self) -> Directory:
-        indexes = [self._index, *(index for watches in self._watches.values() for index in watches.own_indexes)]
         local = {
             (queue.ref.namespace, queue.ref.name): queue.queue
             for queue in self.mirrors[KUEUE_GROUP, "LocalQueue"].items.values()
         }
-        return Directory(indexes, {meta.name for meta in self._namespaces.items.values()}, local)
+        return Directory(self._indexes(), {meta.name for meta in self._namespaces.items.values()}, local)
 
     def workload_of(self, pod: Pod) -> str:
         """The UID of its Workload, or nothing."""
@@ -229,9 +231,8 @@ class Cache:
         self._changed(bool(old and new and _health(old) != _health(new)))
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        self._index.put_pod(old, new)
-        for watches in self._watches.values():
-            watches.put_pod(old, new)
+        for index in self._indexes():
+            index.put_pod(old, new)
         if new and new.owner and new.may_be_a_job:
             self._follow([new.owner])
         self._changed(False)
@@ -243,9 +244,8 @@ class Cache:
         self._changed(bool(new and (new.hold or new.in_recovery or (new.checks and new.is_tracked))))
 
     def _owner_changed(self, old: Owner | None, new: Owner | None) -> None:
-        self._index.put_owner(old, new)
-        for watches in self._watches.values():
-            watches.put_owner(old, new)
+        for index in self._indexes():
+            index.put_owner(old, new)
         if new and new.parent:
             self._follow([new.parent])
         self._changed(False)

@@ -11,10 +11,10 @@ from backstop_core import names, pause
 from backstop_core.api import STRATEGIC, Json, collection_path
 from backstop_core.errors import BackstopError
 from backstop_core.faults import DRILL
-from backstop_core.kube import ApiError, Kube
+from backstop_core.kube import Kube
 from backstop_core.mirror import pages
 from backstop_core.text import listed
-from backstop_reconciler.cluster import election
+from backstop_reconciler.cluster import election, statuses
 from backstop_reconciler.cluster.cache import CONFIGMAPS, KUEUE_PATH
 from backstop_reconciler.model import decode, dra, stored
 from backstop_reconciler.model.job_kinds import kind_of
@@ -91,13 +91,10 @@ class Cleanup:
 
     async def _each(self, path: str, **query: str) -> AsyncIterator[Json]:
         """A kind that is not served has no objects."""
-        try:
+        with statuses.ignoring(404):
             async for page in pages(self._kube, path, query):
                 for raw in page.items or ():
                     yield json.loads(bytes(raw))
-        except ApiError as error:
-            if error.status != 404:
-                raise
 
     async def _revise_all(self, path: str, revise: Callable[[str, Json], Awaitable[None]]) -> None:
         async def one(item: Json) -> None:
@@ -106,14 +103,11 @@ class Cleanup:
             place = f"{root}/namespaces/{meta['namespace']}" if meta.get("namespace") else root
             place = f"{place}/{plural}/{meta['name']}"
             try:
-                for attempt in range(ATTEMPTS):
-                    try:
-                        return await revise(place, await self._kube.get(place) if attempt else item)
-                    except ApiError as error:
-                        if error.status == 404:
-                            return None
-                        if error.status != 409 or attempt == ATTEMPTS - 1:
-                            raise
+                with statuses.ignoring(404):
+                    for attempt in range(ATTEMPTS - 1):
+                        with statuses.ignoring(409):
+                            return await revise(place, await self._kube.get(place) if attempt else item)
+                    await revise(place, await self._kube.get(place))
             finally:
                 self._turns.release()
 
@@ -185,12 +179,9 @@ class Cleanup:
             self._say(f"Delete {kind} {item['metadata']['name']}")
 
     async def _delete(self, path: str) -> None:
-        try:
+        with statuses.ignoring(404):
             if not self._dry_run:
                 await self._kube.request("DELETE", path, {"propagationPolicy": "Background"})
-        except ApiError as error:
-            if error.status != 404:
-                raise
 
     async def _until_none(self, path: str, lingers: Callable[[Json], object]) -> None:
         """Kueue may be gone too, so this gives up."""

@@ -12,8 +12,8 @@ from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import Mirror
 from backstop_core.service import wait_for_event
 from backstop_core.settings import History
+from backstop_reconciler.cluster import statuses
 from backstop_reconciler.history import archive, recording
-from backstop_reconciler.history.archive import Archive, Entry
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.incidents import API, KIND, NO_CRD, PATH, Incident
@@ -33,7 +33,7 @@ class HistoryWriter:
 
     def __init__(self, kube: Kube, limits: History, metrics: ReconcilerMetrics, wake: Callable[[], None]) -> None:
         self._kube, self._metrics, self._wake = kube, metrics, wake
-        self._archive, self._due, self._failure, self._bug = Archive(), asyncio.Event(), "", ""
+        self._archive, self._due, self._failure, self._bug = archive.Archive(), asyncio.Event(), "", ""
         self._limits, self._is_hurrying = limits, False
         self._mirror = Mirror(kube, PATH, archive.entry, self._changed)
 
@@ -46,7 +46,7 @@ class HistoryWriter:
             return NO_CRD if refused.status == 404 else str(refused)
         return self._bug or self._failure
 
-    def _changed(self, old: Entry | None, new: Entry | None) -> None:
+    def _changed(self, old: archive.Entry | None, new: archive.Entry | None) -> None:
         self._archive.put(old, new)
         if not new:
             self._wake()
@@ -91,13 +91,13 @@ class HistoryWriter:
         """One incident that is refused does not keep the others from being written."""
         refused = None
         expired = self._archive.expired(self._limits, time.time())
-        items: list[Incident | Entry] = [*self._archive.drafts.values(), *expired[:DELETED_AT_ONCE]]
+        items: list[Incident | archive.Entry] = [*self._archive.drafts.values(), *expired[:DELETED_AT_ONCE]]
         if self._is_hurrying:
             # A new leader can fill in the rest, but the fault itself is gone once the node is repaired.
             items = [incident for name, incident in self._archive.drafts.items() if name not in self._archive.entries]
         for item in items:
             try:
-                await (self._delete(item) if isinstance(item, Entry) else self._write(item))
+                await (self._delete(item) if isinstance(item, archive.Entry) else self._write(item))
             except ApiError as error:
                 log.warning("cannot write the history; will try again", cause=str(error))
                 refused = error
@@ -111,19 +111,13 @@ class HistoryWriter:
         spec, reply = json.loads(stored.write(incident)), b""
         if incident.name not in self._archive.entries:
             body = {"apiVersion": API, "kind": KIND, "metadata": {"name": incident.name}, "spec": spec}
-            try:
+            with statuses.ignoring(409):
                 reply = await self._kube.request("POST", PATH, body)
-            except ApiError as error:
-                if error.status != 409:
-                    raise
         patch = [{"op": "replace", "path": "/spec", "value": spec}]
         self._mirror.wrote(reply or await self._kube.edit(f"{PATH}/{incident.name}", patch))
         self._archive.written(incident)
 
-    async def _delete(self, entry: Entry) -> None:
-        try:
+    async def _delete(self, entry: archive.Entry) -> None:
+        with statuses.ignoring(404):
             await self._kube.request("DELETE", f"{PATH}/{entry.name}", {"preconditions": {"uid": entry.uid}})
-        except ApiError as error:
-            if error.status != 404:
-                raise
         self._mirror.deleted(entry.uid)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from backstop_core import pause, stored
 from backstop_core.api import APPLY, Write
 from backstop_core.faults import CLOCK_SLACK
-from backstop_core.kube import ApiError, Kube
+from backstop_core.kube import Kube
+from backstop_reconciler.cluster import statuses
 from backstop_reconciler.model import decode
 from backstop_reconciler.model.stored import STATE_REF, VERSION, State
 
@@ -35,9 +36,6 @@ async def order(kube: Kube, is_on: bool, frees_holds: bool = False) -> Answer:
 
 
 async def _state(kube: Kube) -> State:
-    try:
+    with statuses.ignoring(404):
         return decode.state(await kube.request("GET", Write("GET", STATE_REF, {}).path))
-    except ApiError as error:
-        if error.status != 404:
-            raise
-        return State(VERSION)
+    return State(VERSION)

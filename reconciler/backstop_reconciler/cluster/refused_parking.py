@@ -2,8 +2,6 @@
 
 REMEMBERED_SECONDS = 15
 """From the latest refusal, so that the first of many jobs under one policy is not retried before the last is found."""
-REFUSED = (400, 403, 422)
-"""The statuses with which RBAC, an admission policy or a webhook says no."""
 
 
 class RefusedParking:

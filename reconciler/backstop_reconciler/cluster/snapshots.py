@@ -22,4 +22,4 @@ def snapshot(
     index.settle()
     index.surroundings.namespaces = namespaces
     parts = {name: part for name, own in objects.items() if (part := SCHEDULERS[name].assemble(own, index))}
-    return Snapshot(index.devices.nodes(nodes), index, parts, deleted_nodes, state or State(VERSION), namespaces)
+    return Snapshot(index.devices.nodes(nodes), index, parts, deleted_nodes, state or State(VERSION))

@@ -1,4 +1,4 @@
-"""The watches of one scheduler's kinds."""
+"""The watches of one scheduler's kinds, and those of DRA's kinds."""
 
 import functools
 from collections.abc import Callable
@@ -7,12 +7,16 @@ from typing import Any
 from backstop_core.api import collection_path
 from backstop_core.kube import Kube
 from backstop_core.mirror import Mirror
+from backstop_reconciler.model import dra
 from backstop_reconciler.model.index import Index
-from backstop_reconciler.model.kubernetes import Owner, Pod
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.schedulers.base import Kind, Objects
 
 Changed = Callable[[Any, Any], None]
+DRA_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    "ResourceSlice": dra.resource_slice,
+    **{kind: functools.partial(dra.device_claim, kind) for kind in ("ResourceClaim", "ResourceClaimTemplate")},
+}
 
 
 class Watches:
@@ -28,7 +32,8 @@ class Watches:
         deferring: Callable[[Changed], Changed],
     ) -> None:
         self._scheduler, self._changed, self._namespace = SCHEDULERS[scheduler], changed, namespace
-        self._index: Index | None = None
+        self.index: Index | None = None
+        """The scheduler's own index, if it has one. The cache puts pods and owners into it."""
         self.by_kind: dict[tuple[str, str], Mirror[Any]] = {
             kind.group_kind: Mirror(
                 kube,
@@ -41,22 +46,14 @@ class Watches:
         }
         self.mirrors = list(self.by_kind.values())
 
-    def put_pod(self, old: Pod | None, new: Pod | None) -> None:
-        if self._index:
-            self._index.put_pod(old, new)
-
-    def put_owner(self, old: Owner | None, new: Owner | None) -> None:
-        if self._index:
-            self._index.put_owner(old, new)
-
     def _put(self, kind: Kind, old: object, new: object) -> None:
-        if self._index and kind.as_job:
-            self._index.put_workload(kind.as_job(old) if old else None, kind.as_job(new) if new else None)
+        if self.index and kind.as_job:
+            self.index.put_workload(kind.as_job(old) if old else None, kind.as_job(new) if new else None)
         self._changed(old, new)
 
     def rest(self) -> None:
         """Drops the index while the scheduler is not served, since its list of changes would only grow."""
-        self._index = None
+        self.index = None
 
     def objects(self, whole: Index) -> Objects:
         """A scheduler's own index is made at the first call, so a cluster without that scheduler pays nothing."""
@@ -64,13 +61,44 @@ class Watches:
             {kind: m.items.values() for (_, kind), m in self.by_kind.items()},
             self._scheduler.job_of_pod,
         )
-        if job_of_pod and not self._index:
+        if job_of_pod and not self.index:
             jobs = (kind.as_job(item) for kind in self._scheduler.kinds if kind.as_job for item in found[kind.kind])
-            self._index = Index(whole.pods.values(), jobs, whole.owners.values(), job_of_pod)
-        if self._index:
-            self._index.settle()
-        return Objects(found, self._namespace, self._index)
+            self.index = Index(whole.pods.values(), jobs, whole.owners.values(), job_of_pod)
+        if self.index:
+            self.index.settle()
+        return Objects(found, self._namespace, self.index)
 
-    @property
-    def own_indexes(self) -> list[Index]:
-        return [self._index] if self._index else []
+
+def dra_putter(index: Index, kind: str) -> Changed:
+    return index.devices.put_slice if kind == "ResourceSlice" else index.put_device_claim
+
+
+class DraWatches:
+    """A cluster may serve none of DRA's kinds, and DeviceTaintRules in one of several versions."""
+
+    def __init__(self, kube: Kube, index: Index, telling: Callable[[Changed], Changed]) -> None:
+        self._index = index
+        self._rules = {
+            api: Mirror(
+                kube,
+                collection_path(api, dra.RULE),
+                functools.partial(dra.taint_rule, api),
+                telling(lambda old, new: None),
+            )
+            for api in dra.RULE_APIS
+        }
+        self.mirrors: list[Mirror[Any]] = [
+            *(
+                Mirror(kube, collection_path(dra.API, k), read, telling(dra_putter(index, k)))
+                for k, read in DRA_DECODERS.items()
+            ),
+            *self._rules.values(),
+        ]
+
+    def settle(self) -> dict[tuple[str, str], Mirror[Any]]:
+        """Hands the rules to the index. Returns their mirror by kind, for the replies to our writes."""
+        # A watch that has broken for a moment keeps its place, or every fence that a rule stands in for would return.
+        served = (api for api, m in self._rules.items() if m.synced or (m.items and m.error and m.error.status != 404))
+        api = next(served, "")
+        self._index.devices.use_rules(api, tuple(self._rules[api].items.values()) if api else ())
+        return {(dra.GROUP, dra.RULE): self._rules[api]} if api else {}

@@ -118,6 +118,6 @@ def _taint_rule(action: actions.TaintDevice) -> Json:
     notes = {dra.RULE_NODE: action.node, dra.RULE_GPU: action.gpu}
     selector = {"driver": names.DRA_DRIVER, "pool": action.pool, "device": action.device}
     return {
-        "metadata": {"name": action.ref.name, "labels": {names.DEVICE_FENCE_LABEL: "true"}, "annotations": notes},
+        "metadata": {"name": action.target.name, "labels": {names.DEVICE_FENCE_LABEL: "true"}, "annotations": notes},
         "spec": {"deviceSelector": selector, "taint": {"key": names.TAINT, "value": "gpu", "effect": "NoSchedule"}},
     }

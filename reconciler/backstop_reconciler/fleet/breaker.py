@@ -1,4 +1,7 @@
-"""The circuit breaker: when many nodes fail together, the cause is more likely ours than theirs."""
+"""The circuit breaker and grants: when many nodes fail together, the cause is more likely ours than theirs.
+
+A grant is our leave for an agent to fence a node on a sign that could be false across the whole fleet.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +13,6 @@ from backstop_core.faults import CLOCK_SLACK, COMPANIONS
 from backstop_core.pause import Pause
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet import capacity_drops, clocks
-from backstop_reconciler.fleet.capacity_drops import inventory
 from backstop_reconciler.fleet.losses import Loss, is_emptied
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.snapshot import Snapshot
@@ -54,7 +56,7 @@ def breaker(
     closed = closed if closed is not None and failures and failures[0][0] <= closed else None
     if len(faulty) <= limits.nodes:
         return Breaker(None, closed=closed)
-    fleet = len({node.name for node in snapshot.nodes if inventory(node, settings)} | faulty)
+    fleet = len({node.name for node in snapshot.nodes if capacity_drops.inventory(node, settings)} | faulty)
     if len(faulty) * 100 <= limits.percent * fleet:
         return Breaker(None, tuple(sorted(faulty)), fleet, closed)
     # Rounded down, since an older release counts the faults from this time on.
@@ -128,3 +130,17 @@ def _worst_window(
         if len(inside) > most and (judged is None or at > judged):
             most, worst = len(inside), slice(first, last + 1)
     return (failures[worst.start][0], {node for _, node in failures[worst]}) if most else None
+
+
+def grants(snapshot: Snapshot, settings: Settings, now: float) -> dict[str, frozenset[str]]:
+    """Fault ids by node. Each waits one poll, so that a sign on many nodes opens the breaker first."""
+    found = {}
+    for node in snapshot.node_index.where(has_faults):
+        waiting = [f for f in node.faults if f.needs_grant and f.repair_evidence != "seen"]
+        if confirmed := frozenset(
+            f.id
+            for f in waiting
+            if now - clocks.began(node, f, snapshot.state, now) >= settings.detection.poll_interval
+        ):
+            found[node.name] = confirmed
+    return found

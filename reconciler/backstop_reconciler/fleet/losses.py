@@ -7,7 +7,6 @@ from backstop_core.faults import WITHDRAWN, WITHHELD, Fault
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
 from backstop_reconciler.fleet import capacity_drops, clocks
-from backstop_reconciler.fleet.capacity_drops import accelerators, inventory
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import has_faults, is_closed, is_fenced
 from backstop_reconciler.model.snapshot import Snapshot
@@ -75,7 +74,7 @@ def _loss(
     )
     return Loss(
         node,
-        inventory(node, settings, drops.get("Withdrawn")),
+        capacity_drops.inventory(node, settings, drops.get("Withdrawn")),
         closed=is_closed_by_us or bool(lasting.keys() - {"Withdrawn"}),
         faults=faults,
         gone=lasting.get("Deleted") or lasting.get("NotReady"),
@@ -104,13 +103,13 @@ def absent(view: ClusterView, known: Iterable[CapacityDrop]) -> list[Loss]:
         for node in (*cordoned, *_deleted_nodes(known))
         if not (node.ignored or capacity_drops.is_scaled_down(node))
     )
-    return [Loss(node, had, closed=True) for node in nodes if (had := inventory(node, view.settings))]
+    return [Loss(node, had, closed=True) for node in nodes if (had := capacity_drops.inventory(node, view.settings))]
 
 
 def is_emptied(snapshot: Snapshot, node: Node, settings: Settings) -> bool:
     """Whether someone has cordoned the node and moved its GPU pods. It is no failure if it then goes away."""
     placed = (pod for pod in snapshot.index.pods_on[node.name] if pod.placed)
-    return node.cordoned and not any(accelerators(pod.requests, settings) for pod in placed)
+    return node.cordoned and not any(capacity_drops.accelerators(pod.requests, settings) for pod in placed)
 
 
 def suspects(snapshot: Snapshot, dropped: Iterable[str]) -> list[Node]:

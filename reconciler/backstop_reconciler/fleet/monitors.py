@@ -5,8 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from backstop_core import faults
-from backstop_core.faults import MONITOR, WHOLE_NODE, Fault
+from backstop_core.faults import DECLARED, MONITOR, OPERATOR, WHOLE_NODE, Fault, declared
 from backstop_core.settings import NodeCondition as Rule
 from backstop_core.settings import Settings, matches
 from backstop_core.text import printable
@@ -66,8 +65,8 @@ def of_declarations(view: ClusterView) -> Iterator[tuple[Node, Fault]]:
         # Only an agent can tell which pods hold one GPU.
         if not declaration or (declaration.gpu and node.record and node.record.inventory.gpus):
             continue
-        if all(fault.reason != faults.DECLARED for fault in own):
-            fault = replace(faults.declared(declaration), source=MONITOR if declaration.gpu else faults.OPERATOR)
+        if all(fault.reason != DECLARED for fault in own):
+            fault = replace(declared(declaration), source=MONITOR if declaration.gpu else OPERATOR)
             same = (old for old in node.reported if (old.message, old.source) == (fault.message, fault.source))
             yield node, next(same, replace(fault, since=round(view.now, 3)))
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from msgspec.structs import replace
 
 from backstop_core import faults, names
-from backstop_core.faults import Fault
 from backstop_core.notices import Notice
 from backstop_reconciler.fleet import monitors
 from backstop_reconciler.model.actions import Plan, ReportFaults, Steps
@@ -13,13 +12,15 @@ from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.view import ClusterView
 
-Detector = Callable[[ClusterView], Iterable[tuple[Node, Fault]]]
+Detector = Callable[[ClusterView], Iterable[tuple[Node, faults.Fault]]]
 """Gives every fault that it sees now. A fault ends once it is no longer given. `node.reported` has the last ones."""
 DETECTORS: list[Detector] = [monitors.of_conditions, monitors.of_declarations]
 
 
 def plan(view: ClusterView, grants: Mapping[str, frozenset[str]]) -> Plan:
-    detected: dict[str, list[Fault]] = {node.name: [] for node in view.node_index.where(has_faults) if node.reported}
+    detected: dict[str, list[faults.Fault]] = {
+        node.name: [] for node in view.node_index.where(has_faults) if node.reported
+    }
     for node, fault in (found for detector in DETECTORS for found in detector(view)):
         if not node.ignored:
             detected.setdefault(node.name, []).append(fault)
@@ -34,7 +35,7 @@ def plan(view: ClusterView, grants: Mapping[str, frozenset[str]]) -> Plan:
     return Plan(steps=tuple(steps), needs_timer=waits)
 
 
-def _notices(node: Node, wanted: tuple[Fault, ...], fence: str | None) -> Iterator[Notice]:
+def _notices(node: Node, wanted: tuple[faults.Fault, ...], fence: str | None) -> Iterator[Notice]:
     known = {fault.id for fault in node.reported}
     for fault in (fault for fault in wanted if fault.id not in known):
         yield Notice(node.ref, f"{fault.kind.upper()}{fault.severity.capitalize()}", fault.message, fault.id)

@@ -11,7 +11,7 @@ from backstop_core import stored
 from backstop_core.settings import History
 from backstop_reconciler.model.groups import Groups
 from backstop_reconciler.model.incidents import Incident
-from backstop_reconciler.model.wire import Meta, Wire
+from backstop_reconciler.model.wire import Object, Wire
 
 MAX_DRAFTS = 5000
 """While writes fail. Beyond this, the oldest changes are lost."""
@@ -28,8 +28,7 @@ class _Head(Wire, frozen=True):
     affected: tuple[_Job, ...] = ()
 
 
-class _Object(Wire, frozen=True):
-    metadata: Meta
+class _Object(Object, frozen=True):
     spec: msgspec.Raw
 
 

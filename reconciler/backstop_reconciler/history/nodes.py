@@ -10,7 +10,6 @@ from backstop_core import repairs
 from backstop_core.faults import WHOLE_NODE, Fault
 from backstop_reconciler.fleet import clocks, events, losses
 from backstop_reconciler.fleet.capacity_drops import inventory
-from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.incidents import NODE_KIND, PastFault, moment
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.stored import CapacityDrop
@@ -58,7 +57,7 @@ def _past(fault: Fault, began: float) -> PastFault:
     return msgspec.convert({"id": fault.id, "since": moment(began), **repairs.for_vendor(fault)}, PastFault)
 
 
-def _drops(loss: Loss) -> Iterator[PastFault]:
+def _drops(loss: losses.Loss) -> Iterator[PastFault]:
     if drop := loss.gone:
         yield _of_drop(drop, NODE_KIND, "The node was deleted" if drop.cause == "Deleted" else "The node is not ready")
     if drop := loss.withdrawn:
@@ -70,7 +69,7 @@ def _of_drop(drop: CapacityDrop, kind: str, message: str) -> PastFault:
     return replace(_past(fault, drop.since), kind=kind)
 
 
-def _idle_gpus(view: ClusterView, node: Node, loss: Loss | None) -> int:
+def _idle_gpus(view: ClusterView, node: Node, loss: losses.Loss | None) -> int:
     """Counts the GPUs that neither run a pod nor can take one."""
     had = loss.inventory if loss else inventory(node, view.settings)
     if loss and loss.gone:

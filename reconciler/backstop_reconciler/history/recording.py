@@ -10,10 +10,21 @@ from backstop_core.faults import DECLARED, DRILL
 from backstop_reconciler.history import nodes
 from backstop_reconciler.history.archive import Archive
 from backstop_reconciler.history.jobs import Jobs
-from backstop_reconciler.history.nodes import Trouble
-from backstop_reconciler.model import incidents
 from backstop_reconciler.model.actions import AddHold, Plan
-from backstop_reconciler.model.incidents import HeldQuota, Incident, PastFault, RepairStep, StoppedJob, moment
+from backstop_reconciler.model.incidents import (
+    DELETED,
+    IGNORED,
+    LEFT_ALONE,
+    OPEN,
+    RETURNED,
+    WOULD_REQUEUE,
+    HeldQuota,
+    Incident,
+    PastFault,
+    RepairStep,
+    StoppedJob,
+    moment,
+)
 from backstop_reconciler.model.stored import VERSION
 from backstop_reconciler.model.view import ClusterView
 
@@ -49,7 +60,7 @@ def changes(view: ClusterView, plan: Plan, archive: Archive) -> Iterator[tuple[I
             yield before, incident
 
 
-def _came_and_went(incident: Incident, trouble: Trouble) -> bool:
+def _came_and_went(incident: Incident, trouble: nodes.Trouble) -> bool:
     """Whether the node returned and failed again while no reconciler was looking."""
     back = moment(nodes.returned_at(trouble.node))
     if (repair := trouble.node.repair) and repair.keeps_fence and moment(repair.since) < back:
@@ -58,23 +69,23 @@ def _came_and_went(incident: Incident, trouble: Trouble) -> bool:
     return bool(is_new) and max(fault.since for fault in incident.faults) < back <= trouble.grave[0].since
 
 
-def _knows(incident: Incident, trouble: Trouble) -> bool:
+def _knows(incident: Incident, trouble: nodes.Trouble) -> bool:
     return not {fault.id for fault in incident.faults}.isdisjoint(fault.id for fault in trouble.grave)
 
 
-def _opened(view: ClusterView, trouble: Trouble, archive: Archive, revised: dict[str, Incident]) -> Incident:
+def _opened(view: ClusterView, trouble: nodes.Trouble, archive: Archive, revised: dict[str, Incident]) -> Incident:
     first, earlier = trouble.grave[0], archive.of_node(trouble.node.name)
     if earlier and (latest := revised.get(name := earlier[-1][1]) or archive.get(name)):
         flaps = sum(view.now - at < DAY for at, _ in earlier) >= view.settings.history.max_per_node_per_day
         # The latest incident knows the fault if the node was only ignored for a while.
         if flaps or _knows(latest, trouble) or latest.started_at == first.since:
             repeats = latest.repeats + (not _knows(latest, trouble))
-            return replace(latest, state=incidents.OPEN, ended_at=None, repeats=repeats)
+            return replace(latest, state=OPEN, ended_at=None, repeats=repeats)
     return Incident(
         VERSION,
         trouble.node.name,
         first.since,
-        incidents.OPEN,
+        OPEN,
         first.reason,
         first.since,
         0,
@@ -85,7 +96,7 @@ def _opened(view: ClusterView, trouble: Trouble, archive: Archive, revised: dict
     )
 
 
-def _with_trouble(view: ClusterView, incident: Incident, trouble: Trouble) -> Incident:
+def _with_trouble(view: ClusterView, incident: Incident, trouble: nodes.Trouble) -> Incident:
     faults = {_identity(fault): fault for fault in incident.faults}
     for fault in (*trouble.grave, *trouble.minor):
         known = faults.get(key := _identity(fault), fault)
@@ -114,7 +125,7 @@ def _counted(incident: Incident, until: datetime, idle_gpus: int) -> Incident:
 
 def _ended(view: ClusterView, incident: Incident) -> Incident:
     node, at = view.nodes.get(incident.node), moment(view.now)
-    state = incidents.DELETED if not node else incidents.IGNORED if node.ignored else incidents.RETURNED
+    state = DELETED if not node else IGNORED if node.ignored else RETURNED
     # The agent's time is the better one if we were away, unless a repair kept the fence for longer.
     if node and not node.repair and incident.counted_until < (back := moment(nodes.returned_at(node))) < at:
         at = back
@@ -135,18 +146,22 @@ def _with_repair(view: ClusterView, incident: Incident) -> Incident:
 
 
 def _with_jobs(incident: Incident, jobs: Jobs, seen: Iterable[StoppedJob]) -> Incident:
-    forecast = {job.uid for job in incident.affected if job.how == incidents.WOULD_REQUEUE}
+    forecast = {job.uid for job in incident.affected if job.how == WOULD_REQUEUE}
     affected = [jobs.followed(job, incident) for job in _merged(incident.affected, seen)]
     # A forecast changes with the cluster, and only the one from the time of the fault is kept.
     victims = (
         victim
         for job in affected
-        if job.how != incidents.WOULD_REQUEUE or job.uid not in forecast
+        if job.how != WOULD_REQUEUE or job.uid not in forecast
         for victim in jobs.evicted_for(job)
     )
     evicted = [jobs.resumed(job, incident.ended_at) for job in _merged(incident.evicted, victims)]
     incident = _with_lists(incident, affected=affected, evicted=evicted)
-    return replace(incident, affected_jobs=_count(incident.affected), evicted_jobs=_count(incident.evicted))
+    return replace(
+        incident,
+        affected_jobs=len({job.job for job in incident.affected}),
+        evicted_jobs=len({job.job for job in incident.evicted}),
+    )
 
 
 def _merged(known: Iterable[StoppedJob], seen: Iterable[StoppedJob]) -> list[StoppedJob]:
@@ -156,15 +171,11 @@ def _merged(known: Iterable[StoppedJob], seen: Iterable[StoppedJob]) -> list[Sto
         at = next((at for at in reversed(range(len(found))) if found[at].uid == job.uid), None)
         if at is None or ((until := found[at].until) and job.since > until):
             found.append(job)
-        elif not until and (job.until or job.how != incidents.LEFT_ALONE or found[at].how == job.how):
+        elif not until and (job.until or job.how != LEFT_ALONE or found[at].how == job.how):
             # The words of a forecast or a refusal can change with every plan.
             why = found[at].why if (found[at].how, found[at].outcome) == (job.how, job.outcome) else job.why
             found[at] = replace(job, since=found[at].since, why=why, unread=found[at].unread)
     return found
-
-
-def _count(found: Iterable[StoppedJob]) -> int:
-    return len({job.job for job in found})
 
 
 def _holds(view: ClusterView, plan: Plan) -> dict[str, list[HeldQuota]]:

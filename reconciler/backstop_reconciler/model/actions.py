@@ -47,11 +47,7 @@ class _OnPod(_Action):
 
 @dataclass(frozen=True, slots=True)
 class _OnRef(_Action):
-    ref: Ref
-
-    @property
-    def target(self) -> Ref:
-        return self.ref
+    target: Ref
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,8 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from backstop_core import faults, names, quantity, repairs
-from backstop_reconciler.model import stored, wire
+from backstop_core import faults, names, quantity, repairs, stored
+from backstop_reconciler.model import wire
 from backstop_reconciler.model.kubernetes import (
     SCHEDULER_IMAGE,
     ZONE_LABELS,
@@ -22,7 +22,8 @@ from backstop_reconciler.model.kubernetes import (
     Volume,
 )
 from backstop_reconciler.model.labels import share
-from backstop_reconciler.model.wire import Condition, Meta, Quantity, Wire
+from backstop_reconciler.model.stored import STATE_KEY, VERSION, State
+from backstop_reconciler.model.wire import Condition, Meta, Object, Quantity, Wire
 
 WORKLOAD_NAME_KEYS = (
     "kueue.x-k8s.io/workload",
@@ -50,8 +51,7 @@ class _NodeStatus(Wire, frozen=True):
     conditions: tuple[_NodeCondition, ...] = ()
 
 
-class _Node(Wire, frozen=True):
-    metadata: Meta
+class _Node(Object, frozen=True):
     spec: _NodeSpec = _NodeSpec()
     status: _NodeStatus = _NodeStatus()
 
@@ -132,8 +132,7 @@ class _PodStatus(Wire, frozen=True):
             yield unready.since
 
 
-class _Pod(Wire, frozen=True):
-    metadata: Meta
+class _Pod(Object, frozen=True):
     spec: wire.PodSpec
     status: _PodStatus = _PodStatus()
 
@@ -201,8 +200,7 @@ class _ClaimSpec(Wire, frozen=True):
     access_modes: tuple[str, ...] = ()
 
 
-class _Claim(Wire, frozen=True):
-    metadata: Meta
+class _Claim(Object, frozen=True):
     spec: _ClaimSpec = _ClaimSpec()
 
 
@@ -221,8 +219,7 @@ class _VolumeSpec(Wire, frozen=True):
     node_affinity: _VolumeAffinity = _VolumeAffinity()
 
 
-class _Volume(Wire, frozen=True):
-    metadata: Meta
+class _Volume(Object, frozen=True):
     spec: _VolumeSpec = _VolumeSpec()
 
 
@@ -249,8 +246,7 @@ class _BudgetStatus(Wire, frozen=True):
     desired_healthy: int = 0
 
 
-class _Budget(Wire, frozen=True):
-    metadata: Meta
+class _Budget(Object, frozen=True):
     spec: _BudgetSpec = _BudgetSpec()
     status: _BudgetStatus = _BudgetStatus()
 
@@ -268,18 +264,14 @@ def budget(raw: bytes) -> Budget:
     )
 
 
-class _Named(Wire, frozen=True):
-    metadata: Meta
-
-
 def metadata(raw: bytes) -> Meta:
-    return msgspec.json.decode(raw, type=_Named).metadata
+    return msgspec.json.decode(raw, type=Object).metadata
 
 
 class _ConfigMap(Wire, frozen=True):
     data: dict[str, str] = {}
 
 
-def state(raw: bytes) -> stored.State:
-    text = msgspec.json.decode(raw, type=_ConfigMap).data.get(stored.STATE_KEY)
-    return stored.decode(text, stored.State) or stored.State(stored.VERSION)
+def state(raw: bytes) -> State:
+    text = msgspec.json.decode(raw, type=_ConfigMap).data.get(STATE_KEY)
+    return stored.read(text, State) or State(VERSION)

@@ -8,7 +8,7 @@ import msgspec
 from backstop_core import names
 from backstop_core.notices import Ref
 from backstop_reconciler.model import wire
-from backstop_reconciler.model.wire import Meta, Wire
+from backstop_reconciler.model.wire import Object, Wire
 
 GROUP = "resource.k8s.io"
 API = f"{GROUP}/v1"
@@ -89,8 +89,7 @@ class _SliceSpec(Wire, frozen=True):
     devices: tuple[_Device, ...] = ()
 
 
-class _Slice(Wire, frozen=True):
-    metadata: Meta
+class _Slice(Object, frozen=True):
     spec: _SliceSpec
 
 
@@ -141,8 +140,7 @@ class _ClaimStatus(Wire, frozen=True):
     reserved_for: tuple[_User, ...] = ()
 
 
-class _Claim(Wire, frozen=True):
-    metadata: Meta
+class _Claim(Object, frozen=True):
     spec: _ClaimSpec = _ClaimSpec()
     status: _ClaimStatus = _ClaimStatus()
 
@@ -172,8 +170,7 @@ class _RuleSpec(Wire, frozen=True):
     taint: wire.Rule = wire.Rule()
 
 
-class _Rule(Wire, frozen=True):
-    metadata: Meta
+class _Rule(Object, frozen=True):
     spec: _RuleSpec
 
 

@@ -1,7 +1,7 @@
 """What the doctor is given and what it finds. docs/findings.md is generated from CODES."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from backstop_reconciler.model.queueing import Workload
@@ -152,8 +152,6 @@ class Subject:
     """Found while reading."""
     unsubmitted: tuple[str, ...] = ()
     """UIDs of the Workloads that stand for Job manifests, in the order given."""
-    namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """Labels by name."""
     unqueued: tuple[Workload, ...] = ()
     """These Workloads stand for the manifests of Pods and Jobs that name no queue, and are in no index."""
     stand_ins: frozenset[str] = frozenset()

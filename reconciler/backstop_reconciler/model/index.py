@@ -5,7 +5,7 @@ an Index calls `settle` before handing it to the planner, which only reads it.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
@@ -91,6 +91,8 @@ class Index:
         """The Workloads without quota, by namespace and LocalQueue."""
         self.evicted_for: Groups[Workload] = Groups()
         """By UID: the Workloads that were evicted for it, as they were then. While it recovers, none is forgotten."""
+        self.owned_by: Groups[Workload] = Groups()
+        """By the UID of each of their owners."""
         self.pods_on: Groups[Pod] = Groups()
         self.pods_of: Groups[Pod] = Groups()
         self.workload_of: dict[str, str] = {}
@@ -106,7 +108,6 @@ class Index:
         self.rates: Counter[tuple[str, str, int]] = Counter()
         """Where Kueue charges a device under another name: the resource, that name, the rate, and for how many jobs."""
         self._by_name: dict[tuple[str, str], str] = {}
-        self._by_owner: Groups[Workload] = Groups()
         self._members: Groups[Workload] = Groups()
         self._below: Groups[str] = Groups()
         """The UIDs of the pods and owners under an owner's UID, and of the pods that name a Workload."""
@@ -135,9 +136,6 @@ class Index:
 
     def named(self, namespace: str, name: str) -> Workload | None:
         return self.workloads.get(self._by_name.get((namespace, name), ""))
-
-    def owned_by(self, uid: str) -> Collection[Workload]:
-        return self._by_owner[uid]
 
     def put_device_claim(self, old: DeviceClaim | None, new: DeviceClaim | None) -> None:
         if old and self.devices.claims.get(key_of(old)) == old:
@@ -218,7 +216,7 @@ class Index:
             _set(self._by_name, name, uid if value else None)
         self._touch_below(name)
         for owner in workload.owners:
-            self._by_owner.set(owner.uid, uid, value)
+            self.owned_by.set(owner.uid, uid, value)
             self._stale_pods.add(owner.uid)
             self._touch_below(owner.uid)
         if workload.has_quota:
@@ -260,7 +258,7 @@ class Index:
         if named and not self.workloads[named].finished:
             return named
         for uid in (pod.uid, *(owner.uid for owner in self.chain(pod.owner))):
-            if found := self._by_owner[uid]:
+            if found := self.owned_by[uid]:
                 current = [workload for workload in found if not workload.over] or list(found)
                 current = [workload for workload in current if workload.has_quota] or current
                 return current[0].uid if len(current) == 1 else named

@@ -5,7 +5,7 @@ import msgspec
 from backstop_core import names
 from backstop_reconciler.model.job_kinds import JOB_KINDS, UNKNOWN
 from backstop_reconciler.model.kubernetes import DEFAULT_POD_LOSS, KILL_CODES, Owner, PodLossPolicy
-from backstop_reconciler.model.wire import Meta, Wire
+from backstop_reconciler.model.wire import Object, Wire
 
 
 def is_read_whole(api_version: str, kind: str) -> bool:
@@ -93,8 +93,7 @@ class _OwnerStatus(Wire, frozen=True):
     replica_statuses: dict[str, _Role] = {}
 
 
-class _Owner(Wire, frozen=True):
-    metadata: Meta
+class _Owner(Object, frozen=True):
     spec: _OwnerSpec = _OwnerSpec()
     status: _OwnerStatus = _OwnerStatus()
 

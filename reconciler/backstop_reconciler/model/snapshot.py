@@ -46,8 +46,6 @@ class Snapshot:
     deleted_nodes: Sequence[tuple[Node, float]] = ()
     """The nodes that this process saw being deleted, and when."""
     state: State = field(default_factory=lambda: State(VERSION))
-    namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """Labels by name, of those that could be read."""
     doubted_fences: frozenset[str] = frozenset()
     """The nodes whose fence kube-scheduler may not have seen yet."""
     refused: Mapping[str, str] = field(default_factory=dict)
@@ -62,12 +60,8 @@ class Snapshot:
     """It was installed with a pod template that verifies a node before its return."""
     pause: Pause | None = None
     """What `pause` or `resume` last said. The settings already show whether we are paused."""
-    refused_writes: Mapping[str, str] | None = None
-    """As in our state. None if it is not known, as in a command, which then goes by the state."""
-    stopped_agents: tuple[str, ...] | None = None
-    """As in our state, and None if it is not known."""
-    history_error: str | None = None
-    """Why incidents are not being recorded, or nothing. None if that is not known. It is only passed on to `status`."""
+    state_updates: Mapping[str, Any] = field(default_factory=dict)
+    """New values for the fields of our state that only the leader can know. A command goes by the stored ones."""
 
     @property
     def main_part(self) -> Part:

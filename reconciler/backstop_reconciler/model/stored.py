@@ -1,9 +1,12 @@
-"""What the reconciler keeps on the API server: a Workload's recovery, and its own state."""
+"""What the reconciler keeps on the API server: a Workload's recovery, and its own state.
+
+Any version is read, since a dropped record would leave its job inactive.
+"""
 
 from datetime import UTC, datetime
-from typing import Literal, TypeVar, get_args
+from typing import Literal, get_args
 
-from backstop_core import names, stored
+from backstop_core import names
 from backstop_core.notices import Ref
 from backstop_core.stored import Stored
 
@@ -209,15 +212,3 @@ class State(Stored, frozen=True):
     """For `status`: some of the Ready nodes whose agent has had no stream for a while."""
     refused_writes: dict[str, str] = {}
     """The API server's words for each write that a recovery waits for, by Workload's UID or under HOLDS."""
-
-
-T = TypeVar("T", Recovery, Unfit, State)
-
-
-def decode(text: str | None, kind: type[T]) -> T | None:
-    """None if it is absent or damaged. Any version is read, since a dropped record would leave its job inactive."""
-    return stored.read(text, kind)
-
-
-def encode(value: Recovery | Unfit | State) -> str:
-    return stored.write(value)

@@ -31,7 +31,7 @@ Quantity = str | int | float
 
 
 class Wire(msgspec.Struct, rename="camel", frozen=True, gc=False):
-    pass
+    """A part of an object's JSON. Fields that it does not name are skipped."""
 
 
 class OwnerReference(Wire, frozen=True):
@@ -79,6 +79,10 @@ class Meta(Wire, frozen=True):
     @property
     def restart(self) -> str:
         return self.annotations.get(names.RESTART_ANNOTATION, "")
+
+
+class Object(Wire, frozen=True):
+    metadata: Meta
 
 
 class Condition(Wire, frozen=True):
@@ -178,7 +182,7 @@ class NodeAffinity(Wire, frozen=True):
 
 
 class Opaque(Wire, frozen=True):
-    pass
+    """A part of which only the presence matters."""
 
 
 class PodTerm(Wire, frozen=True):

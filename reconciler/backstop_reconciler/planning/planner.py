@@ -11,15 +11,12 @@ from backstop_reconciler.fleet import (
     breaker,
     capacity_drops,
     clocks,
-    device_taints,
     events,
-    fence_labels,
-    grants,
+    fences,
     losses,
     reported_faults,
     state_size,
 )
-from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import Advance, Plan, SaveState
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.snapshot import Snapshot
@@ -40,13 +37,7 @@ def plan(
     snapshot: Snapshot, settings: Settings, now: float, failed: Callable[[str, Exception], None] | None = None
 ) -> Plan:
     """With `failed`, a bug in one part is reported to it. The other parts go on, and so do all deadlines."""
-    known = breaker.after_resume(snapshot.state, snapshot.pause, now)
-    if snapshot.history_error is not None:
-        known = replace(known, history_error=snapshot.history_error)
-    if snapshot.refused_writes is not None:
-        known = replace(known, refused_writes=dict(snapshot.refused_writes))
-    if snapshot.stopped_agents is not None:
-        known = replace(known, stopped_agents=snapshot.stopped_agents)
+    known = replace(breaker.after_resume(snapshot.state, snapshot.pause, now), **snapshot.state_updates)
     view = ClusterView(dataclasses.replace(snapshot, state=known), settings, now)
     result, state = _plan(view, failed)
     if _suspects(state) != _suspects(known):
@@ -79,7 +70,7 @@ def _plan(view: ClusterView, failed: Callable[[str, Exception], None] | None) ->
             failed(name, error)
             return None
 
-    def for_jobs(view: ClusterView, lost: Mapping[str, Loss] | None, state: State) -> tuple[Plan, State]:
+    def for_jobs(view: ClusterView, lost: Mapping[str, losses.Loss] | None, state: State) -> tuple[Plan, State]:
         result, is_open = Plan(), state.breaker_from is not None
         for name in sorted(snapshot.parts):
             planned = None if lost is None else guarded(name, SCHEDULERS[name].plan, view, lost, is_open, state)
@@ -104,7 +95,7 @@ def _plan(view: ClusterView, failed: Callable[[str, Exception], None] | None) ->
     return result.joined(Plan(notices=(*told, *cuts))), state
 
 
-def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]:
+def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, losses.Loss] | None]:
     snapshot, settings, now = view.snapshot, view.settings, view.now
     drops, cut = state_size.drops(capacity_drops.drops(snapshot, settings, now), snapshot.state)
     lost = losses.find(snapshot, drops, settings, now)
@@ -118,11 +109,11 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]
             *events.wrong_clocks(view),
             *state_size.forgotten(cut),
         ),
-        grants=grants.grants(snapshot, settings, now) if ungranted and circuit.open_from is None else {},
+        grants=breaker.grants(snapshot, settings, now) if ungranted and circuit.open_from is None else {},
         needs_timer=ungranted or any(capacity_drops.counts(drop, settings) for drop in drops),
     )
-    result = result.joined(reported_faults.plan(view, result.grants)).joined(device_taints.plan(view))
-    result = result.joined(fence_labels.plan(view)).joined(repair.plan(view, circuit.open_from is not None))
+    result = result.joined(reported_faults.plan(view, result.grants)).joined(fences.device_taints(view))
+    result = result.joined(fences.labels(view)).joined(repair.plan(view, circuit.open_from is not None))
     result = result.joined(unqueued.plan(view, lost))
     state = replace(
         snapshot.state,
@@ -130,5 +121,6 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, Loss] | None]
         breaker_from=circuit.open_from,
         breaker_closed=circuit.closed,
         breaker_window=circuit.window,
+        first_seen=clocks.first_seen(faulty, snapshot.state, now),
     )
-    return result, replace(state, first_seen=clocks.first_seen(faulty, state, now)), lost
+    return result, state, lost

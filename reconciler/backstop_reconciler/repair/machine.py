@@ -15,7 +15,6 @@ from backstop_core.repairs import Phase, RepairRecord, Stage, Try
 from backstop_core.settings import Settings
 from backstop_core.text import counted, duration, listed, printable
 from backstop_reconciler.repair import guard
-from backstop_reconciler.repair.facts import Facts
 from backstop_reconciler.repair.needs import Need
 from backstop_reconciler.repair.verification import job_name
 
@@ -23,7 +22,7 @@ MAX_REFUSALS = 8
 WATCHED = "It looks repaired. Its agent watches it for detection.clearAfter"
 
 
-def advance(record: RepairRecord | None, facts: Facts, settings: Settings, now: float) -> RepairRecord | None:
+def advance(record: RepairRecord | None, facts: guard.Facts, settings: Settings, now: float) -> RepairRecord | None:
     if record and (record.is_final or not record.has_known_phase):
         return record
     if record and record.phase == "returned" and now - record.phase_since > settings.detection.offender_window:
@@ -38,7 +37,7 @@ def advance(record: RepairRecord | None, facts: Facts, settings: Settings, now: 
     return step(record, facts, settings, now)
 
 
-def is_granted(record: RepairRecord, facts: Facts, settings: Settings) -> bool:
+def is_granted(record: RepairRecord, facts: guard.Facts, settings: Settings) -> bool:
     """Whether its agent may act now. This is asked again in every plan, up to the moment that it does."""
     return (record.phase, record.by) == ("repairing", "auto") and not _withdrawal(record, facts, settings)
 
@@ -67,11 +66,11 @@ def _reboots(record: RepairRecord) -> int:
     return sum(past.action == "reboot" for past in record.tried)
 
 
-def _need(record: RepairRecord, facts: Facts) -> Need | None:
+def _need(record: RepairRecord, facts: guard.Facts) -> Need | None:
     return facts.need or (Need("reboot") if record.is_withheld and not facts.offers_all else None)
 
 
-def _waiting(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
+def _waiting(record: RepairRecord, facts: guard.Facts, settings: Settings, now: float) -> RepairRecord:
     if not (need := _need(record, facts)):
         return _skip_to_verifying(record, facts, settings, now)
     step = _next(record, need, settings)
@@ -93,7 +92,7 @@ def _waiting(record: RepairRecord, facts: Facts, settings: Settings, now: float)
     return _ask_for(step, record, facts, settings, now)
 
 
-def _skip_to_verifying(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
+def _skip_to_verifying(record: RepairRecord, facts: guard.Facts, settings: Settings, now: float) -> RepairRecord:
     """The node needs no repair of ours, as when someone else has repaired it."""
     record = replace(record, action="", gpus=(), keeps_fence=record.keeps_fence or facts.verifies)
     if facts.verifies and (pods := facts.in_the_way("", ())):
@@ -101,7 +100,7 @@ def _skip_to_verifying(record: RepairRecord, facts: Facts, settings: Settings, n
     return _enter(record, "verifying", now, WATCHED, stage="watched")
 
 
-def _ask_for(step: Try, record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
+def _ask_for(step: Try, record: RepairRecord, facts: guard.Facts, settings: Settings, now: float) -> RepairRecord:
     """Requests a repair to which the guard has no objection, after a pause that doubles with each refusal."""
     limits = settings.repair
     pause = max(limits.start_after, 1) * 2**record.refusals if record.refusals else limits.start_after
@@ -119,7 +118,7 @@ def _held_up(record: RepairRecord, settings: Settings, now: float, why: str, dra
     return _enter(record, "waiting", now, why, drains=drains)
 
 
-def _withdrawal(record: RepairRecord, facts: Facts, settings: Settings) -> str:
+def _withdrawal(record: RepairRecord, facts: guard.Facts, settings: Settings) -> str:
     """Why a request no longer stands, if it does not."""
     if not (need := _need(record, facts)):
         return "Its faults have passed"
@@ -131,7 +130,7 @@ def _withdrawal(record: RepairRecord, facts: Facts, settings: Settings) -> str:
     return "" if is_due else "It needs another repair than was asked for"
 
 
-def _repairing(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
+def _repairing(record: RepairRecord, facts: guard.Facts, settings: Settings, now: float) -> RepairRecord:
     limits, is_reset = settings.repair, record.action == "reset"
     attempt = facts.attempt if facts.attempt and facts.attempt.request == record.request else None
     state, why = (attempt.state, attempt.why) if attempt else ("", "")
@@ -153,7 +152,7 @@ def _repairing(record: RepairRecord, facts: Facts, settings: Settings, now: floa
     return _enter(record, "waiting", now, why) if is_reset else _give_up(record, now, why)
 
 
-def _verifying(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
+def _verifying(record: RepairRecord, facts: guard.Facts, settings: Settings, now: float) -> RepairRecord:
     """The node returns once its faults have ended, it offers every GPU, and it has passed its Job if one is set up."""
     if facts.need:
         return _enter(record, "waiting", now, "Its fault is back")
@@ -170,7 +169,7 @@ def _verifying(record: RepairRecord, facts: Facts, settings: Settings, now: floa
     return _enter(record, "returned", now, "It is repaired", keeps_fence=False)
 
 
-def _verifying_by_job(record: RepairRecord, facts: Facts, settings: Settings, now: float) -> RepairRecord:
+def _verifying_by_job(record: RepairRecord, facts: guard.Facts, settings: Settings, now: float) -> RepairRecord:
     if not record.job:
         if facts.in_the_way("reset", ()):
             return _waiting(record, facts, settings, now)
@@ -194,7 +193,7 @@ def _verifying_by_job(record: RepairRecord, facts: Facts, settings: Settings, no
 
 
 def _wait_at(
-    stage: Stage, why: str, record: RepairRecord, facts: Facts, settings: Settings, now: float, job: str = ""
+    stage: Stage, why: str, record: RepairRecord, facts: guard.Facts, settings: Settings, now: float, job: str = ""
 ) -> RepairRecord:
     """Each stage of `verifying` has a deadline of its own, which runs from when that stage was entered."""
     entered = _enter(record, "verifying", now, why, stage=stage, job=job)

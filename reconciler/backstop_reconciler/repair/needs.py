@@ -37,11 +37,6 @@ def _alone(gpu: Gpu) -> bool:
     return bool(gpu.model) and not (gpu.nvlinks and _BEFORE_AMPERE.search(gpu.model))
 
 
-def stuck_pods(view: ClusterView, node: Node) -> list[Pod]:
-    """A pod that outlives its own kill is no running job, and only the repair can end it."""
-    return [pod for pod in view.pods_on[node.name] if pod.outlives_its_kill(view.now)]
-
-
 def in_the_way(view: ClusterView, node: Node, action: str, gpus: tuple[str, ...]) -> list[Pod]:
     """The pods that must have gone first. Those that are still in their grace period count."""
     pods = [pod for pod in view.pods_on[node.name] if pod.occupies and not pod.outlives_its_kill(view.now)]

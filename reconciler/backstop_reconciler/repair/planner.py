@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from backstop_core import names, repairs
 from backstop_core.faults import VERSION, HealthRecord
 from backstop_core.notices import Notice
-from backstop_core.repairs import RepairRecord
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.capacity_drops import inventory
 from backstop_reconciler.model.actions import AskForRepair, Plan, SetRepair, Steps, StopVerifying, Verify
@@ -14,7 +13,7 @@ from backstop_reconciler.model.kubernetes import Node, NodeCondition
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.repair import machine, needs, verification
-from backstop_reconciler.repair.facts import Facts
+from backstop_reconciler.repair.guard import Facts
 
 REASONS = {
     "waiting": "RepairWaiting",
@@ -51,7 +50,7 @@ def _is_concerned(node: Node, begins: bool) -> bool:
     return bool(node.repair or (begins and has_faults(node)) or (node.conditions and _condition(node)))
 
 
-def _takes_a_turn(record: RepairRecord | None) -> bool:
+def _takes_a_turn(record: repairs.RepairRecord | None) -> bool:
     """A node counts towards repair.maxAtOnce, unless someone else has repaired it."""
     return bool(record and record.phase in ("repairing", "verifying") and record.action)
 
@@ -74,6 +73,8 @@ def _facts(view: ClusterView, node: Node, halted: str, has_turn: bool) -> Facts:
     health, faults = node.record or HealthRecord(VERSION), repairs.hardware_faults(node.faults)
     enforced, job = not view.settings.observes(node.labels), node.repair.job if node.repair else ""
     has_all = all(node.allocatable.get(name, 0) >= n for name, n in inventory(node, view.settings).items())
+    # A pod that outlives its own kill is no running job, and only the repair can end it.
+    stuck = (pod for pod in view.pods_on[node.name] if pod.outlives_its_kill(view.now))
     return Facts(
         node.name,
         needs.need(node),
@@ -91,7 +92,7 @@ def _facts(view: ClusterView, node: Node, halted: str, has_turn: bool) -> Facts:
         halted=halted,
         has_turn=has_turn,
         in_the_way=lambda *what: [f"{pod.namespace}/{pod.name}" for pod in needs.in_the_way(view, node, *what)],
-        stuck_pods=tuple(sorted(f"{pod.namespace}/{pod.name}" for pod in needs.stuck_pods(view, node))),
+        stuck_pods=tuple(sorted(f"{pod.namespace}/{pod.name}" for pod in stuck)),
         can_move=lambda *what: all(p.group or view.workload_of(p) for p in needs.in_the_way(view, node, *what)),
         verifies=view.snapshot.verifies and (enforced or bool(job) or view.settings.is_paused),
         verdict=verification.verdict_of_job(job, view.pods_on[node.name], health.inventory.gpus),
@@ -102,7 +103,7 @@ def _condition(node: Node) -> NodeCondition | None:
     return next((c for c in node.conditions if (c.type, c.status) == (names.REPAIR_CONDITION, "True")), None)
 
 
-def _writes(view: ClusterView, node: Node, record: RepairRecord | None) -> Iterator[Steps]:
+def _writes(view: ClusterView, node: Node, record: repairs.RepairRecord | None) -> Iterator[Steps]:
     before, is_asked = node.repair, bool(record and (record.phase, record.by) == ("repairing", "request"))
     # The condition goes before the record moves on, and comes after it, so that it never stands unrecorded.
     if _condition(node) and not is_asked:

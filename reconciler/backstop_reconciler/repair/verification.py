@@ -34,7 +34,7 @@ def job(action: Verify, template: Json) -> Json:
         "ttlSecondsAfterFinished": KEPT_SECONDS,
         "template": {**template, "spec": {**template["spec"], "nodeName": action.node}},
     }
-    return {"metadata": {"name": action.ref.name, "labels": {names.VERIFY_LABEL: "true"}}, "spec": spec}
+    return {"metadata": {"name": action.target.name, "labels": {names.VERIFY_LABEL: "true"}}, "spec": spec}
 
 
 def verdict_of_job(name: str, pods: Iterable[Pod], gpus: Collection[Gpu]) -> str | None:

@@ -14,7 +14,6 @@ from backstop_core.kube import Kube
 from backstop_core.service import wait_for_event
 from backstop_core.settings_file import LiveSettings
 from backstop_reconciler.trust import certificates
-from backstop_reconciler.trust.certificates import Files
 
 SECRET = f"/api/v1/namespaces/{names.NAMESPACE}/secrets/{names.TLS_SECRET}"
 PUBLISHED = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps/{names.PUBLISHED_CONFIGMAP}"
@@ -23,7 +22,7 @@ CHECK_SECONDS = 60
 log = structlog.get_logger()
 
 
-def from_folder(folder: Path) -> Files:
+def from_folder(folder: Path) -> certificates.Files:
     try:
         files = {name: (folder / name).read_bytes() for name in ("tls.crt", "tls.key", "ca.crt")}
         certificates.expiry(files)
@@ -39,7 +38,7 @@ class Keeper:
 
     def __init__(self, kube: Kube, settings: LiveSettings, folder: Path | None) -> None:
         self._kube, self._settings, self._folder = kube, settings, folder
-        self.files: Files = from_folder(folder) if folder else {}
+        self.files: certificates.Files = from_folder(folder) if folder else {}
         self.ready, self.wake = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
@@ -57,7 +56,7 @@ class Keeper:
                 pause = min(pause, 2)
             await wait_for_event(self.wake, pause)
 
-    async def _own(self) -> Files:
+    async def _own(self) -> certificates.Files:
         secret = await self._kube.get_or_make(SECRET, "v1", "Secret")
         before = {name: base64.b64decode(text) for name, text in secret.get("data", {}).items()}
         files = certificates.renewed(before, self._settings.current.reconciler.certificate_lifetime, time.time())

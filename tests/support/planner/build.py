@@ -8,6 +8,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from backstop_core import faults, names, repairs
+from backstop_core import stored as core_stored
 from backstop_core.faults import Fault, HealthRecord, Holder
 from backstop_core.notices import Ref
 from backstop_core.settings import Settings
@@ -185,7 +186,7 @@ class Cluster:
     def apply(self, action):
         match action:
             case actions.SaveState(state):
-                self.state = stored.decode(stored.encode(state), stored.State)
+                self.state = core_stored.read(core_stored.write(state), stored.State)
             case actions.AddHold(name, hold, queue):
                 assert name not in self.workloads
                 if all(known.name != queue.name for known in self.kueue.queues):
@@ -205,7 +206,7 @@ class Cluster:
                 labels = {key: value for key, value in node.labels.items() if key != names.FENCED_LABEL}
                 self.node(node.name, labels=labels | ({names.FENCED_LABEL: "true"} if node.fenced else {}))
             case actions.SetRepair(node, record, notices):
-                self.node(node.name, repair=record and repairs.decode_repair(stored.encode(record)))
+                self.node(node.name, repair=record and repairs.decode_repair(core_stored.write(record)))
                 self.notices += notices
             case actions.AskForRepair(node, reason):
                 asked = NodeCondition(names.REPAIR_CONDITION, str(bool(reason)), reason)
@@ -242,7 +243,7 @@ class Cluster:
                 self.edit(workload.uid, not_requeued=False, version=workload.version)
             case actions.Advance(workload, recovery, active, notices):
                 assert self.workloads[workload.uid].version == workload.version, "the resourceVersion would conflict"
-                recovery = stored.decode(stored.encode(recovery), stored.Recovery)
+                recovery = core_stored.read(core_stored.write(recovery), stored.Recovery)
                 self.edit(
                     workload.uid,
                     recovery=recovery,

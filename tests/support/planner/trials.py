@@ -96,7 +96,7 @@ class Trial:
     def check(self, action):
         cluster = self.cluster
         if isinstance(action, actions.Delete):
-            assert cluster.workloads[action.ref.uid].hold, "7: only our own objects go"
+            assert cluster.workloads[action.target.uid].hold, "7: only our own objects go"
         if not isinstance(action, actions.Advance):
             return
         workload = action.workload

@@ -12,8 +12,8 @@ from backstop_core.api import Json
 from backstop_core.errors import BackstopError
 from backstop_core.notices import Ref
 from backstop_core.settings import Settings
-from backstop_reconciler.cluster import dra_watches, snapshots
-from backstop_reconciler.cluster.inputs import coverage, kueue_config, mistakes, normal, partial, webhooks
+from backstop_reconciler.cluster import snapshots, watches
+from backstop_reconciler.cluster.inputs import coverage, kueue_config, normal, partial, validation
 from backstop_reconciler.cluster.inputs.decoding import (
     NODE,
     POD,
@@ -33,12 +33,11 @@ from backstop_reconciler.model.job_kinds import kind_of
 from backstop_reconciler.model.kubernetes import SCHEDULER_IMAGE, Owner
 from backstop_reconciler.model.queueing import KUEUE, KUEUE_GROUP, Workload
 from backstop_reconciler.planning import scheduler_list
-from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.schedulers.base import Objects
 
 NEEDS_SPEC = {"ClusterQueue", "LocalQueue", "Workload", "Pod"}
 TOP_LEVEL = {"apiVersion", "kind", "metadata", "spec", "status"}
-VOLCANO_JOBS = {(kind.api_version, kind.kind) for kind in SCHEDULERS["volcano"].kinds}
+VOLCANO_JOBS = {(kind.api_version, kind.kind) for kind in scheduler_list.SCHEDULERS["volcano"].kinds}
 KUEUE_CONFIG_KEY = "controller_manager_config.yaml"
 
 
@@ -139,7 +138,7 @@ class Collector:
         """Notes what Kueue would refuse in one of its objects, and returns that in the form of v1beta2."""
         kind, name = item["kind"], item["metadata"]["name"]
         self.places[kind, name] = place
-        for code, says, should_say in mistakes.find(item):
+        for code, says, should_say in validation.mistakes(item):
             message = f"It says '{says}', which {item['apiVersion'].partition('/')[2]} drops or refuses ({place})"
             self.notes.append(Finding(code, f"{kind}/{name}", message, f"Write '{should_say}'"))
         if kind in normal.RENAMED and item["apiVersion"] != KUEUE:
@@ -147,7 +146,7 @@ class Collector:
         if not was_submitted(item):
             self.notes += (
                 Finding("invalid-field", f"{kind}/{name}", f"{wrong}, so it is refused ({place})", fix)
-                for wrong, fix in webhooks.refusals(item)
+                for wrong, fix in validation.refusals(item)
             )
         if kind == "ClusterQueue" and (stand_in := normal.workload_of_status(item)):
             self._stand_ins[name] = stand_in
@@ -199,7 +198,7 @@ class Collector:
             decoded(lambda raw: self._add_configuration(msgspec.json.decode(raw), place), item, place)
 
     def _add_configuration(self, item: Json, place: str) -> None:
-        for name, scheduler in SCHEDULERS.items():
+        for name, scheduler in scheduler_list.SCHEDULERS.items():
             if found := scheduler.configuration(item, place):
                 self._configurations[name].append(found)
 
@@ -228,7 +227,8 @@ class Collector:
                 item,
                 decoded(scheduler_list.kinds()[WORKLOAD].decode, item, self.places["ClusterQueue", name]),
             )
-            yield partial.from_status(name)
+            message = "No Workload is among the files, so the usage in its status counts as one job of priority 0"
+            yield Finding("not-checked", f"Workloads of {name}", message, "Include them")
 
     def _missing_topologies(self) -> Iterator[Finding]:
         known = set(self.found[KUEUE_GROUP, "Topology"].values())
@@ -253,7 +253,7 @@ class Collector:
             ("", "PersistentVolumeClaim"): index.surroundings.put_claim,
             ("", "PersistentVolume"): index.surroundings.put_volume,
             ("policy", "PodDisruptionBudget"): index.surroundings.put_budget,
-            **{(dra.GROUP, kind): dra_watches.putter(index, kind) for kind in dra_watches.DECODERS},
+            **{(dra.GROUP, kind): watches.dra_putter(index, kind) for kind in watches.DRA_DECODERS},
         }
         for kind, put in putters.items():
             for item in self._all(kind):
@@ -274,10 +274,11 @@ class Collector:
             local_queues, more = partial.local_queues(queues, workloads)
             notes += more
         if not live and not flavors and (flavors := partial.flavors(queues)):
-            notes.append(partial.no_flavors())
+            message = "None is among the files, so each is taken to exist and to cover all nodes"
+            notes.append(Finding("not-checked", "ResourceFlavor", message, "Include them"))
         completed = {"ClusterQueue": queues, "LocalQueue": local_queues, "ResourceFlavor": flavors}
         objects = {}
-        for name, scheduler in SCHEDULERS.items():
+        for name, scheduler in scheduler_list.SCHEDULERS.items():
             own = {kind.kind: self._all(kind.group_kind) for kind in scheduler.kinds}
             own |= {"ConfigMap": self._configurations[name], **(completed if scheduler.group == KUEUE_GROUP else {})}
             objects[name] = Objects(own, self.scheduler_namespace, None, self._images)
@@ -287,7 +288,6 @@ class Collector:
             live,
             notes=(*self.notes, *notes),
             unsubmitted=tuple(unsubmitted),
-            namespaces=self._namespaces,
             unqueued=tuple(unqueued),
             stand_ins=frozenset(item["metadata"]["uid"] for item in self._stand_ins.values() if not live),
             narrow=self.narrow,

@@ -9,7 +9,7 @@ import msgspec
 
 from backstop_core.api import Json
 from backstop_core.errors import BackstopError
-from backstop_reconciler.cluster import dra_watches
+from backstop_reconciler.cluster import watches
 from backstop_reconciler.cluster.inputs import normal
 from backstop_reconciler.model import decode, dra
 from backstop_reconciler.model.queueing import KUEUE_GROUP
@@ -21,7 +21,7 @@ _OF_KUBERNETES: dict[tuple[str, str], Callable[[bytes], Any]] = {
     ("", "PersistentVolumeClaim"): decode.claim,
     ("", "PersistentVolume"): decode.volume,
     ("policy", "PodDisruptionBudget"): decode.budget,
-    **{(dra.GROUP, kind): read for kind, read in dra_watches.DECODERS.items()},
+    **{(dra.GROUP, kind): read for kind, read in watches.DRA_DECODERS.items()},
     (dra.GROUP, dra.RULE): functools.partial(dra.taint_rule, dra.API),
 }
 

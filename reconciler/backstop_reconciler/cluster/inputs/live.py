@@ -11,7 +11,7 @@ from backstop_core.api import collection_path
 from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import pages
-from backstop_reconciler.cluster import discovery, dra_watches, election
+from backstop_reconciler.cluster import discovery, election, statuses, watches
 from backstop_reconciler.cluster.cache import BUDGETS, CLAIMS, CONFIGMAPS, MAX_OWNER_KINDS, VOLUMES
 from backstop_reconciler.cluster.inputs.collector import Collector
 from backstop_reconciler.cluster.inputs.decoding import POD
@@ -106,7 +106,7 @@ class Reader:
 
     async def _list_devices(self) -> None:
         quiet = not any(pod.device_claims for pod in self.collector.found[POD].values())
-        for kind in dra_watches.DECODERS:
+        for kind in watches.DRA_DECODERS:
             await self._list(collection_path(dra.API, kind), optional=True, quiet=quiet)
         for version in self.groups.get(dra.GROUP, ()):
             await self._list(collection_path(f"{dra.GROUP}/{version}", dra.RULE), optional=True, quiet=True)
@@ -142,13 +142,10 @@ class Reader:
         if not self._namespace or "/namespaces" in path:
             return False
         root, _, plural = path.rpartition("/")
-        try:
+        with statuses.ignoring(403, 404):
             await self._take(f"{root}/namespaces/{quote(self._namespace, safe='')}/{plural}")
-        except ApiError as error:
-            if error.status not in (403, 404):
-                raise
-            return False
-        return True
+            return True
+        return False
 
     async def _take(self, path: str) -> None:
         async for page in pages(self.kube, path):

@@ -26,20 +26,6 @@ def flavors(queues: Sequence[Queue]) -> list[Flavor]:
     return [Flavor(name) for name in {what.flavor for queue in queues for what in queue.quotas}]
 
 
-def no_flavors() -> Finding:
-    message = "None is among the files, so each is taken to exist and to cover all nodes"
-    return Finding("not-checked", "ResourceFlavor", message, "Include them")
-
-
-def missing_priority(name: str) -> Finding:
-    return Finding("not-checked", f"PriorityClass/{name}", "It was not found, so it counts as 0", "Include it")
-
-
-def from_status(queue: str) -> Finding:
-    message = "No Workload is among the files, so the usage in its status counts as one job of priority 0"
-    return Finding("not-checked", f"Workloads of {queue}", message, "Include them")
-
-
 def placed(pods: Iterable[Pod], nodes: Sequence[Node], index: Index) -> Iterator[Pod]:
     """Puts each on the first node with room, in the order given, so that the later ones meet a busy cluster."""
     index.settle()

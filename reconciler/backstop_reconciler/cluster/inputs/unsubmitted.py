@@ -13,7 +13,6 @@ from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.queueing import KUEUE_GROUP, Workload
 from backstop_reconciler.planning import scheduler_list
-from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 
 
 class Unsubmitted:
@@ -67,13 +66,14 @@ class Unsubmitted:
                     notes += coverage.of_job(item, kueue_config, place)
                     unsubmitted.append(workload["metadata"]["uid"])
                 if (name := normal.priority_class(workload)) and name not in self.priorities:
-                    notes.append(partial.missing_priority(name))
+                    message = "It was not found, so it counts as 0"
+                    notes.append(Finding("not-checked", f"PriorityClass/{name}", message, "Include it"))
         return unsubmitted, unqueued, notes
 
     def submit_to_volcano(self) -> None:
         if not (pods := [decoded(decode.pod, item, place) for place, item in self._plain_pods]):
             return
-        volcano = SCHEDULERS["volcano"].group
+        volcano = scheduler_list.SCHEDULERS["volcano"].group
         placed = list(partial.placed(pods, list(self._found[NODE].values()), Index(self._found[POD].values())))
         for (place, item), pod in zip(self._plain_pods, placed, strict=True):
             group = normal.group_of_pod(item, bool(pod.node))

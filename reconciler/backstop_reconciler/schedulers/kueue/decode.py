@@ -7,8 +7,8 @@ from typing import Literal
 
 import msgspec
 
-from backstop_core import names, quantity
-from backstop_reconciler.model import stored, wire
+from backstop_core import names, quantity, stored
+from backstop_reconciler.model import wire
 from backstop_reconciler.model.kubernetes import Topology
 from backstop_reconciler.model.queueing import (
     KUEUE,
@@ -26,6 +26,7 @@ from backstop_reconciler.model.queueing import (
     ResourceGroup,
     Workload,
 )
+from backstop_reconciler.model.stored import VERSION, Recovery, Unfit
 from backstop_reconciler.model.wire import Condition, Meta, Quantity, Wire
 
 HOLD_ANNOTATION = "gpu-backstop/hold"
@@ -192,7 +193,7 @@ def _hold(item: _Workload) -> Hold | None:
     try:
         found = msgspec.json.decode(item.metadata.annotations.get(HOLD_ANNOTATION, ""), type=StoredHold)
     except msgspec.DecodeError:
-        found = StoredHold(stored.VERSION, [])
+        found = StoredHold(VERSION, [])
     units, given_back = (item.spec.pod_sets[0].count, sum(entry.count for entry in item.status.reclaimable_pods))
     usage = {FlavorResource(flavor, resource): amount - given_back for flavor, resource, amount in found.usage}
     queue = "default" if item.spec.queue_name == FOR_DEFAULT else item.spec.queue_name or found.queue
@@ -209,7 +210,7 @@ def _deactivated_by_others(item: _Workload) -> bool:
     )
 
 
-def _remembered_charges(unfit: stored.Unfit | None, recovery: stored.Recovery | None) -> dict[str, dict[str, int]]:
+def _remembered_charges(unfit: Unfit | None, recovery: Recovery | None) -> dict[str, dict[str, int]]:
     """What Kueue charged for each pod set before we took the Workload's admission away."""
     return unfit.charges if unfit and unfit.waiting else recovery.charges if recovery else {}
 
@@ -243,8 +244,8 @@ def workload(raw: bytes) -> Workload:
         wire.condition(status.conditions, kind) for kind in ("QuotaReserved", "Evicted", "Finished")
     )
     admission = status.admission if reserved and not ended else None
-    recovery = stored.decode(meta.annotations.get(names.RECOVERY_ANNOTATION), stored.Recovery)
-    unfit = stored.decode(meta.annotations.get(names.UNFIT_ANNOTATION), stored.Unfit)
+    recovery = stored.read(meta.annotations.get(names.RECOVERY_ANNOTATION), Recovery)
+    unfit = stored.read(meta.annotations.get(names.UNFIT_ANNOTATION), Unfit)
     remembered = _remembered_charges(unfit, recovery)
     pod_sets = tuple(_pod_set(pod_set, status, admission, remembered) for pod_set in spec.pod_sets)
     eviction = next((found.message for found in status.conditions if found.type == "Evicted"), "")

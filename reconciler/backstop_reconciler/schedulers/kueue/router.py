@@ -68,13 +68,12 @@ class Router:
                 f"LocalQueue {workload.local_queue} or its ClusterQueue is missing",
             )
         queue = self._ledger.tree.queues[known.name]
-        closed = admission.barrier(view, workload, queue, None, view.snapshot.namespaces) or scheduling.stoppage(queue)
+        namespaces = view.index.surroundings.namespaces
+        closed = admission.barrier(view, workload, queue, None, namespaces) or scheduling.stoppage(queue)
         if closed and _preempts(queue):
             # Kueue would choose its victims as soon as the queue opens, before we could weigh them.
             return Route(Way.STAY_INACTIVE, Forecast("blocked"), closed, eviction_is_futile=True)
-        if why := admission.barrier(
-            view, workload, queue, self._head_of_line(workload, queue), view.snapshot.namespaces
-        ):
+        if why := admission.barrier(view, workload, queue, self._head_of_line(workload, queue), namespaces):
             return Route(Way.WAIT_IN_QUEUE, Forecast("blocked"), why)
         route = self._gentlest(workload, functools.partial(self._choose, workload, queue, may_park), spared)
         if route.has_room:

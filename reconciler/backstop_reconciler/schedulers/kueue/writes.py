@@ -1,10 +1,10 @@
 """The requests that carry out actions on Kueue's objects."""
 
-from backstop_core import names
+from backstop_core import names, stored
 from backstop_core.api import APPLY, Json, Write
 from backstop_core.notices import Ref
 from backstop_core.text import printable, timestamp
-from backstop_reconciler.model import actions, stored
+from backstop_reconciler.model import actions
 from backstop_reconciler.model.actions import Action, Answer
 from backstop_reconciler.model.queueing import KUEUE, Workload
 from backstop_reconciler.schedulers.kueue.holds import objects as holds
@@ -74,14 +74,14 @@ def of(action: Action, now: float) -> list[Write]:
             metadata = {"uid": workload.uid, "annotations": {names.LOST_NODES_ANNOTATION: ",".join(nodes)}}
             return [Write("PATCH", workload.ref, {"metadata": metadata})]
         case actions.Advance(workload, recovery, is_active):
-            return [_annotate(workload, names.RECOVERY_ANNOTATION, stored.encode(recovery), is_active)]
+            return [_annotate(workload, names.RECOVERY_ANNOTATION, stored.write(recovery), is_active)]
         case actions.Evict(workload, message):
             return [_evict(workload, message, now)]
         case actions.Wake(workload):
             # Kueue looks again only if the condition has changed, so the message has the time.
             return [_condition(workload, "Requeued", f"Woken by gpu-backstop at {now:.3f}", now, {})]
         case actions.SetUnfit(workload, unfit, is_active):
-            return [_annotate(workload, names.UNFIT_ANNOTATION, stored.encode(unfit), is_active)]
+            return [_annotate(workload, names.UNFIT_ANNOTATION, stored.write(unfit), is_active)]
         case Answer(workload):
             # A merge patch would replace the list, and with it other controllers' answers.
             return [Write("PATCH", workload.ref, answer(action, now), "/status", APPLY)]

@@ -142,7 +142,7 @@ class _Restarts:
         index, recorded = self._view.index, dict[str, Workload]()
         for key, record in list(self._records.items()):
             groups = [
-                dataclasses.replace(w, recovery=record) for w in (*index.owned_by(key), index.workloads.get(key)) if w
+                dataclasses.replace(w, recovery=record) for w in (*index.owned_by[key], index.workloads.get(key)) if w
             ]
             recorded |= {group.uid: group for group in groups}
             if not record.is_over:

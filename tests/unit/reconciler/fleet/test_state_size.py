@@ -2,8 +2,8 @@
 
 import dataclasses
 
+from backstop_core import stored as core_stored
 from backstop_reconciler.fleet import state_size
-from backstop_reconciler.model import stored
 from backstop_reconciler.model.stored import STATE_CONFIGMAP, Backoff, CapacityDrop, Recovery, State
 from tests.support.planner.build import GPU, NOW, Cluster
 from tests.support.planner.scenes import withdraw
@@ -21,7 +21,7 @@ def test_10000_nodes_that_are_withdrawn_not_ready_and_cordoned():
     cluster.state, cluster.now = save.state, NOW + 60
     plan = cluster.plan()
     state = plan.actions[0].state if plan.actions else cluster.state
-    assert (len(stored.encode(state)) <= state_size.DROPS + 100, state.gaps) == (True, save.state.gaps)
+    assert (len(core_stored.write(state)) <= state_size.DROPS + 100, state.gaps) == (True, save.state.gaps)
     assert state.breaker_from is not None
     assert any(notice.reason == "StateFull" and "are left out" in notice.message for notice in plan.notices)
 
@@ -50,7 +50,7 @@ def test_every_other_part_keeps_to_its_share():
         first_seen=dict.fromkeys(keys, NOW),
     )
     state, notices = state_size.trimmed(full)
-    assert len(stored.encode(state)) + state_size.DROPS <= 1000 * 1024
+    assert len(core_stored.write(state)) + state_size.DROPS <= 1000 * 1024
     assert ([notice.reason for notice in notices], state_size.trimmed(state)) == (["StateFull"] * 4, (state, ()))
     assert [key in state.restarts for key in ("open", keys[-1], keys[0])] == [True, True, False]
     assert [key in state.requeues for key in (keys[-1], keys[0])] == [True, False]

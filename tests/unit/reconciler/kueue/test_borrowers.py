@@ -1,7 +1,5 @@
 """Who counts as a borrower, and the cases that generated clusters brought to light."""
 
-import dataclasses
-
 import pytest
 
 from backstop_reconciler.model.findings import Subject
@@ -147,7 +145,7 @@ def test_a_borrower_that_has_recovered_still_gives_way_to_a_stranded_guaranteed_
 def test_recovery_and_the_doctor_agree_on_a_namespace_selector(team, inactive):
     selector = {"matchLabels": {"team": "ml"}}
     cluster = failed(*queue("own", 32, cpu=0, namespaceSelector=selector), *queue("lend", 0))
-    cluster.snapshot = dataclasses.replace(cluster.snapshot, namespaces={"default": {"team": team}})
+    cluster.index.surroundings.namespaces = {"default": {"team": team}}
     cluster.job("next", "own", 1)
     [waiting] = doctor.examine(Subject(cluster.take()), cluster.settings, cluster.now).pending
     cluster.step()

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from backstop_core import names
+from backstop_core import stored as core_stored
 from backstop_reconciler.model import actions, stored
 from backstop_reconciler.model.kubernetes import Taint
 from backstop_reconciler.model.queueing import CheckState
@@ -66,7 +67,7 @@ def test_a_job_returns_although_kueue_leaves_its_cpu_out_of_the_quota():
 
     pod_sets = [{"name": "main", "count": 1, "template": {"spec": pod_spec()}}]
     item = kueue_object("Workload", "job", {"queueName": "q", "active": False, "podSets": pod_sets}, "default")
-    inactive = kueue.workload(raw(item, annotations={names.UNFIT_ANNOTATION: stored.encode(turned_back.unfit)}))
+    inactive = kueue.workload(raw(item, annotations={names.UNFIT_ANNOTATION: core_stored.write(turned_back.unfit)}))
     cluster.workloads["job"] = dataclasses.replace(inactive, evicted_at=cluster.now)
     cluster.node("n0", cordoned=False)
     cluster.now += 5

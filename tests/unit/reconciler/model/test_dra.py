@@ -69,12 +69,12 @@ class Claimed(Cluster):
 
     def apply(self, action):
         if isinstance(action, actions.TaintDevice):
-            ref = action.ref
+            ref = action.target
             self.rules[ref.name] = dra.TaintRule(
                 ref, action.pool, action.device, True, self.now, action.node, action.gpu
             )
-        elif isinstance(action, actions.Delete) and action.ref.kind == dra.RULE:
-            del self.rules[action.ref.name]
+        elif isinstance(action, actions.Delete) and action.target.kind == dra.RULE:
+            del self.rules[action.target.name]
         else:
             super().apply(action)
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from backstop_core import stored as core_stored
 from backstop_reconciler.model import stored
 from backstop_reconciler.schedulers.kueue import decode
 from backstop_sandbox.objects import queue
@@ -159,7 +160,7 @@ def test_version_1_of_what_is_stored_opens_whole():
         '"restarts":{"u":{"version":1,"phase":"queued"}},"unheldSince":3.0,"version":1}'
     )
     for text, kind in ((recovery, stored.Recovery), (state, stored.State)):
-        assert json.loads(stored.encode(stored.decode(text, kind))) == json.loads(text)
+        assert json.loads(core_stored.write(core_stored.read(text, kind))) == json.loads(text)
 
 
 @pytest.mark.parametrize(

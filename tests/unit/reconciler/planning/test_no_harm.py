@@ -107,7 +107,8 @@ def test_a_stopped_agent_is_not_taken_for_a_healthy_node():
         cluster.node(node, record=faults.HealthRecord(VERSION))
     for at, connected in ((0, ["n0"]), (30, ["n0", "n1"]), (31, cluster.nodes)):
         absences.look(cluster.nodes.values(), connected, at)
-        cluster.snapshot = dataclasses.replace(cluster.snapshot, stopped_agents=absences.stopped)
+        updates = {} if absences.stopped is None else {"stopped_agents": absences.stopped}
+        cluster.snapshot = dataclasses.replace(cluster.snapshot, state_updates=updates)
         cluster.step()
         status = overview.status(ClusterView(cluster.take(), cluster.settings, cluster.now))
         seen.append(([entry["node"] for entry in status["unwatched"]], status["nodes"][-1]["state"]))

@@ -98,7 +98,7 @@ def _submit(view: View, uids: Collection[str]) -> dict[str, list[fit.Shape]]:
     room = projection.room(view, losses.without_debounce(view), projection.leavers(view)) if view.nodes else None
     for workload in (view.workloads[uid] for uid in uids if uid in view.workloads):
         queue = view.queue_of(workload)
-        if queue and not admission.barrier(view, workload, queue, None, view.snapshot.namespaces):
+        if queue and not admission.barrier(view, workload, queue, None, view.index.surroundings.namespaces):
             foreseen = admission.foresee(view, ledger, room, workload, queue)
             if foreseen.whole.outcome == "fits" and (foreseen.pods_fit or not room):
                 ledger.charge(queue, foreseen.whole.usage)

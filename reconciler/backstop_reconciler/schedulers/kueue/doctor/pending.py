@@ -27,7 +27,7 @@ class Judge:
     def __init__(self, view: View, subject: Subject, booked: Mapping[str, list[fit.Shape]] | None = None) -> None:
         """`booked` has the pods of the manifests that count as admitted."""
         self._view, self._ledger = view, ledger_of(view)
-        self._namespaces = subject.namespaces or view.snapshot.namespaces
+        self._namespaces = view.index.surroundings.namespaces
         self.lost = losses.without_debounce(view)
         self.open = projection.room(view, self.lost, projection.leavers(view)) if view.nodes else None
         for uid, shapes in (booked or {}).items():

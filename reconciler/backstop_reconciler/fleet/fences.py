@@ -1,12 +1,17 @@
-"""`fence: device` under DRA: a DeviceTaintRule takes out the bad GPU, and the agent may then lift the node's taint."""
+"""Our part in fences: DeviceTaintRules, and a label on each fenced Node.
+
+With `fence: device` under DRA, a rule takes out the bad GPU, and the agent may then lift the node's taint.
+The label is there because `kubectl get nodes -l` cannot select by taint.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Set
 
+from backstop_core import names
 from backstop_core.faults import Fault
 from backstop_core.notices import Ref
 from backstop_reconciler.model import dra
-from backstop_reconciler.model.actions import Delete, Plan, Steps, TaintDevice
+from backstop_reconciler.model.actions import Delete, LabelFence, Plan, Steps, TaintDevice
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.view import ClusterView
@@ -15,7 +20,7 @@ SETTLING_SECONDS = 2
 """How old a rule must be before the node's taint goes, so that kube-scheduler has seen it. Its age is known to 1 s."""
 
 
-def plan(view: ClusterView) -> Plan:
+def device_taints(view: ClusterView) -> Plan:
     devices = view.index.devices
     if not devices.rule_api:
         return Plan()
@@ -26,7 +31,7 @@ def plan(view: ClusterView) -> Plan:
         return Plan(steps=_deletions(view, ours, set[str]().union(*unfenced)))
     steps, grants, kept, settling = list[Steps](), dict[str, frozenset[str]](), set[str](), False
     for node, fault in _failed_gpus(view):
-        wanted = {taint.ref.name: taint for taint in _taints(view, node, fault)}
+        wanted = {taint.target.name: taint for taint in _taints(view, node, fault)}
         # The driver may stop publishing a failed GPU, and publish it again when it restarts.
         names = wanted.keys() or _made_for(node, fault, ours)
         kept |= names
@@ -71,3 +76,12 @@ def _taints(view: ClusterView, node: Node, fault: Fault) -> Iterator[TaintDevice
             digest = hashlib.sha256(repr((node.name, fault.device, pool, device.name)).encode()).hexdigest()[:16]
             ref = Ref(view.index.devices.rule_api, dra.RULE, "", f"gpu-backstop-{digest}", "")
             yield TaintDevice(ref, pool, device.name, node.name, fault.device)
+
+
+def labels(view: ClusterView) -> Plan:
+    """We write the label, and not the agent, so that a refused label can never keep a fence from being written."""
+    return Plan(labelling=tuple((LabelFence(node),) for node in view.node_index.where(_is_mislabelled)))
+
+
+def _is_mislabelled(node: Node) -> bool:
+    return node.fenced != (names.FENCED_LABEL in node.labels)
