@@ -357,3 +357,12 @@ def test_a_gang_that_fits_in_quota_but_on_no_nodes_stays_out_of_the_queue(autosc
     cluster.evict("gang")
     cluster.step(1)
     assert cluster.inactive == inactive
+
+
+def test_a_job_is_not_said_to_wait_before_it_has_been_stopped():
+    cluster = failed(*queue("own", 32, reclaim="Never"), *queue("lend", 0))
+    cluster.step()
+    assert cluster.told("gang").keys() == {"Requeued"}
+    cluster.evict_stopped()
+    cluster.step()
+    assert "WaitingForCapacity" in cluster.told("gang")

@@ -117,7 +117,8 @@ def of_allocation(view: View, allocated: Allocation, situations: Iterable[Situat
     yield from _kept_waiting(view, allocated)
     yield from _carriers(view, allocated.pools)
     for situation in situations:
-        if not situation.route.has_room:
+        # A job that is being stopped gets the Event that says so, and does not wait yet.
+        if not situation.route.has_room and (situation.job.replacement or not situation.workload.running):
             yield from _waiting(situation, allocated.pools)
 
 
