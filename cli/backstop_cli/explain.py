@@ -38,7 +38,7 @@ async def _read(
     from backstop_core.kube import Kube
     from backstop_reconciler.planning import scheduler_list
     from backstop_reconciler.status import explain_job as report
-    from backstop_reconciler.status import explain_node
+    from backstop_reconciler.status import overview
 
     async with await Kube.connect(kubeconfig, context) as kube:
         subject, view = await cluster.look(kube, config, namespace=namespace or kube.namespace)
@@ -48,7 +48,7 @@ async def _read(
             workload = report.find(view, name, namespace or kube.namespace)
         except BackstopError as error:
             if node and (asks_for_node or not kind):
-                return explain_node.story(view, node) | {"events": await events.about(kube, node.ref)}
+                return overview.node_story(view, node) | {"events": await events.about(kube, node.ref)}
             unread = subject.forbidden
             cause = f"no node named {bare}" if asks_for_node else str(error)
             raise BackstopError(f"{cause}; you may not read all of {listed(unread)}" if unread else cause) from error

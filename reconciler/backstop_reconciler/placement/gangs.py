@@ -8,7 +8,6 @@ from typing import Protocol, Self, TypeVar
 from backstop_reconciler.model.index import NOBODY
 from backstop_reconciler.model.kubernetes import Requirement
 from backstop_reconciler.placement import affinity
-from backstop_reconciler.placement.affinity import Census, Gate
 from backstop_reconciler.placement.shapes import Shape
 
 Among = Collection[str] | None
@@ -19,10 +18,10 @@ Seats = list[tuple[Shape, Among]]
 class Floor(Protocol):
     """What this module needs of a Room."""
 
-    census: Census
+    census: affinity.Census
 
     def fork(self) -> Self: ...
-    def gate(self, shape: Shape) -> Gate | None: ...
+    def gate(self, shape: Shape) -> affinity.Gate | None: ...
     def place(self, tenant: str, shape: Shape, among: Among = None, evenly: bool = False) -> int: ...
     def open_to(self, shape: Shape, among: Among = None, evenly: bool = False) -> Iterator[str]: ...
     def space(self, node: str, shape: Shape) -> int: ...

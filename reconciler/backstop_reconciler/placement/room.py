@@ -13,8 +13,8 @@ from backstop_core.quantity import Amounts
 from backstop_reconciler.model.index import NOBODY, VACANT, Index, NodeUsage, total
 from backstop_reconciler.model.kubernetes import HOST_PORT, Node, Peers, Placement, Pod
 from backstop_reconciler.model.node_index import NodeIndex
-from backstop_reconciler.placement import affinity, gangs, matching
-from backstop_reconciler.placement.affinity import LEAVING, Census, Gate, Offer, Question, Where
+from backstop_reconciler.placement import gangs, matching
+from backstop_reconciler.placement.affinity import LEAVING, Census, Gate, Offer, Question, Where, apart
 from backstop_reconciler.placement.shapes import Shape, difficulty, shape_of, slots
 from backstop_reconciler.placement.templates import Templates
 
@@ -59,6 +59,11 @@ class Room:
         self._roomy: dict[object, list[Offer]] = {}
         self._free: dict[str, list[str]] = {}
         self._bare: list[Room] = []
+
+    @property
+    def _orders(self) -> tuple["Room", ...]:
+        """One room for each order in which the waiting pods were seated."""
+        return (self, self._reversed) if self._reversed else (self,)
 
     def fork(self) -> "Room":
         other = copy.copy(self)
@@ -150,24 +155,26 @@ class Room:
 
     def seat_all(self, tenant: str, shapes: Sequence[Shape]) -> bool:
         """Whether all fit, in whichever order the waiting pods were seated."""
-        return not any(room._seat(tenant, shapes, None, evenly=False) for room in (self, self._reversed) if room)
+        return not any(room._seat(tenant, shapes, None, evenly=False) for room in self._orders)
 
     def fits(self, shapes: Iterable[Shape], surely: bool = False) -> bool:
         """Whether all the pods fit, without seating them. With `surely`, they must fit whatever the scheduler picks."""
         shapes = [shape for shape in shapes if shape.count]
-        rooms = [room for room in (self, self._reversed) if room]
         if self.is_choosy(shapes):
             shapes = self.resolve(shapes)
-            return all(gangs.fits(room, shapes, surely) for room in (self.outcomes() if surely else rooms))
+            return all(gangs.fits(room, shapes, surely) for room in (self.outcomes() if surely else self._orders))
         if len(shapes) == 1:
-            return all(sum(room._allot(shapes[0], None, False, None).values()) == shapes[0].count for room in rooms)
+            return all(
+                sum(room._allot(shapes[0], None, False, None).values()) == shapes[0].count for room in self._orders
+            )
         return self.fork().seat_all(NOBODY, shapes)
 
     def outcomes(self) -> Iterator["Room"]:
         """This room, and some in which the pods that were waiting have landed otherwise."""
-        rooms = [room for room in (self, self._reversed) if room]
-        yield from rooms
-        yield from itertools.islice((other for room in rooms for other in room._with_one_moved()), LANDINGS_TRIED)
+        yield from self._orders
+        yield from itertools.islice(
+            (other for room in self._orders for other in room._with_one_moved()), LANDINGS_TRIED
+        )
 
     def _with_one_moved(self) -> Iterator["Room"]:
         for tenant in sorted(self._lined_up & self._seated.keys()):
@@ -186,7 +193,7 @@ class Room:
 
     def book(self, tenant: str, shapes: Sequence[Shape]) -> None:
         """Seats pods where the scheduler is likely to put them, which matters to those that come after."""
-        for room in filter(None, (self, self._reversed)):
+        for room in self._orders:
             room._seat(tenant, shapes, None, evenly=True)
 
     def line_up(self, pods: Iterable[tuple[str, Pod]]) -> None:
@@ -249,7 +256,7 @@ class Room:
     def wait(self, tenant: str, shapes: Iterable[Shape]) -> None:
         """Lines up pods that will soon be there, to take whatever room appears."""
         entries = [(tenant, shape) for shape in self.resolve(shapes)]
-        for room in filter(None, (self, self._reversed)):
+        for room in self._orders:
             room.waiting = [*room.waiting, *entries]
             room._seat_waiting(None)
 
@@ -363,7 +370,7 @@ class Room:
             taken = {**nodes, **{node: nodes.get(node, 0) + count for node, count in taken.items()}}
         self._seated[tenant], self._last_gate = (*earlier, (shape, taken)), None
         if shape.placement.rules.apart and shape.namespace:
-            self._repellents = self._repellents.union(affinity.apart(shape))
+            self._repellents = self._repellents.union(apart(shape))
 
     def _as_admitted(self, placement: Placement) -> Placement:
         presumed = self._presumed(placement.extended) if placement.extended else ()

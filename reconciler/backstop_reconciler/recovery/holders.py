@@ -58,6 +58,12 @@ def of_loss(view: ClusterView, loss: Loss) -> Iterator[BrokenPod]:
         yield from _under_drop(view, loss, loss.withdrawn, pods)
 
 
+def namesakes(loss: Loss, fault: Fault, pod: Pod) -> list[Holder]:
+    """The holders of the fault's device that have this pod's name. One may be an earlier pod."""
+    named = loss.node.record.holders.get(fault.device, ()) if loss.node.record else ()
+    return [holder for holder in named if holder.pod == f"{pod.namespace}/{pod.name}"]
+
+
 def _cause(node: str, fault: Fault) -> str:
     if fault.reason == DRILL:
         return f"Node {node} is in a drill"
@@ -69,11 +75,9 @@ def _cause(node: str, fault: Fault) -> str:
 
 def _on_withdrawn_gpus(view: ClusterView, loss: Loss, pods: list[Pod]) -> Iterator[BrokenPod]:
     """A harmless Xid breaks no job. But a holder that then fails may not get its GPU back."""
-    record = loss.node.record
     for fault in (fault for fault in loss.node.faults if fault.reason == WITHDRAWN):
-        named = {holder.pod for holder in record.holders.get(fault.device, ())} if record else set()
         for pod in pods:
-            held_it = f"{pod.namespace}/{pod.name}" in named and pod.bound_at <= fault.since - clocks.stated(loss.node)
+            held_it = namesakes(loss, fault, pod) and pod.bound_at <= fault.since - clocks.stated(loss.node)
             if held_it and _is_troubled(view, loss, pod, fault.since):
                 yield BrokenPod(
                     True, pod, f"GPU {fault.device} on node {loss.node.name} is withdrawn, and {_trouble(pod)}"

@@ -25,8 +25,7 @@ class Choice(NamedTuple):
 
 def choose(view: ClusterView, workload: Workload, pods: Collection[Pod], begun: bool = False) -> Choice:
     """`begun`: these pods are already being replaced without us, so only a reason against that counts."""
-    found = (view.index.owners.get(ref.uid) for ref in survival.owners_above(view, workload))
-    owners = [owner for owner in found if owner]
+    owners = survival.readable_owners(view, workload)
     stated = {workload.restart, *(owner.restart for owner in owners), *(pod.restart for pod in pods)} - {""}
     if wrong := stated.difference(CHOICES):
         return Choice(

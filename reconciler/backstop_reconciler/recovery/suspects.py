@@ -16,7 +16,7 @@ from backstop_reconciler.model.decisions import Obstacle
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import Strike
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.recovery import survival
+from backstop_reconciler.recovery import holders, survival
 from backstop_reconciler.recovery.affected_jobs import AffectedJob
 
 SUSPECT = "Suspect"
@@ -53,9 +53,12 @@ def judged(
 
 
 def _is_remembered(view: ClusterView, strike: Strike) -> bool:
-    nodes = view.node_index.named(node for node, _ in strike.faults)
-    stands = any((node.name, fault.id) in strike.faults for node in nodes for fault in node.faults)
-    return stands or view.now - strike.at < REMEMBERED_SECONDS
+    return _stands(view, strike, (node for node, _ in strike.faults)) or view.now - strike.at < REMEMBERED_SECONDS
+
+
+def _stands(view: ClusterView, strike: Strike, nodes: Iterable[str]) -> bool:
+    """Whether one of these nodes still has one of the strike's faults."""
+    return any((node.name, fault.id) in strike.faults for node in view.node_index.named(nodes) for fault in node.faults)
 
 
 def _program_faults(losses: Mapping[str, Loss], affected: AffectedJob) -> list[tuple[float, str, Fault]]:
@@ -63,10 +66,8 @@ def _program_faults(losses: Mapping[str, Loss], affected: AffectedJob) -> list[t
     found = []
     for pod in affected.pods:
         loss = losses[pod.node]
-        holders = loss.node.record.holders if loss.node.record else {}
         for fault in loss.faults:
-            holds_it = any(holder.pod == f"{pod.namespace}/{pod.name}" for holder in holders.get(fault.device, ()))
-            if not holds_it or fault.reason in COMPANIONS or fault.is_withdrawal:
+            if not holders.namesakes(loss, fault, pod) or fault.reason in COMPANIONS or fault.is_withdrawal:
                 continue
             if fault.kind != "gpu" or fault.xid not in PROGRAM_XIDS:
                 return []
@@ -120,10 +121,7 @@ def _suspicion(view: ClusterView, affected: AffectedJob) -> Strike | None:
     """The strike that makes it a suspect, if one of those very faults hits it, and not another replica."""
     strikes = view.snapshot.state.strikes
     strike = strikes.get(key(view, affected.workload)) if strikes and affected.broken_pods else None
-    if not (strike and strike.is_repeat):
-        return None
-    nodes = view.node_index.named(affected.nodes)
-    return strike if any((node.name, fault.id) in strike.faults for node in nodes for fault in node.faults) else None
+    return strike if strike and strike.is_repeat and _stands(view, strike, affected.nodes) else None
 
 
 def refusal(view: ClusterView, affected: AffectedJob) -> Obstacle | None:

@@ -8,6 +8,7 @@ from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.recovery import holders
 
 
 def plan(view: ClusterView, losses: Mapping[str, Loss]) -> Plan:
@@ -31,11 +32,8 @@ def plan(view: ClusterView, losses: Mapping[str, Loss]) -> Plan:
 
 
 def _holds(view: ClusterView, loss: Loss, fault: Fault, pod: Pod) -> bool:
-    holders = loss.node.record.holders.get(fault.device, ()) if loss.node.record else ()
     # A later pod of the same name is another pod.
-    seen = (
-        holder.at - fault.since + loss.began(fault) for holder in holders if holder.pod == f"{pod.namespace}/{pod.name}"
-    )
+    seen = (holder.at - fault.since + loss.began(fault) for holder in holders.namesakes(loss, fault, pod))
     if any(pod.created <= at + CLOCK_SLACK for at in seen):
         return True
     has_all = fault.breaks_every_job or view.gpus(pod.requests) == loss.inventory

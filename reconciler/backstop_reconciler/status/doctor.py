@@ -1,6 +1,6 @@
 """Puts the doctor's checks of all schedulers together."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from backstop_core import names
 from backstop_core.settings import Settings
@@ -28,11 +28,9 @@ def examine(subject: Subject, settings: Settings, now: float) -> Report:
     )
 
 
-def in_order(found: Iterable[Finding]) -> tuple[Finding, ...]:
+def in_order(found: Sequence[Finding]) -> tuple[Finding, ...]:
     """One for each code and object, the first that was found, and the gravest first."""
-    first: dict[tuple[str, str], Finding] = {}
-    for finding in found:
-        first.setdefault((finding.code, finding.object), finding)
+    first = {(finding.code, finding.object): finding for finding in reversed(found)}
     codes = list(CODES)
     return tuple(sorted(first.values(), key=lambda f: (SEVERITIES.index(f.severity), codes.index(f.code), f.object)))
 

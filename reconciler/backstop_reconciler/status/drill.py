@@ -6,7 +6,7 @@ from backstop_core import names
 from backstop_core.errors import BackstopError
 from backstop_core.notices import Ref
 from backstop_reconciler.model import actions
-from backstop_reconciler.model.routes import Route, intent
+from backstop_reconciler.model.routes import intent
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import rehearsal
 
@@ -29,7 +29,7 @@ def preview(view: ClusterView, name: str) -> dict[str, Any]:
             {
                 "workload": str(job.about[0]),
                 "recovers": route.has_room,
-                "victims": _victims(route),
+                "victims": [str(victim.ref) for victim in route.forecast.victims] if route.has_room else [],
                 "plan": intent(route),
             }
             for job in here
@@ -44,7 +44,3 @@ def preview(view: ClusterView, name: str) -> dict[str, Any]:
 def _jobs_on(view: ClusterView, node: str) -> set[Ref]:
     views = (view.of_part(part) for part in view.snapshot.parts.values())
     return {job.ref for own in views for pod in own.pods_on[node] if (job := own.workload_of(pod))}
-
-
-def _victims(route: Route) -> list[str]:
-    return [str(victim.ref) for victim in route.forecast.victims if route.has_room]

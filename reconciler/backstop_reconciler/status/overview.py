@@ -1,4 +1,4 @@
-"""Faults, fences, holds, recoveries and the breaker, and a map of the fleet."""
+"""Faults, fences, holds, recoveries and the breaker, a map of the fleet, and one node's story."""
 
 import functools
 import re
@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from backstop_core import repairs
-from backstop_core.faults import Fault
+from backstop_core.faults import VERSION, Fault, HealthRecord
 from backstop_core.text import timestamp
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.queueing import FlavorResource
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.status import problems
+from backstop_reconciler.status import overview, problems
 
 STATES = {"fenced": "X", "failed": "!", "degraded": "~", "away": "-", "no agent": "?", "unknown": "u", "healthy": "."}
 """The worst first."""
@@ -147,3 +147,32 @@ def fleet_map(nodes: Sequence[dict[str, str]]) -> tuple[int, list[tuple[str, lis
     order = list(STATES)
     cells = [min((n["state"] for n in nodes[at : at + each]), key=order.index) for at in range(0, len(nodes), each)]
     return each, [(nodes[at * each]["name"], cells[at : at + MAP_COLUMNS]) for at in range(0, len(cells), MAP_COLUMNS)]
+
+
+def node_story(view: ClusterView, node: Node) -> dict[str, Any]:
+    """One node's story, with all that a vendor's ticket needs."""
+    record, restarts = node.record or HealthRecord(VERSION), view.snapshot.state.restarts.values()
+    affected = [(str(w.ref), w.recovery) for w in view.tracked_workloads if w.recovery and not w.recovery.parked_for]
+    here = {str(job.ref) for pod in view.pods_on[node.name] if pod.placed and (job := view.workload_of(pod))}
+    return {
+        "node": node.name,
+        "state": overview.states(view)(node),
+        "ignored": node.ignored,
+        "repair": overview.repair_of(node),
+        "driver": record.inventory.driver,
+        "faults": [
+            overview.fault_of(node, fault, view.now)
+            | {"heldBy": [holder.pod for holder in record.holders.get(fault.device, ())]}
+            for fault in record.faults
+        ],
+        "gpus": [
+            {name: getattr(gpu, name) for name in ("index", "device", "uuid", "serial", "model")}
+            for gpu in record.inventory.gpus
+        ],
+        "jobsHit": [
+            {"workload": name, "state": recovery.outcome or recovery.phase}
+            for name, recovery in (*affected, *((restart.job, restart) for restart in restarts))
+            if node.name in recovery.nodes
+        ],
+        "jobsHere": sorted(here),
+    }

@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple
 
 from backstop_core.faults import WITHHELD
 from backstop_reconciler.fleet import capacity_drops, events
-from backstop_reconciler.fleet.capacity_drops import inventory
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.kubernetes import Node
@@ -27,7 +26,7 @@ class Shortage(NamedTuple):
 def shortages(view: ClusterView) -> Iterator[Shortage]:
     """However short a time they have lasted, and whatever `lostNodes` says."""
     for node in view.node_index.where(is_closed):
-        if not (node.ready or node.ignored) and inventory(node, view.settings):
+        if not (node.ready or node.ignored) and capacity_drops.inventory(node, view.settings):
             yield Shortage(node, "NotReady", "is not ready")
     for drop in capacity_drops.drops(view.snapshot, view.settings, view.now):
         if drop.cause == "Withdrawn" and (node := view.nodes[drop.node]).ready:

@@ -48,8 +48,7 @@ def of_victims(view: View, forecast: Forecast) -> str:
 
 def _decide(view: ClusterView, workload: Workload, doubt: str) -> Doubt:
     """Of several annotations, the most cautious counts. A tenant may be more careful than the operator."""
-    owners = (view.index.owners.get(ref.uid) for ref in survival.owners_above(view, workload))
-    stated = {workload.when_unsure, *(owner.when_unsure for owner in owners if owner)} - {""}
+    stated = {workload.when_unsure, *(owner.when_unsure for owner in survival.readable_owners(view, workload))} - {""}
     annotation, limits = f"the annotation {names.WHEN_UNSURE_ANNOTATION}", view.settings.recovery
     if wrong := stated.difference(CHOICES):
         blocks, decided = True, f"{annotation} should be wait or requeue, not {min(wrong)[:40]!r}"

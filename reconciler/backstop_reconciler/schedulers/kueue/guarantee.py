@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
+from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -19,6 +20,13 @@ class Guarantors:
             self._returning[queue := view.queue_of(workload)].append(workload)
             self._claims[queue].update(view.claim(workload))
         self._branches: dict[Account, dict[str, Account]] = {}
+
+    @classmethod
+    def now(cls, view: View, asked_about: Iterable[Workload] = ()) -> "Guarantors":
+        """Ranks the jobs that keep their quota, and with them the jobs asked about."""
+        leaving = projection.leavers(view)
+        returning = [w for w in asked_about if w.uid in leaving or not w.has_quota]
+        return cls(view, projection.ledger(view, leaving), returning)
 
     def of(self, workload: Workload) -> Account | None:
         """The job's queue, a Cohort below the root, or None. The root's quota is everyone's, so it is no guarantee."""

@@ -4,7 +4,6 @@ Retry cannot turn a Workload back: with no delay Kueue reserves for it again at 
 the quota. So we deactivate it, and reactivate it when it would fit.
 """
 
-import dataclasses
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
@@ -83,7 +82,7 @@ class _Gate:
             existing = min(shape.count, made[key])
             made[key] -= existing
             if existing < shape.count:
-                yield dataclasses.replace(shape, count=shape.count - existing)
+                yield shape.times(shape.count - existing)
 
     def answer(self, workload: Workload) -> Action | None:
         view, shapes = self._view, fit.admitted_gang(workload, self._view.flavors)

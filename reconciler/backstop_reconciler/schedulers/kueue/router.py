@@ -13,10 +13,8 @@ from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.kueue import admission, doubts, kueue_option
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
-from backstop_reconciler.schedulers.kueue.kueue_option import KueueOption
 from backstop_reconciler.schedulers.kueue.parking import search, sparing
 from backstop_reconciler.schedulers.kueue.parking.borrowers import Borrowers, Limits
-from backstop_reconciler.schedulers.kueue.parking.candidates import Parking
 from backstop_reconciler.schedulers.kueue.quota import scheduling
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.view import View
@@ -126,16 +124,15 @@ class Router:
         doubt, exempt = doubts.doubt(self._view, workload, fit.unknown_rule(room, shapes)), _Exempt()
         is_hopeless = doubt.blocks or fit.volume_out_of_reach(room, shapes)
         if queue and may_park and self._guarantor(workload) and not is_hopeless:
-            if found := self._search(workload, queue, limits, shapes):
-                forecast = dataclasses.replace(found.forecast, victims=found.borrowers)
-                return Route(Way.PARK, forecast, "no healthy node has room")
+            if parked := self._search(workload, queue, limits, shapes):
+                return Route(Way.PARK, parked, "no healthy node has room")
             exempt = self._exempt_borrowers(workload, queue, limits, shapes)
         why = "; ".join(filter(None, (fit.why_not(room, shapes), doubt.why if doubt.blocks else "", exempt.why)))
         return Route(Way.WAIT_IN_QUEUE, Forecast("blocked"), why, blocked_by_label=exempt.by_label)
 
     def _search(
         self, workload: Workload, queue: Account, limits: Limits, lacking: Sequence[fit.Shape] = ()
-    ) -> Parking | None:
+    ) -> Forecast | None:
         return search.search(self._view, self._ledger, self._room, workload, queue, self._borrowers, limits, lacking)
 
     def _exempt_borrowers(
@@ -146,11 +143,11 @@ class Router:
         if limits.care or not (view.ignores_any or view.observed or view.snapshot.refused):
             return _Exempt()
         found = self._search(workload, queue, limits._replace(minds_exemptions=False), lacking)
-        causes = sorted({sparing.exemption(view, borrower) for borrower in found.borrowers} - {""}) if found else ()
+        causes = sorted({sparing.exemption(view, borrower) for borrower in found.victims} - {""}) if found else ()
         if not (found and causes):
             return _Exempt()
         return _Exempt(
-            f"parking borrowers would make room, but {listed(causes)}", any(map(view.ignoring, found.borrowers))
+            f"parking borrowers would make room, but {listed(causes)}", any(map(view.ignoring, found.victims))
         )
 
     def _book(self, workload: Workload, route: Route, shapes: Sequence[fit.Shape]) -> None:
@@ -202,7 +199,9 @@ class Router:
             return by_kueue
         return self._wait(workload, queue, option, blocking_doubt, limits if may_park else None)
 
-    def _park_if_better(self, workload: Workload, queue: Account, option: KueueOption, limits: Limits) -> Route | None:
+    def _park_if_better(
+        self, workload: Workload, queue: Account, option: kueue_option.KueueOption, limits: Limits
+    ) -> Route | None:
         view, victims = self._view, option.forecast.victims
         drawback = kueue_option.drawback(view, self._ledger, workload, option, limits.care)
         cost = self._borrowers.cost(victims)[0]
@@ -211,19 +210,18 @@ class Router:
         competes = workload.pending or (workload.requeued and not workload.running)
         could_improve = cost > search.node_gpus(view, workload) or wins_ties or bool(option.flavor_change)
         is_worth_a_search = drawback or (could_improve and not competes)
-        if not (is_worth_a_search and (found := self._search(workload, queue, limits))):
+        if not (is_worth_a_search and (parked := self._search(workload, queue, limits))):
             return None
-        parked = dataclasses.replace(found.forecast, victims=found.borrowers)
         keeps_flavor = not search.changed_flavor(view, workload, parked)
         if option.places_gang and option.flavor_change and keeps_flavor:
             return Route(Way.PARK, parked, f"Kueue would move it {option.flavor_change}")
-        why = drawback or _advantage(cost - self._borrowers.cost(found.borrowers)[0], wins_ties)
+        why = drawback or _advantage(cost - self._borrowers.cost(parked.victims)[0], wins_ties)
         if drawback or (why and keeps_flavor != bool(option.flavor_change)):
             return Route(Way.PARK, parked, doubts.of_victims(view, option.forecast) or why)
         return None
 
     def _wait(
-        self, workload: Workload, queue: Account, option: KueueOption, doubt: str, searched: Limits | None
+        self, workload: Workload, queue: Account, option: kueue_option.KueueOption, doubt: str, searched: Limits | None
     ) -> Route:
         """The route of a job that has no room. `searched` has the limits of the search for borrowers, if one ran."""
         foreseen, route = option.admission, _without_room(option)
@@ -238,7 +236,7 @@ class Router:
         may_get_room = not (queue.spec.stopped or obstacle)
         return Route(way, route.forecast, why, may_get_room=may_get_room, blocked_by_label=exempt.by_label)
 
-    def _may_get_new_nodes(self, workload: Workload, option: KueueOption) -> bool:
+    def _may_get_new_nodes(self, workload: Workload, option: kueue_option.KueueOption) -> bool:
         """Pending pods are what makes an autoscaler add nodes."""
         autoscaled = self._view.settings.recovery.autoscaled_flavors
         return option.forecast.outcome != "blocked" and any(c.flavor in autoscaled for c in self._view.claim(workload))
@@ -258,7 +256,7 @@ def _preempts(queue: Account) -> bool:
     return (queue.spec.policy.reclaim, queue.spec.policy.within_queue) != ("Never", "Never")
 
 
-def _without_room(option: KueueOption) -> Route:
+def _without_room(option: kueue_option.KueueOption) -> Route:
     foreseen, forecast = option.admission, option.forecast
     if forecast.outcome == "blocked":
         # With partial admission, Kueue would go on to preempt for fewer pods.

@@ -88,6 +88,9 @@ class View(ClusterView):
             return workload.usage
         return {FlavorResource(flavor, name): amount for flavor, name, amount in workload.recovery.usage}
 
+    def largest_pod_gpus(self, workload: Workload) -> int:
+        return max((sum(self.gpus(pod_set.requests).values()) for pod_set in workload.pod_sets), default=0)
+
     def has_other_flavors(self, workload: Workload) -> bool:
         """Whether its queue offers its GPUs in more than one flavor."""
         queue, resources = (

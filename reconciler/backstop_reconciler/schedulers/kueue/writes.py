@@ -5,7 +5,6 @@ from backstop_core.api import APPLY, Json, Write
 from backstop_core.notices import Ref
 from backstop_core.text import printable, timestamp
 from backstop_reconciler.model import actions
-from backstop_reconciler.model.actions import Action, Answer
 from backstop_reconciler.model.queueing import KUEUE, Workload
 from backstop_reconciler.schedulers.kueue.holds import objects as holds
 
@@ -19,7 +18,7 @@ def active(now: float) -> Json:
     return {"status": {"conditions": [{"type": "Active", "status": "True", **said}]}}
 
 
-def answer(action: Answer, now: float) -> Json:
+def answer(action: actions.Answer, now: float) -> Json:
     said = {"state": action.state, "message": printable(action.message, 1000), "lastTransitionTime": timestamp(now)}
     return _status(action.workload, {"admissionChecks": [{"name": name, **said} for name in action.checks]})
 
@@ -47,7 +46,7 @@ def _evict(workload: Workload, message: str, now: float) -> Write:
     return _condition(workload, "Evicted", message, now, more)
 
 
-def of(action: Action, now: float) -> list[Write]:
+def of(action: actions.Action, now: float) -> list[Write]:
     """For AddHold, the queues that the hold needs come first. Whoever sends them skips those that exist."""
     match action:
         case actions.AddHold(name, hold, queue):
@@ -82,7 +81,7 @@ def of(action: Action, now: float) -> list[Write]:
             return [_condition(workload, "Requeued", f"Woken by gpu-backstop at {now:.3f}", now, {})]
         case actions.SetUnfit(workload, unfit, is_active):
             return [_annotate(workload, names.UNFIT_ANNOTATION, stored.write(unfit), is_active)]
-        case Answer(workload):
+        case actions.Answer(workload):
             # A merge patch would replace the list, and with it other controllers' answers.
             return [Write("PATCH", workload.ref, answer(action, now), "/status", APPLY)]
         case actions.ActivateCheck(ref):

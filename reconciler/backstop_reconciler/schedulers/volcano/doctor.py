@@ -1,13 +1,16 @@
-"""The doctor's checks for Volcano."""
+"""The doctor's checks for Volcano, and what `explain` says of a gang's place in its queue."""
 
 from collections.abc import Iterator
 
+from backstop_core.api import Json
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model.findings import Finding, Guarantee, Pending, Report, Subject
+from backstop_reconciler.model.index import total
+from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.schedulers.base import Rehearse
 from backstop_reconciler.schedulers.volcano import assemble, configuration, methods, restarts, two_steps
-from backstop_reconciler.schedulers.volcano.model import NEWEST, Group, Volcano
+from backstop_reconciler.schedulers.volcano.model import NEWEST, Group, Job, Volcano
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
 
@@ -103,3 +106,42 @@ def _of_queues_and_jobs(view: ClusterView, volcano: Volcano, forecaster: Forecas
                     message,
                     "Run it as a vcjob with no such policy",
                 )
+
+
+def standing(cluster: ClusterView, subject: Subject, workload: Workload) -> Json:
+    """`workload` is a PodGroup, or stands for a vcjob that has none."""
+    volcano = assemble.part_of(cluster)
+    assert volcano
+    view = cluster.of_part(volcano)
+    group, job = volcano.groups.get(workload.uid), volcano.job_of(workload)
+    told: Json = {"queue": workload.queue if workload.queue in volcano.queues else "", "leftAloneBecause": ""}
+    if not group or workload.over:
+        return told | _without_group(view, workload, job)
+    forecaster = Forecaster(
+        view, volcano, assemble.room(view, losses.without_debounce(cluster)) if subject.knows_pods else None
+    )
+    waits, stopping = forecaster.waits(group), workload.recovery and workload.recovery.is_stopped_by_us
+    gpus, within = view.gpus(total(pod.requests for pod in forecaster.pods[workload.uid])), forecaster.is_within(group)
+    told |= {
+        "state": workload.phase if stopping else "pending" if waits else "admitted",
+        "gpus": gpus,
+        "guaranteedBy": workload.queue if gpus and within else "",
+        "borrowing": bool(gpus) and not within,
+        "leftAloneBecause": methods.method(view, volcano, workload).why if view.pods_of[workload.uid] else "",
+    }
+    if waits:
+        forecast = forecaster.judge(group)
+        told["volcano"] = {"outcome": forecast.outcome, "victims": forecast.victims, "reasons": forecast.reasons}
+        told["findings"] = [{"code": f.code, "message": f.message, "fix": f.fix} for f in forecast.findings]
+    return told
+
+
+def _without_group(view: ClusterView, workload: Workload, job: Job | None) -> Json:
+    """The state and size of a gang that has ended, or that has no PodGroup yet."""
+    if job:
+        asks = total({name: n * count for name, n in pod.requests.items()} for count, pod in job.tasks)
+        return {
+            "state": "succeeded" if job.phase.lower() == "completed" else job.phase.lower() or "pending",
+            "gpus": view.gpus(asks),
+        }
+    return {"state": workload.finished or "pending", "gpus": {}}

@@ -18,10 +18,7 @@ SETTLED_PHASES = ("", "Pending", "Running")
 
 
 @dataclass(frozen=True, slots=True)
-class Method:
-    code: str = ""
-    why: str = ""
-    """Why it is left alone, if it is."""
+class Method(survival.Survival):
     tags: bool = False
     """Deleting its pods would spend a retry, so the annotation is tried first."""
     may_delete: bool = True

@@ -19,8 +19,7 @@ from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.volcano import configuration
 from backstop_reconciler.schedulers.volcano.model import NEWEST, Group, Queue, Volcano
-from backstop_reconciler.schedulers.volcano.reclaim_order import walk
-from backstop_reconciler.schedulers.volcano.victims import Candidate, Offer, Rules, asked, proportional
+from backstop_reconciler.schedulers.volcano.victims import Candidate, Offer, Rules, asked, proportional, walk
 
 ANYWHERE = "?"
 """The node of a running pod that we know only from its job or its group."""

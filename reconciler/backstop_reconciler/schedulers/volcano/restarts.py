@@ -23,7 +23,7 @@ from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import Recovery, State
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.recovery import affected_jobs, downtime, eligibility, machine, stuck_pods, survival, suspects
+from backstop_reconciler.recovery import affected_jobs, downtime, eligibility, machine, stuck_pods, suspects
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.schedulers.volcano import assemble, two_steps
 from backstop_reconciler.schedulers.volcano.methods import Method, method
@@ -203,7 +203,7 @@ class _Restarts:
 
     def _refusal(self, affected: affected_jobs.AffectedJob, stop_method: Method) -> Obstacle | None:
         refusal = eligibility.refusal(
-            self._view, affected, survival.Survival(stop_method.code, stop_method.why), self._breaker_open
+            self._view, affected, stop_method, self._breaker_open
         ) or eligibility.by_stuck_pod(self._view, affected, stops_peer=False)
         if not refusal and (affected.reason == "drained" or self._stops_all(affected.workload, stop_method)):
             return eligibility.by_budget(self._view, affected, self._budgets(affected.workload))

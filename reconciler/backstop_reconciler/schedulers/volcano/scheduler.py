@@ -3,7 +3,7 @@
 from operator import attrgetter
 
 from backstop_reconciler.schedulers.base import Scheduler
-from backstop_reconciler.schedulers.volcano import assemble, decode, doctor, explain, restarts
+from backstop_reconciler.schedulers.volcano import assemble, decode, doctor, restarts
 from backstop_reconciler.schedulers.volcano.model import SCHEDULING
 
 VOLCANO_SCHEDULER = Scheduler(
@@ -15,7 +15,7 @@ VOLCANO_SCHEDULER = Scheduler(
     restarts.plan,
     restarts.deadlines,
     doctor.examine,
-    standing=explain.of,
+    standing=doctor.standing,
     more_jobs=assemble.jobs_without_group,
     job_of_pod=attrgetter("group"),
     configuration=decode.from_document,

@@ -18,13 +18,13 @@ from backstop_reconciler.schedulers.kueue.view import View
 
 
 def examine(cluster: ClusterView, subject: Subject, rehearse: Rehearse) -> Report:
+    # Submitting manifests changes the index, and with it `subject.knows_pods`.
     view, knows_pods = _without_remote_nodes(View.of(cluster)), subject.knows_pods
     booked = _submit(view, subject.unsubmitted)
     judge = pending.Judge(view, subject, booked)
     waiting = (w for w in view.workloads.values() if w.pending or w.is_kept_inactive or _is_turned_back(w))
     judged = [judge.judge(workload) for workload in sorted(waiting, key=lambda w: _place_in_line(view, w))]
-    ledger = pending.ledger_of(view)
-    guarantors = Guarantors(view, projection.ledger(view, projection.leavers(view)))
+    ledger, guarantors = judge.ledger, Guarantors.now(view)
     rehearsed, doubts = guarantees.of_queues(
         view, ledger, guarantors, rehearse if knows_pods else None, subject.stand_ins
     )
@@ -70,9 +70,8 @@ def _without_remote_nodes(view: View) -> View:
 
 def standing(cluster: ClusterView, subject: Subject, workload: Workload) -> Json:
     view = View.of(cluster)
-    leaving, queue, claim = projection.leavers(view), view.queue_of(workload), view.claim(workload)
-    returning = [workload] if workload.uid in leaving or not workload.has_quota else []
-    guarantor = Guarantors(view, projection.ledger(view, leaving), returning).of(workload) if claim else None
+    queue, claim = view.queue_of(workload), view.claim(workload)
+    guarantor = Guarantors.now(view, [workload]).of(workload) if claim else None
     forecast, findings = None, []
     if not workload.queue and not workload.over:
         judged, found = pending.Judge(view, subject).judge(workload)

@@ -30,8 +30,7 @@ def of_queues(
     """The outcome for each queue's largest guaranteed job, and a finding for any such job that would not come back."""
 
     def size(workload: Workload) -> tuple[int, int, str]:
-        per_pod = max((sum(view.gpus(pod_set.requests).values()) for pod_set in workload.pod_sets), default=0)
-        return per_pod, sum(view.gpu_usage(workload.usage).values()), str(workload.ref)
+        return view.largest_pod_gpus(workload), sum(view.gpu_usage(workload.usage).values()), str(workload.ref)
 
     largest, others = list[Guarantee](), list[tuple[Account, Workload]]()
     for queue in (queue for queue in queues.in_use(view) if queues.owned_gpus(view, queue)):

@@ -26,7 +26,7 @@ def ledger_of(view: View, tree: Tree | None = None) -> Ledger:
 class Judge:
     def __init__(self, view: View, subject: Subject, booked: Mapping[str, list[fit.Shape]] | None = None) -> None:
         """`booked` has the pods of the manifests that count as admitted."""
-        self._view, self._ledger = view, ledger_of(view)
+        self._view, self.ledger = view, ledger_of(view)
         self._namespaces = view.index.surroundings.namespaces
         self.lost = losses.without_debounce(view)
         self.open = projection.room(view, self.lost, projection.leavers(view)) if view.nodes else None
@@ -74,7 +74,7 @@ class Judge:
         return self._alike[key]
 
     def _decide(self, workload: Workload, queue: Account) -> tuple[Forecast, list[Finding]]:
-        view, ledger, open_room = self._view, self._ledger, self.open
+        view, ledger, open_room = self._view, self.ledger, self.open
         if workload.grows_from and (
             old := next((w for w in ledger.members(queue) if str(w.ref) == workload.grows_from), None)
         ):
@@ -109,7 +109,7 @@ class Judge:
 
     def _causes(self, workload: Workload, queue: Account) -> Iterator[Finding]:
         """For a job within its queue's GPU guarantee: the smallest edit with which Kueue would reclaim for it."""
-        view, ledger = self._view, self._ledger
+        view, ledger = self._view, self.ledger
         if queue.spec.stopped or queue.root.in_cycle:
             return
         idle = scheduling.forecast(Ledger(view.tree), workload, queue, view.flavors)

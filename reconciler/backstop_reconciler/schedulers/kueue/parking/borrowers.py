@@ -15,7 +15,6 @@ from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue.parking import sparing
 from backstop_reconciler.schedulers.kueue.parking.failed_searches import Failures
-from backstop_reconciler.schedulers.kueue.parking.sparing import Care
 from backstop_reconciler.schedulers.kueue.quota import preemption
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.view import View
@@ -29,7 +28,7 @@ class Limits(NamedTuple):
 
     spared: frozenset[str] = frozenset()
     """The UIDs of jobs that it may not displace."""
-    care: Care | None = None
+    care: sparing.Care | None = None
     minds_exemptions: bool = True
     """False only to learn whether an exemption is what keeps the job waiting."""
 
@@ -104,7 +103,7 @@ class Excess:
     may also take no more pods than a disruption budget can spare.
     """
 
-    def __init__(self, view: View, ledger: Ledger, queue: Account, usage: Usage, care: Care | None) -> None:
+    def __init__(self, view: View, ledger: Ledger, queue: Account, usage: Usage, care: sparing.Care | None) -> None:
         self._view, self._queue, self._usage, self._care = view, queue, usage, care
         self.ledger = ledger.without_holds()
         """With the claimant in it, since its own queue may borrow too."""

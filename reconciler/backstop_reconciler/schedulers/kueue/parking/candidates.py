@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import replace
 
 from backstop_reconciler.model.index import total
 from backstop_reconciler.model.queueing import Workload
@@ -26,14 +26,6 @@ DOMAINS_TRIED = 8
 
 Price = tuple[float, bool, float, float]
 """GPUs lost, then whether a queue ends below its nominal quota, then priority, then running time."""
-
-
-@dataclass(frozen=True, slots=True)
-class Parking:
-    borrowers: tuple[Workload, ...]
-    """The smallest first, so that each is still a borrower if we die after parking only some."""
-    forecast: Forecast
-    """Kueue's, once they have gone."""
 
 
 def slots_without(room: fit.Room, node: str, shape: fit.Shape, tenants: Collection[str]) -> int:
@@ -210,8 +202,8 @@ class Trial:
         left = left or self.excess.after(group)
         return gpus, not left or left.overdrawn, priority, running
 
-    def check(self, group: Sequence[Workload]) -> Parking | None:
-        """The plan, if Kueue would admit the claimant once these have gone, and all its pods would fit."""
+    def check(self, group: Sequence[Workload]) -> Forecast | None:
+        """The forecast with these as its victims, if Kueue would then admit the claimant and all its pods would fit."""
         ledger, room = self.ledger.without(group), self.room.fork()
         if not ledger.fits(self.queue, self.usage):
             return None
@@ -221,19 +213,18 @@ class Trial:
         room.evict({borrower.uid for borrower in group})
         shapes = self.shapes if self._has_quota else fit.gang(self.claimant, forecast.flavors, self.view.flavors)
         seated = room.fits(shapes, surely=True)
-        return Parking(tuple(sorted(group, key=lambda w: w.devices)), forecast) if seated else None
+        # The smallest go first, so that each is still a borrower if we die after parking only some.
+        return replace(forecast, victims=tuple(sorted(group, key=lambda w: w.devices))) if seated else None
 
-    def trimmed(self, group: Sequence[Workload]) -> Parking | None:
+    def trimmed(self, group: Sequence[Workload]) -> Forecast | None:
         """Checks the plan, and spares each borrower that the others make needless, the dearest first."""
         result, left = self.check(group), sorted(group, key=self.borrowers.order, reverse=True)
         checks, batch = max(4, TRIM_WORK // (len(group) + self.pods or 1)), len(group)
         # A count of places misjudges rules, so each is checked where that is affordable.
         each = self.ruled and checks >= 2 * len(group)
-        while (
-            result and checks and (guess := left[:1] if each else self._seem_needless(result.borrowers, left)[:batch])
-        ):
+        while result and checks and (guess := left[:1] if each else self._seem_needless(result.victims, left)[:batch]):
             checks, spared = checks - 1, {w.uid for w in guess}
-            if smaller := self.check([w for w in result.borrowers if w.uid not in spared]):
+            if smaller := self.check([w for w in result.victims if w.uid not in spared]):
                 result = smaller
             if smaller or len(guess) == 1:
                 left = left[left.index(guess[-1]) + 1 :]

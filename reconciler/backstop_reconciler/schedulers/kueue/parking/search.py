@@ -14,7 +14,7 @@ from backstop_reconciler.model.queueing import FlavorResource, Workload
 from backstop_reconciler.model.routes import Forecast, flavor_change
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue.parking.borrowers import Borrowers, Excess, Limits
-from backstop_reconciler.schedulers.kueue.parking.candidates import Parking, Trial, slots_without
+from backstop_reconciler.schedulers.kueue.parking.candidates import Trial, slots_without
 from backstop_reconciler.schedulers.kueue.parking.failed_searches import is_large
 from backstop_reconciler.schedulers.kueue.quota import scheduling
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
@@ -43,8 +43,11 @@ def search(
     borrowers: Borrowers,
     limits: Limits,
     lacking: Sequence[fit.Shape] = (),
-) -> Parking | None:
-    """With `lacking`, the claimant keeps its quota, and needs only nodes for these pods."""
+) -> Forecast | None:
+    """Kueue's forecast once the borrowers have gone, with those borrowers as its victims.
+
+    With `lacking`, the claimant keeps its quota, and needs only nodes for these pods.
+    """
     eligible, found = borrowers.open_to(claimant, queue, ledger, limits), []
     for aim in [as_admitted(claimant)] if lacking else _aims(view, ledger, claimant, queue, borrowers, eligible):
         trial = Trial(view, ledger, room, claimant, queue, borrowers, eligible, aim, lacking, limits.care)
@@ -53,12 +56,12 @@ def search(
         if any(borrowers.failures.has(question, claimant, ledger, aim.usage) for question in (for_nodes, for_quota)):
             continue
         tries = [_Greedy(trial, shapes) for shapes in trial.targets()]
-        best = min(filter(None, map(_Greedy.run, tries)), key=lambda plan: trial.price(plan.borrowers), default=None)
+        best = min(filter(None, map(_Greedy.run, tries)), key=lambda plan: trial.price(plan.victims), default=None)
         if _is_worth_backtracking(trial, best):
             borrowers.second_looks += bool(best)
             best = _Backtracking(trial, best).run()
         if best:
-            found.append(((bool(changed_flavor(view, claimant, best.forecast)), trial.price(best.borrowers)), best))
+            found.append(((bool(changed_flavor(view, claimant, best)), trial.price(best.victims)), best))
         else:
             has_nodes = any(greedy.has_nodes for greedy in tries)
             borrowers.failures.add(for_quota if has_nodes else for_nodes, claimant, ledger, aim.usage)
@@ -95,14 +98,14 @@ def _aims(
     return {repr(forecast.flavors): forecast for forecast in options if forecast.flavors}.values()
 
 
-def _is_worth_backtracking(trial: Trial, best: Parking | None) -> bool:
+def _is_worth_backtracking(trial: Trial, best: Forecast | None) -> bool:
     if max(trial.unseated, default=0) > BACKTRACK_PODS:
         return False
     if not best:
         return True
     if is_large(trial.view) and trial.borrowers.second_looks >= SECOND_LOOKS:
         return False
-    cost = trial.borrowers.cost(best.borrowers)[0]
+    cost = trial.borrowers.cost(best.victims)[0]
     return cost > node_gpus(trial.view, trial.claimant) and cost > trial.missing_gpus()
 
 
@@ -147,7 +150,7 @@ class _Greedy:
         self._slots: dict[str, dict[frozenset[str], int]] = {}
         """By node, for the shape in hand: how many pods fit without these of its tenants."""
 
-    def run(self) -> Parking | None:
+    def run(self) -> Forecast | None:
         self.has_nodes = all(map(self._clear_nodes, self.shapes))
         return self.trial.trimmed(self.chosen) if self.has_nodes and self._free_quota() else None
 
@@ -338,7 +341,7 @@ class _Offers:
 class _Backtracking:
     """Depth first. Each step adds borrowers that make room for one more pod or, once all fit, that free quota."""
 
-    def __init__(self, trial: Trial, best: Parking | None) -> None:
+    def __init__(self, trial: Trial, best: Forecast | None) -> None:
         self.trial, self.best = trial, best
         self.candidates = list(itertools.islice(trial.candidates(), BACKTRACK_CANDIDATES))
         self.steps_left = BACKTRACK_STEPS
@@ -346,20 +349,20 @@ class _Backtracking:
         self.groups: dict[object, list[tuple[Workload, ...]]] = {}
         """For each node, as full as it was seen. Listing them is dear, and most nodes are the same in every try."""
 
-    def run(self) -> Parking | None:
+    def run(self) -> Forecast | None:
         self._extend((), self.trial.excess)
-        return self.best and self.trial.trimmed(self.best.borrowers)
+        return self.best and self.trial.trimmed(self.best.victims)
 
     def _extend(self, chosen: tuple[Workload, ...], excess: Excess) -> None:
         trial, cost = self.trial, self.trial.borrowers.cost
         if found := trial.check(chosen):
-            self.best = min(filter(None, (self.best, found)), key=lambda plan: trial.price(plan.borrowers))
+            self.best = min(filter(None, (self.best, found)), key=lambda plan: trial.price(plan.victims))
             return
         steps = sorted(self._steps(chosen), key=cost)
         self.steps_left -= len(steps) + trial.pods // 8
         for more in steps:
             group = chosen + more
-            if self.steps_left < 0 or (self.best and cost(group)[0] >= cost(self.best.borrowers)[0]):
+            if self.steps_left < 0 or (self.best and cost(group)[0] >= cost(self.best.victims)[0]):
                 return
             if (key := frozenset(w.uid for w in group)) not in self.tried and (left := excess.after(more)):
                 self.tried.add(key)

@@ -1,7 +1,7 @@
 """Kueue's quota arithmetic over a tree of Cohorts and ClusterQueues."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from backstop_reconciler.model.index import QueueMembers, roster
@@ -114,7 +114,7 @@ class Ledger:
         self.tree = tree
         self._used: dict[tuple[Account, FlavorResource], int] = {}
         self._members: dict[str, tuple[Workload, ...]] = {}
-        self._removed: set[str] = set()
+        self.removed: set[str] = set()
         self._holds = more = [workload for workload in more if workload.queue in tree.queues]
         for name, (members, usage, _) in (*(rosters or {}).items(), *((w.queue, roster([w])) for w in more)):
             if queue := tree.queues.get(name):
@@ -123,7 +123,7 @@ class Ledger:
 
     def fork(self) -> "Ledger":
         copy = Ledger(self.tree)
-        copy._used, copy._members, copy._removed = self._used.copy(), self._members, set(self._removed)
+        copy._used, copy._members, copy.removed = self._used.copy(), self._members, set(self.removed)
         copy._holds = self._holds
         return copy
 
@@ -142,11 +142,7 @@ class Ledger:
 
     def members(self, queue: Account) -> Iterator[Workload]:
         """In the order in which Kueue preempts."""
-        return (w for w in self._members.get(queue.name, ()) if w.ref.uid not in self._removed)
-
-    @property
-    def removed(self) -> Set[str]:
-        return self._removed
+        return (w for w in self._members.get(queue.name, ()) if w.ref.uid not in self.removed)
 
     @property
     def held(self) -> frozenset[tuple[str, FlavorResource, int]]:
@@ -154,14 +150,14 @@ class Ledger:
         return frozenset((w.queue, *entry) for w in self._holds for entry in w.usage.items())
 
     def lacks(self, workload: Workload) -> bool:
-        return workload.uid in self._removed
+        return workload.uid in self.removed
 
     def remove(self, workload: Workload) -> None:
-        self._removed.add(workload.uid)
+        self.removed.add(workload.uid)
         self.charge(self.tree.queues[workload.queue], workload.usage, -1)
 
     def restore(self, workload: Workload) -> None:
-        self._removed.discard(workload.uid)
+        self.removed.discard(workload.uid)
         self.charge(self.tree.queues[workload.queue], workload.usage)
 
     def charge(self, start: Account, usage: Usage, sign: int = 1) -> None:

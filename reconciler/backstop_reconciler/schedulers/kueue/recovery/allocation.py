@@ -10,7 +10,6 @@ from backstop_reconciler.model.routes import Pool, Route
 from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.holds import carriers, lost_gpus
-from backstop_reconciler.schedulers.kueue.holds.carriers import DisplacedJob, Place
 from backstop_reconciler.schedulers.kueue.parking import sparing
 from backstop_reconciler.schedulers.kueue.quota.ledger import Ledger
 from backstop_reconciler.schedulers.kueue.recovery import turns
@@ -25,7 +24,7 @@ REORDER_UP_TO = 4
 @dataclass(frozen=True, slots=True)
 class Allocation:
     pools: list[Pool]
-    holds: Mapping[Place, int]
+    holds: Mapping[carriers.Place, int]
     """The holds that the lost GPUs call for."""
     routes: Mapping[str, Route]
     """By Workload's UID, in the order in which the jobs chose."""
@@ -56,7 +55,7 @@ def allocate(view: View, losses: Mapping[str, Loss], jobs: Mapping[str, Recoveri
     by_rank = sorted(jobs.values(), key=lambda j: (not j.was_broken, j.workload.uid not in promised, j.workload.rank))
     order, may_reorder = by_rank, len(jobs) <= REORDER_UP_TO
     if may_reorder:
-        order = sorted(by_rank, key=lambda job: (not job.was_broken, -turns.largest_pod_gpus(view, job.workload)))
+        order = sorted(by_rank, key=lambda job: (not job.was_broken, -view.largest_pod_gpus(job.workload)))
     allocated = _with_parked_gone(view, losses, order)
     if may_reorder and allocated.left_waiting and any(route.has_room for route in allocated.routes.values()):
         order, allocated = _second_attempt(view, losses, by_rank, order, allocated)
@@ -135,7 +134,7 @@ def _one_pass(
     replaced_pods = [pod for job in order if job.replacement for pod in job.replacement.running]
     pools = lost_gpus.pools(view, losses, leaving.keys(), going=replaced_pods)
     displaced = _displaced_jobs(view, losses, order, leaving, guarantors)
-    holds: Mapping[Place, int] = {}
+    holds: Mapping[carriers.Place, int] = {}
     if view.settings.recovery.holds and pools:
         backed = list(_with_unplaced_pods(view, pools, staying, guaranteed, {*leaving, *uids}))
         holds = carriers.place(view, backed, losses, staying, displaced, leaving.values())
@@ -144,9 +143,7 @@ def _one_pass(
 
     room = projection.room(view, losses, leaving)
     # Kueue preempts for one job after another, and each choice could spoil the next. Parking is done at once.
-    prefers_parking = (
-        len({(turns.largest_pod_gpus(view, j.workload), view.queue_of(j.workload)) for j in guaranteed}) > 1
-    )
+    prefers_parking = len({(view.largest_pod_gpus(j.workload), view.queue_of(j.workload)) for j in guaranteed}) > 1
     ledger = projection.ledger_with_holds(view, leaving, holds)
     router = Router(view, ledger, room.fork(), guarantors, uids, prefers_parking, spares)
     recovered = frozenset(job.workload.uid for job in displaced if job.guarantor) - uids
@@ -192,7 +189,7 @@ def _displaced_jobs(
     order: Sequence[RecoveringJob],
     leaving: Collection[str],
     guarantors: Guarantors,
-) -> list[DisplacedJob]:
+) -> list[carriers.DisplacedJob]:
     """The jobs that are or were moved off a node that is still lost. That node's hold goes in their cohort."""
     jobs = {w.uid: RecoveringJob(w) for w in view.tracked_workloads if w.recovery and w.has_quota}
     recovering = {job.workload.uid: job for job in order}
@@ -203,7 +200,7 @@ def _displaced_jobs(
         if (queue := view.queue_of(workload)) and not losses.keys().isdisjoint(job.lost_nodes):
             is_recovering = workload.uid in recovering or workload.requeued
             claim, guarantor = view.claim(workload), guarantors.of(workload)
-            displaced.append(DisplacedJob(workload, queue, guarantor, claim, job.lost_nodes, is_recovering))
+            displaced.append(carriers.DisplacedJob(workload, queue, guarantor, claim, job.lost_nodes, is_recovering))
     return displaced
 
 

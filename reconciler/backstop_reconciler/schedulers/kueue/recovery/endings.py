@@ -4,17 +4,16 @@ from collections.abc import Collection
 from typing import Literal
 
 from backstop_core.text import duration
-from backstop_reconciler.model.actions import Advance, job_events
+from backstop_reconciler.model.actions import Advance, Steps, job_events
 from backstop_reconciler.model.decisions import Obstacle
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.recovery import machine, stuck_pods, survival
-from backstop_reconciler.recovery.machine import RECOVERED, SHRUNK, Facts, Intent, Transition
 from backstop_reconciler.schedulers.kueue.recovery import events, pod_replacement
 from backstop_reconciler.schedulers.kueue.view import View
 
 
-def facts(view: View, workload: Workload, halted: bool = False, room_needed: bool | None = None) -> Facts:
+def facts(view: View, workload: Workload, halted: bool = False, room_needed: bool | None = None) -> machine.Facts:
     """`halted`: the breaker is open or the mode is observe, so no room may be made."""
     assert workload.recovery
     pods, stopped_by_us = tuple(view.pods_of[workload.uid]), workload.recovery.is_stopped_by_us
@@ -22,7 +21,7 @@ def facts(view: View, workload: Workload, halted: bool = False, room_needed: boo
     survivor = min((p.name for p in pods if admitted and p.uid in broken and p.state == "live"), default="")
     # A replacement has a deadline of its own, at which the job is requeued.
     is_replacing = bool(survivor) and workload.replacing
-    return Facts(
+    return machine.Facts(
         workload.has_stopped,
         workload.finished,
         pods,
@@ -53,15 +52,15 @@ def _may_be_refused(view: View, pod: Pod) -> bool:
     return pod.placed and not pod.accepted and bool(node and node.fenced)
 
 
-def write(workload: Workload, transition: Transition) -> Advance:
+def write(workload: Workload, transition: machine.Transition) -> Advance:
     """We reactivate only what we deactivated."""
     record, intent, message, warning = transition
-    reactivates = intent == Intent.RESUME and workload.deactivated_by_us
+    reactivates = intent == machine.Intent.RESUME and workload.deactivated_by_us
     notices = job_events(workload, record.outcome, message, record.since, warning) if message else ()
     return Advance(workload, record, True if reactivates else None, notices)
 
 
-def _advance(view: View, workload: Workload, seen: Facts) -> Advance | None:
+def _advance(view: View, workload: Workload, seen: machine.Facts) -> Advance | None:
     assert workload.recovery
     transition = machine.advance(workload.recovery, seen, view.settings.recovery, view.now)
     if transition.message and transition.record.is_over and not workload.parked:
@@ -79,7 +78,7 @@ def endings(view: View, affected: Collection[str], halted: bool) -> dict[str, Ad
     steps = [
         step
         for step in found
-        if step and not (step.workload.uid in affected and step.recovery.outcome in (RECOVERED, SHRUNK))
+        if step and not (step.workload.uid in affected and step.recovery.outcome in (machine.RECOVERED, machine.SHRUNK))
     ]
     given_up = (
         w for w in view.tracked_workloads if w.recovery and w.recovery.still_down and not (w.in_recovery or w.deleting)
@@ -94,8 +93,10 @@ def _follow_up(view: View, workload: Workload) -> Advance | None:
     return None if transition.record == workload.recovery else write(workload, transition)
 
 
-def unpark(view: View, workload: Workload, still_needed: bool) -> Advance | None:
-    return _advance(view, workload, facts(view, workload, room_needed=still_needed))
+def unpark(view: View, served: Collection[str]) -> list[Steps]:
+    """The writes for parked borrowers. `served` has the UIDs of the jobs that still need the room made for them."""
+    parked = ((w, w.recovery.parked_for in served) for w in view.open_recoveries if w.recovery and w.parked)
+    return [(step,) for w, needed in parked if (step := _advance(view, w, facts(view, w, room_needed=needed)))]
 
 
 def held_up(view: View, workload: Workload) -> Obstacle | None:

@@ -15,7 +15,6 @@ from backstop_reconciler.recovery.affected_jobs import AffectedJob
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.schedulers.kueue.holds import diff
 from backstop_reconciler.schedulers.kueue.recovery import pod_replacement
-from backstop_reconciler.schedulers.kueue.recovery.pod_replacement import Replacement
 from backstop_reconciler.schedulers.kueue.view import View
 
 MAX_PARKING_ROUNDS = 10
@@ -30,7 +29,7 @@ class RecoveringJob:
     may_park: bool = False
     may_keep_room: bool = False
     """If the job must wait, quota that comes free may be kept for it."""
-    replacement: Replacement | None = None
+    replacement: pod_replacement.Replacement | None = None
     """Set if the job keeps its quota, and only some of its pods are replaced."""
     why_whole: str = ""
     """Why the job is requeued, where one would expect a replacement."""
@@ -148,7 +147,9 @@ def _waits_for(budget: Budget, deadline: float) -> Obstacle:
     return Obstacle("WaitingForBudget", why, lead="")
 
 
-def _job(view: View, workload: Workload, affected: AffectedJob | None, found: Replacement | None) -> RecoveringJob:
+def _job(
+    view: View, workload: Workload, affected: AffectedJob | None, found: pod_replacement.Replacement | None
+) -> RecoveringJob:
     if found:
         return RecoveringJob(workload, affected, _may_park(view, workload) and not found.is_blocked, replacement=found)
     if workload.from_multikueue or (affected and survival.assess(view, workload).replaced_by):

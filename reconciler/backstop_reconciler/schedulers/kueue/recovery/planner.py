@@ -13,10 +13,9 @@ from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery import affected_jobs, downtime, eligibility, stuck_pods, survival, suspects
-from backstop_reconciler.schedulers.kueue import node_fit, projection
+from backstop_reconciler.schedulers.kueue import node_fit
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.holds import diff
-from backstop_reconciler.schedulers.kueue.holds.diff import Purpose
 from backstop_reconciler.schedulers.kueue.recovery import (
     absent_nodes,
     endings,
@@ -60,13 +59,13 @@ def deadlines(cluster: ClusterView, state: State) -> tuple[Plan, State]:
     view = view.after(ending.values())
     uids = {workload.uid for workload in view.open_recoveries}
     releases = ((Delete(w.ref),) for w in view.holds if w.hold and w.hold.earmark_for not in ("", *uids))
-    return Plan(steps=(*releases, *((step,) for step in ending.values()), *_unpark(view, uids))), state
+    return Plan(steps=(*releases, *((step,) for step in ending.values()), *endings.unpark(view, uids))), state
 
 
 def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
     halted = breaker_open or view.observes
     broken = affected_jobs.broken(view, lost)
-    strikes = suspects.judged(view, lost, broken.values(), state.strikes, lambda w: not _guarantors(view, [w]).of(w))
+    strikes = suspects.judged(view, lost, broken.values(), state.strikes, lambda w: not Guarantors.now(view, [w]).of(w))
     notices = [*events.preempted(view), *suspects.named(view, broken.values())]
 
     # 1. Recoveries that are over end.
@@ -83,7 +82,7 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     acting = [jobs[uid] for uid in allocated.routes if uid not in ending and (jobs[uid].affected or not halted)]
     situations = _situations(view, allocated, acting)
     staged = list(stages.assign(situations))
-    wanted = list(diff.at_places(allocated.holds, Purpose.LOST_GPUS, allocated.pools))
+    wanted = list(diff.at_places(allocated.holds, diff.Purpose.LOST_GPUS, allocated.pools))
     if not halted:
         wanted += reservations.wanted(view, lost, allocated, selection.jobs, staged)
     result = write_order.in_order(view, staged, wanted)
@@ -91,7 +90,7 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     # 4. Borrowers return, and what is left over is tidied up.
     unheld_since, removals = diff.idle_queues(view, bool(wanted))
     steps: list[Steps] = [(ending[uid],) for uid in sorted(ending.keys() - allocated.parked)]
-    steps += _unpark(view, set() if halted else _served(view, allocated) - held_up.keys())
+    steps += endings.unpark(view, set() if halted else _served(view, allocated) - held_up.keys())
     if not breaker_open:
         steps += stuck_pods.abandon(view, lost)
     steps += (*removals, *write_order.wake_forgotten(view, result))
@@ -145,7 +144,7 @@ def _decisions(
     bare |= downtime.of_workloads(view)
     if not bare:
         return {}
-    guarantors = _guarantors(view, map(view.workloads.__getitem__, bare))
+    guarantors = Guarantors.now(view, map(view.workloads.__getitem__, bare))
     announced = {s.workload.uid: events.announcement(s)[1] for s in situations if s.job.affected}
     return {
         uid: dataclasses.replace(
@@ -159,12 +158,6 @@ def _decisions(
     }
 
 
-def _guarantors(view: View, asked_about: Iterable[Workload]) -> Guarantors:
-    leaving = projection.leavers(view)
-    returning = [w for w in asked_about if w.uid in leaving or not w.has_quota]
-    return Guarantors(view, projection.ledger(view, leaving), returning)
-
-
 def _is_leaving(view: View, workload: Workload) -> bool:
     """Whether the job is out for its own fault, or about to be. It may have opted out since its record was written."""
     is_due = workload.awaits_eviction or workload.replacing
@@ -175,11 +168,6 @@ def _served(view: View, allocated: Allocation) -> set[str]:
     """The UIDs of the jobs that have room, or are about to get it. Their borrowers stay parked."""
     landing = {w.uid for w in view.open_recoveries if w.requeued and w.running and w.uid not in allocated.routes}
     return landing | {uid for uid, route in allocated.routes.items() if route.has_room}
-
-
-def _unpark(view: View, served: set[str]) -> list[Steps]:
-    parked = ((w, w.recovery.parked_for) for w in view.open_recoveries if w.recovery and w.parked)
-    return [(step,) for w, claimant in parked if (step := endings.unpark(view, w, claimant in served))]
 
 
 def _with_disposals(view: View, result: Plan, state: State) -> dict[str, dict[str, float]]:

@@ -9,12 +9,10 @@ from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.routes import Way
 from backstop_reconciler.recovery import affected_jobs, eligibility, survival
-from backstop_reconciler.recovery.affected_jobs import AffectedJob
 from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.recovery import moves, turns
 from backstop_reconciler.schedulers.kueue.recovery.allocation import Allocation, allocate
-from backstop_reconciler.schedulers.kueue.recovery.moves import RecoveringJob
 from backstop_reconciler.schedulers.kueue.view import View
 
 
@@ -23,17 +21,17 @@ class Selection:
         self,
         view: View,
         losses: Mapping[str, Loss],
-        broken: Mapping[str, AffectedJob],
+        broken: Mapping[str, affected_jobs.AffectedJob],
         underway: Collection[Workload],
         breaker_open: bool,
     ) -> None:
         self._view, self._losses, self._breaker_open = view, losses, breaker_open
         self.affected = dict(broken)
         """By UID, whether or not they are moved: the jobs that a loss has broken or stranded."""
-        self.jobs: dict[str, RecoveringJob] = {}
+        self.jobs: dict[str, moves.RecoveringJob] = {}
         """By UID: the jobs that are moved."""
         self.obstacles: dict[str, Obstacle] = {}
-        self._fallbacks: dict[str, list[RecoveringJob]] = {}
+        self._fallbacks: dict[str, list[moves.RecoveringJob]] = {}
         self._budgets = Budgets(view, self._takes_down)
         everyone = {w.uid: w for w in (*underway, *(affected.workload for affected in broken.values()))}
         self._per_cohort = Counter(map(view.cohort_of, everyone.values()))
@@ -65,7 +63,7 @@ class Selection:
         self.obstacles[uid] = obstacle
         del self.jobs[uid]
 
-    def _consider(self, found: Iterable[AffectedJob]) -> None:
+    def _consider(self, found: Iterable[affected_jobs.AffectedJob]) -> None:
         for affected in found:
             crowded = self._per_cohort[self._view.cohort_of(affected.workload)] > 1
             options = moves.for_new(self._view, self._losses, affected, self._budgets, self._breaker_open, crowded)
@@ -121,7 +119,7 @@ class Selection:
             )
         return bool(futile)
 
-    def _is_futile(self, job: RecoveringJob, allocated: Allocation) -> bool:
+    def _is_futile(self, job: moves.RecoveringJob, allocated: Allocation) -> bool:
         """Whether a job for which there is no room is better left as it is."""
         view, workload, route = self._view, job.workload, allocated.routes[job.workload.uid]
         if route.has_room or not (affected := job.affected):

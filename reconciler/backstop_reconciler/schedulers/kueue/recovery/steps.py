@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from backstop_reconciler.model.actions import Action, Advance, Evict, EvictPod, MarkPod, Steps, Wake
 from backstop_reconciler.model.queueing import OUR_EVICTION, Workload
 from backstop_reconciler.model.routes import Way
-from backstop_reconciler.model.stored import Recovery
-from backstop_reconciler.recovery import machine, survival
-from backstop_reconciler.schedulers.kueue.recovery import events, records
+from backstop_reconciler.model.stored import MAX_NAMED_PODS, Recovery
+from backstop_reconciler.recovery import eligibility, machine, stuck_pods, survival
+from backstop_reconciler.recovery.affected_jobs import AffectedJob
+from backstop_reconciler.schedulers.kueue.recovery import events, surplus
 from backstop_reconciler.schedulers.kueue.recovery.situation import Situation
 
 
@@ -43,16 +44,24 @@ def _marks(situation: Situation, victim: Workload) -> Iterator[MarkPod]:
 
 
 def record_replacement(situation: Situation) -> Iterator[Advance]:
-    return _record(situation, records.for_replacement(situation), evicts=True)
+    record = _current_record(situation)
+    if situation.job.affected:
+        record = machine.replace_pods(record, situation.workload.reserved_at, situation.view.now)
+    return _record(situation, record, evicts=True)
 
 
 def record_eviction(situation: Situation) -> Iterator[Advance]:
-    return _record(situation, records.for_eviction(situation), evicts=True)
+    return _record(situation, _eviction_record(situation), evicts=True)
 
 
 def deactivate(situation: Situation) -> Iterator[Advance]:
     """One write has the record and `spec.active`, so that a successor knows that the deactivation was ours."""
-    return _record(situation, records.for_deactivation(situation), evicts=False)
+    record = _current_record(situation)
+    if situation.workload.active and not situation.job.affected:
+        record = machine.stop_again(record, situation.view.now)
+    if situation.eviction_was_ignored:
+        record = replace(record, fell_back=True)
+    return _record(situation, record, evicts=False)
 
 
 def _record(situation: Situation, record: Recovery, evicts: bool) -> Iterator[Advance]:
@@ -64,7 +73,7 @@ def _record(situation: Situation, record: Recovery, evicts: bool) -> Iterator[Ad
 
 
 def evict(situation: Situation) -> Iterator[Evict]:
-    record = records.for_eviction(situation)
+    record = _eviction_record(situation)
     yield Evict(situation.workload, f"{OUR_EVICTION} at {record.eviction_stamp}: {record.cause}")
 
 
@@ -118,3 +127,49 @@ def keep_time(situation: Situation) -> Iterator[Advance]:
     is_due = bool(route.preempted) and workload.pending and now - record.phase_since >= limits.stranded_for
     if is_due != bool(record.preemption_due):
         yield Advance(workload, replace(record, preemption_due=now if is_due else 0))
+
+
+def _eviction_record(situation: Situation) -> Recovery:
+    record = _current_record(situation)
+    if situation.job.affected:
+        evicting = machine.evict(record, situation.workload.reserved_at, situation.view.now)
+        return replace(evicting, had_pods=situation.untouched_pods)
+    return record
+
+
+def _current_record(situation: Situation) -> Recovery:
+    """The record with this plan's victims, and with the new fault if there is one."""
+    view, workload, route = situation.view, situation.workload, situation.route
+    record = _opened_record(situation, affected) if (affected := situation.job.affected) else workload.recovery
+    assert record
+    record = replace(record, takes_gpus=surplus.taken_gpus(view, workload, route))
+    if not route.parks_now:
+        return record
+    since = record.parking_since or round(view.now, 3)
+    return replace(record, parking_since=since, parking_rounds=record.parking_rounds + 1)
+
+
+def _opened_record(situation: Situation, affected: AffectedJob) -> Recovery:
+    view, workload, job = situation.view, situation.workload, situation.job
+    replaced_by = survival.assess(view, workload).replaced_by
+    base = machine.begin(workload.recovery, view.now)
+    if not job.replacement and (peer_node := stuck_pods.peer_node(view, workload, affected.nodes)):
+        base = replace(base, peer_node=peer_node, peer_stopped_at=round(view.now, 3))
+    # While a node that it lost earlier is still down, that node's hold stays in this job's cohort.
+    still_lost = (node for node in job.lost_nodes if node in situation.lost_nodes)
+    return replace(
+        base,
+        cause=affected.cause,
+        reason=affected.reason,
+        nodes=tuple(dict.fromkeys((*affected.nodes, *base.nodes, *still_lost)))[:MAX_NAMED_PODS],
+        pods=tuple(pod.uid for pod in (job.replacement or affected).pods[:MAX_NAMED_PODS]) or base.pods,
+        requeues=eligibility.requeues_with(view, affected, replaced_by),
+        usage=tuple((*used, amount) for used, amount in sorted(workload.usage.items())),
+        charges=workload.charges,
+        disposable=bool(replaced_by),
+        queue=workload.queue,
+        gpus=view.gpu_count(workload),
+        # A recovery that goes on is still held to the size that the job had when it began.
+        pod_count=base.pod_count or workload.admitted_pods,
+        finished_pods=base.finished_pods if base.pod_count else view.finished_pods(workload),
+    )

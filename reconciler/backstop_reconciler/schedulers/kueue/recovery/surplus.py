@@ -13,12 +13,10 @@ from backstop_reconciler.model.routes import Route
 from backstop_reconciler.recovery import stuck_pods
 from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.holds import carriers
-from backstop_reconciler.schedulers.kueue.holds.carriers import Place
 from backstop_reconciler.schedulers.kueue.holds.diff import SURPLUS
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.recovery import moves, turns
 from backstop_reconciler.schedulers.kueue.recovery.allocation import Allocation
-from backstop_reconciler.schedulers.kueue.recovery.moves import RecoveringJob
 from backstop_reconciler.schedulers.kueue.view import View
 
 WHILE_PODS_END = 64
@@ -34,20 +32,20 @@ def taken_gpus(view: View, workload: Workload, route: Route | None) -> int:
 
 
 def wanted(
-    view: View, losses: Mapping[str, Loss], allocated: Allocation, selected: Mapping[str, RecoveringJob]
-) -> Counter[Place]:
+    view: View, losses: Mapping[str, Loss], allocated: Allocation, selected: Mapping[str, moves.RecoveringJob]
+) -> Counter[carriers.Place]:
     admitted_again = (w for w in view.open_recoveries if w.requeued and w.running)
-    jobs = {w.uid: RecoveringJob(w, may_keep_room=moves.may_keep_room(view, w)) for w in admitted_again}
+    jobs = {w.uid: moves.RecoveringJob(w, may_keep_room=moves.may_keep_room(view, w)) for w in admitted_again}
     jobs |= selected
     lacking_nodes = _lacking_nodes(view, losses, jobs, selected)
-    most, homes = Counter[Place](), set[Account]()
+    most, homes = Counter[carriers.Place](), set[Account]()
     for uid, job in jobs.items():
         route, queue = allocated.routes.get(uid), view.queue_of(job.workload)
         amount = _most_for(view, job, route, uid in lacking_nodes)
         if amount and queue and allocated.guarantors.of(job.workload):
             homes.update(queue.path())
             for gpus in view.gpu_usage(route.forecast.usage if route and route.has_room else view.claim(job.workload)):
-                most[Place(queue.root, gpus)] += amount
+                most[carriers.Place(queue.root, gpus)] += amount
     if not most:
         return most
     ledger = _once_all_are_admitted(view, allocated)
@@ -56,7 +54,7 @@ def wanted(
 
 
 def _lacking_nodes(
-    view: View, losses: Mapping[str, Loss], jobs: Collection[str], selected: Mapping[str, RecoveringJob]
+    view: View, losses: Mapping[str, Loss], jobs: Collection[str], selected: Mapping[str, moves.RecoveringJob]
 ) -> set[str]:
     """The UIDs of the admitted jobs with a pod that fits nowhere."""
     if not any(view.index.workload_of.get(pod.uid) in jobs for pod in view.pods_on[""]):
@@ -65,7 +63,7 @@ def _lacking_nodes(
     return {uid for uid, _ in projection.room(view, losses, leaving).waiting}
 
 
-def _most_for(view: View, job: RecoveringJob, route: Route | None, lacks_nodes: bool) -> int:
+def _most_for(view: View, job: moves.RecoveringJob, route: Route | None, lacks_nodes: bool) -> int:
     """The most GPUs that are held for one job, so that a large cohort with quota to spare does not stand still."""
     workload = job.workload
     own = sum(view.gpu_usage(view.claim(workload)).values())
@@ -80,7 +78,7 @@ def _most_for(view: View, job: RecoveringJob, route: Route | None, lacks_nodes: 
     return taken_gpus(view, workload, route) if job.affected or turns.is_recent(view, {}, workload, None) else 0
 
 
-def _awaits_old_pods(view: View, job: RecoveringJob) -> bool:
+def _awaits_old_pods(view: View, job: moves.RecoveringJob) -> bool:
     broken = job.affected.pods if job.affected else ()
     return stuck_pods.awaits_old_pods(view, job.workload, broken) and moves.may_keep_room(view, job.workload)
 
@@ -100,7 +98,7 @@ def _once_all_are_admitted(view: View, allocated: Allocation) -> Ledger:
     return ledger
 
 
-def _emptied_queues(view: View, allocated: Allocation, jobs: Mapping[str, RecoveringJob]) -> set[str]:
+def _emptied_queues(view: View, allocated: Allocation, jobs: Mapping[str, moves.RecoveringJob]) -> set[str]:
     """The names of the queues that give even quota which their own waiting jobs want."""
     parked = [w for w in view.open_recoveries if w.recovery and w.recovery.parked_for in jobs]
     parked += [view.workloads[uid] for uid in allocated.parked]

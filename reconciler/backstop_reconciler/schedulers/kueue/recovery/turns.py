@@ -26,10 +26,6 @@ class _Kind(NamedTuple):
     """The job's UID, if placement rules make it matter which nodes it gets."""
 
 
-def largest_pod_gpus(view: View, workload: Workload) -> int:
-    return max((sum(view.gpus(pod_set.requests).values()) for pod_set in workload.pod_sets), default=0)
-
-
 def is_recent(view: View, losses: Mapping[str, Loss], workload: Workload, affected: AffectedJob | None) -> bool:
     """Whether other jobs should still wait for this one. A recovery that is slow must not block them."""
     if workload.recovery and workload.in_recovery:
@@ -54,7 +50,7 @@ def taking_turns(
         at_home = bool(route and any(victim.queue == queue.name for victim in route.preempted))
         choosy = workload.uid if room.is_choosy(fit.gang(workload, [{}] * len(workload.pod_sets), {})) else ""
         is_guaranteed = bool(guarantors.of(workload))
-        return _Kind(largest_pod_gpus(view, workload), is_guaranteed, queue.spec.policy.reclaim, at_home, choosy)
+        return _Kind(view.largest_pod_gpus(workload), is_guaranteed, queue.spec.policy.reclaim, at_home, choosy)
 
     # By cohort with a job on the move: the kind whose turn it is, or None if any may go.
     turns: dict[Account | None, _Kind | None] = {}

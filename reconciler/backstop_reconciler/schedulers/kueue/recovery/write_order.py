@@ -8,18 +8,18 @@ from backstop_reconciler.model.decisions import Obstacle
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import HOLDS
 from backstop_reconciler.schedulers.kueue.holds import diff
-from backstop_reconciler.schedulers.kueue.holds.diff import WantedHold
 from backstop_reconciler.schedulers.kueue.recovery import stages, steps
 from backstop_reconciler.schedulers.kueue.recovery.situation import Situation
-from backstop_reconciler.schedulers.kueue.recovery.stages import STAGES, Stage
 from backstop_reconciler.schedulers.kueue.view import View
 
 
-def in_order(view: View, staged: Sequence[tuple[Situation, Stage]], wanted: Collection[WantedHold]) -> Plan:
+def in_order(view: View, staged: Sequence[tuple[Situation, stages.Stage]], wanted: Collection[diff.WantedHold]) -> Plan:
     """Kueue does what was forecast only once the holds are as they should be, so a job's steps wait for those."""
     # The changes to a job's own reservation are among its steps, where the table of stages puts them.
     in_own_steps = {target.hold.earmark_for for target in wanted} - {"", diff.SURPLUS}
-    in_own_steps |= {situation.workload.uid for situation, stage in staged if steps.release in STAGES[stage].steps}
+    in_own_steps |= {
+        situation.workload.uid for situation, stage in staged if steps.release in stages.STAGES[stage].steps
+    }
     changes = list(diff.changes(view, wanted))
     own = {change.earmark_for: change.steps for change in changes if change.earmark_for in in_own_steps}
     first = [change for change in changes if change.earmark_for not in in_own_steps]
