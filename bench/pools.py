@@ -13,7 +13,7 @@ from backstop_core.api import APPLY
 from backstop_core.service import wait_for_event
 from backstop_core.text import timestamp
 from backstop_reconciler.model.queueing import FlavorResource, Hold, Queue
-from backstop_reconciler.schedulers.kueue.holds import objects as holds
+from backstop_reconciler.schedulers.kueue import writes as holds
 from backstop_sandbox import manifests, waiting
 from backstop_sandbox.kubelet import GPU
 from backstop_sandbox.objects import flavor, group, job, kueue_object, queue

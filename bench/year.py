@@ -6,7 +6,7 @@ import json
 import random
 
 from backstop_core.text import timestamp
-from backstop_reconciler.schedulers.kueue.holds.objects import UNCOVERED
+from backstop_reconciler.schedulers.kueue.writes import UNCOVERED
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import flavor, job, kueue_object, pod_spec, queue
 from bench import simulation

@@ -14,7 +14,7 @@ from backstop_agent.network import ports
 from backstop_agent.nvidia import xids
 from backstop_core.monitoring import Metrics
 from backstop_core.settings import Settings
-from backstop_reconciler.fleet import monitors
+from backstop_reconciler.fleet import reported_faults
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model.findings import CODES
 from backstop_reconciler.schedulers.kueue.recovery.stages import STAGES
@@ -63,7 +63,7 @@ def nic_rows() -> Iterator[tuple[str, ...]]:
 
 
 def preset_rows() -> Iterator[tuple[str, ...]]:
-    for name, rules in monitors.PRESETS.items():
+    for name, rules in reported_faults.PRESETS.items():
         for (status, reasons, severity), alike in itertools.groupby(rules, lambda r: (r.status, r.reasons, r.severity)):
             when = status + (f", with a reason like {', '.join(f'`{r}`' for r in reasons)}" if reasons else "")
             yield f"`{name}`", ", ".join(f"`{rule.type}`" for rule in alike), when, severity

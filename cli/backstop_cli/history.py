@@ -75,10 +75,10 @@ def _start(text: str, now: datetime) -> datetime:
 
 async def _read(kubeconfig: Path | None, context: str | None) -> Any:
     from backstop_core.kube import Kube
-    from backstop_reconciler.cluster.inputs import incidents
+    from backstop_reconciler.cluster.inputs import live
 
     async with await Kube.connect(kubeconfig, context) as kube:
-        return await incidents.read(kube)
+        return await live.read(kube)
 
 
 def _as_json(incidents: Sequence[dict[str, Any]]) -> None:

@@ -10,7 +10,6 @@ from prometheus_client import Gauge
 from backstop_core.monitoring import Metrics, set_all
 from backstop_core.settings import Settings
 from backstop_reconciler.model import actions
-from backstop_reconciler.model.actions import Action, Plan
 from backstop_reconciler.model.incidents import Incident
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import Recovery
@@ -144,7 +143,7 @@ class ReconcilerMetrics(Metrics):
         )
 
     def show(
-        self, snapshot: Snapshot, plan: Plan, settings: Settings, connected: Collection[str], with_names: bool
+        self, snapshot: Snapshot, plan: actions.Plan, settings: Settings, connected: Collection[str], with_names: bool
     ) -> None:
         nodes = [
             n for n in snapshot.nodes if any(count and settings.is_accelerator(r) for r, count in n.capacity.items())
@@ -177,7 +176,7 @@ class ReconcilerMetrics(Metrics):
         self._show_losses(snapshot, plan)
         self._show_waiting(snapshot)
 
-    def _show_losses(self, snapshot: Snapshot, plan: Plan) -> None:
+    def _show_losses(self, snapshot: Snapshot, plan: actions.Plan) -> None:
         faults = (fault for node in snapshot.nodes for fault in node.faults)
         set_all(self._faults, Counter((fault.kind, fault.severity) for fault in faults))
         set_all(self._lost, {(pool.resource, ",".join(pool.flavors)): sum(pool.lost.values()) for pool in plan.pools})
@@ -198,7 +197,7 @@ class ReconcilerMetrics(Metrics):
             },
         )
 
-    def applied(self, action: Action) -> None:
+    def applied(self, action: actions.Action) -> None:
         self.writes.labels("ok").inc()
         if isinstance(action, actions.SaveState):
             for key, new in action.state.restarts.items():

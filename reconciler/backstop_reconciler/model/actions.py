@@ -12,10 +12,9 @@ from backstop_core import names
 from backstop_core.faults import Fault
 from backstop_core.notices import Notice, Ref
 from backstop_core.repairs import RepairRecord
-from backstop_reconciler.model.decisions import Decision
+from backstop_reconciler.model.decisions import Decision, Pool, Route
 from backstop_reconciler.model.kubernetes import Node, Pod
 from backstop_reconciler.model.queueing import KUEUE, Hold, Queue, Workload
-from backstop_reconciler.model.routes import Pool, Route
 from backstop_reconciler.model.stored import STATE_REF, Recovery, State, Unfit
 
 

@@ -23,7 +23,6 @@ from backstop_reconciler.model.kubernetes import (
 )
 from backstop_reconciler.model.labels import share
 from backstop_reconciler.model.stored import STATE_KEY, VERSION, State
-from backstop_reconciler.model.wire import Condition, Meta, Object, Quantity, Wire
 
 WORKLOAD_NAME_KEYS = (
     "kueue.x-k8s.io/workload",
@@ -36,22 +35,22 @@ USUAL_CONDITIONS = frozenset(
 CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
 
 
-class _NodeSpec(Wire, frozen=True):
+class _NodeSpec(wire.Wire, frozen=True):
     taints: tuple[wire.Rule, ...] = ()
     unschedulable: bool = False
 
 
-class _NodeCondition(Condition, frozen=True):
+class _NodeCondition(wire.Condition, frozen=True):
     message: str = ""
 
 
-class _NodeStatus(Wire, frozen=True):
-    capacity: dict[str, Quantity] = {}
-    allocatable: dict[str, Quantity] = {}
+class _NodeStatus(wire.Wire, frozen=True):
+    capacity: dict[str, wire.Quantity] = {}
+    allocatable: dict[str, wire.Quantity] = {}
     conditions: tuple[_NodeCondition, ...] = ()
 
 
-class _Node(Object, frozen=True):
+class _Node(wire.Object, frozen=True):
     spec: _NodeSpec = _NodeSpec()
     status: _NodeStatus = _NodeStatus()
 
@@ -88,27 +87,27 @@ def node(raw: bytes) -> Node:
     )
 
 
-class _Run(Wire, frozen=True):
+class _Run(wire.Wire, frozen=True):
     started_at: datetime | None = None
     finished_at: datetime | None = None
     exit_code: int = 0
     message: str = ""
 
 
-class _ContainerState(Wire, frozen=True):
+class _ContainerState(wire.Wire, frozen=True):
     running: _Run | None = None
     terminated: _Run | None = None
 
 
-class _ContainerStatus(Wire, frozen=True):
+class _ContainerStatus(wire.Wire, frozen=True):
     state: _ContainerState = _ContainerState()
     last_state: _ContainerState = _ContainerState()
     restart_count: int = 0
 
 
-class _PodStatus(Wire, frozen=True):
+class _PodStatus(wire.Wire, frozen=True):
     phase: str = ""
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[wire.Condition, ...] = ()
     container_statuses: tuple[_ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[wire.PodClaim, ...] = ()
 
@@ -132,7 +131,7 @@ class _PodStatus(Wire, frozen=True):
             yield unready.since
 
 
-class _Pod(Object, frozen=True):
+class _Pod(wire.Object, frozen=True):
     spec: wire.PodSpec
     status: _PodStatus = _PodStatus()
 
@@ -189,18 +188,18 @@ def pod(raw: bytes) -> Pod:
     )
 
 
-def is_shielded(meta: Meta) -> bool:
+def is_shielded(meta: wire.Meta) -> bool:
     """Whether Volcano may not preempt it. Volcano reads any value but Go's words for true as false."""
     key = "volcano.sh/preemptable"
     return meta.annotations.get(key, meta.labels.get(key, "true")) not in ("1", "t", "T", "true", "True", "TRUE")
 
 
-class _ClaimSpec(Wire, frozen=True):
+class _ClaimSpec(wire.Wire, frozen=True):
     volume_name: str = ""
     access_modes: tuple[str, ...] = ()
 
 
-class _Claim(Object, frozen=True):
+class _Claim(wire.Object, frozen=True):
     spec: _ClaimSpec = _ClaimSpec()
 
 
@@ -211,15 +210,15 @@ def claim(raw: bytes) -> Claim:
     return Claim(sys.intern(meta.namespace), meta.name, meta.uid, spec.volume_name, single_writer)
 
 
-class _VolumeAffinity(Wire, frozen=True):
+class _VolumeAffinity(wire.Wire, frozen=True):
     required: wire.NodeSelector = wire.NodeSelector()
 
 
-class _VolumeSpec(Wire, frozen=True):
+class _VolumeSpec(wire.Wire, frozen=True):
     node_affinity: _VolumeAffinity = _VolumeAffinity()
 
 
-class _Volume(Object, frozen=True):
+class _Volume(wire.Object, frozen=True):
     spec: _VolumeSpec = _VolumeSpec()
 
 
@@ -234,19 +233,19 @@ def volume(raw: bytes) -> Volume:
     return Volume(meta.name, meta.uid, share(any_of), share(zones))
 
 
-class _BudgetSpec(Wire, frozen=True):
+class _BudgetSpec(wire.Wire, frozen=True):
     selector: wire.Selector | None = None
     unhealthy_pod_eviction_policy: str = ""
 
 
-class _BudgetStatus(Wire, frozen=True):
+class _BudgetStatus(wire.Wire, frozen=True):
     observed_generation: int = 0
     disruptions_allowed: int = 0
     current_healthy: int = 0
     desired_healthy: int = 0
 
 
-class _Budget(Object, frozen=True):
+class _Budget(wire.Object, frozen=True):
     spec: _BudgetSpec = _BudgetSpec()
     status: _BudgetStatus = _BudgetStatus()
 
@@ -264,11 +263,11 @@ def budget(raw: bytes) -> Budget:
     )
 
 
-def metadata(raw: bytes) -> Meta:
-    return msgspec.json.decode(raw, type=Object).metadata
+def metadata(raw: bytes) -> wire.Meta:
+    return msgspec.json.decode(raw, type=wire.Object).metadata
 
 
-class _ConfigMap(Wire, frozen=True):
+class _ConfigMap(wire.Wire, frozen=True):
     data: dict[str, str] = {}
 
 

@@ -8,7 +8,6 @@ import msgspec
 from backstop_core import names
 from backstop_core.notices import Ref
 from backstop_reconciler.model import wire
-from backstop_reconciler.model.wire import Object, Wire
 
 GROUP = "resource.k8s.io"
 API = f"{GROUP}/v1"
@@ -62,11 +61,11 @@ class TaintRule(NamedTuple):
     """The PCI address."""
 
 
-class _Attribute(Wire, frozen=True):
+class _Attribute(wire.Wire, frozen=True):
     string: str = ""
 
 
-class _Device(Wire, frozen=True):
+class _Device(wire.Wire, frozen=True):
     name: str
     attributes: dict[str, _Attribute] = {}
     taints: tuple[wire.Rule, ...] = ()
@@ -77,19 +76,19 @@ class _Device(Wire, frozen=True):
         return Device(sys.intern(self.name), gpu, said.get("type", "gpu") == "gpu", tainted)
 
 
-class _Pool(Wire, frozen=True):
+class _Pool(wire.Wire, frozen=True):
     name: str = ""
     generation: int = 0
 
 
-class _SliceSpec(Wire, frozen=True):
+class _SliceSpec(wire.Wire, frozen=True):
     driver: str = ""
     node_name: str = ""
     pool: _Pool = _Pool()
     devices: tuple[_Device, ...] = ()
 
 
-class _Slice(Object, frozen=True):
+class _Slice(wire.Object, frozen=True):
     spec: _SliceSpec
 
 
@@ -100,7 +99,7 @@ def resource_slice(raw: bytes) -> Slice:
     return Slice(item.metadata.ref(API, "ResourceSlice"), spec.node_name, spec.pool.name, spec.pool.generation, devices)
 
 
-class _Exactly(Wire, frozen=True):
+class _Exactly(wire.Wire, frozen=True):
     device_class_name: str = ""
     allocation_mode: str = "ExactCount"
     count: int = 1
@@ -108,39 +107,39 @@ class _Exactly(Wire, frozen=True):
     admin_access: bool = False
 
 
-class _Request(Wire, frozen=True):
+class _Request(wire.Wire, frozen=True):
     name: str = ""
     exactly: _Exactly = _Exactly()
 
 
-class _Result(Wire, frozen=True):
+class _Result(wire.Wire, frozen=True):
     driver: str = ""
     device: str = ""
     admin_access: bool = False
 
 
-class _Devices(Wire, frozen=True):
+class _Devices(wire.Wire, frozen=True):
     requests: tuple[_Request, ...] = ()
     constraints: tuple[wire.Opaque, ...] = ()
     results: tuple[_Result, ...] = ()
 
 
-class _ClaimSpec(Wire, frozen=True):
+class _ClaimSpec(wire.Wire, frozen=True):
     devices: _Devices = _Devices()
     spec: "_ClaimSpec | None" = None
     """In a template."""
 
 
-class _User(Wire, frozen=True):
+class _User(wire.Wire, frozen=True):
     uid: str = ""
 
 
-class _ClaimStatus(Wire, frozen=True):
+class _ClaimStatus(wire.Wire, frozen=True):
     allocation: _ClaimSpec | None = None
     reserved_for: tuple[_User, ...] = ()
 
 
-class _Claim(Object, frozen=True):
+class _Claim(wire.Object, frozen=True):
     spec: _ClaimSpec = _ClaimSpec()
     status: _ClaimStatus = _ClaimStatus()
 
@@ -159,18 +158,18 @@ def device_claim(kind: str, raw: bytes) -> DeviceClaim:
     return DeviceClaim(item.metadata.ref(API, kind), gpus, plain, next((user.uid for user in status.reserved_for), ""))
 
 
-class _Selector(Wire, frozen=True):
+class _Selector(wire.Wire, frozen=True):
     driver: str = names.DRA_DRIVER
     pool: str = ""
     device: str = ""
 
 
-class _RuleSpec(Wire, frozen=True):
+class _RuleSpec(wire.Wire, frozen=True):
     device_selector: _Selector | None = None
     taint: wire.Rule = wire.Rule()
 
 
-class _Rule(Object, frozen=True):
+class _Rule(wire.Object, frozen=True):
     spec: _RuleSpec
 
 

@@ -2,21 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from backstop_core import quantity
-from backstop_core.quantity import Amounts
 from backstop_reconciler.model.kubernetes import HOST_PORT, Placement, Pod, Requirement
 from backstop_reconciler.model.labels import NO_LABELS, Labels
 from backstop_reconciler.model.queueing import Flavor, Workload
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Shape:
     """Some identical pods."""
 
     count: int
-    requests: Amounts
+    requests: quantity.Amounts
     placement: Placement
     namespace: str = ""
     """Without one, it is not known who they are, so rules about other pods and about volumes are passed over."""
@@ -69,7 +67,7 @@ def difficulty(shape: Shape) -> tuple[int, int, int]:
     return devices, limits, shape.requests.get("cpu", 0)
 
 
-def slots(requests: Amounts, allocatable: Amounts, used: Amounts) -> int:
+def slots(requests: quantity.Amounts, allocatable: quantity.Amounts, used: quantity.Amounts) -> int:
     """How many such pods a node has room for."""
     room = None
     for name, amount in requests.items():

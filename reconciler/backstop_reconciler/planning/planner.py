@@ -24,7 +24,7 @@ from backstop_reconciler.model.stored import State, Strike
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import observe_mode
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
-from backstop_reconciler.recovery import downtime, unqueued
+from backstop_reconciler.recovery import downtime, holders
 from backstop_reconciler.repair import planner as repair
 
 FLEET = "fleet"
@@ -114,7 +114,7 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, losses.Loss] 
     )
     result = result.joined(reported_faults.plan(view, result.grants)).joined(fences.device_taints(view))
     result = result.joined(fences.labels(view)).joined(repair.plan(view, circuit.open_from is not None))
-    result = result.joined(unqueued.plan(view, lost))
+    result = result.joined(holders.outside_any_queue(view, lost))
     state = replace(
         snapshot.state,
         gaps=drops,

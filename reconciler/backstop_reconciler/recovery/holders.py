@@ -1,18 +1,21 @@
 """Which pods a loss has broken, and whether that is certain."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from backstop_core.faults import CLOCK_SLACK, DRILL, MONITOR, OPERATOR, WHOLE_NODE, WITHDRAWN, Fault, Holder
+from backstop_core.notices import Notice, Ref
 from backstop_core.text import duration
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.index import total
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.recovery import holders
 
 STATUS_LAG = 30
 """A pod may crash this long before the kubelet reports the GPU that did it."""
@@ -234,3 +237,33 @@ def _is_holder(
     # pod, and only a slow clock makes it look earlier.
     first = min(loss.began(other) for other in loss.faults if other.device == fault.device)
     return pod.bound_at + view.settings.detection.poll_interval + CLOCK_SLACK <= first
+
+
+def outside_any_queue(view: ClusterView, losses: Mapping[str, Loss]) -> Plan:
+    """We do not move a pod that belongs to no queue, so its owner must be told."""
+    pods, notices = list[Pod](), list[Notice]()
+    indexes = [part.index or view.index for part in view.snapshot.parts.values()]
+    for name, loss in sorted(losses.items()):
+        faults = [fault for fault in loss.faults if fault.kind == "gpu" and fault.reason != DRILL]
+        for pod in view.pods_on[name]:
+            is_queued = pod.workload or pod.group or any(pod.uid in index.workload_of for index in indexes)
+            if is_queued or pod.verifies or not (pod.placed and view.gpus(pod.requests)):
+                continue
+            if fault := next((fault for fault in faults if _holds(view, loss, fault, pod)), None):
+                message = (
+                    f"Pod {pod.name} holds a failed GPU on node {name} ({fault.message}). "
+                    "It belongs to no queue, so it is not moved. Delete it to have it made again"
+                )
+                told = Ref("v1", "Pod", pod.namespace, pod.name, pod.uid), *list(view.index.chain(pod.owner))[-1:]
+                notices += (Notice(about, "HoldsFailedGPU", message, pod.uid) for about in told)
+                pods.append(pod)
+    return Plan(notices=tuple(notices), unqueued=tuple(pods))
+
+
+def _holds(view: ClusterView, loss: Loss, fault: Fault, pod: Pod) -> bool:
+    # A later pod of the same name is another pod.
+    seen = (holder.at - fault.since + loss.began(fault) for holder in holders.namesakes(loss, fault, pod))
+    if any(pod.created <= at + CLOCK_SLACK for at in seen):
+        return True
+    has_all = fault.breaks_every_job or view.gpus(pod.requests) == loss.inventory
+    return has_all and pod.bound_at <= loss.began(fault) + CLOCK_SLACK

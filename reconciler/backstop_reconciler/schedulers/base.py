@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from backstop_core.api import Json, Write
@@ -43,7 +42,7 @@ class Kind(NamedTuple):
         return self.kind == "ConfigMap"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Objects:
     """One scheduler's decoded objects, whether they came from watches, lists or files."""
 
@@ -56,7 +55,7 @@ class Objects:
     """Its image by namespace, from manifests of pods that do not exist yet."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Scheduler:
     name: str
     api_version: str

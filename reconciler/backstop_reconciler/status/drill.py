@@ -6,7 +6,7 @@ from backstop_core import names
 from backstop_core.errors import BackstopError
 from backstop_core.notices import Ref
 from backstop_reconciler.model import actions
-from backstop_reconciler.model.routes import intent
+from backstop_reconciler.model.decisions import intent
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import rehearsal
 

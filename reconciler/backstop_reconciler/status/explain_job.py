@@ -9,10 +9,10 @@ from backstop_core.faults import WITHDRAWN
 from backstop_core.notices import Ref
 from backstop_core.text import listed, timestamp
 from backstop_reconciler.model.actions import Plan
+from backstop_reconciler.model.decisions import intent
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import intent
 from backstop_reconciler.model.snapshot import Part
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import planner, scheduler_list

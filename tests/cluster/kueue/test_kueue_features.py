@@ -3,7 +3,7 @@
 import pytest
 
 from backstop_reconciler.model.queueing import FlavorResource, Hold
-from backstop_reconciler.schedulers.kueue.holds import objects as holds
+from backstop_reconciler.schedulers.kueue import writes as holds
 from backstop_sandbox import manifests
 from backstop_sandbox.kubelet import GPU
 from backstop_sandbox.objects import group, job, kueue_object, queue

@@ -24,7 +24,6 @@ from backstop_reconciler.cluster.inputs.decoding import (
     keep,
     was_submitted,
 )
-from backstop_reconciler.cluster.inputs.normal import at, listed_at
 from backstop_reconciler.cluster.inputs.unsubmitted import Unsubmitted
 from backstop_reconciler.model import decode, dra, owners, stored
 from backstop_reconciler.model.findings import Finding, Subject
@@ -80,17 +79,17 @@ class Collector:
             return
         if not api_version and decoder((KUEUE_GROUP, kind)):
             raise BackstopError(f"{place}: this {kind} has no apiVersion")
-        name = at(item, "metadata", "name") or at(item, "metadata", "generateName")
+        name = normal.at(item, "metadata", "name") or normal.at(item, "metadata", "generateName")
         if not isinstance(name, str):
             if decoder((group, kind)):
                 raise BackstopError(f"{place}: this {kind} has no metadata.name; has the file lost its indentation?")
             return
-        if not at(item, "metadata", "name"):
+        if not normal.at(item, "metadata", "name"):
             item = {**item, "metadata": {**item["metadata"], "name": f"{name}{len(self._unsubmitted.later)}"}}
         item = normal.with_identity(item, self._namespace)
-        template = item if kind == "Pod" and not was_submitted(item) else at(item, "spec", "template")
-        for container in listed_at(template, "spec", "containers"):
-            if SCHEDULER_IMAGE in (image := str(at(container, "image"))):
+        template = item if kind == "Pod" and not was_submitted(item) else normal.at(item, "spec", "template")
+        for container in normal.listed_at(template, "spec", "containers"):
+            if SCHEDULER_IMAGE in (image := str(normal.at(container, "image"))):
                 self._images[str(item["metadata"]["namespace"])] = image
         self._add_by_kind(api_version, name, item, place)
 
@@ -102,7 +101,9 @@ class Collector:
                 self._add_owner(api_version, item, place)
         elif kind.endswith("PriorityClass") and isinstance(item.get("value"), int):
             self._unsubmitted.priorities[name] = item["value"]
-        elif (group, kind) == ("", "Namespace") and isinstance(labels := at(item, "metadata", "labels") or {}, dict):
+        elif (group, kind) == ("", "Namespace") and isinstance(
+            labels := normal.at(item, "metadata", "labels") or {}, dict
+        ):
             self._namespaces[name] = {"kubernetes.io/metadata.name": name, **labels}
         elif (group, kind) == ("", "ConfigMap"):
             self._add_configmap(item, place)
@@ -128,7 +129,7 @@ class Collector:
         if kind == "Pod" and self._unsubmitted.takes_pod(item, place):
             return
         if (group, kind) == WORKLOAD:
-            if at(item, "spec", "priority") is None:
+            if normal.at(item, "spec", "priority") is None:
                 self._unsubmitted.later.append((place, item))
                 return
             item = normal.completed(item, {})
@@ -150,7 +151,7 @@ class Collector:
             )
         if kind == "ClusterQueue" and (stand_in := normal.workload_of_status(item)):
             self._stand_ins[name] = stand_in
-        if topology := at(item, "spec", "topologyName"):
+        if topology := normal.at(item, "spec", "topologyName"):
             self._topologies[str(topology)].add(name)
         return item
 
@@ -166,16 +167,16 @@ class Collector:
             return
         self._owners[owner.ref.uid] = owner
         # A job that has been to the API server has its Workload there.
-        templates = (item, at(item, "spec", "template"), at(item, "spec", "jobTemplate"))
-        queued = any(at(part, "metadata", "labels", normal.QUEUE_LABEL) for part in templates)
+        templates = (item, normal.at(item, "spec", "template"), normal.at(item, "spec", "jobTemplate"))
+        queued = any(normal.at(part, "metadata", "labels", normal.QUEUE_LABEL) for part in templates)
         if was_submitted(item) or (api_version, item["kind"]) in VOLCANO_JOBS:
-            if queued and not at(item, "status", "completionTime"):
+            if queued and not normal.at(item, "status", "completionTime"):
                 self._submitted.append(owner.ref)
             return
-        counts = [at(item, "spec", key) for key in ("parallelism", "completions")]
+        counts = [normal.at(item, "spec", key) for key in ("parallelism", "completions")]
         if is_job and not all(count is None or isinstance(count, int) for count in counts):
             raise BackstopError(f"{place}: Job {owner.ref.name}: parallelism and completions should be whole numbers")
-        for_volcano = at(item, "spec", "template", "spec", "schedulerName") == "volcano"
+        for_volcano = normal.at(item, "spec", "template", "spec", "schedulerName") == "volcano"
         if is_job and not for_volcano and not item.get("status"):
             self._unsubmitted.later.append((place, item))
         elif for_volcano or queued:
@@ -183,9 +184,9 @@ class Collector:
 
     def _add_configmap(self, item: Json, place: str) -> None:
         name, ours = item["metadata"]["name"], item["metadata"]["namespace"] == names.NAMESPACE
-        if isinstance(text := at(item, "data", KUEUE_CONFIG_KEY), str):
+        if isinstance(text := normal.at(item, "data", KUEUE_CONFIG_KEY), str):
             self._kueue_config = next(iter(documents.parse(text, f"{place} (data.{KUEUE_CONFIG_KEY})")), None)
-        elif name == settings_file.CONFIGMAP and isinstance(text := at(item, "data", settings_file.KEY), str):
+        elif name == settings_file.CONFIGMAP and isinstance(text := normal.at(item, "data", settings_file.KEY), str):
             try:
                 self.settings = settings_file.parse(text, settings_file.KEY)
             except BackstopError as error:

@@ -15,9 +15,10 @@ from backstop_reconciler.cluster import discovery, election, statuses, watches
 from backstop_reconciler.cluster.cache import BUDGETS, CLAIMS, CONFIGMAPS, MAX_OWNER_KINDS, VOLUMES
 from backstop_reconciler.cluster.inputs.collector import Collector
 from backstop_reconciler.cluster.inputs.decoding import POD
-from backstop_reconciler.model import dra, incidents
+from backstop_reconciler.model import decode, dra, incidents
 from backstop_reconciler.model.findings import Finding, Forbidden
 from backstop_reconciler.model.queueing import KUEUE_GROUP
+from backstop_reconciler.model.wire import Wire
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.schedulers.base import Scheduler
 
@@ -222,3 +223,27 @@ class Reader:
     def require_scheduler(self) -> None:
         if self.groups.keys().isdisjoint(scheduler.group for scheduler in SCHEDULERS.values()):
             raise BackstopError("this cluster has neither Kueue nor Volcano")
+
+
+class _Object(Wire, frozen=True):
+    spec: incidents.Incident
+
+
+async def read(kube: Kube) -> tuple[list[incidents.Incident], list[str]]:
+    """The incidents, and for each that cannot be read its name and the cause."""
+    found, unread = [], []
+    try:
+        # Version 0 is served from the API server's cache, in one piece and several times as fast.
+        async for page in pages(kube, incidents.PATH, {"resourceVersion": "0"}):
+            for raw in page.items or ():
+                try:
+                    found.append(msgspec.json.decode(raw, type=_Object).spec)
+                except msgspec.DecodeError as error:
+                    unread.append(f"{decode.metadata(bytes(raw)).name}: {error}")
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        raise BackstopError(
+            f"there is no history, since {incidents.NO_CRD}. Upgrade the chart, or apply deploy/history"
+        ) from error
+    return found, unread

@@ -7,7 +7,6 @@ from backstop_core.api import Json
 from backstop_core.notices import Ref
 from backstop_reconciler.cluster.inputs import coverage, normal, partial
 from backstop_reconciler.cluster.inputs.decoding import NODE, POD, WORKLOAD, Found, decoded, keep, was_submitted
-from backstop_reconciler.cluster.inputs.normal import at, listed_at
 from backstop_reconciler.model import decode
 from backstop_reconciler.model.findings import Finding
 from backstop_reconciler.model.index import Index
@@ -32,12 +31,12 @@ class Unsubmitted:
         meta = pod["metadata"]
         if was_submitted(pod) or pod.get("status") or meta.get("ownerReferences"):
             return False
-        if at(pod, "spec", "schedulerName") == "volcano":
-            if plain := not at(meta, "annotations", "scheduling.k8s.io/group-name"):
+        if normal.at(pod, "spec", "schedulerName") == "volcano":
+            if plain := not normal.at(meta, "annotations", "scheduling.k8s.io/group-name"):
                 self._plain_pods.append((place, pod))
             return plain
         labels = meta.get("labels") if isinstance(meta.get("labels"), dict) else {}
-        if plain := not at(pod, "spec", "nodeName") and labels.keys().isdisjoint(decode.WORKLOAD_NAME_KEYS):
+        if plain := not normal.at(pod, "spec", "nodeName") and labels.keys().isdisjoint(decode.WORKLOAD_NAME_KEYS):
             self.later.append((place, pod))
         elif normal.QUEUE_LABEL in labels:
             self.other_jobs.append(Ref("v1", "Pod", meta["namespace"], meta["name"], meta["uid"]))
@@ -48,9 +47,9 @@ class Unsubmitted:
         workloads, unsubmitted, unqueued = self._found[WORKLOAD].values(), [], []
         owned = {(workload.ref.namespace, owner.name) for workload in workloads for owner in workload.owners}
         owned |= {
-            (item["metadata"]["namespace"], str(at(owner, "name")))
+            (item["metadata"]["namespace"], str(normal.at(owner, "name")))
             for _, item in self.later
-            for owner in listed_at(item, "metadata", "ownerReferences")
+            for owner in normal.listed_at(item, "metadata", "ownerReferences")
         }
         notes = [partial.unjudged(ref) for ref in self.other_jobs if (ref.namespace, ref.name) not in owned]
         for place, item in self.later:

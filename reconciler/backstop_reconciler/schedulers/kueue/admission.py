@@ -3,11 +3,10 @@
 Recovery and the doctor both ask here, so they cannot disagree.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
+from backstop_reconciler.model.decisions import Forecast
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import Forecast
 from backstop_reconciler.placement import fit, matching
 from backstop_reconciler.schedulers.kueue.quota import scheduling
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
@@ -30,15 +29,13 @@ class Admission:
     """The job's queue has our node-fit check."""
 
 
-def barrier(
-    view: View, workload: Workload, queue: Account, ahead: Workload | None, namespaces: Mapping[str, Mapping[str, str]]
-) -> str:
+def barrier(view: View, workload: Workload, queue: Account, ahead: Workload | None) -> str:
     """Why Kueue would not even weigh it, or nothing. `ahead` is a job that blocks its StrictFIFO queue."""
     namespace, selector = workload.ref.namespace, queue.spec.namespaces
     local = view.local_queues.get((namespace, workload.local_queue))
     if not local or local.stopped:
         return f"LocalQueue {workload.local_queue} is {'stopped' if local else 'missing'}"
-    if selector is None or not matching.selects_namespace(selector, namespace, namespaces):
+    if selector is None or not matching.selects_namespace(selector, namespace, view.index.surroundings.namespaces):
         return f"the namespaceSelector of ClusterQueue {queue.name} does not match namespace {namespace}"
     return f"it is behind {ahead.ref} in the StrictFIFO ClusterQueue {queue.name}" if ahead else ""
 

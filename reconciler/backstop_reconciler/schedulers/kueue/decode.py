@@ -27,7 +27,6 @@ from backstop_reconciler.model.queueing import (
     Workload,
 )
 from backstop_reconciler.model.stored import VERSION, Recovery, Unfit
-from backstop_reconciler.model.wire import Condition, Meta, Quantity, Wire
 
 HOLD_ANNOTATION = "gpu-backstop/hold"
 FOR_DEFAULT = "gpu-backstop-default"
@@ -43,26 +42,26 @@ class StoredHold(msgspec.Struct, rename="camel", omit_defaults=True):
     queue: str = ""
 
 
-class _Manager(Wire, frozen=True):
+class _Manager(wire.Wire, frozen=True):
     manager: str = ""
     fields_v1: msgspec.Raw = msgspec.Raw(b"{}")
 
 
-class _WorkloadMeta(Meta, frozen=True):
+class _WorkloadMeta(wire.Meta, frozen=True):
     managed_fields: tuple[_Manager, ...] = ()
 
 
-class _Template(Wire, frozen=True):
-    metadata: Meta = Meta()
+class _Template(wire.Wire, frozen=True):
+    metadata: wire.Meta = wire.Meta()
     spec: wire.PodSpec = wire.PodSpec()
 
 
-class _Slices(Wire, frozen=True):
+class _Slices(wire.Wire, frozen=True):
     topology: str = ""
     size: int = 1
 
 
-class _TopologyRequest(Wire, frozen=True):
+class _TopologyRequest(wire.Wire, frozen=True):
     required: str = ""
     pod_set_group_name: str = ""
     pod_set_slice_required_topology: str = ""
@@ -77,7 +76,7 @@ class _TopologyRequest(Wire, frozen=True):
         return Topology(self.required, group, slices) if self.required or slices else None
 
 
-class _PodSet(Wire, frozen=True):
+class _PodSet(wire.Wire, frozen=True):
     name: str = "main"
     count: int = 1
     min_count: int | None = None
@@ -85,45 +84,45 @@ class _PodSet(Wire, frozen=True):
     topology_request: _TopologyRequest = _TopologyRequest()
 
 
-class _WorkloadSpec(Wire, frozen=True):
+class _WorkloadSpec(wire.Wire, frozen=True):
     pod_sets: tuple[_PodSet, ...] = ()
     queue_name: str = ""
     priority: int = 0
     active: bool = True
 
 
-class _Domains(Wire, frozen=True):
+class _Domains(wire.Wire, frozen=True):
     levels: tuple[str, ...] = ()
 
 
-class _Named(Wire, frozen=True):
+class _Named(wire.Wire, frozen=True):
     name: str
 
 
-class _Assignment(Wire, frozen=True):
+class _Assignment(wire.Wire, frozen=True):
     topology_assignment: _Domains = _Domains()
     name: str = "main"
     count: int | None = None
     flavors: dict[str, str] = {}
-    resource_usage: dict[str, Quantity] = {}
+    resource_usage: dict[str, wire.Quantity] = {}
 
 
-class _Admission(Wire, frozen=True):
+class _Admission(wire.Wire, frozen=True):
     cluster_queue: str
     pod_set_assignments: tuple[_Assignment, ...] = ()
 
 
-class _Reclaimable(Wire, frozen=True):
+class _Reclaimable(wire.Wire, frozen=True):
     name: str
     count: int
 
 
-class _Requested(Wire, frozen=True):
+class _Requested(wire.Wire, frozen=True):
     name: str
-    resources: dict[str, Quantity] = {}
+    resources: dict[str, wire.Quantity] = {}
 
 
-class _CheckState(Wire, frozen=True):
+class _CheckState(wire.Wire, frozen=True):
     name: str
     state: str = "Pending"
     message: str = ""
@@ -131,11 +130,11 @@ class _CheckState(Wire, frozen=True):
     pod_set_updates: tuple[wire.Opaque, ...] = ()
 
 
-class _Condition(Condition, frozen=True):
+class _Condition(wire.Condition, frozen=True):
     message: str = ""
 
 
-class _WorkloadStatus(Wire, frozen=True):
+class _WorkloadStatus(wire.Wire, frozen=True):
     admission_checks: tuple[_CheckState, ...] = ()
     admission: _Admission | None = None
     conditions: tuple[_Condition, ...] = ()
@@ -144,7 +143,7 @@ class _WorkloadStatus(Wire, frozen=True):
     resource_requests: tuple[_Requested, ...] = ()
 
 
-class _Workload(Wire, frozen=True):
+class _Workload(wire.Wire, frozen=True):
     metadata: _WorkloadMeta
     spec: _WorkloadSpec
     status: _WorkloadStatus = _WorkloadStatus()
@@ -159,7 +158,7 @@ def _pod_set(
     asked = next((entry for entry in status.resource_requests if entry.name == spec.name), None)
     admitted = None
 
-    def per_pod(total: dict[str, Quantity], pods: int) -> dict[str, int]:
+    def per_pod(total: dict[str, wire.Quantity], pods: int) -> dict[str, int]:
         return {name: amount // max(pods, 1) for name, amount in quantity.parse_all(total).items()}
 
     # Kueue's own figures come first: its configuration may drop or transform resources.
@@ -223,7 +222,7 @@ def _usage(pod_sets: tuple[PodSet, ...]) -> dict[FlavorResource, int]:
     return dict(+usage)
 
 
-def _outcome(finished: Condition) -> Literal["succeeded", "failed"]:
+def _outcome(finished: wire.Condition) -> Literal["succeeded", "failed"]:
     return "failed" if finished.reason == "Failed" else "succeeded"
 
 
@@ -288,11 +287,11 @@ def workload(raw: bytes) -> Workload:
     )
 
 
-class _ResourceQuota(Wire, frozen=True):
+class _ResourceQuota(wire.Wire, frozen=True):
     name: str
-    nominal_quota: Quantity = 0
-    borrowing_limit: Quantity | None = None
-    lending_limit: Quantity | None = None
+    nominal_quota: wire.Quantity = 0
+    borrowing_limit: wire.Quantity | None = None
+    lending_limit: wire.Quantity | None = None
 
     def quota(self) -> Quota:
         limits = (self.borrowing_limit, self.lending_limit)
@@ -300,46 +299,46 @@ class _ResourceQuota(Wire, frozen=True):
         return Quota(quantity.parse(self.name, self.nominal_quota), *parsed)
 
 
-class _FlavorQuotas(Wire, frozen=True):
+class _FlavorQuotas(wire.Wire, frozen=True):
     name: str
     resources: tuple[_ResourceQuota, ...] = ()
 
 
-class _Group(Wire, frozen=True):
+class _Group(wire.Wire, frozen=True):
     covered_resources: tuple[str, ...] = ()
     flavors: tuple[_FlavorQuotas, ...] = ()
 
 
-class _Borrowing(Wire, frozen=True):
+class _Borrowing(wire.Wire, frozen=True):
     policy: str = "Never"
     max_priority_threshold: int | None = None
 
 
-class _Preemption(Wire, frozen=True):
+class _Preemption(wire.Wire, frozen=True):
     reclaim_within_cohort: str = "Never"
     within_cluster_queue: str = "Never"
     borrow_within_cohort: _Borrowing = _Borrowing()
 
 
-class _Fungibility(Wire, frozen=True):
+class _Fungibility(wire.Wire, frozen=True):
     when_can_borrow: str = "MayStopSearch"
     when_can_preempt: str = "TryNextFlavor"
     preference: str = ""
 
 
-class _FairSharing(Wire, frozen=True):
-    weight: Quantity = 1
+class _FairSharing(wire.Wire, frozen=True):
+    weight: wire.Quantity = 1
 
 
-class _Checks(Wire, frozen=True):
+class _Checks(wire.Wire, frozen=True):
     admission_checks: tuple[_Named, ...] = ()
 
 
-class _Scope(Wire, frozen=True):
+class _Scope(wire.Wire, frozen=True):
     admission_mode: str = ""
 
 
-class _QueueSpec(Wire, frozen=True):
+class _QueueSpec(wire.Wire, frozen=True):
     admission_scope: _Scope = _Scope()
     namespace_selector: wire.Selector | None = None
     cohort_name: str = ""
@@ -355,26 +354,25 @@ class _QueueSpec(Wire, frozen=True):
     controller_name: str = ""
 
 
-class _EffectiveQuotas(Wire, frozen=True):
+class _EffectiveQuotas(wire.Wire, frozen=True):
     resource_groups: tuple[_Group, ...] = ()
 
 
-class _Consumed(Wire, frozen=True):
-    consumed_resources: dict[str, Quantity] = {}
+class _Consumed(wire.Wire, frozen=True):
+    consumed_resources: dict[str, wire.Quantity] = {}
 
 
-class _Share(Wire, frozen=True):
+class _Share(wire.Wire, frozen=True):
     admission_fair_sharing_status: _Consumed = _Consumed()
 
 
-class _QueueStatus(Wire, frozen=True):
+class _QueueStatus(wire.Wire, frozen=True):
     effective_quotas: _EffectiveQuotas | None = None
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[wire.Condition, ...] = ()
     fair_sharing: _Share | None = None
 
 
-class _Queue(Wire, frozen=True):
-    metadata: Meta
+class _Queue(wire.Object, frozen=True):
     spec: _QueueSpec = _QueueSpec()
     status: _QueueStatus = _QueueStatus()
 
@@ -443,15 +441,14 @@ def admission_check(raw: bytes) -> AdmissionCheck:
     )
 
 
-class _FlavorSpec(Wire, frozen=True):
+class _FlavorSpec(wire.Wire, frozen=True):
     node_labels: dict[str, str] = {}
     node_taints: tuple[wire.Rule, ...] = ()
     tolerations: tuple[wire.Rule, ...] = ()
     topology_name: str = ""
 
 
-class _Flavor(Wire, frozen=True):
-    metadata: Meta
+class _Flavor(wire.Object, frozen=True):
     spec: _FlavorSpec = _FlavorSpec()
 
 

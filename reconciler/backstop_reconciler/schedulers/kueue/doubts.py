@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from backstop_core import names
+from backstop_reconciler.model.decisions import Forecast
 from backstop_reconciler.model.queueing import Queue, Workload
-from backstop_reconciler.model.routes import Forecast
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.kueue.view import View

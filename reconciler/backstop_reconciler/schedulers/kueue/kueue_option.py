@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from backstop_reconciler.model.decisions import Forecast
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import Forecast
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.kueue import admission, doubts

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import Action, ActivateCheck, Advance, Answer, SetUnfit, job_events
+from backstop_reconciler.model.decisions import Way
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import Way
 from backstop_reconciler.model.stored import VERSION, Unfit
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import machine, survival

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from backstop_core.text import listed
+from backstop_reconciler.model.decisions import Forecast, Route, Way
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Usage, Workload
-from backstop_reconciler.model.routes import Forecast, Route, Way
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.kueue import admission, doubts, kueue_option
@@ -66,12 +66,11 @@ class Router:
                 f"LocalQueue {workload.local_queue} or its ClusterQueue is missing",
             )
         queue = self._ledger.tree.queues[known.name]
-        namespaces = view.index.surroundings.namespaces
-        closed = admission.barrier(view, workload, queue, None, namespaces) or scheduling.stoppage(queue)
+        closed = admission.barrier(view, workload, queue, None) or scheduling.stoppage(queue)
         if closed and _preempts(queue):
             # Kueue would choose its victims as soon as the queue opens, before we could weigh them.
             return Route(Way.STAY_INACTIVE, Forecast("blocked"), closed, eviction_is_futile=True)
-        if why := admission.barrier(view, workload, queue, self._head_of_line(workload, queue), namespaces):
+        if why := admission.barrier(view, workload, queue, self._head_of_line(workload, queue)):
             return Route(Way.WAIT_IN_QUEUE, Forecast("blocked"), why)
         route = self._gentlest(workload, functools.partial(self._choose, workload, queue, may_park), spared)
         if route.has_room:

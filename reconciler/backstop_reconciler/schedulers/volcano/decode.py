@@ -10,31 +10,29 @@ from backstop_core import documents, quantity
 from backstop_core.errors import BackstopError
 from backstop_reconciler.model import decode, wire
 from backstop_reconciler.model.queueing import FlavorResource, PodSet, Workload
-from backstop_reconciler.model.wire import Meta, Quantity, Wire
 from backstop_reconciler.schedulers.volcano import model
 
 CONFIG_KEY = "volcano-scheduler.conf"
 PLAIN_RESOURCES = ("cpu", "memory", "pods", "ephemeral-storage", "hugepages-", "attachable-volumes-")
 
 
-class _Guarantee(Wire, frozen=True):
-    resource: dict[str, Quantity] = {}
+class _Guarantee(wire.Wire, frozen=True):
+    resource: dict[str, wire.Quantity] = {}
 
 
-class _QueueSpec(Wire, frozen=True):
-    deserved: dict[str, Quantity] = {}
-    capability: dict[str, Quantity] = {}
+class _QueueSpec(wire.Wire, frozen=True):
+    deserved: dict[str, wire.Quantity] = {}
+    capability: dict[str, wire.Quantity] = {}
     guarantee: _Guarantee = _Guarantee()
     weight: int = 1
     reclaimable: bool = True
 
 
-class _QueueStatus(Wire, frozen=True):
+class _QueueStatus(wire.Wire, frozen=True):
     state: str = "Open"
 
 
-class _Queue(Wire, frozen=True):
-    metadata: Meta
+class _Queue(wire.Object, frozen=True):
     spec: _QueueSpec = _QueueSpec()
     status: _QueueStatus = _QueueStatus()
 
@@ -57,18 +55,17 @@ def queue(raw: bytes) -> model.Queue:
     )
 
 
-class _GroupSpec(Wire, frozen=True):
+class _GroupSpec(wire.Wire, frozen=True):
     queue: str = "default"
     min_member: int = 1
-    min_resources: dict[str, Quantity] = {}
+    min_resources: dict[str, wire.Quantity] = {}
 
 
-class _Phase(Wire, frozen=True):
+class _Phase(wire.Wire, frozen=True):
     phase: str = ""
 
 
-class _Group(Wire, frozen=True):
-    metadata: Meta
+class _Group(wire.Object, frozen=True):
     spec: _GroupSpec = _GroupSpec()
     status: _Phase = _Phase()
 
@@ -97,20 +94,20 @@ def group(raw: bytes) -> model.Group:
     return model.Group(workload, spec.min_member, needs, item.status.phase)
 
 
-class _Policy(Wire, frozen=True):
+class _Policy(wire.Wire, frozen=True):
     action: str = ""
     event: str = ""
     events: tuple[str, ...] = ()
     exit_code: int | None = None
 
 
-class _Task(Wire, frozen=True):
+class _Task(wire.Wire, frozen=True):
     replicas: int = 1
     policies: tuple[_Policy, ...] = ()
     template: dict[str, Any] = {}
 
 
-class _JobSpec(Wire, frozen=True):
+class _JobSpec(wire.Wire, frozen=True):
     queue: str = "default"
     min_available: int | None = None
     max_retry: int = 3
@@ -118,13 +115,12 @@ class _JobSpec(Wire, frozen=True):
     tasks: tuple[_Task, ...] = ()
 
 
-class _JobStatus(Wire, frozen=True):
+class _JobStatus(wire.Wire, frozen=True):
     state: _Phase = _Phase()
     retry_count: int = 0
 
 
-class _Job(Wire, frozen=True):
-    metadata: Meta
+class _Job(wire.Object, frozen=True):
     spec: _JobSpec = _JobSpec()
     status: _JobStatus = _JobStatus()
 
@@ -180,8 +176,7 @@ def config(name: str, values: Any) -> model.Config:
     return model.Config(name, tuple(action.strip() for action in found.actions.split(",")), tuple(tiers))
 
 
-class _ConfigMap(Wire, frozen=True):
-    metadata: Meta
+class _ConfigMap(wire.Object, frozen=True):
     data: dict[str, str] = {}
 
 

@@ -6,7 +6,6 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Literal
 
 from backstop_core import quantity
@@ -27,13 +26,13 @@ NO_ROOM = "no set of healthy nodes has room for all its pods, even after reclaim
 ENQUEUE_VOTERS = ("overcommit", "capacity", "proportion", "resourcequota", "sla")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Forecast:
     outcome: Literal["fits", "reclaims", "blocked"]
     victims: tuple[str, ...] = ()
     reasons: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
-    evicted: tuple[Candidate, ...] = field(default=(), compare=False, repr=False)
+    evicted: tuple[Candidate, ...] = dataclasses.field(default=(), compare=False, repr=False)
     """The very pods of the victims. If it is blocked: those without which it would fit, where that is known."""
     lacks_room: bool = False
     """The gang is blocked only because the healthy nodes are too small for it, even after reclaim."""

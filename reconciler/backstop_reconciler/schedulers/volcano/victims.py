@@ -3,7 +3,6 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from backstop_core.quantity import Amounts
@@ -29,7 +28,7 @@ class Offer(NamedTuple):
     """The deciders that offered nothing."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Rules:
     config: Config
     version: Version

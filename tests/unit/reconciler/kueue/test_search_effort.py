@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from backstop_reconciler.model.decisions import Way
 from backstop_reconciler.model.kubernetes import Taint
-from backstop_reconciler.model.routes import Way
 from backstop_reconciler.schedulers.kueue.parking import candidates, failed_searches, search
 from backstop_sandbox.objects import flavor, group, queue
 from tests.support.planner import crowds

@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from backstop_core.api import Json
 from backstop_reconciler.fleet import losses
+from backstop_reconciler.model.decisions import Forecast
 from backstop_reconciler.model.findings import Report, Subject
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import Forecast
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.base import Rehearse
@@ -97,7 +97,7 @@ def _submit(view: View, uids: Collection[str]) -> dict[str, list[fit.Shape]]:
     room = projection.room(view, losses.without_debounce(view), projection.leavers(view)) if view.nodes else None
     for workload in (view.workloads[uid] for uid in uids if uid in view.workloads):
         queue = view.queue_of(workload)
-        if queue and not admission.barrier(view, workload, queue, None, view.index.surroundings.namespaces):
+        if queue and not admission.barrier(view, workload, queue, None):
             foreseen = admission.foresee(view, ledger, room, workload, queue)
             if foreseen.whole.outcome == "fits" and (foreseen.pods_fit or not room):
                 ledger.charge(queue, foreseen.whole.usage)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from backstop_core import quantity
 from backstop_reconciler.model.findings import Patch
@@ -10,7 +9,7 @@ from backstop_reconciler.model.queueing import FlavorResource, Queue, Usage
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger, Tree
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Fix:
     nominal: Mapping[tuple[Account, FlavorResource], int]
     reclaims: Account | None = None

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 from backstop_core import names
 from backstop_core.text import counted
 from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model.decisions import Pool, Route, Way, intent
 from backstop_reconciler.model.findings import Finding, Guarantee
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import Pool, Route, Way, intent
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.base import Rehearse

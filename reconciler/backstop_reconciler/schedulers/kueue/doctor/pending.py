@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from backstop_reconciler.fleet import losses
+from backstop_reconciler.model.decisions import Forecast
 from backstop_reconciler.model.findings import Finding, Pending, Subject
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import Forecast
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue import admission, projection
 from backstop_reconciler.schedulers.kueue.doctor import fixes, nodes, queues
@@ -27,7 +27,6 @@ class Judge:
     def __init__(self, view: View, subject: Subject, booked: Mapping[str, list[fit.Shape]] | None = None) -> None:
         """`booked` has the pods of the manifests that count as admitted."""
         self._view, self.ledger = view, ledger_of(view)
-        self._namespaces = view.index.surroundings.namespaces
         self.lost = losses.without_debounce(view)
         self.open = projection.room(view, self.lost, projection.leavers(view)) if view.nodes else None
         for uid, shapes in (booked or {}).items():
@@ -60,7 +59,7 @@ class Judge:
             )
             finding = Finding("queue-missing", f"Workload/{workload.ref}", f"{name} does not exist", "Create it")
             return Forecast("blocked", reasons=(finding.message,)), [finding]
-        if barred := admission.barrier(view, workload, queue, self._heads.get(queue), self._namespaces):
+        if barred := admission.barrier(view, workload, queue, self._heads.get(queue)):
             return Forecast("blocked", reasons=(barred,)), []
         age = workload.created if queue.spec.policy.within_queue == "LowerOrNewerEqualPriority" else 0
         sets = ((p.count, p.min_count, p.placement, *p.requests.items(), *p.charge.items()) for p in workload.pod_sets)

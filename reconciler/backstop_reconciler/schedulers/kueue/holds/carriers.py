@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from backstop_core.quantity import Amounts
 from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model.decisions import Pool
 from backstop_reconciler.model.queueing import FlavorResource, Queue, Quota, ResourceGroup, Usage, Workload
-from backstop_reconciler.model.routes import Pool
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
 from backstop_reconciler.schedulers.kueue.view import View
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from backstop_core import names
 from backstop_core.notices import Ref
 from backstop_reconciler.model.actions import Action, AddHold, AdmitHold, Delete, NameNodes, Plan, ShrinkHold, Steps
+from backstop_reconciler.model.decisions import Pool
 from backstop_reconciler.model.queueing import HOLD_PRIORITY, KUEUE, FlavorResource, Hold, Queue, Workload
-from backstop_reconciler.model.routes import Pool
 from backstop_reconciler.model.stored import Backoff
 from backstop_reconciler.schedulers.kueue.holds.carriers import Place
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from backstop_core.quantity import Amounts
 from backstop_reconciler.fleet.losses import Loss, is_open
+from backstop_reconciler.model.decisions import Pool
 from backstop_reconciler.model.index import NOBODY, VACANT, total
 from backstop_reconciler.model.kubernetes import Node, Pod
 from backstop_reconciler.model.node_index import Labelling, is_closed, labelling
 from backstop_reconciler.model.queueing import FlavorResource
-from backstop_reconciler.model.routes import Pool
 from backstop_reconciler.schedulers.kueue.view import View
 
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence, Set
 from dataclasses import replace
 
+from backstop_reconciler.model.decisions import Forecast
 from backstop_reconciler.model.index import total
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import Forecast
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue.parking.borrowers import Borrowers, Excess
 from backstop_reconciler.schedulers.kueue.parking.failed_searches import is_large

@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from backstop_reconciler.model.decisions import Forecast, flavor_change
 from backstop_reconciler.model.queueing import FlavorResource, Workload
-from backstop_reconciler.model.routes import Forecast, flavor_change
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue.parking.borrowers import Borrowers, Excess, Limits
 from backstop_reconciler.schedulers.kueue.parking.candidates import Trial, slots_without

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from backstop_core import names
+from backstop_reconciler.model.decisions import Route
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import Route
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.schedulers.kueue.view import View

@@ -6,8 +6,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from backstop_core import quantity
+from backstop_reconciler.model.decisions import Forecast
 from backstop_reconciler.model.queueing import Flavor, FlavorResource, PodSet, Policy, ResourceGroup, Usage, Workload
-from backstop_reconciler.model.routes import Forecast
 from backstop_reconciler.placement import matching
 from backstop_reconciler.schedulers.kueue.quota import preemption
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger

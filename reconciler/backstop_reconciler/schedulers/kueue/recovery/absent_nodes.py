@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 
 from backstop_reconciler.fleet import losses
-from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.recovery import affected_jobs
 from backstop_reconciler.schedulers.kueue import projection
@@ -12,7 +11,9 @@ from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.view import View
 
 
-def with_missed(view: View, lost: Mapping[str, Loss], drops: Iterable[CapacityDrop]) -> Mapping[str, Loss]:
+def with_missed(
+    view: View, lost: Mapping[str, losses.Loss], drops: Iterable[CapacityDrop]
+) -> Mapping[str, losses.Loss]:
     """The losses, and the absent nodes that a job misses. A hold for such a node stays until the node is back."""
     absent = {
         loss.node.name: loss
@@ -33,7 +34,7 @@ def with_missed(view: View, lost: Mapping[str, Loss], drops: Iterable[CapacityDr
     return {**lost, **missed}
 
 
-def _missed_by(view: View, lost: Mapping[str, Loss], absent: Mapping[str, Loss]) -> dict[str, set[str]]:
+def _missed_by(view: View, lost: Mapping[str, losses.Loss], absent: Mapping[str, losses.Loss]) -> dict[str, set[str]]:
     """By node: the UIDs of the guaranteed jobs with a pod that fits nowhere else, and would fit there."""
     refused = (pod for pod in view.pods_on[""] if pod.unschedulable_since is not None and view.gpus(pod.requests))
     jobs = {w.uid: w for w in map(view.workload_of, refused) if w and w.running and w.admitted}

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model.decisions import Pool, Route
 from backstop_reconciler.model.queueing import FlavorResource
-from backstop_reconciler.model.routes import Pool, Route
 from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.holds import carriers, lost_gpus

@@ -7,10 +7,9 @@ from backstop_core.faults import CLOCK_SLACK
 from backstop_core.notices import Notice
 from backstop_core.text import duration, listed
 from backstop_reconciler.model.actions import job_events
-from backstop_reconciler.model.decisions import Obstacle
+from backstop_reconciler.model.decisions import NO_OTHER_BORROWERS, Obstacle, Pool, Way, flavor_change, intent
 from backstop_reconciler.model.directory import anonymous
 from backstop_reconciler.model.queueing import FlavorResource, Workload
-from backstop_reconciler.model.routes import NO_OTHER_BORROWERS, Pool, Way, flavor_change, intent
 from backstop_reconciler.schedulers.kueue.holds import diff
 from backstop_reconciler.schedulers.kueue.recovery.allocation import Allocation
 from backstop_reconciler.schedulers.kueue.recovery.moves import RecoveringJob

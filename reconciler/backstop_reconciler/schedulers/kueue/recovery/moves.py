@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from backstop_core.text import duration, timestamp
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model.decisions import Obstacle
+from backstop_reconciler.model.decisions import Obstacle, Route
 from backstop_reconciler.model.kubernetes import Budget
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.recovery import eligibility, stuck_pods, survival
@@ -20,7 +19,7 @@ from backstop_reconciler.schedulers.kueue.view import View
 MAX_PARKING_ROUNDS = 10
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class RecoveringJob:
     """A Workload that is about to be requeued (`affected` says why), or that was and has not been admitted again."""
 
@@ -175,3 +174,10 @@ def _may_park(view: View, workload: Workload) -> bool:
     made = (pod.created for pod in pod_replacement.successors(view, workload)) if workload.replacing else ()
     since = max((recovery.parking_since, *made))
     return recovery.parking_rounds < MAX_PARKING_ROUNDS and view.now - since <= limits.max_park
+
+
+def taken_gpus(view: View, workload: Workload, route: Route | None) -> int:
+    """The GPUs of all jobs that are evicted for this one. Its route no longer shows those that are already leaving."""
+    victims = route.forecast.victims if route and route.has_room else ()
+    recorded = workload.recovery.takes_gpus if workload.recovery and workload.in_recovery else 0
+    return max(recorded, sum(sum(view.gpu_usage(victim.usage).values()) for victim in victims))

@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from backstop_reconciler.fleet.losses import Loss
-from backstop_reconciler.model.decisions import Obstacle
+from backstop_reconciler.model.decisions import Obstacle, Way
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import Way
 from backstop_reconciler.recovery import affected_jobs, eligibility, survival
 from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue import projection

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from backstop_reconciler.model.actions import Steps
+from backstop_reconciler.model.decisions import Route
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import Route
 from backstop_reconciler.schedulers.kueue.recovery.moves import RecoveringJob
 from backstop_reconciler.schedulers.kueue.view import View
 

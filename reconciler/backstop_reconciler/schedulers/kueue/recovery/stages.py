@@ -8,7 +8,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from backstop_reconciler.model.actions import Action, Steps
-from backstop_reconciler.model.routes import Way
+from backstop_reconciler.model.decisions import Way
 from backstop_reconciler.recovery import survival
 from backstop_reconciler.schedulers.kueue.recovery import steps
 from backstop_reconciler.schedulers.kueue.recovery.situation import Situation

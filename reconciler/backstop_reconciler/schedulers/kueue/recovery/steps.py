@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from backstop_reconciler.model.actions import Action, Advance, Evict, EvictPod, MarkPod, Steps, Wake
+from backstop_reconciler.model.decisions import Way
 from backstop_reconciler.model.queueing import OUR_EVICTION, Workload
-from backstop_reconciler.model.routes import Way
 from backstop_reconciler.model.stored import MAX_NAMED_PODS, Recovery
 from backstop_reconciler.recovery import eligibility, machine, stuck_pods, survival
 from backstop_reconciler.recovery.affected_jobs import AffectedJob
-from backstop_reconciler.schedulers.kueue.recovery import events, surplus
+from backstop_reconciler.schedulers.kueue.recovery import events, moves
 from backstop_reconciler.schedulers.kueue.recovery.situation import Situation
 
 
@@ -142,7 +142,7 @@ def _current_record(situation: Situation) -> Recovery:
     view, workload, route = situation.view, situation.workload, situation.route
     record = _opened_record(situation, affected) if (affected := situation.job.affected) else workload.recovery
     assert record
-    record = replace(record, takes_gpus=surplus.taken_gpus(view, workload, route))
+    record = replace(record, takes_gpus=moves.taken_gpus(view, workload, route))
     if not route.parks_now:
         return record
     since = record.parking_since or round(view.now, 3)

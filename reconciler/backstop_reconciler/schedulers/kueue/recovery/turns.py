@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from backstop_reconciler.fleet.losses import Loss
+from backstop_reconciler.model.decisions import Route
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.routes import Route
 from backstop_reconciler.placement import fit
 from backstop_reconciler.recovery.affected_jobs import AffectedJob
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
