@@ -284,6 +284,9 @@ class Settings(Section):
         """Whether a node with these labels is in observe mode. A misspelt label must not turn enforcement on."""
         return labels.get(names.MODE_LABEL, self.mode) != "enforce"
 
+    def gpus_in(self, amounts: Mapping[str, int]) -> dict[str, int]:
+        return {name: count for name, count in amounts.items() if count and self.is_accelerator(name)}
+
     def is_accelerator(self, resource: str) -> bool:
         if matches(resource, self.accelerators) or resource == names.DRA_GPU:
             return True

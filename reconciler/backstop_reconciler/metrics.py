@@ -145,9 +145,7 @@ class ReconcilerMetrics(Metrics):
     def show(
         self, snapshot: Snapshot, plan: actions.Plan, settings: Settings, connected: Collection[str], with_names: bool
     ) -> None:
-        nodes = [
-            n for n in snapshot.nodes if any(count and settings.is_accelerator(r) for r, count in n.capacity.items())
-        ]
+        nodes = [node for node in snapshot.nodes if settings.gpus_in(node.capacity)]
         self._nodes.set(len(nodes))
         self._fenced.set(sum(node.fenced for node in snapshot.nodes))
         self._connected.set(len(connected))

@@ -165,7 +165,7 @@ class Applier:
         self._failures.pop(action.target, None)
         log.info("wrote", action=type(action).__name__, object=str(action.target))
         self._metrics.applied(action)
-        for notice in getattr(action, "notices", ()):
+        for notice in action.notices:
             self._events.post(notice)
         return True
 
@@ -195,13 +195,11 @@ class Applier:
                 await self._save(action)
             case actions.AddHold():
                 await self._add_hold(action)
-            case actions.Delete():
+            case actions.Delete() | actions.AbandonPod():
                 with statuses.ignoring(404):
                     await self._send_all(action)
-                self._cache.mirrors[action.target.group_kind].deleted(action.target.uid)
-            case actions.AbandonPod():
-                with statuses.ignoring(404):
-                    await self._send_all(action)
+                if isinstance(action, actions.Delete) and (mirror := self._cache.mirrors.get(action.target.group_kind)):
+                    mirror.deleted(action.target.uid)
             case actions.DeletePod() | actions.EvictPod():
                 await self._remove(action)
             case actions.ReportFaults():

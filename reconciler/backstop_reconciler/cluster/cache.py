@@ -11,14 +11,15 @@ from typing import Any
 import structlog
 
 from backstop_core import names
+from backstop_core.api import collection_path
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import UNSERVED_RETRY_SECONDS, Mirror
 from backstop_core.notices import Notice, Ref
 from backstop_reconciler.cluster import discovery, snapshots
 from backstop_reconciler.cluster.fence_doubts import FenceDoubts
 from backstop_reconciler.cluster.refused_parking import RefusedParking
-from backstop_reconciler.cluster.watches import DraWatches, Watches
-from backstop_reconciler.model import decode, stored
+from backstop_reconciler.cluster.watches import OPTIONAL_KINDS, Watches, served_rules
+from backstop_reconciler.model import decode, dra, stored
 from backstop_reconciler.model.directory import Directory
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.kubernetes import Node, Owner, Pod
@@ -29,8 +30,6 @@ from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 
 KUEUE_PATH = f"/apis/{KUEUE}"
 CONFIGMAPS = f"/api/v1/namespaces/{names.NAMESPACE}/configmaps"
-CLAIMS, VOLUMES = "/api/v1/persistentvolumeclaims", "/api/v1/persistentvolumes"
-BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
 DELETED_NODE_SECONDS = 600
 MAX_OWNER_KINDS = 64
 DISCOVERY_SECONDS = 3
@@ -58,13 +57,19 @@ class Cache:
         self.state = Mirror(kube, CONFIGMAPS, self._decode_state, self._other_changed, query=only_state)
         self.state_version = ""
         self._namespaces = Mirror(kube, "/api/v1/namespaces", decode.metadata, self._other_changed, metadata_only=True)
-        around = self._index.surroundings
-        self._claims = Mirror(kube, CLAIMS, decode.claim, self._telling(around.put_claim))
-        volumes = Mirror(kube, VOLUMES, decode.volume, self._telling(around.put_volume))
-        budgets = Mirror(kube, BUDGETS, decode.budget, self._telling(around.put_budget))
-        self._dra = DraWatches(kube, self._index, self._telling)
-        self._optional: list[Mirror[Any]] = [self._namespaces, self._claims, volumes, budgets, *self._dra.mirrors]
-        """Without the right to read these, the rules that need them are unknown."""
+        self._placing = {
+            name: Mirror(
+                kube, collection_path(kind.api_version, name), kind.decode, self._telling(kind.put(self._index))
+            )
+            for name, kind in OPTIONAL_KINDS.items()
+        }
+        self._rules = {
+            api: Mirror(
+                kube, collection_path(api, dra.RULE), functools.partial(dra.taint_rule, api), self._other_changed
+            )
+            for api in dra.RULE_APIS
+        }
+        self._optional: list[Mirror[Any]] = [self._namespaces, *self._placing.values(), *self._rules.values()]
         self._core: list[Mirror[Any]] = [self.nodes, self.pods, self.state]
         self._watches = {
             name: Watches(name, kube, volcano_configmap, volcano_namespace, self._other_changed, self._deferring)
@@ -200,8 +205,10 @@ class Cache:
         ready = [name for name, usable in self.schedulers.items() if usable]
         for name in self._watches.keys() - ready:
             self._watches[name].rest()
-        self._index.surroundings.reads_claims = self._claims.synced
-        self.mirrors |= self._dra.settle()
+        self._index.surroundings.reads_claims = self._placing["PersistentVolumeClaim"].synced
+        if api := served_rules(self._rules):
+            self.mirrors[dra.GROUP, dra.RULE] = self._rules[api]
+        self._index.devices.use_rules(api, tuple(self._rules[api].items.values()) if api else ())
         found = snapshots.snapshot(
             self.nodes.items.values(),
             self._index,
@@ -226,7 +233,7 @@ class Cache:
         if not (node := new or old):
             self.fence_doubts.watch_changed(self.nodes.synced, self.nodes.error is not None, time.monotonic())
         elif bool(old and old.fenced) != bool(new and new.fenced):
-            self.fence_doubts.fence_changed(node.name, bool(new and new.fenced))
+            self.fence_doubts.doubt(node.name, bool(new and new.fenced))
         self.fences_lifted += bool(old and new and old.fenced and not new.fenced)
         self._changed(bool(old and new and _health(old) != _health(new)))
 
@@ -237,12 +244,6 @@ class Cache:
             self._follow([new.owner])
         self._changed(False)
 
-    def _workload_changed(self, old: Workload | None, new: Workload | None) -> None:
-        self._index.put_workload(old, new)
-        if new:
-            self._follow(new.owners)
-        self._changed(bool(new and (new.hold or new.in_recovery or (new.checks and new.is_tracked))))
-
     def _owner_changed(self, old: Owner | None, new: Owner | None) -> None:
         for index in self._indexes():
             index.put_owner(old, new)
@@ -251,10 +252,11 @@ class Cache:
         self._changed(False)
 
     def _other_changed(self, old: Any, new: Any) -> None:
-        if isinstance(old or new, Workload):
-            self._workload_changed(old, new)
-        else:
-            self._changed(False)
+        if not isinstance(old or new, Workload):
+            return self._changed(False)
+        self._index.put_workload(old, new)
+        self._follow(new.owners if new else ())
+        return self._changed(bool(new and (new.hold or new.in_recovery or (new.checks and new.is_tracked))))
 
     def _follow(self, owners: Iterable[Ref]) -> None:
         """Watches a kind of owner from the first time that one is named, so absent kinds cost nothing."""

@@ -22,11 +22,8 @@ class FenceDoubts:
             self._back_at = now
         self._away = not synced
 
-    def fence_changed(self, node: str, fenced: bool) -> None:
-        (self._nodes.add if fenced else self._nodes.discard)(node)
-
-    def seen(self, node: str) -> None:
-        self._nodes.discard(node)
+    def doubt(self, node: str, is_in_doubt: bool) -> None:
+        (self._nodes.add if is_in_doubt else self._nodes.discard)(node)
 
     def give_up(self) -> None:
         """Stops doubting until a watch breaks."""

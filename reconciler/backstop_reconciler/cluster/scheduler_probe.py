@@ -76,7 +76,7 @@ class SchedulerProbe:
         doubts.is_certain |= bool(answer and answer.node)
         if seen := bool(answer and not answer.node):
             for node in probe.nodes:
-                doubts.seen(node.name)
+                doubts.doubt(node.name, False)
         elif not doubts.is_certain:
             # A recent start of ours is too weak a reason to keep a job waiting.
             doubts.give_up()

@@ -1,21 +1,38 @@
-"""The watches of one scheduler's kinds, and those of DRA's kinds."""
+"""The watches of one scheduler's kinds, and the optional kinds that tell where pods can go."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from backstop_core.api import collection_path
 from backstop_core.kube import Kube
 from backstop_core.mirror import Mirror
-from backstop_reconciler.model import dra
+from backstop_reconciler.model import decode, dra
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.schedulers.base import Kind, Objects
 
 Changed = Callable[[Any, Any], None]
-DRA_DECODERS: dict[str, Callable[[bytes], Any]] = {
-    "ResourceSlice": dra.resource_slice,
-    **{kind: functools.partial(dra.device_claim, kind) for kind in ("ResourceClaim", "ResourceClaimTemplate")},
+
+
+class OptionalKind(NamedTuple):
+    """A kind that may be forbidden or not served. The rules that need it are then unknown."""
+
+    api_version: str
+    decode: Callable[[bytes], Any]
+    put: Callable[[Index], Changed]
+
+
+OPTIONAL_KINDS = {
+    "PersistentVolumeClaim": OptionalKind("v1", decode.claim, attrgetter("surroundings.put_claim")),
+    "PersistentVolume": OptionalKind("v1", decode.volume, attrgetter("surroundings.put_volume")),
+    "PodDisruptionBudget": OptionalKind("policy/v1", decode.budget, attrgetter("surroundings.put_budget")),
+    "ResourceSlice": OptionalKind(dra.API, dra.resource_slice, attrgetter("devices.put_slice")),
+    **{
+        name: OptionalKind(dra.API, functools.partial(dra.device_claim, name), attrgetter("put_device_claim"))
+        for name in ("ResourceClaim", "ResourceClaimTemplate")
+    },
 }
 
 
@@ -69,36 +86,7 @@ class Watches:
         return Objects(found, self._namespace, self.index)
 
 
-def dra_putter(index: Index, kind: str) -> Changed:
-    return index.devices.put_slice if kind == "ResourceSlice" else index.put_device_claim
-
-
-class DraWatches:
-    """A cluster may serve none of DRA's kinds, and DeviceTaintRules in one of several versions."""
-
-    def __init__(self, kube: Kube, index: Index, telling: Callable[[Changed], Changed]) -> None:
-        self._index = index
-        self._rules = {
-            api: Mirror(
-                kube,
-                collection_path(api, dra.RULE),
-                functools.partial(dra.taint_rule, api),
-                telling(lambda old, new: None),
-            )
-            for api in dra.RULE_APIS
-        }
-        self.mirrors: list[Mirror[Any]] = [
-            *(
-                Mirror(kube, collection_path(dra.API, k), read, telling(dra_putter(index, k)))
-                for k, read in DRA_DECODERS.items()
-            ),
-            *self._rules.values(),
-        ]
-
-    def settle(self) -> dict[tuple[str, str], Mirror[Any]]:
-        """Hands the rules to the index. Returns their mirror by kind, for the replies to our writes."""
-        # A watch that has broken for a moment keeps its place, or every fence that a rule stands in for would return.
-        served = (api for api, m in self._rules.items() if m.synced or (m.items and m.error and m.error.status != 404))
-        api = next(served, "")
-        self._index.devices.use_rules(api, tuple(self._rules[api].items.values()) if api else ())
-        return {(dra.GROUP, dra.RULE): self._rules[api]} if api else {}
+def served_rules(mirrors: Mapping[str, Mirror[dra.TaintRule]]) -> str:
+    """The API version in which the cluster serves DeviceTaintRules, or nothing."""
+    # A watch that has broken for a moment keeps its place, or every fence that a rule stands in for would return.
+    return next((api for api, m in mirrors.items() if m.synced or (m.items and m.error and m.error.status != 404)), "")

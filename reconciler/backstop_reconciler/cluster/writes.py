@@ -17,9 +17,7 @@ def of(action: actions.Action, now: float) -> Sequence[Write]:
     target = action.target
     match action:
         case actions.Delete():
-            return [Write("DELETE", target, {"preconditions": {"uid": target.uid}})]
-        case actions.StopVerifying():
-            return [Write("DELETE", target, {"propagationPolicy": "Background"})]
+            return [Write("DELETE", target, {"preconditions": {"uid": target.uid}, "propagationPolicy": "Background"})]
         case actions.MarkPod():
             return [_pod_status(action, {"conditions": [_disruption("EvictionByGpuBackstop", action.why, now)]})]
         case actions.TagPod(_, key):

@@ -83,7 +83,7 @@ def _node_drops(
     node: Node, before: Mapping[tuple[str, str], CapacityDrop], settings: Settings, now: float
 ) -> Iterator[CapacityDrop]:
     old = before.get((node.name, "Withdrawn"))
-    capacity = accelerators(node.capacity, settings)
+    capacity = settings.gpus_in(node.capacity)
     short = any(map(settings.is_accelerator, _short_of(node)))
     # A kubelet lowers capacity too once a plugin has been away for minutes, or comes back without a GPU.
     shrunk = old and (not capacity or any(0 < capacity.get(name, 0) < n for name, n in old.inventory.items()))
@@ -120,12 +120,8 @@ def _is_intended(node: Node, drop: CapacityDrop, capacity: Amounts) -> bool:
     return healthy or node.record.cleared_at > max(drop.times)
 
 
-def accelerators(amounts: Amounts, settings: Settings) -> dict[str, int]:
-    return {name: count for name, count in amounts.items() if count and settings.is_accelerator(name)}
-
-
 def inventory(node: Node, settings: Settings, drop: CapacityDrop | None = None) -> dict[str, int]:
     """The node's accelerators when it was last healthy."""
     sources = (node.capacity, node.record.inventory.resources if node.record else {}, drop.inventory if drop else {})
-    names = {name for source in sources for name in accelerators(source, settings)}
+    names = {name for source in sources for name in settings.gpus_in(source)}
     return {name: max(source.get(name, 0) for source in sources) for name in sorted(names)}

@@ -109,7 +109,7 @@ def absent(view: ClusterView, known: Iterable[CapacityDrop]) -> list[Loss]:
 def is_emptied(snapshot: Snapshot, node: Node, settings: Settings) -> bool:
     """Whether someone has cordoned the node and moved its GPU pods. It is no failure if it then goes away."""
     placed = (pod for pod in snapshot.index.pods_on[node.name] if pod.placed)
-    return node.cordoned and not any(capacity_drops.accelerators(pod.requests, settings) for pod in placed)
+    return node.cordoned and not any(settings.gpus_in(pod.requests) for pod in placed)
 
 
 def suspects(snapshot: Snapshot, dropped: Iterable[str]) -> list[Node]:

@@ -33,7 +33,7 @@ def plan(view: ClusterView, grants: Mapping[str, frozenset[str]]) -> Plan:
         fence = None if view.settings.observes(node.labels) else faults.fence_for(wanted)
         waits = waits or any(fault.repair_evidence == "seen" for fault in wanted)
         if wanted != node.reported or (fence and not node.fenced):
-            steps.append((ReportFaults(node, wanted, fence, tuple(_notices(node, wanted, fence))),))
+            steps.append((ReportFaults(node, wanted, fence, notices=tuple(_notices(node, wanted, fence))),))
     return Plan(steps=tuple(steps), needs_timer=waits)
 
 

@@ -18,8 +18,10 @@ from backstop_reconciler.model.queueing import KUEUE, Hold, Queue, Workload
 from backstop_reconciler.model.stored import STATE_REF, Recovery, State, Unfit
 
 
+@dataclass(frozen=True, slots=True)
 class _Action:
-    __slots__ = ()
+    notices: tuple[Notice, ...] = field(default=(), kw_only=True)
+    """Posted once the write has succeeded."""
 
     @property
     def disrupts(self) -> bool:
@@ -59,7 +61,7 @@ class _OnNode(_Action):
 
 
 @dataclass(frozen=True, slots=True)
-class SaveState:
+class SaveState(_Action):
     state: State
     before: State
     target: ClassVar[Ref] = STATE_REF
@@ -107,7 +109,7 @@ class NameNodes(_OnWorkload):
 
 @dataclass(frozen=True, slots=True)
 class Delete(_OnRef):
-    """One of our holds, queues or DeviceTaintRules."""
+    """One of our holds, queues, DeviceTaintRules or verification Jobs."""
 
     disrupts: ClassVar[bool] = False
 
@@ -128,7 +130,6 @@ class ReportFaults(_OnNode):
 
     faults: tuple[Fault, ...]
     fence: str | None
-    notices: tuple[Notice, ...] = ()
 
     @property
     def disrupts(self) -> bool:
@@ -147,7 +148,6 @@ class SetRepair(_OnNode):
     """Writes or removes a Node's repair annotation, if the Node is still as the planner saw it."""
 
     repair: RepairRecord | None
-    notices: tuple[Notice, ...] = ()
 
     @property
     def disrupts(self) -> bool:
@@ -175,11 +175,6 @@ class Verify(_OnRef):
 
     node: str
     seconds: float
-
-
-@dataclass(frozen=True, slots=True)
-class StopVerifying(_OnRef):
-    disrupts: ClassVar[bool] = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,7 +207,6 @@ class AbandonPod(_OnPod):
     why: str
     marks: bool
     """Whether the same write gives it the condition DisruptionTarget."""
-    notices: tuple[Notice, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,8 +215,6 @@ class Advance(_OnWorkload):
 
     recovery: Recovery
     active: bool | None = None
-    notices: tuple[Notice, ...] = ()
-    """Posted once the write has succeeded."""
     preempts: int = 0
     """How many Workloads Kueue is expected to preempt for it."""
     evicts: bool = False
@@ -262,7 +254,6 @@ class Answer(_OnWorkload):
     checks: tuple[str, ...]
     state: str
     message: str
-    notices: tuple[Notice, ...] = ()
 
     @property
     def disrupts(self) -> bool:
@@ -275,7 +266,6 @@ class SetUnfit(_OnWorkload):
 
     unfit: Unfit
     active: bool | None
-    notices: tuple[Notice, ...] = ()
 
     @property
     def disrupts(self) -> bool:
@@ -299,7 +289,6 @@ Action = (
     | SetRepair
     | AskForRepair
     | Verify
-    | StopVerifying
     | NameNodes
     | Advance
     | Evict

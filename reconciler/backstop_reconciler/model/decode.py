@@ -40,14 +40,10 @@ class _NodeSpec(wire.Wire, frozen=True):
     unschedulable: bool = False
 
 
-class _NodeCondition(wire.Condition, frozen=True):
-    message: str = ""
-
-
 class _NodeStatus(wire.Wire, frozen=True):
     capacity: dict[str, wire.Quantity] = {}
     allocatable: dict[str, wire.Quantity] = {}
-    conditions: tuple[_NodeCondition, ...] = ()
+    conditions: tuple[wire.Condition, ...] = ()
 
 
 class _Node(wire.Object, frozen=True):

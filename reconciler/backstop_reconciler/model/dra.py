@@ -108,7 +108,6 @@ class _Exactly(wire.Wire, frozen=True):
 
 
 class _Request(wire.Wire, frozen=True):
-    name: str = ""
     exactly: _Exactly = _Exactly()
 
 

@@ -35,9 +35,6 @@ class Labels(Mapping[str, str]):
             return self._values == other._values and self._keys == other._keys
         return super().__eq__(other)
 
-    def __repr__(self) -> str:
-        return f"Labels({dict(self)})"
-
 
 def share(value: T) -> T:
     """An equal value that was seen lately, or else this one. Unlike sys.intern, it lets go of old values."""

@@ -20,21 +20,12 @@ class Part:
     """The scheduler's jobs, unless they are in the snapshot's own index."""
     flavors: Sequence[Flavor] = ()
     """The node labels and tolerations that the scheduler gives to pods."""
-
-    @property
-    def resources(self) -> set[str]:
-        """The resources for which any queue has quota."""
-        return set()
-
-    @property
-    def queue_names(self) -> Mapping[tuple[str, str], str]:
-        """By a namespace and the queue that a job there names: the queue that has the quota."""
-        return {}
-
-    @property
-    def exempt_queues(self) -> Mapping[tuple[str, str], str]:
-        """By the same keys, or by no namespace and a queue that has quota: the queue that has the ignore label."""
-        return {}
+    resources: frozenset[str] = frozenset()
+    """The resources for which any queue has quota."""
+    queue_names: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """By a namespace and the queue that a job there names: the queue that has the quota."""
+    exempt_queues: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """By the same keys, or by no namespace and a queue that has quota: the queue that has the ignore label."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,7 +23,7 @@ class ClusterView:
     def __init__(self, snapshot: Snapshot, settings: Settings, now: float) -> None:
         self.snapshot, self.settings, self.now, self.index = snapshot, settings, now, snapshot.index
         self.holds = sorted(self.index.holds.values(), key=lambda w: (w.created, w.ref.name))
-        self.part = snapshot.main_part
+        self.part, self.gpus = snapshot.main_part, settings.gpus_in
         self.workloads: Mapping[str, Workload] = self.index.workloads
         self.tracked_workloads = sorted(self.index.tracked_workloads.values(), key=lambda w: w.rank)
         self.pods_of, self.pods_on = self.index.pods_of, self.index.pods_on
@@ -95,9 +95,6 @@ class ClusterView:
     def workload_of(self, pod: Pod) -> Workload | None:
         uid = self.index.workload_of.get(pod.uid)
         return self.workloads[uid] if uid else None
-
-    def gpus(self, amounts: Amounts) -> dict[str, int]:
-        return {name: count for name, count in amounts.items() if count and self.settings.is_accelerator(name)}
 
     def gpu_usage(self, usage: Usage) -> dict[FlavorResource, int]:
         return {

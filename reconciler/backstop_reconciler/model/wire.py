@@ -89,6 +89,7 @@ class Condition(Wire, frozen=True):
     type: str
     status: str = ""
     reason: str = ""
+    message: str = ""
     last_transition_time: datetime | None = None
 
     @property
@@ -214,20 +215,16 @@ class Affinity(Wire, frozen=True):
     pod_anti_affinity: PodAffinity = PodAffinity()
 
 
-class Spread(Wire, frozen=True):
+class Spread(PodTerm, frozen=True):
     when_unsatisfiable: str = ""
-    topology_key: str = ""
-    label_selector: Selector | None = None
-    match_label_keys: tuple[str, ...] = ()
     max_skew: int = 1
     min_domains: int = 1
     node_affinity_policy: str = "Honor"
     node_taints_policy: str = "Ignore"
 
     def skew(self) -> Skew:
-        peers = PodTerm(self.topology_key, self.label_selector, match_label_keys=self.match_label_keys).peers()
         honours = self.node_affinity_policy == "Honor", self.node_taints_policy == "Honor"
-        return Skew(peers, self.max_skew, self.min_domains, *honours)
+        return Skew(self.peers(), self.max_skew, self.min_domains, *honours)
 
 
 class ClaimSource(Wire, frozen=True):

@@ -35,12 +35,8 @@ def as_events_only(plan: Plan) -> Plan:
     return Plan(notices=tuple(would), decisions=plan.decisions, not_done=not_done)
 
 
-def for_observe_mode(plan: Plan) -> Plan:
-    """Keeps the steps that disrupt nothing, such as those that finish what was begun in enforce mode."""
-    return without_disruption(plan).joined(as_events_only(plan))
-
-
 def without_disruption(plan: Plan) -> Plan:
+    """Keeps the steps that disrupt nothing, such as those that finish what was begun in enforce mode."""
     return dataclasses.replace(
         plan, holds=_harmless(plan.holds), after_holds=(), steps=_harmless(plan.steps), repairs={}
     )

@@ -48,7 +48,7 @@ def plan(
     if state != snapshot.state:
         result = dataclasses.replace(result, steps=(*result.steps, (SaveState(state, snapshot.state),)))
     if view.observes:
-        result = observe_mode.for_observe_mode(result)
+        result = observe_mode.without_disruption(result).joined(observe_mode.as_events_only(result))
     if view.recovery_just_started or any(isinstance(action, Advance) and action.disrupts for action in result.actions):
         result = dataclasses.replace(result, labelling=())
     return result

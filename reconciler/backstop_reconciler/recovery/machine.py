@@ -117,15 +117,8 @@ def _give_up(record: Recovery, now: float, outcome: str, message: str) -> Transi
     return end(replace(record, still_down=record.is_down), now, outcome, message)
 
 
-def follow_up(record: Recovery, facts: Facts, now: float) -> Transition:
-    """For a job that was still down when its recovery ended."""
-    if facts.placed or facts.ended or facts.changed_by_others:
-        return Transition(replace(_enter(record, "done", now), still_down=False))
-    return Transition(record)
-
-
 def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Transition:
-    """The next step of a recovery that is not over."""
+    """The next step of a recovery."""
     if out_of_our_hands := _out_of_our_hands(record, facts, limits, now):
         return out_of_our_hands
     stop_overdue, timeout = now - record.phase_since > limits.eviction_timeout, duration(limits.eviction_timeout)
@@ -158,7 +151,10 @@ def _has_waited_too_long(record: Recovery, limits: Limits, now: float) -> bool:
 
 
 def _out_of_our_hands(record: Recovery, facts: Facts, limits: Limits, now: float) -> Transition | None:
-    """For a job that has ended, that someone else has taken over, or whose record we cannot follow."""
+    """For a job that we have given up on, that has ended or been taken over, or whose record we cannot follow."""
+    if record.is_over:
+        is_settled = facts.placed or facts.ended or facts.changed_by_others
+        return Transition(replace(_enter(record, "done", now), still_down=False) if is_settled else record)
     overdue = _has_waited_too_long(record, limits, now)
     if facts.changed_by_others == "deactivated":
         return end(record, now, ABANDONED, "Someone else deactivated it, so it is left inactive")

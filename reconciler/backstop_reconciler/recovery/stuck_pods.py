@@ -77,7 +77,7 @@ def abandon(view: ClusterView, losses: Mapping[str, Loss]) -> Iterator[Steps]:
                 owner = view.index.owners.get(pod.owner.uid) if pod.owner else None
                 message = f"Its pod {pod.name} is marked as failed and deleted, so that it can be replaced. {why}"
                 notices = job_events(workload, "PodAbandoned", message, pod.uid)
-                yield (AbandonPod(pod, why, not (owner and owner.dies_marked), notices),)
+                yield (AbandonPod(pod, why, not (owner and owner.dies_marked), notices=notices),)
 
 
 def _why_abandon(view: ClusterView, loss: Loss | None, node: Node, workload: Workload, pod: Pod, late: float) -> str:

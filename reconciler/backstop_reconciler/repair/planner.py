@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from backstop_core import names, repairs
 from backstop_core.faults import VERSION, HealthRecord
-from backstop_core.notices import Notice
+from backstop_core.notices import Notice, Ref
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.capacity_drops import inventory
-from backstop_reconciler.model.actions import AskForRepair, Plan, SetRepair, Steps, StopVerifying, Verify
+from backstop_reconciler.model.actions import AskForRepair, Delete, Plan, SetRepair, Steps, Verify
 from backstop_reconciler.model.kubernetes import Node, NodeCondition
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.view import ClusterView
@@ -115,11 +115,13 @@ def _writes(view: ClusterView, node: Node, record: repairs.RepairRecord | None) 
             told = (Notice(node.ref, REASONS[record.phase], record.why, key, record.phase == "needs-person"),)
         if record and record.job and not (before and before.job):
             yield (
-                Verify(verification.ref(record.job), node.name, view.settings.repair.timeout),
-                SetRepair(node, record, told),
+                Verify(
+                    Ref("batch/v1", "Job", names.NAMESPACE, record.job, ""), node.name, view.settings.repair.timeout
+                ),
+                SetRepair(node, record, notices=told),
             )
         else:
-            yield (SetRepair(node, record, told),)
+            yield (SetRepair(node, record, notices=told),)
     elif is_asked and not _condition(node) and (need := needs.need(node)):
         causes = "; ".join(f"{fault.device}: {fault.message}" for fault in repairs.hardware_faults(node.faults))
         yield (AskForRepair(node, f"{need.action.capitalize()}Needed", f"The node is fenced and empty. {causes}"),)
@@ -130,4 +132,4 @@ def _strays(view: ClusterView) -> Iterator[Steps]:
     for pod in view.index.verifiers.values():
         node = view.nodes.get(pod.node)
         if pod.owner and pod.state == "live" and not (node and node.repair and node.repair.phase == "verifying"):
-            yield (StopVerifying(verification.ref(pod.owner.name)),)
+            yield (Delete(pod.owner),)

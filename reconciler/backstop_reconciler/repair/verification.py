@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 from backstop_core import names
 from backstop_core.api import Json
 from backstop_core.faults import Gpu
-from backstop_core.notices import Ref
 from backstop_core.repairs import RepairRecord
 from backstop_core.text import listed, printable
 from backstop_reconciler.model.actions import Verify
@@ -20,10 +19,6 @@ def job_name(node: str, record: RepairRecord) -> str:
     """The same for whichever reconciler gets this far, so that only one Job is made."""
     digest = hashlib.sha256(f"{node} {record.phase_since}".encode()).hexdigest()[:12]
     return f"{names.VERIFICATION}-{digest}"
-
-
-def ref(name: str) -> Ref:
-    return Ref("batch/v1", "Job", names.NAMESPACE, name, "")
 
 
 def job(action: Verify, template: Json) -> Json:

@@ -8,12 +8,12 @@ from typing import Any
 from backstop_core import repairs
 from backstop_core.faults import VERSION, Fault, HealthRecord
 from backstop_core.text import timestamp
-from backstop_reconciler.fleet import losses
+from backstop_reconciler.fleet import clocks, losses
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.queueing import FlavorResource
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.status import overview, problems
+from backstop_reconciler.status import problems
 
 STATES = {"fenced": "X", "failed": "!", "degraded": "~", "away": "-", "no agent": "?", "unknown": "u", "healthy": "."}
 """The worst first."""
@@ -47,8 +47,7 @@ def _naturally(node: Node) -> list[tuple[int, str]]:
 
 
 def fault_of(node: Node, fault: Fault, now: float) -> dict[str, Any]:
-    ahead = node.record.clock_ahead if node.record else 0
-    returns_in = max(0, round(fault.ends_at - ahead - now)) if fault.ends_at else None
+    returns_in = max(0, round(fault.ends_at - clocks.stated(node) - now)) if fault.ends_at else None
     told = {"node": node.name, "since": timestamp(fault.since), "returnsIn": returns_in} | repairs.for_vendor(fault)
     return told | {"repair": repairs.still_needed([fault], node.repair)} if fault.wants_fence else told
 
@@ -156,12 +155,12 @@ def node_story(view: ClusterView, node: Node) -> dict[str, Any]:
     here = {str(job.ref) for pod in view.pods_on[node.name] if pod.placed and (job := view.workload_of(pod))}
     return {
         "node": node.name,
-        "state": overview.states(view)(node),
+        "state": states(view)(node),
         "ignored": node.ignored,
-        "repair": overview.repair_of(node),
+        "repair": repair_of(node),
         "driver": record.inventory.driver,
         "faults": [
-            overview.fault_of(node, fault, view.now)
+            fault_of(node, fault, view.now)
             | {"heldBy": [holder.pod for holder in record.holders.get(fault.device, ())]}
             for fault in record.faults
         ],

@@ -81,9 +81,13 @@ async def test_killed_after_each_write_of_a_replacement_in_turn(world, execution
 
 
 @pytest.mark.long
-async def test_the_history_is_whole_whichever_write_was_the_last(world):
+@pytest.mark.parametrize("of_history_only", [False, True])
+async def test_the_history_is_whole_whichever_write_was_the_last(world, of_history_only):
+    """Incidents are written beside a recovery's writes, so only a count of their own is sure to stop at each."""
+
     def counts(request):
-        return of_a_recovery(request) or "gpuincidents" in request.path or "/nodes/" in request.path
+        is_other = of_a_recovery(request) or "/nodes/" in request.path
+        return "gpuincidents" in request.path or (is_other and not of_history_only)
 
     await world.start(*queue("standard", 32, cpu=0), *BORROWING, settings={"recovery": {"maxRequeuesPerHour": 99}})
     await world.run(job("gang", "standard", pods=2))
@@ -98,7 +102,8 @@ async def test_the_history_is_whole_whichever_write_was_the_last(world):
             assert found == ([79], ["default/gang"], ["default/b1"]), executioner.deaths
             await world.forget_history()
 
-    assert {death.split()[0] for death in executioner.deaths if "gpuincidents" in death} == {"POST", "PATCH"}
+    methods = {death.split()[0] for death in executioner.deaths if "gpuincidents" in death}
+    assert methods == {"POST", "PATCH"} if of_history_only else len(executioner.deaths) >= 7
 
 
 @pytest.mark.parametrize("xid", [79, 119])

@@ -20,10 +20,11 @@ from backstop_reconciler.model.owners import decode_owner
 from backstop_reconciler.model.queueing import HOLD_PRIORITY, KUEUE, FlavorResource, Workload
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning import planner
+from backstop_reconciler.schedulers.base import Objects
 from backstop_reconciler.schedulers.kueue import decode as kueue
 from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.quota import scheduling
-from backstop_reconciler.schedulers.kueue.view import Kueue, View
+from backstop_reconciler.schedulers.kueue.view import View
 from backstop_sandbox import objects
 
 GPU = "nvidia.com/gpu"
@@ -36,23 +37,33 @@ def raw(item, **metadata):
     return json.dumps({**item, "metadata": meta}).encode()
 
 
+KINDS = {
+    "queues": "ClusterQueue",
+    "cohorts": "Cohort",
+    "local_queues": "LocalQueue",
+    "flavors": "ResourceFlavor",
+    "checks": "AdmissionCheck",
+}
+
+
+def kueue_part(**found):
+    return planner.SCHEDULERS["kueue"].assemble(Objects({KINDS[name]: found[name] for name in KINDS}), Index())
+
+
 def snapshot_of(items):
     """From Kueue's objects as JSON."""
 
     def of(kind, convert):
         return [convert(raw(item)) for item in items if item["kind"] == kind]
 
-    return Snapshot(
-        index=Index(workloads=of("Workload", kueue.workload)),
-        parts={
-            "kueue": Kueue(
-                queues=of("ClusterQueue", kueue.queue),
-                cohorts=of("Cohort", kueue.queue),
-                local_queues=of("LocalQueue", kueue.local_queue),
-                flavors=of("ResourceFlavor", kueue.flavor),
-            )
-        },
+    part = kueue_part(
+        queues=of("ClusterQueue", kueue.queue),
+        cohorts=of("Cohort", kueue.queue),
+        local_queues=of("LocalQueue", kueue.local_queue),
+        flavors=of("ResourceFlavor", kueue.flavor),
+        checks=[],
     )
+    return Snapshot(index=Index(workloads=of("Workload", kueue.workload)), parts={"kueue": part})
 
 
 def verdict(snapshot, name):
@@ -94,7 +105,7 @@ class Cluster:
         return self.snapshot.parts["kueue"]
 
     def edit_kueue(self, **changes):
-        self.snapshot = dataclasses.replace(self.snapshot, parts={"kueue": dataclasses.replace(self.kueue, **changes)})
+        self.snapshot = dataclasses.replace(self.snapshot, parts={"kueue": kueue_part(**vars(self.kueue) | changes)})
 
     def node(self, name, gpus=8, **changes):
         size = {GPU: gpus, "cpu": 64_000, "pods": 110}
@@ -205,7 +216,7 @@ class Cluster:
             case actions.LabelFence(node):
                 labels = {key: value for key, value in node.labels.items() if key != names.FENCED_LABEL}
                 self.node(node.name, labels=labels | ({names.FENCED_LABEL: "true"} if node.fenced else {}))
-            case actions.SetRepair(node, record, notices):
+            case actions.SetRepair(node, record, notices=notices):
                 self.node(node.name, repair=record and repairs.decode_repair(core_stored.write(record)))
                 self.notices += notices
             case actions.AskForRepair(node, reason):
@@ -214,7 +225,7 @@ class Cluster:
             case actions.Verify(ref, node):
                 owner = dataclasses.replace(ref, uid=ref.name)
                 self.pods[ref.name] = Pod(ref.namespace, ref.name, ref.name, {}, node, owner=owner)
-            case actions.StopVerifying(ref):
+            case actions.Delete(ref) if ref.kind == "Job":
                 del self.pods[ref.name]
             case actions.Delete(ref) if ref.kind == "Workload":
                 del self.workloads[ref.uid]
@@ -223,7 +234,7 @@ class Cluster:
                 self.edit_kueue(queues=queues)
             case actions.MarkPod(pod):
                 self.edit_pod(pod.name, disruption_target=True)
-            case actions.ReportFaults(node, found, fence, notices):
+            case actions.ReportFaults(node, found, fence, notices=notices):
                 own = node.record.faults[: len(node.record.faults) - len(node.reported)] if node.record else ()
                 record = replace(node.record or HealthRecord(faults.VERSION), faults=(*own, *found))
                 kept = node.taints if faults.fence_for(record.faults) else ()
@@ -241,7 +252,7 @@ class Cluster:
                 self.edit(workload.uid, evicted_at=self.now, our_eviction=message)
             case actions.Wake(workload):
                 self.edit(workload.uid, not_requeued=False, version=workload.version)
-            case actions.Advance(workload, recovery, active, notices):
+            case actions.Advance(workload, recovery, active, notices=notices):
                 assert self.workloads[workload.uid].version == workload.version, "the resourceVersion would conflict"
                 recovery = core_stored.read(core_stored.write(recovery), stored.Recovery)
                 self.edit(

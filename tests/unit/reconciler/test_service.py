@@ -86,8 +86,8 @@ def test_which_fences_the_scheduler_may_have_missed(story, doubted):
         if step in ("break", "back"):
             doubts.watch_changed(step == "back", step == "break", now)
         elif step in ("fence", "repair"):
-            doubts.fence_changed("n0", step == "fence")
+            doubts.doubt("n0", step == "fence")
         elif step == "seen":
-            doubts.seen("n0")
+            doubts.doubt("n0", False)
         found = doubts.doubted(120, now)
     assert found == doubted

@@ -250,15 +250,9 @@ class Collector:
             for ref in (ref for workload in workloads for ref in workload.owners if kind_of(ref).resumes):
                 self._owners.setdefault(ref.uid, Owner(ref))
         index = Index(self._all(POD), workloads, self._owners.values())
-        putters: dict[tuple[str, str], Callable[[Any, Any], None]] = {
-            ("", "PersistentVolumeClaim"): index.surroundings.put_claim,
-            ("", "PersistentVolume"): index.surroundings.put_volume,
-            ("policy", "PodDisruptionBudget"): index.surroundings.put_budget,
-            **{(dra.GROUP, kind): watches.dra_putter(index, kind) for kind in watches.DRA_DECODERS},
-        }
-        for kind, put in putters.items():
-            for item in self._all(kind):
-                put(None, item)
+        for name, kind in watches.OPTIONAL_KINDS.items():
+            for item in self._all((kind.api_version.rpartition("/")[0], name)):
+                kind.put(index)(None, item)
         index.devices.use_rules("", self._all((dra.GROUP, dra.RULE)))
         return index
 

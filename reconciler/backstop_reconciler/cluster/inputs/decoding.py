@@ -18,10 +18,7 @@ from backstop_reconciler.planning import scheduler_list
 _OF_KUBERNETES: dict[tuple[str, str], Callable[[bytes], Any]] = {
     ("", "Node"): decode.node,
     ("", "Pod"): decode.pod,
-    ("", "PersistentVolumeClaim"): decode.claim,
-    ("", "PersistentVolume"): decode.volume,
-    ("policy", "PodDisruptionBudget"): decode.budget,
-    **{(dra.GROUP, kind): read for kind, read in watches.DRA_DECODERS.items()},
+    **{(kind.api_version.rpartition("/")[0], name): kind.decode for name, kind in watches.OPTIONAL_KINDS.items()},
     (dra.GROUP, dra.RULE): functools.partial(dra.taint_rule, dra.API),
 }
 

@@ -12,7 +12,7 @@ from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import pages
 from backstop_reconciler.cluster import discovery, election, statuses, watches
-from backstop_reconciler.cluster.cache import BUDGETS, CLAIMS, CONFIGMAPS, MAX_OWNER_KINDS, VOLUMES
+from backstop_reconciler.cluster.cache import CONFIGMAPS, MAX_OWNER_KINDS
 from backstop_reconciler.cluster.inputs.collector import Collector
 from backstop_reconciler.cluster.inputs.decoding import POD
 from backstop_reconciler.model import decode, dra, incidents
@@ -94,23 +94,21 @@ class Reader:
                 await self._list_kinds(scheduler)
         await self._list("/api/v1/pods", optional=True)
         await self._list("/api/v1/namespaces", optional=True, quiet=True)
-        for path in (CLAIMS, VOLUMES):
-            await self._list(path, optional=True, quiet=not self.collector.uses_volumes())
-        await self._list(BUDGETS, optional=True)
-        await self._list_devices()
+        is_needed = {
+            "v1": self.collector.uses_volumes(),
+            dra.API: any(pod.device_claims for pod in self.collector.found[POD].values()),
+        }
+        for name, kind in watches.OPTIONAL_KINDS.items():
+            path = collection_path(kind.api_version, name)
+            await self._list(path, optional=True, quiet=not is_needed.get(kind.api_version, True))
+        for version in self.groups.get(dra.GROUP, ()):
+            await self._list(collection_path(f"{dra.GROUP}/{version}", dra.RULE), optional=True, quiet=True)
         await self._list(KUEUE_CONFIG, optional=True, quiet=True)
         await self._list_owners()
 
     async def read_limits(self) -> None:
         for path in LIMITS:
             await self._list(path, optional=True, quiet=True)
-
-    async def _list_devices(self) -> None:
-        quiet = not any(pod.device_claims for pod in self.collector.found[POD].values())
-        for kind in watches.DRA_DECODERS:
-            await self._list(collection_path(dra.API, kind), optional=True, quiet=quiet)
-        for version in self.groups.get(dra.GROUP, ()):
-            await self._list(collection_path(f"{dra.GROUP}/{version}", dra.RULE), optional=True, quiet=True)
 
     async def _list_kinds(self, scheduler: Scheduler) -> None:
         # The doctor also judges a Kueue that is too old for the reconciler.

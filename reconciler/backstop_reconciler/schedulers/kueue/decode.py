@@ -130,14 +130,10 @@ class _CheckState(wire.Wire, frozen=True):
     pod_set_updates: tuple[wire.Opaque, ...] = ()
 
 
-class _Condition(wire.Condition, frozen=True):
-    message: str = ""
-
-
 class _WorkloadStatus(wire.Wire, frozen=True):
     admission_checks: tuple[_CheckState, ...] = ()
     admission: _Admission | None = None
-    conditions: tuple[_Condition, ...] = ()
+    conditions: tuple[wire.Condition, ...] = ()
     unhealthy_nodes: tuple[_Named, ...] = ()
     reclaimable_pods: tuple[_Reclaimable, ...] = ()
     resource_requests: tuple[_Requested, ...] = ()

@@ -99,7 +99,7 @@ class _Gate:
         why = "terminating pods did not leave in time" if fits else fit.why_not(self._later, shapes)
         if view.settings.mode == "observe":
             would = () if fits else job_events(workload, "WouldTurnBack", f"Observe mode, so it is passed, but {why}")
-            return Answer(workload, self._ours(workload), "Ready", "Observe mode", would)
+            return Answer(workload, self._ours(workload), "Ready", "Observe mode", notices=would)
         if fits and view.now - workload.reserved_at <= view.settings.recovery.max_park:
             self._later = later
             return self._say(workload, "Pending", TERMINATING)
@@ -131,7 +131,7 @@ class _Gate:
             workload,
             Unfit(VERSION, True, now, count, why, workload.charges, unread=before.unread if before else ""),
             False,
-            job_events(workload, "NoNodeFits", message, now),
+            notices=job_events(workload, "NoNodeFits", message, now),
         )
 
     def _ours(self, workload: Workload) -> tuple[str, ...]:
@@ -163,4 +163,4 @@ class _Gate:
                 notices = job_events(
                     workload, "RoomFound", "Its pods now fit, so it is back in the queue", over.since, False
                 )
-                yield SetUnfit(workload, over, True, notices)
+                yield SetUnfit(workload, over, True, notices=notices)

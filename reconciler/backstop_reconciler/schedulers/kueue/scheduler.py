@@ -20,13 +20,23 @@ KINDS = (
 
 def _assemble(objects: Objects, cluster: Index) -> Kueue:
     """Kueue's Workloads are in the cluster's own index."""
-    found = objects.by_kind
+    found = {kind.kind: list(objects.by_kind.get(kind.kind, ())) for kind in KINDS if kind.kind != "Workload"}
+    theirs = {(local.ref.namespace, local.ref.name): local for local in found["LocalQueue"] if not local.ours}
+    exempt = {("", queue.name): f"ClusterQueue {queue.name}" for queue in found["ClusterQueue"] if queue.ignored}
+    exempt |= {
+        key: exempt.get(("", local.queue)) or f"LocalQueue {local.ref.name}"
+        for key, local in theirs.items()
+        if local.ignored or ("", local.queue) in exempt
+    }
     return Kueue(
-        queues=list(found["ClusterQueue"]),
-        cohorts=list(found["Cohort"]),
-        local_queues=list(found["LocalQueue"]),
-        flavors=list(found["ResourceFlavor"]),
-        checks=list(found["AdmissionCheck"]),
+        queues=found["ClusterQueue"],
+        cohorts=found["Cohort"],
+        local_queues=found["LocalQueue"],
+        flavors=found["ResourceFlavor"],
+        checks=found["AdmissionCheck"],
+        resources=frozenset(quota.resource for queue in found["ClusterQueue"] for quota in queue.quotas),
+        queue_names={key: local.queue for key, local in theirs.items()},
+        exempt_queues=exempt,
     )
 
 

@@ -1,8 +1,7 @@
 """Kueue's part of a snapshot, and the view of a cluster with its queues and flavors."""
 
 import dataclasses
-import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 from backstop_core.settings import Settings
@@ -19,23 +18,6 @@ class Kueue(Part):
     cohorts: Sequence[Queue] = ()
     local_queues: Sequence[LocalQueue] = ()
     checks: Sequence[AdmissionCheck] = ()
-
-    @property
-    def resources(self) -> set[str]:
-        return {quota.resource for queue in self.queues for quota in queue.quotas}
-
-    @functools.cached_property
-    def queue_names(self) -> Mapping[tuple[str, str], str]:
-        return {(local.ref.namespace, local.ref.name): local.queue for local in self.local_queues if not local.ours}
-
-    @functools.cached_property
-    def exempt_queues(self) -> Mapping[tuple[str, str], str]:
-        exempt = {("", queue.name): f"ClusterQueue {queue.name}" for queue in self.queues if queue.ignored}
-        return exempt | {
-            (local.ref.namespace, local.ref.name): exempt.get(("", local.queue)) or f"LocalQueue {local.ref.name}"
-            for local in self.local_queues
-            if local.ignored or ("", local.queue) in exempt
-        }
 
 
 class View(ClusterView):

@@ -69,6 +69,7 @@ def _assembled(
         queues=by_name,
         config=config,
         version=release,
+        resources=frozenset(name for queue in queues for name in (*queue.deserved, *queue.guarantee)),
     )
 
 

@@ -9,7 +9,7 @@ from backstop_reconciler.model.index import total
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.schedulers.base import Rehearse
-from backstop_reconciler.schedulers.volcano import assemble, configuration, methods, restarts, two_steps
+from backstop_reconciler.schedulers.volcano import assemble, configuration, methods, restarts
 from backstop_reconciler.schedulers.volcano.model import NEWEST, Group, Job, Volcano
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
@@ -50,7 +50,7 @@ def _guarantee(
     node = min(pod.node for pod in forecaster.pods[largest.workload.uid] if pod.node)
     forecast, method = forecaster.judge(largest, node), methods.method(view, volcano, largest.workload)
     if method.by_parts and (broken := [pod for pod in view.pods_of[largest.workload.uid] if pod.node == node]):
-        forecast = two_steps.first_step(forecaster, largest.workload, broken[:1], forecast) or forecast
+        forecast = methods.first_step(forecaster, largest.workload, broken[:1], forecast) or forecast
     where = str(largest.workload.ref), node if node in view.nodes else ""
     if view.pods_of[largest.workload.uid] and method.why:
         words, by_label = f"It would not be restarted: {method.why}", method.code == "OptedOut"

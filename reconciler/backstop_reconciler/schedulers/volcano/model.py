@@ -96,10 +96,6 @@ class Volcano(Part):
     config: Config | None = None
     version: Version | None = None
 
-    @property
-    def resources(self) -> set[str]:
-        return {name for queue in self.queues.values() for name in (*queue.deserved, *queue.guarantee)}
-
     def job_of(self, workload: Workload) -> Job | None:
         return next((self.jobs[owner.uid] for owner in workload.owners if owner.uid in self.jobs), None)
 

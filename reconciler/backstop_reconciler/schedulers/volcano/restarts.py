@@ -12,9 +12,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from backstop_core import names
+from backstop_core import names, text
 from backstop_core.notices import Notice
-from backstop_core.text import counted, listed, printable
 from backstop_reconciler.fleet import state_size
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import DeletePod, MarkPod, Plan, Steps, TagPod, job_events
@@ -25,7 +24,7 @@ from backstop_reconciler.model.stored import Recovery, State
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery import affected_jobs, downtime, eligibility, machine, stuck_pods, suspects
 from backstop_reconciler.recovery.budgets import Budgets, named
-from backstop_reconciler.schedulers.volcano import assemble, two_steps
+from backstop_reconciler.schedulers.volcano import assemble, methods
 from backstop_reconciler.schedulers.volcano.methods import Method, method
 from backstop_reconciler.schedulers.volcano.model import Job, Volcano
 from backstop_reconciler.schedulers.volcano.reclaim import Forecast, Turns
@@ -40,7 +39,7 @@ def intent(forecast: Forecast) -> str:
     if forecast.outcome == "blocked":
         return f"by our forecast it must wait: {'; '.join(forecast.reasons)}"
     if forecast.victims:
-        return f"Volcano can reclaim from {listed(forecast.victims)}, and is expected to do so"
+        return f"Volcano can reclaim from {text.listed(forecast.victims)}, and is expected to do so"
     return "Volcano is expected to place it on healthy nodes"
 
 
@@ -151,7 +150,7 @@ class _Restarts:
                 self._follow(key, record, next(itertools.chain(broken, current), None))
             elif record.still_down:
                 facts = self._facts(record, self._volcano.jobs.get(key), next(iter(groups), None), stopped=True)
-                self._records[key] = machine.follow_up(record, facts, self._now).record
+                self._records[key] = machine.advance(record, facts, self._view.settings.recovery, self._now).record
             if self._records[key].is_down:
                 group = next((group for group in groups if not group.deleting), None)
                 self._decisions[key] = downtime.of_record(self._view, key, self._records[key], group)
@@ -230,7 +229,7 @@ class _Restarts:
             return refusal
         forecast, forecaster = self._turns.judge(workload, affected.nodes[0]), self._turns.forecaster
         first = (
-            two_steps.first_step(forecaster, workload, affected.pods, forecast)
+            methods.first_step(forecaster, workload, affected.pods, forecast)
             if whole_gang and stop_method.by_parts
             else None
         )
@@ -241,7 +240,7 @@ class _Restarts:
             return Obstacle("WaitingForCapacity", intent(forecast))
         restart = "The gang is restarted, its broken pods first" if first else "The gang is restarted"
         what = "Its broken pods are replaced" if pods_only else restart
-        message = printable(f"{affected.cause}. {what}: {intent(forecast)}", 1000)
+        message = text.printable(f"{affected.cause}. {what}: {intent(forecast)}", 1000)
         pods = _unfinished(view.pods_of[workload.uid] if whole_gang and not first else affected.pods)
         key, record = workload.record_key, self._new_record(affected, message, pods, step=1 if first else 0)
         needs = state_size.needs(record, key) - (
@@ -355,7 +354,7 @@ class _Restarts:
 
     def _go_on_stopping(self, record: Recovery, group: Workload, old: list[Pod]) -> Recovery:
         if self._cluster.observes:
-            message = f"Observe mode, so not done: stop its last {counted(len(old), 'old pod')}. Enforce mode will"
+            message = f"Observe mode, so not done: stop its last {text.counted(len(old), 'old pod')}. Enforce mode will"
             self._notices += job_events(group, "WouldRequeue", f"{message} finish the restart", record.since)
             return replace(record, tries=())
         if self._now - max(record.since, record.waits_from) > self._view.settings.recovery.max_wait / 2:
@@ -414,7 +413,7 @@ class _Restarts:
         due = (
             len(pods) >= self._volcano.groups[group.uid].min_member and limits.park_borrowers and not self._breaker_open
         )
-        if not (due and self._remove(two_steps.intruders(record, pods, forecast), group, record)) and overdue:
+        if not (due and self._remove(methods.intruders(record, pods, forecast), group, record)) and overdue:
             fixes = "".join(f". Fix: {finding.fix}" for finding in forecast.findings[:1])
             self._decide(group, obstacle=Obstacle("ReclaimBlocked", "; ".join(forecast.reasons) + fixes, lead=""))
 

@@ -3,12 +3,11 @@
 from operator import attrgetter
 
 from backstop_reconciler.schedulers.base import Scheduler
-from backstop_reconciler.schedulers.volcano import assemble, decode, doctor, restarts
-from backstop_reconciler.schedulers.volcano.model import SCHEDULING
+from backstop_reconciler.schedulers.volcano import assemble, decode, doctor, model, restarts
 
 VOLCANO_SCHEDULER = Scheduler(
     "volcano",
-    SCHEDULING,
+    model.SCHEDULING,
     "Volcano 1.0",
     assemble.KINDS,
     assemble.assemble,

@@ -31,7 +31,7 @@ def test_observe_mode_lets_through_only_what_is_declared_harmless():
     ]
     harmless = [actions.SetUnfit(workload, unfit, True), actions.Advance(workload, Recovery(1, "done"), True)]
     plan = actions.Plan(steps=tuple((action,) for action in (*harmful, *harmless)))
-    assert observe_mode.for_observe_mode(plan).actions == harmless
+    assert observe_mode.without_disruption(plan).actions == harmless
 
 
 def test_a_restart_that_was_recorded_stops_no_pod_in_observe_mode():

@@ -52,45 +52,30 @@ def _may_be_refused(view: View, pod: Pod) -> bool:
     return pod.placed and not pod.accepted and bool(node and node.fenced)
 
 
-def write(workload: Workload, transition: machine.Transition) -> Advance:
-    """We reactivate only what we deactivated."""
-    record, intent, message, warning = transition
+def _advance(view: View, workload: Workload, seen: machine.Facts) -> Advance | None:
+    """The write for the record's next step, if it has one. We reactivate only what we deactivated."""
+    assert workload.recovery
+    record, intent, message, warning = machine.advance(workload.recovery, seen, view.settings.recovery, view.now)
+    if record == workload.recovery:
+        return None
+    if message and record.is_over and not workload.parked:
+        message = ". ".join(filter(None, (message, events.new_flavor(view, workload), events.who_paid(view, workload))))
     reactivates = intent == machine.Intent.RESUME and workload.deactivated_by_us
     notices = job_events(workload, record.outcome, message, record.since, warning) if message else ()
-    return Advance(workload, record, True if reactivates else None, notices)
-
-
-def _advance(view: View, workload: Workload, seen: machine.Facts) -> Advance | None:
-    assert workload.recovery
-    transition = machine.advance(workload.recovery, seen, view.settings.recovery, view.now)
-    if transition.message and transition.record.is_over and not workload.parked:
-        sentences = transition.message, events.new_flavor(view, workload), events.who_paid(view, workload)
-        transition = transition._replace(message=". ".join(filter(None, sentences)))
-    return None if transition.record == workload.recovery else write(workload, transition)
+    return Advance(workload, record, True if reactivates else None, notices=notices)
 
 
 def endings(view: View, affected: Collection[str], halted: bool) -> dict[str, Advance]:
     """The writes that end or resume recoveries, by UID. `affected` has the UIDs of jobs that are on a failed device."""
-    found = (
-        _advance(view, w, facts(view, w, halted)) for w in view.tracked_workloads if w.in_recovery and not w.deleting
-    )
-    # A job whose new pods are already on a failed device has not recovered.
-    steps = [
-        step
-        for step in found
-        if step and not (step.workload.uid in affected and step.recovery.outcome in (machine.RECOVERED, machine.SHRUNK))
-    ]
-    given_up = (
-        w for w in view.tracked_workloads if w.recovery and w.recovery.still_down and not (w.in_recovery or w.deleting)
-    )
-    steps += filter(None, (_follow_up(view, w) for w in given_up if w.uid not in affected and not w.deactivated_by_us))
-    return {step.workload.uid: step for step in steps}
-
-
-def _follow_up(view: View, workload: Workload) -> Advance | None:
-    assert workload.recovery
-    transition = machine.follow_up(workload.recovery, facts(view, workload), view.now)
-    return None if transition.record == workload.recovery else write(workload, transition)
+    steps = {}
+    for workload in (workload for workload in view.tracked_workloads if not workload.deleting):
+        is_hit_again, is_still_down = workload.uid in affected, workload.recovery and workload.recovery.still_down
+        is_followed = workload.in_recovery or (is_still_down and not (is_hit_again or workload.deactivated_by_us))
+        step = _advance(view, workload, facts(view, workload, halted)) if is_followed else None
+        # A job whose new pods are already on a failed device has not recovered.
+        if step and not (is_hit_again and step.recovery.outcome in (machine.RECOVERED, machine.SHRUNK)):
+            steps[workload.uid] = step
+    return steps
 
 
 def unpark(view: View, served: Collection[str]) -> list[Steps]:

@@ -69,7 +69,7 @@ def _record(situation: Situation, record: Recovery, evicts: bool) -> Iterator[Ad
     if record != workload.recovery:
         preempts = len(situation.route.preempted) if situation.job.affected and evicts else 0
         active = False if workload.active and not evicts else None
-        yield Advance(workload, record, active, tuple(events.of_stop(situation)), preempts, evicts)
+        yield Advance(workload, record, active, preempts, evicts, notices=tuple(events.of_stop(situation)))
 
 
 def evict(situation: Situation) -> Iterator[Evict]:
@@ -98,7 +98,7 @@ def park(situation: Situation) -> Iterator[Action]:
             queue=borrower.queue,
         )
         yield from _marks(situation, borrower)
-        yield Advance(borrower, record, False, events.of_parking(situation, borrower))
+        yield Advance(borrower, record, False, notices=events.of_parking(situation, borrower))
 
 
 def wake(situation: Situation) -> Iterator[Wake]:
