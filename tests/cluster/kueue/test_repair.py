@@ -7,6 +7,7 @@ import pytest
 from backstop_core import names
 from backstop_core.api import STRATEGIC
 from backstop_core.kube import ApiError, Kube
+from backstop_core.notices import Ref
 from backstop_reconciler.model.actions import Verify
 from backstop_reconciler.repair import verification
 from backstop_sandbox import manifests
@@ -171,7 +172,11 @@ async def confined(world):
 
         async def refusal(change=None, namespace=names.NAMESPACE):
             body = json.loads(
-                json.dumps(verification.job(Verify(verification.ref(f"{names.VERIFICATION}-x"), NODE, 60), template))
+                json.dumps(
+                    verification.job(
+                        Verify(Ref("batch/v1", "Job", "", f"{names.VERIFICATION}-x", ""), NODE, 60), template
+                    )
+                )
             )
             if change:
                 change(body["spec"]["template"]["spec"], body)

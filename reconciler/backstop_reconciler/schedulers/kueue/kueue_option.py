@@ -44,7 +44,7 @@ def of(view: View, ledger: Ledger, room: fit.Room, workload: Workload, queue: Ac
     # A preempted hold frees quota, but no GPU.
     pods_fit = (
         foreseen.pods_fit
-        and not any(victim.hold or victim.uid in limits.spared for victim in foreseen.forecast.victims)
+        and not any(victim.hold or victim.uid in limits.untouchable for victim in foreseen.forecast.victims)
         and not _borrows_only_through_our_hold(ledger, foreseen.forecast, queue)
     )
     owns_quota = ledger.owner_of(queue, forecast.usage) is queue and queue.spec.policy.reclaim != "Never"

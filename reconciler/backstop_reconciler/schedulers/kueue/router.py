@@ -56,8 +56,8 @@ class Router:
         found, tree = self._guarantors.of(workload), self._ledger.tree
         return found and (tree.cohorts if found.is_cohort else tree.queues)[found.name]
 
-    def route(self, workload: Workload, may_park: bool, spared: frozenset[str] = frozenset()) -> Route:
-        """Decides for one Workload, and books what it will take. `spared` has the UIDs that it may not displace."""
+    def route(self, workload: Workload, may_park: bool, untouchable: frozenset[str] = frozenset()) -> Route:
+        """Decides for one Workload, and books what it will take. `untouchable` has the UIDs that it may not displace."""
         view, known = self._view, self._view.queue_of(workload)
         if not known:
             return Route(
@@ -72,7 +72,7 @@ class Router:
             return Route(Way.STAY_INACTIVE, Forecast("blocked"), closed, eviction_is_futile=True)
         if why := admission.barrier(view, workload, queue, self._head_of_line(workload, queue)):
             return Route(Way.WAIT_IN_QUEUE, Forecast("blocked"), why)
-        route = self._gentlest(workload, functools.partial(self._choose, workload, queue, may_park), spared)
+        route = self._gentlest(workload, functools.partial(self._choose, workload, queue, may_park), untouchable)
         if route.has_room:
             self._ledger.charge(queue, route.forecast.usage)
             self._book(workload, route, fit.gang(workload, route.forecast.flavors, view.flavors))
@@ -86,7 +86,7 @@ class Router:
         going: Collection[Pod],
         shapes: Sequence[fit.Shape],
         may_park: bool,
-        spared: frozenset[str],
+        untouchable: frozenset[str],
     ) -> Route:
         """As `route`, for a job that keeps its quota. Kueue preempts no one for it."""
         replaces = sum(shape.count for shape in shapes)
@@ -94,16 +94,16 @@ class Router:
             return Route(Way.WAIT_IN_QUEUE, Forecast("blocked"), "it must make room itself", replaces=replaces)
         self._room.thin(workload.uid, going)
         choose = functools.partial(self._choose_nodes, workload, shapes, may_park)
-        route = dataclasses.replace(self._gentlest(workload, choose, spared | {workload.uid}), replaces=replaces)
+        route = dataclasses.replace(self._gentlest(workload, choose, untouchable | {workload.uid}), replaces=replaces)
         if route.has_room:
             self._book(workload, route, shapes)
         else:
             self._room.wait(workload.uid, shapes)
         return route
 
-    def _gentlest(self, workload: Workload, choose: Callable[[Limits], Route], spared: frozenset[str]) -> Route:
+    def _gentlest(self, workload: Workload, choose: Callable[[Limits], Route], untouchable: frozenset[str]) -> Route:
         def described(care: sparing.Care | None) -> Route:
-            route = choose(Limits(spared, care))
+            route = choose(Limits(untouchable, care))
             if not route.gets_quota:
                 return route
             change = search.changed_flavor(self._view, workload, route.forecast)

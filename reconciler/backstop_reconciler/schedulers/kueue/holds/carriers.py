@@ -50,7 +50,7 @@ class Tier(IntEnum):
     """Quota in another cohort tree on the same nodes, which no one uses or borrows."""
     WANTED = 2
     OWN = 3
-    """The quota that the victim itself needs. It must then wait, or borrow."""
+    """The quota that the displaced job itself needs. It must then wait, or borrow."""
 
 
 def place(
@@ -64,8 +64,8 @@ def place(
     """The holds that should exist. The ledger has the Workloads that stay, and no holds."""
     placer = _Placer(view, ledger, displaced_jobs, leaving)
     for pool in pools:
-        by_flavor_and_victim = itertools.groupby(_shares(view, pool, losses, displaced_jobs), lambda s: (s[0], s[2]))
-        for (flavor_resource, displaced), shares in by_flavor_and_victim:
+        by_flavor_and_job = itertools.groupby(_shares(view, pool, losses, displaced_jobs), lambda s: (s[0], s[2]))
+        for (flavor_resource, displaced), shares in by_flavor_and_job:
             placer.put(flavor_resource, sum(amount for _, amount, _ in shares), displaced)
     return placer.placed
 
@@ -74,13 +74,13 @@ def place_surplus(
     view: View,
     ledger: Ledger,
     amounts: Mapping[Place, int],
-    homes: Collection[Account],
+    recovering: Collection[Account],
     earmark_for: str,
     emptied: Collection[str],
 ) -> Counter[Place]:
     """Places free quota, given by the root of its tree. The ledger has all that will be admitted, holds too.
 
-    `homes` are the accounts of the recovering jobs. GPUs stand behind this quota, so another queue gives only what it
+    `recovering` has the accounts of the recovering jobs. GPUs stand behind this quota, so another queue gives only what it
     does not want, and nothing if a new job of its own could then preempt a running one. The queues named in `emptied`
     lose a borrower to the recovery. They also give what they want, since their waiting jobs did not have it before.
     """
@@ -88,18 +88,18 @@ def place_surplus(
     def may_carry(account: Account, tier: Tier, root: Account) -> bool:
         exposed = any(q.spec.policy.within_queue != "Never" and any(ledger.members(q)) for q in account.queues())
         gives = tier == Tier.IDLE or (account.name in emptied and not account.is_cohort)
-        return account.root is root and (account in homes or (gives and not exposed))
+        return account.root is root and (account in recovering or (gives and not exposed))
 
     placer = _Placer(view, ledger, (), (), earmark_for)
     for (root, flavor_resource), amount in amounts.items():
-        placer.put(flavor_resource, amount, None, functools.partial(may_carry, root=root), homes)
+        placer.put(flavor_resource, amount, None, functools.partial(may_carry, root=root), recovering)
     return placer.placed
 
 
 def _shares(
     view: View, pool: Pool, losses: Mapping[str, Loss], displaced_jobs: Sequence[DisplacedJob]
 ) -> list[tuple[FlavorResource, int, DisplacedJob | None]]:
-    """The pool's hold, divided among its lost nodes, those with a victim first."""
+    """The pool's hold, divided among its lost nodes, those with a displaced job first."""
     exempt = view.settings.recovery.autoscaled_flavors
     flavors = [view.flavors[name] for name in pool.flavors if not view.flavors[name].topology and name not in exempt]
     claims = []
@@ -107,14 +107,14 @@ def _shares(
         covering = [f for f in flavors if f.covers(losses[node].node.labels)]
         options = [FlavorResource(f.name, pool.resource) for f in sorted(covering, key=lambda f: -len(f.labels))]
         if options:
-            displaced, flavor_resource = _first_victim(node, options, displaced_jobs)
+            displaced, flavor_resource = _first_displaced(node, options, displaced_jobs)
             claims.append((flavor_resource, lost, displaced))
     claims.sort(key=lambda claim: (not (claim[2] and claim[2].recovering), not (claim[2] and claim[2].guarantor)))
     left, shares = max(0, pool.quota - pool.usable), []
     for flavor_resource, lost, displaced in claims:
         shares.append((flavor_resource, min(lost, left), displaced))
         left -= min(lost, left)
-    # If quota exceeded the hardware all along, Kueue would admit the victim into that excess and preempt no one.
+    # If quota exceeded the hardware all along, Kueue would admit the displaced job into that excess and preempt no one.
     # Quota under another name may also be meant for other resources, so an excess of that proves nothing.
     first = claims[0][2] if len(claims) == len(pool.lost) and pool.resource not in view.rates else None
     if left and first and first.recovering and first.guarantor:
@@ -122,7 +122,7 @@ def _shares(
     return shares
 
 
-def _first_victim(
+def _first_displaced(
     node: str, options: Sequence[FlavorResource], displaced_jobs: Sequence[DisplacedJob]
 ) -> tuple[DisplacedJob | None, FlavorResource]:
     """The job for which this node's quota is held, if there is one, and which of `options` is held."""
@@ -158,7 +158,7 @@ class _Placer:
             v for v in displaced_jobs if v.guarantor and (ledger.lacks(v.workload) or not v.workload.has_quota)
         ]
         self.claimed = Counter[tuple[Account | None, FlavorResource]]()
-        self.homes: dict[tuple[Account | None, FlavorResource], list[Account]] = {}
+        self._guarantors: dict[tuple[Account | None, FlavorResource], list[Account]] = {}
         for displaced in self.returning:
             self.claimed.update(
                 {(displaced.guarantor, flavor_resource): amount for flavor_resource, amount in displaced.usage.items()}
@@ -182,10 +182,10 @@ class _Placer:
         amount: int,
         displaced: DisplacedJob | None,
         among: Callable[[Account, Tier], bool] = lambda account, tier: True,
-        homes: Collection[Account] = (),
+        recovering: Collection[Account] = (),
     ) -> None:
-        """`homes` are the accounts of the jobs that it is held for, besides the victim's."""
-        own = {*homes, *(a for a in (displaced.queue, displaced.guarantor) if a)} if displaced else {*homes}
+        """`recovering` has the accounts of the jobs that it is held for, besides the displaced job's."""
+        own = {*recovering, *(a for a in (displaced.queue, displaced.guarantor) if a)} if displaced else {*recovering}
         protected = self.view.settings.recovery.protected_queues
 
         def may_carry(account: Account) -> bool:
@@ -249,7 +249,7 @@ class _Placer:
             {displaced.queue, displaced.guarantor} if displaced else set(),
         )
         if tier == Tier.OWN:
-            return [[account] for account in self._homes(flavor_resource, displaced)]
+            return [[account] for account in self._own_accounts(flavor_resource, displaced)]
         found = [
             account
             for account in self.view.tree.accounts()
@@ -263,21 +263,21 @@ class _Placer:
         found.sort(key=lambda a: (rank(a), -self.ledger.unused(a.root, flavor_resource), a.is_cohort))
         return [list(group) for _, group in itertools.groupby(found, rank)]
 
-    def _homes(self, flavor_resource: FlavorResource, first: DisplacedJob | None) -> Iterator[Account]:
+    def _own_accounts(self, flavor_resource: FlavorResource, first: DisplacedJob | None) -> Iterator[Account]:
         root = first.queue.root if first else None
-        if (root, flavor_resource) not in self.homes:
+        if (root, flavor_resource) not in self._guarantors:
             peers = [v for v in self.displaced_jobs if root in (None, v.queue.root) and flavor_resource in v.usage]
             peers.sort(key=lambda displaced: displaced.workload.priority)
-            self.homes[root, flavor_resource] = list(dict.fromkeys(v.guarantor for v in peers if v.guarantor))
+            self._guarantors[root, flavor_resource] = list(dict.fromkeys(v.guarantor for v in peers if v.guarantor))
         own = [first.guarantor] if first and first.guarantor and flavor_resource in first.usage else []
-        return (account for account in (*own, *self.homes[root, flavor_resource]) if not account.spec.drains)
+        return (account for account in (*own, *self._guarantors[root, flavor_resource]) if not account.spec.drains)
 
     def _room(self, place: Place, tier: Tier, displaced: DisplacedJob | None) -> int:
         account, flavor_resource = place
         owned = _owned(self.ledger, account, flavor_resource) - (self.placed[place] if account.is_cohort else 0)
         unused = self.ledger.unused(account, flavor_resource)
         if tier == Tier.OWN:
-            # Only quota that was set aside for a victim. Taking that of one that runs again would make it a borrower.
+            # Only quota that was set aside for a displaced job. One that runs again would become a borrower.
             return min(owned, unused + self.claimed[account, flavor_resource])
         # Kueue charges a queue's unlendable quota first, so a hold here would take that and not lendable quota.
         mine = set(displaced.queue.path()) if displaced and displaced.guarantor else set()

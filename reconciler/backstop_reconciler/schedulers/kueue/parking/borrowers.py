@@ -26,7 +26,7 @@ Cost = tuple[float, float, float]
 class Limits(NamedTuple):
     """Which borrowers one search may choose, besides what the queue's policy says."""
 
-    spared: frozenset[str] = frozenset()
+    untouchable: frozenset[str] = frozenset()
     """The UIDs of jobs that it may not displace."""
     care: sparing.Care | None = None
     minds_exemptions: bool = True
@@ -77,7 +77,7 @@ class Borrowers:
 
         @functools.cache
         def eligible(uid: str) -> bool:
-            other = None if uid in limits.spared else self._view.workloads.get(uid)
+            other = None if uid in limits.untouchable else self._view.workloads.get(uid)
             if not (other and other.running and other.queue in rules) or ledger.lacks(other):
                 return False
             if not preemption.allowed(rules[other.queue], claimant, other):

@@ -80,7 +80,7 @@ def _second_attempt(
 
     attempts = [sorted(by_rank, key=lambda job: job.workload.uid not in first.left_waiting)]
     if first.victims:
-        attempts.append([replace(job, spared=first.victims) for job in order])
+        attempts.append([replace(job, untouchable=first.victims) for job in order])
     for attempt in attempts:
         # No job is made to wait for the sake of one that ranks below it.
         if waiting(second := _with_parked_gone(view, losses, attempt)) < waiting(first):
@@ -168,10 +168,12 @@ def _route_all(
 
     def route(job: RecoveringJob, may_park: bool) -> Route:
         # A job that only lacks a node may not displace a guaranteed one that has recovered. They could swap for ever.
-        spared = job.spared if job.was_broken else job.spared | recovered
+        untouchable = job.untouchable if job.was_broken else job.untouchable | recovered
         if job.replacement:
-            return router.route_pods(job.workload, job.replacement.running, job.replacement.shapes, may_park, spared)
-        return router.route(job.workload, may_park, spared)
+            return router.route_pods(
+                job.workload, job.replacement.running, job.replacement.shapes, may_park, untouchable
+            )
+        return router.route(job.workload, may_park, untouchable)
 
     routes = {job.workload.uid: route(job, job.may_park) for job in guaranteed}
     # Quota that is kept for one job could block another of its cohort that is on its way to quota.

@@ -32,7 +32,7 @@ class RecoveringJob:
     """Set if the job keeps its quota, and only some of its pods are replaced."""
     why_whole: str = ""
     """Why the job is requeued, where one would expect a replacement."""
-    spared: frozenset[str] = frozenset()
+    untouchable: frozenset[str] = frozenset()
     """The UIDs of the jobs that may not be evicted for this one."""
 
     @property
@@ -52,7 +52,7 @@ class RecoveringJob:
         return *(self.affected.nodes if self.affected else ()), *(recovery.nodes if recovery else ())
 
 
-def requeuing(jobs: Iterable[RecoveringJob]) -> list[str]:
+def giving_up_quota(jobs: Iterable[RecoveringJob]) -> list[str]:
     """The UIDs of the jobs that give up their quota."""
     return [job.workload.uid for job in jobs if not job.replacement]
 
@@ -115,7 +115,7 @@ def for_open(view: View, workload: Workload, budgets: Budgets, breaker_open: boo
     return Options((going_on, *whole.moves, going_on), whole.obstacle)
 
 
-def for_displaced(view: View, job: RecoveringJob, budgets: Budgets) -> Options:
+def for_preempted(view: View, job: RecoveringJob, budgets: Budgets) -> Options:
     return _whole(view, _affected(job), budgets, "another guaranteed job needs its room")
 
 

@@ -82,7 +82,7 @@ def _lacking_nodes(
     """The UIDs of the admitted jobs with a pod that fits nowhere."""
     if not any(view.index.workload_of.get(pod.uid) in jobs for pod in view.pods_on[""]):
         return set()
-    leaving = projection.leavers(view, moves.requeuing(selected.values()))
+    leaving = projection.leavers(view, moves.giving_up_quota(selected.values()))
     return {uid for uid, _ in projection.room(view, losses, leaving).waiting}
 
 

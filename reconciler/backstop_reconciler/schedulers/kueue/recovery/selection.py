@@ -42,7 +42,7 @@ class Selection:
 
     def allocate(self) -> Allocation:
         """Each revision changes the room and the holds for the other jobs, so room is then allocated anew."""
-        revisions = self._requeue_displaced, self._fall_back, self._drop_blocked_drains, self._drop_futile
+        revisions = self._requeue_preempted, self._fall_back, self._drop_blocked_drains, self._drop_futile
         allocated = allocate(self._view, self._losses, self.jobs)
         while any(revise(allocated) for revise in revisions):
             allocated = allocate(self._view, self._losses, self.jobs)
@@ -71,7 +71,7 @@ class Selection:
     def _consider_stranded(self) -> None:
         """A job that only lacks a node waits for the broken ones, since its plan would upset theirs."""
         view, losses = self._view, self._losses
-        room = projection.room(view, losses, projection.leavers(view, moves.requeuing(self.jobs.values())))
+        room = projection.room(view, losses, projection.leavers(view, moves.giving_up_quota(self.jobs.values())))
         stranded = affected_jobs.stranded(view, losses, room)
         fresh = [job for uid, job in stranded.items() if uid not in self.affected and uid not in self.jobs]
         must_wait = self._broken_jobs_are_moving()
@@ -84,12 +84,12 @@ class Selection:
         beginning = [(job.workload, job.affected) for job in self.jobs.values() if job.affected]
         return any(turns.is_recent(view, self._losses, *job) for job in (*under_way, *beginning))
 
-    def _requeue_displaced(self, allocated: Allocation) -> bool:
+    def _requeue_preempted(self, allocated: Allocation) -> bool:
         """A job that keeps its quota may be another's victim. It is requeued instead, so that it comes back too."""
-        displaced = sorted(allocated.victims & self.jobs.keys())
-        for job in map(self.jobs.pop, displaced):
-            self._take(job.workload, moves.for_displaced(self._view, job, self._budgets))
-        return bool(displaced)
+        preempted = sorted(allocated.victims & self.jobs.keys())
+        for job in map(self.jobs.pop, preempted):
+            self._take(job.workload, moves.for_preempted(self._view, job, self._budgets))
+        return bool(preempted)
 
     def _fall_back(self, allocated: Allocation) -> bool:
         """A job that has no room tries its next move."""
