@@ -57,7 +57,7 @@ class Router:
         return found and (tree.cohorts if found.is_cohort else tree.queues)[found.name]
 
     def route(self, workload: Workload, may_park: bool, untouchable: frozenset[str] = frozenset()) -> Route:
-        """Decides for one Workload, and books what it will take. `untouchable` has the UIDs that it may not displace."""
+        """Routes one Workload, and books what it takes. `untouchable` has the UIDs that may not be victims."""
         view, known = self._view, self._view.queue_of(workload)
         if not known:
             return Route(

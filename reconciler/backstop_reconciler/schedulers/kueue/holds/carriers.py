@@ -80,7 +80,7 @@ def place_surplus(
 ) -> Counter[Place]:
     """Places free quota, given by the root of its tree. The ledger has all that will be admitted, holds too.
 
-    `recovering` has the accounts of the recovering jobs. GPUs stand behind this quota, so another queue gives only what it
+    `recovering` has the recovering jobs' accounts. GPUs stand behind this quota, so another queue gives only what it
     does not want, and nothing if a new job of its own could then preempt a running one. The queues named in `emptied`
     lose a borrower to the recovery. They also give what they want, since their waiting jobs did not have it before.
     """

@@ -13,7 +13,7 @@ from backstop_reconciler.schedulers.kueue.holds import carriers, lost_gpus
 from backstop_reconciler.schedulers.kueue.parking import sparing
 from backstop_reconciler.schedulers.kueue.quota.ledger import Ledger
 from backstop_reconciler.schedulers.kueue.recovery import turns
-from backstop_reconciler.schedulers.kueue.recovery.moves import RecoveringJob, requeuing
+from backstop_reconciler.schedulers.kueue.recovery.moves import RecoveringJob, giving_up_quota
 from backstop_reconciler.schedulers.kueue.router import Router
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -127,7 +127,7 @@ def _one_pass(
     spares: bool,
 ) -> Allocation:
     uids = {job.workload.uid for job in order}
-    leaving = projection.leavers(view, (*requeuing(order), *parked))
+    leaving = projection.leavers(view, (*giving_up_quota(order), *parked))
     staying = projection.ledger(view, leaving)
     guarantors = Guarantors(view, staying, [job.workload for job in order if not job.replacement])
     guaranteed = [job for job in order if guarantors.of(job.workload)]
