@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PROTOS := backstop_proto/health.proto backstop_proto/podresources.proto
+PROTOS := backstop_proto/health.proto backstop_proto/podresources.proto backstop_proto/deviceplugin.proto
 protoc = .venv-proto/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 install_tools = $(BIN)/python -c 'import asyncio; from backstop_sandbox import tools; asyncio.run(tools.install_for_tests($(1)))'
@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest -q --numprocesses=2 --shuffle="$(SHUFFLE)"
 PYTEST += -o faulthandler_timeout=900 -o faulthandler_exit_on_timeout=true
 BY_FILE := --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo tools check test test-versions test-features test-driver test-operators test-node test-gpu test-long images push tag soak soak-backlog soak-agent lint bench manifests docs proto proto-check lock
+.PHONY: setup demo tools check test test-versions test-features test-driver test-plugin test-operators test-node test-gpu test-long images push tag soak soak-backlog soak-agent lint bench manifests docs proto proto-check lock
 
 setup: .venv/.ready
 
@@ -66,6 +66,10 @@ test-features: setup
 # NVIDIA's real library. It needs Debian, and no GPU.
 test-driver: setup
 	$(BIN)/pytest -q tests/environments/driver
+
+# NVIDIA's real device plugin, on the simulated NVML. It needs a C compiler, and user namespaces for `unshare`.
+test-plugin: setup
+	$(BIN)/pytest -q tests/environments/plugin
 
 test-operators: setup
 	$(BIN)/pytest -q tests/environments/operators

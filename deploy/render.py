@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from backstop_core.repair_labels import CLOUD_REBOOTS
 from backstop_core.settings import Settings
 from backstop_sandbox import tools
 
@@ -114,6 +115,7 @@ def values_schema() -> dict[str, Any]:
     schema, settings = _of_value("", yaml.safe_load((CHART / "values.yaml").read_text())), Settings.model_json_schema()
     schema["properties"] |= {"settings": _inlined(settings, settings["$defs"]), "global": {"type": "object"}}
     schema["properties"]["settings"]["properties"]["mode"]["enum"].append("")
+    schema["properties"]["reconciler"]["properties"]["rebootBy"]["enum"] = ["", *CLOUD_REBOOTS]
     return schema
 
 

@@ -88,9 +88,8 @@ def start(record: HealthRecord | None, fenced: bool, boot_id: str, now: float) -
             replace(fault, repair_evidence="seen", ends_at=0) for fault in record.faults if fault.clears != "quiet"
         )
         inventory = replace(record.inventory, ports=tuple(replace(p, unseen=True) for p in record.inventory.ports))
-        record = replace(
-            record, boot_id=boot_id, cursor=-1, faults=kept, contained=(), inventory=inventory, harmless_xids={}
-        )
+        record = replace(record, boot_id=boot_id, cursor=-1, faults=kept, inventory=inventory)
+        record = replace(record, contained=(), harmless_xids={}, owed_persistence=())
     unknown = sorted(set(stored.not_understood(record)))
     blind = {OWN_RECORD: stored.describe(unknown)} if unknown else {}
     return Health(record, last_seen={key(fault): now for fault in record.faults}, blind=blind)

@@ -114,6 +114,9 @@ class Monitor:
         new = self.health if reset is None else health.on_reset(self.health, reset)
         self._update(new.with_record(attempt=attempt))
 
+    def owe_persistence(self, uuids: tuple[str, ...]) -> None:
+        self._update(self.health.with_record(owed_persistence=uuids))
+
     async def allocation(self) -> Allocation:
         return await self._kubelet.read(KUBELET_SECONDS)
 

@@ -1,11 +1,17 @@
 """`reconciler`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from backstop_cli import options
+
+
+class Cloud(StrEnum):
+    GKE = "gke"
+    HYPERPOD = "hyperpod"
 
 
 def reconciler(
@@ -25,6 +31,9 @@ def reconciler(
     verify: Annotated[
         bool, typer.Option("--verify", help="Before a node returns, run the PodTemplate gpu-backstop-verify on it.")
     ] = False,
+    reboot_by: Annotated[
+        Cloud | None, typer.Option(metavar="|".join(Cloud), help="In request mode, ask this cloud for the reboot.")
+    ] = None,
 ) -> None:
     """Run the reconciler."""
     import uuid
@@ -35,6 +44,13 @@ def reconciler(
 
     log_as_json()
     chosen = service.Options(
-        listen, identity or str(uuid.uuid4()), metrics, tls_dir, volcano_configmap, volcano_namespace, verify
+        listen,
+        identity or str(uuid.uuid4()),
+        metrics,
+        tls_dir,
+        volcano_configmap,
+        volcano_namespace,
+        verify,
+        reboot_by.value if reboot_by else "",
     )
     run_until_signal(service.run(LiveSettings(config, last_good), kubeconfig, chosen))

@@ -34,6 +34,9 @@ def up(
     kueue_config: Annotated[Path | None, typer.Option(metavar="FILE", help="A Kueue Configuration.")] = None,
     kueue_version: Annotated[str | None, typer.Option(metavar="VERSION", help="0.19.2 (default) or 0.17.8.")] = None,
     dra: Dra = False,
+    operator: Annotated[
+        bool, typer.Option("--gpu-operator", help="Nodes like those of NVIDIA's GPU Operator.")
+    ] = False,
 ) -> None:
     """Start a sandbox, and run it until SIGINT or SIGTERM. DIR/kubeconfig appears when all is ready."""
     require_extra()
@@ -41,6 +44,8 @@ def up(
     from backstop_core.service import run_until_signal
     from backstop_sandbox import control, tools
 
+    if dra and operator:
+        raise BackstopError("give --dra or --gpu-operator, not both")
     settings_file.load(config)
     overrides = documents.parse(documents.read_text(kueue_config), str(kueue_config)) if kueue_config else [{}]
     if len(overrides) != 1 or not isinstance(overrides[0], dict):
@@ -51,7 +56,9 @@ def up(
         print(f"  export KUBECONFIG={folder.absolute() / 'kubeconfig'} PATH={installed.bin}:$PATH", flush=True)
 
     version = kueue_version.removeprefix("v") if kueue_version else tools.KUEUE_VERSIONS[0]
-    run_until_signal(control.serve(folder, nodes, config, kueue, kueue_crds, overrides[0], ready, version, dra))
+    run_until_signal(
+        control.serve(folder, nodes, config, kueue, kueue_crds, overrides[0], ready, version, dra, operator)
+    )
 
 
 class How(StrEnum):

@@ -134,6 +134,9 @@ def _show_tables(page: printing.Page, found: dict[str, Any]) -> None:
     faults = sorted(found["faults"], key=lambda fault: fault["severity"] != "failed")
     page.table("Faults", ((f["severity"], f["node"], f["device"], f["since"], _in_words(f)) for f in faults))
     page.table("Repairs", ((r["phase"], r["node"], r["why"]) for r in found.get("repairs", ()) if r["since"]))
+    for stall in found["stalledUpgrades"]:
+        page.line((f"{stall['message']}. To end that:", "warning"))
+        page.line(f"  {stall['fix']}")
     page.table("Holds", _holds(found["holds"]))
     page.table("Recoveries", ((r["workload"], r["state"], r["since"], r["cause"]) for r in found["recoveries"]))
     page.table("Turned back by the node-fit check", (entry.values() for entry in found["turnedBack"]))

@@ -12,9 +12,11 @@ JSON = "application/json"
 
 
 def collection_path(api_version: str, kind: str, namespace: str = "") -> str:
-    """Right only for a kind whose plural adds an s, as it does for all kinds that we watch by name."""
+    """Right only for a kind whose plural is regular, as it is for all kinds that we watch by name."""
     root = f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
-    return f"{root}{f'/namespaces/{namespace}' if namespace else ''}/{kind.lower()}s"
+    return (
+        f"{root}{f'/namespaces/{namespace}' if namespace else ''}/{kind.lower()}{'es' if kind.endswith('s') else 's'}"
+    )
 
 
 class Write(NamedTuple):

@@ -270,6 +270,8 @@ class HealthRecord(Stored, frozen=True):
     """When each GPU logged an Xid that breaks no job, but on which the device plugin withdraws it."""
     plugin_away: bool = False
     """The node offers no GPU because its device plugin is not running, and NVML can still see them."""
+    owed_persistence: tuple[str, ...] = ()
+    """The UUIDs of the GPUs whose persistence mode the agent turns off for a reset, until it is on again."""
 
     @property
     def holders_cut(self) -> bool:
@@ -304,6 +306,7 @@ def cleared(record: HealthRecord, now: float, kept: Collection[Fault] = ()) -> H
     fresh = HealthRecord(VERSION, record.boot_id, record.cursor, contained=record.contained, cleared_at=round(now, 3))
     former = {gpu.device: gpu for gpu in (*record.inventory.former, *record.inventory.gpus)}
     fresh = replace(fresh, inventory=Inventory(former=tuple(former.values())), harmless_xids=record.harmless_xids)
+    fresh = replace(fresh, owed_persistence=record.owed_persistence)
     unread = {key: value for key, value in record.unread_fields().items() if key not in ("faults", "holders")}
     return replace(fresh, unread=json.dumps(unread, sort_keys=True) if unread else "")
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Literal, get_args
 
+import msgspec
+
 from backstop_core import stored
 from backstop_core.faults import MONITOR, UNEXPLAINED, Declaration, Fault, HealthRecord
 from backstop_core.stored import Stored
@@ -59,15 +61,19 @@ class RepairRecord(Stored, frozen=True):
     tried: tuple[Try, ...] = ()
     """The repairs tried since the node was last well for a whole `offenderWindow`."""
     refusals: int = 0
-    """How often its agent has found that it must not act. Each doubles the wait before the next request."""
+    """How often its agent would not act, or its verification gave no result. Each doubles the wait for the next try."""
     drains: bool = False
     """The jobs in its way are to be moved."""
     is_withheld: bool = False
     """After a reset the device plugin still withheld a GPU."""
     job: str = ""
     """The Job that verifies it."""
-    stuck_pods: tuple[str, ...] = ()
-    """While it is repairing: the pods that have outlived their kill. The agent does not wait for them."""
+    passed_over: tuple[str, ...] = msgspec.field(default=(), name="stuckPods")
+    """While it is repairing: the pods that the agent does not wait for. They cannot end, or only watch GPUs."""
+    cloud: str = ""
+    """While it is repairing: the cloud whose label asks for the reboot."""
+    resumes_at: float = 0
+    """Set if a step was not done in time, or could not run: from when the repair goes on if the node is well."""
     is_final: bool = False
     """Only `clear` ends this repair. Otherwise one that needs a person goes on once nothing is in its way."""
     stage: Stage = ""

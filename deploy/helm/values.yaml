@@ -50,7 +50,7 @@ agent:
   # Either of these is used instead of nodeLabels, if set.
   nodeSelector: {}
   affinity: {}
-  # Besides our own taint and nvidia.com/gpu.
+  # Besides our own taint, nvidia.com/gpu and that of medik8s's self node remediation.
   tolerations: []
   # Another host folder with libnvidia-ml.so.1 in it or in its lib64, such as /home/kubernetes/bin/nvidia on GKE.
   driverRoot: ""
@@ -82,14 +82,17 @@ reconciler:
   tlsSecret: ""
   # More kinds of job that it may read, for recovery.restartableKinds: {apiGroups: [...], resources: [...]}.
   ownerKinds: []
+  # gke or hyperpod. With settings.repair.mode request, it may then set that cloud's Node label that asks for a reboot.
+  rebootBy: ""
 
 # A test that a repaired node must pass before its fence lifts. Set dcgmImage or podTemplate to turn it on.
 verification:
-  # An image with nv-hostengine, dcgmi and sh, such as the GPU Operator's for DCGM.
+  # An image with nv-hostengine, dcgmi and sh, such as nvidia/cloud-native/dcgm:4.6.0-1-ubuntu24.04 in NVIDIA's catalog.
+  # The image of DCGM's exporter has no sh.
   dcgmImage: ""
   # Of dcgmi diag. 2 takes about 2 minutes and 3 about 15.
   dcgmLevel: 2
-  # Such as nvidia, where that is not the nodes' default runtime.
+  # Needed only if the driver is in none of the folders that the agent mounts. It is then nvidia.
   runtimeClassName: ""
   # Your own, as {metadata: ..., spec: ...}. docs/repair.md says how it gives its verdict.
   podTemplate: {}

@@ -59,6 +59,7 @@ class Options:
     volcano_configmap: str
     volcano_namespace: str = ""
     verifies: bool = False
+    cloud: str = ""
 
 
 def tune_interpreter() -> None:
@@ -201,6 +202,7 @@ class Reconciler:
                 snapshot,
                 leading_since=self._leading_since,
                 verifies=self._options.verifies,
+                cloud=self._options.cloud,
                 pause=self._settings.pause,
                 state_updates={name: value for name, value in noticed.items() if value is not None},
             )

@@ -24,13 +24,14 @@ async def serve(
     ready: Callable[[tools.Tools], None],
     kueue_version: str = tools.KUEUE_VERSIONS[0],
     dra: bool = False,
+    operator: bool = False,
 ) -> None:
     """Runs until cancelled, or until one of its processes dies."""
     with _claim(folder):
         installed = await tools.install(kueue, kueue_components, kueue_version)
         text = documents.read_text(settings) if settings else ""
         async with sandbox.running(installed, folder / "logs", text, kueue_config, with_dra=dra) as box:
-            await box.add_machines({f"gpu-{index}": 8 for index in range(nodes)})
+            await box.add_machines({f"gpu-{index}": 8 for index in range(nodes)}, operator=operator)
             socket = box.plane.folder / "control.sock"
             async with await asyncio.start_unix_server(lambda r, w: _answer(box, r, w), socket):
                 (folder / "control.sock").symlink_to(socket)

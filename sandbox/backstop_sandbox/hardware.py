@@ -61,6 +61,9 @@ class Hardware:
         self.nvml, self.sysfs, self.proc, self.kmsg = (folder / part for part in ("nvml", "sys", "proc", "kmsg"))
         self.uuids = [f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{name}.{index}')}" for index in range(gpus)]
         self.withdrawn: set[str] = set()
+        """The GPUs that the stand-in for the device plugin has marked for a fault of their own."""
+        self.withdraws_all = False
+        """NVIDIA's plugin marks every GPU if it cannot ask which one an Xid is about, as with one that is lost."""
         self.broken: dict[int, int] = {}
         """The last Xid of each GPU that has failed, by index."""
         self._pipe: int | None = None
@@ -80,7 +83,8 @@ class Hardware:
         shutil.rmtree(self.sysfs, ignore_errors=True)
         self._ring: collections.deque[bytes] = collections.deque(maxlen=RING_BYTES // 512)
         self._sequence, self._booted = 0, time.time() - uptime
-        write(self.proc / "sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
+        self.boot_id = str(uuid.uuid4())
+        write(self.proc / "sys/kernel/random/boot_id", f"{self.boot_id}\n")
         write(self.nvml / "events", "")
         for index in range(self.nics):
             self.add_port(f"mlx5_{index}", f"{self.nic_address(index)}.0")
@@ -90,17 +94,27 @@ class Hardware:
     def mend(self) -> None:
         """Makes every part answer well again, with no reboot."""
         self.withdrawn.clear()
+        self.withdraws_all = False
         self.broken.clear()
-        write(self.nvml / "init", 0)
+        self.load_driver(True)
         self.enumerate(list(range(len(self.uuids))))
         for index in range(self.nics):
             self.set_port(f"mlx5_{index}", ACTIVE_PORT)
 
+    def load_driver(self, is_loaded: bool) -> None:
+        write(self.nvml / "init", 0 if is_loaded else "!9")
+
     def reset(self, index: int) -> None:
-        """The device plugin offers it again, which a real one does only when it restarts."""
-        self.set_gpu(index, dict(HEALTHY_GPU))
-        self.withdrawn.discard(self.uuids[index])
+        """The device plugin goes on withholding the GPU until it restarts."""
+        self.set_gpu(index, {**HEALTHY_GPU, "persistent": int(self.is_persistent(index))})
         self.broken.pop(index, None)
+
+    def is_persistent(self, index: int) -> bool:
+        return (self.nvml / str(index) / "persistent").read_text() == "1"
+
+    @property
+    def has_lost_gpu(self) -> bool:
+        return 79 in self.broken.values()
 
     def enumerate(self, present: list[int]) -> None:
         """Shows only these GPUs. As in the driver, later indexes shift down."""
@@ -136,13 +150,19 @@ class Hardware:
     def fail_gpu(self, index: int, xid: int) -> None:
         text = XID_TEXT.get(xid, "Simulated fault")
         self.log(f"NVRM: Xid (PCI:{self.gpu_address(index)}): {xid}, pid='<unknown>', name=<unknown>, {text}")
-        with (self.nvml / "events").open("a") as events:
-            events.write(f"{index} {xid}\n")
         if xid == 79:
             self.set_gpu(index, {"error": "!15"})
+            self.withdraws_all = True
+        self.raise_event(index, xid)
+        if xid not in PLUGIN_IGNORES:
+            self.broken[index] = xid
+
+    def raise_event(self, index: int, xid: int) -> None:
+        """Tells NVML's listeners of an Xid, and not the kernel log."""
+        with (self.nvml / "events").open("a") as events:
+            events.write(f"{index} {xid}\n")
         if xid not in PLUGIN_IGNORES:
             self.withdrawn.add(self.uuids[index])
-            self.broken[index] = xid
 
     def log(self, text: str, priority: int = 4) -> None:
         self._sequence += 1

@@ -5,12 +5,11 @@ import contextlib
 import json
 import sys
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Literal
 
 from jeepney import HeaderFields, Parser, new_error, new_method_return
 
-from backstop_sandbox.hardware import write
+from backstop_sandbox.hardware import Hardware, write
 
 Behaviour = Literal["works", "fails", "hangs", "no-cure"]
 NVIDIA_SMI = """#!{python} -IS
@@ -28,9 +27,9 @@ class Host:
     """`reset` gets UUIDs, or none for all, and returns why it cannot. Both are told whether to cure the faults."""
 
     def __init__(
-        self, root: Path, reset: Callable[[list[str], bool], Awaitable[str]], reboot: Callable[[bool], None]
+        self, hardware: Hardware, reset: Callable[[list[str], bool], Awaitable[str]], reboot: Callable[[bool], None]
     ) -> None:
-        self.root, self._reset, self._reboot = root, reset, reboot
+        self.root, self._hardware, self._reset, self._reboot = hardware.folder / "host", hardware, reset, reboot
         self.behaviours: dict[str, Behaviour] = {"reset": "works", "reboot": "works"}
         self.asked: list[str] = []
         """Each reset and reboot that it was asked for."""
@@ -54,15 +53,37 @@ class Host:
 
     async def _nvidia_smi(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(ConnectionError, json.JSONDecodeError):
-            flag, *ids = json.loads(await reader.readline())
-            behaviour, refusal = self.behaviours["reset"], "Unknown Error"
-            self.asked.append("reset")
-            if behaviour == "hangs":
-                await reader.read()
-            elif behaviour != "fails" and flag == "--gpu-reset":
-                uuids = [uuid for given in ids for uuid in given.removeprefix("--id=").split(",")]
-                refusal = await self._reset(uuids, behaviour == "works")
-            writer.write(json.dumps((255, refusal) if refusal else (0, "All done.")).encode() + b"\n")
+            options = dict(argument.partition("=")[::2] for argument in json.loads(await reader.readline()))
+            uuids = options["--id"].split(",") if "--id" in options else []
+            if not set(uuids) <= set(self._hardware.uuids):
+                answer = 6, "No devices were found"
+            elif "--gpu-reset" in options:
+                answer = await self._gpu_reset(uuids, reader)
+            else:
+                answer = self._persistence(options, uuids or self._hardware.uuids)
+            writer.write(json.dumps(answer).encode() + b"\n")
+
+    async def _gpu_reset(self, uuids: list[str], reader: asyncio.StreamReader) -> tuple[int, str]:
+        behaviour, refusal = self.behaviours["reset"], "Unknown Error"
+        self.asked.append("reset")
+        if behaviour == "hangs":
+            await reader.read()
+        elif behaviour != "fails":
+            refusal = await self._reset(uuids, behaviour == "works")
+        return (255, refusal) if refusal else (0, "All done.")
+
+    def _persistence(self, options: dict[str, str], uuids: list[str]) -> tuple[int, str]:
+        hardware, indexes = self._hardware, {uuid: self._hardware.uuids.index(uuid) for uuid in uuids}
+        if options.get("--query-gpu") == "uuid,persistence_mode" and options.get("--format") == "csv,noheader":
+            modes = {
+                uuid: "Enabled" if hardware.is_persistent(index) else "Disabled" for uuid, index in indexes.items()
+            }
+            return 0, "\n".join(f"{uuid}, {mode}" for uuid, mode in modes.items())
+        if options.get("--persistence-mode") not in ("0", "1"):
+            return 2, "Invalid combination of input arguments"
+        for index in indexes.values():
+            hardware.set_gpu(index, {"persistent": options["--persistence-mode"]})
+        return 0, "All done."
 
     async def _systemd(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):

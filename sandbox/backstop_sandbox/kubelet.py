@@ -4,7 +4,7 @@ import asyncio
 import collections
 import json
 import time
-from collections.abc import Collection, Coroutine, Sequence
+from collections.abc import Collection, Coroutine, Mapping, Sequence
 from typing import Any
 
 from backstop_core import quantity
@@ -36,7 +36,7 @@ class Kubelet:
         self._kube, self.name, self.hardware = kube, name, hardware
         self.devices = {**({} if dra else {GPU: hardware.uuids}), RDMA: [str(slot) for slot in range(64)]}
         self._driver = Driver(kube, name, hardware) if dra else None
-        self.plugin = DevicePlugin(hardware.folder / "device-plugins")
+        self.plugin = DevicePlugin(hardware)
         self.extra_resources: dict[str, str] = {}
         self.ready = True
         self.is_dead = False
@@ -52,7 +52,7 @@ class Kubelet:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def offered(self) -> dict[str, list[str]]:
-        withdrawn = self.hardware.withdrawn.union(self.hardware.uuids if self.plugin.is_away else ())
+        withdrawn = self.plugin.unhealthy()
         return {name: [id_ for id_ in ids if id_ not in withdrawn] for name, ids in self.devices.items()}
 
     def pod_resources(self) -> list[pb.PodResources]:
@@ -82,16 +82,14 @@ class Kubelet:
         self.unkillable.clear()
         self._unstuck.set()
 
-    def die(self) -> None:
+    async def die(self) -> None:
         """It writes nothing more, so its pods keep the status that they had."""
-        self.close()
         self.is_dead = True
+        await self.close()
         self._stopping.clear()
 
-    async def register(self) -> None:
-        if not self._driver:
-            await self.plugin.start()
-        labels = {"pool": "gpu", "kubernetes.io/hostname": self.name, "kubernetes.io/os": "linux"}
+    async def register(self, more_labels: Mapping[str, str]) -> None:
+        labels = {"pool": "gpu", "kubernetes.io/hostname": self.name, "kubernetes.io/os": "linux", **more_labels}
         node = {"metadata": {"name": self.name, "labels": labels}, "status": self._status()}
         made = json.loads(await self._kube.request("POST", "/api/v1/nodes", node))
         if self._driver:
@@ -108,7 +106,8 @@ class Kubelet:
 
         ready = {"type": "Ready", "status": str(self.ready), "lastHeartbeatTime": timestamp(time.time())}
         known = {**self.devices, GPU: []} if self.plugin.is_forgotten else self.devices
-        return {"capacity": counts(known), "allocatable": counts(self.offered()), "conditions": [ready]}
+        amounts = {"capacity": counts(known), "allocatable": counts(self.offered())}
+        return {**amounts, "conditions": [ready], "nodeInfo": {"bootID": self.hardware.boot_id}}
 
     async def heartbeat(self) -> None:
         """The node controller marks a node and its pods unready when it misses the lease. A kubelet undoes that."""
@@ -150,7 +149,12 @@ class Kubelet:
                 self._spawn(self._stop(pod))
         elif not ended and uid not in self._started:
             self._started.add(uid)
-            self._spawn(self._prepare(pod, self._driver) if self._driver else self._set_status(pod, self._admit(pod)))
+            self._spawn(self._prepare(pod, self._driver) if self._driver else self._start(pod, self._admit(pod)))
+
+    async def _start(self, pod: Json, status: Json) -> None:
+        if gpus := self.running.get(pod["metadata"]["uid"], (pod, {}))[1].get(GPU):
+            await self.plugin.allocate(gpus)
+        await self._set_status(pod, status)
 
     async def _write_running_back(self, pod: Json) -> None:
         await asyncio.sleep(STATUS_SECONDS)
@@ -183,7 +187,7 @@ class Kubelet:
             taken = {id_ for _, devices in self.running.values() for id_ in devices.get(resource, ())}
             held[resource] = [id_ for id_ in offered if id_ not in taken][: wanted[resource]]
             if len(held[resource]) < wanted[resource]:
-                if self.hardware.withdrawn or self.plugin.is_away:
+                if self.plugin.unhealthy():
                     self.refused.append(pod)
                 return {"phase": "Failed", "reason": "UnexpectedAdmissionError"}
         self.running[pod["metadata"]["uid"]] = pod, {name: ids for name, ids in held.items() if ids}
@@ -233,10 +237,10 @@ class Kubelet:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def close(self) -> None:
-        self.plugin.stop()
+    async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        await self.plugin.stop()
 
 
 def _conditions(ready: bool) -> list[Json]:

@@ -24,7 +24,7 @@ typedef uintptr_t handle;
 static int sessions;
 
 static const char *path_of(handle h, const char *name) {
-  static char path[4096];
+  static __thread char path[4096];
   const char *root = getenv("SIMULATED_NVML");
   if (!root) return "";
   if (h) snprintf(path, sizeof path, "%s/%d/%s", root, (int)(h & 255) - 1, name);
@@ -65,7 +65,7 @@ static int number(handle h, const char *name, u32 *out) {
 }
 
 static const char *indexed(const char *name, u32 index) {
-  static char full[64];
+  static __thread char full[64];
   snprintf(full, sizeof full, "%s.%u", name, index);
   return full;
 }
@@ -84,6 +84,7 @@ int nvmlInitWithFlags(u32 flags) {
   int status = read_file(0, "init", text);
   return status ? status : count_session(1);
 }
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { return sessions ? count_session(-1) : UNINITIALIZED; }
 const char *nvmlErrorString(int code) { return "Simulated error"; }
 
@@ -107,6 +108,18 @@ int nvmlDeviceGetHandleByIndex_v2(u32 index, handle *out) {
 int nvmlDeviceGetUUID(handle h, char *out, u32 size) {
   return string(h, h >> MIG_SHIFT ? indexed("mig", (h >> MIG_SHIFT) - 1) : "uuid", out, size);
 }
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, handle *out) {
+  char text[TEXT];
+  for (*out = 1; !read_file(*out, "uuid", text); ++*out)
+    if (!strcmp(text, uuid)) return value(*out, "uuid", text);
+  return NOT_FOUND;
+}
+
+/* Only NVIDIA's device plugin calls these. */
+int nvmlDeviceGetCudaComputeCapability(handle h, int *major, int *minor) { return *major = 9, *minor = 0, OK; }
+int nvmlDeviceGetMemoryInfo(handle h, u64 *out) { return out[0] = out[1] = 80ULL << 30, out[2] = 0, OK; }
+int nvmlDeviceGetSupportedEventTypes(handle h, u64 *out) { return *out = 8, OK; }
 
 struct pci { char legacy[16]; u32 domain, bus, device, id, subsystem; char bus_id[32]; };
 int nvmlDeviceGetPciInfo_v3(handle h, struct pci *out) {

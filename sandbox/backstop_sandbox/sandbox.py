@@ -23,7 +23,7 @@ from backstop_core.api import Json
 from backstop_core.errors import BackstopError
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import Mirror
-from backstop_sandbox import dra, manifests
+from backstop_sandbox import dra, gpu_operator, manifests
 from backstop_sandbox.control_plane import ControlPlane, child_env
 from backstop_sandbox.hardware import Hardware
 from backstop_sandbox.host import Host
@@ -32,6 +32,7 @@ from backstop_sandbox.kueue_manager import KueueManager
 from backstop_sandbox.pod_resources import PodResourcesServer
 from backstop_sandbox.ports import free_port
 from backstop_sandbox.processes import ProcessGroup
+from backstop_sandbox.real_plugin import RealPlugin
 from backstop_sandbox.tools import Tools
 from backstop_sandbox.volumes import Volumes
 
@@ -54,6 +55,9 @@ class Machine:
     kubelet: Kubelet
     server: grpc.aio.Server
     host: Host | None = None
+    operands: gpu_operator.Operands | None = None
+    """Set on a node that is like the GPU Operator's."""
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
     lost_pods: list[str] = field(default_factory=list)
     """Those that a reboot has killed."""
 
@@ -108,27 +112,51 @@ class Sandbox:
         if wait:
             await self.plane.until("the reconciler", lambda: self.scrape(name, "/readyz"))
 
-    async def add_machines(self, gpus: dict[str, int], agents: bool = True, nics: int = 2) -> None:
+    async def add_machines(
+        self,
+        gpus: dict[str, int],
+        agents: bool = True,
+        nics: int = 2,
+        operator: bool = False,
+        real_plugin: bool = False,
+    ) -> None:
         """Adds a node for each name, and returns when all can take pods and their agents have looked."""
+        if operator:
+            await manifests.apply(self.kube, *gpu_operator.objects())
         for name, count in gpus.items():
-            hardware = Hardware(self.plane.folder / name, name, count, nics)
-            kubelet = Kubelet(self.kube, name, hardware, self.plane.dra)
-            server = PodResourcesServer(kubelet.pod_resources, kubelet.offered)
-            host = Host(
-                hardware.folder / "host", functools.partial(self._reset, name), functools.partial(self._reboot, name)
-            )
-            await host.start()
-            self.machines[name] = Machine(hardware, kubelet, await server.start(hardware.folder / "kubelet.sock"), host)
-            await kubelet.register()
+            await self._add_machine(Hardware(self.plane.folder / name, name, count, nics), operator, real_plugin)
             await self.issue_tokens(name)
             if agents:
                 await self.start_agent(name)
 
+        def is_ready(node: Json) -> bool:
+            is_away = self.machines[node["metadata"]["name"]].kubelet.plugin.is_away
+            return not (node["spec"].get("taints") or is_away or (agents and not _inventoried(node)))
+
         async def ready() -> bool:
-            nodes = [n for n in (await self.kube.get("/api/v1/nodes"))["items"] if n["metadata"]["name"] in gpus]
-            return not any(node["spec"].get("taints") or (agents and not _inventoried(node)) for node in nodes)
+            nodes = (await self.kube.get("/api/v1/nodes"))["items"]
+            return all(is_ready(node) for node in nodes if node["metadata"]["name"] in gpus)
 
         await self.plane.until("the nodes and their agents", ready)
+
+    async def _add_machine(self, hardware: Hardware, operator: bool, real_plugin: bool) -> None:
+        name = hardware.folder.name
+        kubelet = Kubelet(self.kube, name, hardware, self.plane.dra)
+        if real_plugin:
+            kubelet.plugin = RealPlugin(hardware, self.plane, kubelet.publish)
+        host = Host(hardware, functools.partial(self._reset, name), functools.partial(self._reboot, name))
+        await host.start()
+        server = await PodResourcesServer(kubelet.pod_resources, kubelet.offered).start(
+            hardware.folder / "kubelet.sock"
+        )
+        machine = self.machines[name] = Machine(hardware, kubelet, server, host)
+        if operator:
+            await kubelet.plugin.stop()
+            machine.operands = gpu_operator.Operands(self.kube, kubelet)
+            machine.tasks.append(asyncio.create_task(machine.operands.run()))
+        await kubelet.register(gpu_operator.LABELS if operator else {})
+        if not (operator or self.plane.dra):
+            await kubelet.plugin.start()
 
     async def issue_tokens(self, name: str) -> None:
         folder = self.machine(name).hardware.folder
@@ -140,6 +168,11 @@ class Sandbox:
         await self._close(self.machines.pop(name))
         shutil.rmtree(self.plane.folder / name)
         await self.kube.request("DELETE", f"/api/v1/nodes/{name}")
+        await self._delete_operands(name)
+
+    async def _delete_operands(self, node: str) -> None:
+        path, only = manifests.path("v1", "Pod", gpu_operator.NAMESPACE), {"fieldSelector": f"spec.nodeName={node}"}
+        await self.kube.request("DELETE", path, {"gracePeriodSeconds": 0}, query=only)
 
     async def start_agent(self, name: str, *flags: str) -> None:
         hardware = self.machine(name).hardware
@@ -196,34 +229,44 @@ class Sandbox:
         if self.plane.dra and how in ("withdraw", "plugin-down"):
             raise BackstopError(f"--how {how} needs a device plugin, and this sandbox offers its GPUs through DRA")
         indexes = range(len(hardware.uuids)) if gpu is None else [gpu]
-        uuids = [hardware.uuids[index] for index in indexes]
         if unkillable:
-            kubelet.wedge(uuids)
+            kubelet.wedge([hardware.uuids[index] for index in indexes])
         match how:
             case "xid":
                 for index in indexes:
                     hardware.fail_gpu(index, xid)
             case "withdraw":
-                hardware.withdrawn.update(uuids)
+                for index in indexes:
+                    hardware.raise_event(index, xid=48)
             case "plugin-down":
-                kubelet.plugin.stop()
+                await kubelet.plugin.stop()
             case "die":
                 await self.processes.stop(f"agent-{name}")
-                kubelet.die()
+                await kubelet.die()
         await kubelet.publish()
 
     async def repair(self, name: str, uptime: float = 0, cures: bool = True) -> None:
-        """Mends the machine and reboots it. Unlike a real reboot, this leaves its pods running, unless it had died."""
+        """Mends the machine and reboots it.
+
+        Unlike a real reboot, this leaves its jobs' pods running, unless it had died. The Operator's pods are deleted,
+        as in a graceful shutdown.
+        """
         machine = self.machine(name)
         hardware, kubelet = machine.hardware, machine.kubelet
         await self.processes.stop(f"agent-{name}")
         lasting = {} if cures else dict(hardware.broken)
         hardware.boot(uptime)
+        kubelet.unwedge()
+        if operands := machine.operands:
+            for uid in operands.pods().values():
+                del kubelet.running[uid]
+            operands.lose_driver()
+            await kubelet.plugin.stop()
+            await self._delete_operands(name)
+        elif not self.plane.dra:
+            await kubelet.plugin.start()
         for gpu, xid in lasting.items():
             hardware.fail_gpu(gpu, xid)
-        kubelet.unwedge()
-        if not self.plane.dra:
-            await kubelet.plugin.start()
         if kubelet.is_dead:
             await self._kill_pods(machine)
             kubelet.is_dead = False
@@ -235,14 +278,16 @@ class Sandbox:
         await self.start_agent(name)
 
     async def _reset(self, name: str, uuids: list[str], cures: bool) -> str:
-        """As the driver does, it refuses a GPU that is in use or off the bus."""
+        """As the driver does, it refuses a GPU that is off the bus, or that any program has open."""
         machine = self.machine(name)
         hardware, used = machine.hardware, machine.kubelet.gpus_in_use()
-        if not set(uuids) <= set(hardware.uuids):
-            return "No devices were found"
         gpus = {index: hardware.broken.get(index) for index in map(hardware.uuids.index, uuids or hardware.uuids)}
-        if 79 in gpus.values() or not used.isdisjoint(uuids or hardware.uuids):
-            return "GPU is lost" if 79 in gpus.values() else "In use by another client"
+        if 79 in gpus.values():
+            return "GPU is lost"
+        is_exported = machine.operands and gpu_operator.EXPORTER in machine.operands.pods()
+        is_watched = machine.kubelet.plugin.holds_gpus or is_exported or any(map(hardware.is_persistent, gpus))
+        if is_watched or not used.isdisjoint(uuids or hardware.uuids):
+            return "In use by another client"
         for index, xid in gpus.items():
             hardware.reset(index)
             if xid and not cures:
@@ -285,6 +330,8 @@ class Sandbox:
         pod = new or old
         if pod and (machine := self.machines.get(pod["spec"].get("nodeName", ""))):
             (machine.kubelet.sync if new else machine.kubelet.forget)(pod)
+            if machine.operands:
+                machine.operands.changed.set()
 
     async def renew_leases(self) -> None:
         while True:
@@ -301,7 +348,10 @@ class Sandbox:
 
     @staticmethod
     async def _close(machine: Machine) -> None:
-        machine.kubelet.close()
+        for task in machine.tasks:
+            task.cancel()
+        await machine.kubelet.close()
+        await machine.kubelet.plugin.close()
         machine.hardware.close()
         if machine.host:
             machine.host.close()

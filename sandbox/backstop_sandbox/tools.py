@@ -46,6 +46,7 @@ class GoBuild:
     """The package of each."""
     files: tuple[GoFiles, ...] = ()
     tags: str = ""
+    uses_c: bool = False
 
 
 def kueue_build(version: str) -> GoBuild:
@@ -63,6 +64,9 @@ VOLCANO = GoBuild(
 # conda-forge's prometheus package does not have it.
 PROMTOOL = GoBuild(
     HERE / "promtool", {"promtool": "github.com/prometheus/prometheus/cmd/promtool"}, tags="remove_all_sd"
+)
+DEVICE_PLUGIN = GoBuild(
+    HERE / "device-plugin", {"plugin": "github.com/NVIDIA/k8s-device-plugin/cmd/nvidia-device-plugin"}, uses_c=True
 )
 
 
@@ -243,7 +247,9 @@ async def _compile(what: GoBuild, folder: Path) -> None:
             "GOFLAGS": f"-modcacherw -buildvcs=false -trimpath -tags={what.tags}",
             "GOTOOLCHAIN": "local",
             "GOWORK": "off",
-            "CGO_ENABLED": "0",
+            "CGO_ENABLED": str(int(what.uses_c)),
+            "CC": os.environ.get("CC", "cc"),
+            "CGO_CFLAGS": "-w",
             # The compiler otherwise spends a quarter of its time collecting garbage.
             "GOGC": "400",
             "GOMEMLIMIT": "1500MiB",

@@ -63,8 +63,9 @@ CASES = {
     "reconciler.replicas": (7, [RECONCILER], '"replicas": 7'),
     "reconciler.tlsSecret": ("mark", [RECONCILER], '"secretName": "mark"'),
     "reconciler.ownerKinds": ([{"apiGroups": ["mark"], "resources": ["marks"]}], [ROLE], '"resources": ["marks"]'),
+    "reconciler.rebootBy": ("gke", [RECONCILER], "--reboot-by=gke"),
     "verification.dcgmImage": ("mark:4", [VERIFY], '"image": "mark:4"'),
-    "verification.dcgmLevel": (3, [VERIFY], "--run 3", DCGM),
+    "verification.dcgmLevel": (3, [VERIFY], '"/results", "3"', DCGM),
     "verification.runtimeClassName": ("mark", [VERIFY], '"runtimeClassName": "mark"', DCGM),
     "verification.podTemplate": (
         {"spec": {"containers": [{"name": "mark"}]}},
@@ -148,7 +149,7 @@ async def test_the_first_releases_values_are_enough(tmp_path):
     shutil.copy(Path(__file__).with_name("values-deb8ea0.yaml"), chart / "values.yaml")
     flags = "--kube-version=1.34.0", "--namespace=gpu-backstop", "--set=monitoring.prometheusOperator=true"
     result = await run(tools.helm, "template", "x", chart, *flags, "--set=verification.dcgmImage=dcgm:4")
-    assert (result.returncode, "dcgmi diag --run 2" in result.stdout) == (0, True), result.stderr
+    assert (result.returncode, '"/results","2"' in result.stdout) == (0, True), result.stderr
 
 
 async def test_only_the_charts_values_give_a_right_to_repair(defaults):

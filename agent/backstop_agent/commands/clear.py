@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from backstop_agent import health
 from backstop_agent.node import patch as node_patch
 from backstop_agent.node.patch import Node
-from backstop_core import faults, names, stored
+from backstop_core import cordons, faults, names, repair_labels, stored
 from backstop_core.api import STRATEGIC, Json
 from backstop_core.faults import Fault, HealthRecord
 from backstop_core.kube import ApiError, Kube
@@ -106,4 +106,11 @@ def _patch(node: Node, change: _Change, version: str) -> Json:
     patch: Json = {"metadata": {"resourceVersion": version, "annotations": notes}}
     if node.fence is not None and not (is_unreadable or node_patch.wanted_fence(after, change.record, Settings())):
         patch["spec"] = {"taints": [taint for taint in node.spec.taints if taint["key"] != names.TAINT]}
+        patch["spec"] |= cordons.uncordoning(node.cordon, node.metadata.managed_fields)
+        notes[names.CORDON_ANNOTATION] = None
+    if not change.keeps_repair:
+        labels = node.metadata.labels
+        patch["metadata"]["labels"] = repair_labels.clients_back(labels) | repair_labels.for_cloud(
+            labels, node.repair, None
+        )
     return patch

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from backstop_agent.health import MAX_FAULTS, OWN_RECORD, Health
-from backstop_core import faults, names, repairs, stored
+from backstop_core import cordons, faults, names, repairs, stored
 from backstop_core.api import Json
 from backstop_core.faults import CLOCK_SLACK, MAX_DRILL_SECONDS, VERSION, Drill, Fault, HealthRecord, decode_record
 from backstop_core.notices import Notice, Ref
@@ -21,10 +21,12 @@ class Meta(msgspec.Struct, frozen=True, rename="camel"):
     resource_version: str = ""
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
+    managed_fields: list[Json] = []
 
 
 class Spec(msgspec.Struct, frozen=True):
     taints: list[Json] = []
+    unschedulable: bool = False
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -61,8 +63,19 @@ class Node(msgspec.Struct, frozen=True):
         return repairs.decode_repair(self.metadata.annotations.get(names.REPAIR_ANNOTATION))
 
     @property
+    def cordon(self) -> cordons.Cordon | None:
+        return cordons.decode(self.metadata.annotations.get(names.CORDON_ANNOTATION))
+
+    @property
     def fence(self) -> str | None:
+        """The value of our taint, also while a cordon stands in for it."""
+        if self.spec.unschedulable and (cordon := self.cordon) and cordon.is_in_use:
+            return cordon.taint
         return next((taint.get("value", "") for taint in self.spec.taints if taint["key"] == names.TAINT), None)
+
+    @property
+    def has_lost_its_cordon(self) -> bool:
+        return self.fence is None and bool((cordon := self.cordon) and cordon.is_in_use)
 
 
 def decode(raw: bytes) -> Node:
@@ -109,6 +122,9 @@ def with_clock(record: HealthRecord, written: HealthRecord | None, measured: flo
 def main_patch(node: Node, record: HealthRecord, settings: Settings, now: float) -> Json | None:
     """One merge patch for the taint and the annotation. The version guards other people's taints."""
     written, fence = node.record, wanted_fence(node, record, settings)
+    if not fence and all(taint["key"] != names.TAINT for taint in node.spec.taints):
+        # Only the reconciler can end a cordon that stands in for the taint.
+        fence = node.fence
     spent = names.DRILL_ANNOTATION in node.metadata.annotations and not is_drilling(node, now)
     # The cursor moves with every kernel message, so it is saved only along with something else.
     same = written and (replace(written, cursor=record.cursor) == record or _reads_back_as(record, written))

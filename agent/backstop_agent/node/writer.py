@@ -91,9 +91,10 @@ class NodeWriter:
     def _urgent(node: Node, health: Health) -> bool:
         def essence(record: HealthRecord | None) -> object:
             fencing = {(f.device, f.fences) for f in record.faults if f.wants_fence} if record else set()
-            return fencing, record and record.withheld, (record and record.holders) or {}, record and record.attempt
+            repair = record and (record.attempt, record.owed_persistence)
+            return fencing, record and record.withheld, (record and record.holders) or {}, repair
 
-        return essence(node.record) != essence(health.record)
+        return node.has_lost_its_cordon or essence(node.record) != essence(health.record)
 
     async def _write(self, node: Node, health: Callable[[], Health]) -> bool:
         """Returns whether the annotation or taint was written."""

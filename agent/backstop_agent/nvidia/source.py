@@ -12,17 +12,15 @@ from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.readings import Poll
 from backstop_agent.source import Now, steady_time
 from backstop_core import names
+from backstop_core.repair_labels import DEPLOY
 
-DEPLOY_LABEL = "nvidia.com/gpu.deploy."
 REST_FACTOR, MAX_REST_SECONDS = 10, 300
 
 
 def pausing_label(labels: Mapping[str, str]) -> str:
     """The label by which the GPU Operator, or a tool that resets GPUs, asks everyone to let go of the driver."""
     for key, value in sorted(labels.items()):
-        if key.startswith(DEPLOY_LABEL) and (
-            "paused-for-" in value or (key, value) == (f"{DEPLOY_LABEL}client", "false")
-        ):
+        if key.startswith(DEPLOY) and ("paused-for-" in value or (key, value) == (f"{DEPLOY}client", "false")):
             return f"{key}={value}"
     return ""
 

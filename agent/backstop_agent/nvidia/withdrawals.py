@@ -10,11 +10,12 @@ from backstop_agent import health as machine
 from backstop_agent.health import Health
 from backstop_agent.nvidia import xids
 from backstop_agent.pods import holders
-from backstop_agent.readings import Allocation, Finding, Logged, Poll
+from backstop_agent.readings import GPU_LOST, Allocation, Finding, Logged, Poll
 from backstop_core.faults import WITHDRAWN, WITHHELD, Fault, Gpu, HealthRecord
 from backstop_core.settings import Detection, Settings
 
 SOURCE = "plugin"
+LOST_XID = 79
 REACTS_WITHIN = 60
 """A GPU that is still offered this many seconds after an Xid was not withdrawn for that Xid."""
 
@@ -59,6 +60,8 @@ def on_allocation(health: Health, allocation: Allocation, plugin: Plugin, now: f
         return machine.on_poll(health, Poll(SOURCE), now, settings.detection)
 
     withheld = _withheld(allocation, offered, plugin, record, settings)
+    if offers_none:
+        withheld = _not_for_a_lost_gpu(withheld, record, settings.detection)
     noted = record.harmless_xids.items()
     health = health.with_record(harmless_xids={d: at for d, at in noted if d in withheld or now - at < REACTS_WITHIN})
     poll = Poll(SOURCE, _findings(withheld, offered, record, settings), frozenset(gpu.device for gpu in gpus))
@@ -73,12 +76,21 @@ def _withheld(
     return [gpu.device for gpu in gpus if _is_withheld(gpu, offered, held, plugin, record)]
 
 
+def _not_for_a_lost_gpu(withheld: list[str], record: HealthRecord, settings: Detection) -> list[str]:
+    """NVIDIA's plugin withholds every GPU if it cannot ask which one an Xid is about. The others' jobs are well."""
+    lost = [fault.since for fault in record.faults if fault.reason == GPU_LOST or fault.xid == LOST_XID]
+    if not lost:
+        return withheld
+    # Without the kernel log, we may learn of the lost GPU a poll later than the plugin does.
+    return [f.device for f in record.faults if f.is_withdrawal and f.since < min(lost) - 2 * settings.poll_interval]
+
+
 def _findings(
     withheld: list[str], offered: Collection[str], record: HealthRecord, settings: Settings
 ) -> tuple[Finding, ...]:
     # A fault that fences the node says more about its GPU than the withdrawal does.
     fenced = {fault.device for fault in record.faults if fault.wants_fence and not fault.is_withdrawal}
-    offer = f"offers {len(record.inventory.gpus) - len(withheld)} of {len(record.inventory.gpus)}"
+    offer = f"offers {len(record.inventory.gpus) - len(withheld) if offered else 0} of {len(record.inventory.gpus)}"
     return tuple(_finding(gpu, offer, gpu in offered, record, settings) for gpu in withheld if gpu not in fenced)
 
 

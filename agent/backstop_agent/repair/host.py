@@ -41,6 +41,18 @@ class Host:
 
     async def reset(self, uuids: Sequence[str], seconds: float) -> None:
         """Resets these GPUs, or with no UUID all of them."""
+        await self._nvidia_smi(["--gpu-reset"], uuids, seconds)
+
+    async def persistent(self, uuids: Sequence[str], seconds: float) -> tuple[str, ...]:
+        """The UUIDs of those of these GPUs, or of all, that are in persistence mode."""
+        said = await self._nvidia_smi(["--query-gpu=uuid,persistence_mode", "--format=csv,noheader"], uuids, seconds)
+        return tuple(re.findall(rf"^({_UUID.pattern}), Enabled$", said, re.MULTILINE))
+
+    async def set_persistence(self, uuids: Sequence[str], is_on: bool, seconds: float) -> None:
+        if uuids:
+            await self._nvidia_smi([f"--persistence-mode={int(is_on)}"], uuids, seconds)
+
+    async def _nvidia_smi(self, options: Sequence[str], uuids: Sequence[str], seconds: float) -> str:
         if wrong := [uuid for uuid in uuids if not _UUID.fullmatch(uuid)]:
             raise RepairError(f"{printable(wrong[0], 60)!r} is not a GPU's UUID")
         # Below the root itself, `bin` could be this machine's /usr/bin.
@@ -48,7 +60,7 @@ class Host:
         tree, program = next(((t, path) for t, name in places if (path := self._find(t, name))), ("", None))
         if not program:
             raise RepairError(f"there is no nvidia-smi below {self._root}")
-        arguments = ["--gpu-reset", f"--id={','.join(uuids)}"] if uuids else ["--gpu-reset"]
+        arguments = [*options, f"--id={','.join(uuids)}"] if uuids else options
         try:
             process = await asyncio.create_subprocess_exec(
                 program, *arguments, env=self._library(tree), stdin=DEVNULL, stdout=PIPE, stderr=STDOUT
@@ -63,8 +75,10 @@ class Host:
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
+        text = said.decode(errors="replace").strip()
         if process.returncode:
-            raise RepairError(f"nvidia-smi exited with {process.returncode}: {said.decode(errors='replace').strip()}")
+            raise RepairError(f"nvidia-smi exited with {process.returncode}: {text}")
+        return text
 
     def _library(self, tree: str) -> dict[str, str]:
         """nvidia-smi needs its own driver's NVML. A library path would also give it the host's C library."""
@@ -75,7 +89,11 @@ class Host:
         return {"LD_PRELOAD": str(library)} if (library := next(found, None)) else {}
 
     async def reboot(self) -> None:
-        """Asks systemd, as `systemctl reboot` does. It returns once systemd has agreed."""
+        """Returns once systemd has agreed.
+
+        Unlike `systemctl reboot`, this passes by logind. So the kubelet's graceful shutdown does not run, which
+        would delete NVIDIA's pods.
+        """
         from jeepney import DBusAddress, DBusErrorResponse, new_method_call
         from jeepney.auth import AuthenticationError
         from jeepney.io.asyncio import open_dbus_router

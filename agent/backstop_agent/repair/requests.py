@@ -32,4 +32,4 @@ def in_the_way(asked: RepairRecord, allocation: Allocation, record: HealthRecord
         return gpu is not None and (not asked.gpus or gpu in (*asked.gpus, holders.UNRESOLVED))
 
     touched = {pod for pod, devices in allocation.pods.items() if any(is_touched(*device) for device in devices)}
-    return sorted(touched.difference(asked.stuck_pods))
+    return sorted(touched.difference(asked.passed_over))

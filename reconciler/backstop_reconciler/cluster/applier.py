@@ -7,21 +7,20 @@ import itertools
 import json
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import structlog
 
 from backstop_core import names, stored
-from backstop_core.api import APPLY, JSON, Json, Write, collection_path
+from backstop_core.api import APPLY, JSON, Write, collection_path
 from backstop_core.events import EventWriter
 from backstop_core.kube import ApiError, Kube
 from backstop_core.notices import Notice, Ref
 from backstop_core.text import printable
-from backstop_reconciler.cluster import statuses, writes
+from backstop_reconciler.cluster import node_writes, statuses, writes
 from backstop_reconciler.cluster.cache import Cache
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model import actions, decode
-from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.stored import HOLDS, STATE_KEY
 from backstop_reconciler.planning import scheduler_list
 from backstop_reconciler.repair import verification
@@ -202,12 +201,8 @@ class Applier:
                     mirror.deleted(action.target.uid)
             case actions.DeletePod() | actions.EvictPod():
                 await self._remove(action)
-            case actions.ReportFaults():
-                node = await self._unchanged(action.node, lambda node: (node.reported, node.declaration, node.repair))
-                await self._send(Write("PATCH", action.target, writes.report(action, node)))
-            case actions.SetRepair():
-                node = await self._unchanged(action.node, lambda node: (node.repair, node.record, node.fenced))
-                await self._send(Write("PATCH", action.target, writes.repair(action, node)))
+            case _ if guarded := node_writes.BY_ACTION.get(type(action)):
+                await self._patch_node(action, guarded)
             case actions.Verify():
                 await self._verify(action)
             case _:
@@ -241,13 +236,11 @@ class Applier:
         query |= {"fieldManager": write.manager} if write.manager else {}
         return await self._kube.request(write.method, write.path, write.body, content_type=content_type, query=query)
 
-    async def _unchanged(self, planned: Node, part: Callable[[Node], object]) -> Json:
-        """The Node as it is now. Its version moves with every heartbeat, so only the part that matters is compared."""
-        raw = await self._kube.request("GET", f"/api/v1/nodes/{planned.name}")
-        if part(decode.node(raw)) != part(planned):
+    async def _patch_node(self, action: Any, guarded: node_writes.Guarded) -> None:
+        raw = await self._kube.request("GET", f"/api/v1/nodes/{action.node.name}")
+        if guarded.depends_on(decode.node(raw)) != guarded.depends_on(action.node):
             raise ApiError(409, "the Node has changed since this plan was made")
-        found: Json = json.loads(raw)
-        return found
+        await self._send(Write("PATCH", action.target, guarded.patch(action, json.loads(raw))))
 
     async def _verify(self, action: actions.Verify) -> None:
         source = await self._kube.get(f"{collection_path('v1', 'PodTemplate', names.NAMESPACE)}/{names.VERIFICATION}")

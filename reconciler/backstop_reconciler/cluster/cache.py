@@ -38,7 +38,8 @@ log = structlog.get_logger()
 
 
 def _health(node: Node) -> object:
-    return node.record, node.fenced, node.declaration, node.repair
+    """While a cordon stands in for our taint, any change may have to bring the taint back."""
+    return node.record, node.fenced, node.declaration, node.repair, node.cordon and node
 
 
 class Cache:
@@ -88,6 +89,8 @@ class Cache:
         self._undiscovered: set[tuple[str, str]] = set()
         self._deleted: dict[str, tuple[Node, float]] = {}
         self._tasks = asyncio.TaskGroup()
+        self._cordoned: set[str] = set()
+        """The nodes on which a cordon of ours waits for pods."""
         self.fences_lifted = 0
 
     async def run(self) -> None:
@@ -234,6 +237,8 @@ class Cache:
             self.fence_doubts.watch_changed(self.nodes.synced, self.nodes.error is not None, time.monotonic())
         elif bool(old and old.fenced) != bool(new and new.fenced):
             self.fence_doubts.doubt(node.name, bool(new and new.fenced))
+        if node:
+            (self._cordoned.add if new and new.cordon else self._cordoned.discard)(node.name)
         self.fences_lifted += bool(old and new and old.fenced and not new.fenced)
         self._changed(bool(old and new and _health(old) != _health(new)))
 
@@ -242,7 +247,7 @@ class Cache:
             index.put_pod(old, new)
         if new and new.owner and new.may_be_a_job:
             self._follow([new.owner])
-        self._changed(False)
+        self._changed(bool(new and new.node in self._cordoned))
 
     def _owner_changed(self, old: Owner | None, new: Owner | None) -> None:
         for index in self._indexes():

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
 
-from backstop_core import names, pause
+from backstop_core import cordons, names, pause, repair_labels
 from backstop_core.api import STRATEGIC, Json, collection_path
 from backstop_core.errors import BackstopError
 from backstop_core.faults import DRILL
@@ -29,6 +29,7 @@ NODE_ANNOTATIONS = (
     names.FENCE_ANNOTATION,
     names.REPORTED_ANNOTATION,
     names.REPAIR_ANNOTATION,
+    names.CORDON_ANNOTATION,
 )
 WORKLOAD_ANNOTATIONS = (names.RECOVERY_ANNOTATION, names.UNFIT_ANNOTATION)
 CONDITIONS = (names.GPU_CONDITION, names.NIC_CONDITION, names.REPAIR_CONDITION)
@@ -147,12 +148,14 @@ class Cleanup:
                 await asyncio.sleep(0.5)
 
     async def _restore_node(self, path: str, item: Json) -> None:
-        if names.FENCED_LABEL in item["metadata"].get("labels", {}) and not self._dry_run:
-            item = json.loads(await self._kube.patch(path, {"metadata": {"labels": {names.FENCED_LABEL: None}}}))
+        node = decode.node(json.dumps(item).encode())
+        if (labels := _labels_as_they_were(node)) and not self._dry_run:
+            meta = {"resourceVersion": item["metadata"]["resourceVersion"], "labels": labels}
+            item = json.loads(await self._kube.patch(path, {"metadata": meta}))
         taints = item["spec"].get("taints", [])
         others = [taint for taint in taints if taint["key"] != names.TAINT]
         spec: Json = {"taints": others} if others != taints else {}
-        node = decode.node(json.dumps(item).encode())
+        spec |= cordons.uncordoning(node.cordon, item["metadata"].get("managedFields", []))
         why = "" if node.cordoned else _why_unfit(node)
         if why and not _is_ours_to_close(node, self._was_paused):
             self._say(f"Warning: node {node.name} was never fenced, so it stays schedulable. {why}")
@@ -189,6 +192,11 @@ class Cleanup:
             async with asyncio.timeout(0 if self._dry_run else KUEUE_SECONDS):
                 while [item async for item in self._each(path, labelSelector=names.HOLD_LABEL) if lingers(item)]:
                     await asyncio.sleep(0.1)
+
+
+def _labels_as_they_were(node: Node) -> dict[str, str | None]:
+    ours: dict[str, str | None] = {names.FENCED_LABEL: None} if names.FENCED_LABEL in node.labels else {}
+    return ours | repair_labels.clients_back(node.labels) | repair_labels.for_cloud(node.labels, node.repair, None)
 
 
 def _is_ours_to_close(node: Node, was_paused: bool) -> bool:

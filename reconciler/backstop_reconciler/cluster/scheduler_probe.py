@@ -24,9 +24,9 @@ log = structlog.get_logger()
 
 
 def probe_pod(nodes: Collection[Node]) -> Json:
-    """Only our taint can keep it off these nodes. It passes the strictest Pod Security Standard."""
+    """Only our fence can keep it off these nodes. It passes the strictest Pod Security Standard."""
     terms = [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]} for node in nodes]
-    keys = sorted({taint.key for node in nodes for taint in node.taints} - {names.TAINT})
+    keys = sorted({taint.key for node in nodes if not node.has_only_cordon for taint in node.taints} - {names.TAINT})
     confined = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
     return {
         "metadata": {"name": names.PROBE_POD},

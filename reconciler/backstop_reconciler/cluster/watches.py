@@ -28,6 +28,8 @@ OPTIONAL_KINDS = {
     "PersistentVolumeClaim": OptionalKind("v1", decode.claim, attrgetter("surroundings.put_claim")),
     "PersistentVolume": OptionalKind("v1", decode.volume, attrgetter("surroundings.put_volume")),
     "PodDisruptionBudget": OptionalKind("policy/v1", decode.budget, attrgetter("surroundings.put_budget")),
+    "DaemonSet": OptionalKind("apps/v1", decode.daemon_set, attrgetter("surroundings.put_daemon_set")),
+    "DeviceClass": OptionalKind(dra.API, dra.device_class, attrgetter("put_device_class")),
     "ResourceSlice": OptionalKind(dra.API, dra.resource_slice, attrgetter("devices.put_slice")),
     **{
         name: OptionalKind(dra.API, functools.partial(dra.device_claim, name), attrgetter("put_device_claim"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from backstop_core import faults, names, stored
+from backstop_core import names
 from backstop_core.api import STRATEGIC, Json, Write
 from backstop_core.notices import Ref
 from backstop_core.text import printable, timestamp
@@ -35,30 +35,6 @@ def of(action: actions.Action, now: float) -> Sequence[Write]:
         case actions.AskForRepair():
             return [Write("PATCH", target, _repair_condition(action, now), "/status", STRATEGIC)]
     return scheduler_list.owning(target).writes(action, now)
-
-
-def report(action: actions.ReportFaults, node: Json) -> Json:
-    """`node` has just been read, since the taints are one list that its agent and others write too."""
-    meta, taints = node["metadata"], node["spec"].get("taints", [])
-    text = stored.write(faults.Reported(faults.VERSION, action.faults)) if action.faults else None
-    patch: Json = {
-        "metadata": {"resourceVersion": meta["resourceVersion"], "annotations": {names.REPORTED_ANNOTATION: text}}
-    }
-    others = [taint for taint in taints if taint["key"] != names.TAINT]
-    own = meta.get("annotations", {}).get(names.HEALTH_ANNOTATION)
-    record = faults.decode_record(own)
-    agent_needs_it = bool(own) and (not record or record.has_unread_faults or bool(faults.fence_for(record.faults)))
-    agent_needs_it = agent_needs_it or bool(action.node.repair and action.node.repair.keeps_fence)
-    if action.fence and others == taints:
-        patch["spec"] = {"taints": [*others, {"key": names.TAINT, "value": action.fence, "effect": "NoSchedule"}]}
-    elif faults.fence_for(action.node.reported) and not (faults.fence_for(action.faults) or agent_needs_it):
-        patch["spec"] = {"taints": others}
-    return patch
-
-
-def repair(action: actions.SetRepair, node: Json) -> Json:
-    annotations = {names.REPAIR_ANNOTATION: stored.write(action.repair) if action.repair else None}
-    return {"metadata": {"resourceVersion": node["metadata"]["resourceVersion"], "annotations": annotations}}
 
 
 def _repair_condition(action: actions.AskForRepair, now: float) -> Json:

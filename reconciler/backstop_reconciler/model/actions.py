@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from backstop_core import names
+from backstop_core.cordons import Cordon
 from backstop_core.faults import Fault
 from backstop_core.notices import Notice, Ref
 from backstop_core.repairs import RepairRecord
@@ -141,6 +142,33 @@ class LabelFence(_OnNode):
     """Sets or removes the label that shows our taint."""
 
     disrupts: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, slots=True)
+class UseCordon(_OnNode):
+    """Lifts our taint and cordons the node, in one write."""
+
+    cordon: Cordon
+
+
+@dataclass(frozen=True, slots=True)
+class EndCordon(_OnNode):
+    """Puts the taint back, if the node still needs a fence, and ends our cordon in the same write."""
+
+    left: Cordon | None
+    """What the annotation then says."""
+    disrupts: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, slots=True)
+class SetClients(_OnNode):
+    """Takes the GPU Operator's pods that keep GPUs open off the node, by their labels, or lets them back."""
+
+    are_off: bool
+
+    @property
+    def disrupts(self) -> bool:
+        return self.are_off
 
 
 @dataclass(frozen=True, slots=True)
@@ -286,6 +314,9 @@ Action = (
     | TaintDevice
     | ReportFaults
     | LabelFence
+    | UseCordon
+    | EndCordon
+    | SetClients
     | SetRepair
     | AskForRepair
     | Verify

@@ -8,17 +8,19 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from backstop_core import faults, names, quantity, repairs, stored
+from backstop_core import cordons, faults, names, quantity, repairs, stored
 from backstop_reconciler.model import wire
 from backstop_reconciler.model.kubernetes import (
     SCHEDULER_IMAGE,
     ZONE_LABELS,
     Budget,
     Claim,
+    DaemonSet,
     Node,
     NodeCondition,
     Pod,
     Requirement,
+    Taint,
     Volume,
 )
 from backstop_reconciler.model.labels import share
@@ -32,6 +34,8 @@ WORKLOAD_NAME_KEYS = (
 USUAL_CONDITIONS = frozenset(
     {"Ready", "MemoryPressure", "DiskPressure", "PIDPressure", names.GPU_CONDITION, names.NIC_CONDITION}
 )
+PLUGIN_FOLDERS = ("/device-plugins", "/plugins_registry")
+NEVER_STARTED = ("StartError", "ContainerStatusUnknown")
 CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
 
 
@@ -40,7 +44,12 @@ class _NodeSpec(wire.Wire, frozen=True):
     unschedulable: bool = False
 
 
+class _NodeInfo(wire.Wire, frozen=True):
+    boot_id: str = msgspec.field(default="", name="bootID")
+
+
 class _NodeStatus(wire.Wire, frozen=True):
+    node_info: _NodeInfo = _NodeInfo()
     capacity: dict[str, wire.Quantity] = {}
     allocatable: dict[str, wire.Quantity] = {}
     conditions: tuple[wire.Condition, ...] = ()
@@ -59,15 +68,21 @@ def node(raw: bytes) -> Node:
         record = record or faults.HealthRecord(faults.VERSION)
         withheld = record.withheld and not faults.fence_for(reported)
         record = replace(record, faults=(*record.faults, *reported), withheld=withheld)
+    taints, cordon = wire.taints(item.spec.taints), cordons.decode(meta.annotations.get(names.CORDON_ANNOTATION))
+    is_tainted = any(taint.key == names.TAINT for taint in taints)
+    in_use = cordon if cordon and cordon.is_in_use else None
     return Node(
         sys.intern(meta.name),
         meta.uid,
         {sys.intern(key): sys.intern(value) for key, value in meta.labels.items()},
         wire.shared(tuple(quantity.parse_all(status.capacity).items())),
         wire.shared(tuple(quantity.parse_all(status.allocatable).items())),
-        wire.taints(item.spec.taints),
+        (*taints, Taint(names.TAINT, in_use.taint)) if in_use and not is_tainted else taints,
         ready=wire.condition(status.conditions, "Ready") is not None,
-        cordoned=item.spec.unschedulable,
+        cordoned=item.spec.unschedulable and not (in_use and in_use.is_ours),
+        cordon=cordon,
+        has_only_cordon=item.spec.unschedulable and not is_tainted,
+        boot_id=status.node_info.boot_id,
         record=record,
         reported=reported,
         conditions=tuple(
@@ -87,6 +102,7 @@ class _Run(wire.Wire, frozen=True):
     started_at: datetime | None = None
     finished_at: datetime | None = None
     exit_code: int = 0
+    reason: str = ""
     message: str = ""
 
 
@@ -106,9 +122,15 @@ class _PodStatus(wire.Wire, frozen=True):
     conditions: tuple[wire.Condition, ...] = ()
     container_statuses: tuple[_ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[wire.PodClaim, ...] = ()
+    extended_resource_claim_status: wire.PodClaim = wire.PodClaim()
 
     def termination_message(self) -> str:
         return "\n".join(c.state.terminated.message for c in self.container_statuses if c.state.terminated)
+
+    def has_run(self) -> bool:
+        return any(
+            c.state.terminated and c.state.terminated.reason not in NEVER_STARTED for c in self.container_statuses
+        )
 
     def troubles(self) -> Iterator[float]:
         """The times at which the pod failed, restarted or turned unready. Infinity if its status gives no time."""
@@ -177,6 +199,8 @@ def pod(raw: bytes) -> Pod:
         restart="job" if meta.annotations.get("kueue.x-k8s.io/retriable-in-group") == "false" else meta.restart,
         device_claims=spec.device_claims(status.resource_claim_statuses) if spec.resource_claims else (),
         termination_message=status.termination_message() if meta.namespace == names.NAMESPACE else "",
+        has_run=meta.namespace != names.NAMESPACE or status.has_run(),
+        extended_claim=status.extended_resource_claim_status.resource_claim_name,
         deadline=wire.seconds(meta.deletion_timestamp) or None,
         is_forced=meta.deletion_grace_period_seconds == 0,
         safe_to_force=meta.annotations.get(names.SAFE_TO_FORCE) == "true",
@@ -257,6 +281,25 @@ def budget(raw: bytes) -> Budget:
         status.desired_healthy,
         spec.unhealthy_pod_eviction_policy == "AlwaysAllow" or 0 < status.desired_healthy <= status.current_healthy,
     )
+
+
+class _Template(wire.Wire, frozen=True):
+    spec: wire.PodSpec = wire.PodSpec()
+
+
+class _DaemonSetSpec(wire.Wire, frozen=True):
+    template: _Template = _Template()
+
+
+class _DaemonSet(wire.Object, frozen=True):
+    spec: _DaemonSetSpec = _DaemonSetSpec()
+
+
+def daemon_set(raw: bytes) -> DaemonSet:
+    item = msgspec.json.decode(raw, type=_DaemonSet)
+    meta, pod = item.metadata, item.spec.template.spec
+    is_plugin = any(volume.host_path.path.rstrip("/").endswith(PLUGIN_FOLDERS) for volume in pod.volumes)
+    return DaemonSet(meta.ref("apps/v1", "DaemonSet"), pod.placement(), meta.controller, is_plugin)
 
 
 def metadata(raw: bytes) -> wire.Meta:

@@ -3,13 +3,18 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
-from backstop_core.names import DRA_GPU
+from backstop_core.faults import Gpu
+from backstop_core.names import DRA_DRIVER, DRA_GPU
 from backstop_core.quantity import Amounts
 from backstop_reconciler.model import wire
-from backstop_reconciler.model.dra import Device, DeviceClaim, Slice, TaintRule
+from backstop_reconciler.model.dra import Device, DeviceClaim, DeviceClass, Slice, TaintRule
 from backstop_reconciler.model.groups import Groups
-from backstop_reconciler.model.kubernetes import UNKNOWN_CLAIM, ClaimRef, Node, Placement, Pod
+from backstop_reconciler.model.kubernetes import UNKNOWN_CLAIM, ClaimRef, Node, Placement, Pod, Requirement
 from backstop_reconciler.model.queueing import PodSet, Workload
+
+PLUGIN_GPU = "nvidia.com/gpu"
+SERVES_CLAIMS = Requirement("gpu-backstop/serves-claims", "Exists")
+"""Where both kinds of node show `nvidia.com/gpu`, a label in our model keeps a claim to those that have DRA."""
 
 Key = tuple[str, str, str]
 """The kind, namespace and name of a claim or a template."""
@@ -31,6 +36,8 @@ class Devices:
         self.rules: Collection[TaintRule] = ()
         self.rule_api = ""
         """The version in which DeviceTaintRules are served, if they are."""
+        self._resource = DRA_GPU
+        """The name under which the GPUs are shown."""
         self._slices: Groups[Slice] = Groups()
         self._shown: dict[str, tuple[Node, Node]] = {}
         """By name: a node as it was given, and as it was shown. Few change between two snapshots."""
@@ -40,6 +47,12 @@ class Devices:
             if found and found.node and found.devices:
                 self._slices.set(found.node, found.ref.uid, value)
                 self._shown.pop(found.node, None)
+
+    def put_class(self, old: DeviceClass | None, new: DeviceClass | None) -> None:
+        """Where DRA also serves pods that ask for `nvidia.com/gpu`, they and the claims take the same GPUs."""
+        if (found := new or old) and found.ref.name == DRA_DRIVER:
+            self._resource = PLUGIN_GPU if new and new.extended_resource == PLUGIN_GPU else DRA_GPU
+            self._shown.clear()
 
     def use_rules(self, api_version: str, rules: Collection[TaintRule]) -> None:
         if rules != self.rules:
@@ -65,22 +78,26 @@ class Devices:
         devices = self.on(node.name)
         whole = [(pool, device) for pool, device in devices if device.whole]
         offered = sum(not (device.tainted or self._is_barred(pool, device)) for pool, device in whole)
-        if not (count := len(whole) + _dropped(node, [device for _, device in devices])):
+        count = len(whole) + _dropped(node, [device for _, device in devices])
+        if not count or node.capacity.get(self._resource):
             return node
-        return replace(node, capacity=_with(node.capacity, count), allocatable=_with(node.allocatable, offered))
+        labels = node.labels if self._resource == DRA_GPU else {**node.labels, SERVES_CLAIMS.key: ""}
+        capacity, allocatable = self._with(node.capacity, count), self._with(node.allocatable, offered)
+        return replace(node, labels=labels, capacity=capacity, allocatable=allocatable)
 
     def _is_barred(self, pool: str, device: Device) -> bool:
         return any(rule.bars and rule.pool in ("", pool) and rule.device in ("", device.name) for rule in self.rules)
 
     def pod(self, pod: Pod) -> Pod:
         gpus, plain = self._asked(pod.namespace, pod.device_claims, pod.uid)
-        placement = pod.placement if pod.node and not pod.group else _judged(pod.placement, plain)
-        return replace(pod, requests=_with(pod.requests, gpus), placement=placement)
+        placement = pod.placement if pod.node and not pod.group else self._judged(pod.placement, gpus, plain)
+        return replace(pod, requests=self._with(pod.requests, gpus), placement=placement)
 
     def workload(self, workload: Workload) -> Workload:
         def shown(pod_set: PodSet) -> PodSet:
             gpus, plain = self._asked(workload.ref.namespace, pod_set.device_claims, "")
-            return replace(pod_set, requests=_with(pod_set.requests, gpus), placement=_judged(pod_set.placement, plain))
+            placement = self._judged(pod_set.placement, gpus, plain)
+            return replace(pod_set, requests=self._with(pod_set.requests, gpus), placement=placement)
 
         return replace(workload, pod_sets=tuple(shown(p) if p.device_claims else p for p in workload.pod_sets))
 
@@ -88,27 +105,46 @@ class Devices:
         """How many GPUs, and whether any will do. A claim that outlives its pods may tie them to its node."""
         gpus, plain = 0, True
         for entry in entries:
-            claim = next(filter(None, map(self.claims.get, keys(namespace, [entry]))), None)
+            claim = self._claim(namespace, entry)
             gpus += claim.gpus if claim and claim.first_user in ("", user) else 0
             plain = plain and bool(claim and claim.plain and entry.template)
         return gpus, plain
+
+    def _claim(self, namespace: str, entry: ClaimRef) -> DeviceClaim | None:
+        return next(filter(None, map(self.claims.get, keys(namespace, [entry]))), None)
+
+    def may_use_gpu(self, pod: Pod) -> bool:
+        """A claim for a NIC does not count, nor one with adminAccess. One that cannot be read does."""
+        claims = (self._claim(pod.namespace, entry) for entry in pod.device_claims)
+        return any(not claim or claim.gpus or claim.devices for claim in claims)
+
+    def was_given(self, pod: Pod, gpu: Gpu) -> bool:
+        """For a request for an extended resource, of which a kubelet need not tell the agent."""
+        if not (claim := self._claim(pod.namespace, ClaimRef(pod.extended_claim))):
+            return False
+        published = {device.name for _, device in self.on(pod.node) if device.gpu == gpu.uuid}
+        return not (published or {f"gpu-{gpu.minor}"}).isdisjoint(claim.devices)
+
+    def _with(self, amounts: Amounts, gpus: int) -> Amounts:
+        more = {self._resource: amounts.get(self._resource, 0) + gpus} if gpus else {}
+        return wire.shared(tuple({**amounts, **more}.items()))
+
+    def _judged(self, placement: Placement, gpus: int, plain: bool) -> Placement:
+        if gpus and self._resource != DRA_GPU:
+            placement = replace(placement, required=(*placement.required, SERVES_CLAIMS))
+        return replace(placement, unknown="") if plain and placement.unknown == UNKNOWN_CLAIM else placement
 
 
 def _dropped(node: Node, published: Collection[Device]) -> int:
     """How many GPUs the driver has stopped publishing on a node with a failed one. It may stop altogether."""
     record = node.record
-    if not record or any(name.startswith("nvidia.com/") for name in node.capacity):
+    # A node that has moved to DRA goes on listing the device plugin's resource, with 0.
+    has_plugin = any(
+        name.startswith("nvidia.com/") and (count or not published) for name, count in node.capacity.items()
+    )
+    if not record or has_plugin:
         return 0
     failed = {fault.device for fault in record.faults if fault.wants_fence}
     listed = {device.gpu for device in published}
     gone = [gpu for gpu in record.inventory.gpus if gpu.uuid not in listed and not gpu.mig]
     return sum(gpu.device in failed for gpu in gone) if published or not failed else len(gone)
-
-
-def _with(amounts: Amounts, gpus: int) -> Amounts:
-    others = tuple(entry for entry in amounts.items() if entry[0] != DRA_GPU)
-    return wire.shared((*others, (DRA_GPU, gpus)) if gpus else others)
-
-
-def _judged(placement: Placement, plain: bool) -> Placement:
-    return replace(placement, unknown="" if plain else UNKNOWN_CLAIM)

@@ -45,6 +45,13 @@ class DeviceClaim(NamedTuple):
     """The claim asks only for a number of whole GPUs, and any will do."""
     first_user: str = ""
     """The UID of a pod. GPUs that several pods share are counted for that one."""
+    devices: tuple[str, ...] = ()
+    """The names of NVIDIA's devices that it was given. Those with adminAccess, which only watches, are left out."""
+
+
+class DeviceClass(NamedTuple):
+    ref: Ref
+    extended_resource: str = ""
 
 
 class TaintRule(NamedTuple):
@@ -150,11 +157,26 @@ def device_claim(kind: str, raw: bytes) -> DeviceClaim:
     whole = [ask for ask in asks if ask.device_class_name == names.DRA_DRIVER and not ask.admin_access]
     counted = [ask for ask in whole if ask.allocation_mode == "ExactCount"]
     plain = len(counted) == len(asks) and not (wanted.constraints or any(ask.selectors for ask in asks))
-    gpus = sum(ask.count for ask in counted)
+    gpus, devices = sum(ask.count for ask in counted), tuple[str, ...]()
     if status.allocation:
-        ours = (r for r in status.allocation.devices.results if r.driver == names.DRA_DRIVER and not r.admin_access)
-        gpus = sum("-mig-" not in result.device for result in ours)
-    return DeviceClaim(item.metadata.ref(API, kind), gpus, plain, next((user.uid for user in status.reserved_for), ""))
+        results = status.allocation.devices.results
+        devices = tuple(sys.intern(r.device) for r in results if r.driver == names.DRA_DRIVER and not r.admin_access)
+        gpus = sum("-mig-" not in device for device in devices)
+    first_user = next((user.uid for user in status.reserved_for), "")
+    return DeviceClaim(item.metadata.ref(API, kind), gpus, plain, first_user, devices)
+
+
+class _ClassSpec(wire.Wire, frozen=True):
+    extended_resource_name: str = ""
+
+
+class _Class(wire.Object, frozen=True):
+    spec: _ClassSpec = _ClassSpec()
+
+
+def device_class(raw: bytes) -> DeviceClass:
+    item = msgspec.json.decode(raw, type=_Class)
+    return DeviceClass(item.metadata.ref(API, "DeviceClass"), item.spec.extended_resource_name)
 
 
 class _Selector(wire.Wire, frozen=True):

@@ -67,6 +67,10 @@ CODES: dict[str, tuple[Severity, str]] = {
     "volcano-gangreclaim": ("info", "This Volcano has `gangreclaim`, which counts idle nodes, and uses `reclaim`."),
     "volcano-version-assumed": ("info", "Volcano's version is not known."),
     "accelerators-assumed": ("info", "No queue has a resource named in `accelerators`, so extended resources count."),
+    "driver-upgrades-stall": (
+        "warning",
+        "The GPU Operator's driver does not tolerate our taint, so one fenced node stops its upgrades on all nodes.",
+    ),
     "node-failed": ("info", "Nodes have a fault that calls for a fence. `status` shows them."),
     "observe-mode": ("info", "The mode is `observe`, so no forecast recovery would be carried out."),
     "not-checked": ("info", "Something could not be read or is not modelled, so part of the check was left out."),

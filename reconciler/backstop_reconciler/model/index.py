@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
 from backstop_reconciler.model.devices import Devices, key_of, keys
-from backstop_reconciler.model.dra import DeviceClaim
+from backstop_reconciler.model.dra import DeviceClaim, DeviceClass
 from backstop_reconciler.model.groups import Groups
 from backstop_reconciler.model.kubernetes import ClaimRef, Owner, Pod
 from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
@@ -112,7 +112,7 @@ class Index:
         self._below: Groups[str] = Groups()
         """The UIDs of the pods and owners under an owner's UID, and of the pods that name a Workload."""
         self._claimants: Groups[Pod | Workload] = Groups()
-        """By the key of a DRA claim or template."""
+        """By the key of a DRA claim or template: those that name it, as they were given."""
         self._stale_pods: set[str] = set()
         self._stale_nodes: set[str] = set()
         self._stale_queues: set[str] = set()
@@ -143,25 +143,39 @@ class Index:
         if new:
             self.devices.claims[key_of(new)] = new
         if claim := new or old:
-            for claimant in list(self._claimants[key_of(claim)]):
-                if isinstance(claimant, Pod):
-                    self.put_pod(claimant, claimant)
-                else:
-                    self.put_workload(claimant, claimant)
+            self._show_again([key_of(claim)])
+
+    def put_device_class(self, old: DeviceClass | None, new: DeviceClass | None) -> None:
+        self.devices.put_class(old, new)
+        self._show_again(self._claimants.keys())
+
+    def _show_again(self, claims: Iterable[Hashable]) -> None:
+        for claimant in [claimant for claim in claims for claimant in self._claimants[claim]]:
+            if isinstance(claimant, Pod):
+                self.put_pod(claimant, claimant)
+            else:
+                self.put_workload(claimant, claimant)
+
+    def _note_claimant(
+        self, namespace: str, uid: str, entries: Iterable[ClaimRef], given: Pod | Workload | None
+    ) -> None:
+        for claim in keys(namespace, entries):
+            self._claimants.set(claim, uid, given)
 
     def put_pod(self, old: Pod | None, new: Pod | None) -> None:
         # The index has its own copy of a pod with DRA claims, in which their GPUs are among its requests.
         old = self.pods.get(old.uid, old) if old and old.device_claims else old
-        new = self.devices.pod(new) if new and new.device_claims else new
+        if old and old.device_claims:
+            self._note_claimant(old.namespace, old.uid, old.device_claims, None)
+        if new and new.device_claims:
+            self._note_claimant(new.namespace, new.uid, new.device_claims, new)
+            new = self.devices.pod(new)
         if old and not new and (job := self.workloads.get(self.workload_of.get(old.uid, ""))) and not job.over:
             self.surroundings.pod_left(job.uid, old)
         for pod, value in ((old, None), (new, new)):
             if pod:
                 _set(self.pods, pod.uid, value)
                 self.surroundings.put_pod(pod, value)
-                if pod.device_claims:
-                    for claim in keys(pod.namespace, pod.device_claims):
-                        self._claimants.set(claim, pod.uid, value)
                 if pod.scheduler_image:
                     _set(self.scheduler_pods, pod.uid, value)
                 if pod.verifies:
@@ -182,8 +196,12 @@ class Index:
                     self._touch_below(owner.ref.uid)
 
     def put_workload(self, old: Workload | None, new: Workload | None) -> None:
-        old = self.workloads.get(old.uid, old) if old and _claims(old) else old
-        new = self.devices.workload(new) if new and _claims(new) else new
+        if old and _claims(old):
+            old = self.workloads.get(old.uid, old)
+            self._note_claimant(old.ref.namespace, old.uid, _claims(old), None)
+        if new and _claims(new):
+            self._note_claimant(new.ref.namespace, new.uid, _claims(new), new)
+            new = self.devices.workload(new)
         for workload, value in ((old, None), (new, new)):
             if workload and workload.hold:
                 _set(self.holds, workload.uid, value)
@@ -206,8 +224,6 @@ class Index:
     def _file(self, workload: Workload, value: Workload | None) -> None:
         uid, name = workload.uid, (workload.ref.namespace, workload.ref.name)
         _set(self.workloads, uid, value)
-        for claim in keys(workload.ref.namespace, _claims(workload)):
-            self._claimants.set(claim, uid, value)
         for rate in _rates(workload):
             _set(self.rates, rate, self.rates[rate] + (1 if value else -1) or None)
         _set(self.tracked_workloads, uid, value if workload.is_tracked else None)

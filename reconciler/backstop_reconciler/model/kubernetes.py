@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from backstop_core import names
-from backstop_core.faults import Declaration, Fault, HealthRecord
+from backstop_core.cordons import Cordon
+from backstop_core.faults import Declaration, Fault, HealthRecord, fence_for
 from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
 from backstop_core.repairs import RepairRecord
@@ -185,6 +186,12 @@ class Node:
     repair: RepairRecord | None = None
     blind: str = ""
     """Why its agent cannot judge its GPUs, if it cannot."""
+    boot_id: str = ""
+    """As the kubelet reports it."""
+    cordon: Cordon | None = None
+    """While that is in use, `taints` has our taint all the same, and `cordoned` is only for someone else's cordon."""
+    has_only_cordon: bool = False
+    """The node is cordoned, and our taint is really off it."""
 
     @property
     def faults(self) -> tuple[Fault, ...]:
@@ -194,6 +201,14 @@ class Node:
     @property
     def fenced(self) -> bool:
         return any(taint.key == names.TAINT for taint in self.taints)
+
+    @property
+    def needs_fence(self) -> bool:
+        """Whether anything that is recorded on the Node calls for a fence, or may."""
+        is_faulty = self.record and (
+            self.record.has_unread_faults or (fence_for(self.faults) and not self.record.withheld)
+        )
+        return not self.ignored and bool(is_faulty or (self.repair and self.repair.keeps_fence) or not self.record)
 
     @property
     def ignored(self) -> bool:
@@ -253,6 +268,10 @@ class Pod:
     device_claims: tuple[ClaimRef, ...] = ()
     termination_message: str = ""
     """Of a pod that has verified a node: its containers' termination messages."""
+    has_run: bool = True
+    """Of such a pod that has ended: one of its containers was started."""
+    extended_claim: str = ""
+    """The ResourceClaim that the scheduler made, if DRA serves the pod's request for an extended resource."""
     deadline: float | None = None
     """Once it is being deleted: when its grace period ends."""
     is_forced: bool = False
@@ -293,6 +312,14 @@ class Pod:
     @property
     def placed(self) -> bool:
         return bool(self.node) and self.state == "live"
+
+
+class DaemonSet(NamedTuple):
+    ref: Ref
+    placement: Placement
+    owner: Ref | None = None
+    is_plugin: bool = False
+    """Its pods register with the kubelet, as a device plugin or a DRA driver does."""
 
 
 class PodLossPolicy(NamedTuple):

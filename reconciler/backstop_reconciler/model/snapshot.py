@@ -49,6 +49,8 @@ class Snapshot:
     """False in a rehearsal, which treats every node alike."""
     verifies: bool = False
     """It was installed with a pod template that verifies a node before its return."""
+    cloud: str = ""
+    """It was installed with leave to ask this cloud for reboots."""
     pause: Pause | None = None
     """What `pause` or `resume` last said. The settings already show whether we are paused."""
     state_updates: Mapping[str, Any] = field(default_factory=dict)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from backstop_reconciler.model.groups import Groups
-from backstop_reconciler.model.kubernetes import Budget, Claim, Peers, Pod, Requirement, Volume
+from backstop_reconciler.model.kubernetes import Budget, Claim, DaemonSet, Peers, Pod, Requirement, Volume
 
 MAX_LABEL_KEYS = 32
 POD_SET_LABEL = "kueue.x-k8s.io/podset"
@@ -21,6 +21,8 @@ class Surroundings:
         self.volumes: dict[str, Volume] = {}
         self.budgets: Groups[Budget] = Groups()
         """By namespace."""
+        self.daemon_sets: dict[str, DaemonSet] = {}
+        """By UID."""
         self.repelling: Groups[Pod] = Groups()
         """The pods on nodes, by each term of their required anti-affinity."""
         self.former: dict[str, dict[str, Pod]] = {}
@@ -73,6 +75,12 @@ class Surroundings:
         for budget, value in ((old, None), (new, new)):
             if budget:
                 self.budgets.set(budget.ref.namespace, budget.ref.uid, value)
+
+    def put_daemon_set(self, old: DaemonSet | None, new: DaemonSet | None) -> None:
+        if old:
+            self.daemon_sets.pop(old.ref.uid, None)
+        if new:
+            self.daemon_sets[new.ref.uid] = new
 
     def candidates(self, selector: Iterable[Requirement]) -> Iterable[Pod]:
         """The pods on nodes that the selector may match. One of its rules is looked up, where one can be."""

@@ -96,6 +96,12 @@ class ClusterView:
         uid = self.index.workload_of.get(pod.uid)
         return self.workloads[uid] if uid else None
 
+    def was_given(self, pod: Pod, device: str) -> bool:
+        """Whether DRA served the pod's request for an extended resource with the GPU at this PCI address."""
+        if not (pod.extended_claim and (record := self.nodes[pod.node].record)):
+            return False
+        return any(gpu.device == device and self.index.devices.was_given(pod, gpu) for gpu in record.inventory.gpus)
+
     def gpu_usage(self, usage: Usage) -> dict[FlavorResource, int]:
         return {
             flavor_resource: count

@@ -231,8 +231,13 @@ class ClaimSource(Wire, frozen=True):
     claim_name: str = ""
 
 
+class HostPath(Wire, frozen=True):
+    path: str = ""
+
+
 class PodVolume(Wire, frozen=True):
     name: str = ""
+    host_path: HostPath = HostPath()
     persistent_volume_claim: ClaimSource | None = None
     ephemeral: Opaque | None = None
     aws_elastic_block_store: Opaque | None = None
@@ -269,6 +274,7 @@ class PodSpec(Wire, frozen=True):
     tolerations: tuple[Rule, ...] = ()
     topology_spread_constraints: tuple[Spread, ...] = ()
     resource_claims: tuple[PodClaim, ...] = ()
+    scheduling_group: Opaque | None = None
     scheduling_gates: tuple[Opaque, ...] = ()
     volumes: tuple[PodVolume, ...] = ()
     termination_grace_period_seconds: int = 30
@@ -310,8 +316,15 @@ class PodSpec(Wire, frozen=True):
             + tuple(Requirement(e.key, e.operator, e.values, on_name=True) for e in term.match_fields)
             for term in terms
         )
-        unknown = UNKNOWN_CLAIM if self.resource_claims else ""
-        return Placement(tuple(required), any_of, tolerations(self.tolerations), unknown, rules=self.rules())
+        return Placement(tuple(required), any_of, tolerations(self.tolerations), self._unknown(), rules=self.rules())
+
+    def _unknown(self) -> str:
+        """A rule that is not modelled. A claim comes last, since `Devices` may yet find that it can judge that."""
+        if self.scheduling_group:
+            return "a scheduling group, whose gang and topology the scheduler judges"
+        if odd := [rule.operator for rule in self.tolerations if rule.operator not in ("", "Equal", "Exists")]:
+            return f"a toleration with the operator {odd[0]}"
+        return UNKNOWN_CLAIM if self.resource_claims else ""
 
     def device_claims(self, made: Iterable[PodClaim] = ()) -> tuple[ClaimRef, ...]:
         """`made` is from the pod's status, which names the claims that were made from templates."""

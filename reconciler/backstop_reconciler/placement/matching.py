@@ -16,6 +16,7 @@ from backstop_reconciler.model.kubernetes import (
 )
 from backstop_reconciler.model.node_index import NodeIndex
 from backstop_reconciler.model.queueing import Flavor
+from backstop_reconciler.model.wire import extended
 
 NAMESPACE_NAME = "kubernetes.io/metadata.name"
 
@@ -37,23 +38,33 @@ def holds(requirement: Requirement, labels: Mapping[str, str], name: str = "") -
 
 
 def tolerates(tolerations: Iterable[Toleration], taint: Taint) -> bool:
+    """An operator that we do not know is taken to match. The placement then says that it cannot be judged."""
     return taint.effect == "PreferNoSchedule" or any(
         rule.key in ("", taint.key)
         and rule.effect in ("", taint.effect)
-        and (rule.operator == "Exists" or (rule.operator == "Equal" and rule.value == taint.value))
+        and (rule.operator != "Equal" or rule.value == taint.value)
         for rule in tolerations
     )
 
 
-def presumed_tolerations(fleet: Collection[Node], extended: Iterable[str]) -> tuple[Toleration, ...]:
+def presumed_tolerations(fleet: Collection[Node], resources: Iterable[str]) -> tuple[Toleration, ...]:
     """The API server's ExtendedResourceToleration plugin adds these to pods, and not to their templates.
 
     We cannot read whether it is on. We assume so if every node with a resource has that resource's taint, since
     otherwise no pod could run there.
     """
     nodes = NodeIndex.of(fleet)
-    guarded = (name for name in extended if not nodes.grouped(_is_unguarded, name))
+    guarded = (name for name in resources if not nodes.grouped(_is_unguarded, name))
     return tuple(Toleration(name, "Exists", effect="NoSchedule") for name in guarded)
+
+
+def is_on_no_node(fleet: NodeIndex, resource: str) -> bool:
+    """For an extended resource. A node that has lost all of one still lists it."""
+    return bool(extended({resource: 1})) and bool(fleet) and not fleet.grouped(_lists, resource)
+
+
+def _lists(node: Node, resource: str) -> bool:
+    return resource in node.capacity or resource in node.allocatable
 
 
 def _is_unguarded(node: Node, resource: str) -> bool:

@@ -37,6 +37,7 @@ class Room:
         self.fleet = NodeIndex.of(fleet or nodes)
         self.census, self._templates = Census(index, self.fleet), Templates(index)
         self._presumed = functools.cache(functools.partial(matching.presumed_tolerations, self.fleet))
+        self._is_unseen = functools.cache(functools.partial(matching.is_on_no_node, self.fleet))
         self.waiting: list[tuple[str, Shape]] = []
         """Unbound pods that fit nowhere yet. They are first in line when room appears."""
         self._reversed: Room | None = None
@@ -98,20 +99,36 @@ class Room:
     def resolve(self, shapes: Iterable[Shape]) -> list[Shape]:
         """With the labels and volumes that the pods would really have. A pod set may fall into several shapes."""
         parts = (part for shape in shapes if shape.count for part in self._templates.resolve(shape))
-        return sorted(parts, key=difficulty, reverse=True)
+        return sorted(map(self._without_unseen, parts), key=difficulty, reverse=True)
+
+    def _unseen(self, shape: Shape) -> list[str]:
+        """The resources of a job's pods that no node has. Something that we cannot see may provide them."""
+        return [name for name in shape.requests if self._is_unseen(name)] if shape.job else []
+
+    def _without_unseen(self, shape: Shape) -> Shape:
+        if not (unseen := self._unseen(shape)):
+            return shape
+        requests = {name: amount for name, amount in shape.requests.items() if name not in unseen}
+        unknown = shape.placement.unknown or f"a request for {unseen[0]}, which we find on no node"
+        return dataclasses.replace(
+            shape.placed(dataclasses.replace(shape.placement, unknown=unknown)), requests=requests
+        )
 
     def is_plain(self, shapes: Iterable[Shape]) -> bool:
         """Whether each node can be judged by itself for these pods, with no look at labels or volumes."""
         others = self.census.anti_affinity_terms or self._repellents
         return not any(
-            self._templates.has_rules(shape) or (others and any(map(self._repelling, self._templates.resolve(shape))))
+            self._templates.has_rules(shape)
+            or self._unseen(shape)
+            or (others and any(map(self._repelling, self._templates.resolve(shape))))
             for shape in shapes
         )
 
     def is_choosy(self, shapes: Collection[Shape]) -> bool:
         """Whether a rule or a volume keeps them from some nodes. A volume that any node can use does not."""
         known = [] if self.is_plain(shapes) else self.resolve(shapes)
-        return not self.is_plain(known) or any(shape.placement.volumes for shape in known)
+        has_unseen = bool(known) and any(map(self._unseen, shapes))
+        return has_unseen or not self.is_plain(known) or any(shape.placement.volumes for shape in known)
 
     def suitable(self, placement: Placement) -> Callable[[str], bool]:
         """Judges what no eviction can change. It sees volumes only in a shape that `resolve` gave."""

@@ -11,6 +11,7 @@ from backstop_reconciler.fleet import (
     breaker,
     capacity_drops,
     clocks,
+    daemons,
     events,
     fences,
     losses,
@@ -114,7 +115,7 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, losses.Loss] 
     )
     result = result.joined(reported_faults.plan(view, result.grants)).joined(fences.device_taints(view))
     result = result.joined(fences.labels(view)).joined(repair.plan(view, circuit.open_from is not None))
-    result = result.joined(holders.outside_any_queue(view, lost))
+    result = result.joined(daemons.plan(view)).joined(holders.outside_any_queue(view, lost))
     state = replace(
         snapshot.state,
         gaps=drops,

@@ -15,7 +15,6 @@ from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.recovery import holders
 
 STATUS_LAG = 30
 """A pod may crash this long before the kubelet reports the GPU that did it."""
@@ -191,6 +190,8 @@ class _FailedDevice:
         fault, record, gpus = self.fault, self.loss.node.record, self.view.gpus(pod.requests)
         assert record
         is_complete = record.names_all_holders(fault.device)
+        if self.view.was_given(pod, fault.device):
+            return _Match(True)
         if fault.kind == "nic" and gpus and pod.host_devices and _spans_nodes(self.view, workload):
             return _Match(":" in fault.device)
         if has_namesake and (is_complete or fault.kind != "switch"):
@@ -262,8 +263,8 @@ def outside_any_queue(view: ClusterView, losses: Mapping[str, Loss]) -> Plan:
 
 def _holds(view: ClusterView, loss: Loss, fault: Fault, pod: Pod) -> bool:
     # A later pod of the same name is another pod.
-    seen = (holder.at - fault.since + loss.began(fault) for holder in holders.namesakes(loss, fault, pod))
-    if any(pod.created <= at + CLOCK_SLACK for at in seen):
+    seen = (holder.at - fault.since + loss.began(fault) for holder in namesakes(loss, fault, pod))
+    if any(pod.created <= at + CLOCK_SLACK for at in seen) or view.was_given(pod, fault.device):
         return True
     has_all = fault.breaks_every_job or view.gpus(pod.requests) == loss.inventory
     return has_all and pod.bound_at <= loss.began(fault) + CLOCK_SLACK

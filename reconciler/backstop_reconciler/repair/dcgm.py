@@ -1,13 +1,25 @@
 """Turns the output of `dcgmi diag --json` into the lines that a verification must end with."""
 
+from typing import NamedTuple
+
 import msgspec
 
 SOFTWARE = "Deployment"
 """The category of the checks that put no load on a GPU."""
+TEST_FAILED = 226
+BROKE_OFF = frozenset({134, 137, 139, 199, 203, 205, 237, 238, 245})
+"""The exit codes of a crash, a kill, and DCGM's errors for a timeout, a killed test and a GPU in trouble."""
+MAX_NOTES = 4
+"""A termination message holds 4 KiB, and the lines for the GPUs must fit too."""
+PERSISTENCE_MODE_OFF = 29
+"""DCGM 4 records this as an error, so `dcgmi` exits with a failure although the GPU is well."""
 
 
 class _Warning(msgspec.Struct):
     warning: str = ""
+    warnings: str = ""
+    """DCGM 3's name for it in a software check."""
+    error_id: int | None = None
 
 
 class _Result(msgspec.Struct):
@@ -26,12 +38,21 @@ class _Result(msgspec.Struct):
 
     @property
     def complaint(self) -> str:
-        return self.warnings if isinstance(self.warnings, str) else " ".join(w.warning for w in self.warnings)
+        return (
+            self.warnings
+            if isinstance(self.warnings, str)
+            else " ".join(w.warning or w.warnings for w in self.warnings)
+        )
+
+    @property
+    def is_harmless(self) -> bool:
+        return not isinstance(self.warnings, str) and {w.error_id for w in self.warnings} == {PERSISTENCE_MODE_OFF}
 
 
 class _Test(msgspec.Struct):
     name: str = ""
-    results: list[_Result] = []
+    results: list[_Result | None] = []
+    """DCGM 3 leaves a gap for each GPU that did not run the test."""
 
 
 class _Category(msgspec.Struct):
@@ -50,20 +71,57 @@ class _Output(msgspec.Struct):
     runtime_error: str = ""
 
 
+class _Judged(NamedTuple):
+    category: str
+    test: str
+    result: _Result
+
+    @property
+    def line(self) -> str:
+        return f"{self.result.gpu} Fail {self.test}: {self.result.complaint[:200]}"
+
+    @property
+    def note(self) -> str:
+        return f"Warning from {self.test}: {self.result.complaint[:200]}"
+
+
 def verdicts(text: str, exit_code: int) -> tuple[bool, list[str]]:
     """Whether nothing failed, and a line for each GPU. A skipped test changes no exit code, so it is no pass."""
     try:
         output = msgspec.json.decode(text, type=_Output)
-    except msgspec.DecodeError as error:
+    except msgspec.ValidationError as error:
         return False, [f"dcgmi exited with {exit_code}, and its output cannot be read: {error}"]
-    run, passed, failed = output.run or output.older or _Run(), set[str](), dict[str, str]()
-    for category, test in ((group, test) for group in run.test_categories for test in group.tests):
-        for result in test.results:
-            if result.status == "Fail":
-                failed.setdefault(result.gpu, f"{result.gpu} Fail {test.name}: {result.complaint[:200]}")
-            elif result.status == "Pass" and category.category != SOFTWARE and result.gpu != "node":
-                passed.add(result.gpu)
+    except msgspec.DecodeError:
+        return _without_results(exit_code, text)
+    run = output.run or output.older or _Run()
+    tests = ((group.category, test) for group in run.test_categories for test in group.tests)
+    results = [_Judged(category, test.name, result) for category, test in tests for result in test.results if result]
     broke = run.runtime_error or output.runtime_error
-    errors = [f"dcgmi exited with {exit_code}. {broke[:200]}".strip()] if exit_code or broke else []
-    lines = [*errors, *failed.values(), *(f"{gpu} Pass" for gpu in sorted(passed - failed.keys()))]
-    return bool(passed) and not (errors or failed), lines or ["dcgmi ran no test on any GPU"]
+    if broke and not results:
+        return _without_results(exit_code, broke)
+    return _of_results(results, exit_code, broke)
+
+
+def _without_results(exit_code: int, said: str) -> tuple[bool, list[str]]:
+    """A diagnostic that never began says nothing of the GPUs. One that broke off may have met a bad one."""
+    why = " ".join(f"dcgmi exited with {exit_code}. {said[:200]}".split())
+    return False, [why if exit_code in BROKE_OFF else f"node NotRun {why}"]
+
+
+def _of_results(results: list[_Judged], exit_code: int, broke: str) -> tuple[bool, list[str]]:
+    complaints = [judged for judged in results if judged.result.status in ("Fail", "Warn")]
+    failed = {
+        j.result.gpu: j.line for j in reversed(complaints) if j.result.status == "Fail" and not j.result.is_harmless
+    }
+    loaded = (judged.result for judged in results if judged.category != SOFTWARE)
+    passed = {result.gpu for result in loaded if result.status == "Pass"} - {"node", *failed}
+    # A line that begins with a GPU's name is a verdict on that GPU, so a warning must not.
+    notes = sorted({j.note for j in complaints if j.result.status == "Warn" or j.result.is_harmless})[:MAX_NOTES]
+    is_excused = exit_code == TEST_FAILED and bool(complaints) and all(j.result.is_harmless for j in complaints)
+    errors = (
+        [f"dcgmi exited with {exit_code}. {broke[:200]}".strip()] if broke or (exit_code and not is_excused) else []
+    )
+    lines = [*errors, *notes, *sorted(failed.values()), *(f"{gpu} Pass" for gpu in sorted(passed))]
+    if not (passed or failed or errors):
+        return False, ["node NotRun dcgmi ran no test on any GPU"]
+    return not (errors or failed), lines

@@ -11,6 +11,7 @@ from backstop_core.faults import Attempt
 from backstop_core.settings import Settings
 from backstop_core.text import listed
 from backstop_reconciler.repair.needs import Need
+from backstop_reconciler.repair.verification import Verdict
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,7 @@ class Facts:
     faulty: bool = False
     """A fault has not ended yet, repaired or not."""
     unreadable: bool = False
-    """The agent's record cannot be read, or not all of it, so it does not say that the node is well."""
+    """The agent's record cannot be read whole, or is from another boot, so it does not say that the node is well."""
     ends_at: float = 0
     """When the last of the repaired faults ends, if its device stays well."""
     boot_id: str = ""
@@ -40,12 +41,15 @@ class Facts:
     has_turn: bool = True
     in_the_way: Callable[[str, tuple[str, ...]], list[str]] = lambda action, gpus: []
     """Names the pods that an action on these GPUs would take down."""
-    stuck_pods: tuple[str, ...] = ()
+    passed_over: tuple[str, ...] = ()
+    has_clients: bool = False
+    """The GPU Operator's pods have yet to let go of the GPUs."""
+    cloud: str = ""
     can_move: Callable[[str, tuple[str, ...]], bool] = lambda action, gpus: True
     """Whether all those pods belong to jobs in a queue."""
     verifies: bool = False
-    verdict: str | None = None
-    """Once its Job has ended: why that is no pass, or nothing."""
+    verdict: Verdict | None = None
+    """Set once its Job has ended."""
 
 
 class Objection(NamedTuple):

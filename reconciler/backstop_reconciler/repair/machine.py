@@ -16,9 +16,10 @@ from backstop_core.settings import Settings
 from backstop_core.text import counted, duration, listed, printable
 from backstop_reconciler.repair import guard
 from backstop_reconciler.repair.needs import Need
-from backstop_reconciler.repair.verification import job_name
+from backstop_reconciler.repair.verification import Verdict, job_name
 
 MAX_REFUSALS = 8
+IF_WELL = "The repair goes on if the node comes back well"
 WATCHED = "It looks repaired. Its agent watches it for detection.clearAfter"
 
 
@@ -33,23 +34,53 @@ def advance(record: RepairRecord | None, facts: guard.Facts, settings: Settings,
             return record
         fresh = RepairRecord(VERSION, "waiting", round(now, 3), round(now, 3))
         record = replace(fresh, tried=record.tried, unread=record.unread) if record else fresh
-    step = {"repairing": _repairing, "verifying": _verifying}.get(record.phase, _waiting)
+    step = {"repairing": _repairing, "verifying": _verifying}.get(
+        record.phase, _stalled if record.resumes_at else _waiting
+    )
     return step(record, facts, settings, now)
 
 
-def is_granted(record: RepairRecord, facts: guard.Facts, settings: Settings) -> bool:
+def is_granted(record: RepairRecord, facts: guard.Facts, settings: Settings, now: float) -> bool:
     """Whether its agent may act now. This is asked again in every plan, up to the moment that it does."""
-    return (record.phase, record.by) == ("repairing", "auto") and not _withdrawal(record, facts, settings)
+    # If the clients do not leave, the reset is tried all the same. It then fails, and a reboot follows.
+    is_early = (
+        record.action == "reset" and facts.has_clients and now - record.phase_since < settings.repair.reset_timeout
+    )
+    return (record.phase, record.by) == ("repairing", "auto") and not (is_early or _withdrawal(record, facts, settings))
 
 
 def _enter(record: RepairRecord, phase: Phase, now: float, why: str, **changes: Any) -> RepairRecord:
     since = record.phase_since if phase == record.phase else round(now, 3)
-    cleared = {"drains": False, "by": "", "job": "", "stuck_pods": (), "stage": ""}
+    cleared = {"drains": False, "by": "", "job": "", "passed_over": (), "stage": "", "cloud": "", "resumes_at": 0}
     return replace(record, phase=phase, phase_since=since, why=printable(why, 600), **(cleared | changes))
 
 
 def _give_up(record: RepairRecord, now: float, why: str) -> RepairRecord:
     return _enter(record, "needs-person", now, f"{why}. It stays fenced until `clear`", is_final=True, keeps_fence=True)
+
+
+def _stall(record: RepairRecord, facts: guard.Facts, now: float, why: str, pause: float = 0) -> RepairRecord:
+    """For a step that gave no result. That is no proof of a fault, so the repair goes on if the node turns out well."""
+    changes = {"resumes_at": round(now + pause, 3), "boot_id": facts.boot_id, "keeps_fence": True}
+    return _enter(record, "needs-person", now, why, **changes)
+
+
+def _stalled(record: RepairRecord, facts: guard.Facts, settings: Settings, now: float) -> RepairRecord:
+    is_well = facts.offers_all and not (facts.need or facts.faulty or facts.unreadable)
+    if facts.boot_id != record.boot_id or (is_well and now >= record.resumes_at):
+        return _enter(record, "verifying", now, WATCHED, stage="watched", is_withheld=False)
+    return record
+
+
+def _verify_later(record: RepairRecord, facts: guard.Facts, settings: Settings, now: float, why: str) -> RepairRecord:
+    record = replace(record, refusals=min(record.refusals + 1, MAX_REFUSALS))
+    pause = _pause(record, settings)
+    return _stall(record, facts, now, f"It is verified again in {duration(pause)}. {why}", pause)
+
+
+def _pause(record: RepairRecord, settings: Settings) -> float:
+    start_after = settings.repair.start_after
+    return max(start_after, 1) * (1 << record.refusals) if record.refusals else start_after
 
 
 def _next(record: RepairRecord, need: Need, settings: Settings) -> Try | None:
@@ -103,13 +134,13 @@ def _skip_to_verifying(record: RepairRecord, facts: guard.Facts, settings: Setti
 def _ask_for(step: Try, record: RepairRecord, facts: guard.Facts, settings: Settings, now: float) -> RepairRecord:
     """Requests a repair to which the guard has no objection, after a pause that doubles with each refusal."""
     limits = settings.repair
-    pause = max(limits.start_after, 1) * 2**record.refusals if record.refusals else limits.start_after
-    if now - record.phase_since < pause:
+    if now - record.phase_since < _pause(record, settings):
         return replace(record, why=record.why or f"Its {step.action} begins in {duration(limits.start_after)}")
     what = f"a reset of {listed(step.gpus) or 'all GPUs'}" if step.action == "reset" else "a reboot"
     why = f"Its agent is asked for {what}" if limits.mode == "auto" else "A remediator is asked to repair it"
     record = replace(record, gpus=step.gpus, boot_id=facts.boot_id, tried=(*record.tried, step))
-    return _enter(record, "repairing", now, why, by=limits.mode, stuck_pods=facts.stuck_pods)
+    cloud = facts.cloud if limits.mode == "request" else ""
+    return _enter(record, "repairing", now, why, by=limits.mode, passed_over=facts.passed_over, cloud=cloud)
 
 
 def _held_up(record: RepairRecord, settings: Settings, now: float, why: str, drains: bool = False) -> RepairRecord:
@@ -149,7 +180,9 @@ def _repairing(record: RepairRecord, facts: guard.Facts, settings: Settings, now
     if state != "failed" and now - record.phase_since <= deadline:
         return record
     why = f"Its {record.action} failed: {why or f'it was not done within {duration(deadline)}'}"
-    return _enter(record, "waiting", now, why) if is_reset else _give_up(record, now, why)
+    if is_reset:
+        return _enter(record, "waiting", now, why)
+    return _give_up(record, now, why) if state == "failed" else _stall(record, facts, now, f"{why}. {IF_WELL}")
 
 
 def _verifying(record: RepairRecord, facts: guard.Facts, settings: Settings, now: float) -> RepairRecord:
@@ -157,7 +190,9 @@ def _verifying(record: RepairRecord, facts: guard.Facts, settings: Settings, now
     if facts.need:
         return _enter(record, "waiting", now, "Its fault is back")
     if facts.faulty or facts.unreadable:
-        return _wait_at("watched", WATCHED, record, facts, settings, now)
+        return _wait_at(
+            "watched", "It waits for its agent to report" if facts.unreadable else WATCHED, record, facts, settings, now
+        )
     if record.keeps_fence and not facts.offers_all:
         is_overdue = record.stage == "awaiting-plugin" and now - record.phase_since > settings.repair.reset_timeout
         if record.action == "reset" and is_overdue:
@@ -185,11 +220,22 @@ def _verifying_by_job(record: RepairRecord, facts: guard.Facts, settings: Settin
     if not record.job or facts.verdict is None:
         job = record.job or job_name(facts.name, record)
         return _wait_at("running-job", f"Job {job} verifies it", record, facts, settings, now, job)
-    if facts.verdict:
-        return _give_up(record, now, f"It did not pass Job {record.job}: {facts.verdict}")
-    return _enter(
-        record, "returned", now, f"It is repaired, and every GPU has passed Job {record.job}", keeps_fence=False
-    )
+    return _after_job(record, facts.verdict, facts, settings, now)
+
+
+def _after_job(
+    record: RepairRecord, verdict: Verdict, facts: guard.Facts, settings: Settings, now: float
+) -> RepairRecord:
+    match verdict.outcome:
+        case "failed":
+            return _give_up(record, now, f"It did not pass Job {record.job}: {verdict.why}")
+        case "not-run":
+            return _verify_later(record, facts, settings, now, f"Job {record.job} could not test it: {verdict.why}")
+        case "skipped":
+            why = f"It is repaired, but not verified. Job {record.job} skipped it: {verdict.why}"
+        case "passed":
+            why = f"It is repaired, and every GPU has passed Job {record.job}"
+    return _enter(record, "returned", now, why, keeps_fence=False)
 
 
 def _wait_at(
@@ -201,4 +247,7 @@ def _wait_at(
         return replace(entered, phase_since=round(now, 3))
     if now - max(record.phase_since, facts.ends_at) <= settings.repair.timeout:
         return entered
-    return _give_up(record, now, f"This step took over {duration(settings.repair.timeout)}: {why}")
+    why = f"This step took over {duration(settings.repair.timeout)}: {why}"
+    if stage in ("making-job", "running-job"):
+        return _verify_later(record, facts, settings, now, why)
+    return _stall(record, facts, now, f"{why}. {IF_WELL}")

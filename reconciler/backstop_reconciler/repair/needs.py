@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from backstop_core import repairs
+from backstop_core import repair_labels, repairs
 from backstop_core.faults import Gpu
 from backstop_reconciler.model.job_kinds import kind_of
 from backstop_reconciler.model.kubernetes import Node, Pod
@@ -29,7 +29,9 @@ def need(node: Node) -> Need | None:
     if repairs.greatest(unrepaired) != "reset":
         return Need("reboot")
     devices, alone = {fault.device for fault in unrepaired}, {g.device for g in node.record.inventory.gpus if _alone(g)}
-    return Need("reset", tuple(sorted(devices)) if devices <= alone else ())
+    # The MPS daemon leaves with the device plugin, and would take the jobs on the other GPUs with it.
+    is_confined = devices <= alone and node.labels.get("nvidia.com/mps.capable") != "true"
+    return Need("reset", tuple(sorted(devices)) if is_confined else ())
 
 
 def _alone(gpu: Gpu) -> bool:
@@ -43,17 +45,37 @@ def in_the_way(view: ClusterView, node: Node, action: str, gpus: tuple[str, ...]
     pods.sort(key=lambda pod: (pod.namespace, pod.name))
     if action == "reboot":
         return [pod for pod in pods if _would_lose_work(view, pod) or _breaks_a_budget(view, node, pod)]
-    pods = [pod for pod in pods if view.gpus(pod.requests) or pod.device_claims or pod.verifies]
+    pods = [pod for pod in pods if _uses_gpu(view, pod) or pod.verifies]
     # The agent names only the holders of a GPU that has failed.
     if gpus and node.record and all(map(node.record.names_all_holders, gpus)):
         named = {holder.pod for gpu in gpus for holder in node.record.holders[gpu]}
-        return [pod for pod in pods if f"{pod.namespace}/{pod.name}" in named or pod.verifies]
+        given = {pod.uid for pod in pods for gpu in gpus if view.was_given(pod, gpu)}
+        return [pod for pod in pods if f"{pod.namespace}/{pod.name}" in named or pod.uid in given or pod.verifies]
     return pods
+
+
+def _uses_gpu(view: ClusterView, pod: Pod) -> bool:
+    return bool(view.gpus(pod.requests)) or view.index.devices.may_use_gpu(pod)
+
+
+def passed_over(view: ClusterView, node: Node) -> tuple[str, ...]:
+    """The pods that the kubelet lists with a GPU, and that are no running job. It does not tell adminAccess apart."""
+    pods = view.pods_on[node.name]
+    found = (pod for pod in pods if pod.outlives_its_kill(view.now) or (pod.device_claims and not _uses_gpu(view, pod)))
+    return tuple(sorted(f"{pod.namespace}/{pod.name}" for pod in found))
+
+
+def has_clients(view: ClusterView, node: Node) -> bool:
+    """Whether a pod of the GPU Operator's that keeps every GPU open is on the node, or may still come."""
+    daemon_sets = view.index.surroundings.daemon_sets
+    owners = (daemon_sets.get(pod.owner.uid) for pod in view.pods_on[node.name] if pod.owner and pod.occupies)
+    labels = {rule.key for owner in owners if owner for rule in owner.placement.required}
+    return bool(repair_labels.clients_off(node.labels)) or not labels.isdisjoint(repair_labels.CLIENTS)
 
 
 def _would_lose_work(view: ClusterView, pod: Pod) -> bool:
     """A reboot costs nothing to the node's own services, or to a Deployment's pod, which is made to be restarted."""
-    if view.gpus(pod.requests) or pod.device_claims or pod.group or view.workload_of(pod) or not pod.owner:
+    if _uses_gpu(view, pod) or pod.group or view.workload_of(pod) or not pod.owner:
         return True
     return not (kind_of(pod.owner).has_spare_pods or pod.owner.kind in ("DaemonSet", "Node"))
 

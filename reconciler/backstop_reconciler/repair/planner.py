@@ -3,12 +3,12 @@
 import bisect
 from collections.abc import Iterator, Sequence
 
-from backstop_core import names, repairs
+from backstop_core import names, repair_labels, repairs
 from backstop_core.faults import VERSION, HealthRecord
 from backstop_core.notices import Notice, Ref
 from backstop_reconciler.fleet import clocks
 from backstop_reconciler.fleet.capacity_drops import inventory
-from backstop_reconciler.model.actions import AskForRepair, Delete, Plan, SetRepair, Steps, Verify
+from backstop_reconciler.model.actions import AskForRepair, Delete, Plan, SetClients, SetRepair, Steps, Verify
 from backstop_reconciler.model.kubernetes import Node, NodeCondition
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.view import ClusterView
@@ -40,14 +40,15 @@ def plan(view: ClusterView, breaker_open: bool) -> Plan:
         if _takes_a_turn(record) and not _takes_a_turn(node.repair):
             turns.append(node.name)
         is_timed = is_timed or bool(record and record.phase != "returned" and not record.is_final)
-        steps += _writes(view, node, record)
-        if record and record == node.repair and machine.is_granted(record, facts, settings):
+        steps += list(_writes(view, node, record)) or _clients(node)
+        if record and record == node.repair and machine.is_granted(record, facts, settings, view.now):
             granted[node.name] = record.request
     return Plan(steps=(*steps, *_strays(view)), repairs=granted, needs_timer=is_timed)
 
 
 def _is_concerned(node: Node, begins: bool) -> bool:
-    return bool(node.repair or (begins and has_faults(node)) or (node.conditions and _condition(node)))
+    has_leftover = (node.conditions and _condition(node)) or repair_labels.clients_back(node.labels)
+    return bool(node.repair or (begins and has_faults(node)) or has_leftover)
 
 
 def _takes_a_turn(record: repairs.RepairRecord | None) -> bool:
@@ -73,17 +74,17 @@ def _facts(view: ClusterView, node: Node, halted: str, has_turn: bool) -> Facts:
     health, faults = node.record or HealthRecord(VERSION), repairs.hardware_faults(node.faults)
     enforced, job = not view.settings.observes(node.labels), node.repair.job if node.repair else ""
     has_all = all(node.allocatable.get(name, 0) >= n for name, n in inventory(node, view.settings).items())
-    # A pod that outlives its own kill is no running job, and only the repair can end it.
-    stuck = (pod for pod in view.pods_on[node.name] if pod.outlives_its_kill(view.now))
+    # What the agent recorded before a reboot says nothing of the node after it.
+    is_outdated = bool(node.boot_id and health.boot_id) and node.boot_id != health.boot_id
     return Facts(
         node.name,
-        needs.need(node),
+        None if is_outdated else needs.need(node),
         repairs.forbidden(node.record, node.declaration),
         faulty=bool(faults),
-        unreadable=not node.record or health.has_unread_faults,
+        unreadable=not node.record or health.has_unread_faults or is_outdated,
         ends_at=max((fault.ends_at - clocks.stated(node) for fault in faults), default=0),
         # A lost record is no sign of a reboot.
-        boot_id=health.boot_id or (node.repair.boot_id if node.repair else ""),
+        boot_id=node.boot_id or health.boot_id or (node.repair.boot_id if node.repair else ""),
         attempt=health.attempt,
         may_repair=health.may_repair,
         enforced=enforced,
@@ -92,7 +93,9 @@ def _facts(view: ClusterView, node: Node, halted: str, has_turn: bool) -> Facts:
         halted=halted,
         has_turn=has_turn,
         in_the_way=lambda *what: [f"{pod.namespace}/{pod.name}" for pod in needs.in_the_way(view, node, *what)],
-        stuck_pods=tuple(sorted(f"{pod.namespace}/{pod.name}" for pod in stuck)),
+        passed_over=needs.passed_over(view, node),
+        has_clients=needs.has_clients(view, node),
+        cloud=view.snapshot.cloud,
         can_move=lambda *what: all(p.group or view.workload_of(p) for p in needs.in_the_way(view, node, *what)),
         verifies=view.snapshot.verifies and (enforced or bool(job) or view.settings.is_paused),
         verdict=verification.verdict_of_job(job, view.pods_on[node.name], health.inventory.gpus),
@@ -125,6 +128,14 @@ def _writes(view: ClusterView, node: Node, record: repairs.RepairRecord | None) 
     elif is_asked and not _condition(node) and (need := needs.need(node)):
         causes = "; ".join(f"{fault.device}: {fault.message}" for fault in repairs.hardware_faults(node.faults))
         yield (AskForRepair(node, f"{need.action.capitalize()}Needed", f"The node is fenced and empty. {causes}"),)
+
+
+def _clients(node: Node) -> list[Steps]:
+    """The GPU Operator's pods are off the node exactly while its record asks the agent for a reset."""
+    record = node.repair
+    is_resetting = bool(record and (record.phase, record.action, record.by) == ("repairing", "reset", "auto"))
+    change = repair_labels.clients_off if is_resetting else repair_labels.clients_back
+    return [(SetClients(node, are_off=is_resetting),)] if change(node.labels) else []
 
 
 def _strays(view: ClusterView) -> Iterator[Steps]:

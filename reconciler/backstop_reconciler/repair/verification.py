@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Iterable
+from typing import Literal, NamedTuple
 
 from backstop_core import names
 from backstop_core.api import Json
@@ -13,6 +14,11 @@ from backstop_reconciler.model.kubernetes import Pod
 
 KEPT_SECONDS = 86400
 """How long a Job and its log stay after it has ended."""
+UNJUDGED: dict[frozenset[tuple[str, str]], Literal["not-run", "skipped"]] = {
+    frozenset({("node", "NotRun")}): "not-run",
+    frozenset({("node", "Skip")}): "skipped",
+}
+"""By all that a termination message says, if it judges no GPU."""
 
 
 def job_name(node: str, record: RepairRecord) -> str:
@@ -32,20 +38,29 @@ def job(action: Verify, template: Json) -> Json:
     return {"metadata": {"name": action.target.name, "labels": {names.VERIFY_LABEL: "true"}}, "spec": spec}
 
 
-def verdict_of_job(name: str, pods: Iterable[Pod], gpus: Collection[Gpu]) -> str | None:
+class Verdict(NamedTuple):
+    outcome: Literal["passed", "failed", "not-run", "skipped"]
+    why: str = ""
+
+
+def verdict_of_job(name: str, pods: Iterable[Pod], gpus: Collection[Gpu]) -> Verdict | None:
     """The verdict of this Job's pod, or None if it has no pod among these."""
     return next((verdict(pod, gpus) for pod in pods if pod.verifies and pod.owner and pod.owner.name == name), None)
 
 
-def verdict(pod: Pod, gpus: Collection[Gpu]) -> str | None:
-    """None while it runs, and nothing for a pass. Its termination message must have `GPU Pass` for every GPU."""
+def verdict(pod: Pod, gpus: Collection[Gpu]) -> Verdict | None:
+    """None while the pod runs. For a pass, its termination message must have `GPU Pass` for every GPU."""
     if pod.state not in ("succeeded", "failed"):
         return None
-    lines = [line.split() for line in pod.termination_message.splitlines()]
-    said = {(words[0], words[1] == "Pass") for words in lines if len(words) > 1}
-    lacking = [gpu.device for gpu in gpus if {passed for name, passed in said if gpu.is_named(name)} != {True}]
-    others = "; ".join(" ".join(words) for words in lines if words and words[1:2] != ["Pass"])
+    lines = [words for line in pod.termination_message.splitlines() if (words := line.split())]
+    said = {(words[0], words[1]) for words in lines if len(words) > 1}
+    if not (pod.has_run or lines):
+        return Verdict("not-run", "its pod could not be started")
+    if outcome := UNJUDGED.get(frozenset(said)):
+        return Verdict(outcome, printable(" ".join(lines[0][2:]), 300))
+    lacking = [gpu.device for gpu in gpus if {result for name, result in said if gpu.is_named(name)} != {"Pass"}]
+    others = "; ".join(" ".join(words) for words in lines if words[1:2] != ["Pass"])
     if pod.state == "failed" or lacking or not gpus:
         cause = "its pod failed" if pod.state == "failed" else f"it gave no pass for {listed(lacking) or 'any GPU'}"
-        return printable(f"{cause}. It said: {others}" if others else cause)
-    return ""
+        return Verdict("failed", printable(f"{cause}. It said: {others}" if others else cause))
+    return Verdict("passed")

@@ -9,7 +9,7 @@ from backstop_reconciler.model.findings import CODES, Finding, Report, Subject
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import rehearsal
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
-from backstop_reconciler.status import problems
+from backstop_reconciler.status import driver_upgrades, problems
 from backstop_reconciler.status.overview import state_of
 
 SEVERITIES = ("error", "warning", "info")
@@ -71,6 +71,8 @@ def present_faults(view: ClusterView, subject: Subject) -> Iterator[Finding]:
     for node, _, message in problems.shortages(view):
         if node.name not in failed:
             yield Finding("gpus-not-offered", f"Node/{node.name}", f"It {message}", "See gpu-backstop status")
+    for stall in driver_upgrades.stalls(view):
+        yield Finding("driver-upgrades-stall", f"DaemonSet/{stall.daemon_set}", stall.message, stall.command)
     plan = problems.plan(view, subject)
     for job in plan.down:
         about = f"{job.about[0].kind}/{job.about[0]}" if job.about else f"Job/{job.job}"

@@ -13,7 +13,7 @@ from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.queueing import FlavorResource
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.status import problems
+from backstop_reconciler.status import driver_upgrades, problems
 
 STATES = {"fenced": "X", "failed": "!", "degraded": "~", "away": "-", "no agent": "?", "unknown": "u", "healthy": "."}
 """The worst first."""
@@ -135,6 +135,11 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
         "fences": [node.name for node in nodes if node.fenced],
         "faults": [fault_of(node, fault, view.now) for node in nodes for fault in node.faults],
         "repairs": list(filter(None, map(repair_of, nodes))),
+        "stalledUpgrades": [
+            {"daemonSet": str(stall.daemon_set), "message": stall.message, "fix": stall.command}
+            for stall in driver_upgrades.stalls(view)
+            if stall.fenced
+        ],
         "holds": _holds(view),
         **_job_records(view, namespace),
     }

@@ -2,10 +2,12 @@
 
 import pytest
 
+from backstop_core import names
+from backstop_sandbox import gpu_operator
 from backstop_sandbox.objects import cohort, job, queue
 from tests.support.sandbox.executioner import PATIENCE, executing, of_a_recovery
 from tests.support.sandbox.jobs import BORROWING, prioritised, replicated
-from tests.support.sandbox.repairs import AUTO, ended, is_back, with_neighbour
+from tests.support.sandbox.repairs import AUTO, as_found, ended, is_back, with_neighbour
 
 
 async def recovers(world):
@@ -110,8 +112,10 @@ async def test_the_history_is_whole_whichever_write_was_the_last(world, of_histo
 @pytest.mark.parametrize("node", [None, "gpu-0"], ids=["the reconciler", "the agent"])
 @pytest.mark.long
 async def test_a_repair_happens_once_and_under_no_job_whichever_write_was_the_last(world, node, xid):
-    await world.start(*queue("standard", 16), nodes=2, settings=AUTO)
+    await world.start(*queue("standard", 16), nodes=2, settings=AUTO, operator=True)
     machine = world.box.machines["gpu-0"]
+    await world.until("the Operator's pods", lambda: len(machine.operands.pods()) == len(gpu_operator.APPS))
+    before = as_found(world)
     async with executing(world, lambda request: "/nodes/gpu-0" in request.path, node) as executioner:
         for _ in executioner.turns():
             machine.host.asked.clear()
@@ -119,9 +123,29 @@ async def test_a_repair_happens_once_and_under_no_job_whichever_write_was_the_la
             await world.until("a repair", lambda: world.repair("gpu-0"), PATIENCE)
             await world.delete("neighbour")
             await world.until("the return", lambda: is_back(world), PATIENCE)
+            await world.until("all to be as it was", lambda: as_found(world) == before, PATIENCE)
             assert (machine.host.asked, machine.lost_pods) == (["reboot" if xid == 79 else "reset"], [])
             executioner.allowed = float("inf")
             await world.mend("gpu-0")
 
     # At the least: three phases and the label, or the fence, two words on the attempt and the fence's end.
     assert len(executioner.deaths) >= 4
+
+
+@pytest.mark.long
+async def test_persistence_mode_is_on_again_if_the_agent_dies_in_a_reset_that_is_then_withdrawn(world):
+    await world.start(*queue("standard", 16), nodes=2, settings=AUTO, operator=True)
+    machine = world.box.machines["gpu-0"]
+    machine.host.behaviours["reset"] = "hangs"
+    await world.box.fail("gpu-0", 7, 119)
+    await world.until("the reset", lambda: machine.host.asked)
+    assert not machine.hardware.is_persistent(7)
+
+    await world.box.processes.stop("agent-gpu-0")
+    await world.label("/api/v1/nodes/gpu-0", names.MODE_LABEL, "observe")
+    await world.box.start_agent("gpu-0")
+
+    await world.until(
+        "the mode", lambda: machine.hardware.is_persistent(7) and not world.record("gpu-0").owed_persistence
+    )
+    await world.until("the Operator's pods", lambda: len(machine.operands.pods()) == len(gpu_operator.APPS))

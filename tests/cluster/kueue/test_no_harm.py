@@ -41,12 +41,11 @@ async def test_an_ordered_stateful_set_keeps_its_healthy_replicas_while_a_new_on
 
 @pytest.mark.long
 async def test_no_reboot_follows_a_reset_while_a_technician_is_at_work(world):
-    await world.start(*QUEUES, settings={"repair": AUTO["repair"] | {"resetTimeout": "4s"}})
+    await world.start(*QUEUES, settings={"repair": AUTO["repair"] | {"resetTimeout": "4s"}}, operator=True)
     machine = world.box.machines[NODE]
+    # With no scheduler, the device plugin does not come back after the reset.
+    await world.box.processes.stop("kube-scheduler")
     await world.box.fail(NODE, 7, 119)
-    # The plugin goes on withholding a GPU after the reset.
-    machine.hardware.withdrawn.add(machine.hardware.uuids[6])
-    await machine.kubelet.publish()
     await world.until("the reset", lambda: (record := world.repair(NODE)) and "device plugin" in record.why)
 
     await world.cli("fence", NODE, "--reason=technician at work")
@@ -54,6 +53,8 @@ async def test_no_reboot_follows_a_reset_while_a_technician_is_at_work(world):
     assert "someone may be at work on it" in await needs_a_person(world)
     assert machine.host.asked == ["reset"]
     assert "Its repair goes on" in await world.cli("clear", NODE, status=1)
+    await world.until("the reboot", lambda: "reboot" in machine.host.asked)
+    await world.box.plane.start_scheduler()
     await world.until("the return", lambda: is_back(world))
     assert machine.host.asked == ["reset", "reboot"]
 

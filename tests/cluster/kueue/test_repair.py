@@ -19,7 +19,7 @@ from tests.support.sandbox.world import CHART, helm
 
 
 async def test_a_reboot_waits_for_the_neighbour_and_a_reset_does_not(world):
-    await world.start(*queue("standard", 32), settings=AUTO)
+    await world.start(*queue("standard", 32), settings=AUTO, operator=True)
     await world.forget_history()
     machine = world.box.machines[NODE]
 
@@ -59,7 +59,7 @@ async def test_a_reboot_waits_for_the_neighbour_and_a_reset_does_not(world):
 @pytest.mark.long_except("a failed reset")
 async def test_one_step_up_and_then_a_person(world, xid, behaviours, asked, why):
     hangs = {"resetTimeout": "3s"} if behaviours["reset"] == "hangs" else {}
-    await world.start(*queue("standard", 32), settings={"repair": AUTO["repair"] | hangs})
+    await world.start(*queue("standard", 32), settings={"repair": AUTO["repair"] | hangs}, operator=True)
     host = world.box.machines[NODE].host
     host.behaviours |= behaviours
 
@@ -125,7 +125,7 @@ async def test_a_remediator_is_asked_once_the_neighbour_has_been_moved(world):
 
 
 async def test_a_node_returns_only_with_a_pass_for_every_gpu(world):
-    await world.start(*queue("standard", 32), settings=AUTO)
+    await world.start(*queue("standard", 32), nodes=2, settings=AUTO, operator=True)
     flags = "--kube-version=1.34.0", "--set=verification.dcgmImage=dcgm:4", "--show-only=templates/verification.yaml"
     (file := world.folder / "verification.yaml").write_text(
         await helm(world.box, "template", "x", CHART, "--set=settings.mode=enforce", *flags)
@@ -134,20 +134,72 @@ async def test_a_node_returns_only_with_a_pass_for_every_gpu(world):
     await world.box.start_reconciler(None, "--verify")
     machine = world.box.machines[NODE]
     try:
-        await confined(world)
         for passing in (8, 7):
             await world.box.fail(NODE, passing - 1, 119)
-            await world.until("the Job", lambda: machine.kubelet.running)
+            if passing == 8:
+                await machine.kubelet.end(await its_test(world), 1, "node NotRun no host engine")
+                assert "could not test it: no host engine" in await needs_a_person(world)
+            test = await its_test(world)
             assert (world.seen.fenced(), world.record(NODE).faults) == ({NODE}, ())
-            await machine.kubelet.end(*machine.kubelet.running, 0, "".join(f"{n} Pass\n" for n in range(passing)))
+            await machine.kubelet.end(test, 0, "".join(f"{n} Pass\n" for n in range(passing)))
             if passing == 8:
                 await world.until("the return", lambda: is_back(world))
         assert f"no pass for {machine.hardware.gpu_address(7)}" in await needs_a_person(world)
     finally:
-        await world.kubectl("delete", "podtemplate,role,rolebinding", names.VERIFICATION, "-n", names.NAMESPACE)
+        await world.kubectl("delete", "-f", file)
         await world.kubectl("delete", "jobs", "--all", "--namespace", names.NAMESPACE)
         await world.box.start_reconciler()
     await world.finish()
+
+
+async def its_test(world):
+    """Waits for the verification's pod, and returns its UID."""
+
+    def running():
+        pods = world.box.machines[NODE].kubelet.running.items()
+        return [uid for uid, (pod, _) in pods if pod["metadata"]["namespace"] == names.NAMESPACE]
+
+    await world.until("the Job", running)
+    return running()[0]
+
+
+OWN_TEMPLATE = {
+    "metadata": {"labels": {"team": "gpus"}, "annotations": {"a": "b"}},
+    "spec": {
+        "serviceAccountName": "tester",
+        "initContainers": [{"name": "first", "image": "first", "command": ["a <b> 'c' \\d é"]}],
+        "containers": [
+            {
+                "name": "test",
+                "image": "test:1",
+                "resources": {"limits": {"cpu": 0.5, "memory": "1024Mi", "nvidia.com/gpu": 8}},
+                "env": [
+                    {"name": "N", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+                    {"name": "E", "value": ""},
+                ],
+                "ports": [{"containerPort": 80}],
+                "livenessProbe": {"httpGet": {"port": 80}},
+                "securityContext": {"runAsUser": 0, "allowPrivilegeEscalation": False},
+                "stdin": False,
+            }
+        ],
+        "volumes": [{"name": "c", "configMap": {"name": "c"}}, {"name": "e", "emptyDir": {"sizeLimit": "1024Mi"}}],
+    },
+}
+
+
+async def test_the_policy_follows_ones_own_template_through_an_uninstall(world):
+    (values := world.folder / "own.json").write_text(json.dumps({"verification": {"podTemplate": OWN_TEMPLATE}}))
+    flags = "--kube-version=1.34.0", "--set=settings.mode=enforce", "--show-only=templates/verification.yaml"
+    file = world.folder / "verification.yaml"
+    for chosen in ("--set=verification.dcgmImage=dcgm:4", f"--values={values}"):
+        file.write_text(await helm(world.box, "template", "x", CHART, chosen, *flags))
+        assert "param" not in "".join(line for line in file.read_text().splitlines() if not line.startswith("#"))
+        await world.kubectl("apply", "-f", file)
+        try:
+            await confined(world)
+        finally:
+            await world.kubectl("delete", "-f", file)
 
 
 async def confined(world):
@@ -163,7 +215,9 @@ async def confined(world):
         "the host's processes": lambda pod, job: pod.update(hostPID=True),
         "a field left out": lambda pod, job: pod.pop("automountServiceAccountToken"),
         "a label": lambda pod, job: job["spec"]["template"].update(metadata={"labels": {"app": "x"}}),
-        "an annotation": lambda pod, job: job["spec"]["template"].update(metadata={"annotations": {"a": "b"}}),
+        "an annotation": lambda pod, job: job["spec"]["template"].update(metadata={"annotations": {"a": "c"}}),
+        "the log's path": lambda pod, job: pod["containers"][0].update(terminationMessagePath="/etc/shadow"),
+        "a privilege": lambda pod, job: pod["containers"][0]["securityContext"].pop("allowPrivilegeEscalation"),
         "more pods": lambda pod, job: job["spec"].update(parallelism=9),
         "no label": lambda pod, job: job["metadata"].pop("labels"),
         "a name": lambda pod, job: job["metadata"].update(name="other"),

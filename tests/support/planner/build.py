@@ -7,7 +7,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from backstop_core import faults, names, repairs
+from backstop_core import faults, names, repair_labels, repairs
 from backstop_core import stored as core_stored
 from backstop_core.faults import Fault, HealthRecord, Holder
 from backstop_core.notices import Ref
@@ -112,6 +112,10 @@ class Cluster:
         new = Node(name, name, {"pool": "gpu", "kubernetes.io/hostname": name}, size, size)
         self.nodes[name] = dataclasses.replace(self.nodes.get(name, new), **changes)
 
+    def relabel(self, name, changes):
+        if changes:
+            self.node(name, labels={key: value for key, value in (self.nodes[name].labels | changes).items() if value})
+
     def job(self, name, queue, on, gpus=8, priority=0, age=100, kind="Job", flavor="gpu", pod=None, **changes):
         """A Workload with a pod on each node of `on`; "" is an unbound pod, and a number means pending."""
         spec = objects.pod_spec(gpus, **(pod or {}))
@@ -214,9 +218,13 @@ class Cluster:
             case actions.NameNodes(workload, nodes):
                 self.edit(workload.uid, hold=dataclasses.replace(workload.hold, nodes=nodes))
             case actions.LabelFence(node):
-                labels = {key: value for key, value in node.labels.items() if key != names.FENCED_LABEL}
-                self.node(node.name, labels=labels | ({names.FENCED_LABEL: "true"} if node.fenced else {}))
+                self.relabel(node.name, {names.FENCED_LABEL: "true" if node.fenced else None})
+            case actions.SetClients(node, are_off):
+                self.relabel(
+                    node.name, (repair_labels.clients_off if are_off else repair_labels.clients_back)(node.labels)
+                )
             case actions.SetRepair(node, record, notices=notices):
+                self.relabel(node.name, repair_labels.for_cloud(node.labels, node.repair, record))
                 self.node(node.name, repair=record and repairs.decode_repair(core_stored.write(record)))
                 self.notices += notices
             case actions.AskForRepair(node, reason):

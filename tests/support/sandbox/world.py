@@ -95,17 +95,22 @@ class World:
         merged = {**settings, **{name: values | settings.get(name, {}) for name, values in QUICK.items()}}
         return json.dumps(merged, sort_keys=True)
 
-    async def start(self, *items, nodes=4, settings=None, kueue=None, agents=True):
-        """Brings the sandbox to this shape, then applies a flavor named gpu and the items."""
+    async def start(self, *items, nodes=4, settings=None, kueue=None, agents=True, **kind):
+        """Brings the sandbox to this shape, then applies a flavor named gpu and the items.
+
+        `kind` has arguments of `add_machines`. Such machines last for one test.
+        """
         wanted = {f"gpu-{i}": n for i, n in enumerate([8] * nodes if isinstance(nodes, int) else nodes)}
         for name, machine in list(self.box.machines.items()):
-            if wanted.get(name) != len(machine.hardware.uuids) or (name in self._agentless) == agents:
+            if kind or wanted.get(name) != len(machine.hardware.uuids) or (name in self._agentless) == agents:
                 await self.scale_down(name)
         await self.configure(settings or {})
         if (kueue or {}) != self._kueue:
             self._kueue = kueue or {}
             await self.box.kueue.start(self._kueue)
-        await self.box.add_machines({name: n for name, n in wanted.items() if name not in self.box.machines}, agents)
+        self.tampered.update(wanted if kind else ())
+        new = {name: n for name, n in wanted.items() if name not in self.box.machines}
+        await self.box.add_machines(new, agents, **kind)
         self._agentless = set() if agents else set(wanted)
         await self.apply(objects.flavor(), *items)
 

@@ -10,6 +10,7 @@ from backstop_agent.pods import plugin_socket
 from backstop_agent.readings import Allocation
 from backstop_core.faults import Gpu, HealthRecord, Inventory
 from backstop_sandbox.device_plugin import DevicePlugin
+from backstop_sandbox.hardware import Hardware
 from tests.support.agent.rig import Rig
 
 GPU = "nvidia.com/gpu"
@@ -144,10 +145,27 @@ def test_a_gpu_of_which_one_part_is_withheld_fences_its_node(held, offered):
 
 
 async def test_only_a_socket_of_nvidias_that_accepts_counts(tmp_path_factory):
-    plugin = DevicePlugin(tmp_path_factory.mktemp("p") / "plugins")
+    plugin = DevicePlugin(hardware := Hardware(tmp_path_factory.mktemp("p"), "n0"))
+    hardware.close()
     ours, others = withdrawals.socket_patterns([GPU]), withdrawals.socket_patterns(["nvidia.com/gpu.shared"])
     assert await plugin_socket.answers(plugin.folder, ours) is None
     await plugin.start()
     assert [await plugin_socket.answers(plugin.folder, patterns) for patterns in (ours, others)] == [True, False]
-    plugin.stop()
+    await plugin.stop()
     assert await plugin_socket.answers(plugin.folder, ours) is False
+
+
+@pytest.mark.parametrize(("xid", "withheld"), [(79, {}), (119, {GOOD: "Withheld"})])
+def test_a_plugin_that_withholds_all_for_a_lost_gpu_breaks_no_neighbour(xid, withheld):
+    node = Node()
+    node.xid(xid)
+    node.offers(answers=True)
+    assert node.withdrawn == withheld
+
+
+def test_a_gpu_that_was_withheld_before_another_was_lost_stays_so():
+    node = Node()
+    node.offers("GPU-a", polls=9)
+    node.xid(79)
+    node.offers(answers=True)
+    assert node.withdrawn == {GOOD: "Withheld"}

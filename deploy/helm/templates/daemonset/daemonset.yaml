@@ -33,6 +33,8 @@ spec:
       tolerations:
         - {key: gpu-backstop/unhealthy, operator: Exists}
         - {key: nvidia.com/gpu, operator: Exists}
+        # medik8s keeps this taint on until we say that the node is well, which only an agent there can tell.
+        - {key: remediation.medik8s.io/self-node-remediation, operator: Exists, effect: NoSchedule}
         {{- range .Values.agent.tolerations }}
         - {{ toJson . }}
         {{- end }}

@@ -44,6 +44,9 @@ spec:
             {{- if .Values.reconciler.tlsSecret }}
             - --tls-dir=/etc/gpu-backstop/tls
             {{- end }}
+            {{- with .Values.reconciler.rebootBy }}
+            - --reboot-by={{ . }}
+            {{- end }}
             {{- if include "verifies" . }}
             - --verify
             {{- end }}

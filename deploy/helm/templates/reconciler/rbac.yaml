@@ -45,9 +45,13 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [patch, delete]
+  # To know whose pods our taint keeps off a fenced node.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list, watch]
   # To count the GPUs that DRA offers, and who uses them.
   - apiGroups: [resource.k8s.io]
-    resources: [resourceslices, resourceclaims, resourceclaimtemplates]
+    resources: [deviceclasses, resourceslices, resourceclaims, resourceclaimtemplates]
     verbs: [list, watch]
   # To take back the rules of `fence: device`, also once that is turned off. Only that setting grants `create`.
   - apiGroups: [resource.k8s.io]
@@ -228,18 +232,40 @@ spec:
       expression: "variables.both.map(n, n.status.?conditions.orValue([]).filter(c, c.type != 'GPURepairRequested'))"
     - name: taints
       expression: "variables.both.map(n, n.spec.?taints.orValue([]).filter(t, t.key != 'gpu-backstop/unhealthy'))"
+    # The values between which a repair may switch each of other programs' labels. An absent label counts as empty.
+    - name: switches
+      expression: >-
+        {
+        {{- range list "client" "dcgm" "dcgm-dra" "dcgm-exporter" "dcgm-exporter-dra" "device-plugin" "gpu-feature-discovery" }}
+          'nvidia.com/gpu.deploy.{{ . }}': ['true', 'off-for-gpu-backstop-reset'],
+        {{- end }}
+        {{- if eq (.Values.reconciler.rebootBy | default "") "gke" }}
+          'cloud.google.com/perform-reboot': ['', 'true'],
+        {{- else if eq (.Values.reconciler.rebootBy | default "") "hyperpod" }}
+          'sagemaker.amazonaws.com/node-health-status': ['', 'Schedulable', 'UnschedulablePendingReboot'],
+        {{- end }}
+        }
+    - name: cordoned
+      expression: "variables.both.map(n, n.spec.?unschedulable.orValue(false))"
   validations:
-    - message: the reconciler may change only its own annotations and label, and our taint as NoSchedule
+    - message: the reconciler may cordon a node only in place of our taint, and uncordon only such a node
+      reason: Forbidden
+      expression: >-
+        variables.cordoned[0] == variables.cordoned[1] || (variables.cordoned[1]
+          ? 'gpu-backstop/cordon' in variables.annotations[1] && oldObject.spec.?taints.orValue([]).exists(t, t.key == 'gpu-backstop/unhealthy')
+          : variables.annotations[0][?'gpu-backstop/cordon'].orValue('').contains('"isOurs":true'))
+    - message: the reconciler may change only its own annotations and label, a repair's labels, and our taint as NoSchedule
       reason: Forbidden
       expression: >-
         variables.annotations.all(notes, notes.all(k,
-          k in ['gpu-backstop/reported', 'gpu-backstop/repair'] || variables.annotations[0][?k] == variables.annotations[1][?k]))
+          k in ['gpu-backstop/reported', 'gpu-backstop/repair', 'gpu-backstop/cordon'] || variables.annotations[0][?k] == variables.annotations[1][?k]))
         && variables.labels.all(labels, labels.all(k,
-          k == 'gpu-backstop/fenced' || variables.labels[0][?k] == variables.labels[1][?k]))
+          k == 'gpu-backstop/fenced' || variables.labels[0][?k] == variables.labels[1][?k]
+          || (k in variables.switches && variables.labels.all(side, side[?k].orValue('') in variables.switches[k]))))
         && ['finalizers', 'ownerReferences'].all(k, variables.both[0].metadata[?k] == variables.both[1].metadata[?k])
         && variables.taints[0] == variables.taints[1]
         && object.spec.?taints.orValue([]).all(t, t.key != 'gpu-backstop/unhealthy' || t.effect == 'NoSchedule')
-        && variables.both.all(n, n.spec.all(k, k == 'taints' || variables.both[0].spec[?k] == variables.both[1].spec[?k]))
+        && variables.both.all(n, n.spec.all(k, k in ['taints', 'unschedulable'] || variables.both[0].spec[?k] == variables.both[1].spec[?k]))
     - message: the reconciler may change only the condition GPURepairRequested
       reason: Forbidden
       expression: >-

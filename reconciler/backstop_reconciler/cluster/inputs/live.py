@@ -47,6 +47,8 @@ RIGHTS = {
         ("", "persistentvolumes", "", "watch"),
         ("policy", "poddisruptionbudgets", "", "watch"),
         (dra.GROUP, "resourceslices", "", "watch"),
+        (dra.GROUP, "deviceclasses", "", "watch"),
+        ("apps", "daemonsets", "", "watch"),
         ("batch", "jobs", "", "watch"),
         ("", "pods", names.NAMESPACE, "create"),
         ("", "configmaps", names.NAMESPACE, "create"),
@@ -96,7 +98,8 @@ class Reader:
         await self._list("/api/v1/namespaces", optional=True, quiet=True)
         is_needed = {
             "v1": self.collector.uses_volumes(),
-            dra.API: any(pod.device_claims for pod in self.collector.found[POD].values()),
+            "apps/v1": False,
+            dra.API: any(pod.device_claims or pod.extended_claim for pod in self.collector.found[POD].values()),
         }
         for name, kind in watches.OPTIONAL_KINDS.items():
             path = collection_path(kind.api_version, name)

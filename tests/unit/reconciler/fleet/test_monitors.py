@@ -3,7 +3,7 @@
 import pytest
 
 from backstop_core import faults, names
-from backstop_reconciler.cluster import writes
+from backstop_reconciler.cluster import node_writes
 from backstop_reconciler.model import actions
 from backstop_reconciler.model.kubernetes import NodeCondition
 from backstop_sandbox.objects import queue
@@ -116,5 +116,5 @@ def test_the_taint_stays_while_the_nodes_agent_needs_it(agents, stays):
         "metadata": {"resourceVersion": "7", "annotations": notes},
         "spec": {"taints": [theirs, {"key": names.TAINT}]},
     }
-    patch = writes.report(actions.ReportFaults(cluster.nodes["n0"], (), None), node)
+    patch = node_writes.report(actions.ReportFaults(cluster.nodes["n0"], (), None), node)
     assert patch.get("spec") == (None if stays else {"taints": [theirs]})

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from backstop_core.faults import Gpu, Inventory
 from backstop_core.names import DRA_DRIVER, DRA_GPU
 from backstop_reconciler.model import actions, dra
-from backstop_reconciler.model.kubernetes import UNKNOWN_CLAIM, ClaimRef
+from backstop_reconciler.model.kubernetes import UNKNOWN_CLAIM, ClaimRef, Taint
+from backstop_reconciler.placement import matching
 from backstop_sandbox import dra as sandbox
-from backstop_sandbox.objects import dra_queue
-from tests.support.planner.build import DEVICE, Cluster, raw
+from backstop_sandbox.objects import dra_queue, queue
+from tests.support.planner.build import DEVICE, GPU, Cluster, raw
 
 RULES = "resource.k8s.io/v1alpha3"
 
@@ -164,3 +165,79 @@ class TestDeviceFence:
         cluster.node("n0", record=None, taints=())
         cluster.step(5)
         assert len(cluster.rules) == 1
+
+
+class Extended(Claimed):
+    """DRA serves pods that ask for nvidia.com/gpu. The gang is on n0 and n1, and n2 and n3 are idle."""
+
+    def __init__(self, knows_class=True):
+        Cluster.__init__(self, *queue("own", 32), *queue("lend", 0))
+        self.rules, self.slices = {}, {}
+        for name in self.nodes:
+            self.node(name, capacity={"cpu": 64_000, "pods": 110}, allocatable={"cpu": 64_000, "pods": 110})
+            self.publish(name, range(8))
+        self.job("gang", "own", ["n0", "n1"])
+        if knows_class:
+            item = {"metadata": {"name": DRA_DRIVER}, "spec": {"extendedResourceName": GPU}}
+            self.index.put_device_class(None, dra.device_class(raw(item)))
+
+
+@pytest.mark.parametrize(("knows_class", "held"), [(True, {"own": 8}), (False, {})])
+def test_a_gang_whose_gpus_dra_serves_is_requeued_onto_idle_nodes(knows_class, held):
+    cluster = Extended(knows_class).fail_gpu()
+    plan = cluster.step()
+    assert (plan.routes["gang"].has_room, cluster.stopped, cluster.inactive, cluster.held) == (True, ["gang"], [], held)
+
+
+def test_no_one_is_evicted_for_a_resource_that_we_find_on_no_node():
+    cluster = Extended(knows_class=False)
+    cluster.job("borrower", "lend", ["n2", "n3"])
+    cluster.job("other", "own", ["n2"], gpus=1, age=9)
+    cluster.fail_gpu().step()
+    assert "a request for nvidia.com/gpu, which we find on no node" in str(cluster.told("gang"))
+    assert "borrower" not in cluster.stopped
+
+
+def test_the_claim_says_who_held_the_gpu_where_the_kubelet_does_not():
+    cluster = Extended()
+    for name, gpu in (("hit", "gpu-3"), ("spared", "gpu-4")):
+        cluster.job(name, "own", ["n2"], gpus=1)
+        cluster.edit_pod(f"{name}-0", extended_claim=name)
+        cluster.index.put_device_claim(None, claim(name, whole(1), results=[gpu]))
+    cluster.fail("n2")
+    cluster.node("n2", record=replace(cluster.nodes["n2"].record, inventory=Inventory((Gpu(DEVICE, "n2/3"),))))
+    cluster.step()
+    assert cluster.stopped == ["hit"]
+
+
+def test_claims_and_requests_take_the_same_gpus_but_a_claim_needs_a_node_with_dra():
+    cluster = Claimed()
+    cluster.node("plugin")
+    item = {"metadata": {"name": DRA_DRIVER}, "spec": {"extendedResourceName": GPU}}
+    for _ in range(2):
+        cluster.index.put_device_class(None, found := dra.device_class(raw(item)))
+    [pod_set] = cluster.index.workloads["gang"].pod_sets
+    suited = [node.name for node in cluster.take().nodes if matching.suits_node(pod_set.placement, node)]
+    assert (pod_set.requests[GPU], DRA_GPU in pod_set.requests, suited) == (8, False, ["n0", "n1", "n2", "n3"])
+    cluster.index.put_device_class(found, None)
+    assert (cluster.offers("n0"), GPU in cluster.index.workloads["gang"].pod_sets[0].requests) == ((8, 8), False)
+
+
+@pytest.mark.parametrize(
+    ("pod", "words"),
+    [
+        ({"schedulingGroup": {"podGroupName": "gang"}}, "a scheduling group"),
+        ({"tolerations": [{"key": "sla", "operator": "Gt", "value": "9"}]}, "a toleration with the operator Gt"),
+    ],
+)
+@pytest.mark.parametrize("is_idle", [True, False])
+def test_a_rule_of_a_newer_kubernetes_evicts_no_one_and_keeps_no_job_from_free_room(pod, words, is_idle):
+    cluster = Cluster(*queue("own", 32), *queue("lend", 0))
+    cluster.job("gang", "own", ["n0", "n1"], pod=pod)
+    if not is_idle:
+        cluster.job("borrower", "lend", ["n2", "n3"])
+    for name in cluster.nodes if "tolerations" in pod else ():
+        cluster.node(name, taints=(Taint("sla", "10"),))
+    cluster.fail("n0", "gang-0")
+    route = cluster.step().routes["gang"]
+    assert (route.has_room, words in route.why, "borrower" in cluster.stopped) == (is_idle, True, False)

@@ -1,65 +1,22 @@
 """Repairs through the planner. The test plays the agent."""
 
-import dataclasses
-import json
-
 import pytest
 from msgspec.structs import replace
 
 from backstop_core import names, pause
-from backstop_core.faults import Attempt, Declaration, Gpu, HealthRecord, Inventory
+from backstop_core.faults import Attempt, Declaration
 from backstop_core.notices import Ref
 from backstop_reconciler.model import actions
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import observe_mode
-from backstop_reconciler.repair import dcgm, verification
 from backstop_reconciler.status import alert_labels, overview
 from backstop_sandbox.objects import queue
-from tests.support.planner.build import DEVICE, Cluster
-from tests.support.planner.scenes import QUEUES, withdraw
+from tests.support.planner.build import DEVICE
+from tests.support.planner.repairs import Fleet
+from tests.support.planner.scenes import withdraw
 
 DAY = 86400
-
-
-class Fleet(Cluster):
-    def __init__(self, *items, repair=(), verifies=False, model="H100", **settings):
-        super().__init__(*(items or QUEUES), repair={"mode": "auto", "startAfter": "0s", **dict(repair)}, **settings)
-        self.snapshot = dataclasses.replace(self.snapshot, verifies=verifies)
-        self.gpus = (Gpu(DEVICE, "GPU-a", nvlinks=4, index=0, model=model), Gpu("b", "GPU-b", index=1, model=model))
-
-    def says(self, name="n0", **changes):
-        self.node(name, record=replace(self.nodes[name].record, **changes))
-
-    def breaks(self, xid, name="n0", *pods, **fault):
-        before = self.nodes[name].record or HealthRecord(1, "boot")
-        self.fail(name, *pods, xid=xid, **{"reason": f"Xid{xid}", **fault})
-        self.says(name, boot_id=before.boot_id, may_repair=True, inventory=Inventory(self.gpus))
-
-    def settle(self, after=1):
-        """Returns what each agent may do now."""
-        for wait in (after, 0, 0, 0):
-            plan = self.step(wait)
-        return {name: self.nodes[name].repair.action for name in plan.repairs}
-
-    def does_it(self, name="n0"):
-        record, asked = self.nodes[name].record, self.nodes[name].repair
-        seen = tuple(replace(fault, repair_evidence="seen") for fault in record.faults)
-        boot_id = record.boot_id + "+" * (asked.action == "reboot")
-        self.says(name, faults=seen, boot_id=boot_id, attempt=Attempt(asked.request, "done"))
-        self.settle()
-
-    def heals(self, name="n0"):
-        self.says(name, faults=())
-        return self.settle()
-
-    def stands(self, name="n0"):
-        record = self.nodes[name].repair
-        return record and (record.phase, record.keeps_fence)
-
-    @property
-    def why(self):
-        return self.nodes["n0"].repair.why
 
 
 @pytest.mark.parametrize(("xid", "steps"), [(119, ["reset", "reboot", "reboot"]), (79, ["reboot", "reboot"])])
@@ -222,7 +179,7 @@ def test_an_agent_that_never_answers(xid, then):
     fleet = Fleet()
     fleet.breaks(xid)
     fleet.settle()
-    assert (fleet.settle(1801), fleet.stands()[0]) == (then, "repairing" if then else "needs-person")
+    assert (fleet.settle(2701), fleet.stands()[0]) == (then, "repairing" if then else "needs-person")
 
 
 def test_a_gpu_that_the_plugin_withholds_after_a_reset_needs_a_reboot():
@@ -285,7 +242,7 @@ def test_verification(mode, state, words, passes):
     [name] = fleet.pods
     assert (fleet.stands(), name) == (("verifying", True), fleet.nodes["n0"].repair.job)
     fleet.edit_pod(name, state=state, termination_message=words)
-    fleet.settle(1801 if state == "live" else 1)
+    fleet.settle(2701 if state == "live" else 1)
     assert fleet.stands() == (("returned", False) if passes else ("needs-person", True))
     assert [pod for pod in fleet.pods.values() if pod.occupies] == []
 
@@ -303,7 +260,7 @@ def test_a_job_that_is_refused_runs_into_the_deadline():
     fleet = repaired_and_well()
     fleet.step()
     assert [type(action) for action in fleet.plan().actions] == [actions.Verify, actions.SetRepair]
-    fleet.step(1801)
+    fleet.step(2701)
     assert (fleet.stands(), fleet.pods) == (("needs-person", True), {})
 
 
@@ -372,35 +329,6 @@ def test_a_phase_of_a_later_release_is_left_as_it_is():
     fleet.settle()
     fleet.node("n0", repair=(later := replace(fleet.nodes["n0"].repair, phase="replacing")))
     assert (fleet.settle(DAY), fleet.nodes["n0"].repair) == ({}, later)
-
-
-def diagnosis(*statuses, category="Hardware", key="DCGM Diagnostic", **more):
-    results = [{"entity_group": "GPU", "entity_id": n, "status": status} for n, status in enumerate(statuses)]
-    return json.dumps(
-        {key: {"test_categories": [{"category": category, "tests": [{"name": "memory", "results": results}]}], **more}}
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "exit_code", "passes"),
-    [
-        (diagnosis("Pass", "Pass"), 0, True),
-        (diagnosis("Pass", "Pass", key="DCGM GPU Diagnostic").replace("entity_id", "gpu_id"), 0, True),
-        (diagnosis("Pass", "Fail"), 226, False),
-        (diagnosis("Pass", "Skip"), 0, False),
-        (diagnosis("Pass", "Warn"), 0, False),
-        (diagnosis("Pass"), 0, False),
-        (diagnosis("Pass", "Pass"), 205, False),
-        (diagnosis("Pass", "Pass", category="Deployment"), 0, False),
-        (diagnosis("Pass", "Pass", runtime_error="killed"), 0, False),
-        ("Error: unable to establish a connection", 235, False),
-        ("{}", 0, False),
-    ],
-)
-def test_from_dcgmis_output_to_the_verdict(text, exit_code, passes):
-    succeeded, lines = dcgm.verdicts(text, exit_code)
-    pod = Pod("", "", "", {}, state="succeeded" if succeeded else "failed", termination_message="\n".join(lines))
-    assert (verification.verdict(pod, Fleet().gpus) == "") == passes
 
 
 def test_once_a_reset_has_failed_it_is_no_longer_named_as_the_repair():
