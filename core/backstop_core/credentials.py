@@ -1,38 +1,56 @@
-"""Keeps the token of a kubeconfig current. The client library runs an exec plugin only once."""
+"""Keeps the token of a kubeconfig current, wherever it comes from."""
 
 import asyncio
 import math
 import time
-from typing import Any
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from backstop_core.errors import BackstopError
 
 EARLY_SECONDS = 60
 """A token is renewed this long before it expires, or half-way if its life is short."""
-PLUGIN_SECONDS = 30
+RENEWAL_SECONDS = 30
+LOGIN_SECONDS = 600
+"""The deadline where a person may have to log in first."""
 REST_SECONDS = 2
 """The wait after a renewal that brought no new token. A broken plugin would otherwise run for every request."""
-_EXPIRY = "exec_plugin_expiry"
+
+
+@dataclass(frozen=True)
+class Credential:
+    authorization: str | None = field(repr=False)
+    """The value of that header."""
+    expires: float = math.inf
+    certificate: str = field(default="", repr=False)
+    """A client certificate and its key, as PEM."""
+
+
+Source = Callable[[float], Awaitable[Credential]]
+"""Gives a fresh credential within so many seconds, or raises."""
 
 
 class Renewal:
-    """Both arguments are the library's, and the loader has just filled in the configuration."""
-
-    def __init__(self, loader: Any, configuration: Any) -> None:
-        self._loader, self._configuration = loader, configuration
-        self._due, self._rests_until = self._next_due(), 0.0
+    def __init__(self, source: Source, first: Credential) -> None:
+        self._source, self._current = source, first
+        self._due, self._rests_until = _due(first), 0.0
         self._running: asyncio.Task[None] | None = None
+        self._failure = ""
+        """Why the last renewal failed, if it did."""
 
-    @property
-    def _token(self) -> str | None:
-        token: str | None = self._configuration.api_key.get("BearerToken")
-        return token
-
-    async def if_due(self) -> None:
-        if time.time() >= self._due:
+    async def authorization(self, refused: str | None = None) -> str | None:
+        """The header for the next request. `refused` is one that the server has just turned down."""
+        if time.time() >= self._due or self._is_spent(refused):
             await self._renew()
+        # A renewal comes early, so its failure matters only once the old token is of no use.
+        if self._failure and self._is_spent(refused):
+            raise BackstopError(self._failure)
+        return self._current.authorization
 
-    async def after_refusal(self, token: str | None) -> None:
-        if token == self._token:
-            await self._renew()
+    def _is_spent(self, refused: str | None) -> bool:
+        if not self._current.authorization:
+            return False
+        return refused == self._current.authorization or time.time() >= self._current.expires
 
     async def _renew(self) -> None:
         if not self._running or self._running.done():
@@ -43,20 +61,20 @@ class Renewal:
         await asyncio.shield(self._running)
 
     async def _load(self) -> None:
-        before = self._token
-        # The loader would keep a token that has not expired, even if the server has refused it.
-        vars(self._loader).pop(_EXPIRY, None)
+        before = self._current.authorization
         try:
-            async with asyncio.timeout(PLUGIN_SECONDS):
-                await self._loader.load_and_set(self._configuration)
-        finally:
-            if self._token == before:
-                self._rests_until = time.monotonic() + REST_SECONDS
-        self._due = self._next_due()
+            fresh = await self._source(RENEWAL_SECONDS)
+            if not fresh.authorization:
+                raise BackstopError("no new token was given")
+            self._current, self._due, self._failure = fresh, _due(fresh), ""
+        except Exception as error:  # the client library's sources raise whatever their files and programs do
+            self._failure = str(error) or type(error).__name__
+        if self._current.authorization == before:
+            self._rests_until = time.monotonic() + REST_SECONDS
 
-    def _next_due(self) -> float:
-        """Without an expiry, only a refusal renews the token."""
-        if not (expiry := getattr(self._loader, _EXPIRY, None)):
-            return math.inf
-        ends: float = expiry.timestamp()
-        return ends - min(EARLY_SECONDS, (ends - time.time()) / 2)
+
+def _due(credential: Credential) -> float:
+    """Without an expiry, only a refusal renews the token. A client certificate is never renewed."""
+    if not credential.authorization:
+        return math.inf
+    return credential.expires - min(EARLY_SECONDS, (credential.expires - time.time()) / 2)

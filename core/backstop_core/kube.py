@@ -1,27 +1,30 @@
 """Raw requests to the API server. The client library supplies credentials and transport, not models."""
 
+import asyncio
 import contextlib
 import copy
 import json
 import os
 import socket
+import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlencode
 
 import aiohttp
 from kubernetes.aio.client.configuration import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 from kubernetes.aio.config.incluster_config import load_incluster_config
-from kubernetes.aio.config.kube_config import load_kube_config
+from kubernetes.aio.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
-from backstop_core import names
+from backstop_core import exec_plugin, names, oidc
 from backstop_core.api import APPLY, JSON, MERGE, Json
-from backstop_core.credentials import Renewal
+from backstop_core.credentials import LOGIN_SECONDS, Credential, Renewal, Source
 from backstop_core.errors import BackstopError
+from backstop_core.kubeconfig import Cluster, User, check_proxy, impersonation, read
 from backstop_core.text import printable
 
 REQUEST_SECONDS = 30
@@ -72,17 +75,30 @@ class Kube:
         try:
             if not source and not home.exists() and "KUBERNETES_SERVICE_HOST" in os.environ:
                 load_incluster_config(configuration)
-            else:
-                source = source or str(home)
-                if not any(map(os.path.exists, source.split(os.pathsep))):
-                    raise FileNotFoundError("no such file")
-                loader = await load_kube_config(source, context, configuration, persist_config=False)
-                kube = cls(configuration, manager, loader.current_context["context"].get("namespace") or "default")
-                kube._renewal = Renewal(loader, configuration)
-                return kube
-            return cls(configuration, manager)
-        except Exception as error:  # the loaders raise whatever their parsers and plugins do
-            raise BackstopError(f"{source or 'service account'}: {printable(str(error))}") from error
+                return cls(configuration, manager)
+            source = source or str(home)
+            if not any(map(os.path.exists, source.split(os.pathsep))):
+                raise FileNotFoundError("no such file")
+            namespace, credentials = await _load(source, context, configuration)
+            first = await credentials(LOGIN_SECONDS)
+            kube = cls(configuration, manager, namespace)
+            kube._renewal = Renewal(credentials, first)
+            if first.certificate:
+                kube._present(first.certificate)
+            return kube
+        except Exception as error:  # the loaders raise whatever their parsers do
+            cause = printable(str(error) or type(error).__name__, 1000)
+            raise BackstopError(f"{source or 'service account'}: {cause}") from error
+
+    def _present(self, certificate: str) -> None:
+        """The ssl module reads a key only from a file."""
+        with tempfile.NamedTemporaryFile("w") as file:
+            file.write(certificate)
+            file.flush()
+            try:
+                self._rest.ssl_context.load_cert_chain(file.name)
+            except OSError as error:
+                raise BackstopError(f"the credential plugin's certificate and key cannot be used: {error}") from error
 
     async def __aenter__(self) -> Self:
         return self
@@ -174,7 +190,11 @@ class Kube:
             if response.status == 401 and token:
                 async with response:
                     refusal = await _refusal(response, f"{method} {path}")
-                if (renewed := await self._token(refused=token)) == token:
+                try:
+                    renewed = await self._token(refused=token)
+                except ApiError as error:
+                    raise ApiError(refusal.status, f"{refusal}; {error}") from error
+                if renewed == token:
                     raise refusal
                 response = await send(renewed)
             async with response:
@@ -189,11 +209,56 @@ class Kube:
     async def _token(self, refused: str | None = None) -> str | None:
         try:
             if self._renewal:
-                await (self._renewal.after_refusal(refused) if refused else self._renewal.if_due())
+                return await self._renewal.authorization(refused)
             return await self._configuration.get_api_key_with_prefix("BearerToken", alias="authorization")
         except Exception as error:  # a refresh reads a file or runs a plugin, and raises whatever they do
             cause = str(error) or type(error).__name__
             raise ApiError(0, f"cannot renew the credentials for {self._configuration.host}: {cause}") from error
+
+
+async def _load(paths: str, context: str | None, configuration: Configuration) -> tuple[str, Source]:
+    """Fills in the configuration from these kubeconfigs. Gives the context's namespace and its user's credentials."""
+    files = KubeConfigMerger(paths)
+    # The library would take the last file's, and kubectl takes the first.
+    current = (file["current-context"] for file in files.config_files.values() if file.get("current-context"))
+    loader = KubeConfigLoader(files.config, context or next(current, None), config_base_path=None)
+    chosen = loader.current_context["context"]
+    cluster_entry, cluster_folder = _entry(files.config, "cluster", chosen["cluster"])
+    user_entry, user_folder = _entry(files.config, "user", chosen.get("user"))
+    cluster = read(cluster_entry, Cluster, f"cluster {chosen['cluster']}")
+    user = read(user_entry, User, f"user {chosen.get('user')}")
+    check_proxy(cluster)
+    # As the session's own headers they go with every request, and a name may be repeated.
+    configuration.client_session_kwargs = {"headers": impersonation(user)}
+
+    async def by_library(seconds: float) -> Credential:
+        async with asyncio.timeout(seconds):
+            await loader.load_and_set(configuration)
+        # A token's file often ends with a newline, which no header may hold.
+        return Credential(configuration.api_key.get("BearerToken", "").strip() or None)
+
+    namespace, provider = chosen.get("namespace") or "default", user.auth_provider
+    # The library must not run these two, since we do.
+    user_entry.pop("exec", None)
+    if provider and provider.name == "oidc":
+        loader.provider = None
+        source = oidc.Provider(provider.config or {}, user_folder).credential
+    elif provider and provider.name != "gcp":
+        raise BackstopError(f"the auth-provider {provider.name} is not supported. Use its credential plugin")
+    elif user.plugin:
+        source = exec_plugin.Plugin(user.plugin, cluster, user_folder, cluster_folder).credential
+    else:
+        return namespace, by_library
+    await loader.load_and_set(configuration)
+    return namespace, source
+
+
+def _entry(merged: Any, kind: str, name: str | None) -> tuple[Json, Path]:
+    """The library's own copy of a cluster or a user, and the folder from which its relative paths start."""
+    for found in merged.value[f"{kind}s"]:
+        if found.value["name"] == name:
+            return found.value.get(kind) or {}, Path(found.path).absolute().parent
+    return {}, Path()
 
 
 async def _refusal(response: aiohttp.ClientResponse, request: str) -> ApiError:

@@ -1,10 +1,12 @@
-"""The API client on the real API server: a watch that breaks, and text of any kind."""
+"""The API client on the real API server: a watch that breaks, text of any kind, and impersonation."""
 
 import json
 
+import pytest
+
 from backstop_core import mirror
 from backstop_core.api import APPLY
-from backstop_core.kube import Kube
+from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import Mirror
 from tests.support.sandbox.proxy import proxying
 from tests.support.stub_kube import in_background
@@ -62,3 +64,20 @@ async def test_an_apply_carries_any_character(world):
     stored = await world.kube.get(f"{CONFIGMAPS}/text")
     await world.kube.request("DELETE", f"{CONFIGMAPS}/text")
     assert stored["data"] == {"text": text}
+
+
+async def test_a_context_that_impersonates_has_only_that_users_rights(world, tmp_path):
+    config = json.loads(world.box.plane.kubeconfig.read_text())
+    extra = {"example.com/team": ["a", "b"]}
+    config["users"][0]["user"] |= {"as": "ada", "as-uid": "7", "as-groups": ["one", "two"], "as-user-extra": extra}
+    (tmp_path / "config").write_text(json.dumps(config))
+    review = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
+    async with await Kube.connect(tmp_path / "config") as kube:
+        seen = json.loads(await kube.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", review))
+        with pytest.raises(ApiError, match='User "ada" cannot create'):
+            await kube.request("POST", CONFIGMAPS, {"metadata": {"name": "adas"}})
+        with pytest.raises(ApiError, match='User "ada" cannot watch'):
+            async with kube.lines(CONFIGMAPS, {"watch": "true"}, "application/json", 5):
+                pass
+    groups = ["one", "two", "system:authenticated"]
+    assert seen["status"]["userInfo"] == {"username": "ada", "uid": "7", "groups": groups, "extra": extra}
