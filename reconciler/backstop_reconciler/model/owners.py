@@ -89,6 +89,7 @@ class _OwnerSpec(Wire, frozen=True):
 class _OwnerStatus(Wire, frozen=True):
     succeeded: int = 0
     restarts: int = 0
+    restarts_count_towards_max: int = 0
     current_in_place_restart_attempt: int = 0
     replica_statuses: dict[str, _Role] = {}
 
@@ -101,7 +102,8 @@ class _Owner(Object, frozen=True):
 def _pod_loss_policy(item: _Owner) -> PodLossPolicy:
     spec, status = item.spec, item.status
     if spec.failure_policy.restart_strategy == "InPlaceRestart":
-        used = status.restarts + status.current_in_place_restart_attempt
+        # The attempt rises with a restart of any kind, and JobSet takes off those that its policy does not count.
+        used = status.current_in_place_restart_attempt - (status.restarts - status.restarts_count_towards_max)
         return PodLossPolicy(rejoins=True, exhausted=used >= spec.failure_policy.max_restarts)
     if group := spec.leader_worker_template:
         return PodLossPolicy(restarts_group=group.restart_policy not in ("None", "Default"))

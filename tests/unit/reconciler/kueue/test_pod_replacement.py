@@ -161,6 +161,11 @@ def torch(restart="OnFailure", **spec):
     return {**roles, "elasticPolicy": {"maxRestarts": 3}, **spec}
 
 
+def in_place(attempt, restarts=0, counted=0):
+    status = {"currentInPlaceRestartAttempt": attempt, "restarts": restarts, "restartsCountTowardsMax": counted}
+    return [("Job", {}), ("JobSet", IN_PLACE, status)]
+
+
 WORKER = {"training.kubeflow.org/replica-type": "worker"}
 IN_PLACE = {"failurePolicy": {"restartStrategy": "InPlaceRestart", "maxRestarts": 2}}
 CHOICES = {
@@ -173,7 +178,10 @@ CHOICES = {
     "a JobSet": ([("Job", IGNORES), ("JobSet", {})], "", {}, False),
     "a JobSet that opts in": ([("Job", IGNORES), ("JobSet", {})], "pod", {}, True),
     "a JobSet that restarts in place": ([("Job", {}), ("JobSet", IN_PLACE)], "", {}, True),
-    "with no restart left": ([("Job", {}), ("JobSet", IN_PLACE, {"restarts": 2})], "", {}, "no restart to spare"),
+    "with no restart left": (in_place(attempt=2), "", {}, "no restart to spare"),
+    "with one whole restart, which is also an attempt": (in_place(attempt=1, restarts=1, counted=1), "", {}, True),
+    "with restarts that do not count": (in_place(attempt=3, restarts=2), "", {}, True),
+    "with restarts that do": (in_place(attempt=2, restarts=2, counted=2), "", {}, "no restart to spare"),
     "a TrainJob": ([("Job", IGNORES), ("JobSet", {}), ("TrainJob", {})], "pod", {}, True),
     "an AppWrapper": ([("Job", IGNORES), ("AppWrapper", {})], "pod", {}, "counts a lost pod"),
     "a LeaderWorkerSet": ([("StatefulSet", {}), ("LeaderWorkerSet", {"leaderWorkerTemplate": {}})], "", {}, True),
