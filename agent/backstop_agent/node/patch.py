@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from backstop_agent.health import MAX_FAULTS, OWN_RECORD, Health
 from backstop_core import faults, names, repairs, stored
 from backstop_core.api import Json
+from backstop_core.conditions import Manager, is_foreign
 from backstop_core.faults import CLOCK_SLACK, MAX_DRILL_SECONDS, VERSION, Drill, Fault, HealthRecord, decode_record
 from backstop_core.notices import Notice, Ref
 from backstop_core.settings import Settings
@@ -21,6 +22,7 @@ class Meta(msgspec.Struct, frozen=True, rename="camel"):
     resource_version: str = ""
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
+    managed_fields: tuple[Manager, ...] = ()
 
 
 class Spec(msgspec.Struct, frozen=True):
@@ -131,7 +133,7 @@ def _reads_back_as(record: HealthRecord, written: HealthRecord) -> bool:
 
 
 def status_patch(node: Node, health: Health, now: float) -> Json | None:
-    """A strategic merge patch for the conditions that differ."""
+    """A strategic merge patch for the conditions that differ. One that another monitor wrote is left alone."""
     changed = []
     for kind, source, nic in ((names.GPU_CONDITION, "nvml", False), (names.NIC_CONDITION, "sysfs", True)):
         found = [fault for fault in health.stored().faults if (fault.kind == "nic") == nic]
@@ -140,6 +142,8 @@ def status_patch(node: Node, health: Health, now: float) -> Json | None:
         if wanted and (unwatched := health.unwatched.get(source)):
             wanted["message"] += f". Not watched: {listed(unwatched)}"
         old = next((condition for condition in node.status.conditions if condition["type"] == kind), {})
+        if old and is_foreign(kind, old.get("reason", ""), node.metadata.managed_fields):
+            continue
         if wanted and any(old.get(name) != value for name, value in wanted.items()):
             since = old.get("lastTransitionTime") if old.get("status") == wanted["status"] else None
             times = {"lastHeartbeatTime": timestamp(now), "lastTransitionTime": since or timestamp(now)}

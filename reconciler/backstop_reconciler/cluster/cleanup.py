@@ -7,8 +7,11 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
 
+import msgspec
+
 from backstop_core import names, pause
 from backstop_core.api import STRATEGIC, Json, collection_path
+from backstop_core.conditions import Manager, is_foreign
 from backstop_core.errors import BackstopError
 from backstop_core.faults import DRILL
 from backstop_core.kube import Kube
@@ -31,7 +34,6 @@ NODE_ANNOTATIONS = (
     names.REPAIR_ANNOTATION,
 )
 WORKLOAD_ANNOTATIONS = (names.RECOVERY_ANNOTATION, names.UNFIT_ANNOTATION)
-CONDITIONS = (names.GPU_CONDITION, names.NIC_CONDITION, names.REPAIR_CONDITION)
 OURS = f"{KUEUE_PATH}/namespaces/{names.NAMESPACE}"
 ATTEMPTS = 8
 AT_ONCE = 16
@@ -165,10 +167,11 @@ class Cleanup:
             self._say(f"Cordon node {item['metadata']['name']}. Uncordon it once it is repaired. {why}")
         if others != taints:
             self._say(f"Untaint node {item['metadata']['name']}")
+        managers = msgspec.json.decode(json.dumps(item["metadata"].get("managedFields", [])), type=list[Manager])
         ours = [
             {"type": c["type"], "$patch": "delete"}
             for c in item["status"].get("conditions", ())
-            if c["type"] in CONDITIONS
+            if not is_foreign(c["type"], c.get("reason", ""), managers)
         ]
         if ours and not self._dry_run:
             await self._kube.patch(f"{path}/status", {"status": {"conditions": ours}}, STRATEGIC)

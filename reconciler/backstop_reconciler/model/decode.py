@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from backstop_core import faults, names, quantity, repairs, stored
+from backstop_core.conditions import Manager, is_foreign
 from backstop_reconciler.model import wire
 from backstop_reconciler.model.kubernetes import (
     SCHEDULER_IMAGE,
@@ -29,9 +30,7 @@ WORKLOAD_NAME_KEYS = (
     "kueue.x-k8s.io/prebuilt-workload-name",
     "kueue.x-k8s.io/pod-group-name",
 )
-USUAL_CONDITIONS = frozenset(
-    {"Ready", "MemoryPressure", "DiskPressure", "PIDPressure", names.GPU_CONDITION, names.NIC_CONDITION}
-)
+USUAL_CONDITIONS = frozenset({"Ready", "MemoryPressure", "DiskPressure", "PIDPressure"})
 CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
 
 
@@ -46,7 +45,12 @@ class _NodeStatus(wire.Wire, frozen=True):
     conditions: tuple[wire.Condition, ...] = ()
 
 
+class _NodeMeta(wire.Meta, frozen=True):
+    managed_fields: tuple[Manager, ...] = ()
+
+
 class _Node(wire.Object, frozen=True):
+    metadata: _NodeMeta
     spec: _NodeSpec = _NodeSpec()
     status: _NodeStatus = _NodeStatus()
 
@@ -59,6 +63,8 @@ def node(raw: bytes) -> Node:
         record = record or faults.HealthRecord(faults.VERSION)
         withheld = record.withheld and not faults.fence_for(reported)
         record = replace(record, faults=(*record.faults, *reported), withheld=withheld)
+    agents = [c for c in status.conditions if c.type in (names.GPU_CONDITION, names.NIC_CONDITION)]
+    agents = [c for c in agents if not is_foreign(c.type, c.reason, meta.managed_fields)]
     return Node(
         sys.intern(meta.name),
         meta.uid,
@@ -73,13 +79,11 @@ def node(raw: bytes) -> Node:
         conditions=tuple(
             NodeCondition(sys.intern(c.type), c.status, sys.intern(c.reason), c.message[:200])
             for c in status.conditions
-            if c.type not in USUAL_CONDITIONS
+            if c.type not in USUAL_CONDITIONS and c not in agents
         ),
         declaration=faults.decode_declaration(meta.annotations.get(names.FENCE_ANNOTATION)),
         repair=repairs.decode_repair(meta.annotations.get(names.REPAIR_ANNOTATION)),
-        blind=next(
-            (c.message for c in status.conditions if (c.type, c.status) == (names.GPU_CONDITION, "Unknown")), ""
-        ),
+        blind=next((c.message for c in agents if (c.type, c.status) == (names.GPU_CONDITION, "Unknown")), ""),
     )
 
 
