@@ -14,7 +14,8 @@ from backstop_agent.network import ports
 from backstop_agent.nvidia import xids
 from backstop_core.monitoring import Metrics
 from backstop_core.settings import Settings
-from backstop_reconciler.fleet import reported_faults
+from backstop_core.xid_table import XIDS, Xid
+from backstop_reconciler.fleet import monitor_presets
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model.findings import CODES
 from backstop_reconciler.schedulers.kueue.recovery.stages import STAGES
@@ -47,13 +48,13 @@ def metrics(service: Metrics) -> str:
     return table(("Metric", "Type", "Labels", "Meaning"), rows)
 
 
-def _severity(rule: xids.Xid | xids.Action) -> str:
+def _severity(rule: Xid | xids.Action) -> str:
     return f"{rule.severity}, fences" if rule.closes_node else rule.severity
 
 
 def xid_rows() -> Iterator[tuple[str, str, str]]:
-    numbers: dict[xids.Xid, list[str]] = {}
-    for number, xid in sorted(xids.XIDS.items()):
+    numbers: dict[Xid, list[str]] = {}
+    for number, xid in sorted(XIDS.items()):
         numbers.setdefault(xid, []).append(str(number))
     return ((", ".join(found), _severity(xid), xid.meaning) for xid, found in numbers.items())
 
@@ -63,10 +64,14 @@ def nic_rows() -> Iterator[tuple[str, ...]]:
 
 
 def preset_rows() -> Iterator[tuple[str, ...]]:
-    for name, rules in reported_faults.PRESETS.items():
-        for (status, reasons, severity), alike in itertools.groupby(rules, lambda r: (r.status, r.reasons, r.severity)):
-            when = status + (f", with a reason like {', '.join(f'`{r}`' for r in reasons)}" if reasons else "")
+    for name, preset in sorted(monitor_presets.presets({}).items()):
+        groups = itertools.groupby(preset.conditions, lambda rule: (rule.status, rule.reasons, rule.severity))
+        for (status, reasons, severity), alike in groups:
+            named = dict.fromkeys("a mild Xid" if re.search(r"XID\d", reason) else f"`{reason}`" for reason in reasons)
+            when = f"{status}, for {' or '.join(named)}" if named else status
             yield f"`{name}`", ", ".join(f"`{rule.type}`" for rule in alike), when, severity
+        for rule in preset.labels:
+            yield f"`{name}`", f"The label `{rule.key}`", ", ".join(f"`{v}`" for v in rule.values), rule.severity
 
 
 def stage_rows() -> Iterator[tuple[str, ...]]:
@@ -80,7 +85,7 @@ def tables() -> dict[str, str]:
         "xids": table(("Xid", "Severity", "Meaning"), xid_rows()),
         "actions": table(("Action", "Severity", "Meaning"), actions),
         "nics": table(("Driver", "Message", "Severity", "Reason"), nic_rows()),
-        "presets": table(("Preset", "Condition", "Bad when", "Severity"), preset_rows()),
+        "presets": table(("Preset", "Condition or label", "Bad when", "Severity"), preset_rows()),
         "counters": table(
             ("Counter", "Allowed rise an hour"), ((f"`{c}`", n) for c, n in ports.ERRORS_PER_HOUR.items())
         ),

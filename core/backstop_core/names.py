@@ -23,6 +23,9 @@ VERIFY_LABEL = "gpu-backstop/verify"
 DEVICE_FENCE_LABEL = "gpu-backstop/device-fence"
 EXPECTED_GPUS_LABEL = "gpu-backstop/expected-gpus"
 
+OUR_KEYS = ("gpu-backstop/*", "node.kubernetes.io/unschedulable", "nvidia.com/gpu.deploy.*")
+"""Globs for the labels and taints that may be our doing. A monitor's rule that matched one could feed itself."""
+
 GPU_CONDITION = "GPUUnhealthy"
 NIC_CONDITION = "NICUnhealthy"
 REPAIR_CONDITION = "GPURepairRequested"

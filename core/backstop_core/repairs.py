@@ -24,7 +24,7 @@ ADVICE = {
     "service": "Have it serviced",
     "network": "Check its cables, the switch and Fabric Manager",
 }
-RESET_XIDS = frozenset({46, 48, 62, 74, 94, 95, 110, 119, 120, 136, 140, 143, *range(144, 151), 155, 158})
+RESET_XIDS = frozenset({46, 48, 62, 74, 94, 95, 110, 119, 120, 136, 140, 143, *range(144, 151), 155, 158, 175})
 
 
 Phase = Literal["waiting", "repairing", "verifying", "returned", "needs-person"]

@@ -199,7 +199,9 @@ class Repair(Section):
         default=120, description="Deadline for a reset, and for the device plugin to offer that GPU again."
     )
     timeout: Interval = Field(
-        default=1800, description="Deadline for a reboot or a requested repair, and for each step of verifying it."
+        default=2700,
+        description="Deadline for a reboot or a requested repair, and for each step of verifying it. "
+        "Keep it well above the 30 minutes after which systemd forces a hung reboot.",
     )
 
 
@@ -242,16 +244,51 @@ class NodeCondition(Section):
         return str(value) if isinstance(value, bool) else value
 
 
+class MarkRule(Section):
+    """A rule about a Node's labels, or about its taints."""
+
+    key: Name
+    """A glob."""
+    values: tuple[Name, ...] = ()
+    """Globs. With none, any value counts."""
+    severity: Literal["degraded", "failed"] = "failed"
+    kind: Literal["gpu", "nic"] = "gpu"
+
+    @field_validator("key")
+    @classmethod
+    def _is_not_ours(cls, key: str) -> str:
+        if matches(key, names.OUR_KEYS):
+            raise ValueError("should be a key that gpu-backstop itself never sets")
+        return key
+
+
 class Monitors(Section):
-    presets: tuple[Literal["nvsentinel", "eks", "aks", "amd"], ...] = Field(
+    presets: tuple[Literal["nvsentinel", "eks", "aks", "amd", "node-problem-detector"], ...] = Field(
         default=(),
-        description="Other monitors whose Node conditions count as faults. `amd` adds `amd.com/gpu` to `accelerators`.",
+        description="Other monitors whose findings count as faults. `amd` adds `amd.com/gpu` to `accelerators`.",
     )
     conditions: Annotated[tuple[NodeCondition, ...], Field(max_length=32)] = Field(
         default=(),
         description="Up to 32 more, which go before the presets', such as "
         '`[{type: GpuBroken, status: "True", reasons: [Xid*], severity: failed, kind: gpu}]`.',
     )
+    labels: Annotated[tuple[MarkRule, ...], Field(max_length=32)] = Field(
+        default=(),
+        description="Up to 32 rules for Node labels, which go before the presets', such as "
+        "`[{key: example.com/gpu-*, values: [bad], severity: failed, kind: gpu}]`.",
+    )
+    taints: Annotated[tuple[MarkRule, ...], Field(max_length=32)] = Field(
+        default=(), description="Up to 32 rules for taints, in the same form."
+    )
+
+    @property
+    def gpu_presets(self) -> tuple[str, ...]:
+        """The presets without node-problem-detector's, which judges any machine and knows nothing of GPUs."""
+        return tuple(name for name in self.presets if name != "node-problem-detector")
+
+    @property
+    def watch_gpus(self) -> bool:
+        return bool(self.gpu_presets or self.conditions or self.labels or self.taints)
 
 
 class Settings(Section):

@@ -11,6 +11,7 @@ from backstop_agent.readings import CONTAINED_XID, GPU_LOST, Identified, Logged,
 from backstop_core.faults import WHOLE_NODE, Fault, Kind, Severity
 from backstop_core.settings import Detection
 from backstop_core.text import printable
+from backstop_core.xid_table import XIDS, Xid
 
 _ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.[0-7])?"
 _XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}(?: GPU-I:\d+)?(?: GPU-CI:\d+)?\): ([0-9]{{1,9}})\b,? ?(.*)")
@@ -122,7 +123,7 @@ def from_xid(device: str, xid: int, text: str, settings: Detection) -> Fault | R
             return Recovered(device)
         if not override:
             return xids.action_fault(device, value, xid)
-    known = xids.XIDS.get(xid, xids.Xid(settings.unknown_xid, "not in the table of known Xids"))
+    known = XIDS.get(xid, Xid(settings.unknown_xid, "not in the table of known Xids"))
     severity, closes_node = override or known.severity, known.closes_node and not override
     if severity == "by line":
         severity, closes_node = _by_line(xid, text)

@@ -13,6 +13,7 @@ from backstop_agent.pods import holders
 from backstop_agent.readings import Allocation, Finding, Logged, Poll
 from backstop_core.faults import WITHDRAWN, WITHHELD, Fault, Gpu, HealthRecord
 from backstop_core.settings import Detection, Settings
+from backstop_core.xid_table import XIDS
 
 SOURCE = "plugin"
 REACTS_WITHIN = 60
@@ -45,7 +46,7 @@ def on_log(health: Health, item: Logged, at: float, settings: Detection) -> Heal
 
 
 def _is_known(fault: Fault, settings: Detection) -> bool:
-    return fault.xid in xids.XIDS or fault.xid in settings.xids
+    return fault.xid in XIDS or fault.xid in settings.xids
 
 
 def on_allocation(health: Health, allocation: Allocation, plugin: Plugin, now: float, settings: Settings) -> Health:

@@ -58,7 +58,7 @@ def unwatched(view: ClusterView, node: Node) -> str:
     if node.ignored or not node.ready or node.cordoned:
         return ""
     if not node.record:
-        return "" if monitors.presets or monitors.conditions else "no agent has reported"
+        return "" if monitors.watch_gpus else "no agent has reported"
     if node.name in view.snapshot.state.stopped_agents:
         return "the agent has stopped, or cannot reach the reconciler"
     return f"the agent cannot tell: {node.blind}" if node.blind else ""

@@ -238,7 +238,8 @@ class Cluster:
                 own = node.record.faults[: len(node.record.faults) - len(node.reported)] if node.record else ()
                 record = replace(node.record or HealthRecord(faults.VERSION), faults=(*own, *found))
                 kept = node.taints if faults.fence_for(record.faults) else ()
-                taints = (Taint(names.TAINT, fence),) if fence else kept
+                theirs = tuple(taint for taint in node.taints if taint.key != names.TAINT)
+                taints = (*theirs, Taint(names.TAINT, fence)) if fence else kept or theirs
                 self.node(node.name, record=record, reported=found, taints=taints)
                 self.notices += notices
             case actions.EvictPod(pod):

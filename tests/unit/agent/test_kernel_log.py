@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backstop_agent.kernel_log import formats, kmsg, parse
+from backstop_core import repairs
 from backstop_core.faults import Fault
 from backstop_core.settings import Detection
 from tests.support.agent.rig import Rig
@@ -222,3 +223,17 @@ def test_any_bytes_in_any_chunks_give_the_same_clean_faults(parts, data):
     found = read_all(text, sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=10))))
     assert found == read_all(text, [])
     assert all(item.message.isprintable() and len(item.message) <= 200 for item in found if isinstance(item, Fault))
+
+
+@pytest.mark.parametrize(
+    ("number", "severity"),
+    [
+        (175, "failed"),
+        (162, "info"),
+        (174, "info"),
+        *((n, "degraded") for n in (159, 163, 164, 165, 166, 168, 170, 176)),
+    ],
+)
+def test_the_newer_xids_are_in_the_table(number, severity):
+    fault = parse.from_xid(GPU, number, "", Detection(unknownXid="info" if severity == "failed" else "failed"))
+    assert (fault.severity, repairs.needed(fault)) == (severity, "reset" if number == 175 else "none")

@@ -2,19 +2,24 @@
 
 import pytest
 
-from backstop_core import faults, names
+from backstop_core import faults, names, settings_file
+from backstop_core.errors import BackstopError
 from backstop_reconciler.cluster import writes
 from backstop_reconciler.model import actions
-from backstop_reconciler.model.kubernetes import NodeCondition
+from backstop_reconciler.model.kubernetes import NodeCondition, Taint
+from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.status import problems
 from backstop_sandbox.objects import queue
 from tests.support.planner.build import NOW, Cluster
 
 PRESETS = ["nvsentinel", "eks", "aks", "amd"]
+EKS = ("AcceleratedHardwareReady", "False")
+AMD_LABEL = "metricsexporter.amd.com.gpu.{}.state"
 BAD = ("AMDGPUProblem", "True")
 
 
-def scene(presets=PRESETS, conditions=(), **settings):
-    monitors = {"presets": presets, "conditions": conditions}
+def scene(presets=PRESETS, conditions=(), labels=(), taints=(), **settings):
+    monitors = {"presets": presets, "conditions": conditions, "labels": labels, "taints": taints}
     cluster = Cluster(*queue("own", 80), *queue("lend", 0), nodes=10, monitors=monitors, **settings)
     cluster.job("gang", "own", ["n0", "n1"])
     return cluster
@@ -44,6 +49,15 @@ def settle(cluster):
         (("AcceleratedHardwareReady", "True"), None),
         (("GPUMissing", "True"), "failed"),
         (BAD, "failed"),
+        *(((*EKS, why), "failed") for why in ("DCGMHealthCode120", "NvidiaFabricError", "FabricManagerNotRunning")),
+        *(((*EKS, why), "failed") for why in ("DCGMDiagnosticFailure", "NeuronDMAError", "NvidiaXID142Error")),
+        *(((*EKS, f"NvidiaXID{number}Error"), "degraded") for number in (63, 109, 156)),
+        (("GpuAllWatch", "True"), "failed"),
+        (("GpuNvswitchFatalWatch", "True"), "failed"),
+        (("GpuDcgmConnectivityFailure", "True"), None),
+        (("AMDGPUHBMError", "True"), "failed"),
+        (("AMDGPUGeneralApplicationFault", "True"), None),
+        (("XIDErrors", "True"), "degraded"),
         (("KernelDeadlock", "True"), None),
     ],
     ids=str,
@@ -90,12 +104,118 @@ def test_a_condition_that_turns_bad_again_keeps_its_fence_throughout():
     assert [cluster.step(100) and cluster.nodes["n5"].fenced for _ in range(3)] == [True] * 3
 
 
-def test_a_reason_that_turns_milder_steps_down():
-    cluster = scene()
-    for reason in ("NvidiaXID79Error", "DCGMError"):
-        assert report(cluster, "AcceleratedHardwareReady", "False", reason, nodes=["n5"]) == ["n5"]
+def severities(cluster, node="n5"):
+    return [fault.severity for fault in cluster.nodes[node].reported]
+
+
+def later(cluster):
     cluster.now += 120
-    assert (settle(cluster), [fault.severity for fault in cluster.nodes["n5"].reported]) == ([], ["degraded"])
+    return settle(cluster)
+
+
+@pytest.mark.parametrize(
+    ("presets", "conditions", "then"),
+    [
+        (["eks"], [], "DCGMHealthCode120"),
+        (["eks"], [], "DCGMError"),
+        ([], [{"type": EKS[0], "status": False, "reasons": ["NvidiaXID*"]}], "Unmatched"),
+    ],
+)
+def test_a_fault_gets_no_milder_while_its_condition_stays_bad(presets, conditions, then):
+    cluster = scene(presets, conditions)
+    for reason in ("NvidiaXID79Error", then):
+        report(cluster, *EKS, reason, nodes=["n5"])
+    assert (later(cluster), severities(cluster)) == (["n5"], ["failed"])
+
+
+def test_a_fault_gets_graver_at_once_and_milder_after_a_good_spell():
+    cluster = scene()
+    assert [report(cluster, *EKS, why, nodes=["n5"]) for why in ("DCGMError", "NvidiaXID79Error")] == [[], ["n5"]]
+    report(cluster, EKS[0], "True", nodes=["n5"])
+    assert report(cluster, *EKS, "DCGMError", nodes=["n5"]) == ["n5"]
+    assert (later(cluster), severities(cluster)) == ([], ["degraded"])
+
+
+@pytest.mark.parametrize(("xid", "rating", "fenced"), [(109, "failed", ["n0"]), (79, "degraded", []), (48, "info", [])])
+def test_eks_xids_follow_the_users_ratings(xid, rating, fenced):
+    assert report(scene(detection={"xids": {xid: rating}}), *EKS, f"NvidiaXID{xid}Error") == fenced
+
+
+@pytest.mark.parametrize(("message", "fenced"), [("XID-48 seen; XID-63 seen", ["n5"]), ("XID-63 seen; XID-1", [])])
+def test_a_mild_xid_does_not_hide_the_grave_one_before_it(message, fenced):
+    cluster = scene()
+    cluster.node("n5", conditions=(NodeCondition(*EKS, "NvidiaXID63Error", message),))
+    assert settle(cluster) == fenced
+
+
+def test_node_problem_detector_counts_only_on_nodes_with_gpus():
+    cluster = scene(["node-problem-detector"])
+    cluster.node("cpu", gpus=0)
+    assert report(cluster, "KernelDeadlock", "True", nodes=["n5", "cpu"]) == ["n5"]
+    assert (report(cluster, "FrequentKubeletRestart", "True"), severities(cluster, "n0")) == (["n5"], ["degraded"])
+
+
+def test_node_problem_detector_does_not_stand_in_for_an_agent():
+    def is_watched(**monitors):
+        cluster = scene(**monitors)
+        return not problems.unwatched(ClusterView(cluster.snapshot, cluster.settings, cluster.now), cluster.nodes["n0"])
+
+    assert not is_watched(presets=["node-problem-detector"])
+    assert is_watched(presets=[], taints=[{"key": "example.com/bad"}])
+
+
+def label(cluster, labels, nodes=("n5",)):
+    for node in nodes:
+        cluster.node(node, labels={"pool": "gpu", "kubernetes.io/hostname": node, **labels})
+    return settle(cluster)
+
+
+def test_amds_labels_are_one_fault_that_outlasts_them_by_the_healthy_time():
+    cluster = scene()
+    assert label(cluster, {AMD_LABEL.format(0): "healthy"}) == []
+    assert label(cluster, {AMD_LABEL.format(gpu): "unhealthy" for gpu in (0, 3)}) == ["n5"]
+    [fault] = cluster.nodes["n5"].reported
+    assert AMD_LABEL.format(3) in fault.message
+    assert (label(cluster, {}), later(cluster), severities(cluster)) == (["n5"], [], [])
+
+
+def test_a_label_moves_a_job_but_not_if_the_whole_fleet_has_it():
+    one, all_of_them, bad = scene(), scene(), {AMD_LABEL.format(0): "unhealthy"}
+    assert (label(one, bad, ["n0"]), one.stopped) == (["n0"], ["gang"])
+    assert (label(all_of_them, bad, list(all_of_them.nodes)), all_of_them.stopped) == ([], [])
+
+
+def test_a_label_rule_of_ones_own_goes_before_a_preset():
+    cluster = scene(labels=[{"key": "*.gpu.0.state", "severity": "degraded"}])
+    assert (label(cluster, {AMD_LABEL.format(0): "unhealthy"}), severities(cluster)) == ([], ["degraded"])
+
+
+def test_a_label_whose_value_turns_milder_keeps_its_fence():
+    cluster = scene(labels=[{"key": "health", "values": ["dead"]}, {"key": "health", "severity": "degraded"}])
+    assert [label(cluster, {"health": value}) for value in ("dead", "slow")] + [later(cluster)] == [["n5"]] * 3
+
+
+def test_a_taint_is_a_fault():
+    cluster = scene(taints=[{"key": "example.com/*", "values": ["ib"], "kind": "nic"}])
+    cluster.node("n4", taints=(Taint("example.com/bad", "other"),))
+    cluster.node("n5", taints=(Taint("example.com/bad", "ib"),))
+    assert (settle(cluster), [fault.kind for fault in cluster.nodes["n5"].reported]) == (["n5"], ["nic"])
+
+
+def test_no_rule_matches_what_we_write():
+    cluster = scene([], [{"type": names.REPAIR_CONDITION}], [{"key": "*/*", "values": ["true"]}], [{"key": "*"}])
+    cluster.node(
+        "n5",
+        taints=(Taint(names.TAINT, "gpu"), Taint("node.kubernetes.io/unschedulable")),
+        conditions=(NodeCondition(names.REPAIR_CONDITION, "True"),),
+    )
+    label(cluster, {names.FENCED_LABEL: "true", "nvidia.com/gpu.deploy.dcgm": "true"})
+    assert severities(cluster) == []
+
+
+def test_a_rule_for_our_own_taint_is_refused():
+    with pytest.raises(BackstopError, match=r"^file: monitors\.taints\.0\.key: should be a key that"):
+        settings_file.parse(f"monitors: {{taints: [{{key: {names.TAINT}}}]}}", "file")
 
 
 @pytest.mark.parametrize(("declared", "moved"), [(False, []), (True, ["half"])])

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from backstop_core import names, pause
 from backstop_core.faults import Attempt, Declaration, Gpu, HealthRecord, Inventory
 from backstop_core.notices import Ref
+from backstop_core.settings import Settings
 from backstop_reconciler.model import actions
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.view import ClusterView
@@ -222,7 +223,7 @@ def test_an_agent_that_never_answers(xid, then):
     fleet = Fleet()
     fleet.breaks(xid)
     fleet.settle()
-    assert (fleet.settle(1801), fleet.stands()[0]) == (then, "repairing" if then else "needs-person")
+    assert (fleet.settle(2701), fleet.stands()[0]) == (then, "repairing" if then else "needs-person")
 
 
 def test_a_gpu_that_the_plugin_withholds_after_a_reset_needs_a_reboot():
@@ -285,7 +286,7 @@ def test_verification(mode, state, words, passes):
     [name] = fleet.pods
     assert (fleet.stands(), name) == (("verifying", True), fleet.nodes["n0"].repair.job)
     fleet.edit_pod(name, state=state, termination_message=words)
-    fleet.settle(1801 if state == "live" else 1)
+    fleet.settle(2701 if state == "live" else 1)
     assert fleet.stands() == (("returned", False) if passes else ("needs-person", True))
     assert [pod for pod in fleet.pods.values() if pod.occupies] == []
 
@@ -303,7 +304,7 @@ def test_a_job_that_is_refused_runs_into_the_deadline():
     fleet = repaired_and_well()
     fleet.step()
     assert [type(action) for action in fleet.plan().actions] == [actions.Verify, actions.SetRepair]
-    fleet.step(1801)
+    fleet.step(2701)
     assert (fleet.stands(), fleet.pods) == (("needs-person", True), {})
 
 
@@ -476,3 +477,7 @@ def test_a_repair_whose_record_has_no_stage_is_finished():
     fleet.node("n0", repair=replace(fleet.nodes["n0"].repair, stage=""))
     fleet.heals()
     assert fleet.stands() == ("returned", False)
+
+
+def test_the_default_deadline_outlasts_a_reboot_that_systemd_must_force():
+    assert Settings().repair.timeout == 45 * 60
