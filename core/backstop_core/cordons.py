@@ -1,7 +1,11 @@
 """The record of a cordon that stands in for our taint, so that DaemonSets can put their pods back on a fenced node."""
 
+import json
+from collections.abc import Iterable
+
 from backstop_core import names, stored
 from backstop_core.api import Json
+from backstop_core.conditions import Manager
 from backstop_core.stored import Stored
 
 VERSION = 1
@@ -26,8 +30,10 @@ def decode(text: str | None) -> Cordon | None:
     return stored.read(text, Cordon) if text else None
 
 
-def uncordoning(cordon: Cordon | None, managed_fields: list[Json]) -> Json:
+def uncordoning(cordon: Cordon | None, managers: Iterable[Manager]) -> Json:
     """The patch of a Node's spec that ends our cordon. Someone else may have lifted that and made one of their own."""
-    owners = {entry["manager"] for entry in managed_fields if "f:unschedulable" in entry["fieldsV1"].get("f:spec", {})}
+    owners = {
+        entry.manager for entry in managers if "f:unschedulable" in json.loads(bytes(entry.fields_v1)).get("f:spec", {})
+    }
     is_ours = cordon and cordon.is_in_use and cordon.is_ours and owners == {names.FIELD_MANAGER}
     return {"unschedulable": None} if is_ours else {}

@@ -9,6 +9,7 @@ from datetime import datetime
 
 from backstop_core import cordons, names, pause, repair_labels
 from backstop_core.api import STRATEGIC, Json, collection_path
+from backstop_core.conditions import is_foreign, managers_of
 from backstop_core.errors import BackstopError
 from backstop_core.faults import DRILL
 from backstop_core.kube import Kube
@@ -32,7 +33,6 @@ NODE_ANNOTATIONS = (
     names.CORDON_ANNOTATION,
 )
 WORKLOAD_ANNOTATIONS = (names.RECOVERY_ANNOTATION, names.UNFIT_ANNOTATION)
-CONDITIONS = (names.GPU_CONDITION, names.NIC_CONDITION, names.REPAIR_CONDITION)
 OURS = f"{KUEUE_PATH}/namespaces/{names.NAMESPACE}"
 ATTEMPTS = 8
 AT_ONCE = 16
@@ -155,7 +155,7 @@ class Cleanup:
         taints = item["spec"].get("taints", [])
         others = [taint for taint in taints if taint["key"] != names.TAINT]
         spec: Json = {"taints": others} if others != taints else {}
-        spec |= cordons.uncordoning(node.cordon, item["metadata"].get("managedFields", []))
+        spec |= cordons.uncordoning(node.cordon, managers_of(item))
         why = "" if node.cordoned else _why_unfit(node)
         if why and not _is_ours_to_close(node, self._was_paused):
             self._say(f"Warning: node {node.name} was never fenced, so it stays schedulable. {why}")
@@ -168,10 +168,11 @@ class Cleanup:
             self._say(f"Cordon node {item['metadata']['name']}. Uncordon it once it is repaired. {why}")
         if others != taints:
             self._say(f"Untaint node {item['metadata']['name']}")
+        managers = managers_of(item)
         ours = [
             {"type": c["type"], "$patch": "delete"}
             for c in item["status"].get("conditions", ())
-            if c["type"] in CONDITIONS
+            if not is_foreign(c["type"], c.get("reason", ""), managers)
         ]
         if ours and not self._dry_run:
             await self._kube.patch(f"{path}/status", {"status": {"conditions": ours}}, STRATEGIC)

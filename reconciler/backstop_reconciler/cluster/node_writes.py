@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from backstop_core import cordons, faults, names, repair_labels, stored
 from backstop_core.api import Json
+from backstop_core.conditions import managers_of
 from backstop_reconciler.model import actions
 from backstop_reconciler.model.kubernetes import Node
 
@@ -47,7 +48,7 @@ def report(action: actions.ReportFaults, node: Json) -> Json:
 
 
 def _uncordoning(planned: Node, node: Json) -> Json:
-    return cordons.uncordoning(planned.cordon, node["metadata"].get("managedFields", []))
+    return cordons.uncordoning(planned.cordon, managers_of(node))
 
 
 def _repair(action: actions.SetRepair, node: Json) -> Json:

@@ -46,6 +46,9 @@ async def test_a_reboot_by_hand_ends_the_fault_under_default_settings(world):
     await world.box.fail(NODE, 7, 79)
     await world.until("the fence", world.seen.fenced)
 
+    # A taint alone does not make the controller count again.
+    await world.kube.patch(f"{DAEMON_SETS}/nvidia-driver-daemonset", {"metadata": {"annotations": {"any": "change"}}})
+
     async def miscounts():
         status = (await world.kube.get(f"{DAEMON_SETS}/nvidia-driver-daemonset"))["status"]
         return status["desiredNumberScheduled"] == 1 and len(world.seen.pods("nvidia-driver-daemonset")) == 2

@@ -28,7 +28,7 @@ def is_back(world):
 
 async def needs_a_person(world):
     await world.until("it to need a person", lambda: (record := world.repair(NODE)) and record.phase == "needs-person")
-    assert world.seen.fenced() == {NODE}
+    await world.until("the taint", lambda: world.seen.fenced() == {NODE})
     return world.repair(NODE).why
 
 

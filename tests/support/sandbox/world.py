@@ -16,7 +16,7 @@ from backstop_core.kube import ApiError
 from backstop_core.repairs import decode_repair
 from backstop_core.text import timestamp
 from backstop_reconciler.model import incidents
-from backstop_sandbox import manifests, objects, tools, waiting
+from backstop_sandbox import gpu_operator, manifests, objects, tools, waiting
 from backstop_sandbox.control_plane import child_env
 from backstop_sandbox.manifests import KUEUE
 from backstop_sandbox.observer import condition, job_name
@@ -421,7 +421,13 @@ class World:
         self._cordoned.clear()
         self.tampered.clear()
         await self.mend(*self._faulty())
-        await self.until("the holds to go", lambda: not self.seen.workloads.items and not self.box.pods.items)
+
+        async def is_empty():
+            # A DaemonSet may make one more pod for a node that has just gone.
+            await self._purge("v1", "Pod", gpu_operator.NAMESPACE)
+            return not self.seen.workloads.items and not self.box.pods.items
+
+        await self.until("the holds to go", is_empty)
         local = [(KUEUE, "LocalQueue", namespace) for namespace in ("default", names.NAMESPACE)]
         await self._purge_all([*local, (KUEUE, "ClusterQueue"), (KUEUE, "Cohort")])
         await self._purge_all([(KUEUE, "ResourceFlavor"), (KUEUE, "Topology"), (KUEUE, "AdmissionCheck")])

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from backstop_core import names, pause
 from backstop_core.faults import Attempt, Declaration
 from backstop_core.notices import Ref
+from backstop_core.settings import Settings
 from backstop_reconciler.model import actions
 from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.view import ClusterView
@@ -404,3 +405,7 @@ def test_a_repair_whose_record_has_no_stage_is_finished():
     fleet.node("n0", repair=replace(fleet.nodes["n0"].repair, stage=""))
     fleet.heals()
     assert fleet.stands() == ("returned", False)
+
+
+def test_the_default_deadline_outlasts_a_reboot_that_systemd_must_force():
+    assert Settings().repair.timeout == 45 * 60
