@@ -139,5 +139,5 @@ class ControlPlane:
 
     async def _run(self, program: str, *flags: str) -> None:
         if self.dra and program != "etcd":
-            flags += ("--feature-gates=DRADeviceTaints=true",)
+            flags += ("--feature-gates=DRADeviceTaints=true,DRAExtendedResource=true",)
         await self.processes.start(program, [self.tools.bin / program, *flags], child_env())

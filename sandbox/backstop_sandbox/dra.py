@@ -55,8 +55,10 @@ class Driver:
 
     async def allocated(self, pod: Json) -> list[str] | None:
         """The UUIDs of the pod's GPUs. None if its claims have gone."""
-        found = []
-        for entry in pod["status"].get("resourceClaimStatuses", ()):
+        found, status = [], pod["status"]
+        for entry in filter(
+            None, (*status.get("resourceClaimStatuses", ()), status.get("extendedResourceClaimStatus"))
+        ):
             path = manifests.path(API, "ResourceClaim", pod["metadata"]["namespace"], entry["resourceClaimName"])
             try:
                 results = (await self._kube.get(path))["status"]["allocation"]["devices"]["results"]

@@ -58,14 +58,18 @@ class Kubelet:
     def pod_resources(self) -> list[pb.PodResources]:
         return [
             pb.PodResources(
-                name=pod["metadata"]["name"], namespace=pod["metadata"]["namespace"], containers=[self._container(held)]
+                name=pod["metadata"]["name"],
+                namespace=pod["metadata"]["namespace"],
+                containers=[self._container(pod, held)],
             )
             for pod, held in self.running.values()
         ]
 
-    def _container(self, held: dict[str, list[str]]) -> pb.ContainerResources:
+    def _container(self, pod: Json, held: dict[str, list[str]]) -> pb.ContainerResources:
         from_plugins = pod_resources.devices({name: ids for name, ids in held.items() if name in self.devices})
-        claimed = self._driver.reported(held[GPU]) if self._driver and GPU in held else []
+        # A kubelet need not list the claim that the scheduler made for an extended resource.
+        is_listed = GPU in held and "resourceClaims" in pod["spec"]
+        claimed = self._driver.reported(held[GPU]) if self._driver and is_listed else []
         return pb.ContainerResources(devices=from_plugins, dynamic_resources=claimed)
 
     def gpus_in_use(self) -> set[str]:

@@ -38,8 +38,8 @@ spec:
     - name: reconciler
       expression: request.userInfo.username == 'system:serviceaccount:gpu-backstop:gpu-backstop-reconciler'
   variables:
-    - name: template
-      expression: "optional.of(dyn(object).spec.template)"
+    - name: pod
+      expression: "dyn(object).spec.template.spec"
     - name: labels
       expression: {{ ($pod.metadata).labels | default dict | toJson | quote }}
     # What a field may hold that the template leaves out: the API server's defaults, and the Job's node.
@@ -69,7 +69,7 @@ spec:
             || k in ['job-name', 'controller-uid', 'batch.kubernetes.io/job-name', 'batch.kubernetes.io/controller-uid'])
           && dyn(variables.labels).all(k, dyn(variables.labels)[k] == object.spec.template.metadata.labels[?k].orValue(''))
           && dyn(object).spec.template.metadata.?annotations.orValue({}) == {{ ($pod.metadata).annotations | default dict | toJson }}
-          {{- include "sameAs" (list "variables.template[?'spec']" $pod.spec "spec") | replace "\n" "\n          " }}
+          {{- include "sameAs" (list "variables.pod" $pod.spec "spec") | replace "\n" "\n          " }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

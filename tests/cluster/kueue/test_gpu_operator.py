@@ -125,3 +125,15 @@ async def test_the_reconciler_may_do_no_more_to_a_node_than_that(world):
         for name, patch in refused:
             with pytest.raises(ApiError, match="the reconciler may"):
                 await kube.patch(f"/api/v1/nodes/{name}", patch)
+
+
+async def test_the_agent_comes_back_under_the_taint_of_medik8s(world):
+    await world.start(nodes=1, operator=True)
+    await world.until("the agent's pod", lambda: world.uids("gpu-backstop-agent"))
+    before = world.uids("gpu-backstop-agent")
+    taint = {"key": "remediation.medik8s.io/self-node-remediation", "effect": "NoSchedule"}
+    await world.kube.patch(PATH, {"spec": {"taints": [taint]}})
+
+    await world.kube.request("DELETE", f"/api/v1/namespaces/{names.NAMESPACE}/pods", {"gracePeriodSeconds": 0})
+
+    await world.until("its next pod", lambda: world.uids("gpu-backstop-agent") - before)

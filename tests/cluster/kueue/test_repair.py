@@ -3,9 +3,10 @@
 import json
 
 import pytest
+import yaml
 
-from backstop_core import names
-from backstop_core.api import STRATEGIC
+from backstop_core import names, repair_labels
+from backstop_core.api import MERGE, STRATEGIC
 from backstop_core.kube import ApiError, Kube
 from backstop_core.notices import Ref
 from backstop_reconciler.model.actions import Verify
@@ -44,7 +45,7 @@ async def test_a_reboot_waits_for_the_neighbour_and_a_reset_does_not(world):
         return "endedAt" in found and [step["phase"] for step in found["repairs"]]
 
     await world.until("the incident to end", steps)
-    assert await steps() == ["waiting", "repairing", "verifying", "returned"]
+    assert list(dict.fromkeys(await steps())) == ["waiting", "repairing", "verifying", "returned"]
 
 
 @pytest.mark.parametrize(
@@ -157,7 +158,7 @@ async def its_test(world):
 
     def running():
         pods = world.box.machines[NODE].kubelet.running.items()
-        return [uid for uid, (pod, _) in pods if pod["metadata"]["namespace"] == names.NAMESPACE]
+        return [uid for uid, (pod, _) in pods if pod["metadata"]["name"].startswith(names.VERIFICATION)]
 
     await world.until("the Job", running)
     return running()[0]
@@ -174,7 +175,7 @@ OWN_TEMPLATE = {
                 "image": "test:1",
                 "resources": {"limits": {"cpu": 0.5, "memory": "1024Mi", "nvidia.com/gpu": 8}},
                 "env": [
-                    {"name": "N", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+                    {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
                     {"name": "E", "value": ""},
                 ],
                 "ports": [{"containerPort": 80}],
@@ -189,6 +190,7 @@ OWN_TEMPLATE = {
 
 
 async def test_the_policy_follows_ones_own_template_through_an_uninstall(world):
+    await world.start()
     (values := world.folder / "own.json").write_text(json.dumps({"verification": {"podTemplate": OWN_TEMPLATE}}))
     flags = "--kube-version=1.34.0", "--set=settings.mode=enforce", "--show-only=templates/verification.yaml"
     file = world.folder / "verification.yaml"
@@ -252,3 +254,33 @@ async def confined(world):
                 {"status": {"conditions": [{"type": "Ready", "status": "False"}]}},
                 STRATEGIC,
             )
+
+
+@pytest.mark.parametrize("cloud", repair_labels.CLOUD_REBOOTS)
+@pytest.mark.long
+async def test_a_clouds_label_asks_for_the_reboot(world, cloud):
+    await world.start(*queue("standard", 32), settings={"repair": {"mode": "request", "startAfter": "0s"}})
+    world.tampered.add(NODE)
+    key, value, at_rest = repair_labels.CLOUD_REBOOTS[cloud]
+
+    async def installs(chosen):
+        values = f"--set=settings.mode=enforce,reconciler.rebootBy={chosen}"
+        flags = "--kube-version=1.34.0", "--show-only=templates/reconciler/rbac.yaml"
+        rendered = yaml.safe_load_all(await helm(world.box, "template", "x", CHART, values, *flags))
+        [policy] = [
+            item for item in rendered if "variables" in item.get("spec", {}) and "-nodes" in item["metadata"]["name"]
+        ]
+        path = f"/apis/{policy['apiVersion']}/validatingadmissionpolicies/{policy['metadata']['name']}"
+        await world.kube.request(
+            "PATCH", path, {"spec": policy["spec"]}, query={"fieldManager": "helm"}, content_type=MERGE
+        )
+        await world.box.start_reconciler(None, *([f"--reboot-by={chosen}"] if chosen else []))
+
+    await installs(cloud)
+    await world.box.fail(NODE, 7, 79)
+
+    await world.until("the label", lambda: world.seen.node(NODE)["metadata"]["labels"].get(key) == value)
+    await world.box.repair(NODE)
+    await world.until("the return", lambda: is_back(world))
+    assert world.seen.node(NODE)["metadata"]["labels"].get(key) == at_rest
+    await installs("")

@@ -8,7 +8,7 @@ from backstop_core import names
 from backstop_core.kube import ApiError, Kube
 from backstop_reconciler.cluster.cleanup import Cleanup
 from backstop_sandbox import dra, manifests
-from backstop_sandbox.objects import dra_job, dra_queue, pod_spec
+from backstop_sandbox.objects import dra_job, dra_queue, job, pod_spec, queue
 from tests.support.sandbox.jobs import prioritised, replicated
 from tests.support.sandbox.lending import Lender, new_world
 
@@ -51,6 +51,26 @@ async def test_the_gang_comes_back_and_the_loss_is_held_under_kueues_name(world,
     assert list(world.seen.holds()[0]["status"]["admission"]["podSetAssignments"][0]["resourceUsage"]) == [dra.QUOTA]
     assert await rules(world) == []
     await world.finish()
+
+
+async def test_pods_that_ask_for_nvidia_com_gpu_are_served_by_dra_and_recovered(world):
+    await world.start(*queue("standard", 32), *queue("besteffort", 0, reclaim="Never"))
+    path = manifests.path_of(dra.DEVICE_CLASS)
+    await world.kube.patch(path, {"spec": {"extendedResourceName": "nvidia.com/gpu"}})
+    try:
+        await world.run(job("gang", "standard", pods=2, gpus=6))
+        await world.run(*(prioritised(job(f"b{i}", "besteffort"), i) for i in (1, 2)))
+        await world.run(*(job(name, "standard", gpus=2) for name in ("near", "far")))
+        neighbours = world.uids("near", "far")
+
+        node = await world.fail_under("gang")
+
+        await world.runs("gang", 2)
+        assert (world.evicted(), world.seen.held(), world.seen.fenced()) == (["b1", "gang"], {"standard": 6}, {node})
+        assert world.uids("near", "far") == neighbours
+        await world.finish()
+    finally:
+        await world.kube.patch(path, {"spec": {"extendedResourceName": None}})
 
 
 async def test_one_replica_is_replaced(world):

@@ -424,7 +424,8 @@ class World:
 
         async def is_empty():
             # A DaemonSet may make one more pod for a node that has just gone.
-            await self._purge("v1", "Pod", gpu_operator.NAMESPACE)
+            for namespace in (gpu_operator.NAMESPACE, names.NAMESPACE):
+                await self._purge("v1", "Pod", namespace)
             return not self.seen.workloads.items and not self.box.pods.items
 
         await self.until("the holds to go", is_empty)
