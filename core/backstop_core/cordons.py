@@ -20,6 +20,8 @@ class Cordon(Stored, frozen=True):
     """We cordoned the node. Otherwise someone else had, and that cordon stays."""
     again_at: float = 0
     """Set once the taint is back although pods are still missing: when a cordon may take its place again."""
+    lifts: int = 0
+    """How many cordons in a row someone else has lifted."""
 
     @property
     def is_in_use(self) -> bool:

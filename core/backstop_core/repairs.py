@@ -72,12 +72,14 @@ class RepairRecord(Stored, frozen=True):
     """While it is repairing: the pods that the agent does not wait for. They cannot end, or only watch GPUs."""
     cloud: str = ""
     """While it is repairing: the cloud whose label asks for the reboot."""
+    tested_boot: str = ""
+    """The boot in which a verification began that has not ended yet."""
     resumes_at: float = 0
     """Set if a step was not done in time, or could not run: from when the repair goes on if the node is well."""
     is_final: bool = False
     """Only `clear` ends this repair. Otherwise one that needs a person goes on once nothing is in its way."""
     stage: Stage = ""
-    """The step of `verifying` that began at `phase_since`. Older releases stored none, so any step may be meant."""
+    """The step of `verifying` that began at `phase_since`, or that stalled. Older releases stored none."""
 
     @property
     def has_known_phase(self) -> bool:

@@ -238,6 +238,11 @@ spec:
           'nvidia.com/gpu.deploy.device-plugin': ['true', 'off-for-gpu-backstop-reset'],
           'nvidia.com/gpu.deploy.gpu-feature-discovery': ['true', 'off-for-gpu-backstop-reset'],
         }
+    # A request for a reboot may always be taken back, also once the leave to make one has ended.
+    - name: withdrawals
+      expression: >-
+        {'cloud.google.com/perform-reboot': ['true', ''],
+        'sagemaker.amazonaws.com/node-health-status': ['UnschedulablePendingReboot', 'Schedulable']}
     - name: cordoned
       expression: "variables.both.map(n, n.spec.?unschedulable.orValue(false))"
   validations:
@@ -254,7 +259,8 @@ spec:
           k in ['gpu-backstop/reported', 'gpu-backstop/repair', 'gpu-backstop/cordon'] || variables.annotations[0][?k] == variables.annotations[1][?k]))
         && variables.labels.all(labels, labels.all(k,
           k == 'gpu-backstop/fenced' || variables.labels[0][?k] == variables.labels[1][?k]
-          || (k in variables.switches && variables.labels.all(side, side[?k].orValue('') in variables.switches[k]))))
+          || (k in variables.switches && variables.labels.all(side, side[?k].orValue('') in variables.switches[k]))
+          || (k in variables.withdrawals && variables.labels.map(side, side[?k].orValue('')) == variables.withdrawals[k])))
         && ['finalizers', 'ownerReferences'].all(k, variables.both[0].metadata[?k] == variables.both[1].metadata[?k])
         && variables.taints[0] == variables.taints[1]
         && object.spec.?taints.orValue([]).all(t, t.key != 'gpu-backstop/unhealthy' || t.effect == 'NoSchedule')

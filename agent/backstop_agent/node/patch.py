@@ -105,10 +105,11 @@ def wanted_fence(node: Node, record: HealthRecord, settings: Settings) -> str | 
         return None
     if not wanted and (repair := node.repair) and repair.keeps_fence:
         wanted = "gpu"
+    standing = node.cordon.taint if node.cordon and node.has_lost_its_cordon else node.fence
     if not wanted:
         # A fault that we cannot judge neither adds a fence nor lifts one.
-        return node.fence if record.has_unread_faults else None
-    return node.fence if settings.observes(node.metadata.labels) else wanted
+        return standing if record.has_unread_faults else None
+    return standing if settings.observes(node.metadata.labels) else wanted
 
 
 def with_clock(record: HealthRecord, written: HealthRecord | None, measured: float | None) -> HealthRecord:

@@ -5,7 +5,6 @@ tolerates a cordon, so one stands in for the taint until they are bound. Anyone 
 manager does, so this is done only while the node offers no GPU.
 """
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -33,7 +32,8 @@ FOR_A_PLUGIN = _Limit(120, 480)
 """While our cordon stands, nobody can add one of their own."""
 FOR_OTHERS = _Limit(2, 30)
 """The device plugin is there, so the node may offer GPUs at any time, and a pod may tolerate a cordon."""
-ONCE_LIFTED = _Limit(-math.inf, 2)
+PAUSE_ONCE_LIFTED = 2
+"""It doubles each time, in case another program keeps lifting cordons."""
 KUBERNETES_TAINTS = "node.kubernetes.io/"
 """The DaemonSet controller adds tolerations for these."""
 
@@ -77,16 +77,23 @@ def _next_write(view: ClusterView, node: Node) -> Action | None:
         was_the_fence = cordon.is_in_use and node.has_only_cordon and not node.needs_fence
         lifted = Notice(node.ref, "Unfenced", "Ended the cordon that stood in for the taint", str(cordon.since), False)
         return EndCordon(node, None, notices=(lifted,) if was_the_fence else ())
+    if cordon and cordon.is_in_use and not node.has_only_cordon:
+        pause = min(PAUSE_ONCE_LIFTED << min(cordon.lifts, 16), FOR_A_PLUGIN.pause)
+        return EndCordon(node, replace(cordon, again_at=now + pause, lifts=cordon.lifts + 1))
     if cordon and cordon.is_in_use:
         limit = FOR_A_PLUGIN if any(daemon_set.is_plugin for daemon_set in awaited) else FOR_OTHERS
-        limit = limit if node.has_only_cordon else ONCE_LIFTED
         is_over = now - cordon.since >= limit.lasts
         return EndCordon(node, replace(cordon, again_at=now + limit.pause)) if is_over else None
-    if not awaited or (cordon and now < cordon.again_at):
-        return None
+    return _cordoning(node, awaited, now) if awaited and not (cordon and now < cordon.again_at) else None
+
+
+def _cordoning(node: Node, awaited: list[DaemonSet], now: float) -> UseCordon:
     value = next(taint.value for taint in node.taints if taint.key == names.TAINT)
     message = (
         f"A cordon stands in for the taint until these have their pods here: {listed(str(d.ref) for d in awaited)}"
     )
     notice = Notice(node.ref, "AdmittingDaemonSets", message, str(now), False)
-    return UseCordon(node, cordons.Cordon(cordons.VERSION, now, value, is_ours=not node.cordoned), notices=(notice,))
+    cordon = cordons.Cordon(
+        cordons.VERSION, now, value, not node.cordoned, lifts=node.cordon.lifts if node.cordon else 0
+    )
+    return UseCordon(node, cordon, notices=(notice,))

@@ -302,8 +302,10 @@ class _DaemonSet(wire.Object, frozen=True):
 def daemon_set(raw: bytes) -> DaemonSet:
     item = msgspec.json.decode(raw, type=_DaemonSet)
     meta, pod = item.metadata, item.spec.template.spec
-    is_plugin = any(volume.host_path.path.rstrip("/").endswith(PLUGIN_FOLDERS) for volume in pod.volumes)
-    return DaemonSet(meta.ref("apps/v1", "DaemonSet"), pod.placement(), meta.controller, is_plugin)
+    registers = any(volume.host_path.path.rstrip("/").endswith(PLUGIN_FOLDERS) for volume in pod.volumes)
+    return DaemonSet(
+        meta.ref("apps/v1", "DaemonSet"), pod.placement(), meta.controller, registers and "nvidia" in meta.name
+    )
 
 
 def metadata(raw: bytes) -> wire.Meta:

@@ -319,7 +319,7 @@ class DaemonSet(NamedTuple):
     placement: Placement
     owner: Ref | None = None
     is_plugin: bool = False
-    """Its pods register with the kubelet, as a device plugin or a DRA driver does."""
+    """It is NVIDIA's device plugin or DRA driver."""
 
 
 class PodLossPolicy(NamedTuple):

@@ -53,6 +53,16 @@ class _Test(msgspec.Struct):
     name: str = ""
     results: list[_Result | None] = []
     """DCGM 3 leaves a gap for each GPU that did not run the test."""
+    test_summary: _Result | None = None
+    """DCGM 4 has the errors here that belong to no GPU."""
+
+    @property
+    def all_results(self) -> list[_Result]:
+        results, summary = [result for result in self.results if result], self.test_summary
+        if not summary:
+            return results
+        is_unexplained = summary.status == "Fail" and all(result.status != "Fail" for result in results)
+        return [*results, summary] if summary.warnings or is_unexplained else results
 
 
 class _Category(msgspec.Struct):
@@ -95,7 +105,7 @@ def verdicts(text: str, exit_code: int) -> tuple[bool, list[str]]:
         return _without_results(exit_code, text)
     run = output.run or output.older or _Run()
     tests = ((group.category, test) for group in run.test_categories for test in group.tests)
-    results = [_Judged(category, test.name, result) for category, test in tests for result in test.results if result]
+    results = [_Judged(category, test.name, result) for category, test in tests for result in test.all_results]
     broke = run.runtime_error or output.runtime_error
     if broke and not results:
         return _without_results(exit_code, broke)
@@ -109,7 +119,7 @@ def _without_results(exit_code: int, said: str) -> tuple[bool, list[str]]:
 
 
 def _of_results(results: list[_Judged], exit_code: int, broke: str) -> tuple[bool, list[str]]:
-    complaints = [judged for judged in results if judged.result.status in ("Fail", "Warn")]
+    complaints = [j for j in results if j.result.status in ("Fail", "Warn") or j.result.warnings]
     failed = {
         j.result.gpu: j.line for j in reversed(complaints) if j.result.status == "Fail" and not j.result.is_harmless
     }

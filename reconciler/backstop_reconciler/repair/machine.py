@@ -62,18 +62,20 @@ def _give_up(record: RepairRecord, now: float, why: str) -> RepairRecord:
 def _stall(record: RepairRecord, facts: guard.Facts, now: float, why: str, pause: float = 0) -> RepairRecord:
     """For a step that gave no result. That is no proof of a fault, so the repair goes on if the node turns out well."""
     changes = {"resumes_at": round(now + pause, 3), "boot_id": facts.boot_id, "keeps_fence": True}
-    return _enter(record, "needs-person", now, why, **changes)
+    stage = (record.stage or "watched") if record.phase == "verifying" else ""
+    return _enter(record, "needs-person", now, why, stage=stage, **changes)
 
 
 def _stalled(record: RepairRecord, facts: guard.Facts, settings: Settings, now: float) -> RepairRecord:
     is_well = facts.offers_all and not (facts.need or facts.faulty or facts.unreadable)
-    if facts.boot_id != record.boot_id or (is_well and now >= record.resumes_at):
+    has_failed_anew = record.stage and facts.need
+    if facts.boot_id != record.boot_id or has_failed_anew or (is_well and now >= record.resumes_at):
         return _enter(record, "verifying", now, WATCHED, stage="watched", is_withheld=False)
     return record
 
 
 def _verify_later(record: RepairRecord, facts: guard.Facts, settings: Settings, now: float, why: str) -> RepairRecord:
-    record = replace(record, refusals=min(record.refusals + 1, MAX_REFUSALS))
+    record = replace(record, refusals=min(record.refusals + 1, MAX_REFUSALS), tested_boot="")
     pause = _pause(record, settings)
     return _stall(record, facts, now, f"It is verified again in {duration(pause)}. {why}", pause)
 
@@ -188,7 +190,9 @@ def _repairing(record: RepairRecord, facts: guard.Facts, settings: Settings, now
 def _verifying(record: RepairRecord, facts: guard.Facts, settings: Settings, now: float) -> RepairRecord:
     """The node returns once its faults have ended, it offers every GPU, and it has passed its Job if one is set up."""
     if facts.need:
-        return _enter(record, "waiting", now, "Its fault is back")
+        return _enter(record, "waiting", now, "Its fault is back", tested_boot="")
+    if record.tested_boot not in ("", facts.boot_id):
+        return _give_up(record, now, "It went down while it was being verified")
     if facts.faulty or facts.unreadable:
         return _wait_at(
             "watched", "It waits for its agent to report" if facts.unreadable else WATCHED, record, facts, settings, now
@@ -218,7 +222,7 @@ def _verifying_by_job(record: RepairRecord, facts: guard.Facts, settings: Settin
         ) != record:
             return making
     if not record.job or facts.verdict is None:
-        job = record.job or job_name(facts.name, record)
+        job, record = record.job or job_name(facts.name, record), replace(record, tested_boot=facts.boot_id)
         return _wait_at("running-job", f"Job {job} verifies it", record, facts, settings, now, job)
     return _after_job(record, facts.verdict, facts, settings, now)
 

@@ -56,7 +56,8 @@ def verdict(pod: Pod, gpus: Collection[Gpu]) -> Verdict | None:
     said = {(words[0], words[1]) for words in lines if len(words) > 1}
     if not (pod.has_run or lines):
         return Verdict("not-run", "its pod could not be started")
-    if outcome := UNJUDGED.get(frozenset(said)):
+    outcome = UNJUDGED.get(frozenset(said))
+    if outcome == "not-run" or (outcome and pod.state == "succeeded"):
         return Verdict(outcome, printable(" ".join(lines[0][2:]), 300))
     lacking = [gpu.device for gpu in gpus if {result for name, result in said if gpu.is_named(name)} != {"Pass"}]
     others = "; ".join(" ".join(words) for words in lines if words[1:2] != ["Pass"])

@@ -280,7 +280,7 @@ async def test_a_clouds_label_asks_for_the_reboot(world, cloud):
     await world.box.fail(NODE, 7, 79)
 
     await world.until("the label", lambda: world.seen.node(NODE)["metadata"]["labels"].get(key) == value)
+    await installs("")
     await world.box.repair(NODE)
     await world.until("the return", lambda: is_back(world))
     assert world.seen.node(NODE)["metadata"]["labels"].get(key) == at_rest
-    await installs("")

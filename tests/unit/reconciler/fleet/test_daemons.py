@@ -140,6 +140,24 @@ def test_either_service_puts_the_taint_back_when_the_cordon_is_lifted(first):
     assert (cluster.after(), cluster.after(1), cluster.after(2)) == ({"taint"}, {"taint"}, {"cordon"})
 
 
+def test_the_agent_does_so_in_observe_mode_too():
+    cluster = Rebooted()
+    cluster.after()
+    CHANGES["it is in observe mode"](cluster)
+    cluster.patch({"spec": {"unschedulable": None}}, "kubectl")
+    cluster.agent_writes()
+    assert cluster.json["spec"] == {"taints": [TAINT]}
+
+
+def test_we_do_not_fight_a_program_that_lifts_every_cordon():
+    cluster, cordons = Rebooted(), 0
+    for _ in range(300):
+        if "cordon" in cluster.after(1):
+            cordons += 1
+            cluster.patch({"spec": {"unschedulable": None}}, "other")
+    assert cordons == 8
+
+
 @pytest.mark.parametrize("came", ["before", "in place of ours"])
 def test_someone_elses_cordon_stays(came):
     cluster = Rebooted()

@@ -13,6 +13,7 @@ from backstop_reconciler.repair import dcgm, verification
 from tests.support import chart
 from tests.support.planner.repairs import Fleet
 
+ODD = {"warning": "odd", "error_id": 3}
 OFF = {"warning": "Persistence mode for GPU 0 is disabled.", "error_id": 29}
 
 
@@ -31,6 +32,12 @@ def diagnosis(*categories, key="DCGM Diagnostic", **more):
 
 def software(status, warning):
     return category({"status": status, "warnings": [warning]}, name="Deployment")
+
+
+def summed(status, *warnings):
+    found = category("Pass", "Pass")
+    found["tests"][0]["test_summary"] = {"status": status, "warnings": warnings}
+    return found
 
 
 def verdict(has_succeeded, message):
@@ -52,7 +59,10 @@ CASES = {
     "it was killed": ("", 137, "failed", "exited with 137"),
     "persistence mode is off": (diagnosis(software("Warn", OFF), BOTH), 226, "passed", ""),
     "that, and a failure": (diagnosis(software("Warn", OFF), category("Pass", "Fail")), 226, "failed", "1 Fail"),
-    "another warning": (diagnosis(software("Warn", {"warning": "odd", "error_id": 3}), BOTH), 226, "failed", "odd"),
+    "another warning": (diagnosis(software("Warn", ODD), BOTH), 226, "failed", "odd"),
+    "that, and a failure of no GPU's": (diagnosis(software("Warn", OFF), summed("Fail")), 226, "failed", "node Fail"),
+    "that, and an error of no GPU's": (diagnosis(software("Warn", OFF), summed("Pass", ODD)), 226, "failed", "226"),
+    "a summary that adds nothing": (diagnosis(software("Warn", OFF), summed("Pass")), 226, "passed", ""),
     "DCGM 3's software check": (diagnosis(software("Fail", {"warnings": "Corrupt"}), BOTH), 226, "failed", "Corrupt"),
     "DCGM 3's gaps": (diagnosis(category(None, "Pass"), BOTH), 0, "passed", ""),
     "only software checks": (diagnosis(category("Pass", "Pass", name="Deployment")), 0, "not-run", "no test"),

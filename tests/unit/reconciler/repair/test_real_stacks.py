@@ -180,7 +180,7 @@ def test_a_verification_that_could_not_run_is_tried_again(end):
     assert fleet.stands() == ("returned", False)
 
 
-@pytest.mark.parametrize("words", ["", "0 Fail memory\nnode NotRun", "0 Pass\nnode Skip"])
+@pytest.mark.parametrize("words", ["", "0 Fail memory\nnode NotRun", "0 Pass\nnode Skip", "node Skip MIG"])
 def test_a_test_that_ran_and_failed_gets_no_second_chance(words):
     fleet = verifying()
     fleet.edit_pod(fleet.nodes["n0"].repair.job, state="failed", termination_message=words)
@@ -194,3 +194,21 @@ def test_a_node_that_the_test_skips_returns_and_says_so():
     fleet.edit_pod(fleet.nodes["n0"].repair.job, state="succeeded", termination_message="node Skip it has MIG")
     fleet.settle()
     assert (fleet.stands(), "not verified" in fleet.why, "it has MIG" in fleet.why) == (("returned", False), True, True)
+
+
+def test_a_node_that_goes_down_under_its_test_has_failed_it():
+    fleet = verifying()
+    fleet.node("n0", ready=False)
+    fleet.settle()
+    fleet.node("n0", ready=True, boot_id="the next")
+    fleet.settle()
+    assert (fleet.nodes["n0"].repair.is_final, "went down" in fleet.why) == (True, True)
+
+
+def test_a_fault_that_follows_a_test_with_no_result_is_repaired():
+    fleet = verifying()
+    fleet.step(HOUR)
+    assert fleet.stands() == ("needs-person", True)
+    fleet.breaks(79)
+    fleet.settle()
+    assert fleet.settle(9) == {"n0": "reboot"}
