@@ -122,7 +122,7 @@ async def allowed(kube, path, body):
     try:
         await kube.request("PATCH", f"/api/v1/nodes/{path}", body, content_type=STRATEGIC, query={"dryRun": "All"})
     except ApiError as error:
-        if "may change" not in str(error):
+        if "denied request" not in str(error):
             raise
         return False
     return True

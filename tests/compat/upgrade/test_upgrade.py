@@ -79,8 +79,14 @@ async def test_a_recovery_a_replacement_and_a_repair_are_finished_by_the_other_r
         await world.run(*(prioritised(job(f"b{i}", "besteffort"), i) for i in (1, 2)))
         kept = world.uids("app", "small")
 
+        # The last release makes no client let go of the GPU.
+        machine = world.box.machines["gpu-0"]
+        machine.hardware.set_gpu(7, {"persistent": 0})
+        await machine.kubelet.plugin.stop()
         await world.box.fail("gpu-0", 7, 119)
         await world.until("the reset", lambda: (record := world.repair("gpu-0")) and record.phase == "verifying")
+        await machine.kubelet.plugin.start()
+        await machine.kubelet.publish()
         # With no controller to stop or make a pod, neither recovery can get past its first step.
         await world.box.processes.stop("kube-controller-manager")
         await world.fail_under("gang")

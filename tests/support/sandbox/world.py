@@ -12,7 +12,7 @@ from backstop_agent.commands import clear as clear_command
 from backstop_core import names
 from backstop_core.api import STRATEGIC
 from backstop_core.faults import decode_record
-from backstop_core.kube import ApiError
+from backstop_core.kube import ApiError, Kube
 from backstop_core.repairs import decode_repair
 from backstop_core.text import timestamp
 from backstop_reconciler.model import incidents
@@ -312,7 +312,9 @@ class World:
         return sorted(job_name(w) for w in self.seen.workloads.items.values() if not w["spec"]["active"])
 
     async def clear(self, name):
-        await clear_command.clear(self.kube, name, force=True)
+        # Under the sandbox's own name, the conditions that it writes would count as another monitor's.
+        async with await Kube.connect(self.box.plane.kubeconfig) as kube:
+            await clear_command.clear(kube, name, force=True)
         await self.until("the fence to lift", lambda: name not in self.seen.fenced())
 
     async def mend(self, *nodes):
