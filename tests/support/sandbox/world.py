@@ -412,6 +412,7 @@ class World:
         await self._purge_all([("v1", "Pod", "default"), (KUEUE, "Workload", "default")])
         await self._purge_all([("v1", "PersistentVolumeClaim", "default"), ("v1", "PersistentVolume")])
         await self._purge("policy/v1", "PodDisruptionBudget", "default")
+        await self._purge_all([("apps/v1", "DaemonSet", gpu_operator.NAMESPACE)])
         for name in self.tampered & self.box.machines.keys():
             await self.scale_down(name)
         for name in self._cordoned - self.tampered:
