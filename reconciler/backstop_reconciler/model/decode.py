@@ -64,14 +64,20 @@ class _Node(wire.Object, frozen=True):
     status: _NodeStatus = _NodeStatus()
 
 
+def _health_record(meta: wire.Meta, reported: tuple[faults.Fault, ...]) -> faults.HealthRecord | None:
+    """The agent's record, with the faults that other monitors have reported."""
+    record = faults.decode_record(meta.annotations.get(names.HEALTH_ANNOTATION))
+    if not reported:
+        return record
+    record = record or faults.HealthRecord(faults.VERSION)
+    withheld = record.withheld and not faults.fence_for(reported)
+    return replace(record, faults=(*record.faults, *reported), withheld=withheld)
+
+
 def node(raw: bytes) -> Node:
     item = msgspec.json.decode(raw, type=_Node)
     meta, status = item.metadata, item.status
-    record = faults.decode_record(meta.annotations.get(names.HEALTH_ANNOTATION))
-    if reported := faults.decode_reported(meta.annotations.get(names.REPORTED_ANNOTATION)):
-        record = record or faults.HealthRecord(faults.VERSION)
-        withheld = record.withheld and not faults.fence_for(reported)
-        record = replace(record, faults=(*record.faults, *reported), withheld=withheld)
+    reported = faults.decode_reported(meta.annotations.get(names.REPORTED_ANNOTATION))
     taints, cordon = wire.taints(item.spec.taints), cordons.decode(meta.annotations.get(names.CORDON_ANNOTATION))
     is_tainted = any(taint.key == names.TAINT for taint in taints)
     in_use = cordon if cordon and cordon.is_in_use else None
@@ -89,7 +95,7 @@ def node(raw: bytes) -> Node:
         cordon=cordon,
         has_only_cordon=item.spec.unschedulable and not is_tainted,
         boot_id=status.node_info.boot_id,
-        record=record,
+        record=_health_record(meta, reported),
         reported=reported,
         conditions=tuple(
             NodeCondition(sys.intern(c.type), c.status, sys.intern(c.reason), c.message[:200])
@@ -164,13 +170,16 @@ class _Pod(wire.Object, frozen=True):
             return "terminating"
         return "gated" if self.spec.scheduling_gates else "live"
 
+    def workload_name(self) -> str:
+        sources = self.metadata.annotations, self.metadata.labels
+        return next(filter(None, (source.get(key) for key in WORKLOAD_NAME_KEYS for source in sources)), "")
+
 
 def pod(raw: bytes) -> Pod:
     item = msgspec.json.decode(raw, type=_Pod)
     meta, spec, status = item.metadata, item.spec, item.status
     bound = wire.condition(status.conditions, "PodScheduled")
     refused = wire.condition(status.conditions, "PodScheduled", "False")
-    hints = (source.get(key) for key in WORKLOAD_NAME_KEYS for source in (meta.annotations, meta.labels))
     created = wire.seconds(meta.creation_timestamp)
     group = meta.annotations.get("scheduling.k8s.io/group-name", "")
     return Pod(
@@ -183,7 +192,7 @@ def pod(raw: bytes) -> Pod:
         bound_at=bound.since if bound else created,
         state=item.state(),
         owner=meta.controller,
-        workload=next(filter(None, hints), ""),
+        workload=item.workload_name(),
         # A PodGroup has no template, so its pods stand for their replacements.
         placement=spec.bound_placement() if spec.node_name and not group else spec.placement(),
         unschedulable_since=refused.since if refused and refused.reason == "Unschedulable" else None,

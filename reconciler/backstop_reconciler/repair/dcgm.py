@@ -127,11 +127,15 @@ def _of_results(results: list[_Judged], exit_code: int, broke: str) -> tuple[boo
     passed = {result.gpu for result in loaded if result.status == "Pass"} - {"node", *failed}
     # A line that begins with a GPU's name is a verdict on that GPU, so a warning must not.
     notes = sorted({j.note for j in complaints if j.result.status == "Warn" or j.result.is_harmless})[:MAX_NOTES]
-    is_excused = exit_code == TEST_FAILED and bool(complaints) and all(j.result.is_harmless for j in complaints)
-    errors = (
-        [f"dcgmi exited with {exit_code}. {broke[:200]}".strip()] if broke or (exit_code and not is_excused) else []
-    )
+    errors = _errors(complaints, exit_code, broke)
     lines = [*errors, *notes, *sorted(failed.values()), *(f"{gpu} Pass" for gpu in sorted(passed))]
     if not (passed or failed or errors):
         return False, ["node NotRun dcgmi ran no test on any GPU"]
     return not (errors or failed), lines
+
+
+def _errors(complaints: list[_Judged], exit_code: int, broke: str) -> list[str]:
+    """The line on how `dcgmi` itself ended, unless that was well or only harmless complaints made it fail."""
+    is_excused = exit_code == TEST_FAILED and bool(complaints) and all(j.result.is_harmless for j in complaints)
+    is_bad = broke or (exit_code and not is_excused)
+    return [f"dcgmi exited with {exit_code}. {broke[:200]}".strip()] if is_bad else []

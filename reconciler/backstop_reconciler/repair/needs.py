@@ -45,13 +45,16 @@ def in_the_way(view: ClusterView, node: Node, action: str, gpus: tuple[str, ...]
     pods.sort(key=lambda pod: (pod.namespace, pod.name))
     if action == "reboot":
         return [pod for pod in pods if _would_lose_work(view, pod) or _breaks_a_budget(view, node, pod)]
-    pods = [pod for pod in pods if _uses_gpu(view, pod) or pod.verifies]
-    # The agent names only the holders of a GPU that has failed.
-    if gpus and node.record and all(map(node.record.names_all_holders, gpus)):
-        named = {holder.pod for gpu in gpus for holder in node.record.holders[gpu]}
-        given = {pod.uid for pod in pods for gpu in gpus if view.was_given(pod, gpu)}
-        return [pod for pod in pods if f"{pod.namespace}/{pod.name}" in named or pod.uid in given or pod.verifies]
-    return pods
+    return _may_hold(view, node, gpus, [pod for pod in pods if _uses_gpu(view, pod) or pod.verifies])
+
+
+def _may_hold(view: ClusterView, node: Node, gpus: tuple[str, ...], pods: list[Pod]) -> list[Pod]:
+    """Those of the pods that may have one of these GPUs open. The agent names only the holders of a failed GPU."""
+    if not (gpus and node.record and all(map(node.record.names_all_holders, gpus))):
+        return pods
+    named = {holder.pod for gpu in gpus for holder in node.record.holders[gpu]}
+    given = {pod.uid for pod in pods for gpu in gpus if view.was_given(pod, gpu)}
+    return [pod for pod in pods if f"{pod.namespace}/{pod.name}" in named or pod.uid in given or pod.verifies]
 
 
 def _uses_gpu(view: ClusterView, pod: Pod) -> bool:

@@ -59,6 +59,10 @@ def verdict(pod: Pod, gpus: Collection[Gpu]) -> Verdict | None:
     outcome = UNJUDGED.get(frozenset(said))
     if outcome == "not-run" or (outcome and pod.state == "succeeded"):
         return Verdict(outcome, printable(" ".join(lines[0][2:]), 300))
+    return _verdict_on_gpus(pod, gpus, said, lines)
+
+
+def _verdict_on_gpus(pod: Pod, gpus: Collection[Gpu], said: set[tuple[str, str]], lines: list[list[str]]) -> Verdict:
     lacking = [gpu.device for gpu in gpus if {result for name, result in said if gpu.is_named(name)} != {"Pass"}]
     others = "; ".join(" ".join(words) for words in lines if words[1:2] != ["Pass"])
     if pod.state == "failed" or lacking or not gpus:

@@ -106,6 +106,14 @@ def _job_records(view: ClusterView, namespace: str | None) -> dict[str, Any]:
     }
 
 
+def _stalled_upgrades(view: ClusterView) -> list[dict[str, str]]:
+    return [
+        {"daemonSet": str(stall.daemon_set), "message": stall.message, "fix": stall.command}
+        for stall in driver_upgrades.stalls(view)
+        if stall.fenced
+    ]
+
+
 def status(view: ClusterView, namespace: str | None = None, subject: Subject | None = None) -> dict[str, Any]:
     nodes, state, subject = _gpu_nodes(view), states(view), subject or Subject(view.snapshot, live=True)
     plan, shortages = problems.plan(view, subject), problems.shortages(view)
@@ -135,11 +143,7 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
         "fences": [node.name for node in nodes if node.fenced],
         "faults": [fault_of(node, fault, view.now) for node in nodes for fault in node.faults],
         "repairs": list(filter(None, map(repair_of, nodes))),
-        "stalledUpgrades": [
-            {"daemonSet": str(stall.daemon_set), "message": stall.message, "fix": stall.command}
-            for stall in driver_upgrades.stalls(view)
-            if stall.fenced
-        ],
+        "stalledUpgrades": _stalled_upgrades(view),
         "holds": _holds(view),
         **_job_records(view, namespace),
     }
