@@ -37,6 +37,9 @@ def up(
     operator: Annotated[
         bool, typer.Option("--gpu-operator", help="Nodes like those of NVIDIA's GPU Operator.")
     ] = False,
+    pytorch: Annotated[
+        bool, typer.Option("--pytorch", help="Install PyTorch, and really run the command of a pod that asks for it.")
+    ] = False,
 ) -> None:
     """Start a sandbox, and run it until SIGINT or SIGTERM. DIR/kubeconfig appears when all is ready."""
     require_extra()
@@ -57,7 +60,7 @@ def up(
 
     version = kueue_version.removeprefix("v") if kueue_version else tools.KUEUE_VERSIONS[0]
     run_until_signal(
-        control.serve(folder, nodes, config, kueue, kueue_crds, overrides[0], ready, version, dra, operator)
+        control.serve(folder, nodes, config, kueue, kueue_crds, overrides[0], ready, version, dra, operator, pytorch)
     )
 
 

@@ -25,12 +25,16 @@ async def serve(
     kueue_version: str = tools.KUEUE_VERSIONS[0],
     dra: bool = False,
     operator: bool = False,
+    pytorch: bool = False,
 ) -> None:
     """Runs until cancelled, or until one of its processes dies."""
     with _claim(folder):
         installed = await tools.install(kueue, kueue_components, kueue_version)
         text = documents.read_text(settings) if settings else ""
-        async with sandbox.running(installed, folder / "logs", text, kueue_config, with_dra=dra) as box:
+        programs = await tools.pytorch() if pytorch else None
+        async with sandbox.running(
+            installed, folder / "logs", text, kueue_config, with_dra=dra, programs=programs
+        ) as box:
             await box.add_machines({f"gpu-{index}": 8 for index in range(nodes)}, operator=operator)
             socket = box.plane.folder / "control.sock"
             async with await asyncio.start_unix_server(lambda r, w: _answer(box, r, w), socket):

@@ -1,4 +1,4 @@
-"""A stand-in for the kubelet of one node, with its device plugin or DRA driver. Its pods run nothing."""
+"""A stand-in for the kubelet of one node, with its device plugin or DRA driver. Most of its pods run nothing."""
 
 import asyncio
 import collections
@@ -16,6 +16,7 @@ from backstop_sandbox import manifests, pod_resources
 from backstop_sandbox.device_plugin import DevicePlugin
 from backstop_sandbox.dra import Driver
 from backstop_sandbox.hardware import Hardware
+from backstop_sandbox.programs import RUNS, Programs
 
 GPU = "nvidia.com/gpu"
 RDMA = "rdma/ib"
@@ -32,7 +33,9 @@ def pod_path(pod: Json) -> str:
 
 
 class Kubelet:
-    def __init__(self, kube: Kube, name: str, hardware: Hardware, dra: bool = False) -> None:
+    def __init__(
+        self, kube: Kube, name: str, hardware: Hardware, dra: bool = False, programs: Programs | None = None
+    ) -> None:
         self._kube, self.name, self.hardware = kube, name, hardware
         self.devices = {**({} if dra else {GPU: hardware.uuids}), RDMA: [str(slot) for slot in range(64)]}
         self._driver = Driver(kube, name, hardware) if dra else None
@@ -47,6 +50,7 @@ class Kubelet:
         """Each running pod and its devices, by UID."""
         self.refused: list[Json] = []
         """Pods that were bound as a device failed, and found it withdrawn."""
+        self._programs, self._exits = programs, dict[str, asyncio.Task[int]]()
         self._started: set[str] = set()
         self._stopping: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -82,6 +86,12 @@ class Kubelet:
             if not set(uuids).isdisjoint(held.get(GPU, ())):
                 self.unkillable[uid] = held[GPU]
 
+    def hang(self, uuids: Collection[str]) -> None:
+        """The workers of the pods on these GPUs stop where they are."""
+        for uid, (_, held) in self.running.items():
+            if self._programs and not set(uuids).isdisjoint(held.get(GPU, ())):
+                self._programs.freeze_workers(uid)
+
     def unwedge(self) -> None:
         self.unkillable.clear()
         self._unstuck.set()
@@ -89,6 +99,9 @@ class Kubelet:
     async def die(self) -> None:
         """It writes nothing more, so its pods keep the status that they had."""
         self.is_dead = True
+        for uid in self.running:
+            if self._programs:
+                self._programs.freeze(uid)
         await self.close()
         self._stopping.clear()
 
@@ -159,6 +172,16 @@ class Kubelet:
         if gpus := self.running.get(pod["metadata"]["uid"], (pod, {}))[1].get(GPU):
             await self.plugin.allocate(gpus)
         await self._set_status(pod, status)
+        await self._run_program(pod)
+
+    async def _run_program(self, pod: Json) -> None:
+        uid = pod["metadata"]["uid"]
+        is_due = uid in self.running and uid not in self._stopping and RUNS in pod["metadata"].get("annotations", {})
+        if self._programs and is_due:
+            self._exits[uid] = asyncio.create_task(self._programs.run(pod))
+            code = await asyncio.shield(self._exits[uid])
+            if uid in self.running and uid not in self._stopping and uid not in self.unkillable:
+                await self.end(uid, code)
 
     async def _write_running_back(self, pod: Json) -> None:
         await asyncio.sleep(STATUS_SECONDS)
@@ -169,16 +192,23 @@ class Kubelet:
         uuids, uid = await driver.allocated(pod), pod["metadata"]["uid"]
         if uuids is not None and uid in self._started - self._stopping:
             await self._set_status(pod, self._admit(pod, uuids))
+            await self._run_program(pod)
 
     def forget(self, pod: Json) -> None:
         uid = pod["metadata"]["uid"]
         self.running.pop(uid, None)
         self._started.discard(uid)
         self._stopping.discard(uid)
+        self._kill_program(uid)
+
+    def _kill_program(self, uid: str) -> None:
+        if self._exits.pop(uid, None) and self._programs:
+            self._programs.kill(uid)
 
     async def end(self, uid: str, exit_code: int, message: str = "") -> None:
         """The pod's process exits, with this termination message."""
         pod, _ = self.running.pop(uid)
+        self._kill_program(uid)
         state = {"terminated": {"exitCode": exit_code, "finishedAt": timestamp(time.time()), "message": message}}
         await self._set_status(pod, _status(pod, "Failed" if exit_code else "Succeeded", state))
 
@@ -207,15 +237,26 @@ class Kubelet:
         if pod["metadata"]["uid"] in self.running:
             await self._set_status(pod, {"conditions": _conditions(ready=True)})
 
+    async def _exit_on_sigterm(self, pod: Json) -> int:
+        """A pod that runs nothing uses its whole grace period and is then killed, unless its annotation has a code."""
+        meta = pod["metadata"]
+        stated, grace = meta.get("annotations", {}).get(EXIT_ON_SIGTERM, ""), meta.get("deletionGracePeriodSeconds", 0)
+        if self._programs and (exit_ := self._exits.get(meta["uid"])):
+            self._programs.terminate(meta["uid"])
+            await asyncio.wait([exit_], timeout=grace)
+            return exit_.result() if exit_.done() else KILLED
+        if stated.isdecimal():
+            return int(stated)
+        await asyncio.sleep(grace)
+        return KILLED
+
     async def _stop(self, pod: Json) -> None:
-        """Unless its annotation says otherwise, a pod uses its whole grace period and is then killed."""
-        uid, stated = pod["metadata"]["uid"], pod["metadata"].get("annotations", {}).get(EXIT_ON_SIGTERM, "")
-        if uid in self.running and not stated.isdecimal():
-            await asyncio.sleep(pod["metadata"].get("deletionGracePeriodSeconds", 0))
+        uid = pod["metadata"]["uid"]
+        code = await self._exit_on_sigterm(pod) if uid in self.running else KILLED
         if uid in self.unkillable:
             await self._unstuck.wait()
         if uid in self.running:
-            await self.end(uid, int(stated) if stated.isdecimal() else KILLED)
+            await self.end(uid, code)
         elif uid not in self._started and pod["status"]["phase"] == "Pending":
             await self._set_status(pod, {"phase": "Failed"})
         await self._persist("DELETE", pod_path(pod), {"gracePeriodSeconds": 0, "preconditions": {"uid": uid}})

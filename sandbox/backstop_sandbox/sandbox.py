@@ -32,6 +32,7 @@ from backstop_sandbox.kueue_manager import KueueManager
 from backstop_sandbox.pod_resources import PodResourcesServer
 from backstop_sandbox.ports import free_port
 from backstop_sandbox.processes import ProcessGroup
+from backstop_sandbox.programs import Programs
 from backstop_sandbox.real_plugin import RealPlugin
 from backstop_sandbox.tools import Tools
 from backstop_sandbox.volumes import Volumes
@@ -76,6 +77,7 @@ class Sandbox:
         """The HTTP address of each process."""
         self.may_repair = True
         """Whether the agents that start from now on may."""
+        self.programs: Programs | None = None
         self._scraper_token = ""
         self._tasks: set[asyncio.Task[None]] = set()
         self._config = [f"--config={self.volumes.settings}", f"--last-good={self.volumes.published / 'last-good.yaml'}"]
@@ -141,7 +143,7 @@ class Sandbox:
 
     async def _add_machine(self, hardware: Hardware, operator: bool, real_plugin: bool) -> None:
         name = hardware.folder.name
-        kubelet = Kubelet(self.kube, name, hardware, self.plane.dra)
+        kubelet = Kubelet(self.kube, name, hardware, self.plane.dra, self.programs)
         if real_plugin:
             kubelet.plugin = RealPlugin(hardware, self.plane, kubelet.publish)
         host = Host(hardware, functools.partial(self._reset, name), functools.partial(self._reboot, name))
@@ -243,6 +245,7 @@ class Sandbox:
             case "die":
                 await self.processes.stop(f"agent-{name}")
                 await kubelet.die()
+        kubelet.hang([hardware.uuids[index] for index in indexes if how == "withdraw" or index in hardware.broken])
         await kubelet.publish()
 
     async def repair(self, name: str, uptime: float = 0, cures: bool = True) -> None:
@@ -373,8 +376,12 @@ async def running(
     kueue: bool = True,
     with_dra: bool = False,
     reconciler: bool = True,
+    programs: Path | None = None,
 ) -> AsyncIterator[Sandbox]:
-    """A sandbox with no nodes yet. Leaving it stops every process and removes its data."""
+    """A sandbox with no nodes yet. Leaving it stops every process and removes its data.
+
+    With `programs`, a pod can run a real command, which is sought in that folder first.
+    """
     # Memory is fastest for etcd, and a short path keeps Unix sockets within their limit.
     roomy = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 1 << 30
     async with contextlib.AsyncExitStack() as stack:
@@ -386,6 +393,8 @@ async def running(
         structlog.configure(logger_factory=structlog.WriteLoggerFactory(own_log))
         kube = await stack.enter_async_context(await Kube.connect(plane.kubeconfig, manager="sandbox"))
         box = Sandbox(plane, kube)
+        if programs:
+            box.programs = Programs(await stack.enter_async_context(ProcessGroup(logs / "pods")), programs)
         stack.push_async_callback(box.close)
         await plane.start(kube)
         for work in (box.pods.run(), box.volumes.mirror.run(), box.renew_leases()):

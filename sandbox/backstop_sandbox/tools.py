@@ -19,6 +19,7 @@ from backstop_sandbox.processes import ProcessGroup
 CONTROL_PLANE = ("kubernetes-server==1.34.3", "kubernetes-client==1.34.3", "etcd==3.4.16")
 GO = ("go-nocgo>=1.26,<1.27",)
 HELM = "kubernetes-helm==4.2.0"
+PYTORCH = "pytorch-cpu==2.14.1"
 KUEUE_VERSIONS = ("0.19.2", "0.17.8")
 """The first is the default. Each has a folder here with its go.mod."""
 DRIVERS = (535, 550, 570)
@@ -117,6 +118,11 @@ async def install_for_tests(kueue_version: str = KUEUE_VERSIONS[0]) -> None:
 
 async def helm() -> Path:
     return await conda("helm", (HELM,)) / "helm"
+
+
+async def pytorch() -> Path:
+    """The folder with `torchrun`. The installation takes 2 GB."""
+    return await conda("pytorch", (PYTORCH,))
 
 
 async def promtool() -> Path:

@@ -8,10 +8,12 @@ from tests.support.sandbox.world import World, helm_install
 
 
 @contextlib.asynccontextmanager
-async def new_world(installed, folder, kind=World, settings=None, install=helm_install, kueue=True, dra=False):
+async def new_world(
+    installed, folder, kind=World, settings=None, install=helm_install, kueue=True, dra=False, programs=None
+):
     text = World.settings_text(settings or {})
     async with (
-        sandbox.running(installed, folder, text, install=install, kueue=kueue, with_dra=dra) as box,
+        sandbox.running(installed, folder, text, install=install, kueue=kueue, with_dra=dra, programs=programs) as box,
         observing(box) as seen,
     ):
         yield kind(box, seen, folder)
