@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest -q --numprocesses=2 --shuffle="$(SHUFFLE)"
 PYTEST += -o faulthandler_timeout=900 -o faulthandler_exit_on_timeout=true
 BY_FILE := --dist=loadfile --no-loadscope-reorder
 
-.PHONY: setup demo tools check test test-versions test-features test-driver test-plugin test-operators test-node test-gpu test-long images push tag soak soak-backlog soak-agent lint bench manifests docs proto proto-check lock
+.PHONY: setup demo tools check test test-versions test-features test-driver test-plugin test-trainer test-operators test-node test-gpu test-long images push tag soak soak-backlog soak-agent lint bench manifests docs proto proto-check lock
 
 setup: .venv/.ready
 
@@ -70,6 +70,10 @@ test-driver: setup
 # NVIDIA's real device plugin, on the simulated NVML. It needs a C compiler, and user namespaces for `unshare`.
 test-plugin: setup
 	$(BIN)/pytest -q tests/environments/plugin
+
+# The example trainer under real torchrun. It installs PyTorch (2 GB), and needs `ip` and user namespaces.
+test-trainer: setup
+	$(BIN)/pytest -q tests/environments/trainer
 
 test-operators: setup
 	$(BIN)/pytest -q tests/environments/operators

@@ -15,7 +15,7 @@ from backstop_agent.nvidia import xids
 from backstop_core.monitoring import Metrics
 from backstop_core.settings import Settings
 from backstop_core.xid_table import XIDS, Xid
-from backstop_reconciler.fleet import monitor_presets
+from backstop_reconciler.fleet import maintenance_presets, monitor_presets
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model.findings import CODES
 from backstop_reconciler.schedulers.kueue.recovery.stages import STAGES
@@ -74,6 +74,15 @@ def preset_rows() -> Iterator[tuple[str, ...]]:
             yield f"`{name}`", f"The label `{rule.key}`", ", ".join(f"`{v}`" for v in rule.values), rule.severity
 
 
+def signal_rows() -> Iterator[tuple[str, ...]]:
+    for name, preset in maintenance_presets.PRESETS.items():
+        for noun, rules in zip(("Condition", "Label", "Taint", "Annotation"), preset, strict=True):
+            for rule in rules:
+                key, values = (rule.type, rule.messages) if noun == "Condition" else (rule.key, rule.values)
+                means = rule.means + (", once cordoned" if rule.when_cordoned else "")
+                yield f"`{name}`", f"{noun} `{key}`", ", ".join(f"`{value}`" for value in values) or "Any", means
+
+
 def stage_rows() -> Iterator[tuple[str, ...]]:
     for stage, row in STAGES.items():
         yield f"`{stage.name}`", stage.value, row.reserves.value, ", ".join(f"`{step.__name__}`" for step in row.steps)
@@ -86,6 +95,7 @@ def tables() -> dict[str, str]:
         "actions": table(("Action", "Severity", "Meaning"), actions),
         "nics": table(("Driver", "Message", "Severity", "Reason"), nic_rows()),
         "presets": table(("Preset", "Condition or label", "Bad when", "Severity"), preset_rows()),
+        "signals": table(("Preset", "Signal", "Value or message", "Means"), signal_rows()),
         "counters": table(
             ("Counter", "Allowed rise an hour"), ((f"`{c}`", n) for c, n in ports.ERRORS_PER_HOUR.items())
         ),

@@ -142,6 +142,7 @@ def _show(incidents: Sequence[dict[str, Any]]) -> None:
     for incident in incidents[-printing.SHOWN :]:
         marks = {
             "a drill": incident["drill"],
+            "maintenance": incident["maintenance"],
             "in observe mode": incident["observed"],
             "still open": not incident["endedAt"],
             f"opened again {counted(incident['repeats'], 'time')}": incident["repeats"],
@@ -158,6 +159,8 @@ def _show_summary(counts: dict[str, Any]) -> None:
         f"and {counted(counts['drills'], 'drill')}. ",
         f"{counts['gpuHours']:.1f} GPU-hours lay idle.",
     )
+    if counts["maintenance"]:
+        page.line(f"Not counted here: maintenance of a node, {counted(counts['maintenance'], 'time')}.")
     page.table("Faults by kind", counts["faultsByKind"].items())
     page.table("Faults by reason", counts["faultsByReason"].items())
     for key, title in TIMES.items():

@@ -13,7 +13,7 @@ SHOWN = 20
 """Rows of one list in text. JSON has them all."""
 COLOURS = {
     **dict.fromkeys(("error", "failed", "fenced", "blocked", "OPEN", "needs-person"), "bold red"),
-    **dict.fromkeys(("warning", "degraded", "unknown", "waits", "left-alone", "reclaims"), "yellow"),
+    **dict.fromkeys(("warning", "degraded", "unknown", "waits", "left-alone", "cannot", "reclaims"), "yellow"),
     **dict.fromkeys(("healthy", "fits", "recovers"), "green"),
     **dict.fromkeys(("info", "idle", "away", "no agent"), "dim"),
 }
@@ -35,10 +35,10 @@ def as_json(value: Any) -> None:
 
 
 class Page:
-    def __init__(self) -> None:
+    def __init__(self, stderr: bool = False) -> None:
         from rich.console import Console
 
-        self._console, self._begun = Console(soft_wrap=True, highlight=False), False
+        self._console, self._begun = Console(soft_wrap=True, highlight=False, stderr=stderr), False
 
     def line(self, *parts: str | tuple[str, str]) -> None:
         """A part is text, or text and the word that gives it its colour."""

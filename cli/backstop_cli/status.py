@@ -137,6 +137,10 @@ def _show_tables(page: printing.Page, found: dict[str, Any]) -> None:
     for stall in found["stalledUpgrades"]:
         page.line((f"{stall['message']}. To end that:", "warning"))
         page.line(f"  {stall['fix']}")
+    page.table(
+        "Maintenance", ((m["node"], m["state"], m["by"] or "no deadline", m["reason"]) for m in found["maintenance"])
+    )
+    page.table("Jobs on those nodes", ((job["job"], listed(job["nodes"]), job["plan"]) for job in found["moves"]))
     page.table("Holds", _holds(found["holds"]))
     page.table("Recoveries", ((r["workload"], r["state"], r["since"], r["cause"]) for r in found["recoveries"]))
     page.table("Turned back by the node-fit check", (entry.values() for entry in found["turnedBack"]))

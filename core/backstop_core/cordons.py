@@ -33,9 +33,14 @@ def decode(text: str | None) -> Cordon | None:
 
 
 def uncordoning(cordon: Cordon | None, managers: Iterable[Manager]) -> Json:
-    """The patch of a Node's spec that ends our cordon. Someone else may have lifted that and made one of their own."""
+    """The patch of a Node's spec that ends our cordon."""
+    is_ours = cordon and cordon.is_in_use and cordon.is_ours and is_still_ours(managers)
+    return {"unschedulable": None} if is_ours else {}
+
+
+def is_still_ours(managers: Iterable[Manager]) -> bool:
+    """Someone else may have lifted our cordon and made one of their own."""
     owners = {
         entry.manager for entry in managers if "f:unschedulable" in json.loads(bytes(entry.fields_v1)).get("f:spec", {})
     }
-    is_ours = cordon and cordon.is_in_use and cordon.is_ours and owners == {names.FIELD_MANAGER}
-    return {"unschedulable": None} if is_ours else {}
+    return owners == {names.FIELD_MANAGER}

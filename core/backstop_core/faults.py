@@ -98,7 +98,13 @@ class Fault(Stored, frozen=True):
     @property
     def names_holders(self) -> bool:
         """Whether the record lists the pods that held this device."""
-        return self.severity == "failed" or self.is_withdrawal
+        return self.severity == "failed" or self.is_withdrawal or self.leaves_gpu_working
+
+    @property
+    def leaves_gpu_working(self) -> bool:
+        """The GPU needs a repair and its node is fenced, but the job on it runs on."""
+        is_degraded = self.kind == "gpu" and self.severity == "degraded" and self.closes_node
+        return is_degraded and self.device != WHOLE_NODE and not self.is_withdrawal
 
     @property
     def rank(self) -> int:

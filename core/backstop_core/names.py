@@ -14,6 +14,8 @@ WHEN_UNSURE_ANNOTATION = "gpu-backstop/when-unsure"
 RESTART_ANNOTATION = "gpu-backstop/restart"
 REPAIR_ANNOTATION = "gpu-backstop/repair"
 CORDON_ANNOTATION = "gpu-backstop/cordon"
+MAINTENANCE_ANNOTATION = "gpu-backstop/maintenance"
+MAINTAINING_ANNOTATION = "gpu-backstop/maintaining"
 LOST_NODES_ANNOTATION = "gpu-backstop/lost-nodes"
 NODE_FIT = "gpu-backstop/node-fit"
 HOLD_LABEL = "gpu-backstop/hold"
@@ -24,7 +26,9 @@ VERIFY_LABEL = "gpu-backstop/verify"
 DEVICE_FENCE_LABEL = "gpu-backstop/device-fence"
 EXPECTED_GPUS_LABEL = "gpu-backstop/expected-gpus"
 
-OUR_KEYS = ("gpu-backstop/*", "node.kubernetes.io/unschedulable", "nvidia.com/gpu.deploy.*")
+UNSCHEDULABLE = "node.kubernetes.io/unschedulable"
+"""Kubernetes' own. A cordoned node has this taint."""
+OUR_KEYS = ("gpu-backstop/*", UNSCHEDULABLE, "nvidia.com/gpu.deploy.*")
 """Globs for the labels and taints that may be our doing. A monitor's rule that matched one could feed itself."""
 
 GPU_CONDITION = "GPUUnhealthy"

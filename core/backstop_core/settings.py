@@ -229,30 +229,31 @@ class Volcano(Section):
     )
 
 
-class NodeCondition(Section):
+class ConditionMatch(Section):
     type: Name
     status: Literal["True", "False"] = "True"
-    """The one that is bad."""
+    """The one that counts."""
     reasons: tuple[Name, ...] = ()
     """Globs. With none, any reason counts."""
-    severity: Literal["degraded", "failed"] = "failed"
-    kind: Literal["gpu", "nic"] = "gpu"
+    messages: tuple[Name, ...] = ()
+    """Globs likewise."""
 
     @field_validator("status", mode="before")
     @classmethod
     def _unquoted(cls, value: object) -> object:
         return str(value) if isinstance(value, bool) else value
 
+    def fits(self, reason: str, message: str) -> bool:
+        return _fits(reason, self.reasons) and _fits(message, self.messages)
 
-class MarkRule(Section):
-    """A rule about a Node's labels, or about its taints."""
+
+class MarkMatch(Section):
+    """It matches a Node's labels, its taints or its annotations."""
 
     key: Name
     """A glob."""
     values: tuple[Name, ...] = ()
     """Globs. With none, any value counts."""
-    severity: Literal["degraded", "failed"] = "failed"
-    kind: Literal["gpu", "nic"] = "gpu"
 
     @field_validator("key")
     @classmethod
@@ -260,6 +261,73 @@ class MarkRule(Section):
         if matches(key, names.OUR_KEYS):
             raise ValueError("should be a key that gpu-backstop itself never sets")
         return key
+
+    def fits(self, key: str, value: str) -> bool:
+        return matches(key, (self.key,)) and _fits(value, self.values) and not matches(key, names.OUR_KEYS)
+
+
+def _fits(text: str, globs: tuple[str, ...]) -> bool:
+    return not globs or matches(text, globs)
+
+
+class Rating(Section):
+    severity: Literal["degraded", "failed"] = "failed"
+    kind: Literal["gpu", "nic"] = "gpu"
+
+
+class NodeCondition(Rating, ConditionMatch):
+    pass
+
+
+class MarkRule(Rating, MarkMatch):
+    pass
+
+
+class Meaning(Section):
+    means: Literal["planned", "timed", "now"] = "planned"
+    """The work waits for the jobs; or it begins at the time that the signal gives; or it has begun."""
+    when_cordoned: StrictBool = False
+    """The signal counts only once its sender has cordoned the node."""
+
+
+class ConditionSignal(Meaning, ConditionMatch):
+    pass
+
+
+class MarkSignal(Meaning, MarkMatch):
+    pass
+
+
+SignalPreset = Literal["kubernetes", "gke", "aks", "aws", "coreweave", "nebius", "karpenter", "kured", "gpu-operator"]
+
+
+class Maintenance(Section):
+    max_at_once: Positive = Field(
+        default=4, description="Nodes that are being emptied. A gang with more due nodes than this goes alone."
+    )
+    lead: Duration = Field(default=3600, description="How long before a signal's time its node's maintenance begins.")
+    stop_before: Duration = Field(
+        default=300, description="How long before a signal's time a job is stopped although it has no room."
+    )
+    leave_degraded: StrictBool = Field(
+        default=False, description="Move a job off a GPU that is degraded and fenced, once there is room for it."
+    )
+    presets: tuple[SignalPreset, ...] = Field(
+        default=("kubernetes",), description="Whose signals announce maintenance."
+    )
+    conditions: Annotated[tuple[ConditionSignal, ...], Field(max_length=32)] = Field(
+        default=(),
+        description="Up to 32 more signals, such as `[{type: RackWork, messages: [Power*], means: planned}]`.",
+    )
+    labels: Annotated[tuple[MarkSignal, ...], Field(max_length=32)] = Field(
+        default=(), description="Up to 32 for Node labels, such as `[{key: example.com/work-at, means: timed}]`."
+    )
+    taints: Annotated[tuple[MarkSignal, ...], Field(max_length=32)] = Field(
+        default=(), description="Up to 32 for taints, in the same form."
+    )
+    annotations: Annotated[tuple[MarkSignal, ...], Field(max_length=32)] = Field(
+        default=(), description="Up to 32 for annotations, in the same form. Only a value's first 200 characters count."
+    )
 
 
 class Monitors(Section):
@@ -311,6 +379,7 @@ class Settings(Section):
     recovery: Recovery = Field(default_factory=Recovery)
     breaker: Breaker = Field(default_factory=Breaker)
     repair: Repair = Field(default_factory=Repair)
+    maintenance: Maintenance = Field(default_factory=Maintenance)
     history: History = Field(default_factory=History)
     reconciler: Reconciler = Field(default_factory=Reconciler)
     volcano: Volcano = Field(default_factory=Volcano)

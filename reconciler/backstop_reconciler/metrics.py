@@ -16,7 +16,7 @@ from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning.planner import FLEET
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
-from backstop_reconciler.status import alert_labels
+from backstop_reconciler.status import alert_labels, maintenance
 
 RECOVERY_BUCKETS = (0.25, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
 PLAN_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 5)
@@ -47,6 +47,7 @@ class ReconcilerMetrics(Metrics):
         self._lost = gauge("lost_gpus", "GPUs that can take no work and run none.", "resource", "flavors")
         self._held = gauge("held_gpus", "Quota that is held for lost GPUs.", "resource", "queue")
         self._waiting = gauge("waiting_jobs", "Jobs that are requeuing, queued, parked or turned back.", "state")
+        self._maintenance = gauge("maintenance_nodes", "Nodes in maintenance: requested, emptying or empty.", "state")
         self._breaker = gauge("breaker_open", "1 while the circuit breaker is open.")
         self._connected = gauge("agents_connected", "Agents with a stream.")
         self._missing = gauge("agents_missing", "Ready GPU nodes whose agent has no stream.")
@@ -55,9 +56,9 @@ class ReconcilerMetrics(Metrics):
         )
         self._evictions = counter(
             "evictions_total",
-            "Jobs requeued for a failure, given a new pod, parked, or (as forecast) preempted for a recovery.",
+            "Jobs requeued for a failure, given a new pod, moved for maintenance, parked, or (as forecast) preempted.",
             "cause",
-            *("failure", "replaced", "parked", "preempted"),
+            *("failure", "replaced", "maintenance", "parked", "preempted"),
         )
         self._outcomes = counter(
             "recoveries_total", "Recoveries and parkings that ended.", "outcome", "Recovered", "RecoveryTimedOut"
@@ -132,14 +133,14 @@ class ReconcilerMetrics(Metrics):
         )
         self._queue_lost = self.counter_by(
             "queue_lost_gpu_seconds_total",
-            "Of jobs that were `affected` by a fault or `evicted` for one. Counted when their wait ends.",
+            "Of jobs `affected` by a fault, `evicted` for one, or stopped for `maintenance`, once their wait ends.",
             "queue",
             "cause",
         )
         self.recording = gauge("history_recording", "1 while the leader can record incidents.")
         self._open = gauge("open_incidents", "Nodes whose trouble has not ended.")
         self._incidents = counter(
-            "incidents_total", "Incidents opened.", "kind", "gpu", "nic", "switch", "node", "drill"
+            "incidents_total", "Incidents opened.", "kind", "gpu", "nic", "switch", "node", "drill", "maintenance"
         )
 
     def show(
@@ -171,6 +172,8 @@ class ReconcilerMetrics(Metrics):
             for cause in ("affected", "evicted"):
                 self._queue_lost.labels(queue, cause)
         self._breaker.set(snapshot.state.breaker_from is not None)
+        due = Counter(maintenance.state_of(view, node) for node in maintenance.concerned(view))
+        set_all(self._maintenance, {(state,): due[state] for state in maintenance.STATES})
         self._show_losses(snapshot, plan)
         self._show_waiting(snapshot)
 
@@ -215,6 +218,11 @@ class ReconcilerMetrics(Metrics):
     def _advanced(self, old: Recovery | None, new: Recovery, evicts: bool) -> None:
         if old and old.is_over and old.still_down and new.is_over:
             return
+        if new.reason == "maintenance":
+            # It is no recovery from a failure, so it is in none of their figures.
+            if evicts and not new.is_over:
+                self._count_eviction(new.queue, "maintenance")
+            return
         if old and not old.is_over and old.phase != new.phase:
             self._recovery.labels(old.phase).observe(new.phase_since - old.phase_since)
         if new.is_over:
@@ -224,9 +232,11 @@ class ReconcilerMetrics(Metrics):
                 self._queue_recovery.labels(new.queue).observe(new.phase_since - new.since)
                 self._recovery.labels("total").observe(new.phase_since - new.since)
         elif evicts:
-            cause = "parked" if new.is_parked else "replaced" if new.replaces else "failure"
-            self._evictions.labels(cause).inc()
-            self._queue_evictions.labels(new.queue, cause).inc()
+            self._count_eviction(new.queue, "parked" if new.is_parked else "replaced" if new.replaces else "failure")
+
+    def _count_eviction(self, queue: str, cause: str) -> None:
+        self._evictions.labels(cause).inc()
+        self._queue_evictions.labels(queue, cause).inc()
 
     def recorded(self, changed: Collection[tuple[Incident | None, Incident]], still_open: int) -> None:
         """Takes each incident as it was and as it is. A wait that ends in two incidents at once counts once."""
@@ -242,7 +252,9 @@ class ReconcilerMetrics(Metrics):
                 counted = {(job.uid, job.since) for job in getattr(old, cause, ()) if job.until}
                 for job in getattr(new, cause):
                     if job.until and (job.uid, job.since) not in counted:
-                        lost[job.uid, job.queue, cause] = 3600 * job.gpu_hours(job.until)
+                        lost[job.uid, job.queue, "maintenance" if new.maintenance else cause] = 3600 * job.gpu_hours(
+                            job.until
+                        )
         for _, queue in preempted:
             self._queue_evictions.labels(queue, "preempted").inc()
         for (_, queue, cause), seconds in lost.items():

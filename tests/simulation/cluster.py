@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from backstop_core import faults, names
 from backstop_core import stored as core_stored
+from backstop_core.api import Write
 from backstop_core.settings import Settings
 from backstop_core.text import timestamp
-from backstop_reconciler.cluster import writes
+from backstop_reconciler.cluster import node_writes, writes
 from backstop_reconciler.model import actions, stored
 from backstop_reconciler.model.queueing import KUEUE
 from backstop_reconciler.planning import planner
@@ -205,6 +206,8 @@ class Cluster:
         if isinstance(action, actions.SaveState):
             data = {stored.STATE_KEY: core_stored.write(action.state)}
             return self.api.put({"kind": "ConfigMap", "metadata": {"name": action.target.name}, "data": data})
+        if isinstance(action, actions.SetMaintenance):
+            return self._patch_node(action)
         if isinstance(action, actions.AbandonPod):
             self.abandoned.append(action.pod)
         for write in writes.of(action, self.now):
@@ -213,6 +216,13 @@ class Cluster:
         if isinstance(action, actions.AddHold):
             return self._do(actions.AdmitHold(self.workloads[action.name], action.queue))
         return version
+
+    def _patch_node(self, action):
+        patch = node_writes.BY_ACTION[type(action)].patch(action, self.api.json["Node"][action.node.name])
+        patch["metadata"]["managedFields"] = [
+            {"manager": names.FIELD_MANAGER, "fieldsV1": {"f:spec": {"f:unschedulable": {}}}}
+        ]
+        self._send(Write("PATCH", action.target, patch), may_exist=False)
 
     def _send(self, write, may_exist):
         try:

@@ -18,7 +18,14 @@ ABANDONED = "ABANDONED: a pod that may still be running was given up"
 UNSEEN = "UNSEEN: a guaranteed job is down, and the plan does not say so"
 ENDED = "ENDED: a job ended or lost an index because we moved it"
 OVERTAKEN = "OVERTAKEN: the backlog took room that was a guaranteed gang's"
+NO_ROOM = "NO ROOM: a job was stopped before its deadline, and its new room was not free"
+NOT_BACK = "NOT BACK: a job that was moved before its deadline does not run"
+OLD_CHECKPOINT = "OLD CHECKPOINT: a job was admitted again while its old pods were saving"
+TWICE = "TWICE: a job was moved more than once"
+NOT_EMPTY = "NOT EMPTY: a job is on a node after its deadline"
+NOT_GIVEN_BACK = "NOT GIVEN BACK: a cordon or a hold outlived the maintenance"
 WRONG = (
+    *(NO_ROOM, NOT_BACK, OLD_CHECKPOINT, TWICE, NOT_EMPTY, NOT_GIVEN_BACK),
     OVERTAKEN,
     MISSED,
     ONE_OF_TWO,

@@ -179,8 +179,8 @@ def cheapest(state, gangs, sure):
             pending += [job.size] * job.nodes.count("")
             for node in filter(free.__contains__, job.nodes):
                 free[node] -= job.size
-        fits = _fits_whatever_lands(tuple(sorted(free.values())), tuple(sorted(pending)) * mind_pending, pods)
-        return fits and sum(job.gpus for job in stopped) >= quota_short
+        seats = _fits_whatever_lands(tuple(sorted(free.values())), tuple(sorted(pending)) * mind_pending, pods)
+        return seats and sum(job.gpus for job in stopped) >= quota_short
 
     best = None
 
@@ -205,13 +205,13 @@ def _after(free, size):
 
 
 @functools.lru_cache(maxsize=100_000)
-def _fits(free, pods):
-    return not pods or (sum(pods) <= sum(free) and any(_fits(rest, pods[1:]) for rest in _after(free, pods[0])))
+def fits(free, pods):
+    return not pods or (sum(pods) <= sum(free) and any(fits(rest, pods[1:]) for rest in _after(free, pods[0])))
 
 
 @functools.lru_cache(maxsize=100_000)
 def _fits_whatever_lands(free, pending, pods):
-    return _fits(free, pods) and all(
+    return fits(free, pods) and all(
         _fits_whatever_lands(rest, pending[:at] + pending[at + 1 :], pods)
         for at, size in enumerate(pending)
         for rest in _after(free, size)

@@ -69,6 +69,15 @@ class Way(NamedTuple):
     unkillable: bool = False
 
 
+class Work(NamedTuple):
+    """Planned maintenance."""
+
+    nodes: tuple[int, ...]
+    has_deadline: bool
+    crashes: bool
+    """The reconciler dies after many of its writes."""
+
+
 class Recipe(NamedTuple):
     seed: int
     nodes: int
@@ -85,6 +94,7 @@ class Recipe(NamedTuple):
     """The setting. Nodes that differ from it have the label."""
     ways: tuple[Way, ...] = ()
     """For each node that fails, in turn. Any further one logs an Xid."""
+    work: Work | None = None
 
     def settings(self):
         protected = [team.name for team in self.teams if team.protected]
@@ -96,7 +106,9 @@ class Recipe(NamedTuple):
         return {number: mode for number, mode in enumerate(modes) if mode != self.mode}
 
 
-def draw(seed, rules=False, opting_in=False, scoped=False, unkind=False, exiting=False, hostile=False):
+def draw(
+    seed, rules=False, opting_in=False, scoped=False, unkind=False, exiting=False, hostile=False, maintenance=False
+):
     """With `rules`, the same cluster gets zones, placement rules and queues that borrow CPU."""
     plain, chance = _plain(seed), random.Random(f"opting in {seed}")
     recipe = _with_rules(plain, random.Random(f"rules {seed}")) if rules else plain
@@ -104,6 +116,7 @@ def draw(seed, rules=False, opting_in=False, scoped=False, unkind=False, exiting
     recipe = _unkind(recipe, random.Random(f"unkind {seed}")) if unkind else recipe
     recipe = _exiting(recipe, random.Random(f"exiting {seed}")) if exiting else recipe
     recipe = _hostile(recipe, random.Random(f"hostile {seed}")) if hostile else recipe
+    recipe = _with_work(recipe, random.Random(f"work {seed}")) if maintenance else recipe
     opting_in = opting_in or exiting
     return recipe._replace(orders=tuple(o._replace(opts_in=opting_in and chance.random() < 0.7) for o in recipe.orders))
 
@@ -131,6 +144,13 @@ def _hostile(recipe, chance):
     largest = max(recipe.teams, key=lambda team: team.quota)
     teams = tuple(t._replace(quota=t.quota + total - owned) if t is largest else t for t in recipe.teams)
     return recipe._replace(teams=teams, orders=orders, waves=recipe.waves[:1])
+
+
+def _with_work(recipe, chance):
+    """Up to half of the nodes are due, and pods take their time to end."""
+    orders = tuple(order._replace(grace=chance.choice(GRACES)) for order in recipe.orders)
+    nodes = tuple(chance.sample(range(recipe.nodes), chance.choice([1, 1, 2, recipe.nodes // 2])))
+    return recipe._replace(orders=orders, work=Work(nodes, chance.random() < 0.5, chance.random() < 0.3))
 
 
 def _exiting(recipe, chance):

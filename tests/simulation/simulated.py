@@ -45,6 +45,10 @@ def pod_fields(order, claim):
     }[rule.kind]
 
 
+def _is_open(node):
+    return not (node.fenced or node.cordoned)
+
+
 class Simulation:
     """A kind cluster: pods end at once, Kueue acts only between plans, and a recovering job is weighed first."""
 
@@ -98,7 +102,7 @@ class Simulation:
     def _schedule(self, newest=None):
         """As kube-scheduler does by default: each pod on the emptiest node. Those that were waiting go first."""
         cluster = self.cluster
-        free = {name: node.allocatable[GPU] for name, node in cluster.nodes.items() if node.ready and not node.fenced}
+        free = {name: node.allocatable[GPU] for name, node in cluster.nodes.items() if node.ready and _is_open(node)}
         for pod in cluster.pods.values():
             if pod.node in free:
                 free[pod.node] -= pod.requests[GPU]
@@ -196,7 +200,7 @@ class Simulation:
             for w in cluster.workloads.values()
             if w.queue and not w.hold
         )
-        healthy = tuple(name for name, node in cluster.nodes.items() if not node.fenced)
+        healthy = tuple(name for name, node in cluster.nodes.items() if _is_open(node))
         return State({team.name: team for team in self.recipe.teams}, healthy, tuple(jobs), self.zones, self.observed)
 
     def forget_the_last_incident(self):

@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 from backstop_sandbox import tools
-from tests.simulation import exiting, hostile, judging, real, recipes, simulated, unkind
+from tests.simulation import exiting, hostile, judging, maintenance, real, recipes, simulated, unkind
 from tests.support.sandbox.lending import new_world
 
 KINDS = {
@@ -20,8 +20,9 @@ KINDS = {
     "unkind": ("with every way of failing, pods that cannot end and tenants' settings", {"unkind": True}),
     "exiting": ("with every kind of Job and every exit code", {"exiting": True}),
     "hostile": ("with a backlog that races our writes, and pods that linger", {"hostile": True}),
+    "maintenance": ("with nodes that are due for maintenance", {"maintenance": True}),
 }
-PLANNER_ONLY = {"unkind": unkind.run, "exiting": exiting.run, "hostile": hostile.run}
+PLANNER_ONLY = {"unkind": unkind.run, "exiting": exiting.run, "hostile": hostile.run, "maintenance": maintenance.run}
 
 
 def report(title, tallies):

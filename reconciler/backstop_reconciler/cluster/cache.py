@@ -38,8 +38,15 @@ log = structlog.get_logger()
 
 
 def _health(node: Node) -> object:
-    """While a cordon stands in for our taint, any change may have to bring the taint back."""
-    return node.record, node.fenced, node.declaration, node.repair, node.cordon and node
+    """While a node relies on a cordon, any change counts, since anyone may lift that."""
+    return (
+        node.record,
+        node.fenced,
+        node.declaration,
+        node.repair,
+        node.request,
+        (node.cordon or node.maintenance) and node,
+    )
 
 
 class Cache:

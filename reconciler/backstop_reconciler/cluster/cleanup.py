@@ -31,6 +31,8 @@ NODE_ANNOTATIONS = (
     names.REPORTED_ANNOTATION,
     names.REPAIR_ANNOTATION,
     names.CORDON_ANNOTATION,
+    names.MAINTENANCE_ANNOTATION,
+    names.MAINTAINING_ANNOTATION,
 )
 WORKLOAD_ANNOTATIONS = (names.RECOVERY_ANNOTATION, names.UNFIT_ANNOTATION)
 OURS = f"{KUEUE_PATH}/namespaces/{names.NAMESPACE}"
@@ -168,6 +170,11 @@ class Cleanup:
             self._say(f"Cordon node {item['metadata']['name']}. Uncordon it once it is repaired. {why}")
         if others != taints:
             self._say(f"Untaint node {item['metadata']['name']}")
+        if node.maintenance and node.maintenance.has_cordon:
+            self._say(f"Warning: node {node.name} is in maintenance, so it stays cordoned. Uncordon it afterwards")
+        await self._remove_conditions(path, item)
+
+    async def _remove_conditions(self, path: str, item: Json) -> None:
         managers = managers_of(item)
         ours = [
             {"type": c["type"], "$patch": "delete"}

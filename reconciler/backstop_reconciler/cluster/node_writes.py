@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from backstop_core import cordons, faults, names, repair_labels, stored
 from backstop_core.api import Json
 from backstop_core.conditions import managers_of
@@ -69,6 +71,18 @@ def _end_cordon(action: actions.EndCordon, node: Json) -> Json:
     return patch | {"spec": taints | _uncordoning(action.node, node)}
 
 
+def _maintenance(action: actions.SetMaintenance, node: Json) -> Json:
+    """While the same cordon also stands in for our taint, it must last as long as either needs it."""
+    planned, record = action.node, action.maintenance
+    notes = {names.MAINTAINING_ANNOTATION: stored.write(record) if record else None}
+    had_cordon = planned.maintenance and planned.maintenance.has_cordon and cordons.is_still_ours(managers_of(node))
+    spec: Json = {"unschedulable": True} if record else {"unschedulable": None} if had_cordon else {}
+    if spec and planned.cordon and planned.cordon.is_in_use:
+        notes[names.CORDON_ANNOTATION] = stored.write(replace(planned.cordon, is_ours=not record))
+        spec = spec if record else {}
+    return _patch(node, annotations=notes) | {"spec": spec}
+
+
 def _clients(action: actions.SetClients, node: Json) -> Json:
     change = repair_labels.clients_off if action.are_off else repair_labels.clients_back
     return _patch(node, labels=change(node["metadata"].get("labels", {})))
@@ -79,5 +93,8 @@ BY_ACTION: dict[type, Guarded] = {
     actions.SetRepair: Guarded(lambda node: (node.repair, node.record, node.fenced, node.boot_id), _repair),
     actions.UseCordon: Guarded(lambda node: (node.fenced, node.cordon, node.cordoned, node.ready), _use_cordon),
     actions.EndCordon: Guarded(lambda node: (node.cordon, node.needs_fence), _end_cordon),
+    actions.SetMaintenance: Guarded(
+        lambda node: (node.request, node.maintenance, node.cordon, node.cordoned), _maintenance
+    ),
     actions.SetClients: Guarded(lambda node: node.repair, _clients),
 }

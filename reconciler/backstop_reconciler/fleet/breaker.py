@@ -48,7 +48,7 @@ def breaker(
     opened_with = (state.breaker_from is not None and state.breaker_window) or limits.window
     window = max(opened_with, limits.window)
     always = {drop.node for drop in undated if _is_failure(drop, settings) and drop.since > state.breaker_dismissed}
-    failures = sorted((*_faults(snapshot, now), *_drops(snapshot, losses, drops, settings)))
+    failures = sorted((*_faults(snapshot, settings, now), *_drops(snapshot, losses, drops, settings)))
     judged = None if state.breaker_closed is None else min(state.breaker_closed, now - window)
     start, faulty = _worst_window([f for f in failures if f[1] not in always], window, judged) or (now, set())
     faulty |= always
@@ -73,11 +73,16 @@ def after_resume(state: State, pause: Pause | None, now: float) -> State:
     return replace(state, pause_seen=pause.at)
 
 
-def _faults(snapshot: Snapshot, now: float) -> Iterator[tuple[float, str]]:
-    """A drill or a declared fault is no false alarm. Nor is a fault that a borrower's own program has caused."""
+def _faults(snapshot: Snapshot, settings: Settings, now: float) -> Iterator[tuple[float, str]]:
+    """A drill or a declared fault is no false alarm. Nor is a fault that a borrower's own program has caused.
+
+    On a node that was emptied for maintenance, a fault moves no job, and is most likely the work itself.
+    """
     state = snapshot.state
     caused = {fault for strike in state.strikes.values() if strike.is_borrower for fault in strike.faults}
     for node in snapshot.node_index.where(has_faults):
+        if node.ignored or (node.maintenance and is_emptied(snapshot, node, settings)):
+            continue
         excused = {fault.id for fault in node.faults if (node.name, fault.id) in caused}
         if excused:
             excused |= {fault.id for fault in node.faults if fault.reason in COMPANIONS}
@@ -86,7 +91,7 @@ def _faults(snapshot: Snapshot, now: float) -> Iterator[tuple[float, str]]:
                 fault.wants_fence and fault.repair_evidence != "seen" and not (fault.is_ordered or fault.id in excused)
             )
             began = clocks.began(node, fault, state, now)
-            if counts and not node.ignored and began > state.breaker_dismissed:
+            if counts and began > state.breaker_dismissed:
                 yield began, node.name
 
 

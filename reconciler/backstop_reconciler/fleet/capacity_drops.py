@@ -94,9 +94,12 @@ def _node_drops(
     elif node.ready and not (old or capacity) and _has_lost_its_capacity(node):
         yield _with_falls(CapacityDrop(node.name, "Withdrawn", round(now, 3), inventory(node, settings)), node, now)
     for cause in settings.recovery.lost_nodes:
-        applies = {"NotReady": not node.ready, "Cordoned": node.cordoned}.get(cause)
-        if applies and (had := inventory(node, settings)):
+        if _is_in_state(node, cause) and (had := inventory(node, settings)):
             yield before.get((node.name, cause)) or CapacityDrop(node.name, cause, round(now, 3), had)
+
+
+def _is_in_state(node: Node, cause: str) -> bool:
+    return {"NotReady": not node.ready, "Cordoned": node.cordoned and not node.maintenance}.get(cause, False)
 
 
 def _with_falls(drop: CapacityDrop, node: Node, now: float) -> CapacityDrop:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from backstop_core import faults, names
-from backstop_core.settings import MarkRule, matches
+from backstop_core.settings import MarkRule
 from backstop_core.settings import NodeCondition as ConditionRule
 from backstop_core.text import listed, printable
 from backstop_reconciler.fleet.monitor_presets import Rules, reasons_of, rules_of
@@ -67,7 +67,10 @@ def _of_conditions(node: Node, rules: Sequence[ConditionRule]) -> Iterator[Sign]
         if not its or condition.type == names.REPAIR_CONDITION:
             continue
         bad = [rule for rule in its if rule.status == condition.status]
-        firsts = (next((rule for rule in bad if _fits(reason, rule.reasons)), None) for reason in reasons_of(condition))
+        firsts = (
+            next((rule for rule in bad if rule.fits(reason, condition.message)), None)
+            for reason in reasons_of(condition)
+        )
         message = f"{condition.type} is {condition.status}: {condition.reason} {condition.message}".strip()
         yield Sign(condition.type, _gravest(firsts), message, bool(bad), condition.status == "Unknown")
 
@@ -80,16 +83,11 @@ def _of_marks(noun: str, marks: Iterable[tuple[str, str]], rules: Sequence[MarkR
     """
     matched: dict[str, dict[str, MarkRule]] = {rule.key: {} for rule in rules}
     for key, value in marks:
-        first = next((rule for rule in rules if matches(key, (rule.key,)) and _fits(value, rule.values)), None)
-        if first and not matches(key, names.OUR_KEYS):
+        if first := next((rule for rule in rules if rule.fits(key, value)), None):
             matched[first.key][f"{key}={value}" if value else key] = first
     for key, found in matched.items():
         message = f"It has the {noun.lower()} {listed(sorted(found))}"
         yield Sign(f"{noun}:{key}", _gravest(found.values()), message, bool(found))
-
-
-def _fits(text: str, globs: tuple[str, ...]) -> bool:
-    return not globs or matches(text, globs)
 
 
 def _gravest(rules: Iterable[Rule | None]) -> Rule | None:

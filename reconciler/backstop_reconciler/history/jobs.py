@@ -42,9 +42,10 @@ class Jobs:
             began, ended = max((record.since, *record.requeues)), None if record.is_down else record.phase_since
             # A record goes on naming a node that is still lost, after the node of its latest fault.
             is_ours = record.nodes[0] == incident.node or uid not in known
+            is_ours = is_ours and (record.reason == "maintenance" or not incident.maintenance)
             if is_ours and started - CLOCK_SLACK <= began <= back and (ended is None or ended >= started):
                 yield self._recovered(uid, record, max(record.since, started))
-        if not incident.ended_at:
+        if not (incident.ended_at or incident.maintenance):
             yield from self._not_moved(incident)
 
     def _recovered(self, uid: str, record: Recovery, since: float) -> StoppedJob:
@@ -98,10 +99,12 @@ class Jobs:
             if workload.has_stopped or not workload.in_recovery:
                 stopped[uid] = workload, "Parked", self._recoveries[uid].since
         # Kueue's times have whole seconds, and it may have evicted others when it first admitted the job.
-        first, last = int(job.since.timestamp()) - CLOCK_SLACK, (job.until or self._now).timestamp() + CLOCK_SLACK
+        record = self._recoveries.get(job.uid)
+        began = min(job.since, moment(record.room_since)) if record and record.is_planned else job.since
+        first, last = int(began.timestamp()) - CLOCK_SLACK, (job.until or self._now).timestamp() + CLOCK_SLACK
         for workload, how, at in (entry for entry in stopped.values() if first <= entry[2] <= last):
             gpus = sum(pod_set.count * sum(view.gpus(pod_set.requests).values()) for pod_set in workload.pod_sets)
-            since = max(moment(at), job.since)
+            since = max(moment(at), began)
             yield StoppedJob(str(workload.job), workload.uid, how, since, view.queue_name(workload), gpus, why=why)
 
     def resumed(self, job: StoppedJob, ended_at: datetime | None) -> StoppedJob:

@@ -43,7 +43,7 @@ def changes(view: ClusterView, plan: Plan, archive: Archive) -> Iterator[tuple[I
         trouble = troubles.get(incident.node)
         if incident.ended_at:
             revised[incident.name] = incident
-        elif trouble and not _came_and_went(incident, trouble):
+        elif trouble and not (_changed_kind(incident, trouble) or _came_and_went(incident, trouble)):
             revised[incident.name] = _with_trouble(view, incident, troubles.pop(incident.node))
         else:
             revised[incident.name] = _ended(view, incident)
@@ -58,6 +58,11 @@ def changes(view: ClusterView, plan: Plan, archive: Archive) -> Iterator[tuple[I
         incident = incident if incident.ended_at else _with_holds(incident, holds.get(incident.node, ()))
         if incident != before:
             yield before, incident
+
+
+def _changed_kind(incident: Incident, trouble: nodes.Trouble) -> bool:
+    """A fault during maintenance is an incident of its own, so that the figures of failures have only failures."""
+    return incident.maintenance != trouble.is_maintenance
 
 
 def _came_and_went(incident: Incident, trouble: nodes.Trouble) -> bool:
@@ -75,24 +80,28 @@ def _knows(incident: Incident, trouble: nodes.Trouble) -> bool:
 
 def _opened(view: ClusterView, trouble: nodes.Trouble, archive: Archive, revised: dict[str, Incident]) -> Incident:
     first, earlier = trouble.grave[0], archive.of_node(trouble.node.name)
-    if earlier and (latest := revised.get(name := earlier[-1][1]) or archive.get(name)):
+    latest, began = (revised.get(name := earlier[-1][1]) or archive.get(name)) if earlier else None, first.since
+    if latest and not _changed_kind(latest, trouble):
         flaps = sum(view.now - at < DAY for at, _ in earlier) >= view.settings.history.max_per_node_per_day
         # The latest incident knows the fault if the node was only ignored for a while.
         if flaps or _knows(latest, trouble) or latest.started_at == first.since:
             repeats = latest.repeats + (not _knows(latest, trouble))
             return replace(latest, state=OPEN, ended_at=None, repeats=repeats)
+    elif latest and trouble.is_maintenance:
+        began = max(began, latest.ended_at or began)
     return Incident(
         VERSION,
         trouble.node.name,
-        first.since,
+        began,
         OPEN,
         first.reason,
-        first.since,
+        began,
         0,
         0,
         0,
         True,
         idle_gpus=trouble.idle_gpus,
+        maintenance=trouble.is_maintenance,
     )
 
 

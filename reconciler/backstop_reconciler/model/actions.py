@@ -15,6 +15,7 @@ from backstop_core.notices import Notice, Ref
 from backstop_core.repairs import RepairRecord
 from backstop_reconciler.model.decisions import Decision, Pool, Route
 from backstop_reconciler.model.kubernetes import Node, Pod
+from backstop_reconciler.model.maintenance import Maintenance
 from backstop_reconciler.model.queueing import KUEUE, Hold, Queue, Workload
 from backstop_reconciler.model.stored import STATE_REF, Recovery, State, Unfit
 
@@ -158,6 +159,17 @@ class EndCordon(_OnNode):
     left: Cordon | None
     """What the annotation then says."""
     disrupts: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, slots=True)
+class SetMaintenance(_OnNode):
+    """Writes a Node's record of maintenance with its cordon, or removes both."""
+
+    maintenance: Maintenance | None
+
+    @property
+    def disrupts(self) -> bool:
+        return self.maintenance is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -316,6 +328,7 @@ Action = (
     | LabelFence
     | UseCordon
     | EndCordon
+    | SetMaintenance
     | SetClients
     | SetRepair
     | AskForRepair

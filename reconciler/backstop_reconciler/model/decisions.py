@@ -174,7 +174,7 @@ class Decision:
     occasion: str = ""
     """Tells this trouble of the job's from an earlier one, so that each gets its own Events."""
     is_down: bool = True
-    """False for a healthy job that is only in the way of a repair, until it is stopped."""
+    """False for a healthy job that is only in the way of a repair or of maintenance, until it is stopped."""
     guaranteed: bool = True
     """True also where we cannot tell, as on Volcano."""
     progress: Status

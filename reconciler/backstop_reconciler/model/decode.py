@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from backstop_core import cordons, faults, names, quantity, repairs, stored
 from backstop_core.conditions import Manager, is_foreign
-from backstop_reconciler.model import wire
+from backstop_reconciler.model import maintenance, wire
 from backstop_reconciler.model.kubernetes import (
     SCHEDULER_IMAGE,
     ZONE_LABELS,
@@ -23,6 +23,7 @@ from backstop_reconciler.model.kubernetes import (
     Requirement,
     Taint,
     Volume,
+    image_id,
 )
 from backstop_reconciler.model.labels import share
 from backstop_reconciler.model.stored import STATE_KEY, VERSION, State
@@ -35,6 +36,11 @@ WORKLOAD_NAME_KEYS = (
 USUAL_CONDITIONS = frozenset({"Ready", "MemoryPressure", "DiskPressure", "PIDPressure"})
 PLUGIN_FOLDERS = ("/device-plugins", "/plugins_registry")
 NEVER_STARTED = ("StartError", "ContainerStatusUnknown")
+ALWAYS_TOLERATED = {(f"node.kubernetes.io/{state}", "NoExecute") for state in ("not-ready", "unreachable")}
+"""The API server gives every pod a toleration of these. They stay on a node for seconds after it is ready again."""
+LARGE_IMAGE = 1 << 30
+"""Bytes. A smaller image is pulled too quickly to matter."""
+MAX_TEXT = 200
 CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
 
 
@@ -47,7 +53,13 @@ class _NodeInfo(wire.Wire, frozen=True):
     boot_id: str = msgspec.field(default="", name="bootID")
 
 
+class _Image(wire.Wire, frozen=True):
+    names: tuple[str, ...] | None = None
+    size_bytes: int = 0
+
+
 class _NodeStatus(wire.Wire, frozen=True):
+    images: tuple[_Image, ...] = ()
     node_info: _NodeInfo = _NodeInfo()
     capacity: dict[str, wire.Quantity] = {}
     allocatable: dict[str, wire.Quantity] = {}
@@ -78,7 +90,8 @@ def node(raw: bytes) -> Node:
     item = msgspec.json.decode(raw, type=_Node)
     meta, status = item.metadata, item.status
     reported = faults.decode_reported(meta.annotations.get(names.REPORTED_ANNOTATION))
-    taints, cordon = wire.taints(item.spec.taints), cordons.decode(meta.annotations.get(names.CORDON_ANNOTATION))
+    taints = _taints(item.spec)
+    cordon = cordons.decode(meta.annotations.get(names.CORDON_ANNOTATION))
     is_tainted = any(taint.key == names.TAINT for taint in taints)
     in_use = cordon if cordon and cordon.is_in_use else None
     agents = [c for c in status.conditions if c.type in (names.GPU_CONDITION, names.NIC_CONDITION)]
@@ -98,14 +111,32 @@ def node(raw: bytes) -> Node:
         record=_health_record(meta, reported),
         reported=reported,
         conditions=tuple(
-            NodeCondition(sys.intern(c.type), c.status, sys.intern(c.reason), c.message[:200])
+            NodeCondition(sys.intern(c.type), c.status, sys.intern(c.reason), c.message[:MAX_TEXT])
             for c in status.conditions
             if c.type not in USUAL_CONDITIONS and c not in agents
         ),
         declaration=faults.decode_declaration(meta.annotations.get(names.FENCE_ANNOTATION)),
         repair=repairs.decode_repair(meta.annotations.get(names.REPAIR_ANNOTATION)),
         blind=next((c.message for c in agents if (c.type, c.status) == (names.GPU_CONDITION, "Unknown")), ""),
+        request=maintenance.decode_request(meta.annotations.get(names.MAINTENANCE_ANNOTATION)),
+        maintenance=maintenance.decode(meta.annotations.get(names.MAINTAINING_ANNOTATION)),
+        annotations=_foreign_annotations(meta),
+        images=_large_images(status),
     )
+
+
+def _taints(spec: _NodeSpec) -> tuple[Taint, ...]:
+    return tuple(taint for taint in wire.taints(spec.taints) if (taint.key, taint.effect) not in ALWAYS_TOLERATED)
+
+
+def _foreign_annotations(meta: wire.Meta) -> tuple[tuple[str, str], ...]:
+    foreign = (item for item in meta.annotations.items() if not item[0].startswith(f"{names.NAMESPACE}/"))
+    return share(tuple((sys.intern(key), sys.intern(value[:MAX_TEXT])) for key, value in foreign))
+
+
+def _large_images(status: _NodeStatus) -> frozenset[int]:
+    large = (image for image in status.images if image.size_bytes >= LARGE_IMAGE)
+    return share(frozenset(image_id(name) for image in large for name in image.names or ()))
 
 
 class _Run(wire.Wire, frozen=True):

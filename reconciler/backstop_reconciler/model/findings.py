@@ -71,6 +71,11 @@ CODES: dict[str, tuple[Severity, str]] = {
         "warning",
         "The GPU Operator's driver does not tolerate our taint, so one fenced node stops its upgrades on all nodes.",
     ),
+    "grace-cut-short": (
+        "warning",
+        "A job's pods have over 30 s to stop, but `torchrun` kills its workers after 30 s, so a long save is lost.",
+    ),
+    "maintenance-signal-unread": ("info", "A node announces maintenance by a signal whose preset is not turned on."),
     "node-failed": ("info", "Nodes have a fault that calls for a fence. `status` shows them."),
     "observe-mode": ("info", "The mode is `observe`, so no forecast recovery would be carried out."),
     "not-checked": ("info", "Something could not be read or is not modelled, so part of the check was left out."),

@@ -14,6 +14,7 @@ OPEN, RETURNED, DELETED, IGNORED = "Open", "Returned", "NodeDeleted", "Ignored"
 LEFT_ALONE, WOULD_REQUEUE, WOULD_EVICT = "LeftAlone", "WouldRequeue", "WouldEvict"
 NODE_KIND = "node"
 """The kind of the fault of a node that is not ready or was deleted."""
+MAINTENANCE_KIND = "maintenance"
 
 
 def moment(seconds: float) -> datetime:
@@ -106,6 +107,8 @@ class Incident(Stored, frozen=True):
     """How often it was opened again, because the node had reached its limit of incidents for one day."""
     cut: bool = False
     """One of its lists was full, so something is left out."""
+    maintenance: bool = False
+    """Nothing had failed: the node was out for planned work."""
 
     @property
     def name(self) -> str:

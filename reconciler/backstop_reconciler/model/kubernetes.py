@@ -1,5 +1,6 @@
 """Kubernetes' own objects as the planner sees them: nodes, pods, their owners, volumes and placement rules."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -11,6 +12,7 @@ from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
 from backstop_core.repairs import RepairRecord
 from backstop_reconciler.model.labels import NO_LABELS, Labels
+from backstop_reconciler.model.maintenance import Maintenance, Request
 
 HOST_PORT = "host port "
 """A host port is modelled as a resource of which every node has one."""
@@ -192,6 +194,12 @@ class Node:
     """While that is in use, `taints` has our taint all the same, and `cordoned` is only for someone else's cordon."""
     has_only_cordon: bool = False
     """The node is cordoned, and our taint is really off it."""
+    request: Request | None = None
+    maintenance: Maintenance | None = None
+    annotations: tuple[tuple[str, str], ...] = ()
+    """Other programs' annotations, with long values cut."""
+    images: frozenset[int] = frozenset()
+    """The `image_id` of each large image that the kubelet lists."""
 
     @property
     def faults(self) -> tuple[Fault, ...]:
@@ -217,6 +225,12 @@ class Node:
     @property
     def ref(self) -> Ref:
         return Ref("v1", "Node", "", self.name, self.uid)
+
+
+def image_id(name: str) -> int:
+    """A kubelet lists an image by its full name, which a pod may shorten."""
+    short = name.removeprefix("docker.io/").removeprefix("library/").removesuffix(":latest")
+    return zlib.crc32(short.rpartition("@")[2].encode())
 
 
 class ClaimRef(NamedTuple):
@@ -283,6 +297,9 @@ class Pod:
 
     def outlives_its_kill(self, now: float) -> bool:
         return self.state == "terminating" and self.deadline is not None and now - self.deadline >= KILL_SECONDS
+
+    def may_still_run(self, now: float) -> bool:
+        return self.occupies and not self.outlives_its_kill(now)
 
     @property
     def occupies(self) -> bool:

@@ -44,6 +44,10 @@ class PodSet:
     assigned_by: str = ""
     """If Kueue has assigned its pods to topology domains: the node label of the narrowest level."""
     device_claims: tuple[ClaimRef, ...] = ()
+    images: frozenset[int] = frozenset()
+    """The `image_id` of each container's image."""
+    cut_short_at: int | None = None
+    """The seconds after which `torchrun` ends the grace period, if it does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +142,10 @@ class Workload:
     @property
     def charges(self) -> dict[str, dict[str, int]]:
         return {pod_set.name: dict(pod_set.charge) for pod_set in self.pod_sets}
+
+    @property
+    def grace(self) -> int:
+        return max((pod_set.grace for pod_set in self.pod_sets), default=0)
 
     @property
     def admitted_pods(self) -> int:

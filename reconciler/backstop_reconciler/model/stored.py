@@ -20,9 +20,11 @@ MAX_NAMED_PODS = 64
 HOLDS = "holds"
 
 Phase = Literal["requeuing", "parked", "queued", "done"]
-Reason = Literal["failed", "stranded", "cordoned", "drained"]
+Reason = Literal["failed", "stranded", "cordoned", "drained", "maintenance"]
 """Why a job is moved: its GPU or node has failed; a pod has no node since others have failed, or since they are
-cordoned or deleted; or the job is healthy and in the way of a repair."""
+cordoned or deleted; or the job is healthy, and in the way of a repair or of maintenance."""
+PLANNED: tuple[Reason, ...] = ("drained", "maintenance")
+"""The reasons for which a job is moved while it still works."""
 Cause = Literal["Withdrawn", "NotReady", "Cordoned", "Deleted"]
 
 
@@ -65,7 +67,10 @@ class Recovery(Stored, frozen=True):
     takes_gpus: int = 0
     """The GPUs of the jobs that are to make room for it."""
     waits_from: float = 0
-    """If later than `since`: from when `maxWait` counts. It is moved on while a volume ties the job to a lost node."""
+    """If later than `since`: from when `maxWait` counts.
+
+    A planned move sets it to the end of the grace period. It is moved on while a volume ties the job to a lost node.
+    """
     tries: tuple[float, ...] = ()
     """Some times, well apart, at which we were stopping the pods of a restart on Volcano."""
     tagged_at: float = 0
@@ -99,6 +104,15 @@ class Recovery(Stored, frozen=True):
     def is_down(self) -> bool:
         """We have stopped the job for its own fault, and it has not run since."""
         return self.still_down or not (self.is_over or self.is_parked)
+
+    @property
+    def is_planned(self) -> bool:
+        return self.reason in PLANNED
+
+    @property
+    def room_since(self) -> float:
+        """From when other jobs may have been evicted for this one. For a planned move, that is before it stops."""
+        return min(self.since, self.parking_since or self.since) if self.is_planned else self.since
 
     @property
     def is_parked(self) -> bool:
@@ -212,3 +226,5 @@ class State(Stored, frozen=True):
     """For `status`: some of the Ready nodes whose agent has had no stream for a while."""
     refused_writes: dict[str, str] = {}
     """The API server's words for each write that a recovery waits for, by Workload's UID or under HOLDS."""
+    fleet_wide_signals: tuple[str, ...] = ()
+    """The signals of maintenance that were seen on most nodes at once, for as long as any node has them."""

@@ -115,6 +115,9 @@ class ClusterView:
             return sum((p.admitted_count or 0) * sum(self.gpus(p.requests).values()) for p in workload.pod_sets)
         return sum(self.gpu_usage(workload.usage).values())
 
+    def uses_gpu(self, pod: Pod) -> bool:
+        return bool(self.gpus(pod.requests)) or self.index.devices.may_use_gpu(pod)
+
     def gpus_of(self, pods: Iterable[Pod]) -> int:
         """The GPUs that these pods have on nodes."""
         return sum(sum(self.gpus(pod.requests).values()) for pod in pods if pod.placed)

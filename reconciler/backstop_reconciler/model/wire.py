@@ -28,6 +28,7 @@ from backstop_reconciler.model.kubernetes import (
 from backstop_reconciler.model.labels import Labels, share
 
 Quantity = str | int | float
+_NULL = msgspec.Raw(b"null")
 
 
 class Wire(msgspec.Struct, rename="camel", frozen=True, gc=False):
@@ -148,6 +149,10 @@ class Container(Wire, frozen=True):
     ports: tuple[ContainerPort, ...] = ()
     security_context: SecurityContext = SecurityContext()
     image: str = ""
+    # These can be long and are seldom needed, so they are not decoded with the rest.
+    command: msgspec.Raw = _NULL
+    args: msgspec.Raw = _NULL
+    env: msgspec.Raw = _NULL
 
 
 class Expression(Wire, frozen=True):

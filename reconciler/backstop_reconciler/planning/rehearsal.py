@@ -1,13 +1,17 @@
-"""The plan that a failure would get, without the failure."""
+"""The plan that a failure or maintenance would get, without that happening."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from backstop_core import faults, names
 from backstop_core.settings import Settings
+from backstop_reconciler.fleet import maintenance, maintenance_signals
 from backstop_reconciler.model.actions import Plan
-from backstop_reconciler.model.kubernetes import Pod, Taint
+from backstop_reconciler.model.kubernetes import Node, Pod, Taint
+from backstop_reconciler.model.maintenance import Request
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning import planner
+from backstop_reconciler.recovery import planned_moves
 
 
 def of_drill(snapshot: Snapshot, settings: Settings, now: float, node: str) -> Plan:
@@ -19,6 +23,19 @@ def of_gpu_under(snapshot: Snapshot, settings: Settings, now: float, pod: Pod) -
     return _plan(
         snapshot, settings, now, pod.node, fault, {fault.device: (faults.Holder(f"{pod.namespace}/{pod.name}", now),)}
     )
+
+
+def of_maintenance(snapshot: Snapshot, settings: Settings, now: float, requests: Mapping[str, Request]) -> Plan:
+    """As if the nodes had been cordoned a while ago, and all could be emptied at once."""
+
+    def imagined(node: Node) -> Node:
+        due = maintenance_signals.requested(requests[node.name])
+        record = maintenance.record_for(node, due, now - planned_moves.SETTLING_SECONDS - 1)
+        return dataclasses.replace(node, request=requests[node.name], maintenance=record, cordoned=True)
+
+    nodes = [imagined(node) if node.name in requests else node for node in snapshot.nodes]
+    unlimited = settings.maintenance.model_copy(update={"max_at_once": len(snapshot.index.pods) + len(nodes)})
+    return _enforced(snapshot, nodes, settings.model_copy(update={"maintenance": unlimited}), now)
 
 
 def _plan(
@@ -36,5 +53,9 @@ def _plan(
         faults.VERSION, faults=(*before.faults, fault), holders=before.holders | holders, inventory=before.inventory
     )
     nodes[at] = dataclasses.replace(node, record=record, taints=(*node.taints, Taint(names.TAINT, "gpu")))
+    return _enforced(snapshot, nodes, settings, now)
+
+
+def _enforced(snapshot: Snapshot, nodes: list[Node], settings: Settings, now: float) -> Plan:
     imagined = dataclasses.replace(snapshot, nodes=nodes, minds_mode_labels=False)
     return planner.plan(imagined, Settings.model_construct(**{**dict(settings), "mode": "enforce"}), now)

@@ -1,17 +1,17 @@
 """Which Workloads a loss has broken."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.index import total
-from backstop_reconciler.model.kubernetes import Node, Pod
+from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.model.stored import Reason
+from backstop_reconciler.model.stored import PLANNED, Reason
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit, matching
 from backstop_reconciler.recovery import holders, stuck_pods
-from backstop_reconciler.repair import needs
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +24,16 @@ class AffectedJob:
     reason: Reason = "failed"
     counts: bool = True
     """Whether the move counts towards `maxRequeuesPerHour`. A drain or a drill leaves that room for a real fault."""
+    by: float = math.inf
+    """For a planned move: from when the job is stopped even if it has no room."""
+
+    @property
+    def is_planned(self) -> bool:
+        return self.reason in PLANNED
 
     @property
     def broken_pods(self) -> tuple[Pod, ...]:
-        return () if self.reason == "drained" else self.pods
+        return () if self.is_planned else self.pods
 
     @property
     def only_lacks_a_node(self) -> bool:
@@ -40,7 +46,7 @@ def broken(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJ
     for _, loss in sorted(losses.items()):
         for entry in holders.of_loss(view, loss):
             workload = view.workload_of(entry.pod)
-            if workload and _is_current(view, workload, entry.pod):
+            if workload and is_current(view, workload, entry.pod):
                 found.setdefault(workload.uid, []).append(entry)
     result = {}
     for uid, entries in found.items():
@@ -49,9 +55,7 @@ def broken(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJ
         nodes, first = tuple(sorted({pod.node for pod in pods})), entries[0]
         counts = not all(_is_only_ordered(losses[pod.node], pod) for pod in pods)
         result[uid] = AffectedJob(view.workloads[uid], first.cause, nodes, pods, first.is_certain, counts=counts)
-    return result | {
-        uid: job for uid, job in _drained(view, losses).items() if not (uid in result and result[uid].certain)
-    }
+    return result
 
 
 def _is_only_ordered(loss: Loss, pod: Pod) -> bool:
@@ -63,33 +67,7 @@ def _is_only_ordered(loss: Loss, pod: Pod) -> bool:
     return bool(loss.faults) and ordered and not loss.gone
 
 
-def to_drain(view: ClusterView, node: Node) -> Iterator[tuple[Workload, Pod]]:
-    """The running pods that must be moved for this node's repair, each with its job."""
-    if node.fenced and (repair := node.repair) and repair.drains:
-        for pod in needs.in_the_way(view, node, repair.action, repair.gpus):
-            if pod.placed and (workload := view.workload_of(pod)) and _is_current(view, workload, pod):
-                yield workload, pod
-
-
-def _drained(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJob]:
-    found: dict[str, list[Pod]] = {}
-    for _, loss in sorted(losses.items()):
-        for workload, pod in to_drain(view, loss.node):
-            found.setdefault(workload.uid, []).append(pod)
-    return {
-        uid: AffectedJob(
-            view.workloads[uid],
-            f"Node {pods[0].node} is being emptied for its repair",
-            tuple(dict.fromkeys(pod.node for pod in pods)),
-            tuple(pods),
-            reason="drained",
-            counts=False,
-        )
-        for uid, pods in found.items()
-    }
-
-
-def _is_current(view: ClusterView, workload: Workload, pod: Pod) -> bool:
+def is_current(view: ClusterView, workload: Workload, pod: Pod) -> bool:
     """Whether this pod belongs to the Workload's current run."""
     recovery = workload.recovery
     if view.was_requeued_for(workload, pod):

@@ -4,12 +4,14 @@ from collections.abc import Collection
 
 from backstop_core import names
 from backstop_reconciler.model.decisions import Obstacle
+from backstop_reconciler.model.kubernetes import Node, Taint
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import matching
 from backstop_reconciler.recovery import stuck_pods, suspects
-from backstop_reconciler.recovery.affected_jobs import AffectedJob, to_drain
+from backstop_reconciler.recovery.affected_jobs import AffectedJob
 from backstop_reconciler.recovery.budgets import Budgets, named
+from backstop_reconciler.recovery.planned_moves import to_drain
 from backstop_reconciler.recovery.survival import Survival
 
 HOUR = 3600
@@ -56,20 +58,28 @@ def by_blocked_repair(view: ClusterView, affected: AffectedJob, staying: Collect
     return None
 
 
-def _ignores_fence(view: ClusterView, affected: AffectedJob) -> bool:
-    """Whether its new pods could land on the node that it is to leave. A webhook's toleration shows only afterwards."""
+def _ignored_taint(view: ClusterView, affected: AffectedJob) -> str:
+    """The key of a taint that would not keep the job's new pods off a node that it is to leave, if there is one."""
     workload, recovery = affected.workload, affected.workload.recovery
-    fences = [taint for node in affected.nodes for taint in view.nodes[node].taints if taint.key == names.TAINT]
     flavors = {what.flavor for what in workload.usage}
     placements = [pod_set.placement for pod_set in workload.pod_sets] + [pod.placement for pod in affected.pods]
     tolerations = [t for placement in placements for t in placement.tolerations]
     tolerations += (t for flavor in view.part.flavors if flavor.name in flavors for t in flavor.tolerations)
-    if any(matching.tolerates(tolerations, fence) for fence in fences):
-        return True
-    repairs = [(pod, repair) for pod in affected.pods if (repair := view.nodes[pod.node].repair)]
-    return recovery is not None and any(
-        pod.node in recovery.nodes and repair.since <= recovery.since <= pod.created + 1 for pod, repair in repairs
-    )
+    for pod in affected.pods:
+        node = view.nodes[pod.node]
+        taints, began = _closing_taints(node), (record.since for record in (node.repair, node.maintenance) if record)
+        # A toleration that a webhook adds shows only once the job has come back to that node.
+        came_back = (
+            recovery and pod.node in recovery.nodes and any(t <= recovery.since <= pod.created + 1 for t in began)
+        )
+        if taints and (came_back or all(matching.tolerates(tolerations, taint) for taint in taints)):
+            return taints[0].key
+    return ""
+
+
+def _closing_taints(node: Node) -> list[Taint]:
+    ours = [taint for taint in node.taints if taint.key == names.TAINT]
+    return [*ours, Taint(names.UNSCHEDULABLE)] if node.cordoned else ours
 
 
 def refusal(view: ClusterView, affected: AffectedJob, fate: Survival, breaker_open: bool) -> Obstacle | None:
@@ -84,14 +94,12 @@ def refusal(view: ClusterView, affected: AffectedJob, fate: Survival, breaker_op
         )
     if suspicion := suspects.refusal(view, affected):
         return suspicion
-    if affected.reason == "drained" and _ignores_fence(view, affected):
-        return Obstacle(
-            "DrainBlocked", f"its pods tolerate the taint {names.TAINT}, so they could land on that node again"
-        )
+    if affected.is_planned and (key := _ignored_taint(view, affected)):
+        return Obstacle("DrainBlocked", f"its pods tolerate the taint {key}, so they could land on that node again")
     if breaker_open:
         return Obstacle("BreakerOpen", "too many nodes failed at once, and the circuit breaker is open")
     limit = view.settings.recovery.max_requeues_per_hour
-    if len(recent_requeues(view, workload, fate.replaced_by)) >= limit:
+    if affected.reason != "maintenance" and len(recent_requeues(view, workload, fate.replaced_by)) >= limit:
         return Obstacle(
             "RequeueLimit", f"it has had the {limit} requeues that an hour allows (does it tolerate our taint?)"
         )

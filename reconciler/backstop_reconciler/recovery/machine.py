@@ -46,6 +46,8 @@ class Facts:
     """A broken pod that still runs, although the job was admitted again."""
     old_pods_remain: bool = False
     """Killed pods that must be gone before the job may resume."""
+    is_saving: bool = False
+    """Its old pods may still be saving its work."""
     resume_now: bool = False
     """We will make no room for it, so it need not stay stopped."""
     room_needed: bool | None = None
@@ -141,7 +143,7 @@ def advance(record: Recovery, facts: Facts, limits: Limits, now: float) -> Trans
         return _give_up(
             record, now, TIMED_OUT, f"{why} within {duration(limits.max_wait)}, and it is now left to its queue"
         )
-    if record.is_stopped_by_us and facts.resume_now and not facts.old_pods_remain:
+    if record.is_stopped_by_us and facts.resume_now and not (facts.old_pods_remain or facts.is_saving):
         return Transition(resume(record, now), Intent.RESUME)
     return Transition(record)
 

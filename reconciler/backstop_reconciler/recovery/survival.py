@@ -134,6 +134,17 @@ def lingering(view: ClusterView, workload: Workload) -> Pod | None:
     return min(found, key=lambda pod: pod.name, default=None)
 
 
+def is_saving(view: ClusterView, workload: Workload) -> bool:
+    """Whether we have stopped the job while it still worked, and an old pod of it may still be saving.
+
+    Its new pods must not start before that is over, or they would load the older checkpoint.
+    """
+    record = workload.recovery
+    if not (record and record.is_planned and record.is_stopped_by_us):
+        return False
+    return any(pod.may_still_run(view.now) for pod in view.pods_of[workload.uid])
+
+
 def returns_only_when_gone(view: ClusterView, workload: Workload) -> bool:
     """Whether it competes again only once its old pods have gone. Kueue keeps a pod group's quota until then."""
     is_pod_group = any(owner.kind == "Pod" or kind_of(owner).serves for owner in workload.owners)

@@ -37,7 +37,7 @@ class Facts:
     offers_all: bool = True
     """The node is Ready, and its device plugin offers every GPU."""
     halted: str = ""
-    """Why no repair may start, because of other nodes' faults."""
+    """Why no repair may start, because of other nodes' faults or of work on this one."""
     has_turn: bool = True
     in_the_way: Callable[[str, tuple[str, ...]], list[str]] = lambda action, gpus: []
     """Names the pods that an action on these GPUs would take down."""

@@ -41,11 +41,11 @@ def _alone(gpu: Gpu) -> bool:
 
 def in_the_way(view: ClusterView, node: Node, action: str, gpus: tuple[str, ...]) -> list[Pod]:
     """The pods that must have gone first. Those that are still in their grace period count."""
-    pods = [pod for pod in view.pods_on[node.name] if pod.occupies and not pod.outlives_its_kill(view.now)]
+    pods = [pod for pod in view.pods_on[node.name] if pod.may_still_run(view.now)]
     pods.sort(key=lambda pod: (pod.namespace, pod.name))
     if action == "reboot":
         return [pod for pod in pods if _would_lose_work(view, pod) or _breaks_a_budget(view, node, pod)]
-    return _may_hold(view, node, gpus, [pod for pod in pods if _uses_gpu(view, pod) or pod.verifies])
+    return _may_hold(view, node, gpus, [pod for pod in pods if view.uses_gpu(pod) or pod.verifies])
 
 
 def _may_hold(view: ClusterView, node: Node, gpus: tuple[str, ...], pods: list[Pod]) -> list[Pod]:
@@ -57,14 +57,10 @@ def _may_hold(view: ClusterView, node: Node, gpus: tuple[str, ...], pods: list[P
     return [pod for pod in pods if f"{pod.namespace}/{pod.name}" in named or pod.uid in given or pod.verifies]
 
 
-def _uses_gpu(view: ClusterView, pod: Pod) -> bool:
-    return bool(view.gpus(pod.requests)) or view.index.devices.may_use_gpu(pod)
-
-
 def passed_over(view: ClusterView, node: Node) -> tuple[str, ...]:
     """The pods that the kubelet lists with a GPU, and that are no running job. It does not tell adminAccess apart."""
     pods = view.pods_on[node.name]
-    found = (pod for pod in pods if pod.outlives_its_kill(view.now) or (pod.device_claims and not _uses_gpu(view, pod)))
+    found = (pod for pod in pods if pod.outlives_its_kill(view.now) or (pod.device_claims and not view.uses_gpu(pod)))
     return tuple(sorted(f"{pod.namespace}/{pod.name}" for pod in found))
 
 
@@ -78,7 +74,7 @@ def has_clients(view: ClusterView, node: Node) -> bool:
 
 def _would_lose_work(view: ClusterView, pod: Pod) -> bool:
     """A reboot costs nothing to the node's own services, or to a Deployment's pod, which is made to be restarted."""
-    if _uses_gpu(view, pod) or pod.group or view.workload_of(pod) or not pod.owner:
+    if view.uses_gpu(pod) or pod.group or view.workload_of(pod) or not pod.owner:
         return True
     return not (kind_of(pod.owner).has_spare_pods or pod.owner.kind in ("DaemonSet", "Node"))
 

@@ -60,6 +60,8 @@ def _halt(view: ClusterView, node: Node, starts: Sequence[float], breaker_open: 
     """In a large fleet, a fault that many nodes share may stay below the breaker's percentage."""
     if breaker_open:
         return "No repair starts while the breaker is open"
+    if node.maintenance or node.request:
+        return "No repair starts while the node is in maintenance"
     at, window, most = (
         node.repair.since if node.repair else view.now,
         view.settings.breaker.window,

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from backstop_core import names
 from backstop_core.settings import Settings
 from backstop_core.text import listed
+from backstop_reconciler.model import torchrun
 from backstop_reconciler.model.findings import CODES, Finding, Report, Subject
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import rehearsal
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
-from backstop_reconciler.status import driver_upgrades, problems
+from backstop_reconciler.status import driver_upgrades, maintenance, problems
 from backstop_reconciler.status.overview import state_of
 
 SEVERITIES = ("error", "warning", "info")
@@ -19,6 +20,7 @@ def examine(subject: Subject, settings: Settings, now: float) -> Report:
     settings, assumed = _with_accelerators(subject, settings)
     view = ClusterView(subject.snapshot, settings, now)
     findings = [*subject.notes, *assumed, *present_faults(view, subject)]
+    findings += (*maintenance.unread_signals(view), *_graces_cut_short(view))
     schedulers = () if subject.narrow else SCHEDULERS.values()
     reports = [scheduler.examine(view, subject, rehearsal.of_gpu_under) for scheduler in schedulers]
     return Report(
@@ -43,6 +45,18 @@ def _with_accelerators(subject: Subject, settings: Settings) -> tuple[Settings, 
     message = f"No queue has {', '.join(settings.accelerators)}; these were taken for GPUs: {', '.join(extended)}"
     finding = Finding("accelerators-assumed", "settings", message, "Name yours in the setting accelerators")
     return settings.model_copy(update={"accelerators": extended}), [finding]
+
+
+def _graces_cut_short(view: ClusterView) -> Iterator[Finding]:
+    for workload in view.workloads.values():
+        for pod_set in () if workload.over else workload.pod_sets:
+            if pod_set.cut_short_at is not None:
+                message = (
+                    f"Its pods have {pod_set.grace} s to stop, but torchrun kills its workers after "
+                    f"{pod_set.cut_short_at} s"
+                )
+                fix = f"Set {torchrun.VARIABLE}={pod_set.grace} in the container's env. It needs PyTorch 2.12 or later"
+                yield Finding("grace-cut-short", f"{workload.job.kind}/{workload.job}", message, fix)
 
 
 SEE = "See gpu-backstop explain for its story"

@@ -65,6 +65,7 @@ def described(incident: Incident, now: datetime) -> dict[str, Any]:
         "startedAt": _time(incident.started_at),
         "endedAt": _time(incident.ended_at),
         "drill": incident.drill,
+        "maintenance": incident.maintenance,
         "observed": incident.observed,
         "gpuHours": round(incident.node_gpu_hours(now), 4),
         "faults": [
@@ -147,14 +148,15 @@ def _queues(affected: Sequence[StoppedJob], evicted: Sequence[StoppedJob], now: 
 
 
 def summary(found: Sequence[Incident], now: datetime) -> dict[str, Any]:
-    """Drills are counted, and left out of all the rest."""
-    real = [incident for incident in found if not incident.drill]
+    """Drills and maintenance are counted, and left out of all the rest."""
+    real = [incident for incident in found if not (incident.drill or incident.maintenance)]
     faults = [fault for incident in real for fault in incident.faults]
     affected, evicted = _once(j for i in real for j in i.affected), _once(j for i in real for j in i.evicted)
     return {
         "incidents": len(real),
         "open": sum(not incident.ended_at for incident in real),
-        "drills": len(found) - len(real),
+        "drills": sum(incident.drill for incident in found),
+        "maintenance": sum(incident.maintenance for incident in found),
         "gpuHours": round(sum(incident.node_gpu_hours(now) for incident in real), 4),
         "faultsByKind": dict(Counter(fault.kind for fault in faults).most_common()),
         "faultsByReason": dict(Counter(fault.reason for fault in faults).most_common()),
@@ -162,9 +164,15 @@ def summary(found: Sequence[Incident], now: datetime) -> dict[str, Any]:
         "repeatNodes": _repeat_nodes(real),
         "repeatGpus": _repeat_gpus(real),
         "queues": _queues(affected, [job for job in evicted if job.how != WOULD_EVICT], now),
-        "enforceWouldHave": {
-            "fenced": sum(incident.observed for incident in real),
-            "requeued": sum(job.how == WOULD_REQUEUE for job in affected),
-            "evicted": sum(job.how == WOULD_EVICT for job in evicted),
-        },
+        "enforceWouldHave": _enforce_would_have(real, affected, evicted),
+    }
+
+
+def _enforce_would_have(
+    incidents: Sequence[Incident], affected: Sequence[StoppedJob], evicted: Sequence[StoppedJob]
+) -> dict[str, int]:
+    return {
+        "fenced": sum(incident.observed for incident in incidents),
+        "requeued": sum(job.how == WOULD_REQUEUE for job in affected),
+        "evicted": sum(job.how == WOULD_EVICT for job in evicted),
     }

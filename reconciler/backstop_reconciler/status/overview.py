@@ -9,11 +9,12 @@ from backstop_core import repairs
 from backstop_core.faults import VERSION, Fault, HealthRecord
 from backstop_core.text import timestamp
 from backstop_reconciler.fleet import clocks, losses
+from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.queueing import FlavorResource
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.status import driver_upgrades, problems
+from backstop_reconciler.status import driver_upgrades, maintenance, problems
 
 STATES = {"fenced": "X", "failed": "!", "degraded": "~", "away": "-", "no agent": "?", "unknown": "u", "healthy": "."}
 """The worst first."""
@@ -114,6 +115,12 @@ def _stalled_upgrades(view: ClusterView) -> list[dict[str, str]]:
     ]
 
 
+def _maintenance(view: ClusterView, plan: Plan, namespace: str | None) -> dict[str, Any]:
+    due = maintenance.concerned(view)
+    moves = [job for job in maintenance.of_jobs(view, plan, due) if namespace in (None, job["job"].partition("/")[0])]
+    return {"maintenance": maintenance.of_nodes(view, due), "moves": moves}
+
+
 def status(view: ClusterView, namespace: str | None = None, subject: Subject | None = None) -> dict[str, Any]:
     nodes, state, subject = _gpu_nodes(view), states(view), subject or Subject(view.snapshot, live=True)
     plan, shortages = problems.plan(view, subject), problems.shortages(view)
@@ -144,6 +151,7 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
         "faults": [fault_of(node, fault, view.now) for node in nodes for fault in node.faults],
         "repairs": list(filter(None, map(repair_of, nodes))),
         "stalledUpgrades": _stalled_upgrades(view),
+        **_maintenance(view, plan, namespace),
         "holds": _holds(view),
         **_job_records(view, namespace),
     }

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from backstop_core.faults import WITHHELD
 from backstop_reconciler.fleet import capacity_drops, events
+from backstop_reconciler.fleet.maintenance_signals import has_request
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.kubernetes import Node
@@ -67,7 +68,7 @@ def unwatched(view: ClusterView, node: Node) -> str:
 def is_calm(view: ClusterView) -> bool:
     """Whether it is certain, without a look at pods, that no job is down."""
     nodes, state = view.node_index, view.snapshot.state
-    troubled = any(nodes.where(test) for test in (has_faults, is_fenced, is_closed))
+    troubled = any(nodes.where(test) for test in (has_faults, is_fenced, is_closed, has_request))
     return not (troubled or state.gaps or downtime.by_records_alone(view))
 
 

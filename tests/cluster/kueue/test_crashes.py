@@ -148,4 +148,6 @@ async def test_persistence_mode_is_on_again_if_the_agent_dies_in_a_reset_that_is
     await world.until(
         "the mode", lambda: machine.hardware.is_persistent(7) and not world.record("gpu-0").owed_persistence
     )
-    await world.until("the Operator's pods", lambda: len(machine.operands.pods()) == len(gpu_operator.APPS))
+    # Their pods return once the taint goes, since no cordon stands in for it in observe mode.
+    labels = gpu_operator.LABELS.items()
+    await world.until("the Operator's labels", lambda: labels <= world.seen.node("gpu-0")["metadata"]["labels"].items())

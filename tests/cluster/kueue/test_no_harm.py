@@ -9,7 +9,7 @@ from backstop_reconciler.cluster.cleanup import Cleanup
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import job, pod_spec, queue
 from tests.support.sandbox.jobs import budget, on, preferring, replicated
-from tests.support.sandbox.repairs import AUTO, NODE, is_back, needs_a_person
+from tests.support.sandbox.repairs import AUTO, NODE, is_back
 from tests.support.sandbox.roles import BORROWING, DRAINING
 from tests.support.sandbox.world import CHART, helm
 
@@ -50,7 +50,9 @@ async def test_no_reboot_follows_a_reset_while_a_technician_is_at_work(world):
 
     await world.cli("fence", NODE, "--reason=technician at work")
 
-    assert "someone may be at work on it" in await needs_a_person(world)
+    # The cordon still stands in for the taint, since the plugin's pod has no node.
+    await world.until("it to need a person", lambda: world.repair(NODE).phase == "needs-person")
+    assert "someone may be at work on it" in world.repair(NODE).why
     assert machine.host.asked == ["reset"]
     assert "Its repair goes on" in await world.cli("clear", NODE, status=1)
     await world.until("the reboot", lambda: "reboot" in machine.host.asked)

@@ -12,14 +12,17 @@ from backstop_core import stored as core_stored
 from backstop_core.faults import Fault, HealthRecord, Holder
 from backstop_core.notices import Ref
 from backstop_core.settings import Settings
+from backstop_core.text import timestamp
 from backstop_reconciler.model import actions, decode, stored
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.kubernetes import Node, NodeCondition, Owner, Pod, Taint
 from backstop_reconciler.model.labels import Labels
+from backstop_reconciler.model.maintenance import Request
 from backstop_reconciler.model.owners import decode_owner
 from backstop_reconciler.model.queueing import HOLD_PRIORITY, KUEUE, FlavorResource, Workload
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning import planner
+from backstop_reconciler.recovery import planned_moves
 from backstop_reconciler.schedulers.base import Objects
 from backstop_reconciler.schedulers.kueue import decode as kueue
 from backstop_reconciler.schedulers.kueue import projection
@@ -178,6 +181,13 @@ class Cluster:
         record = HealthRecord(faults.VERSION, faults=(found,), holders=holders)
         self.node(node, record=record, taints=(Taint(names.TAINT, "gpu"),) if fenced else ())
 
+    def maintain(self, *nodes, by=""):
+        """Asks for maintenance, and lets the time pass in which more nodes could follow."""
+        for node in nodes:
+            self.node(node, request=Request("fan swap", by and timestamp(self.now + by)))
+        self.step()
+        self.now += planned_moves.SETTLING_SECONDS
+
     def repair(self, node):
         self.node(node, record=None, taints=())
 
@@ -219,6 +229,10 @@ class Cluster:
                 self.edit(workload.uid, hold=dataclasses.replace(workload.hold, nodes=nodes))
             case actions.LabelFence(node):
                 self.relabel(node.name, {names.FENCED_LABEL: "true" if node.fenced else None})
+            case actions.SetMaintenance(node, record, notices=notices):
+                is_ours = node.maintenance and node.maintenance.has_cordon
+                self.node(node.name, maintenance=record, cordoned=bool(record) or (node.cordoned and not is_ours))
+                self.notices += notices
             case actions.SetClients(node, are_off):
                 self.relabel(
                     node.name, (repair_labels.clients_off if are_off else repair_labels.clients_back)(node.labels)

@@ -177,6 +177,24 @@ class World:
         self._cordoned.add(node)
         await self.kube.patch(f"/api/v1/nodes/{node}", {"spec": {"unschedulable": True}})
 
+    async def maintain(self, *nodes, reason="fan swap"):
+        """As a script does."""
+        for node in nodes:
+            notes = {names.MAINTENANCE_ANNOTATION: reason}
+            await self.kube.patch(f"/api/v1/nodes/{node}", {"metadata": {"annotations": notes}})
+
+    def in_maintenance(self, key=names.MAINTAINING_ANNOTATION):
+        nodes = (node["metadata"] for node in self.seen.nodes.items.values())
+        return sorted(node["name"] for node in nodes if key in node.get("annotations", {}))
+
+    async def end_maintenance(self):
+        asked = set(self.in_maintenance(names.MAINTENANCE_ANNOTATION)) & self.box.machines.keys()
+        await self.maintain(*asked, reason=None)
+        await self.until("the nodes to be given back", lambda: asked.isdisjoint(self.in_maintenance()))
+
+    def cordoned(self):
+        return sorted(name for name in self.box.machines if self.seen.node(name)["spec"].get("unschedulable"))
+
     async def bind(self, pod, node):
         binding = {"metadata": {"name": pod}, "target": {"name": node}}
         await self.kube.request("POST", f"{manifests.path('v1', 'Pod', 'default', pod)}/binding", binding)
@@ -415,6 +433,7 @@ class World:
         await self._purge_all([("apps/v1", "DaemonSet", gpu_operator.NAMESPACE)])
         for name in self.tampered & self.box.machines.keys():
             await self.scale_down(name)
+        await self.end_maintenance()
         for name in self._cordoned - self.tampered:
             await self.kube.patch(f"/api/v1/nodes/{name}", {"spec": {"unschedulable": None}})
         for path, key in self._labels:

@@ -14,7 +14,7 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [list, watch]
-  # To fence for other monitors' faults, to label a fence, and for repairs. The second policy below narrows this.
+  # To fence for other monitors' faults, to label a fence, for repairs and for maintenance. The second policy below narrows this.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, patch]
@@ -253,17 +253,20 @@ spec:
     - name: cordoned
       expression: "variables.both.map(n, n.spec.?unschedulable.orValue(false))"
   validations:
-    - message: the reconciler may cordon a node only in place of our taint, and uncordon only such a node
+    - message: the reconciler may cordon a node only in place of our taint or for maintenance, and uncordon only such a node
       reason: Forbidden
       expression: >-
-        variables.cordoned[0] == variables.cordoned[1] || (variables.cordoned[1]
+        variables.cordoned[0] == variables.cordoned[1]
+        || variables.annotations[variables.cordoned[1] ? 1 : 0][?'gpu-backstop/maintaining'].orValue('').contains('"hasCordon":true')
+        || (variables.cordoned[1]
           ? 'gpu-backstop/cordon' in variables.annotations[1] && oldObject.spec.?taints.orValue([]).exists(t, t.key == 'gpu-backstop/unhealthy')
           : variables.annotations[0][?'gpu-backstop/cordon'].orValue('').contains('"isOurs":true'))
     - message: the reconciler may change only its own annotations and label, a repair's labels, and our taint as NoSchedule
       reason: Forbidden
       expression: >-
         variables.annotations.all(notes, notes.all(k,
-          k in ['gpu-backstop/reported', 'gpu-backstop/repair', 'gpu-backstop/cordon'] || variables.annotations[0][?k] == variables.annotations[1][?k]))
+          k in ['gpu-backstop/reported', 'gpu-backstop/repair', 'gpu-backstop/cordon', 'gpu-backstop/maintaining']
+          || variables.annotations[0][?k] == variables.annotations[1][?k]))
         && variables.labels.all(labels, labels.all(k,
           k == 'gpu-backstop/fenced' || variables.labels[0][?k] == variables.labels[1][?k]
           || (k in variables.switches && variables.labels.all(side, side[?k].orValue('') in variables.switches[k]))

@@ -8,8 +8,9 @@ from typing import Literal
 import msgspec
 
 from backstop_core import names, quantity, stored
-from backstop_reconciler.model import wire
-from backstop_reconciler.model.kubernetes import Topology
+from backstop_reconciler.model import torchrun, wire
+from backstop_reconciler.model.kubernetes import Topology, image_id
+from backstop_reconciler.model.labels import share
 from backstop_reconciler.model.queueing import (
     KUEUE,
     OUR_EVICTION,
@@ -179,6 +180,8 @@ def _pod_set(
         spec.template.metadata.pod_labels,
         "".join(assigned.topology_assignment.levels[-1:]) if assigned else "",
         pod.device_claims(),
+        share(frozenset(image_id(container.image) for container in pod.containers)),
+        torchrun.cuts_short_at(pod.containers, pod.termination_grace_period_seconds),
     )
 
 

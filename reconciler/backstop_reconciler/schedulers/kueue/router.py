@@ -56,8 +56,13 @@ class Router:
         found, tree = self._guarantors.of(workload), self._ledger.tree
         return found and (tree.cohorts if found.is_cohort else tree.queues)[found.name]
 
-    def route(self, workload: Workload, may_park: bool, untouchable: frozenset[str] = frozenset()) -> Route:
-        """Routes one Workload, and books what it takes. `untouchable` has the UIDs that may not be victims."""
+    def route(
+        self, workload: Workload, may_park: bool, untouchable: frozenset[str] = frozenset(), ahead: bool = False
+    ) -> Route:
+        """Routes one Workload, and books what it takes. `untouchable` has the UIDs that may not be victims.
+
+        With `ahead`, its room must be made before it stops.
+        """
         view, known = self._view, self._view.queue_of(workload)
         if not known:
             return Route(
@@ -72,7 +77,8 @@ class Router:
             return Route(Way.STAY_INACTIVE, Forecast("blocked"), closed, eviction_is_futile=True)
         if why := admission.barrier(view, workload, queue, self._head_of_line(workload, queue)):
             return Route(Way.WAIT_IN_QUEUE, Forecast("blocked"), why)
-        route = self._gentlest(workload, functools.partial(self._choose, workload, queue, may_park), untouchable)
+        choose = functools.partial(self._choose_ahead if ahead else self._choose, workload, queue, may_park)
+        route = self._gentlest(workload, choose, untouchable)
         if route.has_room:
             self._ledger.charge(queue, route.forecast.usage)
             self._book(workload, route, fit.gang(workload, route.forecast.flavors, view.flavors))
@@ -198,6 +204,32 @@ class Router:
             return by_kueue
         return self._wait(workload, queue, option, blocking_doubt, limits if may_park else None)
 
+    def _choose_ahead(self, workload: Workload, queue: Account, may_park: bool, limits: Limits) -> Route:
+        """Kueue preempts only for a job that has stopped, so room is made by parking or not at all."""
+        view = self._view
+        option = kueue_option.of(view, self._ledger, self._room, workload, queue, limits)
+        of_pods = doubts.doubt(view, workload, fit.unknown_rule(self._room, option.shapes))
+        for doubt in (of_pods, doubts.of_order(view, workload, queue.spec)):
+            if doubt.blocks:
+                return Route(Way.WAIT_IN_QUEUE, Forecast("blocked"), doubt.why)
+        is_free = option.places_gang and not option.forecast.victims
+        may_park = may_park and _preempts(queue) and bool(self._guarantor(workload))
+        parked = self._search(workload, queue, limits) if may_park and (option.flavor_change or not is_free) else None
+        if parked and parked.victims and not (is_free and search.changed_flavor(view, workload, parked)):
+            return Route(Way.PARK, parked, "it runs on until its new room is free")
+        if is_free:
+            return Route(Way.KUEUE, option.forecast)
+        exempt = self._exempt_borrowers(workload, queue, limits) if may_park else _Exempt()
+        why = "; ".join(filter(None, (self._why_none_ahead(option), exempt.why)))
+        return Route(Way.WAIT_IN_QUEUE, Forecast("blocked"), why)
+
+    def _why_none_ahead(self, option: kueue_option.KueueOption) -> str:
+        if option.forecast.outcome == "blocked":
+            return "; ".join(option.forecast.reasons)
+        if option.places_gang or self._room.fits(option.shapes):
+            return "Kueue would have to preempt a job that we may not park, and does so only once this one has stopped"
+        return fit.why_not(self._room, option.shapes)
+
     def _park_if_better(
         self, workload: Workload, queue: Account, option: kueue_option.KueueOption, limits: Limits
     ) -> Route | None:
@@ -208,16 +240,31 @@ class Router:
         # Once the job is back in the queue, Kueue may already be preempting, and a second choice would add to that.
         competes = workload.pending or (workload.requeued and not workload.running)
         could_improve = cost > search.node_gpus(view, workload) or wins_ties or bool(option.flavor_change)
+        delay = self._borrowers.delay(workload, victims)
+        could_improve = could_improve or delay > SHORT_GRACE
         is_worth_a_search = drawback or (could_improve and not competes)
         if not (is_worth_a_search and (parked := self._search(workload, queue, limits))):
             return None
         keeps_flavor = not search.changed_flavor(view, workload, parked)
         if option.places_gang and option.flavor_change and keeps_flavor:
             return Route(Way.PARK, parked, f"Kueue would move it {option.flavor_change}")
-        why = drawback or _advantage(cost - self._borrowers.cost(parked.victims)[0], wins_ties)
+        why = drawback or self._advantage(workload, victims, parked.victims, wins_ties)
         if drawback or (why and keeps_flavor != bool(option.flavor_change)):
             return Route(Way.PARK, parked, doubts.of_victims(view, option.forecast) or why)
         return None
+
+    def _advantage(
+        self, workload: Workload, preempted: Sequence[Workload], parked: Sequence[Workload], wins_ties: bool
+    ) -> str:
+        """Why parking is better than an acceptable preemption, or nothing if it is not."""
+        cost, delay = self._borrowers.cost, functools.partial(self._borrowers.delay, workload)
+        if (saved := cost(preempted)[0] - cost(parked)[0]) > 0:
+            return "Kueue would preempt more than is needed"
+        if not saved and cost(parked)[1] <= cost(preempted)[1] and delay(preempted) - delay(parked) > SHORT_GRACE:
+            return "Kueue would preempt a job whose nodes take longer to be of use"
+        return (
+            "Kueue would preempt only after other pods have had their grace period" if wins_ties and not saved else ""
+        )
 
     def _wait(
         self, workload: Workload, queue: Account, option: kueue_option.KueueOption, doubt: str, searched: Limits | None
@@ -247,7 +294,7 @@ class Router:
 
     def _preempts_late(self, workload: Workload) -> bool:
         """Whether the grace period of Kueue's victims would begin only once the job's own has ended."""
-        slow = workload.running and any(pod_set.grace > SHORT_GRACE for pod_set in workload.pod_sets)
+        slow = workload.running and workload.grace > SHORT_GRACE
         return slow and survival.returns_only_when_gone(self._view, workload)
 
 
@@ -265,12 +312,3 @@ def _without_room(option: kueue_option.KueueOption) -> Route:
         # In a queue with our admission check it would be turned back, again and again.
         harms = bool(forecast.victims or foreseen.checked) and not foreseen.sees_nodes
     return Route(Way.STAY_INACTIVE, foreseen.forecast, why) if harms else Route(Way.WAIT_IN_QUEUE, forecast, why)
-
-
-def _advantage(saved_gpus: float, wins_ties: bool) -> str:
-    """Why parking is better than an acceptable preemption, or nothing if it is not."""
-    if saved_gpus > 0:
-        return "Kueue would preempt more than is needed"
-    return (
-        "Kueue would preempt only after other pods have had their grace period" if wins_ties and not saved_gpus else ""
-    )

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from backstop_core import names, text
 from backstop_core.notices import Notice
-from backstop_reconciler.fleet import state_size
+from backstop_reconciler.fleet import maintenance, state_size
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.actions import DeletePod, MarkPod, Plan, Steps, TagPod, job_events
 from backstop_reconciler.model.decisions import Decision, Obstacle
@@ -22,7 +22,15 @@ from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import Recovery, State
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.recovery import affected_jobs, downtime, eligibility, machine, stuck_pods, suspects
+from backstop_reconciler.recovery import (
+    affected_jobs,
+    downtime,
+    eligibility,
+    machine,
+    planned_moves,
+    stuck_pods,
+    suspects,
+)
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.schedulers.volcano import assemble, methods
 from backstop_reconciler.schedulers.volcano.methods import Method, method
@@ -59,7 +67,8 @@ def _still_running(record: Recovery, pods: Iterable[Pod]) -> list[Pod]:
 
 
 def plan(view: ClusterView, losses: Mapping[str, Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
-    if not ((losses or state.restarts) and (volcano := assemble.part_of(view))):
+    is_busy = losses or state.restarts or view.node_index.where(maintenance.has_record)
+    if not (is_busy and (volcano := assemble.part_of(view))):
         return Plan(), state
     restarts = _Restarts(view, volcano, losses, breaker_open, state)
     restarts.begin_new(restarts.follow_open())
@@ -130,7 +139,7 @@ class _Restarts:
         return state_size.RESTARTS - sum(state_size.needs(record, key) for key, record in self._records.items())
 
     def result(self) -> tuple[Plan, State]:
-        needs_timer = not all(record.is_over for record in self._records.values())
+        needs_timer = bool(self._decisions) or not all(record.is_over for record in self._records.values())
         made = Plan(
             steps=tuple(self._steps), notices=tuple(self._notices), needs_timer=needs_timer, decisions=self._decisions
         )
@@ -160,7 +169,8 @@ class _Restarts:
         for workload in recorded.values():
             self._see_to_blocked(workload)
         view = self._view.replacing(recorded)
-        broken = list(filter(self._is_new, affected_jobs.broken(view, self._losses).values()))
+        found = planned_moves.beside(view, affected_jobs.broken(view, self._losses)).values()
+        broken = sorted(filter(self._is_new, found), key=lambda affected: affected.is_planned)
         self._strikes = suspects.judged(view, self._losses, broken, self._strikes, self._is_borrower)
         self._notices += suspects.named(view, broken)
         staying = (
@@ -204,7 +214,7 @@ class _Restarts:
         refusal = eligibility.refusal(
             self._view, affected, stop_method, self._breaker_open
         ) or eligibility.by_stuck_pod(self._view, affected, stops_peer=False)
-        if not refusal and (affected.reason == "drained" or self._stops_all(affected.workload, stop_method)):
+        if not refusal and (affected.is_planned or self._stops_all(affected.workload, stop_method)):
             return eligibility.by_budget(self._view, affected, self._budgets(affected.workload))
         return refusal
 
@@ -236,8 +246,8 @@ class _Restarts:
         forecast = forecaster.judge_without(workload.uid, affected.pods) if pods_only else first or forecast
         if forecast.lacks_room and forecaster.version < (1, 14, 0):
             return Obstacle("WaitingForCapacity", f"{forecast.reasons[0]}, and this Volcano would evict in vain")
-        if affected.reason == "drained" and forecast.outcome == "blocked":
-            return Obstacle("WaitingForCapacity", intent(forecast))
+        if affected.is_planned and self._now < affected.by and (obstacle := self._too_early(affected, forecast)):
+            return obstacle
         restart = "The gang is restarted, its broken pods first" if first else "The gang is restarted"
         what = "Its broken pods are replaced" if pods_only else restart
         message = text.printable(f"{affected.cause}. {what}: {intent(forecast)}", 1000)
@@ -257,6 +267,18 @@ class _Restarts:
             self._records[key] = record
         self._decide(workload, announcement=message)
         self._turns.take(workload, forecast, pods, affected.nodes[0])
+        return None
+
+    def _too_early(self, affected: affected_jobs.AffectedJob, forecast: Forecast) -> Obstacle | None:
+        """Volcano reclaims only for a gang that has stopped, so its forecast must stand for room that is free."""
+        if forecast.outcome == "blocked":
+            return Obstacle("WaitingForCapacity", intent(forecast))
+        if affected.reason != "maintenance":
+            return None
+        records = [record for record in self._records.values() if not record.is_over]
+        busy = {node for record in records if record.is_planned for node in record.nodes}
+        if planned_moves.is_settling(self._view) or not planned_moves.has_place(self._view, busy, affected):
+            return planned_moves.OVER_THE_LIMIT
         return None
 
     def _new_record(self, affected: affected_jobs.AffectedJob, cause: str, pods: list[Pod], step: int) -> Recovery:

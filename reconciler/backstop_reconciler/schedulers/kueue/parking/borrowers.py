@@ -7,10 +7,10 @@ import copy
 import functools
 import heapq
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
 
-from backstop_reconciler.model.kubernetes import Budget
+from backstop_reconciler.model.kubernetes import Budget, Node
 from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue.parking import sparing
@@ -21,6 +21,10 @@ from backstop_reconciler.schedulers.kueue.view import View
 
 Cost = tuple[float, float, float]
 """GPUs lost, then priority, then running time."""
+
+
+PULL_SECONDS = 120
+"""A guess at how long a node takes to pull a training image."""
 
 
 class Limits(NamedTuple):
@@ -64,6 +68,17 @@ class Borrowers:
         gpus, priorities, times = zip(*([self.order(w)[0] for w in group] or [(0, 0, 0)]), strict=True)
         return sum(gpus), max(priorities), sum(times)
 
+    def delay(self, claimant: Workload, group: Collection[Workload]) -> float:
+        """How long after these are stopped the claimant could start on their nodes, at most."""
+        view, images = self._view, frozenset[int]().union(*(pod_set.images for pod_set in claimant.pod_sets))
+        # An image that no node lists is small, or would have to be pulled anywhere.
+        if (key := ("nodes with", images)) not in view.cache:
+            groups = view.node_index.grouped(_images).items()
+            view.cache[key] = frozenset[str]().union(*(nodes for has, nodes in groups if has & images))
+        homes = (pod.node for borrower in group for pod in view.pods_of[borrower.uid] if pod.placed)
+        must_pull = bool(view.cache[key]) and not view.cache[key].issuperset(homes)
+        return max((borrower.grace for borrower in group), default=0) + PULL_SECONDS * must_pull
+
     def rules(self, claimant: Workload, queue: Account) -> dict[str, str]:
         """By name, the queues whose jobs the claimant may displace, each with the policy that says which jobs."""
         guarantor, policy, root = self._guarantor(claimant), queue.spec.policy, queue.root
@@ -86,6 +101,10 @@ class Borrowers:
             return not is_exempt and (not limits.care or limits.care.allows(self._view, other))
 
         return eligible
+
+
+def _images(node: Node) -> frozenset[int] | Literal[False]:
+    return node.images or False
 
 
 def gpus_in_use(view: View, workload: Workload) -> int:

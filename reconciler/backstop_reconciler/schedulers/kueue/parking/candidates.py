@@ -24,8 +24,8 @@ TRIM_WORK = 10_000
 DOMAINS_TRIED = 8
 """For a gang that must be together in one zone or rack, this many are tried: those with the most free room."""
 
-Price = tuple[float, bool, float, float]
-"""GPUs lost, then whether a queue ends below its nominal quota, then priority, then running time."""
+Price = tuple[float, bool, float, float, float]
+"""GPUs lost, then whether a queue ends below its nominal quota, then priority, then the delay, then running time."""
 
 
 def slots_without(room: fit.Room, node: str, shape: fit.Shape, tenants: Collection[str]) -> int:
@@ -183,7 +183,7 @@ class Trial:
         gpus = {w.uid: self.borrowers.order(w)[0][0] for w in here}
         for w, uid in zip(reversed(here), reversed(uids), strict=True):
             alone = len(self.view.pods_of[uid]) == 1
-            kind = (self.excess.kind(w), w.priority, *held[uid].items()) if alone else uid
+            kind = (self.excess.kind(w), w.priority, w.grace, *held[uid].items()) if alone else uid
             dearer, last_of_kind[kind] = last_of_kind.get(kind), uid
             fewer = [tuple(other for other in group if other != uid) for group in groups if dearer not in group]
             groups += [group for group in fewer if group and slots_without(room, node, shape, gone + group)]
@@ -200,7 +200,7 @@ class Trial:
     def price(self, group: Sequence[Workload], left: Excess | None = None) -> Price:
         gpus, priority, running = self.borrowers.cost(group)
         left = left or self.excess.after(group)
-        return gpus, not left or left.overdrawn, priority, running
+        return gpus, not left or left.overdrawn, priority, self.borrowers.delay(self.claimant, group), running
 
     def check(self, group: Sequence[Workload]) -> Forecast | None:
         """The forecast with these as its victims, if Kueue would then admit the claimant and all its pods would fit."""

@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.decisions import Pool, Route
-from backstop_reconciler.model.queueing import FlavorResource
+from backstop_reconciler.model.queueing import FlavorResource, Workload
+from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.holds import carriers, lost_gpus
 from backstop_reconciler.schedulers.kueue.parking import sparing
 from backstop_reconciler.schedulers.kueue.quota.ledger import Ledger
-from backstop_reconciler.schedulers.kueue.recovery import turns
+from backstop_reconciler.schedulers.kueue.recovery import absent_nodes, turns
 from backstop_reconciler.schedulers.kueue.recovery.moves import RecoveringJob, giving_up_quota
 from backstop_reconciler.schedulers.kueue.router import Router
 from backstop_reconciler.schedulers.kueue.view import View
@@ -33,6 +35,8 @@ class Allocation:
     """The quota of the jobs that stay, without holds."""
     left_waiting: frozenset[str]
     """The UIDs of the guaranteed jobs that got no room."""
+    room: fit.Room | None = None
+    """The nodes, with every job on its route. It is left out if there is no job."""
 
     @property
     def parked(self) -> frozenset[str]:
@@ -51,6 +55,7 @@ def _victims(routes: Iterable[Route]) -> frozenset[str]:
 
 def allocate(view: View, losses: Mapping[str, Loss], jobs: Mapping[str, RecoveringJob]) -> Allocation:
     """The largest pods choose first, so that small ones do not break up the nodes that the large ones need."""
+    losses = absent_nodes.with_vacated(view, losses, jobs.values())
     promised = {w.recovery.parked_for for w in view.tracked_workloads if w.recovery}
     by_rank = sorted(jobs.values(), key=lambda j: (not j.was_broken, j.workload.uid not in promised, j.workload.rank))
     order, may_reorder = by_rank, len(jobs) <= REORDER_UP_TO
@@ -64,6 +69,31 @@ def allocate(view: View, losses: Mapping[str, Loss], jobs: Mapping[str, Recoveri
         gentle = _with_parked_gone(view, losses, order, spares=True)
         return gentle if sparing.is_fair(gentle.routes, allocated.routes) else allocated
     return allocated
+
+
+def with_planned(
+    view: View, losses: Mapping[str, Loss], jobs: Sequence[RecoveringJob], before: Allocation
+) -> Allocation:
+    """Adds the last of these jobs, which awaits room. The others keep their routes, so it gets only what they leave."""
+    job, losses, found = jobs[-1], absent_nodes.with_vacated(view, losses, jobs), None
+    while True:
+        parked = _victims([found] if found else [])
+        held = _holds(view, losses, jobs, before.victims | parked)
+        ledger = projection.ledger_with_holds(view, held.leaving, held.holds)
+        for uid, route in before.routes.items():
+            if queue := view.queue_of(view.workloads[uid]):
+                ledger.charge(
+                    ledger.tree.queues[queue.name], route.forecast.usage if route.gets_quota else route.reserved
+                )
+        room = before.room.fork() if before.room else projection.room(view, losses, projection.leavers(view))
+        room.evict({*parked, *giving_up_quota([job])})
+        router = Router(view, ledger, room, held.guarantors, {other.workload.uid for other in jobs}, spares=True)
+        route = _route(router, job, job.may_park and bool(held.guarantors.of(job.workload)), frozenset(before.routes))
+        if not route.parks_now:
+            routes = {**before.routes, job.workload.uid: found if found and route.has_room else route}
+            return Allocation(held.pools, held.holds, routes, held.guarantors, held.staying, before.left_waiting, room)
+        # A borrower may leave GPUs on a lost node, which grows the hold.
+        found = _joined(found, route)
 
 
 def _second_attempt(
@@ -118,14 +148,18 @@ def _joined(earlier: Route | None, later: Route) -> Route:
     return replace(earlier, forecast=forecast, last_resort={**earlier.last_resort, **later.last_resort})
 
 
-def _one_pass(
-    view: View,
-    losses: Mapping[str, Loss],
-    order: Sequence[RecoveringJob],
-    parked: Collection[str],
-    parking_for: Collection[str],
-    spares: bool,
-) -> Allocation:
+class _Held(NamedTuple):
+    leaving: Mapping[str, Workload]
+    staying: Ledger
+    guarantors: Guarantors
+    guaranteed: list[RecoveringJob]
+    displaced: list[carriers.DisplacedJob]
+    pools: list[Pool]
+    holds: Mapping[carriers.Place, int]
+
+
+def _holds(view: View, losses: Mapping[str, Loss], order: Sequence[RecoveringJob], parked: Collection[str]) -> _Held:
+    """The holds for lost GPUs once these jobs and borrowers have left, with what was found on the way to them."""
     uids = {job.workload.uid for job in order}
     leaving = projection.leavers(view, (*giving_up_quota(order), *parked))
     staying = projection.ledger(view, leaving)
@@ -138,19 +172,38 @@ def _one_pass(
     if view.settings.recovery.holds and pools:
         backed = list(_with_unplaced_pods(view, pools, staying, guaranteed, {*leaving, *uids}))
         holds = carriers.place(view, backed, losses, staying, displaced, leaving.values())
+    return _Held(leaving, staying, guarantors, guaranteed, displaced, pools, holds)
+
+
+def _one_pass(
+    view: View,
+    losses: Mapping[str, Loss],
+    order: Sequence[RecoveringJob],
+    parked: Collection[str],
+    parking_for: Collection[str],
+    spares: bool,
+) -> Allocation:
+    leaving, staying, guarantors, guaranteed, displaced, pools, holds = _holds(view, losses, order, parked)
     if not order:
         return Allocation(pools, holds, {}, guarantors, staying, frozenset())
 
-    room = projection.room(view, losses, leaving)
-    # Kueue preempts for one job after another, and each choice could spoil the next. Parking is done at once.
-    prefers_parking = len({(view.largest_pod_gpus(j.workload), view.queue_of(j.workload)) for j in guaranteed}) > 1
-    ledger = projection.ledger_with_holds(view, leaving, holds)
-    router = Router(view, ledger, room.fork(), guarantors, uids, prefers_parking, spares)
+    room, uids = projection.room(view, losses, leaving), {job.workload.uid for job in order}
+    ledger, booked = projection.ledger_with_holds(view, leaving, holds), room.fork()
+    router = Router(view, ledger, booked, guarantors, uids, _prefers_parking(view, guaranteed), spares)
     recovered = frozenset(job.workload.uid for job in displaced if job.guarantor) - uids
     routes = _route_all(view, router, guaranteed, order, recovered)
     routes = turns.taking_turns(view, routes, room, guarantors, _slow(view, losses, order).difference(parking_for))
     waiting = frozenset(job.workload.uid for job in guaranteed if not routes[job.workload.uid].has_room)
-    return Allocation(pools, holds, routes, guarantors, staying, waiting)
+    return Allocation(pools, holds, routes, guarantors, staying, waiting, booked)
+
+
+def _prefers_parking(view: View, guaranteed: Sequence[RecoveringJob]) -> bool:
+    """Parking is done at once. Kueue preempts for one job after another, and each choice could spoil the next.
+
+    For a job that is saving its work, Kueue would preempt only once that is over.
+    """
+    kinds = {(view.largest_pod_gpus(job.workload), view.queue_of(job.workload)) for job in guaranteed}
+    return len(kinds) > 1 or any(job.is_planned for job in guaranteed)
 
 
 def _slow(view: View, losses: Mapping[str, Loss], jobs: Iterable[RecoveringJob]) -> set[str]:
@@ -168,12 +221,7 @@ def _route_all(
 
     def route(job: RecoveringJob, may_park: bool) -> Route:
         # A job that only lacks a node may not displace a guaranteed one that has recovered. They could swap for ever.
-        untouchable = job.untouchable if job.was_broken else job.untouchable | recovered
-        if job.replacement:
-            return router.route_pods(
-                job.workload, job.replacement.running, job.replacement.shapes, may_park, untouchable
-            )
-        return router.route(job.workload, may_park, untouchable)
+        return _route(router, job, may_park, job.untouchable if job.was_broken else job.untouchable | recovered)
 
     routes = {job.workload.uid: route(job, job.may_park) for job in guaranteed}
     # Quota that is kept for one job could block another of its cohort that is on its way to quota.
@@ -183,6 +231,12 @@ def _route_all(
         if routes[uid].may_get_room and job.may_keep_room and view.cohort_of(job.workload) not in busy:
             routes[uid] = replace(routes[uid], reserved=router.reserve(job.workload))
     return routes | {job.workload.uid: route(job, False) for job in order if job.workload.uid not in routes}
+
+
+def _route(router: Router, job: RecoveringJob, may_park: bool, untouchable: frozenset[str]) -> Route:
+    if job.replacement:
+        return router.route_pods(job.workload, job.replacement.running, job.replacement.shapes, may_park, untouchable)
+    return router.route(job.workload, may_park, untouchable, job.awaits_room)
 
 
 def _displaced_jobs(

@@ -34,6 +34,7 @@ def facts(view: View, workload: Workload, halted: bool = False, room_needed: boo
         lost_pods=view.lost_pods(workload, workload.recovery, workload.admitted_pods),
         surviving_pod="" if is_replacing and not pod_replacement.is_overdue(view, workload, deadlines=2) else survivor,
         old_pods_remain=stopped_by_us and bool(survival.lingering(view, workload)),
+        is_saving=survival.is_saving(view, workload),
         resume_now=halted or (stopped_by_us and survival.assess(view, workload).code == "OptedOut"),
         room_needed=room_needed,
         why_not_stopped="Kueue did not evict it within {}. Is Kueue running?",
@@ -90,7 +91,7 @@ def held_up(view: View, workload: Workload) -> Obstacle | None:
     if recovery and not recovery.is_parked and (why := stuck_pods.of_recovery(view, workload)):
         return Obstacle(stuck_pods.CANNOT_END, why, lead="No room is made for it, since ")
     overdue = recovery and recovery.is_stopped_by_us and view.now - recovery.phase_since > limit
-    if overdue and (pod := survival.lingering(view, workload)):
+    if overdue and not survival.is_saving(view, workload) and (pod := survival.lingering(view, workload)):
         why = f"Its pod {pod.name} has not gone within {duration(limit)}, and it cannot safely resume before that"
         return Obstacle("PodLingers", why, lead="")
     return None

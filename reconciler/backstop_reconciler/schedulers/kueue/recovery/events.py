@@ -22,7 +22,7 @@ MOST_NAMED = 12
 def _victims(view: View, workload: Workload) -> list[Workload]:
     """Those that Kueue has evicted for this recovery. It may have evicted others when it first admitted the job."""
     assert workload.recovery
-    since = int(workload.recovery.since) - CLOCK_SLACK
+    since = int(workload.recovery.room_since) - CLOCK_SLACK
     found = (victim for victim in view.index.evicted_for[workload.uid] if (victim.evicted_at or 0) >= since)
     return sorted(found, key=lambda victim: str(victim.ref))
 
@@ -63,6 +63,8 @@ def cause_for(reader: Workload, job: RecoveringJob) -> str:
     """A cause may name the broken job's pods, so another namespace learns only the node."""
     if reader.ref.namespace == job.workload.ref.namespace:
         return job.cause
+    if job.is_planned and job.lost_nodes:
+        return f"That job must leave node {job.lost_nodes[0]}"
     return f"That job lost the use of node {job.lost_nodes[0]}" if job.lost_nodes else "That job lost a node"
 
 
@@ -116,6 +118,9 @@ def of_allocation(view: View, allocated: Allocation, situations: Iterable[Situat
     yield from _kept_waiting(view, allocated)
     yield from _carriers(view, allocated.pools)
     for situation in situations:
+        if situation.runs_on and situation.route.parks_now:
+            message = f"{situation.job.cause}. The job is to be moved: {intent(situation.route)}"
+            yield from job_events(situation.workload, "MakingRoom", message, message, warning=False)
         # A job that is being stopped gets the Event that says so, and does not wait yet.
         if not situation.route.has_room and (situation.job.replacement or not situation.workload.running):
             yield from _waiting(situation, allocated.pools)

@@ -9,9 +9,10 @@ from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.decisions import Obstacle, Route
 from backstop_reconciler.model.kubernetes import Budget
 from backstop_reconciler.model.queueing import Workload
-from backstop_reconciler.recovery import eligibility, stuck_pods, survival
+from backstop_reconciler.recovery import eligibility, restart_scope, stuck_pods, survival
 from backstop_reconciler.recovery.affected_jobs import AffectedJob
 from backstop_reconciler.recovery.budgets import Budgets, named
+from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.holds import diff
 from backstop_reconciler.schedulers.kueue.recovery import pod_replacement
 from backstop_reconciler.schedulers.kueue.view import View
@@ -34,12 +35,20 @@ class RecoveringJob:
     """Why the job is requeued, where one would expect a replacement."""
     untouchable: frozenset[str] = frozenset()
     """The UIDs of the jobs that may not be evicted for this one."""
+    awaits_room: bool = False
+    """The job still works, and is stopped only once its new room is free."""
+
+    @property
+    def is_planned(self) -> bool:
+        source = self.affected or self.workload.recovery
+        return bool(source and source.is_planned)
 
     @property
     def was_broken(self) -> bool:
-        """Whether a fault broke one of the job's pods. Otherwise the job only lacks a node."""
+        """Whether a fault broke one of the job's pods. Otherwise the job lacks a node, or its move is planned."""
         recovery = self.workload.recovery if self.workload.in_recovery else None
-        return bool((self.affected and self.affected.pods) or (recovery and recovery.pods))
+        has_pods = (self.affected and self.affected.pods) or (recovery and recovery.pods)
+        return bool(has_pods) and not self.is_planned
 
     @property
     def cause(self) -> str:
@@ -70,6 +79,8 @@ def for_new(
     workload, fate = affected.workload, survival.assess(view, affected.workload)
     if refusal := eligibility.refusal(view, affected, fate, breaker_open):
         return Options((), refusal)
+    if affected.is_planned:
+        return _planned(view, losses, affected, budgets)
     if fate.replaced_by:
         return _whole(view, affected, budgets, "")
     found, choice = pod_replacement.propose(view, losses, affected, budgets)
@@ -92,6 +103,38 @@ def for_new(
         return Options((alone,))
     whole = _whole(view, affected, budgets, "no room was found for new pods alone").moves
     return Options((alone, *whole, alone) if waits and not crowded else (alone, *whole))
+
+
+def _planned(view: View, losses: Mapping[str, Loss], affected: AffectedJob, budgets: Budgets) -> Options:
+    """A service gives up one pod at a time, until its deadline."""
+    workload, awaits_room = affected.workload, view.now < affected.by
+    found, why_whole = None, ""
+    if not survival.assess(view, workload).replaced_by:
+        going = affected
+        if awaits_room and restart_scope.choose(view, workload, affected.pods).serves:
+            going = dataclasses.replace(affected, pods=affected.pods[:1], nodes=(affected.pods[0].node,))
+        found, choice = pod_replacement.propose(view, losses, going, budgets)
+        affected, why_whole = going if found else affected, choice.why_not
+    if found and found.blocker:
+        return Options((), Obstacle("BlockedByBudget", f"{named(found.blocker)} does not let its pod be evicted"))
+    options = Options((_job(view, workload, affected, found),)) if found else _whole(view, affected, budgets, why_whole)
+    # Of the jobs that run well, only a borrower gives up its place for a repair.
+    gives_way = affected.reason == "drained" and not (found or Guarantors.now(view, [workload]).of(workload))
+    if gives_way or not (awaits_room and options.moves):
+        return options
+    # Borrowers go before the job does, so it does not matter if a new Workload then takes this one's place.
+    may_park = (
+        _may_park(view, workload) and not workload.from_multikueue and _rounds(view, workload) < MAX_PARKING_ROUNDS
+    )
+    return Options((dataclasses.replace(options.moves[0], awaits_room=True, may_park=may_park),))
+
+
+def _rounds(view: View, workload: Workload) -> int:
+    """How often borrowers were lately parked for a job that has no record of its own yet."""
+    records = (other.recovery for other in view.tracked_workloads)
+    its = (record for record in records if record and workload.uid in (record.parked_for, record.was_parked_for))
+    began = max(workload.reserved_at, view.now - view.settings.recovery.max_wait)
+    return len({record.since for record in its if record.since > began})
 
 
 def for_open(view: View, workload: Workload, budgets: Budgets, breaker_open: bool) -> Options:
@@ -126,7 +169,8 @@ def _affected(job: RecoveringJob) -> AffectedJob:
     assert recovery
     # A requeue finishes the recovery that the replacement began, so it does not count again towards the limit.
     pods = job.replacement.running if job.replacement else ()
-    return AffectedJob(job.workload, recovery.cause, recovery.nodes, pods, counts=False)
+    reason = recovery.reason if recovery.is_planned else "failed"
+    return AffectedJob(job.workload, recovery.cause, recovery.nodes, pods, reason=reason, counts=False)
 
 
 def _whole(view: View, affected: AffectedJob, budgets: Budgets, why: str) -> Options:

@@ -2,17 +2,25 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from backstop_reconciler.fleet import losses
+from backstop_reconciler.fleet import losses, maintenance
 from backstop_reconciler.model.actions import Advance, Delete, Evict, Plan, Steps
 from backstop_reconciler.model.decisions import Decision, Obstacle
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import State
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.recovery import affected_jobs, downtime, eligibility, stuck_pods, survival, suspects
+from backstop_reconciler.recovery import (
+    affected_jobs,
+    downtime,
+    eligibility,
+    planned_moves,
+    stuck_pods,
+    survival,
+    suspects,
+)
 from backstop_reconciler.schedulers.kueue import node_fit
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.holds import diff
@@ -41,7 +49,7 @@ def plan(cluster: ClusterView, lost: Mapping[str, losses.Loss], breaker_open: bo
     state = replace(state, requeues=requeues, unheld_since=None)
     lost = absent_nodes.with_missed(view, lost, state.gaps)
     busy = (
-        bool(lost or view.holds)
+        bool(lost or view.holds or view.node_index.where(maintenance.has_record))
         or any(workload.in_recovery or downtime.is_down(workload) for workload in view.tracked_workloads)
         or any(local.ours for local in view.kueue.local_queues)
         or any(queue.ours for queue in view.kueue.queues)
@@ -75,12 +83,12 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
 
     # 2. The jobs to move are selected, and room is allocated to them.
     underway = [w for w in view.open_recoveries if _is_leaving(view, w) and w.uid not in held_up]
-    selection = Selection(view, lost, broken, underway, breaker_open)
+    selection = Selection(view, lost, planned_moves.beside(view, broken), underway, breaker_open)
     allocated, jobs = selection.allocate(), selection.jobs
 
     # 3. Each job's stage says what is reserved for it, and what is written next.
     acting = [jobs[uid] for uid in allocated.routes if uid not in ending and (jobs[uid].affected or not halted)]
-    situations = _situations(view, allocated, acting)
+    situations = _situations(view, allocated, acting, selection.planned.running_on)
     staged = list(stages.assign(situations))
     wanted = list(diff.at_places(allocated.holds, diff.Purpose.LOST_GPUS, allocated.pools))
     if not halted:
@@ -110,7 +118,9 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     return result.joined(rest), state
 
 
-def _situations(view: View, allocated: Allocation, jobs: Iterable[RecoveringJob]) -> list[Situation]:
+def _situations(
+    view: View, allocated: Allocation, jobs: Iterable[RecoveringJob], runs_on: Collection[str]
+) -> list[Situation]:
     parked: dict[str, list[Workload]] = defaultdict(list)
     for workload in view.open_recoveries:
         parked[workload.recovery.parked_for if workload.recovery else ""].append(workload)
@@ -125,6 +135,7 @@ def _situations(view: View, allocated: Allocation, jobs: Iterable[RecoveringJob]
             parked[job.workload.uid],
             job.workload.uid in reserved_for,
             lost_nodes,
+            job.workload.uid in runs_on,
         )
         for job in jobs
     ]
@@ -150,7 +161,7 @@ def _decisions(
         uid: dataclasses.replace(
             decision,
             guaranteed=bool(guarantors.of(view.workloads[uid])),
-            route=allocated.routes.get(uid),
+            route=allocated.routes.get(uid) or selection.planned.later_routes.get(uid),
             announcement=announced.get(uid, ""),
             obstacle=obstacles.get(uid),
         )
@@ -167,7 +178,14 @@ def _is_leaving(view: View, workload: Workload) -> bool:
 def _served(view: View, allocated: Allocation) -> set[str]:
     """The UIDs of the jobs that have room, or are about to get it. Their borrowers stay parked."""
     landing = {w.uid for w in view.open_recoveries if w.requeued and w.running and w.uid not in allocated.routes}
+    landing.update(w.uid for w in view.tracked_workloads if _awaits_its_successor(view, w))
     return landing | {uid for uid, route in allocated.routes.items() if route.has_room}
+
+
+def _awaits_its_successor(view: View, workload: Workload) -> bool:
+    """A Deployment's new pod takes a moment to reach its queue, and a borrower must not get there first."""
+    record = workload.recovery
+    return bool(record and record.disposable and view.now - record.since < view.settings.recovery.stranded_for)
 
 
 def _with_disposals(view: View, result: Plan, state: State) -> dict[str, dict[str, float]]:

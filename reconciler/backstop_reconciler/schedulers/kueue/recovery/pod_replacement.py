@@ -90,9 +90,8 @@ def successors(view: View, workload: Workload) -> list[Pod]:
 
 def is_overdue(view: View, workload: Workload, deadlines: int = 1) -> bool:
     assert workload.recovery
-    grace = max((pod_set.grace for pod_set in workload.pod_sets), default=0)
     began = max(workload.recovery.phase_since, view.snapshot.leading_since)
-    return view.now - began > grace + deadlines * view.settings.recovery.replace_within
+    return view.now - began > workload.grace + deadlines * view.settings.recovery.replace_within
 
 
 def _recorded(view: View, workload: Workload) -> tuple[Pod, ...]:
@@ -106,7 +105,8 @@ def _why_no_swap(losses: Mapping[str, Loss], affected: AffectedJob, levels: Coll
         return "Kueue swaps a node only if the Topology's last level is the hostname"
     if len({*affected.nodes, *affected.workload.unhealthy_nodes, *(recovery.nodes[:1] if recovery else ())}) > 1:
         return "Kueue swaps only one node of a job at a time"
-    return "" if losses[affected.nodes[0]].closed else "Kueue has tied its pods to that node, which is not tainted"
+    is_tainted = (loss := losses.get(affected.nodes[0])) and loss.closed and loss.only_for is None
+    return "" if is_tainted else "Kueue has tied its pods to that node, which is not tainted"
 
 
 def _of(

@@ -1,5 +1,6 @@
 """Every reservation that the recoveries want. A reservation is a hold that keeps quota from the backlog."""
 
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -10,7 +11,7 @@ from backstop_reconciler.recovery import stuck_pods, survival
 from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.holds import carriers, diff
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Ledger
-from backstop_reconciler.schedulers.kueue.recovery import moves, turns
+from backstop_reconciler.schedulers.kueue.recovery import moves, room_first, turns
 from backstop_reconciler.schedulers.kueue.recovery.allocation import Allocation
 from backstop_reconciler.schedulers.kueue.recovery.situation import Situation
 from backstop_reconciler.schedulers.kueue.recovery.stages import STAGES, Reserves, Stage
@@ -34,7 +35,9 @@ def _for_job(situation: Situation, reserves: Reserves) -> diff.WantedHold | None
     view, workload, route = situation.view, situation.workload, situation.route
     if not route.has_room and reserves is not Reserves.NOTHING:
         purpose, usage = diff.Purpose.FREED_QUOTA, route.reserved
-    elif reserves is not Reserves.ITS_QUOTA or not situation.is_guaranteed:
+    elif reserves is not Reserves.ITS_QUOTA or not (
+        situation.is_guaranteed or (situation.job.is_planned and route.has_room)
+    ):
         return None
     elif route.waits_its_turn:
         purpose, usage = diff.Purpose.LATER_TURN, route.reserved
@@ -61,7 +64,7 @@ def _surplus(
     jobs = {w.uid: moves.RecoveringJob(w, may_keep_room=moves.may_keep_room(view, w)) for w in admitted_again}
     jobs |= selected
     lacking_nodes = _lacking_nodes(view, losses, jobs, selected)
-    most, homes = Counter[carriers.Place](), set[Account]()
+    most, freed, homes = Counter[carriers.Place](), Counter[carriers.Place](), set[Account]()
     for uid, job in jobs.items():
         route, queue = allocated.routes.get(uid), view.queue_of(job.workload)
         amount = _most_for(view, job, route, uid in lacking_nodes)
@@ -69,11 +72,30 @@ def _surplus(
             homes.update(queue.path())
             for gpus in view.gpu_usage(route.forecast.usage if route and route.has_room else view.claim(job.workload)):
                 most[carriers.Place(queue.root, gpus)] += amount
+                freed[carriers.Place(queue.root, gpus)] += _freed_ahead(view, job, route)
     if not most:
         return most
     ledger = _once_all_are_admitted(view, allocated)
     free = Counter({place: min(amount, ledger.unused(*place)) for place, amount in most.items()})
-    return carriers.place_surplus(view, ledger, +free, homes, diff.SURPLUS, _emptied_queues(view, allocated, jobs))
+    placed = carriers.place_surplus(view, ledger, +free, homes, diff.SURPLUS, _emptied_queues(view, allocated, jobs))
+    return placed + _in_the_borrowers_stead(free, freed, placed)
+
+
+def _freed_ahead(view: View, job: moves.RecoveringJob, route: Route | None) -> int:
+    """The GPUs of the borrowers that are parked for a planned move."""
+    parking = route.forecast.victims if route and route.parks_now else ()
+    borrowers = (*parking, *room_first.parked_for(view, job.workload.uid)) if job.is_planned else ()
+    return sum(p.count * sum(view.gpus(p.requests).values()) for borrower in borrowers for p in borrower.pod_sets)
+
+
+def _in_the_borrowers_stead(
+    free: Counter[carriers.Place], freed: Counter[carriers.Place], placed: Counter[carriers.Place]
+) -> Counter[carriers.Place]:
+    """Quota that no queue may carry is borrowed by a queue of ours, as far as the parked borrowers had it before."""
+    left = free.copy()
+    for (account, quota), amount in placed.items():
+        left[carriers.Place(account.root, quota)] -= amount
+    return Counter({place: amount for place, amount in (left & freed).items() if place.account.is_cohort})
 
 
 def _lacking_nodes(
@@ -93,6 +115,9 @@ def _most_for(view: View, job: moves.RecoveringJob, route: Route | None, lacks_n
     if route and not route.has_room:
         # Free quota that it cannot use lies in pieces too small for its pods. Those must not be filled again.
         return own if route.may_get_room and job.may_keep_room else 0
+    if not lacks_nodes and _freed_ahead(view, job, route):
+        # Room is scarce, and what was made of it stands empty for a grace period or two.
+        return sys.maxsize
     if (route.replaces or not route.quota_is_reserved) if route else (lacks_nodes and job.may_keep_room):
         return own
     if _awaits_old_pods(view, job):
@@ -102,6 +127,8 @@ def _most_for(view: View, job: moves.RecoveringJob, route: Route | None, lacks_n
 
 
 def _awaits_old_pods(view: View, job: moves.RecoveringJob) -> bool:
+    if job.is_planned and (job.affected or not job.workload.running):
+        return True
     broken = job.affected.pods if job.affected else ()
     return stuck_pods.awaits_old_pods(view, job.workload, broken) and moves.may_keep_room(view, job.workload)
 

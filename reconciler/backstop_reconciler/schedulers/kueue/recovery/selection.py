@@ -10,7 +10,7 @@ from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.recovery import affected_jobs, eligibility, survival
 from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue import projection
-from backstop_reconciler.schedulers.kueue.recovery import moves, turns
+from backstop_reconciler.schedulers.kueue.recovery import moves, room_first, turns
 from backstop_reconciler.schedulers.kueue.recovery.allocation import Allocation, allocate
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -26,41 +26,59 @@ class Selection:
     ) -> None:
         self._view, self._losses, self._breaker_open = view, losses, breaker_open
         self.affected = dict(broken)
-        """By UID, whether or not they are moved: the jobs that a loss has broken or stranded."""
+        """By UID, whether or not they are moved: the jobs that are broken or stranded, or whose move is planned."""
         self.jobs: dict[str, moves.RecoveringJob] = {}
         """By UID: the jobs that are moved."""
         self.obstacles: dict[str, Obstacle] = {}
+        self.planned = room_first.Planned()
+        self._awaiting: dict[str, moves.RecoveringJob] = {}
+        """By UID: the jobs that await room. They get what the others leave."""
         self._fallbacks: dict[str, list[moves.RecoveringJob]] = {}
         self._budgets = Budgets(view, self._takes_down)
-        everyone = {w.uid: w for w in (*underway, *(affected.workload for affected in broken.values()))}
+        everyone = {
+            w.uid: w
+            for w in (*underway, *(affected.workload for affected in broken.values() if not affected.is_planned))
+        }
         self._per_cohort = Counter(map(view.cohort_of, everyone.values()))
         for workload in underway:
             self._take(workload, moves.for_open(view, workload, self._budgets, breaker_open))
-        self._consider(broken.values())
+        self._consider(affected for affected in broken.values() if not affected.is_planned)
         if any(pod.unschedulable_since is not None for pod in view.pods_on[""]):
             self._consider_stranded()
+        ready, waiting = room_first.candidates(view, [job for job in broken.values() if job.is_planned])
+        self.obstacles |= waiting
+        self._consider(ready)
 
     def allocate(self) -> Allocation:
         """Each revision changes the room and the holds for the other jobs, so room is then allocated anew."""
-        revisions = self._requeue_preempted, self._fall_back, self._drop_blocked_drains, self._drop_futile
-        allocated = allocate(self._view, self._losses, self.jobs)
-        while any(revise(allocated) for revise in revisions):
+        revisions = self._requeue_preempted, self._fall_back, self._drop_futile
+        while True:
             allocated = allocate(self._view, self._losses, self.jobs)
-        return self._put_off_later_turns(allocated)
+            if any(revise(allocated) for revise in revisions):
+                continue
+            allocated = self._put_off_later_turns(allocated)
+            awaiting = (job for uid, job in self._awaiting.items() if uid not in allocated.victims)
+            allocated, self.planned = room_first.add(self._view, self._losses, self.jobs, allocated, awaiting)
+            if not self._drop_blocked_drains():
+                self.jobs |= self.planned.jobs
+                self.obstacles |= self.planned.obstacles
+                return allocated
 
     def _takes_down(self, workload: Workload, pod: Pod) -> bool:
-        job = self.jobs.get(workload.uid)
+        job = self.jobs.get(workload.uid) or self._awaiting.get(workload.uid)
         return bool(job and (not job.replacement or job.replacement.takes_down(pod)))
 
     def _take(self, workload: Workload, options: moves.Options) -> None:
         if options.obstacle:
             self.obstacles[workload.uid] = options.obstacle
-        if options.moves:
+        if options.moves and options.moves[0].awaits_room:
+            self._awaiting[workload.uid] = options.moves[0]
+        elif options.moves:
             self.jobs[workload.uid], *self._fallbacks[workload.uid] = options.moves
 
     def _leave_alone(self, uid: str, obstacle: Obstacle) -> None:
         self.obstacles[uid] = obstacle
-        del self.jobs[uid]
+        del (self.jobs if uid in self.jobs else self._awaiting)[uid]
 
     def _consider(self, found: Iterable[affected_jobs.AffectedJob]) -> None:
         for affected in found:
@@ -101,13 +119,16 @@ class Selection:
             self.jobs[uid] = last if stops_all and eligibility.by_budget(self._view, stops_all, self._budgets) else move
         return bool(stuck)
 
-    def _drop_blocked_drains(self, allocated: Allocation) -> bool:
+    def _drop_blocked_drains(self) -> bool:
         """No job is moved for a repair that cannot begin anyway."""
-        staying, count = self.affected.keys() - self.jobs.keys(), len(self.jobs)
-        for affected in [job.affected for job in self.jobs.values() if job.affected]:
-            if refusal := eligibility.by_blocked_repair(self._view, affected, staying):
-                self._leave_alone(affected.workload.uid, refusal)
-        return len(self.jobs) < count
+        obstacles = (self.obstacles | self.planned.obstacles).items()
+        staying = {uid for uid, why in obstacles if uid not in self.jobs and why.code != "WaitingItsTurn"}
+        moving = [job.affected for job in (*self.jobs.values(), *self.planned.jobs.values()) if job.affected]
+        refusals = {job.workload.uid: eligibility.by_blocked_repair(self._view, job, staying) for job in moving}
+        for uid, refusal in refusals.items():
+            if refusal:
+                self._leave_alone(uid, refusal)
+        return any(refusals.values())
 
     def _drop_futile(self, allocated: Allocation) -> bool:
         futile = [job.affected for job in self.jobs.values() if job.affected and self._is_futile(job, allocated)]
@@ -123,9 +144,6 @@ class Selection:
         view, workload, route = self._view, job.workload, allocated.routes[job.workload.uid]
         if route.has_room or not (affected := job.affected):
             return False
-        # A guaranteed job that runs well does not give up its place for a repair.
-        if affected.reason == "drained" and (job.replacement or allocated.guarantors.of(workload)):
-            return True
         if job.replacement:
             return affected.only_lacks_a_node or job.replacement.by_kueue
         if not affected.only_lacks_a_node:

@@ -21,6 +21,8 @@ class Situation:
     has_reservation: bool
     lost_nodes: Collection[str]
     """All nodes whose GPUs are lost now."""
+    runs_on: bool = False
+    """The job's move is planned, and its new room is not free yet."""
     reservation_steps: Steps = ()
     """The writes that make, change or delete the job's reservation."""
 

@@ -18,6 +18,7 @@ TURN_SECONDS = 2
 
 
 class Stage(Enum):
+    PREPARE = "The job still works, and runs on until its new room is free"
     REPLACE_PODS = "The job keeps its quota, and only its broken pods go"
     MAKE_ROOM = "The job is to be evicted, but another job or its borrowers must give up their quota first"
     EVICT = "The job may compete again at once"
@@ -42,6 +43,7 @@ class Row(NamedTuple):
 
 
 STAGES = {
+    Stage.PREPARE: Row(Reserves.NOTHING, (steps.park,)),
     # The broken pods are evicted before anyone is parked, since the Eviction API may refuse.
     Stage.REPLACE_PODS: Row(Reserves.NOTHING, (steps.record_replacement, steps.evict_broken_pods, steps.park)),
     Stage.MAKE_ROOM: Row(Reserves.FREED_QUOTA, (steps.reserve, steps.mark_own_pods, steps.record_eviction, steps.park)),
@@ -82,7 +84,7 @@ def assign(situations: Sequence[Situation]) -> Iterator[tuple[Situation, Stage]]
 
 def _gives_up_quota(situation: Situation) -> bool:
     """Whether the job is about to be stopped, and will not take its quota back at once."""
-    is_stopped_now = situation.workload.running and not situation.job.replacement
+    is_stopped_now = situation.workload.running and not (situation.job.replacement or situation.runs_on)
     return is_stopped_now and (situation.route.waits_its_turn or not situation.route.has_room)
 
 
@@ -92,6 +94,8 @@ def _is_about_to_be_admitted(situation: Situation) -> bool:
 
 def _stage(situation: Situation, is_behind_another: bool) -> Stage:
     workload, route = situation.workload, situation.route
+    if situation.runs_on:
+        return Stage.PREPARE
     if situation.job.replacement:
         return Stage.REPLACE_PODS
     if _must_stop(situation):
@@ -119,7 +123,9 @@ def _must_stop(situation: Situation) -> bool:
 def _may_compete(situation: Situation) -> bool:
     route = situation.route
     is_held_back = route.way == Way.STAY_INACTIVE or route.waits_its_turn
-    return not (is_held_back or survival.lingering(situation.view, situation.workload))
+    view, workload, affected = situation.view, situation.workload, situation.job.affected
+    is_saving = (affected and affected.is_planned) or survival.is_saving(view, workload)
+    return not (is_held_back or is_saving or survival.lingering(view, workload))
 
 
 def _can_evict(situation: Situation) -> bool:
@@ -147,6 +153,9 @@ def _awaits_departures(situation: Situation) -> bool:
     view, parked = situation.view, situation.parked
     if not (parked or situation.has_reservation):
         return False
+    if situation.job.is_planned:
+        # Its room was free before it was stopped, so the pods that are still ending are in no one's way.
+        return any(w.queue for w in (situation.workload, *parked))
     nodes = view.node_index.named(pod.node for w in parked for pod in view.pods_of[w.uid] if pod.occupies)
     # A pod on a node that takes no new ones is in no one's way, and may never end.
     return any(node.ready and not node.fenced for node in nodes) or any(w.queue for w in (situation.workload, *parked))

@@ -157,6 +157,9 @@ def _opened_record(situation: Situation, affected: AffectedJob) -> Recovery:
         base = replace(base, peer_node=peer_node, peer_stopped_at=round(view.now, 3))
     # While a node that it lost earlier is still down, that node's hold stays in this job's cohort.
     still_lost = (node for node in job.lost_nodes if node in situation.lost_nodes)
+    parked_at = (borrower.recovery.since for borrower in situation.parked if borrower.recovery)
+    if affected.is_planned and not base.parking_since:
+        base = replace(base, parking_since=min(parked_at, default=0), waits_from=round(view.now, 3) + workload.grace)
     return replace(
         base,
         cause=affected.cause,

@@ -14,7 +14,7 @@ from backstop_reconciler.schedulers.kueue.quota.ledger import Account
 from backstop_reconciler.schedulers.kueue.view import View
 
 
-class _Kind(NamedTuple):
+class Kind(NamedTuple):
     """Jobs of one kind move together, since it does not matter which of them gets which node."""
 
     pod_gpus: int
@@ -24,6 +24,15 @@ class _Kind(NamedTuple):
     """Kueue would sooner let such a job borrow the quota that another has just given up."""
     choosy: str
     """The job's UID, if placement rules make it matter which nodes it gets."""
+
+
+def kind_of(view: View, workload: Workload, route: Route | None, room: fit.Room, guarantors: Guarantors) -> Kind:
+    queue = view.queue_of(workload)
+    assert queue
+    at_home = bool(route and any(victim.queue == queue.name for victim in route.preempted))
+    choosy = workload.uid if room.is_choosy(fit.gang(workload, [{}] * len(workload.pod_sets), {})) else ""
+    is_guaranteed = bool(guarantors.of(workload))
+    return Kind(view.largest_pod_gpus(workload), is_guaranteed, queue.spec.policy.reclaim, at_home, choosy)
 
 
 def is_recent(view: View, losses: Mapping[str, Loss], workload: Workload, affected: AffectedJob | None) -> bool:
@@ -44,16 +53,11 @@ def taking_turns(
     for a large one, or a borrower could get in first. The jobs in `slow` hold up no one.
     """
 
-    def kind(workload: Workload) -> _Kind:
-        route, queue = routes.get(workload.uid), view.queue_of(workload)
-        assert queue
-        at_home = bool(route and any(victim.queue == queue.name for victim in route.preempted))
-        choosy = workload.uid if room.is_choosy(fit.gang(workload, [{}] * len(workload.pod_sets), {})) else ""
-        is_guaranteed = bool(guarantors.of(workload))
-        return _Kind(view.largest_pod_gpus(workload), is_guaranteed, queue.spec.policy.reclaim, at_home, choosy)
+    def kind(workload: Workload) -> Kind:
+        return kind_of(view, workload, routes.get(workload.uid), room, guarantors)
 
     # By cohort with a job on the move: the kind whose turn it is, or None if any may go.
-    turns: dict[Account | None, _Kind | None] = {}
+    turns: dict[Account | None, Kind | None] = {}
     with_room = (view.workloads[uid] for uid, route in routes.items() if route.has_room)
     for workload in (*_landing(view, routes, room), *with_room):
         if (cohort := view.cohort_of(workload)) and not turns.get(cohort):
@@ -81,7 +85,7 @@ def _landing(view: View, routes: Mapping[str, Route], room: fit.Room) -> Iterato
             yield workload
 
 
-def _behind(route: Route, own: _Kind, ahead: _Kind, another_preempts: bool) -> Route:
+def _behind(route: Route, own: Kind, ahead: Kind, another_preempts: bool) -> Route:
     """The route of a job that has room, but must wait for a job of another kind."""
     # Pods that are no smaller than its own leave as much room as they take, wherever they land.
     parks_early = ahead.pod_gpus >= own.pod_gpus and not (ahead.choosy or own.choosy)
