@@ -12,7 +12,8 @@ from backstop_core.service import run_until_signal
 from bench.common import OUT
 
 PARTS = (
-    "recovery",
+    "losses",
+    "fence",
     "replace",
     "volcano",
     "planning",

@@ -54,9 +54,10 @@ def logs(part: str) -> Path:
 
 
 @contextlib.asynccontextmanager
-async def world_for(part: str, settings: str = ""):
+async def world_for(part: str, settings: str = "", kueue: dict | None = None, programs: Path | None = None):
     """A sandbox with no nodes."""
-    async with sandbox.running(await tools.install(), logs(part), settings) as box, observing(box) as seen:
+    running = sandbox.running(await tools.install(), logs(part), settings, kueue, programs=programs)
+    async with running as box, observing(box) as seen:
         world = World(box, seen, OUT / part)
         await world.reset()
         yield world

@@ -1,4 +1,4 @@
-"""One trial of a recovery on real Kueue, in each of the ways that the benchmarks compare."""
+"""One trial of a recovery on real Kueue, in each of the ways that `replace` compares."""
 
 import asyncio
 import itertools
@@ -9,11 +9,7 @@ import time
 from typing import NamedTuple
 
 from backstop_core import names
-from backstop_core.api import APPLY
 from backstop_core.service import wait_for_event
-from backstop_core.text import timestamp
-from backstop_reconciler.model.queueing import FlavorResource, Hold, Queue
-from backstop_reconciler.schedulers.kueue import writes as holds
 from backstop_sandbox import manifests, waiting
 from backstop_sandbox.kubelet import GPU
 from backstop_sandbox.objects import flavor, group, job, kueue_object, queue
@@ -26,7 +22,7 @@ BACKLOG = (8, 4, 2, 1)
 NEVER_SECONDS, STAGGER_SECONDS = 25, 2
 KUBELET_PERIOD = 10
 """Seconds between a kubelet's updates of its Node's status: the default of nodeStatusUpdateFrequency."""
-OURS, FLOOR, STOCK, REQUEUE, TOPOLOGY = "ours", "floor", "stock Kueue", "taint and requeue", "topology and NoExecute"
+OURS = "ours"
 REPLACE, SWAP, SWAP_TO_SPARE = "ours, one pod replaced", "Kueue's node swap", "Kueue's node swap with a node idle"
 WITH_US, SWAPS = (OURS, REPLACE), (SWAP, SWAP_TO_SPARE)
 HOSTNAME = "kubernetes.io/hostname"
@@ -53,7 +49,7 @@ class Pool:
     def __init__(self, world, name, way, size):
         self.world, self.name, self.way, self.size = world, name, way, size
         self.nodes = [f"{name}-{index}" for index in range(size + 2)]
-        self.node, self.gang, self.hold = self.nodes[0], f"{name}-gang", f"{name}-hold"
+        self.node, self.gang = self.nodes[0], f"{name}-gang"
         self.borrowers, self.backlog = [f"{name}-b1", f"{name}-b2"], {f"{name}-w{gpus}": gpus for gpus in BACKLOG}
         if way == SWAP_TO_SPARE:
             self.borrowers, self.backlog = self.borrowers[:1], {}
@@ -69,9 +65,7 @@ class Pool:
             labels = {"pool": name, names.IGNORE_LABEL: str(self.way not in WITH_US).lower()}
             await world.kube.patch(f"/api/v1/nodes/{node}", {"metadata": {"labels": labels}})
         await world.apply(
-            flavor(
-                name, nodeLabels={"pool": name}, **({"topologyName": "hosts"} if self.way in (TOPOLOGY, *SWAPS) else {})
-            )
+            flavor(name, nodeLabels={"pool": name}, **({"topologyName": "hosts"} if self.way in SWAPS else {}))
         )
         for suffix, gpus, reclaim in (("own", 8 * len(self.nodes), "Any"), ("lend", 0, "Never")):
             quotas = [group({"cpu": 256, GPU: gpus}, name)]
@@ -114,14 +108,8 @@ class Pool:
             machine.hardware.mend()
             await machine.kubelet.publish()
             await world.kube.patch(f"/api/v1/nodes/{self.node}", {"spec": {"taints": None}})
-        if self.way == FLOOR:
-            await world.kube.request("DELETE", manifests.path_of(world.seen.workload(self.hold)))
 
-    async def remove(self):
-        for node in self.nodes:
-            await self.world.box.remove_machine(node)
-
-    async def trial(self, grace, kubelet_period=KUBELET_PERIOD):
+    async def trial(self, grace):
         world, admitted, began = self.world, len(self.world.seen.reservations), time.monotonic()
         lost_from, stopped = {}, {}
         """By a borrower's pod: its GPUs and when it started, if after the fault; and when it was told to stop."""
@@ -144,7 +132,7 @@ class Pool:
 
         is_back()
         over = asyncio.Event()
-        acting = asyncio.gather(self._fail(kubelet_period, over), self._act())
+        acting = asyncio.gather(self._fail(over), self._act())
         try:
             await world.until("the gang", is_back, NEVER_SECONDS + 3 * grace)
             ended = time.monotonic()
@@ -164,47 +152,25 @@ class Pool:
         worked = sum(at - began for at in ran_until.values()) if self.way in (REPLACE, *SWAPS) else 0
         return Outcome(ended - began, 8 * (self.size * (ended - began) - worked), lost, retries, ahead)
 
-    async def _fail(self, kubelet_period, over):
+    async def _fail(self, over):
         """The Node offers one GPU less from the kubelet's next update on, which may be anywhere in its period.
 
         `over` is set when the trial ends. The update is then made at once, so that it cannot fall into the next trial.
         """
         machine = self.world.box.machines[self.node]
         machine.hardware.fail_gpu(0, 79)
-        if kubelet_period:
-            await wait_for_event(over, self._chance.uniform(0, kubelet_period))
+        await wait_for_event(over, self._chance.uniform(0, KUBELET_PERIOD))
         await machine.kubelet.publish()
 
     async def _act(self):
-        if self.way in (FLOOR, REQUEUE, TOPOLOGY, *SWAPS):
-            taint = {"key": "bench", "effect": "NoExecute" if self.way == TOPOLOGY else "NoSchedule"}
-            tainting = self.world.kube.patch(f"/api/v1/nodes/{self.node}", {"spec": {"taints": [taint]}})
-            await asyncio.gather(tainting, *([self._hold()] if self.way == FLOOR else []))
-        if self.way in (FLOOR, REQUEUE):
-            await self._evict()
         if self.way in SWAPS:
+            taint = {"key": "bench", "effect": "NoSchedule"}
+            await self.world.kube.patch(f"/api/v1/nodes/{self.node}", {"spec": {"taints": [taint]}})
             [name] = (
                 p["metadata"]["name"] for p in self.world.seen.pods(self.gang) if p["spec"]["nodeName"] == self.node
             )
             eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
             await self.world.kube.request("POST", f"{manifests.path('v1', 'Pod', 'default', name)}/eviction", eviction)
-
-    async def _hold(self):
-        hold = Hold(f"{self.name}-own", {FlavorResource(self.name, GPU): 8})
-        item = holds.unqueued(self.hold, hold) | {"metadata": {"name": self.hold, "namespace": "default"}}
-        kube, path = self.world.kube, manifests.path_of(item)
-        await kube.request("POST", path.rpartition("/")[0], item)
-        await kube.patch(f"{path}/status", {"status": holds.kept_from_scheduler(time.time())})
-        await kube.patch(path, {"spec": {"queueName": hold.queue}})
-        await kube.patch(f"{path}/status", {"status": holds.admission(hold, Queue(""), time.time())})
-
-    async def _evict(self):
-        item = self.world.seen.workload(self.gang)
-        said = {"reason": "NodeFailures", "message": "A GPU has failed", "lastTransitionTime": timestamp(time.time())}
-        body = {key: item[key] for key in ("apiVersion", "kind")} | {"metadata": {"name": item["metadata"]["name"]}}
-        body["status"] = {"conditions": [{"type": "Evicted", "status": "True", **said}]}
-        path, query = f"{manifests.path_of(item)}/status", {"force": "true", "fieldManager": "floor"}
-        await self.world.kube.request("PATCH", path, body, content_type=APPLY, query=query)
 
 
 async def side_by_side(pools, grace):
