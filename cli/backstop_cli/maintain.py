@@ -62,12 +62,12 @@ def _deadline(text: str) -> str:
     with contextlib.suppress(ValueError, OverflowError):
         return timestamp(time.time() + settings.seconds("0" if text == "now" else text))
     try:
-        at = datetime.fromisoformat(text).timestamp()
+        shown = timestamp(at := datetime.fromisoformat(text).timestamp())
     except (ValueError, OverflowError) as error:
         raise BackstopError(
             f"--by {printable(text, 60)}: should be now, a duration such as 2h, or a time such as 2030-01-31T18:00:00Z"
         ) from error
     if at < time.time() - 60:
         # A slip in the date must not stop jobs at once.
-        raise BackstopError(f"--by {text}: {timestamp(at)} has passed. To stop the jobs at once, say --by now")
-    return timestamp(at)
+        raise BackstopError(f"--by {text}: {shown} has passed. To stop the jobs at once, say --by now")
+    return shown

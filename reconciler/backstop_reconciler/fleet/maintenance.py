@@ -60,7 +60,7 @@ def _warnings(view: ClusterView, node: Node, due: maintenance_signals.Due) -> It
     if due.bad_time:
         place = due.signal or f"`by` in the annotation {names.MAINTENANCE_ANNOTATION}"
         message = (
-            f"{place} should have a time such as 2030-01-31T18:00:00Z, and has {printable(due.bad_time, 80)}. "
+            f"{place} should have a coming time such as 2030-01-31T18:00:00Z, and has {printable(due.bad_time, 80)}. "
             "So no job is stopped without room"
         )
         yield Notice(node.ref, "BadMaintenanceTime", message, due.bad_time)

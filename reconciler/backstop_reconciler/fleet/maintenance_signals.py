@@ -18,6 +18,9 @@ from backstop_reconciler.model.view import ClusterView
 
 SPREADING_SECONDS = 60
 """A signal that reaches most of the fleet within this time was never about the nodes that it reached first."""
+STALE_SECONDS = 86400
+LATEST = 10**10
+"""In the year 2286."""
 _MAIL_TIME = re.compile(r"\d{1,2} [A-Z][a-z]{2} \d{4} \d\d:\d\d:\d\d GMT")
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)")
 
@@ -40,7 +43,16 @@ class Sighting(NamedTuple):
 
 
 def time_in(text: str) -> float:
-    """Reads Unix seconds, or a date with its zone anywhere in the text. It gives 0 if there is neither."""
+    """Reads Unix seconds, or a date with its zone anywhere in the text. It gives 0 if there is no sane time."""
+    return found if 0 < (found := _any_time_in(text)) < LATEST else 0
+
+
+def _is_stale(node: Node, at: float, now: float) -> bool:
+    """Whether this time had long passed when the node's maintenance began, or would begin."""
+    return at < (node.maintenance.since if node.maintenance else now) - STALE_SECONDS
+
+
+def _any_time_in(text: str) -> float:
     if re.fullmatch(r"\d{9,10}(\.\d+)?", text.strip()):
         return float(text)
     with contextlib.suppress(ValueError, OverflowError):
@@ -81,7 +93,9 @@ def due(view: ClusterView) -> tuple[dict[str, Due], tuple[str, ...]]:
         (node, one, found) for node in signalled for one in sightings(node, signals) if (found := _due(view, node, one))
     ]
     fleet_wide = _fleet_wide(view, Counter(signal for _, signal in {(node.name, one.signal) for node, one, _ in seen}))
-    candidates = [(node, requested(node.request)) for node in view.node_index.where(has_request) if node.request]
+    candidates = [
+        (node, requested(node, node.request, view.now)) for node in view.node_index.where(has_request) if node.request
+    ]
     candidates += [
         (node, found)
         for node, one, found in seen
@@ -95,13 +109,13 @@ def due(view: ClusterView) -> tuple[dict[str, Due], tuple[str, ...]]:
     return earliest, fleet_wide
 
 
-def requested(request: Request) -> Due:
+def requested(node: Node, request: Request, now: float) -> Due:
     reason, by = printable(request.reason.strip(), MAX_REASON) or "no reason given", time_in(request.by)
-    return Due(reason, by=by, bad_time="" if by else request.by)
+    return Due(reason, by=by) if by and not _is_stale(node, by, now) else Due(reason, bad_time=request.by)
 
 
 def _due(view: ClusterView, node: Node, sighting: Sighting) -> Due | None:
-    """None while the signal's time is further away than the lead."""
+    """None while the signal's time is further away than the lead, and for a signal that was left behind."""
     limits, (signal, rule, text) = view.settings.maintenance, sighting
     found = Due(printable(f"{signal.partition(':')[2]} {text}".strip(), MAX_REASON), signal)
     if rule.means == "now":
@@ -111,6 +125,8 @@ def _due(view: ClusterView, node: Node, sighting: Sighting) -> Due | None:
         return found
     if not (at := time_in(text)):
         return found._replace(bad_time=text or "(empty)")
+    if _is_stale(node, at, view.now):
+        return None
     return found._replace(by=at - limits.stop_before) if at - view.now <= max(limits.lead, limits.stop_before) else None
 
 

@@ -103,7 +103,7 @@ class Jobs:
         began = min(job.since, moment(record.room_since)) if record and record.is_planned else job.since
         first, last = int(began.timestamp()) - CLOCK_SLACK, (job.until or self._now).timestamp() + CLOCK_SLACK
         for workload, how, at in (entry for entry in stopped.values() if first <= entry[2] <= last):
-            gpus = sum(pod_set.count * sum(view.gpus(pod_set.requests).values()) for pod_set in workload.pod_sets)
+            gpus = view.gpus_asked(workload)
             since = max(moment(at), began)
             yield StoppedJob(str(workload.job), workload.uid, how, since, view.queue_name(workload), gpus, why=why)
 

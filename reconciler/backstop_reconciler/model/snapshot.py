@@ -47,6 +47,8 @@ class Snapshot:
     """Results of long searches, and the last index of nodes. Each plan gets the same dict; it only saves time."""
     minds_mode_labels: bool = True
     """False in a rehearsal, which treats every node alike."""
+    takes_turns: bool = True
+    """False in a rehearsal of maintenance, which plans at once all the moves that would follow each other."""
     verifies: bool = False
     """It was installed with a pod template that verifies a node before its return."""
     cloud: str = ""

@@ -195,6 +195,25 @@ class Strike(Stored, frozen=True):
     is_borrower: bool = False
 
 
+class MakingRoom(Stored, frozen=True):
+    """Borrowers were parked for a job that still runs. Their own records may go with their Workloads."""
+
+    at: float
+    """When the last of them were."""
+    until: float
+    """By when their pods should have gone."""
+    gpus: int
+    rounds: int
+
+
+class MovingService(Stored, frozen=True):
+    """We have stopped one of a service's pods for a planned move."""
+
+    at: float
+    serving: int
+    """How many were ready before that."""
+
+
 class State(Stored, frozen=True):
     version: int
     gaps: tuple[CapacityDrop, ...] = ()
@@ -226,5 +245,9 @@ class State(Stored, frozen=True):
     """For `status`: some of the Ready nodes whose agent has had no stream for a while."""
     refused_writes: dict[str, str] = {}
     """The API server's words for each write that a recovery waits for, by Workload's UID or under HOLDS."""
+    making_room: dict[str, MakingRoom] = {}
+    """By the UID of the job's Workload."""
+    moving_services: dict[str, MovingService] = {}
+    """By the UID of the topmost owner of their pods."""
     fleet_wide_signals: tuple[str, ...] = ()
     """The signals of maintenance that were seen on most nodes at once, for as long as any node has them."""

@@ -9,7 +9,8 @@ from backstop_reconciler.model import wire
 
 DEFAULT_SECONDS = 30
 VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
-_LAUNCHER = re.compile(rb"\btorchrun\b|torch\.distributed\.(run|launch)\b")
+_LAUNCHER = re.compile(rb"torchrun\b|torch\.distributed\.(run|launch)\b")
+"""It is sought in JSON, where a line may begin with the letter n of its escape."""
 _STATED = re.compile(rf"(?:--shutdown[-_]timeout[=\s]+|{VARIABLE}=)(\d{{0,9}})")
 
 

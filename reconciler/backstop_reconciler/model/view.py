@@ -96,6 +96,10 @@ class ClusterView:
         uid = self.index.workload_of.get(pod.uid)
         return self.workloads[uid] if uid else None
 
+    def is_leaving(self, pod: Pod) -> bool:
+        """Whether the pod, or its job, has been told to stop."""
+        return pod.state == "terminating" or bool((workload := self.workload_of(pod)) and not workload.running)
+
     def was_given(self, pod: Pod, device: str) -> bool:
         """Whether DRA served the pod's request for an extended resource with the GPU at this PCI address."""
         if not (pod.extended_claim and (record := self.nodes[pod.node].record)):
@@ -114,6 +118,10 @@ class ClusterView:
         if self.rates:
             return sum((p.admitted_count or 0) * sum(self.gpus(p.requests).values()) for p in workload.pod_sets)
         return sum(self.gpu_usage(workload.usage).values())
+
+    def gpus_asked(self, workload: Workload) -> int:
+        """The GPUs of all its pods, whether or not it has quota."""
+        return sum(pod_set.count * sum(self.gpus(pod_set.requests).values()) for pod_set in workload.pod_sets)
 
     def uses_gpu(self, pod: Pod) -> bool:
         return bool(self.gpus(pod.requests)) or self.index.devices.may_use_gpu(pod)

@@ -277,6 +277,15 @@ class Room:
             room.waiting = [*room.waiting, *entries]
             room._seat_waiting(None)
 
+    def keep_stuck(self, now: float) -> None:
+        """Pods that have outlived their kill take their room again, since they may never go."""
+        for node in (node for node, usage in self._base.items() if usage.departing and node in self.nodes):
+            for pod in (pod for pod in self._index.pods_on[node] if pod.outlives_its_kill(now)):
+                for room in self._orders:
+                    before = room.tenancy(node)
+                    tenants = {**before.tenants, NOBODY: total((before.tenants.get(NOBODY, {}), pod.requests))}
+                    room._changed[node] = NodeUsage(tenants, total((before.used, pod.requests)), before.departing)
+
     def _give_back(self, tenant: str, node: str, requests: Amounts, count: int = 1) -> None:
         before, back = self.tenancy(node), {name: -amount * count for name, amount in requests.items()}
         tenants = {**before.tenants, tenant: total((before.tenants[tenant], back))}

@@ -11,7 +11,6 @@ from backstop_reconciler.model.kubernetes import Node, Pod, Taint
 from backstop_reconciler.model.maintenance import Request
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning import planner
-from backstop_reconciler.recovery import planned_moves
 
 
 def of_drill(snapshot: Snapshot, settings: Settings, now: float, node: str) -> Plan:
@@ -26,16 +25,15 @@ def of_gpu_under(snapshot: Snapshot, settings: Settings, now: float, pod: Pod) -
 
 
 def of_maintenance(snapshot: Snapshot, settings: Settings, now: float, requests: Mapping[str, Request]) -> Plan:
-    """As if the nodes had been cordoned a while ago, and all could be emptied at once."""
+    """As if the nodes had been cordoned, and every job could be given its room at once."""
 
     def imagined(node: Node) -> Node:
-        due = maintenance_signals.requested(requests[node.name])
-        record = maintenance.record_for(node, due, now - planned_moves.SETTLING_SECONDS - 1)
-        return dataclasses.replace(node, request=requests[node.name], maintenance=record, cordoned=True)
+        request = requests[node.name]
+        record = maintenance.record_for(node, maintenance_signals.requested(node, request, now), now)
+        return dataclasses.replace(node, request=request, maintenance=record, cordoned=True)
 
     nodes = [imagined(node) if node.name in requests else node for node in snapshot.nodes]
-    unlimited = settings.maintenance.model_copy(update={"max_at_once": len(snapshot.index.pods) + len(nodes)})
-    return _enforced(snapshot, nodes, settings.model_copy(update={"maintenance": unlimited}), now)
+    return _enforced(dataclasses.replace(snapshot, takes_turns=False), nodes, settings, now)
 
 
 def _plan(

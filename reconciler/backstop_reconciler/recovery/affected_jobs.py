@@ -26,6 +26,8 @@ class AffectedJob:
     """Whether the move counts towards `maxRequeuesPerHour`. A drain or a drill leaves that room for a real fault."""
     by: float = math.inf
     """For a planned move: from when the job is stopped even if it has no room."""
+    may_hang: bool = False
+    """For a planned move: a fault may also have hit the job."""
 
     @property
     def is_planned(self) -> bool:

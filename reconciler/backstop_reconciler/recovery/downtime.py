@@ -45,7 +45,7 @@ def of_affected(view: ClusterView, uid: str, affected: AffectedJob, gpus: int) -
         reason=affected.reason,
         cause=cause,
         occasion=str((workload.reserved_at, affected.nodes)),
-        is_down=not affected.is_planned,
+        is_down=affected.may_hang or not affected.is_planned,
         progress=Status("exempt", "WouldRequeue", cause)
         if view.observes
         else Status("recovering", "Recovering", cause),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Set
+from dataclasses import replace
 from typing import NamedTuple
 
 from backstop_core.faults import Fault
@@ -43,7 +44,10 @@ def beside(view: ClusterView, broken: Mapping[str, AffectedJob]) -> dict[str, Af
         for workload, pod in _running(view, order.pods):
             found.setdefault(workload.uid, []).append((order, pod))
     planned = {uid: _job(view.workloads[uid], entries) for uid, entries in found.items()}
-    return {**broken, **{uid: job for uid, job in planned.items() if not (uid in broken and broken[uid].certain)}}
+    for uid in planned.keys() & broken.keys():
+        cause = f"{broken[uid].cause}, which may have hit this job. {planned[uid].cause}"
+        planned[uid] = broken[uid] if broken[uid].certain else replace(planned[uid], cause=cause, may_hang=True)
+    return {**broken, **planned}
 
 
 def _job(workload: Workload, entries: list[tuple[_Order, Pod]]) -> AffectedJob:
@@ -88,15 +92,16 @@ def to_drain(view: ClusterView, node: Node) -> Iterator[tuple[Workload, Pod]]:
 
 def is_settling(view: ClusterView) -> bool:
     records = (node.maintenance for node in view.node_index.where(maintenance.has_record))
-    return any(record and 0 <= view.now - record.since < SETTLING_SECONDS for record in records)
+    return view.snapshot.takes_turns and any(
+        record and 0 <= view.now - record.since < SETTLING_SECONDS for record in records
+    )
 
 
 def has_place(view: ClusterView, busy: Set[str], affected: AffectedJob) -> bool:
     """Whether the job's nodes may be emptied while these are. A gang's nodes are never split, however many they are."""
-    wanted = len(busy | set(affected.nodes))
-    return (
-        affected.reason != "maintenance" or not busy or wanted <= max(len(busy), view.settings.maintenance.max_at_once)
-    )
+    if affected.reason != "maintenance" or not busy:
+        return True
+    return len(busy | set(affected.nodes)) <= max(len(busy), view.settings.maintenance.max_at_once)
 
 
 def _on_degraded(view: ClusterView, node: Node) -> Iterator[tuple[Fault, list[Pod]]]:

@@ -33,7 +33,9 @@ def of_nodes(view: ClusterView, nodes: Collection[Node]) -> list[dict[str, Any]]
 
 
 def _of_node(view: ClusterView, node: Node) -> dict[str, Any]:
-    record = node.maintenance or (maintenance_signals.requested(node.request) if node.request else Due(""))
+    record = node.maintenance or (
+        maintenance_signals.requested(node, node.request, view.now) if node.request else Due("")
+    )
     by = timestamp(record.by) if record.by else None
     return {
         "node": node.name,

@@ -8,6 +8,7 @@ from backstop_core.settings import Settings
 from backstop_reconciler.model.actions import Advance
 from backstop_reconciler.model.queueing import AdmissionCheck, FlavorResource, LocalQueue, Queue, Usage, Workload
 from backstop_reconciler.model.snapshot import Part, Snapshot
+from backstop_reconciler.model.stored import MakingRoom
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.schedulers.kueue.quota.ledger import Account, Tree
 
@@ -50,6 +51,15 @@ class View(ClusterView):
         """Leaves out the Workloads that our deactivation deletes, and those in a phase that we do not know."""
         still_open = (w for w in self.tracked_workloads if w.in_recovery and not w.deleting)
         return [w for w in still_open if w.recovery and w.recovery.has_known_phase and not w.recovery.disposable]
+
+    def making_room(self, workload: Workload) -> MakingRoom | None:
+        """What was parked for the job's planned move, until it has been placed again or `maxWait` has passed."""
+        found = self.snapshot.state.making_room.get(workload.uid)
+        is_moved = (
+            found and workload.recovery and workload.recovery.is_over and workload.recovery.phase_since > found.at
+        )
+        is_recent = found and self.now < found.until + self.settings.recovery.max_wait
+        return found if is_recent and not is_moved else None
 
     def queue_of(self, workload: Workload) -> Account | None:
         local = self.local_queues.get((workload.ref.namespace, workload.local_queue))

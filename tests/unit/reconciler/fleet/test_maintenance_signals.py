@@ -46,6 +46,7 @@ def due(cluster):
         (condition("MaintenancePlanned"), NEVER),
         ({"labels": {GKE_TIME: str(int(NOON + 1800))}}, NOON + 1500),
         ({"labels": {GKE_TIME: str(int(NOON + 86400))}}, None),
+        ({"labels": {GKE_TIME: str(int(NOON - 9 * 86400))}}, None),
         ({"labels": {GKE_TIME: "soon"}}, NEVER),
         ({"labels": {"cloud.google.com/active-node-maintenance": "ONGOING"}}, NOW),
         (condition("VMEventScheduled", "Redeploy Scheduled: Thu, 29 Oct 2026 12:10:00 GMT. More"), NOON + 300),
@@ -117,11 +118,16 @@ def test_a_node_that_we_must_not_touch_is_not_cordoned(how):
         ('{"reason": "x", "by": "2026-10-29 14:00+02:00"}', "x", NOON, ""),
         (json.dumps({"reason": "x", "by": int(NOON)}), "x", NOON, ""),
         ('{"reason": "x", "by": "2026-10-29T12:00:00"}', "x", 0, "2026-10-29T12:00:00"),
+        *(
+            (json.dumps({"reason": "x", "by": by}), "x", 0, by)
+            for by in ("0001-01-01T00:00:00Z", "9999-12-31T23:59:59-05:00", "2025-10-29T12:00:00Z")
+        ),
         ('{"reason": "x", "by": "2026-13-45T12:00:00Z"}', "x", 0, "2026-13-45T12:00:00Z"),
     ],
 )
 def test_the_annotation_as_scripts_write_it(text, reason, by, bad_time):
-    assert maintenance_signals.requested(maintenance.decode_request(text)) == (reason, "", by, bad_time)
+    node = scene().nodes["n0"]
+    assert maintenance_signals.requested(node, maintenance.decode_request(text), NOON) == (reason, "", by, bad_time)
 
 
 @pytest.mark.parametrize("begins", [True, False], ids=["begins", "ends"])

@@ -1,12 +1,17 @@
 """Jobs that are moved while they still work."""
 
+import dataclasses
+
 import pytest
 from msgspec.structs import replace
 
 from backstop_core import names
 from backstop_core.faults import HealthRecord
+from backstop_core.notices import Ref
 from backstop_reconciler.model import stored
 from backstop_reconciler.model.kubernetes import image_id
+from backstop_reconciler.model.maintenance import Request
+from backstop_reconciler.planning import rehearsal
 from backstop_sandbox.objects import queue
 from tests.support.planner.build import Cluster
 from tests.support.planner.recorded import Recorded
@@ -140,6 +145,101 @@ def test_a_fault_takes_the_room_that_was_being_made_and_goes_first():
     assert "hit" in cluster.stopped
     assert plan.routes["hit"].has_room
     assert (obstacles(plan), cluster.workloads["gang"].active) == ({"gang": "WaitingForCapacity"}, True)
+
+
+def ending(cluster, name, grace):
+    """Kueue evicts the job, and its pod has this long to end."""
+    pod = dataclasses.replace(cluster.pods[f"{name}-0"], state="terminating", deadline=cluster.now + grace)
+    cluster.evict(name)
+    cluster.pods[pod.name] = pod
+
+
+@pytest.mark.parametrize("borrower", ["is deleted with its Workload", "outlasts maxPark"])
+def test_the_room_stays_held_while_a_borrowers_pod_ends(borrower):
+    cluster = Cluster(*queue("own", 16), *queue("lend", 0), nodes=2)
+    cluster.job("gang", "own", ["n0"])
+    cluster.job("b", "lend", ["n1"], pod={"grace": 900})
+    cluster.maintain("n0")
+    cluster.step()
+    ending(cluster, "b", 900)
+    if "deleted" in borrower:
+        del cluster.workloads["b"]
+
+    cluster.step(800)
+    steps(cluster)
+    assert (cluster.held, "gang" in cluster.inactive) == ({"own": 8}, False)
+    del cluster.pods["b-0"]
+    cluster.step(100)
+    assert "gang" in cluster.inactive
+
+
+def test_another_borrower_is_parked_if_the_first_ones_pod_cannot_end():
+    cluster = standard()
+    cluster.maintain("n0")
+    cluster.step()
+    ending(cluster, "young", 0)
+    cluster.step(1)
+    assert cluster.inactive == ["young"]
+    cluster.step(10)
+    assert cluster.inactive == ["old", "young"]
+
+
+def replicas(cluster, *nodes):
+    owner = cluster.owner("ReplicaSet", "web")
+    for at, node in enumerate(nodes):
+        cluster.job(f"pod-{at}", "own", [node], kind="", age=100 - at)
+        cluster.edit(f"pod-{at}", owners=(Ref("v1", "Pod", "default", f"pod-{at}-0", cluster.pods[f"pod-{at}-0"].uid),))
+        cluster.edit_pod(f"pod-{at}-0", owner=owner)
+
+
+@pytest.mark.parametrize("first_stays", [False, True])
+def test_one_replica_moves_at_a_time_and_one_that_stays_holds_up_no_other(first_stays):
+    replicas(cluster := roomy({}), "n0", "n1")
+    cluster.edit("pod-0", ignored=first_stays)
+    cluster.maintain("n0", "n1")
+    steps(cluster)
+    assert cluster.inactive == ["pod-1" if first_stays else "pod-0"]
+
+
+def test_the_next_replica_waits_for_a_successor_that_has_not_been_made_yet():
+    replicas(cluster := roomy({}), "n0", "n1")
+    cluster.maintain("n0", "n1")
+    cluster.step()
+    del cluster.pods["pod-0-0"], cluster.workloads["pod-0"]
+    assert (obstacles(steps(cluster)), cluster.inactive) == ({"pod-1": "WaitingItsTurn"}, [])
+    replicas(cluster, "n5")
+    steps(cluster)
+    assert cluster.inactive == ["pod-1"]
+
+
+@pytest.mark.parametrize("what", ["jobs of several sizes", "replicas", "a StatefulSet"])
+def test_a_dry_run_gives_each_borrower_and_each_free_node_to_one_job(what):
+    cluster = Cluster(*queue("own", 24), *queue("lend", 0), nodes=3)
+    if what == "replicas":
+        replicas(cluster, "n0", "n1")
+    elif what == "a StatefulSet":
+        cluster.job("web", "own", ["n0", "n1"], kind="StatefulSet")
+    else:
+        cluster.job("large", "own", ["n0"])
+        cluster.job("small", "own", ["n1"], gpus=6)
+    cluster.job("b", "lend", ["n2"])
+
+    plan = rehearsal.of_maintenance(
+        cluster.take(), cluster.settings, cluster.now, dict.fromkeys(["n0", "n1"], Request("x"))
+    )
+
+    assert list(obstacles(plan).values()) == ["WaitingForCapacity"]
+    victims = [victim.uid for route in plan.routes.values() for victim in route.forecast.victims]
+    assert victims == ([] if what == "a StatefulSet" else ["b"])
+
+
+def test_a_job_that_a_fault_may_have_hit_stays_in_sight():
+    cluster = Cluster(*queue("own", 16), nodes=2)
+    cluster.job("gang", "own", ["n0", "n1"], gpus=6)
+    cluster.fail("n0", named=False)
+    cluster.maintain("n1")
+    [down] = steps(cluster).down
+    assert "failed (lost), which may have hit this job" in down.status.message
 
 
 def test_work_on_emptied_nodes_opens_no_breaker_and_is_no_failure_in_the_history():

@@ -22,6 +22,7 @@ def warnings(cli, *files):
 CASES = {
     "plain": (600, {"command": ["torchrun", "train.py"]}, True),
     "in-a-shell": (600, {"command": ["sh", "-c"], "args": ["cd /work && /opt/bin/torchrun train.py"]}, True),
+    "in-a-script": (600, {"command": ["sh", "-c"], "args": ["set -e\ntorchrun train.py"]}, True),
     "as-a-module": (600, {"command": ["python", "-m", "torch.distributed.run", "train.py"]}, True),
     "too-short": (600, {"command": ["torchrun", "--shutdown-timeout", "20", "train.py"]}, True),
     "default-grace": (30, {"command": ["torchrun", "train.py"]}, False),

@@ -75,6 +75,7 @@ def with_planned(
     view: View, losses: Mapping[str, Loss], jobs: Sequence[RecoveringJob], before: Allocation
 ) -> Allocation:
     """Adds the last of these jobs, which awaits room. The others keep their routes, so it gets only what they leave."""
+    assert before.room
     job, losses, found = jobs[-1], absent_nodes.with_vacated(view, losses, jobs), None
     while True:
         parked = _victims([found] if found else [])
@@ -85,7 +86,7 @@ def with_planned(
                 ledger.charge(
                     ledger.tree.queues[queue.name], route.forecast.usage if route.gets_quota else route.reserved
                 )
-        room = before.room.fork() if before.room else projection.room(view, losses, projection.leavers(view))
+        room = before.room.fork()
         room.evict({*parked, *giving_up_quota([job])})
         router = Router(view, ledger, room, held.guarantors, {other.workload.uid for other in jobs}, spares=True)
         route = _route(router, job, job.may_park and bool(held.guarantors.of(job.workload)), frozenset(before.routes))

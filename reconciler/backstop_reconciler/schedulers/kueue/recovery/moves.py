@@ -7,7 +7,7 @@ from typing import NamedTuple
 from backstop_core.text import duration, timestamp
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.decisions import Obstacle, Route
-from backstop_reconciler.model.kubernetes import Budget
+from backstop_reconciler.model.kubernetes import Budget, Pod
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.recovery import eligibility, restart_scope, stuck_pods, survival
 from backstop_reconciler.recovery.affected_jobs import AffectedJob
@@ -49,6 +49,9 @@ class RecoveringJob:
         recovery = self.workload.recovery if self.workload.in_recovery else None
         has_pods = (self.affected and self.affected.pods) or (recovery and recovery.pods)
         return bool(has_pods) and not self.is_planned
+
+    def takes_down(self, pod: Pod) -> bool:
+        return not self.replacement or self.replacement.takes_down(pod)
 
     @property
     def cause(self) -> str:
@@ -114,6 +117,8 @@ def _planned(view: View, losses: Mapping[str, Loss], affected: AffectedJob, budg
         if awaits_room and restart_scope.choose(view, workload, affected.pods).serves:
             going = dataclasses.replace(affected, pods=affected.pods[:1], nodes=(affected.pods[0].node,))
         found, choice = pod_replacement.propose(view, losses, going, budgets)
+        if found and not view.snapshot.takes_turns:
+            found, going = pod_replacement.with_all(view, found, affected, budgets), affected
         affected, why_whole = going if found else affected, choice.why_not
     if found and found.blocker:
         return Options((), Obstacle("BlockedByBudget", f"{named(found.blocker)} does not let its pod be evicted"))
@@ -123,18 +128,9 @@ def _planned(view: View, losses: Mapping[str, Loss], affected: AffectedJob, budg
     if gives_way or not (awaits_room and options.moves):
         return options
     # Borrowers go before the job does, so it does not matter if a new Workload then takes this one's place.
-    may_park = (
-        _may_park(view, workload) and not workload.from_multikueue and _rounds(view, workload) < MAX_PARKING_ROUNDS
-    )
+    rounds = earlier.rounds if (earlier := view.making_room(workload)) else 0
+    may_park = _may_park(view, workload) and not workload.from_multikueue and rounds < MAX_PARKING_ROUNDS
     return Options((dataclasses.replace(options.moves[0], awaits_room=True, may_park=may_park),))
-
-
-def _rounds(view: View, workload: Workload) -> int:
-    """How often borrowers were lately parked for a job that has no record of its own yet."""
-    records = (other.recovery for other in view.tracked_workloads)
-    its = (record for record in records if record and workload.uid in (record.parked_for, record.was_parked_for))
-    began = max(workload.reserved_at, view.now - view.settings.recovery.max_wait)
-    return len({record.since for record in its if record.since > began})
 
 
 def for_open(view: View, workload: Workload, budgets: Budgets, breaker_open: bool) -> Options:

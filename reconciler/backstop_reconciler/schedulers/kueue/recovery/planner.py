@@ -29,6 +29,7 @@ from backstop_reconciler.schedulers.kueue.recovery import (
     endings,
     events,
     reservations,
+    room_first,
     stages,
     write_order,
 )
@@ -46,7 +47,7 @@ def plan(cluster: ClusterView, lost: Mapping[str, losses.Loss], breaker_open: bo
         for owner, times in state.requeues.items()
         if (recent := {uid: at for uid, at in times.items() if view.now - at < eligibility.HOUR})
     }
-    state = replace(state, requeues=requeues, unheld_since=None)
+    state = replace(state, requeues=requeues, unheld_since=None, making_room={}, moving_services={})
     lost = absent_nodes.with_missed(view, lost, state.gaps)
     busy = (
         bool(lost or view.holds or view.node_index.where(maintenance.has_record))
@@ -115,7 +116,7 @@ def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, st
     )
     requeues, backoffs = _with_disposals(view, result, state), diff.backoffs_of(view)
     state = replace(state, requeues=requeues, evicted_holds=backoffs, unheld_since=unheld_since, strikes=strikes)
-    return result.joined(rest), state
+    return result.joined(rest), room_first.remembered(view, state, result, selection.planned)
 
 
 def _situations(
@@ -161,7 +162,7 @@ def _decisions(
         uid: dataclasses.replace(
             decision,
             guaranteed=bool(guarantors.of(view.workloads[uid])),
-            route=allocated.routes.get(uid) or selection.planned.later_routes.get(uid),
+            route=allocated.routes.get(uid),
             announcement=announced.get(uid, ""),
             obstacle=obstacles.get(uid),
         )

@@ -1,7 +1,7 @@
 """A job that keeps its quota and its healthy pods: which pods must go, and what the new ones need."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.model.kubernetes import HOSTNAME, Budget, Pod
@@ -74,6 +74,13 @@ def _to_replace(view: View, affected: AffectedJob, whole_nodes: bool) -> dict[st
     pods = view.pods_of[affected.workload.uid]
     neighbours = (pod for pod in pods if whole_nodes and pod.node in affected.nodes and pod.placed)
     return {pod.uid: pod for pod in (*affected.pods, *_recorded(view, affected.workload), *neighbours)}
+
+
+def with_all(view: View, first: Replacement, affected: AffectedJob, budgets: Budgets) -> Replacement:
+    """All the pods that would follow this one. A budget is asked for one at a time."""
+    return replace(
+        _of(view, affected.workload, affected.pods, affected.nodes, budgets, first.choice), blocker=first.blocker
+    )
 
 
 def underway(view: View, workload: Workload, budgets: Budgets) -> Replacement:

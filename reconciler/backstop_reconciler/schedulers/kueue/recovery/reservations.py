@@ -83,9 +83,11 @@ def _surplus(
 
 def _freed_ahead(view: View, job: moves.RecoveringJob, route: Route | None) -> int:
     """The GPUs of the borrowers that are parked for a planned move."""
-    parking = route.forecast.victims if route and route.parks_now else ()
-    borrowers = (*parking, *room_first.parked_for(view, job.workload.uid)) if job.is_planned else ()
-    return sum(p.count * sum(view.gpus(p.requests).values()) for borrower in borrowers for p in borrower.pod_sets)
+    if not job.is_planned:
+        return 0
+    earlier, parking = view.making_room(job.workload), route.forecast.victims if route and route.parks_now else ()
+    recorded = sum(map(view.gpus_asked, room_first.parked_for(view, job.workload.uid)))
+    return max(recorded, earlier.gpus if earlier else 0) + sum(map(view.gpus_asked, parking))
 
 
 def _in_the_borrowers_stead(

@@ -45,9 +45,7 @@ class Selection:
         self._consider(affected for affected in broken.values() if not affected.is_planned)
         if any(pod.unschedulable_since is not None for pod in view.pods_on[""]):
             self._consider_stranded()
-        ready, waiting = room_first.candidates(view, [job for job in broken.values() if job.is_planned])
-        self.obstacles |= waiting
-        self._consider(ready)
+        self._consider(room_first.candidates(view, [job for job in broken.values() if job.is_planned]))
 
     def allocate(self) -> Allocation:
         """Each revision changes the room and the holds for the other jobs, so room is then allocated anew."""
@@ -65,8 +63,8 @@ class Selection:
                 return allocated
 
     def _takes_down(self, workload: Workload, pod: Pod) -> bool:
-        job = self.jobs.get(workload.uid) or self._awaiting.get(workload.uid)
-        return bool(job and (not job.replacement or job.replacement.takes_down(pod)))
+        job = self.jobs.get(workload.uid)
+        return bool(job and job.takes_down(pod))
 
     def _take(self, workload: Workload, options: moves.Options) -> None:
         if options.obstacle:
