@@ -181,8 +181,9 @@ class _Adding:
         cohort = view.cohort_of(job.workload)
         has_turn = cohort not in self._moving and self._kinds.get(cohort, kind) == kind
         ahead = {other for other, its in self.planned.jobs.items() if view.cohort_of(its.workload) is cohort}
-        # Its route may count on what a job ahead of it leaves.
-        if has_turn and ahead.isdisjoint(running_on) and self._book_if_free(job, route):
+        # Its route may count on what a job ahead of it leaves. And a Pending pod may fit where two jobs leave at once.
+        is_next = ahead.isdisjoint(running_on) and not (ahead and self._room_now.waiting)
+        if has_turn and is_next and self._book_if_free(job, route):
             return True, None
         # Parking stirs up the pods that wait for a node, which could cost a job that is being stopped its room.
         if not (has_turn and ahead <= running_on):
