@@ -59,7 +59,7 @@ soak-backlog: setup
 soak-agent: setup
 	$(BIN)/python -m tests.simulation.lives $(or $(LIVES),10000)
 
-# DRA and MultiKueue, which each need a control plane of their own.
+# DRA, NVLink racks and MultiKueue, which each need a control plane of their own.
 test-features: setup
 	$(BIN)/pytest -q tests/environments/features
 
@@ -120,7 +120,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# PARTS="recovery agent" runs only those. TRACE is the path of the InfiniteHBD fault_trace.json.
+# PARTS="losses agent" runs only those. TRACE is the path of the InfiniteHBD fault_trace.json.
 bench: setup
 	$(BIN)/pip install --quiet -r requirements/bench.txt
 	$(BIN)/python -m bench $(PARTS) $(if $(TRACE),--trace="$(TRACE)")

@@ -6,8 +6,10 @@ import time
 
 from bench.common import at_most, figure
 from tests.support.planner import crowds
+from tests.support.planner.racks import RackCluster, lent
 
 NODES, PODS, FEW, MANY, BURST = 5000, 1024, 18, 144, 100
+RACKS, RACK = 280, 18
 LIMIT_SECONDS, LIMIT_GROWTH, REPEATS = 2, 12, 3
 GANG = f"a gang of {PODS:,} pods"
 SET_UPS = {
@@ -50,3 +52,8 @@ async def run(options):
             yield figure(f"{name}: {MANY} failed, borrowers parked", lost, "GPUs")
     small, large = (timed(crowds.fail(crowds.many_jobs(n, 1, pinned=True), 1))[0] for n in (NODES // 8, NODES))
     yield at_most(f"a search of every node: {NODES:,} nodes over {NODES // 8}", large / small, "times", LIMIT_GROWTH)
+    for name, together in (("a lent spare", 1), ("a whole rack", RACK)):
+        cluster = RackCluster(lent([RACK] * RACKS)).lose(*(f"r0-{number}" for number in range(together)))
+        seconds, plan = timed(cluster)
+        assert len(plan.routes["gang"].forecast.victims) == min(together, 16)
+        yield at_most(f"{RACKS} racks, and the gang needs {name}", seconds, "CPU s", LIMIT_SECONDS)

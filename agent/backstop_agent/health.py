@@ -38,6 +38,7 @@ from backstop_core.text import printable
 
 MAX_FAULTS = 64
 """With MAX_HOLDERS, this keeps the annotation well within the 256 KiB that a Node may carry."""
+BURST_SECONDS = 5
 MAX_DOUBLINGS = 6
 OWN_RECORD = "record"
 """The name under which we report parts of the Node's annotation that this release does not know."""
@@ -159,7 +160,13 @@ def on_log(health: Health, item: Logged, now: float, settings: Detection, age: f
         item = replace(item, severity="degraded", closes_node=True, repair_evidence="awaited")
     elif item.reason in ACTION_REASONS:
         item = replace(item, repair_evidence="awaited")
-    return _raise(health, item, now)
+    return _with_crash(health, item, now, now - age) if item.kills else _raise(health, item, now)
+
+
+def _with_crash(health: Health, new: Fault, now: float, at: float) -> Health:
+    """Only the pods that were there at the latest line have crashed. Lines that come in a burst share one time."""
+    kept = (fault for fault in health.faults if key(fault) != key(new) or at - fault.since < BURST_SECONDS)
+    return _raise(health.with_record(faults=tuple(kept)), new, now, at)
 
 
 def _with_gpu(health: Health, named: Identified) -> Health:

@@ -47,6 +47,8 @@ class GpuReading(msgspec.Struct, frozen=True):
     retire_pending: int | None = None
     retired_pages: int | None = None
     nvlinks: int | None = None
+    link_counters: dict[str, int] = {}
+    """By names such as "recoveries on link 14". Most probes leave them out."""
     fabric: tuple[int, int, int] | None = None
     """State, status, health mask."""
     clock_reasons: int | None = None

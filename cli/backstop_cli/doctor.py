@@ -70,7 +70,8 @@ def doctor(
         report = _within(report, namespace)
     if output == options.Format.JSON:
         findings = [{"code": f.code, "severity": f.severity, **dataclasses.asdict(f)} for f in report.findings]
-        guarantees = [{k: v for k, v in dataclasses.asdict(g).items() if k != "by_label"} for g in report.guarantees]
+        private = ("by_label", "needs_topology")
+        guarantees = [{k: v for k, v in dataclasses.asdict(g).items() if k not in private} for g in report.guarantees]
         printing.as_json({**dataclasses.asdict(report), "findings": findings, "guarantees": guarantees})
     else:
         _show(report)

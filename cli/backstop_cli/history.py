@@ -122,6 +122,8 @@ def _timeline(incident: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     for fault in incident["faults"]:
         serial = f" (serial {fault['serial']})" if fault["serial"] else ""
         yield fault["since"], fault["severity"], f"{fault['device']}{serial}: {fault['message']}"
+    if others := incident["together"]:
+        yield incident["startedAt"], "Together", f"with {listed(others)}, in domain {incident['domain']}"
     for hold in incident["holds"]:
         words = f"up to {hold['amount']} {hold['resource']} in {hold['queue']}"
         yield incident["startedAt"], "WouldHold" if hold["observed"] else "Held", words

@@ -10,8 +10,8 @@ from backstop_core.text import printable, timestamp
 
 
 def maintain(
-    nodes: Annotated[list[str] | None, typer.Argument(metavar="[NODE]...", hidden=True)] = None,
-    selector: Annotated[str, typer.Option("--selector", "-l", metavar="SELECTOR", help="Nodes by label.")] = "",
+    nodes: options.Nodes = None,
+    selector: options.Selector = "",
     reason: Annotated[str, typer.Option(metavar="TEXT", help="What the work is. Job owners can read it.")] = "",
     by: Annotated[
         str,
@@ -35,8 +35,7 @@ def maintain(
     from backstop_cli import maintaining
     from backstop_reconciler.model.maintenance import MAX_REASON, Request
 
-    if bool(nodes) == bool(selector):
-        raise BackstopError("name the nodes, or select them with -l, but not both")
+    named = options.require_nodes(nodes, selector)
     if done and (by or wait):
         raise BackstopError("--done takes neither --by nor --wait")
     if dry_run and (wait or done):
@@ -45,7 +44,7 @@ def maintain(
         raise BackstopError(f"--reason: should have 1 to {MAX_REASON} characters")
     patience = options.seconds("--timeout", timeout)
     request = None if done else Request(reason or "a dry run", _deadline(by))
-    call = maintaining.Call(nodes or [], selector, config, output == options.Format.JSON)
+    call = maintaining.Call(named, selector, config, output == options.Format.JSON)
     raise typer.Exit(asyncio.run(call.run(kubeconfig, context, request, dry_run, patience if wait else None)))
 
 

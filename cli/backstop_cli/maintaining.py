@@ -14,6 +14,7 @@ from backstop_core.errors import BackstopError
 from backstop_core.kube import Kube
 from backstop_core.text import counted, listed, timestamp
 from backstop_reconciler.cluster import maintenance_requests as requests
+from backstop_reconciler.cluster import node_selection
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.maintenance import Request
 from backstop_reconciler.planning import rehearsal
@@ -35,7 +36,7 @@ class Call:
     ) -> int:
         """With no request, the maintenance ends. `wait` is the patience in seconds, and 0 has no limit."""
         async with await Kube.connect(kubeconfig, context) as kube:
-            nodes = await requests.select(kube, self.nodes, self.selector)
+            nodes = await node_selection.select(kube, self.nodes, self.selector)
             if not request:
                 return await self._end(kube, nodes)
             if ignored := [node.name for node in nodes if node.ignored]:

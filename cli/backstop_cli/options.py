@@ -54,3 +54,13 @@ def seconds(flag: str, text: str) -> float:
 
 def stdin_for_dash(path: Path) -> Path:
     return Path("/dev/stdin") if path == Path("-") else path
+
+
+Nodes = Annotated[list[str] | None, typer.Argument(metavar="[NODE]...", hidden=True)]
+Selector = Annotated[str, typer.Option("--selector", "-l", metavar="SELECTOR", help="Nodes by label.")]
+
+
+def require_nodes(nodes: list[str] | None, selector: str) -> list[str]:
+    if bool(nodes) == bool(selector):
+        raise BackstopError("name the nodes, or select them with -l, but not both")
+    return nodes or []

@@ -40,6 +40,9 @@ def up(
     pytorch: Annotated[
         bool, typer.Option("--pytorch", help="Install PyTorch, and really run the command of a pod that asks for it.")
     ] = False,
+    rack_size: Annotated[
+        int, typer.Option(metavar="COUNT", min=0, help="Put nodes of 4 GPUs in NVLink racks of this many.")
+    ] = 0,
 ) -> None:
     """Start a sandbox, and run it until SIGINT or SIGTERM. DIR/kubeconfig appears when all is ready."""
     require_extra()
@@ -47,8 +50,8 @@ def up(
     from backstop_core.service import run_until_signal
     from backstop_sandbox import control, tools
 
-    if dra and operator:
-        raise BackstopError("give --dra or --gpu-operator, not both")
+    if dra and (operator or rack_size):
+        raise BackstopError(f"give --dra or {'--gpu-operator' if operator else '--rack-size'}, not both")
     settings_file.load(config)
     overrides = documents.parse(documents.read_text(kueue_config), str(kueue_config)) if kueue_config else [{}]
     if len(overrides) != 1 or not isinstance(overrides[0], dict):
@@ -60,7 +63,9 @@ def up(
 
     version = kueue_version.removeprefix("v") if kueue_version else tools.KUEUE_VERSIONS[0]
     run_until_signal(
-        control.serve(folder, nodes, config, kueue, kueue_crds, overrides[0], ready, version, dra, operator, pytorch)
+        control.serve(
+            folder, nodes, config, kueue, kueue_crds, overrides[0], ready, version, dra, operator, pytorch, rack_size
+        )
     )
 
 

@@ -14,9 +14,9 @@ JSON = "application/json"
 def collection_path(api_version: str, kind: str, namespace: str = "") -> str:
     """Right only for a kind whose plural is regular, as it is for all kinds that we watch by name."""
     root = f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
-    return (
-        f"{root}{f'/namespaces/{namespace}' if namespace else ''}/{kind.lower()}{'es' if kind.endswith('s') else 's'}"
-    )
+    name = kind.lower()
+    plural = f"{name[:-1]}ies" if name.endswith("y") else f"{name}es" if name.endswith("s") else f"{name}s"
+    return f"{root}{f'/namespaces/{namespace}' if namespace else ''}/{plural}"
 
 
 class Write(NamedTuple):

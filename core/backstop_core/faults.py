@@ -74,6 +74,8 @@ class Fault(Stored, frozen=True):
     """When a repaired fault ends, by the node's clock, if the device stays well."""
     passes: bool = False
     """The check that found the fault no longer shows it, although nothing has shown a repair either."""
+    kills: bool = False
+    """The fault has crashed the program that used the GPU. The GPU is well, so nothing is fenced."""
 
     @property
     def still_shows(self) -> bool:
@@ -98,7 +100,7 @@ class Fault(Stored, frozen=True):
     @property
     def names_holders(self) -> bool:
         """Whether the record lists the pods that held this device."""
-        return self.severity == "failed" or self.is_withdrawal or self.leaves_gpu_working
+        return self.severity == "failed" or self.is_withdrawal or self.leaves_gpu_working or self.kills
 
     @property
     def leaves_gpu_working(self) -> bool:

@@ -113,6 +113,11 @@ class Recovery(Section):
     lost_nodes: tuple[Literal["NotReady", "Cordoned", "Deleted"], ...] = Field(
         default=("NotReady",), description="The states in which a GPU node counts as lost, after `withdrawnFor`."
     )
+    domain_label: Annotated[str, Field(max_length=320)] = Field(
+        default="nvidia.com/gpu.clique",
+        description="Nodes with the same value of this label share one NVLink fabric. When they fail together they "
+        "count once for the breaker and for `repair.maxBurst`. Empty makes each node count by itself.",
+    )
     forget_deleted_after: Duration = Field(default=3600, description="How long a deleted node counts as lost.")
     stranded_for: Duration = Field(
         default=5, description="How long an admitted job's pod must be unschedulable before the job is moved."
@@ -168,7 +173,10 @@ class Recovery(Section):
 
 
 class Breaker(Section):
-    nodes: Count = Field(default=3, description="Opens when newly faulty GPU nodes exceed this and `percent`.")
+    nodes: Count = Field(
+        default=3,
+        description="Opens when newly faulty GPU nodes exceed this and `percent`. A domain counts as one node.",
+    )
     percent: Annotated[float, Field(ge=0, le=100, strict=True)] = Field(default=15, description="Of all GPU nodes.")
     window: Interval = Field(default=300, description="How long a fault counts as new.")
 

@@ -71,7 +71,7 @@ rules:
     resources: [subjectaccessreviews]
     verbs: [create]
   - apiGroups: [kueue.x-k8s.io]
-    resources: [workloads, clusterqueues, localqueues, cohorts, resourceflavors, admissionchecks]
+    resources: [workloads, clusterqueues, localqueues, cohorts, resourceflavors, admissionchecks, topologies]
     verbs: [list, watch]
   # To replace only the broken pod of a job.
   - apiGroups: [""]

@@ -10,7 +10,7 @@ from pathlib import Path
 from backstop_core import documents
 from backstop_core.api import Json
 from backstop_core.errors import BackstopError
-from backstop_sandbox import sandbox, tools
+from backstop_sandbox import racks, sandbox, tools
 from backstop_sandbox.sandbox import Sandbox
 
 
@@ -26,16 +26,21 @@ async def serve(
     dra: bool = False,
     operator: bool = False,
     pytorch: bool = False,
+    rack_size: int = 0,
 ) -> None:
     """Runs until cancelled, or until one of its processes dies."""
     with _claim(folder):
         installed = await tools.install(kueue, kueue_components, kueue_version)
         text = documents.read_text(settings) if settings else ""
         programs = await tools.pytorch() if pytorch else None
+        kueue_config = {**(racks.KUEUE_CONFIG if rack_size else {}), **kueue_config}
         async with sandbox.running(
             installed, folder / "logs", text, kueue_config, with_dra=dra, programs=programs
         ) as box:
-            await box.add_machines({f"gpu-{index}": 8 for index in range(nodes)}, operator=operator)
+            machines = [f"gpu-{index}" for index in range(nodes)]
+            await box.add_machines(dict.fromkeys(machines, racks.NODE_GPUS if rack_size else 8), operator=operator)
+            for first in range(0, nodes, rack_size) if rack_size else ():
+                await racks.assemble(box.kube, machines[first], machines[first : first + rack_size])
             socket = box.plane.folder / "control.sock"
             async with await asyncio.start_unix_server(lambda r, w: _answer(box, r, w), socket):
                 (folder / "control.sock").symlink_to(socket)

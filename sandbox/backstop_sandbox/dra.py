@@ -64,7 +64,8 @@ class Driver:
                 results = (await self._kube.get(path))["status"]["allocation"]["devices"]["results"]
             except (ApiError, KeyError):
                 return None
-            found += [self._hardware.uuids[int(result["device"].removeprefix("gpu-"))] for result in results]
+            gpus = (result["device"] for result in results if result["driver"] == DRA_DRIVER)
+            found += [self._hardware.uuids[int(name.removeprefix("gpu-"))] for name in gpus]
         return found
 
     def reported(self, uuids: list[str]) -> list[pb.DynamicResource]:

@@ -19,6 +19,8 @@ XID_TEXT = {
     94: "Contained: SM (0x1). RST: No, D-RST: No",
     95: "Uncontained: FBHUB. RST: Yes, D-RST: No",
     119: "Timeout waiting for RPC from GSP! Expected function 76 (GSP_RM_CONTROL) (0x20801348 0x410).",
+    145: "RLW_SRC_TRACK Nonfatal XC1 i0 Link 10 (0x04082907 0x00000008 0x00000000 0x00000000 0x00000000 0x00000000)",
+    149: "NETIR_LINK_DOWN Fatal XC0 i0 Link 14 (0x021011c6 0x00000000 0x00000000 0x00000000 0x00000000 0x00000000)",
     154: "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)",
 }
 HEALTHY_GPU = {

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from backstop_core.api import APPLY, Json
+from backstop_core.api import APPLY, Json, collection_path
 from backstop_core.kube import Kube
 
 KUEUE = "kueue.x-k8s.io/v1beta2"
@@ -24,9 +24,7 @@ def read(path: Path) -> list[Json]:
 
 
 def path(api_version: str, kind: str, namespace: str = "", name: str = "") -> str:
-    plural = kind.lower().removesuffix("y") + ("ies" if kind.endswith("y") else "es" if kind.endswith("s") else "s")
-    parts = ["apis" if "/" in api_version else "api", api_version, namespace and f"namespaces/{namespace}"]
-    return "/" + "/".join(part for part in [*parts, plural, name] if part)
+    return collection_path(api_version, kind, namespace) + (f"/{name}" if name else "")
 
 
 def path_of(item: Json) -> str:

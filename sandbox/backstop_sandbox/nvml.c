@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 enum { OK = 0, UNINITIALIZED = 1, INVALID = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10, WRONG_VERSION = 25 };
-enum { TEXT = 256, MIG_SHIFT = 8, NVLINK_STATE = 165, RECOVERY_ACTION = 230 };
+enum { TEXT = 256, MIG_SHIFT = 8, RECOVERY_ACTION = 230 };
 typedef unsigned int u32;
 typedef unsigned long long u64;
 /* Index + 1 in the low byte, MIG slot + 1 above it; 0 stands for the whole system. */
@@ -202,7 +202,7 @@ int nvmlDeviceGetFieldValues(handle h, int count, struct field *fields) {
   for (int i = 0; i < count && !status; i++) {
     fields[i].type = 1;
     /* The file of a field with a scope, such as a link's number, is field.ID.SCOPE. */
-    snprintf(text, TEXT, fields[i].id == NVLINK_STATE ? "field.%u.%u" : "field.%u", fields[i].id, fields[i].scope);
+    snprintf(text, TEXT, fields[i].id == RECOVERY_ACTION ? "field.%u" : "field.%u.%u", fields[i].id, fields[i].scope);
     fields[i].status = numbers(h, text, 1, &fields[i].value);
     if (DRIVER < 570 && fields[i].id == RECOVERY_ACTION) fields[i].status = INVALID, fields[i].value = 0;
   }

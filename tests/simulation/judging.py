@@ -24,7 +24,9 @@ OLD_CHECKPOINT = "OLD CHECKPOINT: a job was admitted again while its old pods we
 TWICE = "TWICE: a job was moved more than once"
 NOT_EMPTY = "NOT EMPTY: a job is on a node after its deadline"
 NOT_GIVEN_BACK = "NOT GIVEN BACK: a cordon or a hold outlived the maintenance"
+UNFORESEEN = "UNFORESEEN: the drill had forecast another outcome, or other borrowers"
 WRONG = (
+    UNFORESEEN,
     *(NO_ROOM, NOT_BACK, OLD_CHECKPOINT, TWICE, NOT_EMPTY, NOT_GIVEN_BACK),
     OVERTAKEN,
     MISSED,

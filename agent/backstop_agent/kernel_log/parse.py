@@ -32,6 +32,9 @@ PCIE_LINES = 40
 """Within so many lines that may matter, a fatal PCIe error is followed by the devices that it reached."""
 _CALLER = re.compile(r"^pid=[^,]*, (?:name=[^,]*, )?")
 _SEVERITY_WORD = re.compile(r"\b(Nonfatal|Fatal)\b")
+_SOURCE_TRACKING = re.compile(
+    r"RLW_SRC_TRACK +Nonfatal +XC\d +i\d +Link +-?\d+ \(0x[0-9a-f]{8} 0x([0-9a-f]{8})[ 0-9a-fx]*\)\W*$"
+)
 _ACTION = re.compile(r"GPU recovery action changed from 0x[0-9a-f]+ \([^)]*\) to 0x([0-9a-f]{1,8})\b")
 _RESET_FLAGS = re.compile(r"\bRST: (Yes|No), D-RST: (Yes|No)\W*$")
 
@@ -131,7 +134,14 @@ def from_xid(device: str, xid: int, text: str, settings: Detection) -> Fault | R
     detail = _CALLER.sub("", text)
     repeats = detail.rstrip(".").lower() in known.meaning.lower()
     message = f"Xid {xid}: {known.meaning}" + ("" if repeats else f" ({detail})")
-    return _fault(device, "gpu", severity, GPU_LOST if xid == 79 else f"Xid{xid}", message, xid, closes_node)
+    fault = _fault(device, "gpu", severity, GPU_LOST if xid == 79 else f"Xid{xid}", message, xid, closes_node)
+    status = _SOURCE_TRACKING.search(text) if xid == 145 and severity == "degraded" else None
+    # It has a reason of its own, so that a milder line with the same Xid does not hide it.
+    return (
+        replace(fault, reason="NvLinkPacketsLost", kills=True)
+        if status and int(status[1], 16) & xids.LOST_PACKETS
+        else fault
+    )
 
 
 def _by_line(xid: int, text: str) -> tuple[Severity, bool]:

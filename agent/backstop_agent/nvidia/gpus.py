@@ -30,6 +30,11 @@ MAX_RETIRED_PAGES = 63
 FABRIC_COMPLETED = 3
 FABRIC_TROUBLES = {0: "has reduced bandwidth", 2: "is recovering a route", 6: "is recovering from an access timeout"}
 """The keys are places in the health mask. Each trouble has two bits there, and 1 means yes."""
+LINK_RISES, LINK_WINDOW = 3, 3600
+"""A link is degraded once one of its counters has risen in this many separate minutes of that time.
+
+One burst says nothing of the link, since a switch that restarts causes one on all of them.
+"""
 SIGNS_OF_HEALTH = frozenset({"recovery_action", "ecc_uncorrected", "sram_exceeded", "remap", "fabric", "nvlinks"})
 """While one of these queries fails, no fault of that GPU ends."""
 
@@ -42,6 +47,8 @@ class Memory:
     replays: Mapping[str, counters.Counter] = field(default_factory=dict)
     names_actions: bool = False
     """The driver has given a recovery action before, so its silence is no sign of health."""
+    links: Mapping[str, Mapping[str, counters.Counter]] = field(default_factory=dict)
+    """By device, and then by the counter's name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +90,7 @@ def judge(
         baseline = inventory[device] = _baseline(device, gpu, inventory.get(device))
         findings += _memory_errors(device, gpu, memory.first_ecc.get(device, 0), device in known.contained)
         findings += _links(device, gpu, baseline, usual_links, links_muted)
+        findings += _link_counters(device, memory.links[device], links_muted)
         findings += _speed(device, gpu, baseline, memory.replays.get(device), settings)
         for error in sorted(PLATFORM_ERRORS.keys() & gpu.unmeasured.values()):
             findings += _unanswering(device, error)
@@ -104,7 +112,14 @@ def _remember(memory: Memory, well: Mapping[str, GpuReading], now: float) -> Mem
             if gpu.pcie_replays is not None
         },
         memory.names_actions or any(gpu.recovery_action is not None for gpu in well.values()),
+        {device: _advanced(memory.links.get(device, {}), gpu.link_counters, now) for device, gpu in well.items()},
     )
+
+
+def _advanced(
+    before: Mapping[str, counters.Counter], read: Mapping[str, int], now: float
+) -> Mapping[str, counters.Counter]:
+    return {name: counters.advance(before.get(name), value, now, LINK_WINDOW) for name, value in read.items()} or before
 
 
 def _poll(probe: Probe, well: Mapping[str, GpuReading], findings: list[Finding], memory: Memory) -> Poll:
@@ -257,6 +272,12 @@ def _links(device: str, gpu: GpuReading, baseline: Gpu, usual: int, muted: bool)
     elif state and (troubles := [words for place, words in FABRIC_TROUBLES.items() if mask >> place & 0b11 == 1]):
         message = f"The NVLink fabric {' and '.join(troubles)}"
         yield Finding(_found(device, "degraded", "FabricDegraded", message), confirm=True, muted=muted)
+
+
+def _link_counters(device: str, found: Mapping[str, counters.Counter], muted: bool) -> Iterator[Finding]:
+    if rising := [name for name, counter in found.items() if len(counter.rises) >= LINK_RISES]:
+        fault = _found(device, "degraded", "NvLinkUnstable", f"NVLink counters keep rising: {listed(rising)}")
+        yield Finding(replace(fault, clears="quiet"), muted=muted)
 
 
 def _speed(

@@ -30,6 +30,7 @@ TIMEOUT = 10
 OF_THE_GPU = {15, 16}
 """Lost, and reset required. Any other error may concern only the one query."""
 RECOVERY_ACTION_FIELD, NVLINK_STATE_FIELD = 230, 165
+LINK_COUNTER_FIELDS = {"recoveries": 215, "receive errors": 208}
 FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 XID_EVENT = 0x8
 RESCAN_EVERY = 12
@@ -53,9 +54,13 @@ def field(handle: Any, which: int | tuple[int, int]) -> int | None:
     values = optional(nv.nvmlDeviceGetFieldValues, handle, [which])
     if values is not None and values[0].nvmlReturn not in (0, *UNAVAILABLE):
         raise nv.NVMLError(values[0].nvmlReturn)
-    if values is None or values[0].nvmlReturn or values[0].valueType >= len(FIELD_MEMBERS):
+    return None if values is None else number(values[0])
+
+
+def number(value: Any) -> int | None:
+    if value.nvmlReturn or value.valueType >= len(FIELD_MEMBERS):
         return None
-    return int(getattr(values[0].value, FIELD_MEMBERS[values[0].valueType]))
+    return int(getattr(value.value, FIELD_MEMBERS[value.valueType]))
 
 
 def filled(call: Callable[..., Any], handle: Any, structure: Any) -> Any:
@@ -80,6 +85,15 @@ class Links:
         self._whole: dict[str, tuple[list[int], int]] = {}
         """Each GPU's links by its UUID, and for how many more probes that list is trusted."""
         self._most: dict[str, int] = {}
+
+    def counters(self, uuid: str, handle: Any) -> dict[str, int]:
+        """By names such as "recoveries on link 14". They rise slowly, so they are read only when `up` has rescanned."""
+        links, trusted = self._whole.get(uuid, ([], 0))
+        if not links or trusted != RESCAN_EVERY - 1:
+            return {}
+        asked = {f"{name} on link {link}": (id_, link) for name, id_ in LINK_COUNTER_FIELDS.items() for link in links}
+        values = map(number, nv.nvmlDeviceGetFieldValues(handle, list(asked.values())))
+        return {name: value for name, value in zip(asked, values, strict=True) if value is not None}
 
     def up(self, uuid: str, handle: Any) -> int | None:
         links, trusted = self._whole.pop(uuid, ([], 0))
@@ -179,7 +193,8 @@ def read_gpu(index: int, links: Links, asking: Callable[[str], object]) -> dict[
         reading["device"] = address(handle)
         asking(reading["device"])
         uuid = reading["uuid"] = nv.nvmlDeviceGetUUID(handle)
-        found = measure(handle, {**QUERIES, "nvlinks": lambda handle: links.up(uuid, handle)})
+        of_links = {"nvlinks": lambda it: links.up(uuid, it), "link_counters": lambda it: links.counters(uuid, it)}
+        found = measure(handle, {**QUERIES, **of_links})
         parts = measure(handle, {"mig": mig_devices}) if found.get("mig_enabled") else {}
         failed = found.get("unmeasured", {}) | parts.get("unmeasured", {})
         reading |= found | parts | identity(uuid, handle) | {"unmeasured": failed}

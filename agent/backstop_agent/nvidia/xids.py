@@ -13,6 +13,8 @@ PLUGIN_IGNORES = frozenset({13, 31, 43, 45, 68, 109})
 
 UNLESS_FATAL: dict[int, Severity] = {147: "info", 148: "info"}
 """The severity of Xids 144 to 150 without the word Fatal. The others are degraded."""
+LOST_PACKETS = 0x4 | 0x8
+"""The bits of the error status of Xid 145's RLW_SRC_TRACK by which, in NVIDIA's catalog, the application crashes."""
 
 
 class Action(NamedTuple):

@@ -4,7 +4,7 @@ A grant is our leave for an agent to fence a node on a sign that could be false 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from backstop_core.faults import CLOCK_SLACK, COMPANIONS
 from backstop_core.pause import Pause
 from backstop_core.settings import Settings
-from backstop_reconciler.fleet import capacity_drops, clocks
+from backstop_reconciler.fleet import capacity_drops, clocks, domains
 from backstop_reconciler.fleet.losses import Loss, is_emptied
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.snapshot import Snapshot
@@ -41,27 +41,42 @@ def breaker(
     """The breaker is open while too many of the nodes that are still faulty failed within one window of each other.
 
     So it does not matter when we first see them. `undated` are the drops that our state has no room for. Each of
-    those may belong to any window.
+    those may belong to any window. The nodes of one NVLink domain count as one.
     """
-    state, limits = snapshot.state, settings.breaker
+    state, limits, drops = snapshot.state, settings.breaker, list(drops)
     # Shortening the window repairs no node, so it does not close an open breaker.
     opened_with = (state.breaker_from is not None and state.breaker_window) or limits.window
     window = max(opened_with, limits.window)
     always = {drop.node for drop in undated if _is_failure(drop, settings) and drop.since > state.breaker_dismissed}
     failures = sorted((*_faults(snapshot, settings, now), *_drops(snapshot, losses, drops, settings)))
     judged = None if state.breaker_closed is None else min(state.breaker_closed, now - window)
-    start, faulty = _worst_window([f for f in failures if f[1] not in always], window, judged) or (now, set())
+    nodes, deleted = snapshot.node_index.by_name, {drop.node: drop.labels for drop in drops}
+
+    def domain(name: str) -> str:
+        return domains.counted_as(name, nodes[name].labels if name in nodes else deleted.get(name, {}), settings)
+
+    dated = [failure for failure in failures if failure[1] not in always]
+    start, faulty = _worst_window(dated, window, judged, domain) or (now, set())
     faulty |= always
     closed = round(now, 3) if state.breaker_from is not None else state.breaker_closed
     closed = closed if closed is not None and failures and failures[0][0] <= closed else None
     if len(faulty) <= limits.nodes:
         return Breaker(None, closed=closed)
-    fleet = len({node.name for node in snapshot.nodes if capacity_drops.inventory(node, settings)} | faulty)
-    if len(faulty) * 100 <= limits.percent * fleet:
-        return Breaker(None, tuple(sorted(faulty)), fleet, closed)
+    fleet = {node.name for node in snapshot.nodes if capacity_drops.inventory(node, settings)} | faulty
+    if not _are_too_many(faulty, fleet, domain, settings):
+        return Breaker(None, tuple(sorted(faulty)), len(fleet), closed)
     # Rounded down, since an older release counts the faults from this time on.
     opened = float(int(start)) if state.breaker_from is None else state.breaker_from
-    return Breaker(opened, tuple(sorted(faulty)), fleet, state.breaker_closed, opened_with)
+    return Breaker(opened, tuple(sorted(faulty)), len(fleet), state.breaker_closed, opened_with)
+
+
+def _are_too_many(
+    faulty: Collection[str], fleet: Collection[str], domain: Callable[[str], str], settings: Settings
+) -> bool:
+    limits, hit, every = settings.breaker, len(set(map(domain, faulty))), len(set(map(domain, fleet)))
+    # A fleet of a few racks has too few domains to pass the limit, yet a false sign would fence all of it.
+    is_everywhere = hit == every and len(faulty) * 100 > max(limits.percent, 50) * len(fleet)
+    return is_everywhere or (hit > limits.nodes and hit * 100 > limits.percent * every)
 
 
 def after_resume(state: State, pause: Pause | None, now: float) -> State:
@@ -121,20 +136,25 @@ def _drops(
 
 
 def _worst_window(
-    failures: Sequence[tuple[float, str]], window: float, judged: float | None
+    failures: Sequence[tuple[float, str]], window: float, judged: float | None, domain: Callable[[str], str]
 ) -> tuple[float, set[str]] | None:
-    """The start and the nodes of the window with the most nodes, of those that end after `judged`."""
-    inside, first, most, worst = Counter[str](), 0, 0, slice(0)
+    """The start and the nodes of the window with the most domains and then nodes, of those that end after `judged`."""
+    hit, nodes, first, most, worst = Counter[str](), Counter[str](), 0, (0, 0), slice(0)
+
+    def count(node: str, change: int) -> None:
+        for inside, name in ((hit, domain(node)), (nodes, node)):
+            inside[name] += change
+            if not inside[name]:
+                del inside[name]
+
     for last, (at, node) in enumerate(failures):
-        inside[node] += 1
+        count(node, 1)
         while failures[first][0] < at - window:
-            inside[leaving := failures[first][1]] -= 1
-            if not inside[leaving]:
-                del inside[leaving]
+            count(failures[first][1], -1)
             first += 1
-        if len(inside) > most and (judged is None or at > judged):
-            most, worst = len(inside), slice(first, last + 1)
-    return (failures[worst.start][0], {node for _, node in failures[worst]}) if most else None
+        if (len(hit), len(nodes)) > most and (judged is None or at > judged):
+            most, worst = (len(hit), len(nodes)), slice(first, last + 1)
+    return (failures[worst.start][0], {node for _, node in failures[worst]}) if any(most) else None
 
 
 def grants(snapshot: Snapshot, settings: Settings, now: float) -> dict[str, frozenset[str]]:

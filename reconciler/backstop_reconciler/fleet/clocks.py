@@ -20,7 +20,7 @@ def began(node: Node, fault: Fault, state: State, now: float) -> float:
 
 def first_seen(nodes: Iterable[Node], state: State, now: float) -> dict[str, float]:
     """What to remember for `began`: only the faults that were stamped in the future."""
-    grave = ((node, f) for node in nodes for f in node.faults if f.wants_fence or f.needs_grant)
+    grave = ((node, f) for node in nodes for f in node.faults if f.wants_fence or f.needs_grant or f.kills)
     times = ((node, fault, began(node, fault, state, now)) for node, fault in grave)
     return {_key(node, fault): round(at, 3) for node, fault, at in times if at < fault.since - stated(node)}
 

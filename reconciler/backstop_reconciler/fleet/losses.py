@@ -13,6 +13,9 @@ from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
 
+CRASH_SECONDS = 300
+"""For how long a fault that has only crashed a program moves its job. Later it may have restarted by itself."""
+
 
 @dataclass(frozen=True, slots=True)
 class Loss:
@@ -37,6 +40,10 @@ class Loss:
     def plugin_away(self) -> bool:
         """Its agent has found that the device plugin is not running, and that the GPUs answer."""
         return bool(self.node.record and self.node.record.plugin_away)
+
+    @property
+    def only_crashed_programs(self) -> bool:
+        return not (self.closed or self.withdrawn) and bool(self.faults) and all(fault.kills for fault in self.faults)
 
     def began(self, fault: Fault) -> float:
         return self.dated.get(fault.id, fault.since)
@@ -66,11 +73,13 @@ def _loss(
     would_fence = settings.observes(node.labels) and not only_device_is_out and any(f.fences for f in node.faults)
     is_closed_by_us, lasting = node.fenced or would_fence, capacity_drops.confirmed(drops, settings, now)
     is_withdrawn = only_device_is_out or any(fault.reason == WITHDRAWN for fault in node.faults)
-    if not (is_closed_by_us or is_withdrawn or lasting):
+    crashes = [f for f in node.faults if f.kills and now - clocks.began(node, f, snapshot.state, now) < CRASH_SECONDS]
+    if not (is_closed_by_us or is_withdrawn or lasting or crashes):
         return None
     faults = (
         *(fault for fault in node.faults if fault.moves_jobs and (is_closed_by_us or only_device_is_out)),
         *(fault for fault in node.faults if _has_lasted(node, fault, drops, settings, now)),
+        *crashes,
     )
     return Loss(
         node,

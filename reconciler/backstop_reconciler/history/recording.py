@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
 from backstop_core.faults import DECLARED, DRILL
+from backstop_reconciler.fleet import domains
 from backstop_reconciler.history import nodes
 from backstop_reconciler.history.archive import Archive
 from backstop_reconciler.history.jobs import Jobs
@@ -50,6 +51,7 @@ def changes(view: ClusterView, plan: Plan, archive: Archive) -> Iterator[tuple[I
     for trouble in (trouble for trouble in troubles.values() if trouble.grave):
         incident = _with_trouble(view, _opened(view, trouble, archive, revised), trouble)
         revised[incident.name] = incident
+    revised |= _linked(view, revised.values())
     for name, incident in revised.items():
         before = archive.get(name)
         # An incident that has just ended gets a last look, since its jobs may have been recovered unseen.
@@ -58,6 +60,20 @@ def changes(view: ClusterView, plan: Plan, archive: Archive) -> Iterator[tuple[I
         incident = incident if incident.ended_at else _with_holds(incident, holds.get(incident.node, ()))
         if incident != before:
             yield before, incident
+
+
+def _linked(view: ClusterView, incidents: Iterable[Incident]) -> dict[str, Incident]:
+    """By name, the failures in NVLink domains, each naming those that came with it."""
+    by_domain: dict[str, dict[str, Incident]] = {}
+    for incident in incidents:
+        if incident.domain and not incident.maintenance:
+            by_domain.setdefault(incident.domain, {})[incident.name] = incident
+    found, window = {}, timedelta(seconds=view.settings.breaker.window)
+    for alike in by_domain.values():
+        for name, incident in alike.items():
+            near = {key for key, other in alike.items() if abs(other.started_at - incident.started_at) <= window}
+            found[name] = _with_lists(incident, together=sorted(near.union(incident.together) - {name}))
+    return found
 
 
 def _changed_kind(incident: Incident, trouble: nodes.Trouble) -> bool:
@@ -102,6 +118,7 @@ def _opened(view: ClusterView, trouble: nodes.Trouble, archive: Archive, revised
         True,
         idle_gpus=trouble.idle_gpus,
         maintenance=trouble.is_maintenance,
+        domain=domains.named(trouble.node.labels, view.settings),
     )
 
 

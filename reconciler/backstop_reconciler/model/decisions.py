@@ -56,6 +56,8 @@ class Route:
     """In words, if the job is expected to come back on other flavors than it had."""
     blocked_by_label: bool = False
     """Parking borrowers would make room, but the ignore label exempts some of them."""
+    needs_topology: bool = False
+    """Parking borrowers would make room, but its pod affinity leaves it to chance whether its pods go there."""
 
     @property
     def has_room(self) -> bool:

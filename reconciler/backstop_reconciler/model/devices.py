@@ -1,4 +1,4 @@
-"""Shows DRA's GPUs as an ordinary resource of nodes, pods and pod sets, so that the planner needs no other rules."""
+"""Shows DRA's GPUs and channels as ordinary resources of nodes and pods, so that the planner needs no other rules."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
@@ -7,12 +7,14 @@ from backstop_core.faults import Gpu
 from backstop_core.names import DRA_DRIVER, DRA_GPU
 from backstop_core.quantity import Amounts
 from backstop_reconciler.model import wire
-from backstop_reconciler.model.dra import Device, DeviceClaim, DeviceClass, Slice, TaintRule
+from backstop_reconciler.model.dra import DOMAIN_DRIVER, Device, DeviceClaim, DeviceClass, Slice, TaintRule
 from backstop_reconciler.model.groups import Groups
 from backstop_reconciler.model.kubernetes import UNKNOWN_CLAIM, ClaimRef, Node, Placement, Pod, Requirement
 from backstop_reconciler.model.queueing import PodSet, Workload
 
 PLUGIN_GPU = "nvidia.com/gpu"
+CHANNEL = f"{DOMAIN_DRIVER}/channel"
+"""A node has one, so it runs one pod with a ComputeDomain claim at a time, and is in one such domain."""
 SERVES_CLAIMS = Requirement("gpu-backstop/serves-claims", "Exists")
 """Where both kinds of node show `nvidia.com/gpu`, a label in our model keeps a claim to those that have DRA."""
 
@@ -44,7 +46,7 @@ class Devices:
 
     def put_slice(self, old: Slice | None, new: Slice | None) -> None:
         for found, value in ((old, None), (new, new)):
-            if found and found.node and found.devices:
+            if found and found.node and (found.devices or found.has_channel):
                 self._slices.set(found.node, found.ref.uid, value)
                 self._shown.pop(found.node, None)
 
@@ -59,11 +61,15 @@ class Devices:
             self._shown.clear()
         self.rule_api, self.rules = api_version, rules
 
+    def _current(self, node: str) -> list[Slice]:
+        """Only the newest generation of a pool counts. Each driver has pools of its own."""
+        slices = sorted(self._slices[node], key=lambda found: found.generation)
+        newest = {(found.has_channel, found.pool): found.generation for found in slices}
+        return [found for found in slices if found.generation == newest[found.has_channel, found.pool]]
+
     def on(self, node: str) -> list[tuple[str, Device]]:
-        """The node's devices, each with its pool. Only the newest generation of a pool counts."""
-        slices = self._slices[node]
-        newest = {found.pool: found.generation for found in sorted(slices, key=lambda found: found.generation)}
-        return [(s.pool, device) for s in slices if s.generation == newest[s.pool] for device in s.devices]
+        """The node's GPUs and their parts, each with its pool."""
+        return [(found.pool, device) for found in self._current(node) for device in found.devices]
 
     def nodes(self, given: Iterable[Node]) -> list[Node]:
         if not self._slices.keys():
@@ -75,6 +81,13 @@ class Devices:
         return [shown for _, shown in self._shown.values()]
 
     def _node(self, node: Node) -> Node:
+        node = self._with_gpus(node)
+        if not any(found.has_channel for found in self._current(node.name)):
+            return node
+        channel = {CHANNEL: 1}
+        return replace(node, capacity=_plus(node.capacity, channel), allocatable=_plus(node.allocatable, channel))
+
+    def _with_gpus(self, node: Node) -> Node:
         devices = self.on(node.name)
         whole = [(pool, device) for pool, device in devices if device.whole]
         offered = sum(not (device.tainted or self._is_barred(pool, device)) for pool, device in whole)
@@ -82,33 +95,35 @@ class Devices:
         if not count or node.capacity.get(self._resource):
             return node
         labels = node.labels if self._resource == DRA_GPU else {**node.labels, SERVES_CLAIMS.key: ""}
-        capacity, allocatable = self._with(node.capacity, count), self._with(node.allocatable, offered)
+        capacity = _plus(node.capacity, {self._resource: count})
+        allocatable = _plus(node.allocatable, {self._resource: offered})
         return replace(node, labels=labels, capacity=capacity, allocatable=allocatable)
 
     def _is_barred(self, pool: str, device: Device) -> bool:
         return any(rule.bars and rule.pool in ("", pool) and rule.device in ("", device.name) for rule in self.rules)
 
     def pod(self, pod: Pod) -> Pod:
-        gpus, plain = self._asked(pod.namespace, pod.device_claims, pod.uid)
-        placement = pod.placement if pod.node and not pod.group else self._judged(pod.placement, gpus, plain)
-        return replace(pod, requests=self._with(pod.requests, gpus), placement=placement)
+        asked, plain = self._asked(pod.namespace, pod.device_claims, pod.uid)
+        placement = pod.placement if pod.node and not pod.group else self._judged(pod.placement, asked, plain)
+        return replace(pod, requests=_plus(pod.requests, asked), placement=placement)
 
     def workload(self, workload: Workload) -> Workload:
         def shown(pod_set: PodSet) -> PodSet:
-            gpus, plain = self._asked(workload.ref.namespace, pod_set.device_claims, "")
-            placement = self._judged(pod_set.placement, gpus, plain)
-            return replace(pod_set, requests=self._with(pod_set.requests, gpus), placement=placement)
+            asked, plain = self._asked(workload.ref.namespace, pod_set.device_claims, "")
+            placement = self._judged(pod_set.placement, asked, plain)
+            return replace(pod_set, requests=_plus(pod_set.requests, asked), placement=placement)
 
         return replace(workload, pod_sets=tuple(shown(p) if p.device_claims else p for p in workload.pod_sets))
 
-    def _asked(self, namespace: str, entries: Iterable[ClaimRef], user: str) -> tuple[int, bool]:
-        """How many GPUs, and whether any will do. A claim that outlives its pods may tie them to its node."""
-        gpus, plain = 0, True
+    def _asked(self, namespace: str, entries: Iterable[ClaimRef], user: str) -> tuple[Amounts, bool]:
+        """What they ask for, and whether any device will do. A claim that outlives its pods may tie them to a node."""
+        gpus, channels, plain = 0, 0, True
         for entry in entries:
             claim = self._claim(namespace, entry)
-            gpus += claim.gpus if claim and claim.first_user in ("", user) else 0
+            if claim and claim.first_user in ("", user):
+                gpus, channels = gpus + claim.gpus, channels + claim.channels
             plain = plain and bool(claim and claim.plain and entry.template)
-        return gpus, plain
+        return {self._resource: gpus, CHANNEL: channels}, plain
 
     def _claim(self, namespace: str, entry: ClaimRef) -> DeviceClaim | None:
         return next(filter(None, map(self.claims.get, keys(namespace, [entry]))), None)
@@ -125,14 +140,15 @@ class Devices:
         published = {device.name for _, device in self.on(pod.node) if device.gpu == gpu.uuid}
         return not (published or {f"gpu-{gpu.minor}"}).isdisjoint(claim.devices)
 
-    def _with(self, amounts: Amounts, gpus: int) -> Amounts:
-        more = {self._resource: amounts.get(self._resource, 0) + gpus} if gpus else {}
-        return wire.shared(tuple({**amounts, **more}.items()))
-
-    def _judged(self, placement: Placement, gpus: int, plain: bool) -> Placement:
-        if gpus and self._resource != DRA_GPU:
+    def _judged(self, placement: Placement, asked: Amounts, plain: bool) -> Placement:
+        if asked[self._resource] and self._resource != DRA_GPU:
             placement = replace(placement, required=(*placement.required, SERVES_CLAIMS))
         return replace(placement, unknown="") if plain and placement.unknown == UNKNOWN_CLAIM else placement
+
+
+def _plus(amounts: Amounts, more: Amounts) -> Amounts:
+    sums = {name: amounts.get(name, 0) + amount for name, amount in more.items() if amount}
+    return wire.shared(tuple({**amounts, **sums}.items()))
 
 
 def _dropped(node: Node, published: Collection[Device]) -> int:

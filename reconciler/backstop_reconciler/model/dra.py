@@ -1,4 +1,4 @@
-"""The objects of Dynamic Resource Allocation that concern NVIDIA's GPUs, and their decoders."""
+"""The objects of Dynamic Resource Allocation that concern NVIDIA's GPUs and ComputeDomains, and their decoders."""
 
 import sys
 from typing import NamedTuple
@@ -17,6 +17,7 @@ RULE_APIS = (API, f"{GROUP}/v1beta2", f"{GROUP}/v1alpha3")
 RULE_NODE, RULE_GPU = "gpu-backstop/node", "gpu-backstop/gpu"
 """Annotations on our rules."""
 BARRING = ("NoSchedule", "NoExecute")
+DOMAIN_DRIVER, CHANNEL_CLASS = "compute-domain.nvidia.com", "compute-domain-default-channel.nvidia.com"
 
 
 class Device(NamedTuple):
@@ -34,6 +35,8 @@ class Slice(NamedTuple):
     generation: int
     devices: tuple[Device, ...]
     """Empty for another driver."""
+    has_channel: bool = False
+    """It offers the node's one channel, by which a pod joins a ComputeDomain."""
 
 
 class DeviceClaim(NamedTuple):
@@ -42,11 +45,12 @@ class DeviceClaim(NamedTuple):
     ref: Ref
     gpus: int
     plain: bool
-    """The claim asks only for a number of whole GPUs, and any will do."""
+    """The claim asks only for a channel and a number of whole GPUs, and any will do."""
     first_user: str = ""
     """The UID of a pod. GPUs that several pods share are counted for that one."""
     devices: tuple[str, ...] = ()
     """The names of NVIDIA's devices that it was given. Those with adminAccess, which only watches, are left out."""
+    channels: int = 0
 
 
 class DeviceClass(NamedTuple):
@@ -77,10 +81,19 @@ class _Device(wire.Wire, frozen=True):
     attributes: dict[str, _Attribute] = {}
     taints: tuple[wire.Rule, ...] = ()
 
+    @property
+    def is_usable_channel(self) -> bool:
+        kind = self.attributes.get("type") or self.attributes.get(f"{DOMAIN_DRIVER}/type", _Attribute())
+        return kind.string == "channel" and not self.is_tainted
+
+    @property
+    def is_tainted(self) -> bool:
+        return any(taint.effect in BARRING for taint in self.taints)
+
     def device(self) -> Device:
         said = {name.removeprefix(f"{names.DRA_DRIVER}/"): value.string for name, value in self.attributes.items()}
-        gpu, tainted = said.get("parentUUID") or said.get("uuid", ""), any(t.effect in BARRING for t in self.taints)
-        return Device(sys.intern(self.name), gpu, said.get("type", "gpu") == "gpu", tainted)
+        gpu = said.get("parentUUID") or said.get("uuid", "")
+        return Device(sys.intern(self.name), gpu, said.get("type", "gpu") == "gpu", self.is_tainted)
 
 
 class _Pool(wire.Wire, frozen=True):
@@ -103,7 +116,9 @@ def resource_slice(raw: bytes) -> Slice:
     item = msgspec.json.decode(raw, type=_Slice)
     spec = item.spec
     devices = tuple(found.device() for found in spec.devices if spec.driver == names.DRA_DRIVER)
-    return Slice(item.metadata.ref(API, "ResourceSlice"), spec.node_name, spec.pool.name, spec.pool.generation, devices)
+    has_channel = spec.driver == DOMAIN_DRIVER and any(found.is_usable_channel for found in spec.devices)
+    ref = item.metadata.ref(API, "ResourceSlice")
+    return Slice(ref, spec.node_name, spec.pool.name, spec.pool.generation, devices, has_channel)
 
 
 class _Exactly(wire.Wire, frozen=True):
@@ -156,14 +171,15 @@ def device_claim(kind: str, raw: bytes) -> DeviceClaim:
     asks = [request.exactly for request in wanted.requests]
     whole = [ask for ask in asks if ask.device_class_name == names.DRA_DRIVER and not ask.admin_access]
     counted = [ask for ask in whole if ask.allocation_mode == "ExactCount"]
-    plain = len(counted) == len(asks) and not (wanted.constraints or any(ask.selectors for ask in asks))
+    channels = [ask for ask in asks if ask.device_class_name == CHANNEL_CLASS and not ask.admin_access]
+    plain = len(counted) + len(channels) == len(asks) and not (wanted.constraints or any(ask.selectors for ask in asks))
     gpus, devices = sum(ask.count for ask in counted), tuple[str, ...]()
     if status.allocation:
         results = status.allocation.devices.results
         devices = tuple(sys.intern(r.device) for r in results if r.driver == names.DRA_DRIVER and not r.admin_access)
         gpus = sum("-mig-" not in device for device in devices)
     first_user = next((user.uid for user in status.reserved_for), "")
-    return DeviceClaim(item.metadata.ref(API, kind), gpus, plain, first_user, devices)
+    return DeviceClaim(item.metadata.ref(API, kind), gpus, plain, first_user, devices, len(channels))
 
 
 class _ClassSpec(wire.Wire, frozen=True):

@@ -76,6 +76,7 @@ CODES: dict[str, tuple[Severity, str]] = {
         "A job's pods have over 30 s to stop, but `torchrun` kills its workers after 30 s, so a long save is lost.",
     ),
     "maintenance-signal-unread": ("info", "A node announces maintenance by a signal whose preset is not turned on."),
+    "domain-spares": ("info", "How many nodes of an NVLink domain could stand in for one of a guaranteed gang's."),
     "node-failed": ("info", "Nodes have a fault that calls for a fence. `status` shows them."),
     "observe-mode": ("info", "The mode is `observe`, so no forecast recovery would be carried out."),
     "not-checked": ("info", "Something could not be read or is not modelled, so part of the check was left out."),
@@ -133,6 +134,7 @@ class Guarantee:
     victims: tuple[str, ...] = ()
     by_label: bool = False
     """The ignore label is the cause: a job that is left alone has opted out, or an exempt borrower keeps it waiting."""
+    needs_topology: bool = False
 
     def findings(self, kind: str) -> Iterator[Finding]:
         """Only a rehearsal on a node gives a warning. One by quota alone assumes that there is no spare hardware."""
@@ -142,6 +144,7 @@ class Guarantee:
         elif self.node and (self.outcome == "waits" or (self.outcome == "left-alone" and not self.by_label)):
             lacks_gpus = self.outcome == "waits" and not self.by_label
             fix = "Keep spare or borrowed GPUs that it could take" if lacks_gpus else "Remove that cause"
+            fix = "Replace its pod affinity with a required topology" if self.needs_topology else fix
             message = f"If a GPU failed on {self.node}: {self.message}"
             yield Finding("would-not-come-back", f"{kind}/{self.workload}", message, fix)
 

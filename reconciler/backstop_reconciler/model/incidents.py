@@ -109,6 +109,10 @@ class Incident(Stored, frozen=True):
     """One of its lists was full, so something is left out."""
     maintenance: bool = False
     """Nothing had failed: the node was out for planned work."""
+    domain: str = ""
+    """The node's NVLink domain, if it shares one."""
+    together: tuple[str, ...] = ()
+    """The names of the incidents of that domain which began within `breaker.window` of this one."""
 
     @property
     def name(self) -> str:

@@ -326,10 +326,20 @@ class Flavor:
     labels: Mapping[str, str] = field(default_factory=dict)
     taints: tuple[Taint, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
-    topology: bool = False
+    topology: str = ""
+    """The name of its Topology, if it has one."""
+    levels: tuple[str, ...] = ()
+    """The node labels of that Topology. Kueue ignores a node that lacks one of them."""
 
     def covers(self, labels: Mapping[str, str]) -> bool:
         return self.labels.items() <= labels.items()
+
+
+class Levels(NamedTuple):
+    """One of Kueue's Topology objects."""
+
+    name: str
+    labels: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)

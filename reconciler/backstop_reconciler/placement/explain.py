@@ -37,10 +37,18 @@ def why_not(room: Room, shapes: Sequence[Shape]) -> str:
         shapes = room.resolve(shapes)
         if rule := next((words for words, fewer in _rule_by_rule(shapes) if not room.fits(fewer)), ""):
             return f"healthy nodes have room for its pods, but not with {rule}"
-        if not room.fits(shapes, surely=True):
-            keys = listed(gangs.ties(room, shapes)[1])
-            return f"its pod affinity lets the scheduler put its first pod in a {keys} that has no room for the rest"
-    return "its pods are not placed yet"
+    return left_to_chance(room, shapes) or "its pods are not placed yet"
+
+
+def left_to_chance(room: Room, shapes: Sequence[Shape]) -> str:
+    """Says so if the pods fit only where the scheduler happens to put the first of them in the right domain."""
+    shapes = room.resolve(shapes)
+    if not (keys := gangs.ties(room, shapes)[1]) or not room.fits(shapes) or room.fits(shapes, surely=True):
+        return ""
+    return (
+        f"its pod affinity lets the scheduler put its first pod in a {listed(keys)} that has no room for the rest, "
+        "so no one is evicted for it. A Kueue Topology with that label, required by the job, would cure this"
+    )
 
 
 def _rule_by_rule(shapes: Sequence[Shape]) -> Iterator[tuple[str, list[Shape]]]:

@@ -44,6 +44,7 @@ def gang(workload: Workload, assigned: Sequence[Mapping[str, str]], flavors: Map
     for pod_set, by_resource in zip(workload.pod_sets, assigned, strict=True):
         used = [flavors[name] for name in sorted(set(by_resource.values())) if name in flavors]
         labels = tuple(Requirement(key, "In", (value,)) for f in used for key, value in f.labels.items())
+        labels += tuple(Requirement(key, "Exists") for f in used for key in f.levels)
         placement = dataclasses.replace(
             pod_set.placement,
             required=pod_set.placement.required + labels,

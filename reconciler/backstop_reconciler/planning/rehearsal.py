@@ -1,7 +1,7 @@
 """The plan that a failure or maintenance would get, without that happening."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from backstop_core import faults, names
 from backstop_core.settings import Settings
@@ -13,15 +13,14 @@ from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.planning import planner
 
 
-def of_drill(snapshot: Snapshot, settings: Settings, now: float, node: str) -> Plan:
-    return _plan(snapshot, settings, now, node, faults.drill(now), {})
+def of_drill(snapshot: Snapshot, settings: Settings, now: float, nodes: Collection[str]) -> Plan:
+    return _failing(snapshot, settings, now, set(nodes), faults.drill(now), {})
 
 
 def of_gpu_under(snapshot: Snapshot, settings: Settings, now: float, pod: Pod) -> Plan:
     fault = faults.Fault("0000:00:00", "gpu", "failed", "Rehearsal", "a rehearsal", now)
-    return _plan(
-        snapshot, settings, now, pod.node, fault, {fault.device: (faults.Holder(f"{pod.namespace}/{pod.name}", now),)}
-    )
+    holder = faults.Holder(f"{pod.namespace}/{pod.name}", now)
+    return _failing(snapshot, settings, now, {pod.node}, fault, {fault.device: (holder,)})
 
 
 def of_maintenance(snapshot: Snapshot, settings: Settings, now: float, requests: Mapping[str, Request]) -> Plan:
@@ -36,22 +35,22 @@ def of_maintenance(snapshot: Snapshot, settings: Settings, now: float, requests:
     return _enforced(dataclasses.replace(snapshot, takes_turns=False), nodes, settings, now)
 
 
-def _plan(
+def _failing(
     snapshot: Snapshot,
     settings: Settings,
     now: float,
-    name: str,
+    failed: Collection[str],
     fault: faults.Fault,
     holders: dict[str, tuple[faults.Holder, ...]],
 ) -> Plan:
-    nodes = list(snapshot.nodes)
-    at, node = next((at, node) for at, node in enumerate(nodes) if node.name == name)
-    before = node.record or faults.HealthRecord(faults.VERSION)
-    record = faults.HealthRecord(
-        faults.VERSION, faults=(*before.faults, fault), holders=before.holders | holders, inventory=before.inventory
-    )
-    nodes[at] = dataclasses.replace(node, record=record, taints=(*node.taints, Taint(names.TAINT, "gpu")))
-    return _enforced(snapshot, nodes, settings, now)
+    def imagined(node: Node) -> Node:
+        before = node.record or faults.HealthRecord(faults.VERSION)
+        record = faults.HealthRecord(
+            faults.VERSION, faults=(*before.faults, fault), holders=before.holders | holders, inventory=before.inventory
+        )
+        return dataclasses.replace(node, record=record, taints=(*node.taints, Taint(names.TAINT, "gpu")))
+
+    return _enforced(snapshot, [imagined(n) if n.name in failed else n for n in snapshot.nodes], settings, now)
 
 
 def _enforced(snapshot: Snapshot, nodes: list[Node], settings: Settings, now: float) -> Plan:

@@ -45,7 +45,8 @@ class AffectedJob:
 def broken(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJob]:
     """The Workloads with a pod on a failed device, by UID. Each appears once, however many such pods it has."""
     found: dict[str, list[holders.BrokenPod]] = {}
-    for _, loss in sorted(losses.items()):
+    # The node that has failed is named as the cause, ahead of peers on which the job has only crashed.
+    for loss in sorted(losses.values(), key=lambda loss: (loss.only_crashed_programs, loss.node.name)):
         for entry in holders.of_loss(view, loss):
             workload = view.workload_of(entry.pod)
             if workload and is_current(view, workload, entry.pod):
@@ -54,7 +55,7 @@ def broken(view: ClusterView, losses: Mapping[str, Loss]) -> dict[str, AffectedJ
     for uid, entries in found.items():
         entries = [entry for entry in entries if entry.is_certain] or entries
         pods = tuple({entry.pod.uid: entry.pod for entry in entries}.values())
-        nodes, first = tuple(sorted({pod.node for pod in pods})), entries[0]
+        nodes, first = tuple(dict.fromkeys(pod.node for pod in pods)), entries[0]
         counts = not all(_is_only_ordered(losses[pod.node], pod) for pod in pods)
         result[uid] = AffectedJob(view.workloads[uid], first.cause, nodes, pods, first.is_certain, counts=counts)
     return result

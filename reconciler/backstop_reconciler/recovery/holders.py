@@ -26,6 +26,8 @@ PLUGIN_FORGOTTEN = 6 * 60
 """A kubelet zeroes the capacity of a plugin that has been away for five minutes. If it stands, the plugin is live."""
 MAX_UNSTATED_SKEW = 3600
 """A pod with a holder's name that came this long after the fault is another pod, whatever the node's clock says."""
+CRASHES_AFTER = CLOCK_SLACK + 1
+"""No program crashes this soon after its pod was bound. A pod that seems to have is the successor of one that did."""
 _NAMESAKE = ". A pod named {} held it before this one was made, by the node's clock, which may be slow"
 
 
@@ -71,6 +73,8 @@ def _cause(node: str, fault: Fault) -> str:
         return f"Node {node} is in a drill"
     if fault.device == WHOLE_NODE and fault.source in (MONITOR, OPERATOR):
         return f"Node {node} has a fault ({fault.message})"
+    if fault.kills:
+        return f"An NVLink error crashed the program on GPU {fault.device} of node {node} ({fault.message})"
     kind = fault.kind.replace("gpu", "GPU").replace("nic", "NIC")
     return f"{kind} {fault.device} on node {node} failed ({fault.message})"
 
@@ -155,6 +159,9 @@ class _FailedDevice:
     def match(self, pod: Pod) -> _Match | None:
         view, fault, workload = self.view, self.fault, self.view.workload_of(pod)
         if not workload or (fault.fabric and view.gpu_count(workload) == 1):
+            return None
+        if fault.kills and pod.bound_at > self.loss.began(fault) - CRASHES_AFTER:
+            # The GPU is well, so a pod that came to it later is too.
             return None
         holder, slack = self.holders.get(f"{pod.namespace}/{pod.name}"), self._slack(workload)
         if holder and _is_holder(view, self.loss, fault, holder, workload, pod, slack):
@@ -245,7 +252,7 @@ def outside_any_queue(view: ClusterView, losses: Mapping[str, Loss]) -> Plan:
     pods, notices = list[Pod](), list[Notice]()
     indexes = [part.index or view.index for part in view.snapshot.parts.values()]
     for name, loss in sorted(losses.items()):
-        faults = [fault for fault in loss.faults if fault.kind == "gpu" and fault.reason != DRILL]
+        faults = [fault for fault in loss.faults if fault.kind == "gpu" and fault.reason != DRILL and not fault.kills]
         for pod in view.pods_on[name]:
             is_queued = pod.workload or pod.group or any(pod.uid in index.workload_of for index in indexes)
             if is_queued or pod.verifies or not (pod.placed and view.gpus(pod.requests)):

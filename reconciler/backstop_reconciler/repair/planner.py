@@ -1,12 +1,13 @@
 """Tells the state machine the facts of each node, and turns its answers into writes and grants."""
 
 import bisect
+import functools
 from collections.abc import Iterator, Sequence
 
 from backstop_core import names, repair_labels, repairs
 from backstop_core.faults import VERSION, HealthRecord
 from backstop_core.notices import Notice, Ref
-from backstop_reconciler.fleet import clocks
+from backstop_reconciler.fleet import clocks, domains
 from backstop_reconciler.fleet.capacity_drops import inventory
 from backstop_reconciler.model.actions import AskForRepair, Delete, Plan, SetClients, SetRepair, Steps, Verify
 from backstop_reconciler.model.kubernetes import Node, NodeCondition
@@ -29,12 +30,12 @@ def plan(view: ClusterView, breaker_open: bool) -> Plan:
     settings, limits = view.settings, view.settings.repair
     begins = limits.mode != "advise" or view.snapshot.verifies
     nodes = view.node_index.where(_is_concerned, begins)
-    nodes.sort(key=lambda node: (node.repair.since if node.repair else view.now, node.name))
-    starts = [(n.repair.since if n.repair else view.now) for n in nodes if not n.ignored and needs.need(n)]
+    nodes.sort(key=lambda node: (_since(view, node), node.name))
+    crowded = _in_a_burst(view, [node for node in nodes if not node.ignored and needs.need(node)], nodes)
     turns = [node.name for node in nodes if _takes_a_turn(node.repair)]
     steps, granted, is_timed = list[Steps](), dict[str, str](), False
     for node in nodes:
-        halted = _halt(view, node, starts, breaker_open)
+        halted = _halt(view, node, node.name in crowded, breaker_open)
         facts = _facts(view, node, halted, node.name in [*turns, node.name][: limits.max_at_once])
         record = None if node.ignored else machine.advance(node.repair, facts, settings, view.now)
         if _takes_a_turn(record) and not _takes_a_turn(node.repair):
@@ -56,18 +57,37 @@ def _takes_a_turn(record: repairs.RepairRecord | None) -> bool:
     return bool(record and record.phase in ("repairing", "verifying") and record.action)
 
 
-def _halt(view: ClusterView, node: Node, starts: Sequence[float], breaker_open: bool) -> str:
-    """In a large fleet, a fault that many nodes share may stay below the breaker's percentage."""
+def _since(view: ClusterView, node: Node) -> float:
+    return node.repair.since if node.repair else view.now
+
+
+def _in_a_burst(view: ClusterView, needy: Sequence[Node], nodes: Sequence[Node]) -> set[str]:
+    """The nodes around whose time too many domains needed a repair. `needy` is in the order of time.
+
+    In a large fleet, a fault that many nodes share may stay below the breaker's percentage.
+    """
+    settings, starts = view.settings, [_since(view, node) for node in needy]
+    names, window = [domains.counted_as(node.name, node.labels, settings) for node in needy], settings.breaker.window
+
+    @functools.cache
+    def is_crowded(first: int, last: int) -> bool:
+        return len(set(names[first:last])) > settings.repair.max_burst
+
+    times = ((node.name, _since(view, node)) for node in nodes)
+    return {
+        name
+        for name, at in times
+        if is_crowded(bisect.bisect_left(starts, at - window), bisect.bisect_right(starts, at + window))
+    }
+
+
+def _halt(view: ClusterView, node: Node, is_in_a_burst: bool, breaker_open: bool) -> str:
     if breaker_open:
         return "No repair starts while the breaker is open"
     if node.maintenance or node.request:
         return "No repair starts while the node is in maintenance"
-    at, window, most = (
-        node.repair.since if node.repair else view.now,
-        view.settings.breaker.window,
-        view.settings.repair.max_burst,
-    )
-    if bisect.bisect_right(starts, at + window) - bisect.bisect_left(starts, at - window) > most:
+    if is_in_a_burst:
+        most = view.settings.repair.max_burst
         return f"Over {most} nodes needed a repair at about the same time. To repair them, raise repair.maxBurst"
     return ""
 

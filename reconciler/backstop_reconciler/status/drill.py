@@ -1,5 +1,6 @@
-"""What a drill on one node would do."""
+"""What a drill on some nodes would do."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from backstop_core import names
@@ -11,19 +12,21 @@ from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import rehearsal
 
 
-def preview(view: ClusterView, name: str) -> dict[str, Any]:
-    if not (node := view.nodes.get(name)):
-        raise BackstopError(f"there is no node named {name}")
-    if node.ignored:
-        raise BackstopError(f"node {name} has the label {names.IGNORE_LABEL}, so a fault there changes nothing")
-    plan = rehearsal.of_drill(view.snapshot, view.settings, view.now, name)
-    jobs = _jobs_on(view, name)
+def preview(view: ClusterView, *nodes: str) -> dict[str, Any]:
+    for name in nodes:
+        if name not in view.nodes:
+            raise BackstopError(f"there is no node named {name}")
+        if view.nodes[name].ignored:
+            raise BackstopError(f"node {name} has the label {names.IGNORE_LABEL}, so a fault there changes nothing")
+    plan = rehearsal.of_drill(view.snapshot, view.settings, view.now, nodes)
+    jobs, observes = _jobs_on(view, nodes), any(view.settings.observes(view.nodes[name].labels) for name in nodes)
     here = [decision for decision in plan.decisions.values() if jobs.intersection(decision.about)]
     holds = (a for a in plan.actions if isinstance(a, actions.AddHold) and not a.hold.earmark_for)
     return {
         "restarts": [{"job": job.job, "plan": job.announcement} for job in here if job.announcement and not job.route],
-        "node": name,
-        "mode": "observe" if view.settings.observes(node.labels) else "enforce",
+        "node": nodes[0],
+        "nodes": list(nodes),
+        "mode": "observe" if observes else "enforce",
         "holds": [{"queue": action.queue.name, "holds": str(action.hold)} for action in holds],
         "requeues": [
             {
@@ -41,6 +44,6 @@ def preview(view: ClusterView, name: str) -> dict[str, Any]:
     }
 
 
-def _jobs_on(view: ClusterView, node: str) -> set[Ref]:
+def _jobs_on(view: ClusterView, nodes: Sequence[str]) -> set[Ref]:
     views = (view.of_part(part) for part in view.snapshot.parts.values())
-    return {job.ref for own in views for pod in own.pods_on[node] if (job := own.workload_of(pod))}
+    return {job.ref for own in views for node in nodes for pod in own.pods_on[node] if (job := own.workload_of(pod))}

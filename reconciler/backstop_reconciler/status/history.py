@@ -66,6 +66,8 @@ def described(incident: Incident, now: datetime) -> dict[str, Any]:
         "endedAt": _time(incident.ended_at),
         "drill": incident.drill,
         "maintenance": incident.maintenance,
+        "domain": incident.domain,
+        "together": list(incident.together),
         "observed": incident.observed,
         "gpuHours": round(incident.node_gpu_hours(now), 4),
         "faults": [

@@ -46,11 +46,12 @@ KINDS = {
     "local_queues": "LocalQueue",
     "flavors": "ResourceFlavor",
     "checks": "AdmissionCheck",
+    "topologies": "Topology",
 }
 
 
 def kueue_part(**found):
-    return planner.SCHEDULERS["kueue"].assemble(Objects({KINDS[name]: found[name] for name in KINDS}), Index())
+    return planner.SCHEDULERS["kueue"].assemble(Objects({KINDS[name]: found.get(name, ()) for name in KINDS}), Index())
 
 
 def snapshot_of(items):
@@ -64,7 +65,7 @@ def snapshot_of(items):
         cohorts=of("Cohort", kueue.queue),
         local_queues=of("LocalQueue", kueue.local_queue),
         flavors=of("ResourceFlavor", kueue.flavor),
-        checks=[],
+        topologies=of("Topology", kueue.topology),
     )
     return Snapshot(index=Index(workloads=of("Workload", kueue.workload)), parts={"kueue": part})
 
@@ -108,7 +109,9 @@ class Cluster:
         return self.snapshot.parts["kueue"]
 
     def edit_kueue(self, **changes):
-        self.snapshot = dataclasses.replace(self.snapshot, parts={"kueue": kueue_part(**vars(self.kueue) | changes)})
+        topologies = [(flavor.topology, flavor.levels) for flavor in self.kueue.flavors]
+        part = kueue_part(**vars(self.kueue) | changes, topologies=topologies)
+        self.snapshot = dataclasses.replace(self.snapshot, parts={"kueue": part})
 
     def node(self, name, gpus=8, **changes):
         size = {GPU: gpus, "cpu": 64_000, "pods": 110}

@@ -73,7 +73,7 @@ rules:
     verbs: [create]
   {{- if .Values.kueue.enabled }}
   - apiGroups: [kueue.x-k8s.io]
-    resources: [workloads, clusterqueues, localqueues, cohorts, resourceflavors, admissionchecks]
+    resources: [workloads, clusterqueues, localqueues, cohorts, resourceflavors, admissionchecks, topologies]
     verbs: [list, watch]
   # To replace only the broken pod of a job.
   - apiGroups: [""]

@@ -107,8 +107,6 @@ class Collector:
             self._namespaces[name] = {"kubernetes.io/metadata.name": name, **labels}
         elif (group, kind) == ("", "ConfigMap"):
             self._add_configmap(item, place)
-        elif (group, kind) == (KUEUE_GROUP, "Topology"):
-            keep(self.found, group, item, name)
         else:
             self.notes += coverage.of_kind(group, kind)
             if group:
@@ -232,7 +230,7 @@ class Collector:
             yield Finding("not-checked", f"Workloads of {name}", message, "Include them")
 
     def _missing_topologies(self) -> Iterator[Finding]:
-        known = set(self.found[KUEUE_GROUP, "Topology"].values())
+        known = {topology.name for topology in self._all((KUEUE_GROUP, "Topology"))}
         for name in sorted(self._topologies.keys() - known):
             about = f"ResourceFlavor/{min(self._topologies[name])}"
             code, where = ("topology-missing", "does not exist") if known else ("not-checked", "is not among the files")

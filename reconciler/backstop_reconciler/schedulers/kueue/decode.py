@@ -19,6 +19,7 @@ from backstop_reconciler.model.queueing import (
     Flavor,
     FlavorResource,
     Hold,
+    Levels,
     LocalQueue,
     PodSet,
     Policy,
@@ -455,4 +456,21 @@ def flavor(raw: bytes) -> Flavor:
     item = msgspec.json.decode(raw, type=_Flavor)
     spec = item.spec
     rules = wire.taints(spec.node_taints), wire.tolerations(spec.tolerations)
-    return Flavor(item.metadata.name, spec.node_labels, *rules, bool(spec.topology_name))
+    return Flavor(item.metadata.name, spec.node_labels, *rules, spec.topology_name)
+
+
+class _Level(wire.Wire, frozen=True):
+    node_label: str
+
+
+class _TopologySpec(wire.Wire, frozen=True):
+    levels: tuple[_Level, ...] = ()
+
+
+class _Topology(wire.Object, frozen=True):
+    spec: _TopologySpec = _TopologySpec()
+
+
+def topology(raw: bytes) -> Levels:
+    item = msgspec.json.decode(raw, type=_Topology)
+    return Levels(item.metadata.name, tuple(level.node_label for level in item.spec.levels))

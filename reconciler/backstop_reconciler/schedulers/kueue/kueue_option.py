@@ -23,8 +23,6 @@ class KueueOption:
     """The job's pods, on the flavors that Kueue would give it or else on those that it had."""
     pods_fit: bool
     """The pods fit once Kueue's victims have gone, and those victims are ones that may go."""
-    is_kueues_to_place: bool
-    """The job's flavor has a Topology and its queue owns the quota, so Kueue itself finds nodes for it."""
     flavor_change: str
 
     @property
@@ -47,9 +45,7 @@ def of(view: View, ledger: Ledger, room: fit.Room, workload: Workload, queue: Ac
         and not any(victim.hold or victim.uid in limits.untouchable for victim in foreseen.forecast.victims)
         and not _borrows_only_through_our_hold(ledger, foreseen.forecast, queue)
     )
-    owns_quota = ledger.owner_of(queue, forecast.usage) is queue and queue.spec.policy.reclaim != "Never"
-    is_kueues = forecast.outcome != "blocked" and foreseen.sees_nodes and (pods_fit or owns_quota)
-    return KueueOption(foreseen, shapes, pods_fit, is_kueues, search.changed_flavor(view, workload, forecast))
+    return KueueOption(foreseen, shapes, pods_fit, search.changed_flavor(view, workload, forecast))
 
 
 def drawback(view: View, ledger: Ledger, workload: Workload, option: KueueOption, care: sparing.Care | None) -> str:
@@ -57,6 +53,8 @@ def drawback(view: View, ledger: Ledger, workload: Workload, option: KueueOption
     forecast = option.forecast
     if forecast.outcome == "blocked":
         return f"Kueue would not reclaim for it ({forecast.reasons[0]})"
+    if not option.pods_fit and option.admission.sees_nodes:
+        return "Kueue would preempt by priority and age until its pods fit, whatever that costs"
     if not option.pods_fit:
         return "Kueue's own choice would leave no nodes on which all its pods fit"
     if forecast.victims and _is_preemption_overdue(view, workload):

@@ -21,6 +21,7 @@ from backstop_reconciler.schedulers.kueue.view import View
 
 SHORT_GRACE = 2
 """With a grace period of this many seconds or fewer, Kueue is left to preempt. Parking would save too little time."""
+BY_TOPOLOGY = "under its Topology, Kueue may still preempt jobs for it that we do not park"
 
 
 class _Exempt(NamedTuple):
@@ -189,7 +190,7 @@ class Router:
         forecast = option.forecast
         if why := fit.volume_out_of_reach(self._room, option.shapes):
             return Route(Way.STAY_INACTIVE, forecast, why, eviction_is_futile=True)
-        if option.is_kueues_to_place and not option.flavor_change:
+        if option.places_gang and option.admission.sees_nodes and not option.flavor_change:
             return Route(Way.KUEUE, forecast)
         of_pods = doubts.doubt(view, workload, fit.unknown_rule(self._room, option.shapes))
         if option.places_gang and forecast.victims and of_pods.blocks:
@@ -200,7 +201,7 @@ class Router:
         may_park = may_park and not blocking_doubt and _preempts(queue) and bool(self._guarantor(workload))
         if may_park and (by_parking := self._park_if_better(workload, queue, option, limits)):
             return by_parking
-        if option.places_gang or option.is_kueues_to_place:
+        if option.places_gang:
             return by_kueue
         return self._wait(workload, queue, option, blocking_doubt, limits if may_park else None)
 
@@ -278,9 +279,28 @@ class Router:
         if not obstacle and foreseen.room and not (foreseen.pods_fit or self._room.is_plain(option.shapes)):
             rule = fit.why_not(foreseen.room, option.shapes)
         exempt = self._exempt_borrowers(workload, queue, searched) if searched and not obstacle else _Exempt()
-        why = "; ".join(filter(None, (route.why, rule, doubt, exempt.why)))
+        chance = self._left_to_chance(workload, queue, option, searched) if searched and not obstacle else ""
         may_get_room = not (queue.spec.stopped or obstacle)
-        return Route(way, route.forecast, why, may_get_room=may_get_room, blocked_by_label=exempt.by_label)
+        unforeseen = BY_TOPOLOGY if foreseen.sees_nodes and may_get_room and _preempts(queue) else ""
+        why = "; ".join(filter(None, (chance,) if chance else (route.why, rule, doubt, exempt.why, unforeseen)))
+        return Route(
+            way,
+            route.forecast,
+            why,
+            may_get_room=may_get_room,
+            blocked_by_label=exempt.by_label,
+            needs_topology=bool(chance),
+        )
+
+    def _left_to_chance(
+        self, workload: Workload, queue: Account, option: kueue_option.KueueOption, limits: Limits
+    ) -> str:
+        """Says so if parking would make room, but the scheduler might not put the pods there."""
+        if not any(shape.placement.rules.near for shape in option.shapes):
+            return ""
+        is_borrower, room = self._borrowers.open_to(workload, queue, self._ledger, limits), self._room.fork()
+        room.evict({w.uid for w in self._view.workloads.values() if is_borrower(w.uid) and not self._guarantor(w)})
+        return fit.left_to_chance(room, option.shapes)
 
     def _may_get_new_nodes(self, workload: Workload, option: kueue_option.KueueOption) -> bool:
         """Pending pods are what makes an autoscaler add nodes."""

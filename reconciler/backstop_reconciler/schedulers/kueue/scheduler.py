@@ -1,5 +1,7 @@
 """Kueue, as the rest of the reconciler sees it."""
 
+from dataclasses import replace
+
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.queueing import KUEUE
 from backstop_reconciler.schedulers.base import Kind, Objects, Scheduler
@@ -15,6 +17,7 @@ KINDS = (
     Kind(KUEUE, "Workload", decode.workload, required=True),
     Kind(KUEUE, "Cohort", decode.queue),
     Kind(KUEUE, "AdmissionCheck", decode.admission_check),
+    Kind(KUEUE, "Topology", decode.topology),
 )
 
 
@@ -28,11 +31,12 @@ def _assemble(objects: Objects, cluster: Index) -> Kueue:
         for key, local in theirs.items()
         if local.ignored or ("", local.queue) in exempt
     }
+    levels = dict(found["Topology"])
     return Kueue(
         queues=found["ClusterQueue"],
         cohorts=found["Cohort"],
         local_queues=found["LocalQueue"],
-        flavors=found["ResourceFlavor"],
+        flavors=[replace(flavor, levels=levels.get(flavor.topology, ())) for flavor in found["ResourceFlavor"]],
         checks=found["AdmissionCheck"],
         resources=frozenset(quota.resource for queue in found["ClusterQueue"] for quota in queue.quotas),
         queue_names={key: local.queue for key, local in theirs.items()},

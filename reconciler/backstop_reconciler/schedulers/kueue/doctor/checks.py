@@ -12,7 +12,7 @@ from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.base import Rehearse
 from backstop_reconciler.schedulers.kueue import admission, projection
-from backstop_reconciler.schedulers.kueue.doctor import guarantees, nodes, pending, queues
+from backstop_reconciler.schedulers.kueue.doctor import guarantees, nodes, pending, queues, spares
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -40,6 +40,7 @@ def examine(cluster: ClusterView, subject: Subject, rehearse: Rehearse) -> Repor
         *nodes.stuck(view, judge.room),
         *nodes.unqueued(view, judge.open, subject.unqueued),
         *nodes.unseen(view, subject, knows_pods),
+        *spares.of_domains(view, judge.room, guarantors),
         *nodes.unreleased(view),
         *nodes.fragile(view),
         *nodes.agents(view, subject.live),

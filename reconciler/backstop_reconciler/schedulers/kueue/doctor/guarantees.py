@@ -93,6 +93,7 @@ def _told(queue: Account, job: Workload, node: str, route: Route, caveat: str = 
         node,
         victims,
         route.blocked_by_label,
+        route.needs_topology,
     )
 
 
