@@ -169,6 +169,13 @@ def _with_crash(health: Health, new: Fault, now: float, at: float) -> Health:
     return _raise(health.with_record(faults=tuple(kept)), new, now, at)
 
 
+def _current_holders(record: HealthRecord, new: Fault) -> dict[str, tuple[Holder, ...]]:
+    """A GPU stays in use after a crash, so the pods that were named for one say nothing of the next fault."""
+    is_kept_out = any(f.device == new.device and f.names_holders and not f.kills for f in record.faults)
+    is_outdated = new.names_holders and not is_kept_out
+    return {device: pods for device, pods in record.holders.items() if not (is_outdated and device == new.device)}
+
+
 def _with_gpu(health: Health, named: Identified) -> Health:
     inventory = health.record.inventory
     if any(gpu.device == named.device for gpu in inventory.gpus) or len(inventory.gpus) >= MAX_FAULTS:
@@ -290,6 +297,7 @@ def _raise(health: Health, new: Fault, now: float, began: float | None = None) -
     withheld = health.record.withheld
     if old is None or _weight(new) > _weight(old) or (old.needs_grant and new.fences):
         current[key(new)] = _described(replace(new, since=round(began or now, 3)), health.record.inventory)
+        health = health.with_record(holders=_current_holders(health.record, new))
         # A fence that was lifted for other GPUs does not cover this one.
         withheld = withheld and not new.wants_fence
     elif old.xid is None and new.xid is not None:

@@ -65,6 +65,8 @@ def _show(plan: dict[str, Any]) -> None:
     steps += [("leave", entry["workload"], entry["why"]) for entry in plan["leftAlone"]]
     page.table(f"If every GPU of {nodes} failed now", steps)
     page.line()
+    if plan["wouldOpenBreaker"]:
+        page.line(("A real failure of so many nodes would open the breaker, and move no job until `resume`", "warning"))
     if plan["heldBack"]:
         page.line((f"As things are, no job is moved, since {plan['heldBack']}", "warning"))
     if plan["until"]:

@@ -50,11 +50,7 @@ def breaker(
     always = {drop.node for drop in undated if _is_failure(drop, settings) and drop.since > state.breaker_dismissed}
     failures = sorted((*_faults(snapshot, settings, now), *_drops(snapshot, losses, drops, settings)))
     judged = None if state.breaker_closed is None else min(state.breaker_closed, now - window)
-    nodes, deleted = snapshot.node_index.by_name, {drop.node: drop.labels for drop in drops}
-
-    def domain(name: str) -> str:
-        return domains.counted_as(name, nodes[name].labels if name in nodes else deleted.get(name, {}), settings)
-
+    domain = _domain_of(snapshot, settings, drops)
     dated = [failure for failure in failures if failure[1] not in always]
     start, faulty = _worst_window(dated, window, judged, domain) or (now, set())
     faulty |= always
@@ -62,7 +58,7 @@ def breaker(
     closed = closed if closed is not None and failures and failures[0][0] <= closed else None
     if len(faulty) <= limits.nodes:
         return Breaker(None, closed=closed)
-    fleet = {node.name for node in snapshot.nodes if capacity_drops.inventory(node, settings)} | faulty
+    fleet = _gpu_nodes(snapshot, settings) | faulty
     if not _are_too_many(faulty, fleet, domain, settings):
         return Breaker(None, tuple(sorted(faulty)), len(fleet), closed)
     # Rounded down, since an older release counts the faults from this time on.
@@ -70,12 +66,30 @@ def breaker(
     return Breaker(opened, tuple(sorted(faulty)), len(fleet), state.breaker_closed, opened_with)
 
 
+def would_open(snapshot: Snapshot, settings: Settings, failing: Collection[str]) -> bool:
+    """Whether these nodes alone would open it, if they really failed together."""
+    if len(failing) <= settings.breaker.nodes:
+        return False
+    return _are_too_many(failing, _gpu_nodes(snapshot, settings), _domain_of(snapshot, settings, ()), settings)
+
+
+def _gpu_nodes(snapshot: Snapshot, settings: Settings) -> set[str]:
+    return {node.name for node in snapshot.nodes if capacity_drops.inventory(node, settings)}
+
+
+def _domain_of(snapshot: Snapshot, settings: Settings, drops: Iterable[CapacityDrop]) -> Callable[[str], str]:
+    nodes, deleted = snapshot.node_index.by_name, {drop.node: drop.labels for drop in drops}
+    return lambda name: domains.counted_as(
+        name, nodes[name].labels if name in nodes else deleted.get(name, {}), settings
+    )
+
+
 def _are_too_many(
     faulty: Collection[str], fleet: Collection[str], domain: Callable[[str], str], settings: Settings
 ) -> bool:
     limits, hit, every = settings.breaker, len(set(map(domain, faulty))), len(set(map(domain, fleet)))
     # A fleet of a few racks has too few domains to pass the limit, yet a false sign would fence all of it.
-    is_everywhere = hit == every and len(faulty) * 100 > max(limits.percent, 50) * len(fleet)
+    is_everywhere = hit >= min(2, every) and len(faulty) * 100 > max(limits.percent, 50) * len(fleet)
     return is_everywhere or (hit > limits.nodes and hit * 100 > limits.percent * every)
 
 

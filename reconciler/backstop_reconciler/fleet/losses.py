@@ -1,6 +1,6 @@
 """Which nodes have lost GPUs, by their faults and by what Kubernetes shows of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from backstop_core.faults import WITHDRAWN, WITHHELD, Fault
@@ -12,9 +12,6 @@ from backstop_reconciler.model.node_index import has_faults, is_closed, is_fence
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.stored import CapacityDrop
 from backstop_reconciler.model.view import ClusterView
-
-CRASH_SECONDS = 300
-"""For how long a fault that has only crashed a program moves its job. Later it may have restarted by itself."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,14 +70,11 @@ def _loss(
     would_fence = settings.observes(node.labels) and not only_device_is_out and any(f.fences for f in node.faults)
     is_closed_by_us, lasting = node.fenced or would_fence, capacity_drops.confirmed(drops, settings, now)
     is_withdrawn = only_device_is_out or any(fault.reason == WITHDRAWN for fault in node.faults)
-    crashes = [f for f in node.faults if f.kills and now - clocks.began(node, f, snapshot.state, now) < CRASH_SECONDS]
+    crashes = [fault for fault in node.faults if fault.kills]
     if not (is_closed_by_us or is_withdrawn or lasting or crashes):
         return None
-    faults = (
-        *(fault for fault in node.faults if fault.moves_jobs and (is_closed_by_us or only_device_is_out)),
-        *(fault for fault in node.faults if _has_lasted(node, fault, drops, settings, now)),
-        *crashes,
-    )
+    is_acted_on = is_closed_by_us or only_device_is_out
+    faults = (*_failures(node, is_acted_on, drops, settings, now), *crashes)
     return Loss(
         node,
         capacity_drops.inventory(node, settings, drops.get("Withdrawn")),
@@ -91,6 +85,13 @@ def _loss(
         explained=_is_explained(node, is_withdrawn),
         dated={fault.id: clocks.began(node, fault, snapshot.state, now) for fault in faults},
     )
+
+
+def _failures(
+    node: Node, is_acted_on: bool, drops: Mapping[str, CapacityDrop], settings: Settings, now: float
+) -> Iterator[Fault]:
+    yield from (fault for fault in node.faults if fault.moves_jobs and is_acted_on)
+    yield from (fault for fault in node.faults if _has_lasted(node, fault, drops, settings, now))
 
 
 def _is_explained(node: Node, is_withdrawn: bool) -> bool:

@@ -128,6 +128,9 @@ class _Exactly(wire.Wire, frozen=True):
     selectors: tuple[wire.Opaque, ...] = ()
     admin_access: bool = False
 
+    def takes(self, device_class: str) -> bool:
+        return self.device_class_name == device_class and not self.admin_access
+
 
 class _Request(wire.Wire, frozen=True):
     exactly: _Exactly = _Exactly()
@@ -169,9 +172,8 @@ def device_claim(kind: str, raw: bytes) -> DeviceClaim:
     item = msgspec.json.decode(raw, type=_Claim)
     wanted, status = (item.spec.spec or item.spec).devices, item.status
     asks = [request.exactly for request in wanted.requests]
-    whole = [ask for ask in asks if ask.device_class_name == names.DRA_DRIVER and not ask.admin_access]
-    counted = [ask for ask in whole if ask.allocation_mode == "ExactCount"]
-    channels = [ask for ask in asks if ask.device_class_name == CHANNEL_CLASS and not ask.admin_access]
+    counted = [ask for ask in asks if ask.takes(names.DRA_DRIVER) and ask.allocation_mode == "ExactCount"]
+    channels = [ask for ask in asks if ask.takes(CHANNEL_CLASS)]
     plain = len(counted) + len(channels) == len(asks) and not (wanted.constraints or any(ask.selectors for ask in asks))
     gpus, devices = sum(ask.count for ask in counted), tuple[str, ...]()
     if status.allocation:

@@ -132,7 +132,7 @@ def _stranded_by_loss(
 
 
 def would_take(view: ClusterView, losses: Iterable[Loss], shape: fit.Shape) -> Iterator[str]:
-    for loss in sorted(losses, key=lambda loss: loss.node.name):
+    for loss in sorted((loss for loss in losses if not loss.only_crashed_programs), key=lambda loss: loss.node.name):
         node = loss.node
         tenants = total(pod.requests for pod in view.pods_on[node.name] if pod.placed)
         # Of a deleted node only the accelerators are remembered.

@@ -26,6 +26,8 @@ PLUGIN_FORGOTTEN = 6 * 60
 """A kubelet zeroes the capacity of a plugin that has been away for five minutes. If it stands, the plugin is live."""
 MAX_UNSTATED_SKEW = 3600
 """A pod with a holder's name that came this long after the fault is another pod, whatever the node's clock says."""
+CRASH_IS_FRESH = 300
+"""For this long a crash moves its job. Later the program may have restarted inside its pod, which we cannot see."""
 CRASHES_AFTER = CLOCK_SLACK + 1
 """No program crashes this soon after its pod was bound. A pod that seems to have is the successor of one that did."""
 _NAMESAKE = ". A pod named {} held it before this one was made, by the node's clock, which may be slow"
@@ -160,9 +162,6 @@ class _FailedDevice:
         view, fault, workload = self.view, self.fault, self.view.workload_of(pod)
         if not workload or (fault.fabric and view.gpu_count(workload) == 1):
             return None
-        if fault.kills and pod.bound_at > self.loss.began(fault) - CRASHES_AFTER:
-            # The GPU is well, so a pod that came to it later is too.
-            return None
         holder, slack = self.holders.get(f"{pod.namespace}/{pod.name}"), self._slack(workload)
         if holder and _is_holder(view, self.loss, fault, holder, workload, pod, slack):
             match: _Match | None = _Match(holder.certain)
@@ -170,7 +169,18 @@ class _FailedDevice:
             return self._later_namesake(workload, pod) if holder else None
         else:
             match = self._not_named(workload, pod, has_namesake=bool(holder))
-        return _Match(True) if match and self._is_confirmed(workload, pod) else match
+        match = _Match(True) if match and self._is_confirmed(workload, pod) else match
+        return self._after_crash(pod, match) if match and fault.kills else match
+
+    def _after_crash(self, pod: Pod, match: _Match) -> _Match | None:
+        """The GPU is well, so a pod that came to it later is too."""
+        began = self.loss.began(self.fault)
+        if pod.bound_at > began - CRASHES_AFTER:
+            return None
+        if self.view.now - began < CRASH_IS_FRESH:
+            return match
+        has_restarted = _is_troubled(self.view, self.loss, pod, self.fault.since)
+        return None if has_restarted else _Match(False, ". It may have restarted by itself since")
 
     def _was_requeued_since(self, workload: Workload) -> bool:
         recovery = workload.recovery

@@ -67,7 +67,8 @@ def _program_faults(losses: Mapping[str, Loss], affected: AffectedJob) -> list[t
     for pod in affected.pods:
         loss = losses[pod.node]
         for fault in loss.faults:
-            if not holders.namesakes(loss, fault, pod) or fault.reason in COMPANIONS or fault.is_withdrawal:
+            only_follows = fault.reason in COMPANIONS or fault.is_withdrawal or fault.kills
+            if only_follows or not holders.namesakes(loss, fault, pod):
                 continue
             if fault.kind != "gpu" or fault.xid not in PROGRAM_XIDS:
                 return []

@@ -6,6 +6,7 @@ from typing import Any
 from backstop_core import names
 from backstop_core.errors import BackstopError
 from backstop_core.notices import Ref
+from backstop_reconciler.fleet import breaker
 from backstop_reconciler.model import actions
 from backstop_reconciler.model.decisions import intent
 from backstop_reconciler.model.view import ClusterView
@@ -13,11 +14,7 @@ from backstop_reconciler.planning import rehearsal
 
 
 def preview(view: ClusterView, *nodes: str) -> dict[str, Any]:
-    for name in nodes:
-        if name not in view.nodes:
-            raise BackstopError(f"there is no node named {name}")
-        if view.nodes[name].ignored:
-            raise BackstopError(f"node {name} has the label {names.IGNORE_LABEL}, so a fault there changes nothing")
+    _check(view, nodes)
     plan = rehearsal.of_drill(view.snapshot, view.settings, view.now, nodes)
     jobs, observes = _jobs_on(view, nodes), any(view.settings.observes(view.nodes[name].labels) for name in nodes)
     here = [decision for decision in plan.decisions.values() if jobs.intersection(decision.about)]
@@ -26,6 +23,7 @@ def preview(view: ClusterView, *nodes: str) -> dict[str, Any]:
         "restarts": [{"job": job.job, "plan": job.announcement} for job in here if job.announcement and not job.route],
         "node": nodes[0],
         "nodes": list(nodes),
+        "wouldOpenBreaker": breaker.would_open(view.snapshot, view.settings, nodes),
         "mode": "observe" if observes else "enforce",
         "holds": [{"queue": action.queue.name, "holds": str(action.hold)} for action in holds],
         "requeues": [
@@ -42,6 +40,14 @@ def preview(view: ClusterView, *nodes: str) -> dict[str, Any]:
             {"workload": str(job.about[0]), "why": job.obstacle.why} for job in here if job.obstacle and not job.route
         ],
     }
+
+
+def _check(view: ClusterView, nodes: Sequence[str]) -> None:
+    for name in nodes:
+        if name not in view.nodes:
+            raise BackstopError(f"there is no node named {name}")
+        if view.nodes[name].ignored:
+            raise BackstopError(f"node {name} has the label {names.IGNORE_LABEL}, so a fault there changes nothing")
 
 
 def _jobs_on(view: ClusterView, nodes: Sequence[str]) -> set[Ref]:

@@ -64,5 +64,8 @@ async def run(world, scene):
     with contextlib.suppress(waiting.WaitError):
         await world.until("the gang", is_back, 30 if is_expected_back else 8)
     evicted = sorted(set(world.evicted()) - hit - {"gang"})
-    is_wrong = (is_expected_back, named) != (is_back(), evicted)
-    return generated.judge(scene, is_back(), evicted) + Counter({judging.UNFORESEEN: is_wrong})
+    # Several nodes fail a moment apart, and the first plan knows only of the first.
+    differs = judging.UNFORESEEN if len(failed) == 1 else "several nodes failed, and their drill had named others"
+    return generated.judge(scene, is_back(), evicted) + Counter(
+        [differs] * ((is_expected_back, named) != (is_back(), evicted))
+    )

@@ -2,7 +2,10 @@
 
 import pytest
 
+from backstop_agent import health
 from backstop_agent.nvidia.nvml_child import RESCAN_EVERY
+from backstop_agent.readings import Allocation
+from backstop_core.faults import Gpu, Inventory
 from backstop_sandbox.hardware import XID_TEXT, Hardware
 from tests.support.agent.rig import Rig
 
@@ -54,6 +57,25 @@ def test_a_crash_is_dated_by_its_latest_line_and_a_burst_counts_once():
         rig.log(line(0x8), age=age)
         dates += [fault.since - began for fault in rig.health.faults if fault.kills]
     assert dates == [-600, 0, 0, 61]
+
+
+@pytest.mark.parametrize("second", [line(0x8), f"NVRM: Xid (PCI:{A(0)}): 79, {XID_TEXT[79]}"], ids=["crash", "failure"])
+def test_the_pod_of_an_earlier_crash_is_not_named_for_the_next_fault(second):
+    rig = Rig()
+    rig.health = rig.health.with_record(inventory=Inventory((Gpu(A(0), "GPU-a"), Gpu(A(1), "GPU-b"))))
+
+    def poll(**held):
+        pods = {f"ns/{pod}": frozenset({("nvidia.com/gpu", gpu)}) for pod, gpu in held.items()}
+        rig.health = health.on_pods(rig.health, Allocation(pods, None), rig.now, rig.settings)
+        rig.now += 300
+
+    rig.log(line(0x8))
+    poll(first="GPU-a")
+    for _ in range(2):
+        poll(first="GPU-b", later="GPU-a")
+    rig.log(second)
+    poll(first="GPU-b", later="GPU-a")
+    assert [holder.pod for holder in rig.health.record.holders[A(0)]] == ["ns/later"]
 
 
 async def play(rig, field, values):

@@ -5,7 +5,7 @@ import pytest
 from backstop_reconciler.model import dra
 from backstop_reconciler.model.decisions import intent
 from backstop_reconciler.model.findings import Subject
-from backstop_reconciler.model.kubernetes import ClaimRef
+from backstop_reconciler.model.kubernetes import ClaimRef, Taint
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import rehearsal
 from backstop_reconciler.schedulers.kueue.doctor import checks
@@ -124,7 +124,19 @@ class TestCauseAndVictims:
     def test_a_crash_of_long_ago_moves_no_one(self):
         cluster = RackCluster(lent([18])).lose(*rack(0, 16), **CRASH)
         cluster.step(301)
+        assert (cluster.stopped, list(cluster.told("gang"))) == ([], ["PossiblyAffected"])
+
+    def test_a_node_with_a_crash_has_lost_no_capacity(self):
+        cluster = RackCluster(lent([16, 18], "affinity", idle=["r1-0"]))
+        cluster.edit_pod("gang-0", node="", unschedulable_since=cluster.now - 60)
+        cluster.job("owner", "own", ["r0-0"], 4)
+        cluster.lose("r1-0", **CRASH).step()
         assert cluster.stopped == []
+
+    def test_a_peers_crash_does_not_excuse_a_program_that_wedges_gpus(self):
+        cluster = RackCluster(lent([18])).lose("r0-1", **CRASH, xid=145).lose("r0-0", reason="Xid119", xid=119)
+        cluster.step()
+        assert len(cluster.state.strikes) == 1
 
 
 NO_CLUSTER = "00000000-0000-0000-0000-000000000000.0"
@@ -136,14 +148,16 @@ NO_CLUSTER = "00000000-0000-0000-0000-000000000000.0"
         (2, rack(0), False),
         (2, ["r0-0", "r0-1", "r1-0", "r1-1"], False),
         (2, [*rack(0), *rack(1)], True),
+        (3, [*rack(0), *rack(1)], True),
         (6, [*rack(0), *rack(1), *rack(2)], False),
         (6, [f"r{number}-0" for number in range(4)], True),
         (30, [f"r{number}-0" for number in range(4)], False),
     ],
 )
 def test_the_breaker_counts_domains(racks_in_fleet, failed, opens):
-    cluster = RackCluster(lent([18] * racks_in_fleet, has_channels=False)).lose(*failed)
-    cluster.step()
+    cluster = RackCluster(lent([18] * racks_in_fleet, has_channels=False))
+    assert drill.preview(view_of(cluster), *failed)["wouldOpenBreaker"] == opens
+    cluster.lose(*failed).step()
     assert (cluster.state.breaker_from is not None) == opens
 
 
@@ -172,10 +186,12 @@ def test_a_drill_of_a_whole_rack_shows_the_move_to_another():
 
 
 def test_doctor_gives_the_spares_of_each_rack_that_runs_a_gang():
-    cluster = RackCluster(lent([19, 16, 18], "slices", idle=["r0-17"]))
+    cluster = RackCluster(lent([21, 16, 18], "slices", idle=["r0-17"]))
     cluster.node("r0-18", cordoned=True)
+    cluster.node("r0-19", taints=(Taint("reserved", ""),))
+    cluster.index.devices.put_slice(dra.resource_slice(raw(racks.resource_slice("r0-20"))), None)
     assert [(finding.object, finding.message) for finding in findings(cluster, "domain-spares")] == [
-        ("Domain/r0", "Its 19 nodes run default/gang on 16, with 2 spares: 1 idle and 1 lent"),
+        ("Domain/r0", "Its 21 nodes run default/gang on 16, with 2 spares: 1 idle and 1 lent"),
         (
             "Domain/r1",
             "Its 16 nodes run default/gang on 16, with no spare. "

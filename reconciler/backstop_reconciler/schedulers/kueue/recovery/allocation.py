@@ -251,10 +251,10 @@ def _displaced_jobs(
     jobs = {w.uid: RecoveringJob(w) for w in view.tracked_workloads if w.recovery and w.has_quota}
     recovering = {job.workload.uid: job for job in order}
     jobs = {uid: job for uid, job in jobs.items() if uid not in leaving} | recovering
-    displaced = []
+    displaced, lost = [], {name for name, loss in losses.items() if not loss.only_crashed_programs}
     for job in sorted(jobs.values(), key=lambda job: job.workload.rank):
         workload = job.workload
-        if (queue := view.queue_of(workload)) and not losses.keys().isdisjoint(job.lost_nodes):
+        if (queue := view.queue_of(workload)) and not lost.isdisjoint(job.lost_nodes):
             is_recovering = workload.uid in recovering or workload.requeued
             claim, guarantor = view.claim(workload), guarantors.of(workload)
             displaced.append(carriers.DisplacedJob(workload, queue, guarantor, claim, job.lost_nodes, is_recovering))
