@@ -84,8 +84,7 @@ async def test_topology_aware_flavor_gets_no_hold(world):
     await gang_and_two_borrowers(world)
     await world.fail_under("gang")
     await world.runs("gang", 2)
-    assert len(world.evicted("Preempted")) == 1
-    assert world.evicted("NodeFailures") == ["gang"]
+    assert (len(world.evicted("Deactivated")), world.evicted("NodeFailures"), world.seen.held()) == (1, ["gang"], {})
     await world.finish()
     assert not await world.events("Held")
 
