@@ -317,6 +317,7 @@ async def test_a_reconciler_that_is_killed_after_each_write_ends_in_the_same_res
 
     async def maintained():
         world.seen.evictions.clear()
+        [backlog] = (name for name in ("b1", "b2", "waiting") if not world.seen.pods(name))
         await world.maintain(node := world.seen.nodes_of("gang")[0])
         await world.until("the cordon", lambda: world.cordoned() == [node], PATIENCE)
         await moved(world, "gang", 2, PATIENCE)
@@ -324,7 +325,8 @@ async def test_a_reconciler_that_is_killed_after_each_write_ends_in_the_same_res
             "the end", lambda: world.recovery("gang")["phase"] == "done" and not world.inactive(), PATIENCE
         )
         await world.until("only the hold for the node", lambda: len(world.seen.holds()) == 1, PATIENCE)
-        assert [name == "gang" for name, _ in world.seen.evictions] == [False, True]
+        # Releasing the gang's reservation and activating it are two writes. The backlog can be admitted between them.
+        assert [name == "gang" for name, _ in world.seen.evictions if name != backlog] == [False, True]
         await world.end_maintenance()
         await world.finish()
         await world.until("full nodes", lambda: len(world.seen.pods()) == 4 and not world.cordoned(), PATIENCE)
