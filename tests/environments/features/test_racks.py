@@ -139,5 +139,5 @@ async def test_a_real_drill_of_two_nodes(world):
     await world.cli("drill", "gpu-0", "gpu-1", "--confirm")
 
     await world.until("the gang to move", lambda: len(set(world.seen.nodes_of("gang")) - {"gpu-0", "gpu-1"}) == 2, 40)
-    assert (world.seen.fenced(), len(world.evicted("Deactivated"))) == ({"gpu-0", "gpu-1"}, 2)
+    assert (world.seen.fenced(), world.evicted().count("gang")) == ({"gpu-0", "gpu-1"}, 1)
     await world.finish()
