@@ -236,6 +236,10 @@ class ClaimSource(Wire, frozen=True):
     claim_name: str = ""
 
 
+class Named(Wire, frozen=True):
+    name: str
+
+
 class HostPath(Wire, frozen=True):
     path: str = ""
 

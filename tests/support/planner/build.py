@@ -25,7 +25,7 @@ from backstop_reconciler.planning import planner
 from backstop_reconciler.recovery import planned_moves
 from backstop_reconciler.schedulers.base import Objects
 from backstop_reconciler.schedulers.kueue import decode as kueue
-from backstop_reconciler.schedulers.kueue import projection
+from backstop_reconciler.schedulers.kueue import decode_queues, projection
 from backstop_reconciler.schedulers.kueue.quota import scheduling
 from backstop_reconciler.schedulers.kueue.view import View
 from backstop_sandbox import objects
@@ -61,11 +61,11 @@ def snapshot_of(items):
         return [convert(raw(item)) for item in items if item["kind"] == kind]
 
     part = kueue_part(
-        queues=of("ClusterQueue", kueue.queue),
-        cohorts=of("Cohort", kueue.queue),
-        local_queues=of("LocalQueue", kueue.local_queue),
-        flavors=of("ResourceFlavor", kueue.flavor),
-        topologies=of("Topology", kueue.topology),
+        queues=of("ClusterQueue", decode_queues.queue),
+        cohorts=of("Cohort", decode_queues.queue),
+        local_queues=of("LocalQueue", decode_queues.local_queue),
+        flavors=of("ResourceFlavor", decode_queues.flavor),
+        topologies=of("Topology", decode_queues.topology),
     )
     return Snapshot(index=Index(workloads=of("Workload", kueue.workload)), parts={"kueue": part})
 

@@ -5,19 +5,19 @@ from dataclasses import replace
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.queueing import KUEUE
 from backstop_reconciler.schedulers.base import Kind, Objects, Scheduler
-from backstop_reconciler.schedulers.kueue import decode, writes
+from backstop_reconciler.schedulers.kueue import decode, decode_queues, writes
 from backstop_reconciler.schedulers.kueue.doctor import checks
 from backstop_reconciler.schedulers.kueue.recovery import planner
 from backstop_reconciler.schedulers.kueue.view import Kueue
 
 KINDS = (
-    Kind(KUEUE, "ClusterQueue", decode.queue, required=True),
-    Kind(KUEUE, "LocalQueue", decode.local_queue, required=True),
-    Kind(KUEUE, "ResourceFlavor", decode.flavor, required=True),
+    Kind(KUEUE, "ClusterQueue", decode_queues.queue, required=True),
+    Kind(KUEUE, "LocalQueue", decode_queues.local_queue, required=True),
+    Kind(KUEUE, "ResourceFlavor", decode_queues.flavor, required=True),
     Kind(KUEUE, "Workload", decode.workload, required=True),
-    Kind(KUEUE, "Cohort", decode.queue),
-    Kind(KUEUE, "AdmissionCheck", decode.admission_check),
-    Kind(KUEUE, "Topology", decode.topology),
+    Kind(KUEUE, "Cohort", decode_queues.queue),
+    Kind(KUEUE, "AdmissionCheck", decode_queues.admission_check),
+    Kind(KUEUE, "Topology", decode_queues.topology),
 )
 
 

@@ -10,6 +10,7 @@ from backstop_reconciler.model import actions, stored
 from backstop_reconciler.model.kubernetes import Taint
 from backstop_reconciler.model.queueing import CheckState
 from backstop_reconciler.schedulers.kueue import decode as kueue
+from backstop_reconciler.schedulers.kueue import decode_queues
 from backstop_sandbox.objects import group, kueue_object, pod_spec, queue
 from tests.support.planner.build import GPU, Cluster, raw
 
@@ -19,7 +20,7 @@ CHECKED = {"admissionChecksStrategy": {"admissionChecks": [{"name": "node-fit"}]
 
 def checked(settings=None, **spec):
     cluster = Cluster(*queue("q", 32, **CHECKED, **spec), **settings or {})
-    check = dataclasses.replace(kueue.admission_check(raw(CHECK)), active=True)
+    check = dataclasses.replace(decode_queues.admission_check(raw(CHECK)), active=True)
     cluster.edit_kueue(checks=[check])
     return cluster
 
