@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from backstop_sandbox import tools
+from tests.support.sandbox.lending import Lender, new_world
 
 SANDBOX_FIXTURES = {"world", "installed"}
 
@@ -32,6 +33,20 @@ def cli(tmp_path):
 async def installed(request):
     """The programs that a sandbox runs."""
     return await tools.install(kueue_version=request.config.getoption("--kueue-version"))
+
+
+@pytest.fixture(scope="module")
+async def _lender(installed, tmp_path_factory, request):
+    """A module has a plain sandbox of its own, unless it or its folder defines another."""
+    async with Lender(lambda: new_world(installed, tmp_path_factory.mktemp(request.path.stem))) as lender:
+        yield lender
+
+
+@pytest.fixture
+async def world(_lender, request):
+    """A sandbox with no jobs, queues or faults."""
+    async with _lender.lend(request.node) as found:
+        yield found
 
 
 @pytest.hookimpl(wrapper=True)

@@ -22,12 +22,6 @@ async def _lender(installed, tmp_path_factory):
         yield lender
 
 
-@pytest.fixture
-async def world(_lender, request):
-    async with _lender.lend(request.node) as found:
-        yield found
-
-
 async def borrow(world):
     await world.run(*(prioritised(dra_job(f"b{i}", "besteffort"), i) for i in (1, 2)))
     await world.apply(dra_job("waiting", "besteffort", gpus=4))

@@ -7,23 +7,10 @@ import pytest
 from backstop_sandbox import racks
 from backstop_sandbox.hardware import XID_TEXT
 from tests.simulation.racks import Racks, Tenant
-from tests.support.sandbox.lending import Lender, new_world
 from tests.support.sandbox.racks import fill, forecast
 
 RACK_OF = {f"gpu-{number}": "ab"[number // 4] for number in range(8)}
 FIRST, SECOND = sorted(RACK_OF)[:4], sorted(RACK_OF)[4:]
-
-
-@pytest.fixture(scope="module")
-async def _lender(installed, tmp_path_factory):
-    async with Lender(lambda: new_world(installed, tmp_path_factory.mktemp("racks"))) as lender:
-        yield lender
-
-
-@pytest.fixture
-async def world(_lender, request):
-    async with _lender.lend(request.node) as found:
-        yield found
 
 
 async def lend_the_rest(world, tie, has_channels=True, together=3):

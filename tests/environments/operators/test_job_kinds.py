@@ -98,12 +98,6 @@ async def _lender(installed, tmp_path_factory):
         yield lender
 
 
-@pytest.fixture
-async def world(_lender, request):
-    async with _lender.lend(request.node) as found:
-        yield found
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("annotated", [True, False], ids=["annotated", "plain"])
 async def test_it_gets_its_gpus_back(world, kind, annotated):

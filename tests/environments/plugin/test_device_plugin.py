@@ -5,23 +5,10 @@ import pytest
 from backstop_sandbox.kubelet import GPU
 from backstop_sandbox.objects import job, queue
 from tests.support.sandbox.jobs import on, prioritised
-from tests.support.sandbox.lending import Lender, new_world
 from tests.support.sandbox.repairs import AUTO, NODE, add_backlog, closed_until_it_returns, is_back
 
 SOON = {"recovery": {"withdrawnFor": "2s"}}
 BORROWING = queue("besteffort", 0, reclaim="Never")
-
-
-@pytest.fixture(scope="module")
-async def _lender(installed, tmp_path_factory):
-    async with Lender(lambda: new_world(installed, tmp_path_factory.mktemp("plugin"))) as lender:
-        yield lender
-
-
-@pytest.fixture
-async def world(_lender, request):
-    async with _lender.lend(request.node) as found:
-        yield found
 
 
 @pytest.fixture(params=[True, False], ids=["real", "stand-in"])

@@ -22,10 +22,9 @@ async def _lender(installed, tmp_path_factory):
 
 
 @pytest.fixture
-async def world(_lender, request):
-    async with _lender.lend(request.node) as found:
-        await found.start(*QUEUES)
-        yield found
+async def world(world):
+    await world.start(*QUEUES)
+    return world
 
 
 async def fill(world, trainer, backlog=False):
