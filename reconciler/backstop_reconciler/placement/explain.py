@@ -37,7 +37,9 @@ def why_not(room: Room, shapes: Sequence[Shape]) -> str:
         shapes = room.resolve(shapes)
         if rule := next((words for words, fewer in _rule_by_rule(shapes) if not room.fits(fewer)), ""):
             return f"healthy nodes have room for its pods, but not with {rule}"
-    return left_to_chance(room, shapes) or "its pods are not placed yet"
+        if why := left_to_chance(room, shapes):
+            return why
+    return "its pods are not placed yet"
 
 
 def left_to_chance(room: Room, shapes: Sequence[Shape]) -> str:
