@@ -1,4 +1,4 @@
-# A gang of two nodes that runs train.py. Build an image that has PyTorch, and train.py in /work.
+# A gang of two nodes that runs train.py. Build an image that has PyTorch, and train.py in /app.
 apiVersion: v1
 kind: Service
 metadata: {name: trainer}
@@ -25,7 +25,7 @@ spec:
       containers:
         - name: main
           image: trainer
-          workingDir: /work
+          workingDir: /app
           # torchrun itself is PID 1. A shell in its place might not pass SIGTERM on.
           command: [torchrun, --nnodes=2, "--node-rank=$(JOB_COMPLETION_INDEX)", "--master-addr=$(FIRST_POD)", train.py]
           env:
@@ -35,7 +35,7 @@ spec:
           resources:
             limits: {nvidia.com/gpu: 8}
           volumeMounts:
-            - {name: checkpoints, mountPath: /work/checkpoints}
+            - {name: checkpoints, mountPath: /app/checkpoints}
       volumes:
         # It must be ReadWriteMany, so that every node can mount it.
         - name: checkpoints
