@@ -42,6 +42,7 @@ class Kubelet:
         self.plugin = DevicePlugin(hardware)
         self.extra_resources: dict[str, str] = {}
         self.ready = True
+        self._publishing = asyncio.Lock()
         self.is_dead = False
         self.unkillable: dict[str, list[str]] = {}
         """By UID: the GPUs of each pod that is stuck in the driver. It keeps them even once its Pod is deleted."""
@@ -114,8 +115,10 @@ class Kubelet:
         await self.renew_lease()
 
     async def publish(self) -> None:
-        if not self.is_dead:
-            await self._kube.patch(f"/api/v1/nodes/{self.name}/status", {"status": self._status()}, STRATEGIC)
+        # Of two writes at once, the older status could arrive last and stay.
+        async with self._publishing:
+            if not self.is_dead:
+                await self._kube.patch(f"/api/v1/nodes/{self.name}/status", {"status": self._status()}, STRATEGIC)
 
     def _status(self) -> Json:
         def counts(devices: dict[str, list[str]]) -> dict[str, str]:
