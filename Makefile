@@ -87,9 +87,9 @@ test-long: setup
 test-node: setup
 	$(BIN)/pytest -q -x -s tests/environments/node
 
-# The real NVML path on this machine's GPUs. It only reads.
+# The real NVML path on this machine's GPUs. It only reads, and records what NVML answers.
 test-gpu: setup
-	$(BIN)/python -m tests.environments.gpu.report
+	$(BIN)/python -m tests.environments.gpu.report bench/out/nvml.json
 
 # REGISTRY=registry.example.com/infra names them for a push. BUILDER is docker, podman or buildah.
 # A node never pulls a tag that it has, so the tag has a digest of all that goes into the images.

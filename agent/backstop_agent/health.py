@@ -20,7 +20,7 @@ from backstop_agent.readings import (
     Poll,
     Recovered,
 )
-from backstop_core import faults, repairs, stored
+from backstop_core import faults, ratings, repairs, stored
 from backstop_core.faults import (
     MAX_HOLDERS,
     RANK,
@@ -40,6 +40,8 @@ MAX_FAULTS = 64
 """With MAX_HOLDERS, this keeps the annotation well within the 256 KiB that a Node may carry."""
 BURST_SECONDS = 5
 MAX_DOUBLINGS = 6
+MAX_ON_DEGRADED = 16
+"""The pods that are named for one degraded GPU."""
 OWN_RECORD = "record"
 """The name under which we report parts of the Node's annotation that this release does not know."""
 
@@ -90,7 +92,7 @@ def start(record: HealthRecord | None, fenced: bool, boot_id: str, now: float) -
         )
         inventory = replace(record.inventory, ports=tuple(replace(p, unseen=True) for p in record.inventory.ports))
         record = replace(record, boot_id=boot_id, cursor=-1, faults=kept, inventory=inventory)
-        record = replace(record, contained=(), harmless_xids={}, owed_persistence=())
+        record = replace(record, contained=(), harmless_xids={}, owed_persistence=(), activity={}, on_degraded={})
     unknown = sorted(set(stored.not_understood(record)))
     blind = {OWN_RECORD: stored.describe(unknown)} if unknown else {}
     return Health(record, last_seen={key(fault): now for fault in record.faults}, blind=blind)
@@ -149,12 +151,13 @@ def on_log(health: Health, item: Logged, now: float, settings: Detection, age: f
         return _after_nic_recovery(health, item.device) if item.nic else _after_reset(health, {item.device})
     if item.xid == CONTAINED_XID and item.kind == "gpu":
         health = health.with_record(contained=tuple(sorted({*health.record.contained, item.device}))[:MAX_FAULTS])
-    if item.kind == "nic" and _is_unused_card(health, item.device):
+    item = ratings.rated(item, settings.reasons)
+    if item.kind == "nic" and item.device != WHOLE_NODE and _is_unused_card(health, item.device):
         severity = min(item.severity, "degraded", key=RANK.__getitem__)
-        item = replace(item, severity=severity, clears="quiet", needs_grant=False)
+        item = replace(item, severity=severity, clears="quiet", needs_grant=False, closes_node=False)
     if age > settings.forget_after:
         # If a fault that ends by a passing check is still there, that check will say so.
-        if not item.wants_fence or item.clears == "passing":
+        if not item.wants_fence or item.clears != "repair":
             return health
         # The GPU may have been reset since, and the jobs on it now have nothing to do with that line.
         item = replace(item, severity="degraded", closes_node=True, repair_evidence="awaited")
@@ -197,7 +200,8 @@ def _is_unused_card(health: Health, device: str) -> bool:
 
 
 def on_poll(health: Health, poll: Poll, now: float, settings: Detection) -> Health:
-    before = health.streaks.get(poll.source, {})
+    rerated = (dataclasses.replace(f, fault=ratings.rated(f.fault, settings.reasons)) for f in poll.findings)
+    poll, before = dataclasses.replace(poll, findings=tuple(rerated)), health.streaks.get(poll.source, {})
     streaks, due, began = {}, [], {}
     for finding in poll.findings:
         if not finding.muted:
@@ -254,6 +258,11 @@ def on_pods(health: Health, allocation: Allocation | None, now: float, settings:
         health = health.with_record(withheld=lifted and kept_out)
     if not health.history.fresh(now, settings):
         return health
+    degraded = {fault.device for fault in health.faults if fault.degrades_gpu}
+    held = holders.by_gpu(health.history.pods, gpus, settings) if degraded else {}
+    health = health.with_record(
+        on_degraded={d: tuple(pods[:MAX_ON_DEGRADED]) for d, pods in held.items() if d in degraded}
+    )
     named = dict(health.record.holders)
     for fault in health.faults:
         if fault.names_holders and fault.repair_evidence != "seen":
@@ -276,7 +285,7 @@ def _within_limit(named: Mapping[str, tuple[Holder, ...]], found: Iterable[Fault
 def _described(fault: Fault, inventory: Inventory) -> Fault:
     """Adds the repair and what a vendor asks for. Both stay as they were at the fault, whatever GPU comes later."""
     fault = fault if fault.needs else replace(fault, needs=repairs.needed(fault))
-    if fault.kind != "nic" and inventory.driver and not fault.driver:
+    if fault.kind in ("gpu", "switch") and inventory.driver and not fault.driver:
         fault = replace(fault, driver=inventory.driver)
     gpu = next((gpu for gpu in (*inventory.gpus, *inventory.former) if gpu.device == fault.device), None)
     if not gpu or fault.index is not None or fault.uuid not in ("", gpu.uuid):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -14,9 +13,11 @@ from msgspec.structs import replace
 
 from backstop_agent import health, sysfs
 from backstop_agent.health import Health
+from backstop_agent.host.source import HostSource
 from backstop_agent.kernel_log import formats, kmsg, parse
 from backstop_agent.network.source import PortSource
 from backstop_agent.node.patch import Node, is_drilling
+from backstop_agent.nvidia import log as nvidia_log
 from backstop_agent.nvidia import withdrawals
 from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.nvidia.source import NvmlSource, pausing_label
@@ -63,8 +64,10 @@ class Monitor:
         self._node = node
         self._kubelet = Kubelet(paths.pod_resources, paths.sysfs)
         prober = Prober(paths.driver_roots, self._on_nvml_xid)
-        self.nvml = NvmlSource(prober, paths.sysfs, self._booted_at, self._situation)
-        self._sources: list[Source] = [self.nvml, PortSource(paths.sysfs, self._booted_at, self._situation)]
+        self.nvml = NvmlSource(prober, paths.sysfs, self._booted_at, self._situation, settings)
+        self._host = HostSource(paths.proc, paths.sysfs, paths.pod_resources, self._situation)
+        ports = PortSource(paths.sysfs, self._booted_at, self._situation)
+        self._sources: list[Source] = [self.nvml, ports, self._host]
         self._poll_now = {source.name: asyncio.Event() for source in self._sources}
         self._name_pods, self._poll_pods, self._ports_read = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._named = asyncio.Event()
@@ -197,20 +200,19 @@ class Monitor:
             await asyncio.sleep(self.settings.detection.poll_interval)
 
     async def _follow(self, descriptor: int) -> None:
-        unfinished, last, live = None, None, False
+        reader, last, live = parse.Reader(self.settings.detection), None, False
         async for records in kmsg.follow(descriptor):
             live = live or not records
-            new, now, detection = self.health, time.time(), self.settings.detection
+            new, now = self.health, time.time()
             previous: Logged | None = None
-            # A storm is a few lines over and over.
-            read = functools.cache(functools.partial(parse.read, settings=detection))
+            reader.use(self.settings.detection, self._host.disks)
             cursor = new.record.cursor
             for record in records:
                 if last is not None and record.sequence > last + 1:
                     log.warning("the kernel log overran", records_lost=record.sequence - last - 1)
                 last = record.sequence
                 if record.from_kernel and record.sequence > cursor and formats.may_matter(record.message):
-                    item, unfinished = read(record.message, unfinished)
+                    item = reader.read(record.message, record.seconds)
                     # The kernel's stamps can drift by hours, so they date only lines from before our start.
                     age = 0 if live else steady_time() - self._booted_at - record.seconds
                     # The cursor is not saved for a line that repeats, so one from before a `clear` can come again.
@@ -225,7 +227,7 @@ class Monitor:
         return self.health.record.cleared_at + (record.clock_ahead if (record := self._node.record) else 0)
 
     def _on_nvml_xid(self, device: str, xid: int) -> None:
-        if item := parse.from_xid(device, xid, "", self.settings.detection):
+        if item := nvidia_log.from_xid(device, xid, "", self.settings.detection):
             self._update(self._logged(self.health, item, time.time()))
 
     def _logged(self, before: Health, item: Logged, now: float, age: float = 0) -> Health:
@@ -244,8 +246,9 @@ class Monitor:
                 well = not any(fault.wants_fence for fault in (*record.faults, *(f.fault for f in poll.findings)))
                 if well and poll.answered and not poll.error:
                     inventory = replace(inventory, resources=self._capacity() or inventory.resources, former=())
-            detection = self.settings.detection
-            self._update(health.on_poll(self.health.with_record(inventory=inventory), poll, time.time(), detection))
+            detection, doing = self.settings.detection, record.activity if poll.activity is None else poll.activity
+            seen = self.health.with_record(inventory=inventory, activity=doing)
+            self._update(health.on_poll(seen, poll, time.time(), detection))
             await wait_for_event(self._poll_now[source.name], max(detection.poll_interval, poll.rest))
 
     def _capacity(self) -> Mapping[str, int]:

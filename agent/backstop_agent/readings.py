@@ -3,15 +3,21 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from backstop_core.faults import Fault, Gpu, Port
+from backstop_core.faults import Activity, Fault, Gpu, Kind, Port, Severity
+from backstop_core.text import printable
 
 _PCI = re.compile(r"([0-9a-f]{4,8}):([0-9a-f]{2}):([0-9a-f]{2})(?:\.[0-7])?", re.IGNORECASE)
 
+ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.[0-7])?"
+"""A PCI address in a log line. Its group leaves out the function."""
+
 GPU_LOST = "GpuLost"
+UNKNOWN_GPU_ERROR, UNKNOWN_NIC_ERROR = "UnknownGpuError", "UnknownNicError"
 PORT_MISSING = "PortMissing"
 REBOOT_REQUIRED = "RebootRequired"
 ACTION_REASONS = frozenset(
@@ -27,6 +33,36 @@ def pci_device(address: str) -> str | None:
     """The one spelling of a PCI device, 0000:3b:00, from the log's, sysfs's or NVML's."""
     match = _PCI.fullmatch(address)
     return "{:04x}:{:02x}:{:02x}".format(*(int(part, 16) for part in match.groups())) if match else None
+
+
+def logged_fault(
+    device: str,
+    kind: Kind,
+    severity: Severity,
+    reason: str,
+    message: str,
+    xid: int | None = None,
+    closes_node: bool = False,
+) -> Fault:
+    """A fault from a line of the kernel log. One that does not fence ends once such lines have stopped."""
+    device = pci_device(device) or device
+    fault = Fault(device, kind, severity, reason, printable(message, 200), xid=xid, closes_node=closes_node)
+    return fault if fault.wants_fence else replace(fault, clears="quiet")
+
+
+class Load(msgspec.Struct, frozen=True):
+    """How busy a GPU is."""
+
+    kernels: int
+    """The percentage of the last moment in which a kernel ran."""
+    memory: int
+    """The percentage in which its memory was read or written."""
+    watts: float | None = None
+    max_watts: float | None = None
+    nvlink: int | None = None
+    """A counter of the data that has crossed its NVLinks."""
+    pcie: tuple[int, int] | None = None
+    """Counters of the bytes sent and received."""
 
 
 class GpuReading(msgspec.Struct, frozen=True):
@@ -52,8 +88,9 @@ class GpuReading(msgspec.Struct, frozen=True):
     fabric: tuple[int, int, int] | None = None
     """State, status, health mask."""
     clock_reasons: int | None = None
-    utilization: int | None = None
+    load: Load | None = None
     pcie_width: int | None = None
+    pcie_max_width: int | None = None
     pcie_generation: int | None = None
     pcie_replays: int | None = None
     unmeasured: dict[str, int] = {}
@@ -73,6 +110,20 @@ class Probe(msgspec.Struct, frozen=True):
     driver: str | None = None
 
 
+class PcieLink(NamedTuple):
+    model: str
+    width: int
+    max_width: int
+
+
+class PortSetup(NamedTuple):
+    """What seldom changes about a port, and so is not read at every poll."""
+
+    link: PcieLink | None = None
+    gids: Literal["", "none", "link-local", "routable"] = ""
+    """The best of a RoCE port's addresses."""
+
+
 @dataclass(frozen=True, slots=True)
 class PortReading:
     device: str
@@ -88,6 +139,9 @@ class PortReading:
     counters: Mapping[str, int] = field(default_factory=dict)
     comes_and_goes: bool = False
     """A cloud plugs such cards in and out of a running machine."""
+    was_used: bool = False
+    """Of an RDMA port that is down: its counters show that it has been up since the boot."""
+    setup: PortSetup | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +186,8 @@ class Poll:
     driver: str | None = None
     unwatched: tuple[str, ...] = ()
     """The devices that this source cannot judge, in words."""
+    activity: Mapping[str, Activity] | None = None
+    """This replaces the record's, unless it is None."""
     rest: float = 0
     """The next poll should wait at least this long."""
 

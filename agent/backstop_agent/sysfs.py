@@ -8,13 +8,20 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal
 
-from backstop_agent.readings import PortReading, pci_device
+from backstop_agent.readings import PcieLink, PortReading, PortSetup, pci_device
 from backstop_core.text import printable
 
 _RATE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?) Gb/sec")
 _DASHED_PCI = re.compile(r"(?:pci-)?([0-9a-f]{4})-([0-9a-f]{2})-([0-9a-f]{2})-([0-7])")
 _SUBFUNCTION = re.compile(r"mlx5_core\.sf\.[0-9]+")
 NVIDIA, AMD = "0x10de", "0x1002"
+SIGNS_OF_USE = ("link_downed", "port_rcv_data")
+FIRST_GIDS = 16
+TRAFFIC = {
+    **dict.fromkeys(("counters/port_xmit_data", "counters/port_rcv_data"), 4),
+    **dict.fromkeys(("hw_counters/tx_bytes", "hw_counters/rx_bytes"), 1),
+}
+"""Each counter, with the bytes that one step of it stands for. EFA has the last two."""
 INFINIBAND_STATES: dict[str, Literal["up", "down", "waiting"]] = {
     "DOWN": "down",
     "INIT": "waiting",
@@ -24,7 +31,7 @@ INFINIBAND_STATES: dict[str, Literal["up", "down", "waiting"]] = {
 }
 
 
-def _text(path: str) -> str:
+def text(path: str) -> str:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -35,9 +42,9 @@ def _text(path: str) -> str:
         return ""
 
 
-def _number(path: str) -> int | None:
+def number(path: str) -> int | None:
     try:
-        return int(_text(path), 0)
+        return int(text(path), 0)
     except ValueError:
         return None
 
@@ -61,26 +68,26 @@ def _function(device: str) -> str:
     target = _target(device)
     if target.startswith("virtio"):
         return Path(os.path.realpath(device)).parent.name
-    slot = None if target else re.search(r"PCI_SLOT_NAME=(\S+)", _text(f"{device}/uevent"))
+    slot = None if target else re.search(r"PCI_SLOT_NAME=(\S+)", text(f"{device}/uevent"))
     return slot[1] if slot else target
 
 
 def _counters(folder: str, names: Collection[str]) -> dict[str, int]:
-    return {name: value for name in names if (value := _number(f"{folder}/{name}")) is not None}
+    return {name: value for name in names if (value := number(f"{folder}/{name}")) is not None}
 
 
 @functools.lru_cache(maxsize=256)
 def _manages_switch(device: str) -> bool:
     """HGX B200 and B300 have ConnectX functions that carry no traffic. Reading VPD is slow."""
-    return "SMDL=SW_MNG" in _text(f"{device}/vpd")
+    return "SMDL=SW_MNG" in text(f"{device}/vpd")
 
 
-def ports(root: Path, counters: Collection[str]) -> list[PortReading] | None:
+def ports(root: Path, counters: Collection[str], setups: bool = True) -> list[PortReading] | None:
     """Every physical port, or None if this sysfs shows no network classes."""
     if not any((root / "class" / name).is_dir() for name in ("infiniband", "net")):
         return None
-    rdma = list(_rdma_ports(f"{root}/class/infiniband", counters))
-    ethernet = list(_ethernet_ports(f"{root}/class/net", counters))
+    rdma = list(_rdma_ports(f"{root}/class/infiniband", counters, setups))
+    ethernet = list(_ethernet_ports(f"{root}/class/net", counters, setups))
     taken, netdevs = set(map(_pci_function, rdma)), {(port.device, port.port): port for port in ethernet}
     rdma = [_with_netdev(port, netdevs.get((port.device, port.port))) for port in rdma]
     return rdma + [port for port in ethernet if _pci_function(port) not in taken]
@@ -92,57 +99,100 @@ def _with_netdev(port: PortReading, netdev: PortReading | None) -> PortReading:
         return port
     off = netdev.state == "switched-off" and port.layer == "Ethernet" and port.state == "down"
     state = netdev.state if off else port.state
-    return dataclasses.replace(port, state=state, bonded=netdev.bonded, comes_and_goes=netdev.comes_and_goes)
+    drops = {name: count for name, count in netdev.counters.items() if name == "carrier_down_count"}
+    return dataclasses.replace(
+        port,
+        state=state,
+        bonded=netdev.bonded,
+        comes_and_goes=netdev.comes_and_goes,
+        counters={**drops, **port.counters},
+    )
 
 
 def _pci_function(port: PortReading) -> tuple[str, str]:
     return port.device, port.port.partition("/")[0]
 
 
-def _place(folder: str, number: str) -> tuple[str, str] | None:
+def _place(folder: str, index: str) -> tuple[str, str] | None:
     """The device and port of a physical function. Virtual ones follow their parent, and idle ones are down."""
     device = f"{folder}/device"
     function = _function(device)
     card = pci_device(function)
     if (function and not card) or os.path.lexists(f"{device}/physfn") or _manages_switch(device):
         return None
-    return card or printable(os.path.basename(folder), 40), f"{function.partition('.')[2] or 0}/{number}"
+    return card or printable(os.path.basename(folder), 40), f"{function.partition('.')[2] or 0}/{index}"
 
 
-def _rdma_ports(root: str, counters: Collection[str]) -> Iterator[PortReading]:
+def _rdma_ports(root: str, counters: Collection[str], setups: bool) -> Iterator[PortReading]:
     for name in _names(root):
         # A software device follows the netdev that it is made on. Reading its ports would also write to the kernel log.
         if not os.path.lexists(f"{root}/{name}/device") and os.path.exists(f"{root}/{name}/parent"):
             continue
-        for number in _names(f"{root}/{name}/ports"):
-            if not (place := _place(f"{root}/{name}", number)):
+        for index in _names(f"{root}/{name}/ports"):
+            if not (place := _place(f"{root}/{name}", index)):
                 continue
-            port = f"{root}/{name}/ports/{number}"
-            state, physical = (_text(f"{port}/{file}").rpartition(": ")[2] for file in ("state", "phys_state"))
-            rate, counts = _RATE.match(_text(f"{port}/rate")), _counters(f"{port}/counters", counters)
+            port = f"{root}/{name}/ports/{index}"
+            state, physical = (text(f"{port}/{file}").rpartition(": ")[2] for file in ("state", "phys_state"))
+            rate, counts = _RATE.match(text(f"{port}/rate")), _counters(f"{port}/counters", counters)
             for folder in (port, f"{root}/{name}"):
                 counts |= _counters(f"{folder}/hw_counters", [key for key in counters if key not in counts])
+            layer, model = (
+                text(f"{port}/link_layer"),
+                text(f"{root}/{name}/device/device") or text(f"{root}/{name}/hca_type"),
+            )
+            has_gids = setups and layer == "Ethernet" and state == "ACTIVE"
             yield PortReading(
                 *place,
                 name=printable(name, 40),
                 state=INFINIBAND_STATES.get(state, "unreadable"),
                 detail=printable(f"{state} ({physical})", 60),
-                layer=_text(f"{port}/link_layer"),
-                model=_text(f"{root}/{name}/device/device"),
+                layer=layer,
+                model=model,
                 megabits=round(float(rate[1]) * 1000) if rate else None,
                 counters=counts,
+                was_used=state == "DOWN" and any(_counters(f"{port}/counters", SIGNS_OF_USE).values()),
+                setup=PortSetup(_link(f"{root}/{name}/device", model), _gids(port) if has_gids else "")
+                if setups
+                else None,
             )
 
 
-def _ethernet_ports(root: str, counters: Collection[str]) -> Iterator[PortReading]:
+def _link(device: str, model: str) -> PcieLink | None:
+    """A virtual machine may show a width of 0 or 63, which means nothing."""
+    width, most = number(f"{device}/current_link_width") or 0, number(f"{device}/max_link_width") or 0
+    return PcieLink(model, width, most) if 0 < width <= most <= 32 else None
+
+
+def _gids(port: str) -> Literal["", "none", "link-local", "routable"]:
+    """An address goes into the first free entry of the table, so the rest of its 255 need not be read."""
+    gids = {index: gid for index in range(FIRST_GIDS) if (gid := text(f"{port}/gids/{index}"))}
+    usable = [g for index, g in gids.items() if g.strip("0:") and "v1" not in text(f"{port}/gid_attrs/types/{index}")]
+    if not usable:
+        return "none" if gids else ""
+    return "link-local" if all(gid.startswith("fe80:") for gid in usable) else "routable"
+
+
+def rdma_bytes(root: Path) -> int | None:
+    """All that the machine's RDMA ports have sent and received. None if none has such a counter."""
+    counts = [
+        unit * count
+        for name in _names(f"{root}/class/infiniband")
+        for index in _names(f"{root}/class/infiniband/{name}/ports")
+        for file, unit in TRAFFIC.items()
+        if (count := number(f"{root}/class/infiniband/{name}/ports/{index}/{file}")) is not None
+    ]
+    return sum(counts) if counts else None
+
+
+def _ethernet_ports(root: str, counters: Collection[str], setups: bool) -> Iterator[PortReading]:
     for name in _names(root):
         folder = f"{root}/{name}"
         # Virtual interfaces have no device, and IPoIB (type 32) may be down while RDMA works.
-        if not os.path.lexists(f"{folder}/device") or _number(f"{folder}/type") not in (1, None):
+        if not os.path.lexists(f"{folder}/device") or number(f"{folder}/type") not in (1, None):
             continue
-        if not (place := _place(folder, str((_number(f"{folder}/dev_port") or 0) + 1))):
+        if not (place := _place(folder, str((number(f"{folder}/dev_port") or 0) + 1))):
             continue
-        operstate, flags = _text(f"{folder}/operstate"), _number(f"{folder}/flags")
+        operstate, flags = text(f"{folder}/operstate"), number(f"{folder}/flags")
         state: Literal["up", "down", "switched-off", "unreadable"] = "unreadable"
         if flags is not None and not flags & 1:
             state = "switched-off"
@@ -154,11 +204,12 @@ def _ethernet_ports(root: str, counters: Collection[str]) -> Iterator[PortReadin
             state=state,
             detail=printable(operstate, 60),
             layer="netdev",
-            model=_text(f"{folder}/device/device"),
-            megabits=max(_number(f"{folder}/speed") or 0, 0) or None,
-            bonded=os.path.isdir(f"{folder}/master/bonding") and _text(f"{folder}/master/operstate") == "up",
+            model=text(f"{folder}/device/device"),
+            megabits=max(number(f"{folder}/speed") or 0, 0) or None,
+            bonded=os.path.isdir(f"{folder}/master/bonding") and text(f"{folder}/master/operstate") == "up",
             counters=_counters(f"{folder}/statistics", counters) | _counters(folder, counters),
             comes_and_goes=_target(f"{folder}/device/driver") == "ena" or _is_synthetic(f"{folder}/master"),
+            setup=PortSetup(_link(f"{folder}/device", text(f"{folder}/device/device"))) if setups else None,
         )
 
 
@@ -180,7 +231,7 @@ def other_gpus(root: Path) -> tuple[str, ...]:
     """Accelerators of other makers. A server's plain display adapter is none."""
     found = []
     for name in _names(f"{root}/bus/pci/devices"):
-        vendor, kind = (_text(f"{root}/bus/pci/devices/{name}/{file}") for file in ("vendor", "class"))
+        vendor, kind = (text(f"{root}/bus/pci/devices/{name}/{file}") for file in ("vendor", "class"))
         computes = kind.startswith(("0x0302", "0x0380", "0x12")) or (vendor == AMD and kind.startswith("0x03"))
         if computes and vendor != NVIDIA:
             found.append(f"{pci_device(name)} ({'AMD' if vendor == AMD else f'vendor {printable(vendor, 10)}'})")
@@ -197,8 +248,14 @@ def gpu_drivers(root: Path) -> dict[str, str]:
     return {pci_device(name) or name: _target(f"{at}/driver") for name, at in folders.items() if _is_nvidia_gpu(at)}
 
 
+def gpu_links(root: Path) -> dict[str, PcieLink]:
+    folders = {name: f"{root}/bus/pci/devices/{name}" for name in _names(f"{root}/bus/pci/devices")}
+    links = {name: _link(at, text(f"{at}/device")) for name, at in folders.items() if _is_nvidia_gpu(at)}
+    return {pci_device(name) or name: link for name, link in links.items() if link}
+
+
 def _is_nvidia_gpu(folder: str) -> bool:
-    return _text(f"{folder}/vendor") == NVIDIA and _text(f"{folder}/class").startswith(("0x0302", "0x0300"))
+    return text(f"{folder}/vendor") == NVIDIA and text(f"{folder}/class").startswith(("0x0302", "0x0300"))
 
 
 def card_of(root: Path, id_: str) -> str | None:

@@ -60,6 +60,8 @@ async def _read(
 def _show_node(story: dict[str, Any]) -> None:
     page = printing.Page()
     page.title(f"Node {story['node']}: {story['state']}{', and ignored by label' if story['ignored'] else ''}")
+    if story["suspect"]:
+        page.line((f"It is a suspect. {story['suspect']}.", "warning"))
     for fault in story["faults"]:
         facts = {
             "Device": fault["device"],

@@ -74,6 +74,8 @@ class How(StrEnum):
     WITHDRAW = "withdraw"
     PLUGIN_DOWN = "plugin-down"
     DIE = "die"
+    STALL = "stall"
+    SLOW = "slow"
 
 
 @app.command()
@@ -110,6 +112,8 @@ def fail(
         How.WITHDRAW: f"the device plugin withholds {which}",
         How.PLUGIN_DOWN: "the device plugin has gone",
         How.DIE: "the machine has stopped, and turns NotReady in about 50 s",
+        How.STALL: "the GPUs of its pods spin",
+        How.SLOW: f"heat holds down the clocks of {which}",
     }
     print(f"{node}: {done[how]}" + (f". The pods on {which} end only with a reboot" if unkillable else ""))
 

@@ -20,8 +20,8 @@ def status(
 ) -> None:
     """Show the jobs that are down, faults, holds and the breaker.
 
-    Exit 1 if a guaranteed job is down, a node has failed, offers fewer GPUs than it has or is not watched, the breaker
-    is open, all action is paused or no reconciler leads.
+    Exit 1 if a guaranteed job is down, a gang is stalled, a node has failed, offers fewer GPUs than it has or is not
+    watched, the breaker is open, all action is paused or no reconciler leads.
     """
     import asyncio
 
@@ -32,7 +32,7 @@ def status(
 
 def _is_well(found: dict[str, Any]) -> bool:
     failed = any(node["state"] in ("fenced", "failed") for node in found["nodes"]) or found["shortages"]
-    is_down = any(job["guaranteed"] for job in found["down"])
+    is_down = any(job["guaranteed"] for job in found["down"]) or found["stalled"]
     cannot_tell = found["unwatched"] or not (found["nodes"] or "/api/v1/nodes" in found["notRead"])
     cannot_act = found["breaker"]["open"] or found["paused"] or found["leader"] == ""
     return not (failed or is_down or cannot_tell or cannot_act)
@@ -128,6 +128,8 @@ def _show_map(page: printing.Page, nodes: list[dict[str, Any]]) -> None:
 
 def _show_tables(page: printing.Page, found: dict[str, Any]) -> None:
     page.table("Jobs that are down", map(_down, found["down"]))
+    page.table("Gangs that are stalled", ((job["job"], job["since"], job["message"]) for job in found["stalled"]))
+    page.table("Nodes that keep failing jobs", ((entry["node"], entry["message"]) for entry in found["suspectNodes"]))
     page.table("Pods outside any queue that hold a failed GPU", (entry.values() for entry in found["unqueued"]))
     page.table("Nodes that lack GPUs", ((entry["node"], entry["message"]) for entry in found["shortages"]))
     page.table("Nodes on which a fault could go unnoticed", _unwatched(found["unwatched"]))

@@ -25,10 +25,14 @@ UNEXPLAINED = "UnexplainedFence"
 DRILL = "Drill"
 DECLARED = "Declared"
 """The reason of a fault that a person or a script has declared."""
-COMPANIONS = frozenset({"ResetRequired", "RebootRequired", "DrainAndReset", "ResetDemanded", "NvmlHung"})
+COMPANIONS = frozenset(
+    {"ResetRequired", "RebootRequired", "DrainAndReset", "ResetDemanded", "RebootDemanded", "NvmlHung", "DriverBlocked"}
+)
 """The reasons of the faults that follow a wedged GPU, whatever has wedged it."""
 OPERATOR, MONITOR = "operator", "monitor"
 """The sources of declared faults, and of those that another monitor's Node condition reports."""
+PODS = "pods"
+"""The source of a fault that only the fate of the node's pods shows."""
 MAX_DRILL_SECONDS = 3600
 MAX_HOLDERS = 400
 """The limit is for all devices of a node together. Agents of every release stop naming pods at this many."""
@@ -36,7 +40,7 @@ CLOCK_SLACK = 2
 """Seconds by which a node's clock may differ from the API server's and still be taken as right."""
 
 Severity = Literal["info", "degraded", "failed"]
-Kind = Literal["gpu", "nic", "switch"]
+Kind = Literal["gpu", "nic", "switch", "host"]
 RANK: dict[Severity, int] = {"info": 0, "degraded": 1, "failed": 2}
 
 
@@ -80,12 +84,12 @@ class Fault(Stored, frozen=True):
     @property
     def still_shows(self) -> bool:
         """Whether a check goes on finding the fault. A kernel log line is no check: it is written only once."""
-        is_logged = bool(self.line) or self.xid is not None or self.reason == UNEXPLAINED
+        is_logged = bool(self.line) or self.xid is not None or self.reason == UNEXPLAINED or self.source == PODS
         return not (self.passes or self.ends_at) and (self.repair_evidence == "awaited" or not is_logged)
 
     @property
     def ended_by(self) -> str:
-        usual = {"gpu": "nvml", "switch": "nvml", "nic": "sysfs"}.get(self.kind, "")
+        usual = {"gpu": "nvml", "switch": "nvml", "nic": "sysfs", "host": "host"}.get(self.kind, "")
         return self.source or ("plugin" if self.is_withdrawal else usual)
 
     @property
@@ -105,8 +109,17 @@ class Fault(Stored, frozen=True):
     @property
     def leaves_gpu_working(self) -> bool:
         """The GPU needs a repair and its node is fenced, but the job on it runs on."""
-        is_degraded = self.kind == "gpu" and self.severity == "degraded" and self.closes_node
-        return is_degraded and self.device != WHOLE_NODE and not self.is_withdrawal
+        return self.degrades_gpu and self.closes_node
+
+    @property
+    def degrades_gpu(self) -> bool:
+        """One GPU is unwell, and still runs its job."""
+        is_degraded = self.kind == "gpu" and self.severity == "degraded" and self.device != WHOLE_NODE
+        return is_degraded and not (self.is_withdrawal or self.kills)
+
+    @property
+    def event_reason(self) -> str:
+        return {"nic": "NIC", "host": "Host"}.get(self.kind, "GPU") + self.severity.capitalize()
 
     @property
     def rank(self) -> int:
@@ -252,6 +265,17 @@ class Attempt(Stored, frozen=True):
     why: str = ""
 
 
+class Activity(Stored, frozen=True):
+    """What a GPU does for the one pod that holds it."""
+
+    pod: str
+    state: Literal["works", "spins", "idles"]
+    since: float = 0
+    """Unless it works: when it last did, or else when the pod was first seen, by the node's clock."""
+    has_worked: bool = False
+    """It has computed for this pod for longer than a program's start does."""
+
+
 class HealthRecord(Stored, frozen=True):
     version: int
     boot_id: str = ""
@@ -280,6 +304,10 @@ class HealthRecord(Stored, frozen=True):
     """The node offers no GPU because its device plugin is not running, and NVML can still see them."""
     owed_persistence: tuple[str, ...] = ()
     """The UUIDs of the GPUs whose persistence mode the agent turns off for a reset, until it is on again."""
+    on_degraded: dict[str, tuple[str, ...]] = {}
+    """The pods that hold each degraded GPU now, or did a moment ago."""
+    activity: dict[str, Activity] = {}
+    """By device. A GPU is left out if it is free, shared or cannot be measured, and until there is something to say."""
 
     @property
     def holders_cut(self) -> bool:
@@ -314,7 +342,7 @@ def cleared(record: HealthRecord, now: float, kept: Collection[Fault] = ()) -> H
     fresh = HealthRecord(VERSION, record.boot_id, record.cursor, contained=record.contained, cleared_at=round(now, 3))
     former = {gpu.device: gpu for gpu in (*record.inventory.former, *record.inventory.gpus)}
     fresh = replace(fresh, inventory=Inventory(former=tuple(former.values())), harmless_xids=record.harmless_xids)
-    fresh = replace(fresh, owed_persistence=record.owed_persistence)
+    fresh = replace(fresh, owed_persistence=record.owed_persistence, activity=record.activity)
     unread = {key: value for key, value in record.unread_fields().items() if key not in ("faults", "holders")}
     return replace(fresh, unread=json.dumps(unread, sort_keys=True) if unread else "")
 

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import msgspec
 
 from backstop_core import stored
-from backstop_core.faults import MONITOR, UNEXPLAINED, Declaration, Fault, HealthRecord
+from backstop_core.faults import MONITOR, PODS, UNEXPLAINED, Declaration, Fault, HealthRecord
 from backstop_core.stored import Stored
 
 Repair = Literal["none", "reset", "reboot", "service", "network"]
@@ -17,6 +17,8 @@ BY_REASON: dict[str, Repair] = {
     **dict.fromkeys(("Xid54", "Xid64", "Declared", "PortVanished"), "service"),
     **dict.fromkeys(("FabricDown", "FabricDegraded", "RecoverImexDomain", "PortDown", "PortFlapping"), "network"),
     **dict.fromkeys(("PortWaiting", "PortSlow", "PortErrors", "PortMissing", "NicModuleHot"), "network"),
+    **dict.fromkeys(("PortDownAlone", "PortLacksAddress", "LinkLost", "LinkFlapping"), "network"),
+    **dict.fromkeys(("HostMemoryError", "HostHardwareError", "DriveDead"), "service"),
     "NvLinkTraining": "reboot",
     "Drill": "none",
 }
@@ -125,7 +127,7 @@ def hardware_faults(faults: Iterable[Fault]) -> list[Fault]:
     return [
         fault
         for fault in faults
-        if fault.fences and fault.kind != "nic" and fault.source != MONITOR and not fault.is_ordered
+        if fault.fences and fault.kind != "nic" and fault.source not in (MONITOR, PODS) and not fault.is_ordered
         if fault.reason != UNEXPLAINED and needed(fault) not in ("none", "network")
     ]
 

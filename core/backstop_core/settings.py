@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -19,7 +20,7 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
-from backstop_core import names, text
+from backstop_core import names, ratings, text
 from backstop_core.faults import Severity
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -60,6 +61,11 @@ class Detection(Section):
     )
     xids: dict[Annotated[int, Field(ge=0)], Severity] = Field(
         default={}, description="Severity by Xid, over the built-in table, such as `{109: failed}`."
+    )
+    reasons: dict[Annotated[str, AfterValidator(ratings.known)], ratings.Rating] = Field(
+        default={},
+        description="A rating by reason, over the built-in one, such as `{Slowdown: fence}`. With `fence` the node "
+        "takes no new work, and its jobs may finish.",
     )
     unknown_xid: Severity = Field(default="degraded", description="Severity of an Xid that the table lacks.")
     forget_after: Interval = Field(
@@ -163,6 +169,14 @@ class Recovery(Section):
         default=False,
         description="Lets a job's annotation `gpu-backstop/when-unsure: requeue` override `whenUnsure: wait`. "
         "Any tenant can then have borrowers evicted for a gang that may not fit.",
+    )
+    stalled_after: Interval = Field(
+        default=600, description="A gang whose GPUs have not worked for this long, while one spins, is stalled."
+    )
+    when_stalled: Literal["report", "requeue"] = Field(
+        default="report",
+        description="What is done about a stalled gang. The annotation `gpu-backstop/when-stalled` on a job "
+        "overrides it.",
     )
     restartable_kinds: tuple[Name, ...] = Field(
         default=(), description="More kinds of job, or of pod owner, that survive a requeue."

@@ -50,7 +50,7 @@ def parse(text: str, place: str, warn: Callable[[str], object] = lambda warning:
 
 def _without_empty(values: dict[Any, Any]) -> dict[Any, Any]:
     """A section whose lines are all commented out reads as null, and means its defaults."""
-    sections = {"detection", "monitors", "recovery", "breaker", "reconciler", "volcano", "xids"}
+    sections = {name for name, field in Settings.model_fields.items() if field.default_factory} | {"xids", "reasons"}
     return {
         key: _without_empty(value) if isinstance(value, dict) else value
         for key, value in values.items()

@@ -16,7 +16,7 @@ from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning.planner import FLEET
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
-from backstop_reconciler.status import alert_labels, maintenance
+from backstop_reconciler.status import alert_labels, maintenance, problems
 
 RECOVERY_BUCKETS = (0.25, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800)
 PLAN_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 5)
@@ -124,6 +124,12 @@ class ReconcilerMetrics(Metrics):
         self._job_suspect = gauge(
             "job_suspect", "1 for 15 minutes for each job that may be wedging its own GPUs.", "workload", "queue", "xid"
         )
+        self._job_stalled = gauge("job_stalled", "1 for each gang that is stalled.", "workload", "queue")
+        self._job_degraded = gauge(
+            "job_on_degraded_gpu", "1 for each job on a degraded GPU.", "workload", "queue", "node", "reason"
+        )
+        self._node_degraded = gauge("node_degraded", "1 for each fault of a node that is not fenced.", "node", "reason")
+        self._node_suspect = gauge("node_suspect", "1 for each node that keeps failing jobs.", "node")
         self._queue_evictions = self.counter_by(
             "queue_evictions_total", "As evictions_total, but it counts real preemptions only.", "queue", "cause"
         )
@@ -140,7 +146,17 @@ class ReconcilerMetrics(Metrics):
         self.recording = gauge("history_recording", "1 while the leader can record incidents.")
         self._open = gauge("open_incidents", "Nodes whose trouble has not ended.")
         self._incidents = counter(
-            "incidents_total", "Incidents opened.", "kind", "gpu", "nic", "switch", "node", "drill", "maintenance"
+            "incidents_total",
+            "Incidents opened.",
+            "kind",
+            "gpu",
+            "nic",
+            "switch",
+            "host",
+            "node",
+            "stall",
+            "drill",
+            "maintenance",
         )
 
     def show(
@@ -163,6 +179,10 @@ class ReconcilerMetrics(Metrics):
             self._job_left: alert_labels.unrecovered_jobs(view, plan),
             self._job_suspect: alert_labels.suspect_jobs(view),
             self._unqueued: alert_labels.unqueued_pods(plan),
+            self._job_stalled: alert_labels.stalled_jobs(plan),
+            self._job_degraded: alert_labels.jobs_on_degraded_gpus(plan),
+            self._node_degraded: alert_labels.degraded_nodes(view),
+            self._node_suspect: ((suspect.node,) for suspect in problems.suspect_nodes(view)),
         }
         for gauge, series in named.items():
             _set_named(gauge, series, with_names)

@@ -174,7 +174,8 @@ class Reconciler:
     def _record(self, recorder: HistoryWriter) -> bool:
         """After the plan's writes, so that it delays none of them. Returns False if it is put off to save CPU."""
         # A Node holds only the latest step of its repair, and the very next plan may overwrite that.
-        cannot_wait = any(isinstance(action, SetRepair) for action in self._plan.actions)
+        # A requeue ends a stall just as quickly.
+        cannot_wait = bool(self._plan.stalls) or any(isinstance(action, SetRepair) for action in self._plan.actions)
         if (started := time.monotonic()) < self._record_after and not cannot_wait:
             return False
         # While a scheduler's watches are broken, its jobs would seem to be gone.

@@ -7,7 +7,9 @@ import os
 import shutil
 import time
 import uuid
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 RING_BYTES = 1 << 19
 PLUGIN_IGNORES = {13, 31, 43, 45, 68, 109}
@@ -23,6 +25,14 @@ XID_TEXT = {
     149: "NETIR_LINK_DOWN Fatal XC0 i0 Link 14 (0x021011c6 0x00000000 0x00000000 0x00000000 0x00000000 0x00000000)",
     154: "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)",
 }
+LOADS: dict[str, dict[str, object]] = {
+    "idles": {"utilization": "0 0", "field.185.0": 70_000},
+    "works": {"utilization": "99 45", "field.185.0": 620_000},
+    "spins": {"utilization": "100 0", "field.185.0": 125_000},
+}
+"""An H100's use of kernels and memory, and its milliwatts."""
+HOT = "0x40"
+"""The clocks are held down by the hardware, for heat."""
 HEALTHY_GPU = {
     "ecc": "0 0 0 0",
     "sram_exceeded": "0",
@@ -31,8 +41,9 @@ HEALTHY_GPU = {
     "fabric": "3 0 2",
     "field.230": "0",
     "mig_mode": "0",
-    "utilization": "0",
+    "field.189.0": "700000",
     "pcie_width": "16",
+    "pcie_max_width": "16",
     "pcie_generation": "5",
     "pcie_replays": "0",
     "persistent": "1",
@@ -68,6 +79,9 @@ class Hardware:
         """NVIDIA's plugin marks every GPU if it cannot ask which one an Xid is about, as with one that is lost."""
         self.broken: dict[int, int] = {}
         """The last Xid of each GPU that has failed, by index."""
+        self.stalled: set[str] = set()
+        """The UIDs of the pods whose GPUs spin."""
+        self._loads: dict[str, str] = {}
         self._pipe: int | None = None
         self.boot(uptime=86400)
 
@@ -87,6 +101,10 @@ class Hardware:
         self._sequence, self._booted = 0, time.time() - uptime
         self.boot_id = str(uuid.uuid4())
         write(self.proc / "sys/kernel/random/boot_id", f"{self.boot_id}\n")
+        write(self.proc / "self/mountinfo", "30 1 259:2 / / rw - ext4 /dev/nvme0n1p2 rw\n")
+        (drive := self.sysfs / "devices/nvme0/nvme0n1/nvme0n1p2").mkdir(parents=True)
+        (self.sysfs / "dev/block").mkdir(parents=True)
+        (self.sysfs / "dev/block/259:2").symlink_to(drive)
         write(self.nvml / "events", "")
         for index in range(self.nics):
             self.add_port(f"mlx5_{index}", f"{self.nic_address(index)}.0")
@@ -98,6 +116,7 @@ class Hardware:
         self.withdrawn.clear()
         self.withdraws_all = False
         self.broken.clear()
+        self.stalled.clear()
         self.load_driver(True)
         self.enumerate(list(range(len(self.uuids))))
         for index in range(self.nics):
@@ -122,10 +141,26 @@ class Hardware:
         """Shows only these GPUs. As in the driver, later indexes shift down."""
         for index, gpu in enumerate(present):
             identity = {"uuid": self.uuids[gpu], "pci": self.gpu_address(gpu), "minor": gpu, "serial": f"16500{gpu}"}
-            self.set_gpu(index, {**HEALTHY_GPU, **identity, "error": None})
+            load = LOADS[self._loads.get(self.uuids[gpu], "idles")]
+            self.set_gpu(index, {**HEALTHY_GPU, **load, **identity, "error": None})
         write(self.nvml / "count", len(present))
 
-    def set_gpu(self, index: int, values: dict[str, object]) -> None:
+    def run_pods(self, held: Mapping[str, Collection[str]]) -> None:
+        """Each GPU works while a pod holds it. `held` has the UUIDs by each pod's UID."""
+        loads = {id_: "spins" if uid in self.stalled else "works" for uid, ids in held.items() for id_ in ids}
+        for index, id_ in enumerate(self.uuids):
+            if loads.get(id_) != self._loads.get(id_):
+                self.set_gpu(index, LOADS[loads.get(id_, "idles")])
+        self._loads = loads
+
+    def replay(self, recording: Mapping[str, Any]) -> None:
+        """Answers as the GPUs did whose calls `make test-gpu` has recorded."""
+        for index, answers in enumerate(recording["gpus"]):
+            shutil.rmtree(self.nvml / str(index), ignore_errors=True)
+            self.set_gpu(index, answers)
+        write(self.nvml / "count", len(recording["gpus"]))
+
+    def set_gpu(self, index: int, values: Mapping[str, object]) -> None:
         """nvml.c describes the values. None makes one unsupported."""
         for name, value in values.items():
             if value is None:

@@ -44,6 +44,8 @@ class Kubelet:
         self.ready = True
         self._publishing = asyncio.Lock()
         self.is_dead = False
+        self.refuses_gpus = False
+        """Its device plugin offers every GPU, and fails to allocate any."""
         self.unkillable: dict[str, list[str]] = {}
         """By UID: the GPUs of each pod that is stuck in the driver. It keeps them even once its Pod is deleted."""
         self._unstuck = asyncio.Event()
@@ -79,6 +81,9 @@ class Kubelet:
 
     def gpus_in_use(self) -> set[str]:
         return set[str]().union(*(held.get(GPU, ()) for _, held in self.running.values()), *self.unkillable.values())
+
+    def show_load(self) -> None:
+        self.hardware.run_pods({uid: held.get(GPU, ()) for uid, (_, held) in self.running.items()})
 
     def wedge(self, uuids: Collection[str]) -> None:
         """The pods on these GPUs no longer end when they are killed."""
@@ -202,6 +207,7 @@ class Kubelet:
         self.running.pop(uid, None)
         self._started.discard(uid)
         self._stopping.discard(uid)
+        self.show_load()
         self._kill_program(uid)
 
     def _kill_program(self, uid: str) -> None:
@@ -223,10 +229,10 @@ class Kubelet:
         for resource, offered in self.offered().items():
             taken = {id_ for _, devices in self.running.values() for id_ in devices.get(resource, ())}
             held[resource] = [id_ for id_ in offered if id_ not in taken][: wanted[resource]]
-            if len(held[resource]) < wanted[resource]:
-                if self.plugin.unhealthy():
+            if len(held[resource]) < wanted[resource] or (self.refuses_gpus and held[GPU]):
+                if self.plugin.unhealthy() or self.refuses_gpus:
                     self.refused.append(pod)
-                return {"phase": "Failed", "reason": "UnexpectedAdmissionError"}
+                return {"phase": "Failed", "reason": "UnexpectedAdmissionError", "startTime": timestamp(time.time())}
         self.running[pod["metadata"]["uid"]] = pod, {name: ids for name, ids in held.items() if ids}
         status = _status(pod, "Running", {"running": {"startedAt": timestamp(time.time())}})
         probes = (container.get("readinessProbe", {}) for container in pod["spec"]["containers"])
@@ -265,6 +271,7 @@ class Kubelet:
         await self._persist("DELETE", pod_path(pod), {"gracePeriodSeconds": 0, "preconditions": {"uid": uid}})
 
     async def _set_status(self, pod: Json, status: Json) -> None:
+        self.show_load()
         body = {"metadata": {"uid": pod["metadata"]["uid"]}, "status": status}
         await self._persist("PATCH", f"{pod_path(pod)}/status", body)
 

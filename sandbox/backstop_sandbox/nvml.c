@@ -140,7 +140,16 @@ int nvmlDeviceGetPcieReplayCounter(handle h, u32 *out) { return number(h, "pcie_
 int nvmlDeviceGetMaxMigDeviceCount(handle h, u32 *out) { return number(h, "mig_slots", out); }
 int nvmlDeviceGetCurrentClocksEventReasons(handle h, u64 *out) { return numbers(h, "clocks", 1, out); }
 int nvmlDeviceGetNvLinkState(handle h, u32 link, u32 *out) { return number(h, indexed("nvlink", link), out); }
-int nvmlDeviceGetUtilizationRates(handle h, u32 *out) { return number(h, "utilization", out); }
+int nvmlDeviceGetMaxPcieLinkWidth(handle h, u32 *out) { return number(h, "pcie_max_width", out); }
+int nvmlDeviceGetPowerUsage(handle h, u32 *out) { return number(h, "power", out); }
+
+/* utilization: the percentages for kernels and for memory. */
+int nvmlDeviceGetUtilizationRates(handle h, u32 *out) {
+  u64 rates[2];
+  int status = numbers(h, "utilization", 2, rates);
+  out[0] = rates[0], out[1] = rates[1];
+  return status;
+}
 
 /* ecc: corrected volatile, corrected aggregate, uncorrected volatile, uncorrected aggregate. */
 int nvmlDeviceGetTotalEccErrors(handle h, u32 type, u32 counter, u64 *out) {
@@ -200,7 +209,7 @@ int nvmlDeviceGetFieldValues(handle h, int count, struct field *fields) {
   char text[TEXT];
   int status = value(h, "uuid", text);
   for (int i = 0; i < count && !status; i++) {
-    fields[i].type = 1;
+    fields[i].type = 3;
     /* The file of a field with a scope, such as a link's number, is field.ID.SCOPE. */
     snprintf(text, TEXT, fields[i].id == RECOVERY_ACTION ? "field.%u" : "field.%u.%u", fields[i].id, fields[i].scope);
     fields[i].status = numbers(h, text, 1, &fields[i].value);

@@ -21,11 +21,12 @@ import structlog
 from backstop_core import names
 from backstop_core.api import Json
 from backstop_core.errors import BackstopError
+from backstop_core.faults import decode_record
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import Mirror
-from backstop_sandbox import dra, gpu_operator, manifests
+from backstop_sandbox import dra, gpu_operator, manifests, waiting
 from backstop_sandbox.control_plane import ControlPlane, child_env
-from backstop_sandbox.hardware import Hardware
+from backstop_sandbox.hardware import HOT, Hardware
 from backstop_sandbox.host import Host
 from backstop_sandbox.kubelet import KILLED, Kubelet
 from backstop_sandbox.kueue_manager import KueueManager
@@ -44,9 +45,10 @@ SHIPPED = (
 )
 REPLICAS = ("reconciler", "standby")
 LEASE_SECONDS = 8
+SEEN_WORKING_SECONDS = 90
 PROGRAM = (sys.executable, "-m", "backstop_cli")
 
-How = Literal["xid", "withdraw", "plugin-down", "die"]
+How = Literal["xid", "withdraw", "plugin-down", "die", "stall", "slow"]
 """The ways in which a machine can fail. With `withdraw` nothing is logged, and NVML answers as usual."""
 
 
@@ -245,8 +247,31 @@ class Sandbox:
             case "die":
                 await self.processes.stop(f"agent-{name}")
                 await kubelet.die()
+            case "stall":
+                await self._stall(kubelet)
+            case "slow":
+                for index in indexes:
+                    hardware.set_gpu(index, {"clocks": HOT})
         kubelet.hang([hardware.uuids[index] for index in indexes if how == "withdraw" or index in hardware.broken])
         await kubelet.publish()
+
+    async def _stall(self, kubelet: Kubelet) -> None:
+        """It first lets the agent see the pods work, since a gang that never worked is not stalled."""
+        used = kubelet.gpus_in_use()
+        if not used:
+            raise BackstopError(f"no pod on {kubelet.name} holds a GPU, so there is nothing to stall")
+
+        async def has_seen_work() -> bool:
+            notes = (await self.kube.get(f"/api/v1/nodes/{kubelet.name}"))["metadata"].get("annotations", {})
+            record = decode_record(notes.get(names.HEALTH_ANNOTATION))
+            return bool(
+                record and sum(gpu.has_worked for gpu in record.activity.values()) >= len(kubelet.gpus_in_use())
+            )
+
+        await waiting.until(f"the agent of {kubelet.name} to see its GPUs work", has_seen_work, SEEN_WORKING_SECONDS)
+        kubelet.hardware.stalled.update(kubelet.running)
+        kubelet.show_load()
+        kubelet.hang(used)
 
     async def repair(self, name: str, uptime: float = 0, cures: bool = True) -> None:
         """Mends the machine and reboots it.
@@ -260,6 +285,8 @@ class Sandbox:
         lasting = {} if cures else dict(hardware.broken)
         hardware.boot(uptime)
         kubelet.unwedge()
+        kubelet.refuses_gpus = False
+        kubelet.show_load()
         if operands := machine.operands:
             for uid in operands.pods().values():
                 del kubelet.running[uid]

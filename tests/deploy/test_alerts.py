@@ -42,6 +42,16 @@ CASES = {
         [JOB | {"guaranteed": "true"}, {"workload": "ml/sweep", "queue": "spot", "guaranteed": "false"}],
     ),
     "SuspectJob": ({'job_suspect{workload="ml/train",queue="research",xid="119"}': STEADY}, [JOB | {"xid": "119"}]),
+    "JobStalled": ({'job_stalled{workload="ml/train",queue="research"}': "_x89 1 stale"}, [JOB]),
+    "JobOnDegradedGpu": (
+        {'job_on_degraded_gpu{workload="ml/train",queue="research",node="a",reason="Slowdown"}': STEADY},
+        [JOB | {"node": "a", "reason": "Slowdown"}],
+    ),
+    "NodeDegraded": (
+        {'node_degraded{node="a",reason="Slowdown"}': STEADY, 'node_degraded{node="b",reason="Xid63"}': "_x80 1x40"},
+        [{"node": "a", "reason": "Slowdown"}],
+    ),
+    "SuspectNode": ({'node_suspect{node="a"}': STEADY}, [{"node": "a"}]),
     "Paused": ({"paused": STEADY}, [{}]),
     "JobLeftAlone": (
         {'job_left_alone{workload="ml/train",queue="research",reason="RequeueLimit"}': "_x79 1 stale"},

@@ -21,7 +21,7 @@ from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.readings import Probe
 from backstop_sandbox import tools
 from backstop_sandbox.hardware import Hardware, write
-from tests.support.agent import cards
+from tests.support.agent import cards, noise
 from tests.support.agent.rig import Rig
 
 GPU, NIC = Hardware.gpu_address(1), Hardware.nic_address(0)
@@ -56,6 +56,9 @@ BREAKS = [
     Break(gpu="no spare row"),
     Break(link_down=True),
     Break((f"mlx5_core {NIC}.0: health recovery failed",), link_down=True, mends_from=NEVER),
+    Break(
+        ("NVRM: GPU1 nvGpuOpsReportFatalError: fatal error 0x60, requiring os reboot to recover.",), mends_from=NEVER
+    ),
     Break(("pcieport 0000:29:02.0: DPC: containment event", f"nvidia {GPU}.0: AER: can't recover"), mends_from=NEVER),
 ]
 
@@ -141,6 +144,9 @@ class Life:
         number = self.random.choice((8, 11, 13, 31, 43, 45, 68, 109, 127))
         self.rig.log(f"NVRM: Xid (PCI:{GPU}): {number}, pid=7, name=Fatal, Ch 00000008")
 
+    def noisy_host(self):
+        self.rig.log(*self.random.choice(noise.NOISY_HOST + noise.TENANTS))
+
     def step_clock(self):
         self.rig.clock_error = self.random.uniform(-86400, 86400)
 
@@ -156,7 +162,11 @@ class Life:
     def live(self, events, untouched=False):
         """`untouched`: nothing happens that could be a repair."""
         ordinary = [self.hot_plug, self.switch_port, self.application_xid, self.step_clock, self.slow_nvml]
-        ordinary += [self.restart_agent] + [self.reboot, self.upgrade_driver, self.fail_a_query] * (not untouched)
+        ordinary += [self.restart_agent, self.noisy_host, self.noisy_host] + [
+            self.reboot,
+            self.upgrade_driver,
+            self.fail_a_query,
+        ] * (not untouched)
         for _ in range(events):
             event = self.random.choice(ordinary)
             self.story.append(event.__name__)

@@ -12,6 +12,7 @@ from backstop_agent import health, sysfs
 from backstop_agent.commands import saved_log
 from backstop_agent.commands.saved_log import Log, Place, Run
 from backstop_agent.health import Health
+from backstop_agent.host import source as host
 from backstop_agent.kernel_log import kmsg
 from backstop_agent.network import ports as network_ports
 from backstop_agent.nvidia import gpus
@@ -53,11 +54,14 @@ async def scan(log: Path | None, sysfs_root: Path | None, settings: Detection) -
 
 
 async def _scan_machine(settings: Detection) -> Scan:
-    read, root = Log(settings), Path("/sys")
+    root = Path("/sys")
+    disks, of_host = host.look(Path("/proc"), root, Path("/var/lib/kubelet"))
+    read = Log(settings, disks)
     booted_at = time.time() - sysfs.boot(Path("/proc"))[1] if Path("/proc/uptime").exists() else LONG_AGO
     kernel_log = _read_log(read, Path("/dev/kmsg"))
     # The probes carry on from the log, so that both can speak of one fault.
-    machine = read.runs.pop("", None) or Run()
+    machine = read.runs.pop("", None) or read.new_run()
+    machine.state = _polled(machine.state, Poll("host", tuple(of_host)), settings)
     machine.state, nvml = await _probe(machine.state, root, booted_at, settings)
     machine.state, network = _read_ports(machine.state, root, booted_at, settings)
     return _result(machine, read, [kernel_log, nvml, network], sees=nvml.read)
@@ -66,13 +70,17 @@ async def _scan_machine(settings: Detection) -> Scan:
 def _scan_inputs(log: Path | None, sysfs_root: Path | None, settings: Detection) -> Scan:
     if sysfs_root and not sysfs_root.is_dir():
         raise BackstopError(f"{sysfs_root}: not a folder; it stands for /sys")
-    machine, read, sources = Run(), Log(settings), []
+    read, sources = Log(settings), []
+    machine = read.new_run()
     if log:
         sources.append(_read_log(read, log))
         if not sources[0].read:
             raise BackstopError(sources[0].detail)
     if sysfs_root:
         machine.state, network = _read_ports(machine.state, sysfs_root, LONG_AGO, settings)
+        narrow = gpus.narrow_links(sysfs.gpu_links(sysfs_root))
+        for poll in (Poll("host", tuple(host.memory_errors(sysfs_root))), Poll("nvml", tuple(narrow))):
+            machine.state = _polled(machine.state, poll, settings)
         sources.append(network)
     return _result(machine, read, sources, sees=any(source.read for source in sources))
 
@@ -146,5 +154,5 @@ def _read_log(log: Log, path: Path) -> Source:
     if not log.has_kernel_line:
         cause = f"no line of the kernel's among its {counted(log.lines, 'line')}" if log.lines else "it is empty"
         return Source("kernel log", False, f"{path}: {cause}{doubts}. Give what dmesg or journalctl -k -o short prints")
-    seen = f"{counted(log.lines, 'line')}, and understood {log.understood} about boots, GPUs, NICs or PCIe"
+    seen = f"{counted(log.lines, 'line')}, and understood {log.understood} about boots, devices or drivers"
     return Source("kernel log", True, f"{path}: {seen}{doubts}")

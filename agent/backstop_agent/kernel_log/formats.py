@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from backstop_agent.host import log as host_log
+from backstop_agent.kernel_log import traces
 from backstop_core.text import timestamp
 
 MAX_LINE = 8192
@@ -18,9 +20,23 @@ _RECORD = re.compile(r"([0-9]{1,5}),([0-9]{1,19}),([0-9]{1,19}),[^;]*;(.*)")
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*[mK]|[\ufeff\u200b-\u200d\u2060\xad]")
 _SPACES = re.compile(r"[\s\ufffd]+")
 """A no-break space in Latin-1 is no UTF-8, and so arrives as the replacement character."""
-_OTHER_WORDS = re.compile(r"SXid|mlx5_core|bnxt_en|efa\s[0-9]|nvidia[:\s]|AER:|DPC:|PCIe\sBus|amdgpu")
+WORDS = (
+    "NVRM", "nvidia", "SXid", "mlx", "infiniband", "bnxt", "efa ", "efa:", "AER:", "DPC:", "PCIe", "amdgpu",
+    "ice 0", "ice:", "irdma", "i40e", "ixgbe", "ionic", "ena 0", "ena:", "gve", "hfi1",
+    "+0x", "INFO: ", "BUG", "LOCKUP", "Oops", "protection fault", "invalid opcode", "divide error", "Unable to handle",
+    "Call Trace", "Call trace", "TASK>", "end trace", "WARNING: ", "note: ",
+    "EDAC", "mce:", "MCE", "Memory failure", "event severity", "nvme", "md/raid", "error, dev", "error on dev", "-fs (",
+    "XFS", "BTRFS",
+)  # fmt: skip
+"""Every line that tells us anything has one of these. Looking for them is much quicker than judging a line."""
+_WORD = re.compile("|".join(map(re.escape, WORDS)))
 _OPENING = re.compile(r"NVRM: |SXid \(|Linux version |\w+ [0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 """How messages begin that only the kernel writes."""
+_ALSO_THE_KERNELS = re.compile(
+    rf"nvidia-(?:nvswitch|uvm|modeset|nvlink)[0-9]*: |\w+: probe of |Call Trace:|</TASK>|{host_log.ANY.pattern}"
+    rf"|{traces.OPENING.pattern}|{traces.FRAME.pattern}"
+)
+"""More such messages, for a log with no stamps at all."""
 
 ISO_TIME = r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}[0-9.,]*(?:Z|[+-][0-9:]{2,5})?"
 SYSLOG_TIME = r"(?:[A-Z][a-z]{2} )?[A-Z][a-z]{2} [0-9]{1,2} [0-9]{2}:[0-9]{2}:[0-9]{2}[0-9.]*(?: [0-9]{4}\b)?"
@@ -76,7 +92,7 @@ def split(rest: str, chunk: str) -> tuple[list[str], str]:
 
 
 def may_matter(text: str) -> bool:
-    return "NVRM" in text or bool(_OTHER_WORDS.search(text))
+    return "NVRM" in text or bool(_WORD.search(text))
 
 
 def record(line: str) -> Record | None:
@@ -102,12 +118,15 @@ def read(line: str) -> Line:
     prefix, body = text[: stamps.end()], text[stamps.end() :].rstrip("\"', ")
     body = body.removesuffix("]") if stamps["repeated"] else body
     time, uptime = _TIME.search(prefix), _UPTIME.search(prefix)
-    host, from_kernel = stamps["host"] or _host(before, mark), bool(mark or _OPENING.match(body))
+    host, from_kernel = (
+        stamps["host"] or _host(before, mark),
+        bool(mark or _OPENING.match(body) or _ALSO_THE_KERNELS.match(body)),
+    )
     return Line(body, from_kernel, host, time[0] if time else "", float(uptime[1]) if uptime else None)
 
 
 def _label(text: str) -> str:
-    return label[0] if (label := _LABEL.match(text)) else ""
+    return label[0] if (label := _LABEL.match(text)) and not _OPENING.match(text) else ""
 
 
 def _host(before: str, mark: re.Match[str] | None) -> str:

@@ -1,4 +1,4 @@
-"""Judges network ports. Only those that were seen up, or are configured as expected, can fail."""
+"""Judges network ports. Only those that were seen up, or are configured as expected, can fence the node."""
 
 import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from backstop_agent import counters
-from backstop_agent.readings import PORT_MISSING, Finding, Poll, PortReading, pci_device
+from backstop_agent import counters, pcie
+from backstop_agent.readings import PORT_MISSING, Finding, Poll, PortReading, PortSetup, pci_device
 from backstop_core.faults import WHOLE_NODE, Fault, Port, Severity
 from backstop_core.settings import Detection, matches
 from backstop_core.text import duration
@@ -29,6 +29,7 @@ _SEEN_DROPS = "drops seen by polling"
 class PortMemory:
     up: bool = False
     counts: Mapping[str, counters.Counter] = field(default_factory=dict)
+    setup: PortSetup = field(default_factory=PortSetup)
 
 
 Key = tuple[str, str]
@@ -59,7 +60,13 @@ def judge(
     memory = {} if booting else {key: _remember(p, memory.get(key), now, settings) for key, p in judged.items()}
 
     gone = [port for key, port in inventory.items() if key not in ports]
-    faults = (*_present(judged, memory, settings), *_absent(gone, readings, known, settings))
+    unjudged = [port for key, port in ports.items() if key not in judged and key not in unpluggable]
+    faults = (
+        *_present(judged, memory, settings),
+        *_badly_set_up(judged, memory, known.lent),
+        *_down_among_sisters(unjudged, list(ports.values())),
+        *_absent(gone, readings, known, settings),
+    )
     findings = (*(Finding(fault, confirm=True, muted=booting) for fault in faults), *_dead_and_off(judged, inventory))
     unwatched = tuple(f"{ports[key].name} (the cloud may unplug it)" for key in sorted(unpluggable))
     poll = Poll("sysfs", findings, _answered(readings, judged), unwatched=unwatched)
@@ -92,6 +99,39 @@ def _present(judged: Mapping[Key, PortReading], memory: Memory, settings: Detect
     yield from _slower([port for port in judged.values() if port.state == "up"])
     for key, past in memory.items():
         yield from _history(judged[key], past, settings)
+
+
+def _badly_set_up(judged: Mapping[Key, PortReading], memory: Memory, lent: Collection[str]) -> Iterator[Fault]:
+    setups = {key: past.setup for key, past in memory.items()}
+    links = {device: setup.link for (device, _), setup in setups.items() if setup.link}
+    for device, link in links.items():
+        if link.width < (expected := pcie.expected_width(link, links.values())):
+            message = f"The PCIe link runs x{link.width}, and should have at least {expected} lanes"
+            yield _fault(device, "degraded", "NicPcieNarrow", message)
+    for key, setup in setups.items():
+        port = judged[key]
+        sisters = [setups[other].gids for other in setups if _are_sisters(port, judged[other])]
+        # A port with no IP address is only wrong where the others have one. A bond or a pod may have taken it over.
+        is_odd = setup.gids == "link-local" and sisters.count("routable") * 2 > len(sisters)
+        if (is_odd or setup.gids == "none") and not (port.bonded or port.device in lent):
+            message = f"Port {port.name} is up, but has no RoCE v2 GID that others can reach"
+            yield _fault(port.device, "degraded", "PortLacksAddress", message)
+
+
+def _are_sisters(port: PortReading, other: PortReading) -> bool:
+    """Whether the two are the same port of two cards of one model."""
+    return other.device != port.device and (port.layer, port.model, port.port) == (other.layer, other.model, other.port)
+
+
+def _down_among_sisters(unjudged: Sequence[PortReading], every: Sequence[PortReading]) -> Iterator[Fault]:
+    """For the ports that we have never seen up. Such a port may have no cable on purpose, so it fences nothing."""
+    for port in (port for port in unjudged if port.state == "down" and port.layer != "netdev"):
+        states = [other.state for other in every if _are_sisters(port, other)]
+        is_alone = len(states) >= 2 and set(states) == {"up"}
+        if is_alone or (port.was_used and "up" in states):
+            before = ", although it has been up since the boot," if port.was_used else ""
+            message = f"Port {port.name} is {port.detail}{before} while {states.count('up')} like it are up"
+            yield _fault(port.device, "degraded", "PortDownAlone", message)
 
 
 def _dead_and_off(judged: Mapping[Key, PortReading], inventory: Mapping[Key, Port]) -> Iterator[Finding]:
@@ -161,7 +201,7 @@ def _remember(port: PortReading, before: PortMemory | None, now: float, settings
     for name, value in {**unread, **port.counters, _SEEN_DROPS: drops}.items():
         window = settings.flap_window if name in (*DROP_COUNTERS, _SEEN_DROPS) else 3600
         counts[name] = counters.advance(before.counts.get(name), value, now, window)
-    return PortMemory(port.state == "up", counts)
+    return PortMemory(port.state == "up", counts, port.setup or before.setup)
 
 
 def _history(port: PortReading, past: PortMemory, settings: Detection) -> Iterator[Fault]:

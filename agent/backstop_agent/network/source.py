@@ -31,7 +31,9 @@ class PortSource:
         errors_too = next(self._turns) % ERROR_COUNTERS_EVERY == 0
         counters, root = port_counters(self._now().settings) if errors_too else ports.DROP_COUNTERS, self._root
         # In a thread, since a counter read waits for the card's firmware.
-        readings, on_bus = await asyncio.to_thread(lambda: (sysfs.ports(root, counters), sysfs.on_bus(root)))
+        readings, on_bus = await asyncio.to_thread(
+            lambda: (sysfs.ports(root, counters, errors_too), sysfs.on_bus(root))
+        )
         if errors_too:
             self._unwatched = await asyncio.to_thread(sysfs.other_nics, root)
         health, _, settings = self._now()

@@ -203,9 +203,8 @@ def _fault_notices(about: Ref, old: dict[str, Fault], new: dict[str, Fault], obs
     """One notice for each fault that has begun or ended. `old` and `new` are keyed by the fault's id."""
     for fault in new.values():
         if fault.id not in old:
-            reason = ("NIC" if fault.kind == "nic" else "GPU") + fault.severity.capitalize()
             unfenced = " (observe mode: not fenced)" if observed and fault.wants_fence else ""
-            yield Notice(about, reason, f"{fault.device}: {fault.message}{unfenced}", fault.id)
+            yield Notice(about, fault.event_reason, f"{fault.device}: {fault.message}{unfenced}", fault.id)
     for fault in old.values():
         if all((other.device, other.reason) != (fault.device, fault.reason) for other in new.values()):
             yield Notice(about, "FaultCleared", f"{fault.device}: {fault.reason} is over", fault.id, False)

@@ -1,5 +1,6 @@
 """Judges one NVML probe against the remembered inventory."""
 
+import dataclasses
 import itertools
 import statistics
 from collections.abc import Iterator, Mapping
@@ -7,9 +8,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from backstop_agent import counters
+from backstop_agent import counters, pcie
 from backstop_agent.nvidia import xids
-from backstop_agent.readings import GPU_LOST, Finding, GpuReading, Poll, Probe
+from backstop_agent.readings import GPU_LOST, Finding, GpuReading, PcieLink, Poll, Probe
 from backstop_core.faults import WHOLE_NODE, Fault, Gpu, Severity
 from backstop_core.settings import Detection
 from backstop_core.text import duration, listed, printable
@@ -86,6 +87,7 @@ def judge(
     # A lost GPU takes its peers' links with it, and their jobs may not use them.
     links_muted = bool(findings) or now < memory.driver_since + settings.boot_grace
     usual_links = max(statistics.multimode(gpu.nvlinks or 0 for gpu in well.values()), default=0)
+    findings += _narrow(well, inventory)
     for device, gpu in well.items():
         baseline = inventory[device] = _baseline(device, gpu, inventory.get(device))
         findings += _memory_errors(device, gpu, memory.first_ecc.get(device, 0), device in known.contained)
@@ -286,12 +288,25 @@ def _speed(
     if causes := [name for bit, name in SLOWDOWNS.items() if (gpu.clock_reasons or 0) & bit]:
         fault = _found(device, "degraded", "Slowdown", f"Clocks are held down: {', '.join(causes)}")
         yield Finding(fault, confirm=True, lasts=settings.slowdown_for)
-    if gpu.pcie_width and gpu.pcie_width < baseline.pcie_width:
-        message = f"The PCIe link runs x{gpu.pcie_width} under load, down from x{baseline.pcie_width}"
-        # An idle link may narrow to save power.
-        yield Finding(_found(device, "degraded", "PcieNarrow", message), confirm=True, muted=not gpu.utilization)
     if replays:
         per_lane = REPLAYS_PER_LANE_MINUTE[min(max(gpu.pcie_generation or 5, 3), 5)]
         if replays.rise > (limit := per_lane * (baseline.pcie_width or 16)):
             message = f"{replays.rise} PCIe replays in a minute; the limit is {limit:.0f}"
             yield Finding(_found(device, "degraded", "PcieReplays", message), confirm=True)
+
+
+def _narrow(well: Mapping[str, GpuReading], inventory: Mapping[str, Gpu]) -> Iterator[Finding]:
+    links = {d: PcieLink(g.model or "", g.pcie_width, g.pcie_max_width or 0) for d, g in well.items() if g.pcie_width}
+    widest = {d: known.pcie_width for d, known in inventory.items() if d in well and known.uuid == well[d].uuid}
+    for finding in narrow_links(links, widest):
+        load = well[finding.fault.device].load
+        # An idle link may narrow to save power.
+        yield dataclasses.replace(finding, muted=not (load and load.kernels))
+
+
+def narrow_links(links: Mapping[str, PcieLink], widest: Mapping[str, int] | None = None) -> Iterator[Finding]:
+    """`widest` has the most lanes that each GPU was ever seen with."""
+    for device, link in links.items():
+        if link.width < (expected := max((widest or {}).get(device, 0), pcie.expected_width(link, links.values()))):
+            message = f"The PCIe link runs x{link.width}, and should have at least {expected} lanes"
+            yield Finding(_found(device, "degraded", "PcieNarrow", message), confirm=True)

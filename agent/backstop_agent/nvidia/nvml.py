@@ -41,6 +41,10 @@ class Prober:
         self._reader: asyncio.Task[None] | None = None
         self._answers: asyncio.Queue[Probe] = asyncio.Queue()
 
+    @property
+    def pid(self) -> int | None:
+        return self._child.pid if self._child else None
+
     async def probe(self, deadline: float, listen: bool = False, slow_start: float = 0) -> Probe:
         """A probe may take up to `slow_start` in all, as long as no one GPU takes over `deadline` to answer."""
         if self._child is None or self._child.returncode is not None:

@@ -31,6 +31,9 @@ OF_THE_GPU = {15, 16}
 """Lost, and reset required. Any other error may concern only the one query."""
 RECOVERY_ACTION_FIELD, NVLINK_STATE_FIELD = 230, 165
 LINK_COUNTER_FIELDS = {"recoveries": 215, "receive errors": 208}
+ALL_LINKS = 0xFFFFFFFF
+LOAD_FIELDS = [(185, 0), (189, 0), (197, 0), (198, 0), *((id_, ALL_LINKS) for id_ in (138, 139, 202, 204))]
+"""Average power and its default limit, PCIe bytes each way, and NVLink's data each way by the old and the new field."""
 FIELD_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 XID_EVENT = 0x8
 RESCAN_EVERY = 12
@@ -141,6 +144,22 @@ def sram_exceeded(handle: Any) -> Any:
     return found and found.bThresholdExceeded
 
 
+def load(handle: Any) -> dict[str, Any]:
+    rates, values = nv.nvmlDeviceGetUtilizationRates(handle), optional(nv.nvmlDeviceGetFieldValues, handle, LOAD_FIELDS)
+    power, limit, sent, received, *nvlink = map(number, values) if values else [None] * len(LOAD_FIELDS)
+    # The newer field may count the link's own upkeep too, so it serves only where the older is missing.
+    counts = [count for count in (nvlink[:2] if nvlink[0] is not None else nvlink[2:]) if count is not None]
+    power = optional(nv.nvmlDeviceGetPowerUsage, handle) if power is None else power
+    return {
+        "kernels": rates.gpu,
+        "memory": rates.memory,
+        "watts": None if power is None else power / 1000,
+        "max_watts": None if limit is None else limit / 1000,
+        "nvlink": sum(counts) if counts else None,
+        "pcie": None if sent is None or received is None else (sent, received),
+    }
+
+
 QUERIES: dict[str, Callable[[Any], Any]] = {
     "minor": nv.nvmlDeviceGetMinorNumber,
     "mig_enabled": lambda handle: bool(nv.nvmlDeviceGetMigMode(handle)[0]),
@@ -152,7 +171,7 @@ QUERIES: dict[str, Callable[[Any], Any]] = {
     "retired_pages": lambda handle: sum(len(optional(nv.nvmlDeviceGetRetiredPages, handle, c) or ()) for c in (0, 1)),
     "fabric": fabric,
     "clock_reasons": clock_reasons,
-    "utilization": lambda handle: nv.nvmlDeviceGetUtilizationRates(handle).gpu,
+    "load": load,
     "pcie_width": nv.nvmlDeviceGetCurrPcieLinkWidth,
     "pcie_generation": nv.nvmlDeviceGetCurrPcieLinkGeneration,
     "pcie_replays": nv.nvmlDeviceGetPcieReplayCounter,
@@ -178,7 +197,8 @@ def measure(handle: Any, queries: dict[str, Callable[[Any], Any]] = QUERIES) -> 
 
 def identity(uuid: str, handle: Any) -> dict[str, Any]:
     if uuid not in _identities:
-        found = measure(handle, {"serial": nv.nvmlDeviceGetSerial, "model": nv.nvmlDeviceGetName})
+        names = {"serial": nv.nvmlDeviceGetSerial, "model": nv.nvmlDeviceGetName}
+        found = measure(handle, names | {"pcie_max_width": nv.nvmlDeviceGetMaxPcieLinkWidth})
         if found.pop("unmeasured", None):
             return found
         _identities[uuid] = found

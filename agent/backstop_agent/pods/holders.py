@@ -85,6 +85,21 @@ def holders(device: str, kind: Kind, history: History, gpus: tuple[Gpu, ...], se
     return found
 
 
+def by_gpu(sightings: Mapping[str, Sighting], gpus: tuple[Gpu, ...], settings: Settings) -> dict[str, list[str]]:
+    """These pods, by each GPU that they hold or by UNRESOLVED."""
+    found: dict[str, list[str]] = {}
+    for pod, seen in sorted(sightings.items()):
+        for device in ids_by_gpu(seen.devices, gpus, settings):
+            found.setdefault(device, []).append(pod)
+    return found
+
+
+def sole(history: History, gpus: tuple[Gpu, ...], settings: Settings) -> dict[str, str]:
+    """By GPU, the pod that has it alone now. A pod whose GPU we cannot tell may share any."""
+    found = by_gpu({pod: seen for pod, seen in history.pods.items() if seen.last == history.at}, gpus, settings)
+    return {} if UNRESOLVED in found else {device: pods[0] for device, pods in found.items() if len(pods) == 1}
+
+
 def ids_by_gpu(devices: Iterable[tuple[str, str]], gpus: tuple[Gpu, ...], settings: Settings) -> dict[str, set[str]]:
     """The kubelet's ids, by the GPU behind them or UNRESOLVED."""
     found: dict[str, set[str]] = {}

@@ -75,6 +75,31 @@ groups:
         annotations:
           summary: "Job {{ $labels.workload }} of queue {{ $labels.queue }} may be causing Xid {{ $labels.xid }} itself."
           runbook_url: "docs/runbook.md#gpubackstopsuspectjob"
+      - alert: GpuBackstopJobStalled
+        expr: max by (workload, queue) (max_over_time(gpu_backstop_job_stalled[2m])) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "The GPUs of job {{ $labels.workload }} of queue {{ $labels.queue }} have stopped working."
+          runbook_url: "docs/runbook.md#gpubackstopjobstalled"
+      - alert: GpuBackstopJobOnDegradedGpu
+        expr: max by (workload, queue, node, reason) (max_over_time(gpu_backstop_job_on_degraded_gpu[2m])) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.workload }} runs on a degraded GPU of node {{ $labels.node }}: {{ $labels.reason }}."
+          runbook_url: "docs/runbook.md#gpubackstopjobondegradedgpu"
+      - alert: GpuBackstopNodeDegraded
+        expr: max by (node, reason) (max_over_time(gpu_backstop_node_degraded[2m])) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Node {{ $labels.node }} still takes work, but is degraded: {{ $labels.reason }}."
+          runbook_url: "docs/runbook.md#gpubackstopnodedegraded"
+      - alert: GpuBackstopSuspectNode
+        expr: max by (node) (max_over_time(gpu_backstop_node_suspect[2m])) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs of several namespaces keep failing on node {{ $labels.node }}."
+          runbook_url: "docs/runbook.md#gpubackstopsuspectnode"
       - alert: GpuBackstopUnqueuedPodHit
         expr: max by (pod_name, node) (max_over_time(gpu_backstop_unqueued_pod_hit[2m])) == 1
         labels: {severity: warning}

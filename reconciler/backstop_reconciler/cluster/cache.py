@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import structlog
+from msgspec.structs import replace
 
 from backstop_core import names
 from backstop_core.api import collection_path
@@ -40,7 +41,7 @@ log = structlog.get_logger()
 def _health(node: Node) -> object:
     """While a node relies on a cordon, any change counts, since anyone may lift that."""
     return (
-        node.record,
+        node.record and replace(node.record, activity={}, cursor=0),
         node.fenced,
         node.declaration,
         node.repair,

@@ -70,7 +70,9 @@ class HistoryWriter:
         for _, incident in changed:
             self._archive.draft(incident)
             self._due.set()
-        self._metrics.recorded(changed, sum(not incident.ended_at for incident in self._archive.unsettled()))
+        self._metrics.recorded(
+            changed, sum(not (incident.ended_at or incident.stalled_job) for incident in self._archive.unsettled())
+        )
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:

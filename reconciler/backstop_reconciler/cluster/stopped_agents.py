@@ -3,10 +3,10 @@
 from collections.abc import Container, Iterable
 
 from backstop_reconciler.model.kubernetes import Node
+from backstop_reconciler.model.stored import MAX_STOPPED_AGENTS
 
 LOOK_SECONDS = 25
 """An agent counts as stopped if it has no stream at two looks in a row, so a restart or a new leader does not."""
-MOST_NAMED = 200
 
 
 class StoppedAgents:
@@ -23,5 +23,5 @@ class StoppedAgents:
             return
         missing = {node.name for node in nodes if node.record and node.ready and node.name not in connected}
         if self._missing is not None:
-            self.stopped = tuple(sorted(missing & self._missing)[:MOST_NAMED])
+            self.stopped = tuple(sorted(missing & self._missing)[:MAX_STOPPED_AGENTS])
         self._missing, self._next_look = missing, now + LOOK_SECONDS

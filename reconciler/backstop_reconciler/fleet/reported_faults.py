@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from backstop_core import faults, names
 from backstop_core.notices import Notice
-from backstop_reconciler.fleet import monitors
+from backstop_reconciler.fleet import mishaps, monitors
 from backstop_reconciler.model.actions import Plan, ReportFaults, Steps
 from backstop_reconciler.model.kubernetes import Node
 from backstop_reconciler.model.node_index import has_faults
@@ -23,7 +23,7 @@ def plan(view: ClusterView, grants: Mapping[str, frozenset[str]]) -> Plan:
     for node, fault in (found for detector in DETECTORS for found in detector(view)):
         if not node.ignored:
             detected.setdefault(node.name, []).append(fault)
-    steps, waits = list[Steps](), False
+    steps, waits = list[Steps](), mishaps.awaits_time(view)
     for node in view.node_index.named(detected):
         found, granted = detected[node.name], grants.get(node.name, ())
         wanted = tuple(replace(fault, needs_grant=False) if fault.id in granted else fault for fault in found)
@@ -37,7 +37,7 @@ def plan(view: ClusterView, grants: Mapping[str, frozenset[str]]) -> Plan:
 def _notices(node: Node, wanted: tuple[faults.Fault, ...], fence: str | None) -> Iterator[Notice]:
     known = {fault.id for fault in node.reported}
     for fault in (fault for fault in wanted if fault.id not in known):
-        yield Notice(node.ref, f"{fault.kind.upper()}{fault.severity.capitalize()}", fault.message, fault.id)
+        yield Notice(node.ref, fault.event_reason, fault.message, fault.id)
     for fault in node.reported:
         if all(other.reason != fault.reason for other in wanted) and not node.declaration:
             yield Notice(node.ref, "FaultCleared", f"{fault.reason} is over", fault.id, False)
@@ -61,4 +61,4 @@ def of_declarations(view: ClusterView) -> Iterator[tuple[Node, faults.Fault]]:
             yield node, next(same, replace(fault, since=round(view.now, 3)))
 
 
-DETECTORS: list[Detector] = [monitors.detect, of_declarations]
+DETECTORS: list[Detector] = [monitors.detect, of_declarations, mishaps.refusing]

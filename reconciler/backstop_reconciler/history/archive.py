@@ -26,6 +26,7 @@ class _Head(Wire, frozen=True):
     started_at: datetime
     ended_at: datetime | None = None
     affected: tuple[_Job, ...] = ()
+    stalled_job: str = ""
 
 
 class _Object(Object, frozen=True):
@@ -36,6 +37,7 @@ class Entry(NamedTuple):
     name: str
     uid: str
     node: str
+    """Empty for a stall, which is no node's trouble."""
     started: float
     ended: float | None
     is_settled: bool
@@ -49,7 +51,8 @@ def entry(raw: bytes) -> Entry:
     ended = head.ended_at.timestamp() if head.ended_at else None
     is_settled = ended is not None and all(job.until for job in head.affected)
     meta, packed = item.metadata, zlib.compress(bytes(item.spec), 1)
-    return Entry(meta.name, meta.uid, head.node, head.started_at.timestamp(), ended, is_settled, packed)
+    node = "" if head.stalled_job else head.node
+    return Entry(meta.name, meta.uid, node, head.started_at.timestamp(), ended, is_settled, packed)
 
 
 class Archive:
@@ -90,7 +93,9 @@ class Archive:
 
     def of_node(self, node: str) -> list[tuple[float, str]]:
         """The start and name of each of its incidents, the oldest first."""
-        drafted = ((i.started_at.timestamp(), name) for name, i in self.drafts.items() if i.node == node)
+        drafted = (
+            (i.started_at.timestamp(), name) for name, i in self.drafts.items() if i.node == node and not i.stalled_job
+        )
         return sorted({*drafted, *((found.started, found.name) for found in self._by_node[node])})
 
     def expired(self, limits: History, now: float) -> list[Entry]:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from backstop_core.faults import DECLARED, DRILL
 from backstop_reconciler.fleet import domains
-from backstop_reconciler.history import nodes
+from backstop_reconciler.history import nodes, stalls
 from backstop_reconciler.history.archive import Archive
 from backstop_reconciler.history.jobs import Jobs
 from backstop_reconciler.model.actions import AddHold, Plan
@@ -37,6 +37,10 @@ DAY = 86400
 def changes(view: ClusterView, plan: Plan, archive: Archive) -> Iterator[tuple[Incident | None, Incident]]:
     """Each incident that is new or has changed, as it was and as it is."""
     troubles, unsettled = nodes.troubles(view), list(archive.unsettled())
+    for incident in stalls.revised(view, plan, [incident for incident in unsettled if incident.stalled_job]):
+        if incident != (before := archive.get(incident.name)):
+            yield before, incident
+    unsettled = [incident for incident in unsettled if not incident.stalled_job]
     if not (troubles or unsettled):
         return
     jobs, holds, revised = Jobs(view, plan), _holds(view, plan), dict[str, Incident]()

@@ -13,7 +13,7 @@ from backstop_core.cordons import Cordon
 from backstop_core.faults import Fault
 from backstop_core.notices import Notice, Ref
 from backstop_core.repairs import RepairRecord
-from backstop_reconciler.model.decisions import Decision, Pool, Route
+from backstop_reconciler.model.decisions import Decision, OnDegraded, Pool, Route, Stall
 from backstop_reconciler.model.kubernetes import Node, Pod
 from backstop_reconciler.model.maintenance import Maintenance
 from backstop_reconciler.model.queueing import KUEUE, Hold, Queue, Workload
@@ -379,6 +379,8 @@ class Plan:
     """By node: the request that its agent may carry out now."""
     unqueued: tuple[Pod, ...] = ()
     """The pods that hold a failed GPU and belong to no queue, so that nothing moves them."""
+    stalls: tuple[Stall, ...] = ()
+    on_degraded: tuple[OnDegraded, ...] = ()
 
     def joined(self, other: "Plan") -> "Plan":
         return Plan(
@@ -395,6 +397,8 @@ class Plan:
             self.labelling + other.labelling,
             {**self.repairs, **other.repairs},
             self.unqueued + other.unqueued,
+            self.stalls + other.stalls,
+            self.on_degraded + other.on_degraded,
         )
 
     @property

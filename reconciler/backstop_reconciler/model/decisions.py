@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from backstop_core.notices import Notice, Ref
 from backstop_core.text import counted, listed
+from backstop_reconciler.model.kubernetes import Pod
 from backstop_reconciler.model.queueing import FlavorResource, Usage, Workload
 from backstop_reconciler.model.stored import Reason
 
@@ -197,3 +198,30 @@ class Decision:
 
     def events(self, reason: str, message: str) -> list[Notice]:
         return [Notice(about, reason, message, self.occasion) for about in self.about]
+
+
+class Stall(NamedTuple):
+    """A gang whose pods run, and whose GPUs have stopped working."""
+
+    workload: Workload
+    queue: str
+    pods: tuple[Pod, ...]
+    gpus: int
+    since: float
+    """When one of its GPUs last worked."""
+    odd: Pod | None
+    """The one pod with an idle GPU among pods that spin. It has most likely never entered their collective."""
+    cause: str
+
+    @property
+    def node(self) -> str:
+        return (self.odd or self.pods[0]).node
+
+
+class OnDegraded(NamedTuple):
+    """A job that runs on a degraded GPU."""
+
+    workload: Workload
+    queue: str
+    node: str
+    reason: str

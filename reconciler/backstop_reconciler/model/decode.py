@@ -36,11 +36,17 @@ WORKLOAD_NAME_KEYS = (
 USUAL_CONDITIONS = frozenset({"Ready", "MemoryPressure", "DiskPressure", "PIDPressure"})
 PLUGIN_FOLDERS = ("/device-plugins", "/plugins_registry")
 NEVER_STARTED = ("StartError", "ContainerStatusUnknown")
+NO_CRASH = ("OOMKilled", "ContainerStatusUnknown")
 ALWAYS_TOLERATED = {(f"node.kubernetes.io/{state}", "NoExecute") for state in ("not-ready", "unreachable")}
 """The API server gives every pod a toleration of these. They stay on a node for seconds after it is ready again."""
 LARGE_IMAGE = 1 << 30
 """Bytes. A smaller image is pulled too quickly to matter."""
 MAX_TEXT = 200
+HARDWARE_WORDS = {
+    "memory": ("uncorrectable ECC error", "CUDA_ERROR_ECC_UNCORRECTABLE"),
+    "nvlink": ("uncorrectable NVLink error", "CUDA_ERROR_NVLINK_UNCORRECTABLE"),
+}
+"""How CUDA's runtime and its driver word the errors that no program can cause."""
 CRITICAL_CLASSES = ("system-cluster-critical", "system-node-critical")
 
 
@@ -160,6 +166,8 @@ class _ContainerStatus(wire.Wire, frozen=True):
 
 class _PodStatus(wire.Wire, frozen=True):
     phase: str = ""
+    reason: str = ""
+    start_time: datetime | None = None
     conditions: tuple[wire.Condition, ...] = ()
     container_statuses: tuple[_ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[wire.PodClaim, ...] = ()
@@ -172,6 +180,11 @@ class _PodStatus(wire.Wire, frozen=True):
         return any(
             c.state.terminated and c.state.terminated.reason not in NEVER_STARTED for c in self.container_statuses
         )
+
+    def last_crash(self) -> _Run | None:
+        ends = (state.terminated for c in self.container_statuses for state in (c.state, c.last_state))
+        crashes = [run for run in ends if run and run.exit_code and run.reason not in NO_CRASH]
+        return max(crashes, key=lambda run: wire.seconds(run.finished_at), default=None)
 
     def troubles(self) -> Iterator[float]:
         """The times at which the pod failed, restarted or turned unready. Infinity if its status gives no time."""
@@ -213,6 +226,9 @@ def pod(raw: bytes) -> Pod:
     refused = wire.condition(status.conditions, "PodScheduled", "False")
     created = wire.seconds(meta.creation_timestamp)
     group = meta.annotations.get("scheduling.k8s.io/group-name", "")
+    # The kubelet gives a reason for a pod that it has evicted, timed out or shut down.
+    crash = None if meta.deletion_timestamp or status.reason else status.last_crash()
+    is_refused = status.reason == "UnexpectedAdmissionError"
     return Pod(
         sys.intern(meta.namespace),
         meta.name,
@@ -249,7 +265,14 @@ def pod(raw: bytes) -> Pod:
         is_forced=meta.deletion_grace_period_seconds == 0,
         safe_to_force=meta.annotations.get(names.SAFE_TO_FORCE) == "true",
         has_block_device=any(volume.is_block_device for volume in spec.volumes),
+        crashed_at=wire.seconds(crash.finished_at) if crash else 0,
+        blames=_blamed(crash.message) if crash else "",
+        refused_at=(wire.seconds(status.start_time) or created) if is_refused else 0,
     )
+
+
+def _blamed(message: str) -> str:
+    return next((part for part, texts in HARDWARE_WORDS.items() if any(text in message for text in texts)), "")
 
 
 def is_shielded(meta: wire.Meta) -> bool:

@@ -12,9 +12,10 @@ PATH = collection_path(API, KIND)
 NO_CRD = f"the CustomResourceDefinition gpuincidents.{GROUP} is not installed"
 OPEN, RETURNED, DELETED, IGNORED = "Open", "Returned", "NodeDeleted", "Ignored"
 LEFT_ALONE, WOULD_REQUEUE, WOULD_EVICT = "LeftAlone", "WouldRequeue", "WouldEvict"
+STALLED = "Stalled"
 NODE_KIND = "node"
 """The kind of the fault of a node that is not ready or was deleted."""
-MAINTENANCE_KIND = "maintenance"
+MAINTENANCE_KIND, STALL_KIND = "maintenance", "stall"
 
 
 def moment(seconds: float) -> datetime:
@@ -113,11 +114,13 @@ class Incident(Stored, frozen=True):
     """The node's NVLink domain, if it shares one."""
     together: tuple[str, ...] = ()
     """The names of the incidents of that domain which began within `breaker.window` of this one."""
+    stalled_job: str = ""
+    """Set if no node has failed, and the incident is that of a stalled gang: the gang's UID. `node` is one of its."""
 
     @property
     def name(self) -> str:
         """The same for every reconciler that sees this trouble, so that no two of them record it twice."""
-        digest = hashlib.sha256(f"{self.node} {self.started_at.timestamp()}".encode()).hexdigest()[:5]
+        digest = hashlib.sha256(f"{self.node} {self.started_at.timestamp()}{self.stalled_job}".encode()).hexdigest()[:5]
         return f"{self.node[:200].rstrip('.-')}-{self.started_at:%Y%m%d-%H%M%S}-{digest}"
 
     @property

@@ -81,6 +81,8 @@ class Index:
         self.devices = Devices()
         self.scheduler_pods: dict[str, Pod] = {}
         self.verifiers: dict[str, Pod] = {}
+        self.failed_pods: dict[str, Pod] = {}
+        """The pods that have crashed, or that a kubelet has refused."""
         self.owners: dict[str, Owner] = {}
         self.workloads: dict[str, Workload] = {}
         """By UID, without our holds."""
@@ -180,6 +182,8 @@ class Index:
                     _set(self.scheduler_pods, pod.uid, value)
                 if pod.verifies:
                     _set(self.verifiers, pod.uid, value)
+                if pod.crashed_at or pod.refused_at:
+                    _set(self.failed_pods, pod.uid, value)
                 self.pods_on.set(pod.node, pod.uid, value)
                 for key in (pod.owner and pod.owner.uid, self._names(pod) and (pod.namespace, self._names(pod))):
                     if key:

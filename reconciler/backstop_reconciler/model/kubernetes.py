@@ -294,6 +294,12 @@ class Pod:
     """Its owner says, by Kueue's annotation, that it may be deleted while its node cannot be reached."""
     has_block_device: bool = False
     """It mounts a disk directly, and not through a claim."""
+    crashed_at: float = 0
+    """When a container of it last failed by itself, for any reason but a lack of memory."""
+    blames: str = ""
+    """The part of a GPU that its last words blame, `memory` or `nvlink`. A tenant writes those."""
+    refused_at: float = 0
+    """When its kubelet first saw it, if the kubelet could not give it its devices."""
 
     def outlives_its_kill(self, now: float) -> bool:
         return self.state == "terminating" and self.deadline is not None and now - self.deadline >= KILL_SECONDS
@@ -385,6 +391,8 @@ class Owner:
     """Its pod failure policy ignores a killed pod that has the condition DisruptionTarget."""
     when_unsure: str = ""
     """The value of its annotation that overrides the setting of that name."""
+    when_stalled: str = ""
+    """Likewise."""
     restart: str = ""
     """The value of its annotation gpu-backstop/restart."""
     pod_loss: PodLossPolicy = DEFAULT_POD_LOSS

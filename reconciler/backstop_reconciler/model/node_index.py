@@ -114,6 +114,10 @@ def has_faults(node: Node) -> bool:
     return bool(node.faults)
 
 
+def has_spinning_gpu(node: Node) -> bool:
+    return bool(node.record and any(gpu.state == "spins" for gpu in node.record.activity.values()))
+
+
 def is_fenced(node: Node) -> bool:
     return node.fenced
 

@@ -133,6 +133,7 @@ def decode_owner(api_version: str, kind: str, raw: bytes) -> Owner:
         dies_unmarked=bool(unmarked & {"FailJob", "FailIndex"}),
         saved_by_mark=policy.actions(disruption_target=True) == {"Ignore"} != unmarked,
         when_unsure=item.metadata.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
+        when_stalled=item.metadata.annotations.get(names.WHEN_STALLED_ANNOTATION, ""),
         restart=item.metadata.restart,
         pod_loss=_pod_loss_policy(item),
         dies_marked=policy.on_mark() in ("FailJob", "FailIndex"),

@@ -100,6 +100,8 @@ class Workload:
     unfit: Unfit | None = None
     when_unsure: str = ""
     """The annotation gpu-backstop/when-unsure."""
+    when_stalled: str = ""
+    """The annotation gpu-backstop/when-stalled."""
     our_eviction: str = ""
     """The message of its condition Evicted, true or since turned false, if we wrote it."""
     preempted_for: str = ""

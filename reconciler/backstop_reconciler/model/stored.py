@@ -17,12 +17,15 @@ STATE_REF = Ref("v1", "ConfigMap", names.NAMESPACE, STATE_CONFIGMAP, "")
 MAX_NAMED_PODS = 64
 """A Workload's annotation names no more of its broken pods. A list this long may have been cut."""
 
+MAX_STOPPED_AGENTS = 200
+"""Our state names no more. A list this long may have been cut."""
+
 HOLDS = "holds"
 
 Phase = Literal["requeuing", "parked", "queued", "done"]
-Reason = Literal["failed", "stranded", "cordoned", "drained", "maintenance"]
+Reason = Literal["failed", "stranded", "cordoned", "drained", "maintenance", "stalled"]
 """Why a job is moved: its GPU or node has failed; a pod has no node since others have failed, or since they are
-cordoned or deleted; or the job is healthy, and in the way of a repair or of maintenance."""
+cordoned or deleted; the job is healthy, and in the way of a repair or of maintenance; or its gang is stalled."""
 PLANNED: tuple[Reason, ...] = ("drained", "maintenance")
 """The reasons for which a job is moved while it still works."""
 Cause = Literal["Withdrawn", "NotReady", "Cordoned", "Deleted"]
@@ -214,6 +217,21 @@ class MovingService(Stored, frozen=True):
     """How many were ready before that."""
 
 
+class Mishap(Stored, frozen=True):
+    """A kubelet has refused a GPU pod, or a job's first pod to crash was on this node."""
+
+    node: str
+    """Empty if pods on several nodes crashed in the same second."""
+    namespace: str
+    at: float
+    refused_job: str = ""
+    """For a refusal: the start of the UID of the pod's job."""
+    boot: str = ""
+    """For a refusal: the start of the node's boot id."""
+    is_spent: bool = False
+    """The refusal no longer counts towards a fence."""
+
+
 class State(Stored, frozen=True):
     version: int
     gaps: tuple[CapacityDrop, ...] = ()
@@ -251,3 +269,5 @@ class State(Stored, frozen=True):
     """By the UID of the topmost owner of their pods."""
     fleet_wide_signals: tuple[str, ...] = ()
     """The signals of maintenance that were seen on most nodes at once, for as long as any node has them."""
+    mishaps: dict[str, Mishap] = {}
+    """By the start of the UID of the job that crashed, or of the pod that was refused."""

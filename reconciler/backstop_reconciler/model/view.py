@@ -84,6 +84,9 @@ class ClusterView:
             return self
         return ClusterView(dataclasses.replace(self.snapshot, index=part.index, parts={}), self.settings, self.now)
 
+    def of_each_part(self) -> list["ClusterView"]:
+        return [self.of_part(part) for _, part in sorted(self.snapshot.parts.items())]
+
     def replacing(self, changed: dict[str, Workload]) -> Self:
         if not changed:
             return self

@@ -16,6 +16,7 @@ from backstop_reconciler.fleet import (
     fences,
     losses,
     maintenance,
+    mishaps,
     reported_faults,
     state_size,
 )
@@ -26,7 +27,7 @@ from backstop_reconciler.model.stored import State, Strike
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import observe_mode
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
-from backstop_reconciler.recovery import downtime, holders, planned_moves
+from backstop_reconciler.recovery import degraded_gpus, downtime, holders, stalls
 from backstop_reconciler.repair import planner as repair
 
 FLEET = "fleet"
@@ -118,11 +119,12 @@ def _plan_fleet(view: ClusterView) -> tuple[Plan, State, dict[str, losses.Loss] 
     result = result.joined(fences.labels(view)).joined(repair.plan(view, circuit.open_from is not None))
     result = result.joined(daemons.plan(view)).joined(holders.outside_any_queue(view, lost))
     maintaining, fleet_wide = maintenance.plan(view)
-    result = result.joined(maintaining).joined(planned_moves.of_degraded_gpus(view))
+    result = result.joined(maintaining).joined(degraded_gpus.plan(view)).joined(stalls.plan(view))
     state = replace(
         snapshot.state,
         fleet_wide_signals=fleet_wide,
         gaps=drops,
+        mishaps=mishaps.noted(view),
         breaker_from=circuit.open_from,
         breaker_closed=circuit.closed,
         breaker_window=circuit.window,

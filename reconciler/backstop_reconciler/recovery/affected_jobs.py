@@ -38,6 +38,11 @@ class AffectedJob:
         return () if self.is_planned else self.pods
 
     @property
+    def first_node(self) -> str:
+        """Empty for a stalled gang, which has lost none."""
+        return next(iter(self.nodes), "")
+
+    @property
     def only_lacks_a_node(self) -> bool:
         return self.reason in ("stranded", "cordoned")
 

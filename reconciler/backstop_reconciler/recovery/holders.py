@@ -73,7 +73,7 @@ def namesakes(loss: Loss, fault: Fault, pod: Pod) -> list[Holder]:
 def _cause(node: str, fault: Fault) -> str:
     if fault.reason == DRILL:
         return f"Node {node} is in a drill"
-    if fault.device == WHOLE_NODE and fault.source in (MONITOR, OPERATOR):
+    if fault.device == WHOLE_NODE and (fault.source in (MONITOR, OPERATOR) or fault.kind == "host"):
         return f"Node {node} has a fault ({fault.message})"
     if fault.kills:
         return f"An NVLink error crashed the program on GPU {fault.device} of node {node} ({fault.message})"

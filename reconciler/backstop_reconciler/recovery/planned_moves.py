@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from backstop_core.faults import Fault
 from backstop_reconciler.fleet import maintenance, maintenance_signals
-from backstop_reconciler.model.actions import Plan, job_events
 from backstop_reconciler.model.decisions import Obstacle
 from backstop_reconciler.model.kubernetes import Node, Pod
 from backstop_reconciler.model.node_index import is_fenced
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.stored import Reason
 from backstop_reconciler.model.view import ClusterView
+from backstop_reconciler.recovery import degraded_gpus
 from backstop_reconciler.recovery.affected_jobs import AffectedJob, is_current
 from backstop_reconciler.repair import needs
 
@@ -77,7 +77,10 @@ def _orders(view: ClusterView) -> Iterator[_Order]:
     for node in filter(is_acted_on, view.node_index.where(is_fenced)):
         yield _Order(_before_repair(view, node), "drained", f"Node {node.name} is being emptied for its repair")
         if view.settings.maintenance.leave_degraded:
-            yield from (_Order(pods, "maintenance", _degraded(node, fault)) for fault, pods in _on_degraded(view, node))
+            yield from (
+                _Order(pods, "maintenance", degraded_gpus.described(node, fault))
+                for fault, pods in _on_degraded(view, node)
+            )
 
 
 def _before_repair(view: ClusterView, node: Node) -> list[Pod]:
@@ -113,22 +116,3 @@ def _on_degraded(view: ClusterView, node: Node) -> Iterator[tuple[Fault, list[Po
             # The agent names the holders a moment after it has fenced the node.
             is_known = node.record and node.record.names_all_holders(fault.device)
             yield fault, [pod for pod in pods if is_known or view.gpus(pod.requests) == view.gpus(node.capacity)]
-
-
-def _degraded(node: Node, fault: Fault) -> str:
-    return f"GPU {fault.device} on node {node.name} is degraded ({fault.message})"
-
-
-def of_degraded_gpus(cluster: ClusterView) -> Plan:
-    """Tells each job on such a GPU, whether or not it is moved."""
-    moves = cluster.settings.maintenance.leave_degraded
-    then = "It is moved once it has room" if moves else "It runs on, so save its work soon"
-    notices = (
-        notice
-        for node in cluster.node_index.where(is_fenced)
-        for fault, pods in _on_degraded(cluster, node)
-        for view in map(cluster.of_part, cluster.snapshot.parts.values())
-        for workload, _ in _running(view, pods)
-        for notice in job_events(workload, "OnDegradedGPU", f"{_degraded(node, fault)}. {then}", fault.id)
-    )
-    return Plan(notices=tuple(dict.fromkeys(notices)))

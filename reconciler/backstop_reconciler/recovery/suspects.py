@@ -65,7 +65,8 @@ def _program_faults(losses: Mapping[str, Loss], affected: AffectedJob) -> list[t
     """When and where such Xids hit the job's own GPUs, the earliest first. None if those show any other fault."""
     found = []
     for pod in affected.pods:
-        loss = losses[pod.node]
+        if not (loss := losses.get(pod.node)):
+            continue
         for fault in loss.faults:
             only_follows = fault.reason in COMPANIONS or fault.is_withdrawal or fault.kills
             if only_follows or not holders.namesakes(loss, fault, pod):

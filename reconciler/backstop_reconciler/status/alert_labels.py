@@ -6,6 +6,7 @@ from typing import NamedTuple
 from backstop_core import repairs
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model.actions import Plan
+from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.recovery.machine import SHRUNK
@@ -83,3 +84,18 @@ def suspect_jobs(view: ClusterView) -> Iterator[Series]:
 def unqueued_pods(plan: Plan) -> Iterator[Series]:
     """The pods outside any queue that hold a failed GPU, each with its node."""
     return ((Name(f"{pod.namespace}/{pod.name}", pod.uid), pod.node) for pod in plan.unqueued)
+
+
+def stalled_jobs(plan: Plan) -> Iterator[Series]:
+    return ((Name(str(stall.workload.job), stall.workload.uid), stall.queue) for stall in plan.stalls)
+
+
+def jobs_on_degraded_gpus(plan: Plan) -> Iterator[Series]:
+    return ((Name(str(w.job), w.uid), queue, node, reason) for w, queue, node, reason in plan.on_degraded)
+
+
+def degraded_nodes(view: ClusterView) -> Iterator[Series]:
+    """The nodes that still take work in spite of a fault, each with the reason."""
+    for node in view.node_index.where(has_faults):
+        if not (node.fenced or node.ignored):
+            yield from ((node.name, fault.reason) for fault in node.faults if fault.severity == "degraded")

@@ -66,6 +66,7 @@ def described(incident: Incident, now: datetime) -> dict[str, Any]:
         "endedAt": _time(incident.ended_at),
         "drill": incident.drill,
         "maintenance": incident.maintenance,
+        "stall": bool(incident.stalled_job),
         "domain": incident.domain,
         "together": list(incident.together),
         "observed": incident.observed,
@@ -150,8 +151,8 @@ def _queues(affected: Sequence[StoppedJob], evicted: Sequence[StoppedJob], now: 
 
 
 def summary(found: Sequence[Incident], now: datetime) -> dict[str, Any]:
-    """Drills and maintenance are counted, and left out of all the rest."""
-    real = [incident for incident in found if not (incident.drill or incident.maintenance)]
+    """Drills, maintenance and stalls are counted, and left out of all the rest."""
+    real = [incident for incident in found if not (incident.drill or incident.maintenance or incident.stalled_job)]
     faults = [fault for incident in real for fault in incident.faults]
     affected, evicted = _once(j for i in real for j in i.affected), _once(j for i in real for j in i.evicted)
     return {
@@ -159,6 +160,7 @@ def summary(found: Sequence[Incident], now: datetime) -> dict[str, Any]:
         "open": sum(not incident.ended_at for incident in real),
         "drills": sum(incident.drill for incident in found),
         "maintenance": sum(incident.maintenance for incident in found),
+        "stalls": sum(bool(incident.stalled_job) for incident in found),
         "gpuHours": round(sum(incident.node_gpu_hours(now) for incident in real), 4),
         "faultsByKind": dict(Counter(fault.kind for fault in faults).most_common()),
         "faultsByReason": dict(Counter(fault.reason for fault in faults).most_common()),

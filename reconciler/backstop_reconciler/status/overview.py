@@ -107,6 +107,13 @@ def _job_records(view: ClusterView, namespace: str | None) -> dict[str, Any]:
     }
 
 
+def suspect_nodes(view: ClusterView) -> list[dict[str, Any]]:
+    return [
+        {"node": s.node, "crashedJobs": s.crashed_jobs, "refusedPods": s.refused_pods, "message": s.message}
+        for s in problems.suspect_nodes(view)
+    ]
+
+
 def _stalled_upgrades(view: ClusterView) -> list[dict[str, str]]:
     return [
         {"daemonSet": str(stall.daemon_set), "message": stall.message, "fix": stall.command}
@@ -147,6 +154,13 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
             for pod in plan.unqueued
             if namespace in (None, pod.namespace)
         ],
+        "stalled": [
+            {"job": str(stall.workload.job), "queue": stall.queue, "since": timestamp(stall.since)}
+            | {"oddPod": stall.odd and stall.odd.name, "message": stall.cause}
+            for stall in plan.stalls
+            if namespace in (None, stall.workload.ref.namespace)
+        ],
+        "suspectNodes": suspect_nodes(view),
         "fences": [node.name for node in nodes if node.fenced],
         "faults": [fault_of(node, fault, view.now) for node in nodes for fault in node.faults],
         "repairs": list(filter(None, map(repair_of, nodes))),
@@ -174,6 +188,7 @@ def node_story(view: ClusterView, node: Node) -> dict[str, Any]:
         "node": node.name,
         "state": states(view)(node),
         "ignored": node.ignored,
+        "suspect": next((s.message for s in problems.suspect_nodes(view) if s.node == node.name), ""),
         "repair": repair_of(node),
         "driver": record.inventory.driver,
         "faults": [

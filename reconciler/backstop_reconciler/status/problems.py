@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from backstop_core.faults import WITHHELD
-from backstop_reconciler.fleet import capacity_drops, events
+from backstop_reconciler.fleet import capacity_drops, events, mishaps
 from backstop_reconciler.fleet.maintenance_signals import has_request
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.findings import Subject
 from backstop_reconciler.model.kubernetes import Node
-from backstop_reconciler.model.node_index import has_faults, is_closed, is_fenced
+from backstop_reconciler.model.node_index import has_faults, has_spinning_gpu, is_closed, is_fenced
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import planner
 from backstop_reconciler.recovery import downtime
@@ -68,7 +68,7 @@ def unwatched(view: ClusterView, node: Node) -> str:
 def is_calm(view: ClusterView) -> bool:
     """Whether it is certain, without a look at pods, that no job is down."""
     nodes, state = view.node_index, view.snapshot.state
-    troubled = any(nodes.where(test) for test in (has_faults, is_fenced, is_closed, has_request))
+    troubled = any(nodes.where(test) for test in (has_faults, is_fenced, is_closed, has_request, has_spinning_gpu))
     return not (troubled or state.gaps or downtime.by_records_alone(view))
 
 
@@ -79,3 +79,10 @@ def plan(view: ClusterView, subject: Subject) -> Plan:
     if subject.narrow or not subject.knows_pods:
         return Plan(decisions=downtime.by_records_alone(view))
     return planner.plan(view.snapshot, view.settings, view.now)
+
+
+def suspect_nodes(view: ClusterView) -> list[mishaps.Suspect]:
+    if not (known := view.snapshot.state.mishaps):
+        return []
+    fleet = sum(bool(view.gpus(node.capacity)) for node in view.snapshot.nodes)
+    return [suspect for suspect in mishaps.suspects(known, fleet, view.now) if suspect.node in view.nodes]

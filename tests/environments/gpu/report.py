@@ -1,21 +1,29 @@
 """`make test-gpu`: reads this machine's GPUs as the agent does, and compares each reading with nvidia-smi's.
 
-It changes nothing. The report names no serial or UUID, so that it can be attached to an issue.
+It also says what each GPU is doing and what the probes cost, and records NVML's answers. It changes nothing. Neither
+the report nor the recording names a serial or UUID, so both can be attached to an issue.
 """
 
+import argparse
 import asyncio
+import itertools
+import json
 import platform
 import re
 import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
-from backstop_agent.nvidia import gpus
+from backstop_agent.nvidia import activity, gpus
 from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.readings import pci_device
 from backstop_core.settings import Settings
+from bench.common import cpu_seconds, memory_mib
+from tests.environments.gpu import recording
 
 SECONDS = 12
 """For each of its four questions to the driver."""
@@ -33,10 +41,11 @@ CHANGING = ("utilization", "pcie_generation", "pcie_replays")
 
 def ours(gpu):
     plain = ("device", "uuid", "serial", "model", "minor", "persistent", "mig_enabled", "ecc_uncorrected")
-    plain += ("sram_exceeded", "retire_pending", "retired_pages", "nvlinks", "pcie_width", *CHANGING)
+    plain += ("sram_exceeded", "retire_pending", "retired_pages", "nvlinks", "pcie_width", *CHANGING[1:])
     reasons = gpu.clock_reasons
     return {name: getattr(gpu, name) for name in plain} | {
         "mig_devices": len(gpu.mig),
+        "utilization": gpu.load and gpu.load.kernels,
         "remap": gpu.remap,
         "asks_for_recovery": gpu.recovery_action and 1,
         "fabric_completed": gpu.fabric and int(gpu.fabric[0] == 3),
@@ -121,19 +130,52 @@ def compare(probe, xml, nvlink_status):
     return lines, wrong
 
 
-async def read():
-    """Twice, since the first probe includes the start of its process."""
-    prober = Prober(())
+class Watched(NamedTuple):
+    probes: list
+    moments: list
+    """What NVML answered at each probe."""
+    seconds: float
+    cpu_seconds: float
+    """Both are for one probe."""
+    mib: float
+
+
+async def watch(polls, pause):
+    """The first probe is left out of the cost, since it includes the start of its process."""
+    prober, probes, moments, took = Prober(()), [], [], 0
     try:
-        await prober.probe(SECONDS)
-        started = time.monotonic()
-        return await prober.probe(SECONDS), time.monotonic() - started
+        if not (first := await prober.probe(SECONDS)).gpus:
+            return Watched([(0, first)], [], 0, 0, 0)
+        pid = prober.pid
+        before = cpu_seconds(pid)
+        for _ in range(polls):
+            started = time.monotonic()
+            probes.append((started, await prober.probe(SECONDS)))
+            took += time.monotonic() - started
+            moments.append(recording.record())
+            await asyncio.sleep(pause)
+        return Watched(probes, moments, took / polls, (cpu_seconds(pid) - before) / polls, memory_mib(pid, "VmHWM"))
     finally:
         await prober.stop()
 
 
+def doings(probes):
+    """A line for each GPU: what the agent would make of it between each two probes."""
+    samples = [activity.samples_of(probe.gpus, at, None) for at, probe in probes]
+    for gpu in probes[-1][1].gpus:
+        its = [found[gpu.device] for found in samples if gpu.device in found]
+        words = [activity.doing(*pair) for pair in itertools.pairwise(its)]
+        yield f"GPU {gpu.index}: {', '.join(words) or 'its work cannot be measured'}. Its last load: {gpu.load}"
+
+
 def main():
-    probe, took = asyncio.run(read())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recording", type=Path)
+    parser.add_argument("--polls", type=int, default=6)
+    parser.add_argument("--pause", type=float, default=Settings().detection.poll_interval)
+    options = parser.parse_args()
+    watched = asyncio.run(watch(options.polls, options.pause))
+    probe, took = watched.probes[-1][1], watched.seconds
     if not probe.gpus:
         cause = (
             f"it hung on {probe.hung_on}"
@@ -152,7 +194,12 @@ def main():
     lines, wrong = compare(probe, *said)
     poll, _, _ = gpus.judge(probe, gpus.Known((), 0, (), {}), gpus.Memory(0), 1e9, Settings().detection)
     print(f"Driver {probe.driver}, Linux {platform.release()}, {platform.machine()}. One probe took {took:.3f} s.")
-    print("\n".join(lines))
+    share = 100 * watched.cpu_seconds / Settings().detection.poll_interval
+    print(f"The NVML process takes {share:.2f}% of a core at the default interval, and {watched.mib:.0f} MiB.")
+    print("\n".join([*lines, "", *doings(watched.probes)]))
+    options.recording.parent.mkdir(parents=True, exist_ok=True)
+    options.recording.write_text(json.dumps(watched.moments, indent=1))
+    print(f"NVML's answers are recorded in {options.recording}.")
     print(f"\nThe agent would find: {'; '.join(f.fault.message for f in poll.findings) or poll.error or 'no fault'}")
     return f"{wrong} readings differ." if wrong else print("No reading differs.")
 

@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from backstop_agent import health, sysfs
-from backstop_agent.kernel_log import parse
+from backstop_agent.host.log import Disks
+from backstop_agent.kernel_log import formats, parse
 from backstop_agent.network import ports
 from backstop_agent.network import source as network_source
 from backstop_agent.node import patch as node_patch
@@ -18,7 +19,7 @@ class Rig:
     def __init__(self, hardware=None, prober=None, uptime=86400, **detection):
         self.hardware, self.prober = hardware, prober
         self.settings = Settings.model_validate({"detection": detection})
-        self.now, self.boots, self.lent = 1e9, 0, ()
+        self.now, self.boots, self.lent, self.disks = 1e9, 0, (), Disks()
         self.booted_at, self.clock_error = self.now - uptime, 0
         self.health = health.start(None, False, "boot-0", self.now)
         self._forget()
@@ -29,7 +30,7 @@ class Rig:
         return self.now + self.clock_error
 
     def _forget(self):
-        self._gpus, self._ports, self._unfinished = gpus.Memory(self.booted_at), {}, None
+        self._gpus, self._ports, self._reader = gpus.Memory(self.booted_at), {}, parse.Reader(self.settings.detection)
 
     def restart(self, reboot=False):
         """A new agent, which knows only what the annotation says."""
@@ -41,8 +42,8 @@ class Rig:
 
     def log(self, *messages, age=0):
         for message in messages:
-            item, self._unfinished = parse.read(message, self._unfinished, self.settings.detection)
-            if item:
+            self._reader.use(self.settings.detection, self.disks)
+            if formats.may_matter(message) and (item := self._reader.read(message, self.now)):
                 self.health = health.on_log(self.health, item, self.time_of_day, self.settings.detection, age)
 
     async def probe(self, times=1, deadline=20):

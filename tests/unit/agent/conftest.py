@@ -3,6 +3,7 @@ import pytest
 from backstop_agent.nvidia.nvml import Prober
 from backstop_sandbox import tools
 from backstop_sandbox.hardware import Hardware
+from tests.support.agent.rig import Rig
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +25,8 @@ async def prober(hardware, nvml_library):
     made = Prober([nvml_library])
     yield made
     await made.stop()
+
+
+@pytest.fixture
+def rig(hardware, prober):
+    return Rig(hardware, prober)

@@ -7,6 +7,7 @@ import pytest
 from backstop_agent.nvidia.nvml import Prober
 from backstop_agent.nvidia.source import NvmlSource, pausing_label
 from backstop_agent.source import Situation
+from backstop_core.settings_file import LiveSettings
 from backstop_sandbox import tools
 from backstop_sandbox.hardware import Hardware, write
 from tests.support.agent.rig import Rig
@@ -99,7 +100,13 @@ async def test_a_cold_start_may_outlast_the_deadline_of_a_query(rig):
 
 
 def source_of(rig, labels):
-    return NvmlSource(rig.prober, rig.hardware.sysfs, 0, lambda: Situation(rig.health, labels, rig.settings.detection))
+    return NvmlSource(
+        rig.prober,
+        rig.hardware.sysfs,
+        0,
+        lambda: Situation(rig.health, labels, rig.settings.detection),
+        LiveSettings(None),
+    )
 
 
 @pytest.mark.parametrize("persistent", [0, 1])

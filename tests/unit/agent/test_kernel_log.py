@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from backstop_agent.kernel_log import formats, kmsg, parse
+from backstop_agent.nvidia import log as nvidia_log
 from backstop_core import repairs
 from backstop_core.faults import Fault
 from backstop_core.settings import Detection
@@ -44,7 +45,7 @@ CASES = {
     ),
     "an unsupported GPU starts the same way": (
         [OFF_THE_BUS[0], "NVRM: (PCI ID: 10de:26b5) installed in this system is not", "NVRM: supported", OFF_THE_BUS[2]],
-        [],
+        [("node", "degraded", None)],
         None,
     ),
     "1,200 of Xid 45": ([XID + f"45, pid=4101, name=trainer, Ch {n:08x}" for n in range(1200)], [(GPU, "info", 45)], None),
@@ -112,7 +113,7 @@ CASES = {
     "a PCIe error that is not fatal": (["nvidia 0000:17:00.0: AER: can't recover (no error_detected callback)"], [("0000:17:00", "degraded", None)], None),
     "a NIC's power note at boot": ([MLX5 + "Detected insufficient power on the PCIe slot (27W)."], [("0000:5e:00", "info", None)], None),
     "a restricted NIC counter": ([MLX5 + "ACCESS_REG(0x805) op_mod(0x1) failed, status bad operation"], [], None),
-    "a driver upgrade": (["NVRM: API mismatch: the client has the version 595.45.04"], [], None),
+    "a driver upgrade": (["NVRM: API mismatch: the client has the version 595.45.04"], [("node", "degraded", None)], None),
     "a path that quotes an Xid": ([f'audit: apparmor="DENIED" name="/tmp/{XID}79, x"'], [], None),
 }  # fmt: skip
 
@@ -206,13 +207,12 @@ FRAGMENTS += [b"\n", b"\r\n", b"4,1,1,-;", XID.encode(), b"9" * 30, b"\x1b[2J", 
 
 
 def read_all(text, cuts):
-    found, rest, unfinished = [], "", None
+    found, rest, reader = [], "", parse.Reader(Detection())
     for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
         lines, rest = formats.split(rest, text[start:end])
         assert len(rest) <= formats.MAX_LINE
         for line in lines:
-            item, unfinished = parse.read(formats.read(line).message, unfinished, Detection())
-            found.append(item)
+            found.append(reader.read(formats.read(line).message))
     return found
 
 
@@ -235,5 +235,5 @@ def test_any_bytes_in_any_chunks_give_the_same_clean_faults(parts, data):
     ],
 )
 def test_the_newer_xids_are_in_the_table(number, severity):
-    fault = parse.from_xid(GPU, number, "", Detection(unknownXid="info" if severity == "failed" else "failed"))
+    fault = nvidia_log.from_xid(GPU, number, "", Detection(unknownXid="info" if severity == "failed" else "failed"))
     assert (fault.severity, repairs.needed(fault)) == (severity, "reset" if number == 175 else "none")

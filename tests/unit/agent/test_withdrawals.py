@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from backstop_agent import health
-from backstop_agent.kernel_log import parse
+from backstop_agent.nvidia import log as nvidia_log
 from backstop_agent.nvidia import withdrawals
 from backstop_agent.pods import plugin_socket
 from backstop_agent.readings import Allocation
@@ -26,7 +26,7 @@ class Node(Rig):
 
     def xid(self, number, age=0):
         detection = self.settings.detection
-        item = parse.from_xid(BAD, number, "", detection)
+        item = nvidia_log.from_xid(BAD, number, "", detection)
         logged = health.on_log(self.health, item, self.now, detection, age)
         self.health = withdrawals.on_log(logged, item, self.now - age, detection)
 

@@ -263,6 +263,7 @@ def workload(raw: bytes) -> Workload:
             for check in status.admission_checks
         ),
         unfit=unfit,
+        when_stalled=meta.annotations.get(names.WHEN_STALLED_ANNOTATION, ""),
         when_unsure=meta.annotations.get(names.WHEN_UNSURE_ANNOTATION, ""),
         our_eviction=eviction if OUR_EVICTION in eviction else "",
         preempted_for=preemptor[1] if preemptor else "",

@@ -30,6 +30,7 @@ from backstop_reconciler.recovery import (
     planned_moves,
     stuck_pods,
     suspects,
+    symptoms,
 )
 from backstop_reconciler.recovery.budgets import Budgets, named
 from backstop_reconciler.schedulers.volcano import assemble, methods
@@ -169,7 +170,7 @@ class _Restarts:
         for workload in recorded.values():
             self._see_to_blocked(workload)
         view = self._view.replacing(recorded)
-        found = planned_moves.beside(view, affected_jobs.broken(view, self._losses)).values()
+        found = planned_moves.beside(view, symptoms.beside(view, affected_jobs.broken(view, self._losses))).values()
         broken = sorted(filter(self._is_new, found), key=lambda affected: affected.is_planned)
         self._strikes = suspects.judged(view, self._losses, broken, self._strikes, self._is_borrower)
         self._notices += suspects.named(view, broken)
@@ -207,7 +208,7 @@ class _Restarts:
             return True
         return (
             affected.reason == "drained"
-            and self._turns.judge(affected.workload, affected.nodes[0]).outcome == "blocked"
+            and self._turns.judge(affected.workload, affected.first_node).outcome == "blocked"
         )
 
     def _refusal(self, affected: affected_jobs.AffectedJob, stop_method: Method) -> Obstacle | None:
@@ -234,13 +235,16 @@ class _Restarts:
         """Records the gang's restart, or else returns why it is left alone."""
         view, workload = self._view, affected.workload
         stop_method = method(view, self._volcano, workload)
-        pods_only, whole_gang = self._replaces_only(workload, stop_method), self._stops_all(workload, stop_method)
+        # No pod of a stalled gang is more to blame than another, so all go at once.
+        is_stalled = affected.reason == "stalled"
+        pods_only = self._replaces_only(workload, stop_method) and not is_stalled
+        whole_gang = self._stops_all(workload, stop_method)
         if refusal := self._refusal(affected, stop_method):
             return refusal
-        forecast, forecaster = self._turns.judge(workload, affected.nodes[0]), self._turns.forecaster
+        forecast, forecaster = self._turns.judge(workload, affected.first_node), self._turns.forecaster
         first = (
             methods.first_step(forecaster, workload, affected.pods, forecast)
-            if whole_gang and stop_method.by_parts
+            if whole_gang and stop_method.by_parts and not is_stalled
             else None
         )
         forecast = forecaster.judge_without(workload.uid, affected.pods) if pods_only else first or forecast
@@ -266,7 +270,7 @@ class _Restarts:
             self._spare_bytes -= needs
             self._records[key] = record
         self._decide(workload, announcement=message)
-        self._turns.take(workload, forecast, pods, affected.nodes[0])
+        self._turns.take(workload, forecast, pods, affected.first_node)
         return None
 
     def _too_early(self, affected: affected_jobs.AffectedJob, forecast: Forecast) -> Obstacle | None:

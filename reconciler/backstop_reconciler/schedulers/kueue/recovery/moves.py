@@ -84,7 +84,7 @@ def for_new(
         return Options((), refusal)
     if affected.is_planned:
         return _planned(view, losses, affected, budgets)
-    if fate.replaced_by:
+    if fate.replaced_by or affected.reason == "stalled":
         return _whole(view, affected, budgets, "")
     found, choice = pod_replacement.propose(view, losses, affected, budgets)
     why_whole = choice.why_not

@@ -20,6 +20,7 @@ from backstop_reconciler.recovery import (
     stuck_pods,
     survival,
     suspects,
+    symptoms,
 )
 from backstop_reconciler.schedulers.kueue import node_fit
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
@@ -50,7 +51,7 @@ def plan(cluster: ClusterView, lost: Mapping[str, losses.Loss], breaker_open: bo
     state = replace(state, requeues=requeues, unheld_since=None, making_room={}, moving_services={})
     lost = absent_nodes.with_missed(view, lost, state.gaps)
     busy = (
-        bool(lost or view.holds or view.node_index.where(maintenance.has_record))
+        bool(lost or symptoms.beside(view, {}) or view.holds or view.node_index.where(maintenance.has_record))
         or any(workload.in_recovery or downtime.is_down(workload) for workload in view.tracked_workloads)
         or any(local.ours for local in view.kueue.local_queues)
         or any(queue.ours for queue in view.kueue.queues)
@@ -73,7 +74,7 @@ def deadlines(cluster: ClusterView, state: State) -> tuple[Plan, State]:
 
 def _recover(view: View, lost: Mapping[str, losses.Loss], breaker_open: bool, state: State) -> tuple[Plan, State]:
     halted = breaker_open or view.observes
-    broken = affected_jobs.broken(view, lost)
+    broken = symptoms.beside(view, affected_jobs.broken(view, lost))
     strikes = suspects.judged(view, lost, broken.values(), state.strikes, lambda w: not Guarantors.now(view, [w]).of(w))
     notices = [*events.preempted(view), *suspects.named(view, broken.values())]
 

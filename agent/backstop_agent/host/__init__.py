@@ -1,0 +1,1 @@
+"""The machine around the GPUs: its memory, its drives and the file systems that Kubernetes needs."""
