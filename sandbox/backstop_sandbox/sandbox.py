@@ -264,9 +264,10 @@ class Sandbox:
         async def has_seen_work() -> bool:
             notes = (await self.kube.get(f"/api/v1/nodes/{kubelet.name}"))["metadata"].get("annotations", {})
             record = decode_record(notes.get(names.HEALTH_ANNOTATION))
-            return bool(
-                record and sum(gpu.has_worked for gpu in record.activity.values()) >= len(kubelet.gpus_in_use())
-            )
+            # The record may still tell of the pods that ran here before.
+            pods = {"{namespace}/{name}".format(**pod["metadata"]) for pod, _ in kubelet.running.values()}
+            seen = [gpu for gpu in record.activity.values() if gpu.has_worked and gpu.pod in pods] if record else []
+            return len(seen) >= len(kubelet.gpus_in_use())
 
         await waiting.until(f"the agent of {kubelet.name} to see its GPUs work", has_seen_work, SEEN_WORKING_SECONDS)
         kubelet.hardware.stalled.update(kubelet.running)
