@@ -69,7 +69,11 @@ def doctor(
     if namespace:
         report = _within(report, namespace)
     if output == options.Format.JSON:
-        findings = [{"code": f.code, "severity": f.severity, **dataclasses.asdict(f)} for f in report.findings]
+        public = ("code", "severity", "object", "message", "fix")
+        findings = [
+            {name: getattr(f, name) for name in public} | {"patches": list(map(dataclasses.asdict, f.patches))}
+            for f in report.findings
+        ]
         private = ("by_label", "needs_topology")
         guarantees = [{k: v for k, v in dataclasses.asdict(g).items() if k not in private} for g in report.guarantees]
         printing.as_json({**dataclasses.asdict(report), "findings": findings, "guarantees": guarantees})
@@ -96,7 +100,8 @@ def _within(report: "Report", namespace: str) -> "Report":
     spaces = ((finding, re.fullmatch(r"\w+/([^/]+)/[^/]+", finding.object)) for finding in report.findings)
     findings = (finding for finding, space in spaces if not space or space[1] == namespace)
     pending = (entry for entry in report.pending if entry.workload.startswith(f"{namespace}/"))
-    return dataclasses.replace(report, findings=tuple(findings), pending=tuple(pending))
+    admitted = tuple(name for name in report.admitted if name.startswith(f"{namespace}/"))
+    return dataclasses.replace(report, findings=tuple(findings), pending=tuple(pending), admitted=admitted)
 
 
 def _show(report: "Report") -> None:
@@ -115,6 +120,7 @@ def _show(report: "Report") -> None:
                 command = ["kubectl", "patch", patch.kind.lower(), patch.name, "--type=json", "-p"]
                 page.line("      ", shlex.join([*command, json.dumps(patch.patch, separators=(",", ":"))]))
         page.more(len(findings))
+    page.table("Manifests that are expected to be admitted, in the order given", ([name] for name in report.admitted))
     pending = sorted(report.pending, key=lambda entry: entry.outcome != "blocked")
     page.table(
         "Waiting jobs, and what the scheduler alone would do",

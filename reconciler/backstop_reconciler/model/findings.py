@@ -24,7 +24,7 @@ CODES: dict[str, tuple[Severity, str]] = {
         "A queue owns GPUs but borrows CPU, memory or another resource, and Kueue does not reclaim for a borrower.",
     ),
     "exceeds-quota": ("warning", "A Workload asks for what its queue could not give even if all else were idle."),
-    "quota-unbacked": ("warning", "A flavor has more GPU quota than healthy nodes have GPUs, net of our holds."),
+    "quota-unbacked": ("warning", "Queues are promised more GPUs than healthy nodes have, net of our holds."),
     "quota-not-released": ("warning", "A Workload was evicted long ago and still has its quota."),
     "pod-fits-no-node": ("error", "A pod would not fit on any healthy node, even one with no other job."),
     "no-room-on-nodes": ("warning", "Kueue admits, or has admitted, a Workload whose pods have no room."),
@@ -32,7 +32,7 @@ CODES: dict[str, tuple[Severity, str]] = {
     "old-field-value": ("error", "A v1beta2 manifest says `Borrow` or `Preempt`, which the API server refuses."),
     "invalid-field": (
         "error",
-        "A Kueue manifest has a misspelt key, or a value that the API server or a webhook refuses.",
+        "A manifest has a misspelt kind or key, or a value that the API server or a webhook refuses.",
     ),
     "cohort-cycle": ("error", "Cohorts are their own ancestors. In files this is bad input, exit 2."),
     "queue-missing": ("error", "A Workload's LocalQueue, or a LocalQueue's ClusterQueue, does not exist."),
@@ -114,9 +114,22 @@ class Forbidden(Finding):
 
 
 @dataclass(frozen=True, slots=True)
+class Unmodelled(Finding):
+    """A finding about something that could change a forecast, so that the forecast is withheld."""
+
+    scheduler: str = ""
+    namespace: str = ""
+    workload: str = ""
+    """Each of these three that is set narrows the jobs on which it bears. `workload` needs `scheduler`."""
+
+    def bears_on(self, scheduler: str, workload: str) -> bool:
+        return self.scheduler in ("", scheduler) and self.namespace in ("", workload.partition("/")[0])
+
+
+@dataclass(frozen=True, slots=True)
 class Pending:
     workload: str
-    outcome: Literal["fits", "reclaims", "blocked"]
+    outcome: Literal["fits", "reclaims", "blocked", "unknown"]
     """What the scheduler alone would do."""
     victims: tuple[str, ...] = ()
     reasons: tuple[str, ...] = ()
@@ -154,6 +167,8 @@ class Report:
     findings: tuple[Finding, ...] = ()
     pending: tuple[Pending, ...] = ()
     guarantees: tuple[Guarantee, ...] = ()
+    admitted: tuple[str, ...] = ()
+    """The manifests that are expected to be admitted at once. They count as running for all the rest."""
 
 
 @dataclass(frozen=True, slots=True)

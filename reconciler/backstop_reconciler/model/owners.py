@@ -3,13 +3,13 @@
 import msgspec
 
 from backstop_core import names
-from backstop_reconciler.model.job_kinds import JOB_KINDS, UNKNOWN
+from backstop_reconciler.model.job_kinds import listed_kind
 from backstop_reconciler.model.kubernetes import DEFAULT_POD_LOSS, KILL_CODES, Owner, PodLossPolicy
 from backstop_reconciler.model.wire import Object, Wire
 
 
 def is_read_whole(api_version: str, kind: str) -> bool:
-    return JOB_KINDS.get(kind, UNKNOWN).read_whole_in == api_version.partition("/")[0]
+    return listed_kind(api_version, kind).is_read_whole
 
 
 class _ExitCodes(Wire, frozen=True):

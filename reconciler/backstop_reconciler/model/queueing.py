@@ -48,6 +48,8 @@ class PodSet:
     """The `image_id` of each container's image."""
     cut_short_at: int | None = None
     """The seconds after which `torchrun` ends the grace period, if it does."""
+    asks_for_levels: tuple[str, ...] | None = None
+    """The levels of a Topology that it requires or prefers. None if it asks for no topology-aware scheduling."""
 
 
 @dataclass(frozen=True, slots=True)

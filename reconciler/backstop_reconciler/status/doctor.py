@@ -1,12 +1,13 @@
 """Puts the doctor's checks of all schedulers together."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from backstop_core import names
 from backstop_core.settings import Settings
 from backstop_core.text import listed
 from backstop_reconciler.model import torchrun
-from backstop_reconciler.model.findings import CODES, Finding, Report, Subject
+from backstop_reconciler.model.findings import CODES, Finding, Pending, Report, Subject, Unmodelled
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import rehearsal
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
@@ -21,13 +22,38 @@ def examine(subject: Subject, settings: Settings, now: float) -> Report:
     view = ClusterView(subject.snapshot, settings, now)
     findings = [*subject.notes, *assumed, *present_faults(view, subject)]
     findings += (*maintenance.unread_signals(view), *_graces_cut_short(view))
-    schedulers = () if subject.narrow else SCHEDULERS.values()
-    reports = [scheduler.examine(view, subject, rehearsal.of_gpu_under) for scheduler in schedulers]
+    reports = [
+        _with_doubts(name, scheduler.examine(view, subject, rehearsal.of_gpu_under), subject)
+        for name, scheduler in SCHEDULERS.items()
+        if not subject.narrow
+    ]
     return Report(
         in_order((*findings, *(finding for report in reports for finding in report.findings))),
         tuple(entry for report in reports for entry in report.pending),
         tuple(entry for report in reports for entry in report.guarantees),
+        tuple(name for report in reports for name in report.admitted),
     )
+
+
+def _with_doubts(scheduler: str, report: Report, subject: Subject) -> Report:
+    """No job from files is expected to run while something that bears on it is not modelled."""
+    doubts = [f for f in (*subject.notes, *report.findings) if isinstance(f, Unmodelled) and not subject.live]
+    general = [doubt for doubt in doubts if not doubt.workload]
+    by_job = {doubt.workload: doubt for doubt in doubts if doubt.workload and doubt.scheduler == scheduler}
+
+    def doubted(job: str) -> Pending | None:
+        doubt = by_job.pop(job, None) or next((doubt for doubt in general if doubt.bears_on(scheduler, job)), None)
+        return Pending(job, "unknown", reasons=(f"{doubt.object}: {doubt.message}",)) if doubt else None
+
+    pending = [
+        entry if (doubt := doubted(entry.workload)) is None or entry.outcome == "blocked" else doubt
+        for entry in report.pending
+    ]
+    manifests = {job: doubted(job) for job in report.admitted}
+    # What is left are the jobs that could not be judged at all.
+    pending += filter(None, (*manifests.values(), *map(doubted, list(by_job))))
+    admitted = tuple(job for job, doubt in manifests.items() if not doubt)
+    return dataclasses.replace(report, pending=tuple(pending), admitted=admitted)
 
 
 def in_order(found: Sequence[Finding]) -> tuple[Finding, ...]:

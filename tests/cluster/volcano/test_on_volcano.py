@@ -1,6 +1,7 @@
 """Real Volcano, alone and beside Kueue, and a cluster with neither."""
 
 import asyncio
+import contextlib
 import json
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from backstop_core import names
 from backstop_core.kube import ApiError, Kube
 from backstop_sandbox import manifests, objects
+from tests.support.doctor.manifests import for_volcano
 from tests.support.planner import volcano_objects
 from tests.support.planner.volcano_objects import vcjob
 from tests.support.sandbox.jobs import exiting
@@ -255,3 +257,36 @@ async def test_a_gang_with_a_launchers_policy_runs_again_however_its_pods_exit(w
         return await world.status("gang") == ("Running", 0, 0)
 
     await world.until("the job to run", runs_on)
+
+
+QUICK = (6, 30)
+
+
+@pytest.mark.parametrize("seed", [s if s in QUICK else pytest.param(s, marks=pytest.mark.long) for s in range(40)])
+async def test_a_generated_job_that_is_said_to_fit_runs(world, cli, tmp_path, seed):
+    configuration, queues, jobs = for_volcano(seed)
+    await world.with_volcano(configuration)
+    nodes = (await world.kube.get("/api/v1/nodes"))["items"]
+    items = [volcano_objects.configmap(configuration), *({"apiVersion": "v1", "kind": "Node", **n} for n in nodes)]
+    (tmp_path / "all.json").write_text(json.dumps([*items, *queues, *jobs]))
+    report = json.loads(cli("doctor", "-f", tmp_path / "all.json", "--volcano-version=v1.14.1", "-o", "json").stdout)
+    fitting = {entry["workload"].removeprefix("default/") for entry in report["pending"] if entry["outcome"] == "fits"}
+    assert fitting or seed not in QUICK
+
+    try:
+        for item in queues:
+            await world.offer_queue(item)
+        for item in jobs:
+            if item["metadata"]["name"] in fitting:
+                await world.until("the webhook to take the job", lambda item=item: world.submitted(item))
+            else:
+                with contextlib.suppress(ApiError):
+                    await world.submitted(item)
+        for item in jobs:
+            if (name := item["metadata"]["name"]) in fitting:
+                enough = item["spec"]["minAvailable"]
+                await world.until(f"{name} to run", lambda n=name, e=enough: len(world.seen.pods(n, "Running")) >= e)
+    finally:
+        for item in queues:
+            with contextlib.suppress(ApiError):
+                await world.kube.request("DELETE", manifests.path_of(item))

@@ -1,5 +1,6 @@
 """A sandbox with real Volcano."""
 
+from backstop_core.kube import ApiError
 from backstop_sandbox import manifests, tools
 from tests.support.planner import volcano_objects
 from tests.support.planner.volcano_objects import GPU, queue, vcjob
@@ -59,6 +60,20 @@ class VolcanoWorld(World):
         for item in (vcjob("gang", "own", pods, grace=1, **gang), vcjob("b1", "lend"), vcjob("b2", b2_queue)):
             await self.until("the webhook to know the queue", lambda item=item: self.submitted(item))
             await self.runs(item["metadata"]["name"], item["spec"]["minAvailable"])
+
+    async def offer_queue(self, item):
+        """Creates a Queue unless the webhook refuses it, and waits until it is open."""
+        try:
+            await self.kube.request("POST", manifests.path(item["apiVersion"], "Queue"), item)
+        except ApiError as error:
+            if "denied the request" not in str(error):
+                raise
+            return
+
+        async def is_open():
+            return (await self.kube.get(manifests.path_of(item))).get("status", {}).get("state") == "Open"
+
+        await self.until("the queue to open", is_open)
 
     async def submitted(self, item):
         return await self.kube.request("POST", JOBS, item)

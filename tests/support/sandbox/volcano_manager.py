@@ -13,6 +13,7 @@ WEBHOOKS = {
     "/jobs/mutate": ("batch.volcano.sh", ["CREATE"]),
     "/jobs/validate": ("batch.volcano.sh", ["CREATE", "UPDATE"]),
     "/queues/mutate": ("scheduling.volcano.sh", ["CREATE"]),
+    "/queues/validate": ("scheduling.volcano.sh", ["CREATE"]),
     "/podgroups/validate": ("scheduling.volcano.sh", ["CREATE"]),
 }
 

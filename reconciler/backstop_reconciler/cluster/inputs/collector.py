@@ -13,7 +13,7 @@ from backstop_core.errors import BackstopError
 from backstop_core.notices import Ref
 from backstop_core.settings import Settings
 from backstop_reconciler.cluster import snapshots, watches
-from backstop_reconciler.cluster.inputs import coverage, kueue_config, normal, partial, validation
+from backstop_reconciler.cluster.inputs import coverage, job_workloads, kueue_config, normal, partial, validation
 from backstop_reconciler.cluster.inputs.decoding import (
     NODE,
     POD,
@@ -26,7 +26,7 @@ from backstop_reconciler.cluster.inputs.decoding import (
 )
 from backstop_reconciler.cluster.inputs.unsubmitted import Unsubmitted
 from backstop_reconciler.model import decode, dra, owners, stored
-from backstop_reconciler.model.findings import Finding, Subject
+from backstop_reconciler.model.findings import Finding, Subject, Unmodelled
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.job_kinds import kind_of
 from backstop_reconciler.model.kubernetes import SCHEDULER_IMAGE, Owner
@@ -99,8 +99,8 @@ class Collector:
             self._add_known(group, item, place, decode_kind)
             if kind == "Job":
                 self._add_owner(api_version, item, place)
-        elif kind.endswith("PriorityClass") and isinstance(item.get("value"), int):
-            self._unsubmitted.priorities[name] = item["value"]
+        elif kind in ("PriorityClass", "WorkloadPriorityClass") and isinstance(item.get("value"), int):
+            self._unsubmitted.priorities.add(item)
         elif (group, kind) == ("", "Namespace") and isinstance(
             labels := normal.at(item, "metadata", "labels") or {}, dict
         ):
@@ -108,7 +108,7 @@ class Collector:
         elif (group, kind) == ("", "ConfigMap"):
             self._add_configmap(item, place)
         else:
-            self.notes += coverage.of_kind(group, kind)
+            self.notes += coverage.of_kind(group, item)
             if group:
                 self._add_owner(api_version, item, place)
 
@@ -130,7 +130,7 @@ class Collector:
             if normal.at(item, "spec", "priority") is None:
                 self._unsubmitted.later.append((place, item))
                 return
-            item = normal.completed(item, {})
+            item = normal.completed(item)
         keep(self.found, group, item, decoded(decode_kind, item, place))
 
     def _checked(self, item: Json, place: str) -> Json:
@@ -154,7 +154,6 @@ class Collector:
         return item
 
     def _add_owner(self, api_version: str, item: Json, place: str) -> None:
-        is_job = (api_version, item["kind"]) == ("batch/v1", "Job")
         convert = functools.partial(owners.decode_owner, api_version, item["kind"])
         whole = owners.is_read_whole(api_version, item["kind"])
         try:
@@ -171,11 +170,8 @@ class Collector:
             if queued and not normal.at(item, "status", "completionTime"):
                 self._submitted.append(owner.ref)
             return
-        counts = [normal.at(item, "spec", key) for key in ("parallelism", "completions")]
-        if is_job and not all(count is None or isinstance(count, int) for count in counts):
-            raise BackstopError(f"{place}: Job {owner.ref.name}: parallelism and completions should be whole numbers")
         for_volcano = normal.at(item, "spec", "template", "spec", "schedulerName") == "volcano"
-        if is_job and not for_volcano and not item.get("status"):
+        if job_workloads.is_judged(item) and not for_volcano and not item.get("status"):
             self._unsubmitted.later.append((place, item))
         elif for_volcano or queued:
             self._unsubmitted.other_jobs.append(owner.ref)
@@ -234,7 +230,8 @@ class Collector:
         for name in sorted(self._topologies.keys() - known):
             about = f"ResourceFlavor/{min(self._topologies[name])}"
             code, where = ("topology-missing", "does not exist") if known else ("not-checked", "is not among the files")
-            yield Finding(code, about, f"Its Topology {name} {where}. Without it, its queues are inactive", "Add it")
+            message = f"Its Topology {name} {where}. Without it, its queues are inactive"
+            yield Unmodelled(code, about, message, "Add it", scheduler="kueue")
 
     def _all(self, group_kind: tuple[str, str]) -> list[Any]:
         return list(self.found[group_kind].values())

@@ -1,12 +1,10 @@
 """Manifests and older API versions, rewritten as the v1beta2 objects that the API server would hold."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from backstop_core.api import Json
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-PRIORITY_LABEL = "kueue.x-k8s.io/priority-class"
 CLUSTER_SCOPED = {
     "Node",
     "Namespace",
@@ -60,27 +58,6 @@ def upgraded(item: Json) -> Json:
     return {**item, "spec": spec}
 
 
-def workload_of_job(job: Json) -> Json:
-    """The Workload that Kueue makes for a batch Job or a plain Pod."""
-    meta, spec, labels = job["metadata"], job.get("spec") or {}, job["metadata"].get("labels") or {}
-    api_version, spec = ("v1", {"template": {"spec": spec}}) if job["kind"] == "Pod" else ("batch/v1", spec)
-    counts = [n for n in (spec.get("parallelism", 1), spec.get("completions")) if isinstance(n, int)]
-    owner = {
-        "apiVersion": api_version,
-        "kind": job["kind"],
-        "name": meta["name"],
-        "uid": meta["uid"],
-        "controller": True,
-    }
-    pod_set = {"name": "main", "count": min(counts, default=1), "template": spec.get("template") or {}}
-    priority = labels.get(PRIORITY_LABEL) or at(spec, "template", "spec", "priorityClassName")
-    return {
-        "kind": "Workload",
-        "metadata": {**meta, "uid": f"of {meta['uid']}", "ownerReferences": [owner]},
-        "spec": {"queueName": labels.get(QUEUE_LABEL, ""), "priorityClassName": priority, "podSets": [pod_set]},
-    }
-
-
 def group_of_pod(pod: Json, placed: bool) -> Json:
     """The PodGroup that Volcano makes for a plain Pod."""
     meta = pod["metadata"]
@@ -108,18 +85,14 @@ def workload_of_status(queue: Json) -> Json | None:
         "spec": {"queueName": name, "podSets": [{"name": found["name"]} for found in assignments]},
         "status": {"admission": {"clusterQueue": name, "podSetAssignments": assignments}},
     }
-    return completed(workload, {}) if assignments else None
+    return completed(workload) if assignments else None
 
 
-def priority_class(workload: Json) -> str:
-    return str(at(workload, "spec", "priorityClassName") or at(workload, "spec", "priorityClassRef", "name") or "")
-
-
-def completed(workload: Json, priorities: Mapping[str, int]) -> Json:
+def completed(workload: Json, priority: int = 0) -> Json:
     """With what Kueue would have filled in: the priority, and the conditions that go with an admission."""
     spec, status = at(workload, "spec"), at(workload, "status")
     if isinstance(spec, dict) and spec.get("priority") is None:
-        workload = {**workload, "spec": {**spec, "priority": priorities.get(priority_class(workload), 0)}}
+        workload = {**workload, "spec": {**spec, "priority": priority}}
     conditions = at(status, "conditions") or []
     if at(status, "admission") and isinstance(conditions, list):
         stated = {at(condition, "type") for condition in conditions if isinstance(at(condition, "type"), str)}

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 from backstop_core.notices import Ref
-from backstop_reconciler.model.findings import Finding
+from backstop_reconciler.model.findings import Finding, Unmodelled
 from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.kubernetes import Node, Pod
 from backstop_reconciler.model.queueing import KUEUE, Flavor, LocalQueue, Queue, Workload
@@ -38,7 +38,6 @@ def placed(pods: Iterable[Pod], nodes: Sequence[Node], index: Index) -> Iterator
 
 
 def unjudged(owner: Ref) -> Finding:
-    message = (
-        "Only batch Jobs and plain Pods for Kueue, and vcjobs and plain Pods for Volcano, are judged from manifests"
-    )
-    return Finding("not-checked", f"{owner.kind}/{owner}", message, "Include its Workload, once it is submitted")
+    message = "It cannot be told from this manifest what its scheduler would make of it"
+    fix = "Include its Workload or PodGroup, once it is submitted"
+    return Unmodelled("not-checked", f"{owner.kind}/{owner}", message, fix, scheduler="kueue", workload=str(owner))

@@ -5,7 +5,7 @@ from typing import Any
 
 from backstop_core.api import Json
 from backstop_core.notices import Ref
-from backstop_reconciler.cluster.inputs import coverage, normal, partial
+from backstop_reconciler.cluster.inputs import coverage, job_workloads, normal, partial
 from backstop_reconciler.cluster.inputs.decoding import NODE, POD, WORKLOAD, Found, decoded, keep, was_submitted
 from backstop_reconciler.model import decode
 from backstop_reconciler.model.findings import Finding
@@ -24,7 +24,7 @@ class Unsubmitted:
         """Workloads, Jobs and Pods that need objects which may come after them."""
         self.other_jobs: list[Ref] = []
         """Jobs whose Workload we cannot work out."""
-        self.priorities: dict[str, int] = {}
+        self.priorities = job_workloads.Priorities()
 
     def takes_pod(self, pod: Json, place: str) -> bool:
         """Whether it is the manifest of a plain Pod, which is judged as a job once all is read."""
@@ -44,7 +44,7 @@ class Unsubmitted:
 
     def submit_to_kueue(self, kueue_config: Any) -> tuple[list[str], list[Workload], list[Finding]]:
         """Returns the UIDs of the Workloads that stand for manifests, those with no queue, and what was not judged."""
-        workloads, unsubmitted, unqueued = self._found[WORKLOAD].values(), [], []
+        workloads, unsubmitted, unqueued = self._found[WORKLOAD].values(), list[str](), []
         owned = {(workload.ref.namespace, owner.name) for workload in workloads for owner in workload.owners}
         owned |= {
             (item["metadata"]["namespace"], str(normal.at(owner, "name")))
@@ -52,22 +52,31 @@ class Unsubmitted:
             for owner in normal.listed_at(item, "metadata", "ownerReferences")
         }
         notes = [partial.unjudged(ref) for ref in self.other_jobs if (ref.namespace, ref.name) not in owned]
+        youngest = max((workload.created for workload in workloads), default=0)
         for place, item in self.later:
-            is_job = item["kind"] != "Workload"
-            if not (is_job and (item["metadata"]["namespace"], item["metadata"]["name"]) in owned):
-                workload = normal.completed(normal.workload_of_job(item) if is_job else item, self.priorities)
-                value = decoded(scheduler_list.kinds()[WORKLOAD].decode, workload, place, item)
-                if is_job and not value.local_queue:
-                    unqueued.append(value)
-                    continue
-                keep(self._found, KUEUE_GROUP, workload, value)
-                if is_job:
-                    notes += coverage.of_job(item, kueue_config, place)
-                    unsubmitted.append(workload["metadata"]["uid"])
-                if (name := normal.priority_class(workload)) and name not in self.priorities:
-                    message = "It was not found, so it counts as 0"
-                    notes.append(Finding("not-checked", f"PriorityClass/{name}", message, "Include it"))
+            if item["kind"] == "Workload":
+                notes += self._submit_workload(item, place)
+            elif (item["metadata"]["namespace"], item["metadata"]["name"]) not in owned:
+                queue = job_workloads.queue_of(item, self._found[KUEUE_GROUP, "LocalQueue"])
+                made = job_workloads.made_for(item, place, self.priorities, queue)
+                for workload in (workload for workload in made.workloads if workload["spec"]["podSets"]):
+                    # Each is younger than those before it, as if they were applied one after another.
+                    value = decoded(scheduler_list.kinds()[WORKLOAD].decode, workload, place, item)
+                    value = dataclasses.replace(value, created=youngest + len(unsubmitted) + 1)
+                    if queue:
+                        keep(self._found, KUEUE_GROUP, workload, value)
+                        unsubmitted.append(value.uid)
+                    else:
+                        unqueued.append(value)
+                notes += coverage.of_job(item, made, kueue_config, place) if queue else ()
         return unsubmitted, unqueued, notes
+
+    def _submit_workload(self, item: Json, place: str) -> list[Finding]:
+        name, priority = self.priorities.of_workload(item)
+        workload = normal.completed(item, priority or 0)
+        keep(self._found, KUEUE_GROUP, workload, decoded(scheduler_list.kinds()[WORKLOAD].decode, workload, place))
+        missing = Finding("not-checked", f"PriorityClass/{name}", coverage.NO_CLASS, "Include it")
+        return [missing] if priority is None else []
 
     def submit_to_volcano(self) -> None:
         if not (pods := [decoded(decode.pod, item, place) for place, item in self._plain_pods]):

@@ -57,10 +57,17 @@ class _Slices(wire.Wire, frozen=True):
 
 class _TopologyRequest(wire.Wire, frozen=True):
     required: str = ""
+    preferred: str = ""
+    unconstrained: bool | None = None
     pod_set_group_name: str = ""
     pod_set_slice_required_topology: str = ""
     pod_set_slice_size: int = 1
     podset_slice_required_topology_constraints: tuple[_Slices, ...] = ()
+
+    def levels(self) -> tuple[str, ...] | None:
+        layers = (layer.topology for layer in self.podset_slice_required_topology_constraints)
+        levels = tuple(filter(None, (self.required, self.preferred, self.pod_set_slice_required_topology, *layers)))
+        return levels if levels or self.unconstrained is not None else None
 
     def topology(self, pod_set: str) -> Topology | None:
         single = _Slices(self.pod_set_slice_required_topology, self.pod_set_slice_size)
@@ -171,6 +178,7 @@ def _pod_set(
         pod.device_claims(),
         share(frozenset(image_id(container.image) for container in pod.containers)),
         torchrun.cuts_short_at(pod.containers, pod.termination_grace_period_seconds),
+        spec.topology_request.levels(),
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -26,6 +27,7 @@ class _QueueSpec(wire.Wire, frozen=True):
     guarantee: _Guarantee = _Guarantee()
     weight: int = 1
     reclaimable: bool = True
+    parent: str = ""
 
 
 class _QueueStatus(wire.Wire, frozen=True):
@@ -51,7 +53,16 @@ def queue(raw: bytes) -> model.Queue:
     dropped = tuple(f"{field}.{name}" for field, amounts in fields.items() for name in amounts if not known(name))
     is_open = item.status.state == "Open"
     return model.Queue(
-        item.metadata.name, deserved, capability, guarantee, spec.weight, spec.reclaimable, is_open, dropped
+        item.metadata.name,
+        deserved,
+        capability,
+        guarantee,
+        spec.weight,
+        spec.reclaimable,
+        is_open,
+        dropped,
+        parent="" if spec.parent == "root" else spec.parent,
+        is_manifest=not item.metadata.resource_version,
     )
 
 
@@ -102,7 +113,11 @@ class _Policy(wire.Wire, frozen=True):
 
 
 class _Task(wire.Wire, frozen=True):
+    name: str = ""
     replicas: int = 1
+    min_available: int | None = None
+    depends_on: wire.Opaque | None = None
+    partition_policy: wire.Opaque | None = None
     policies: tuple[_Policy, ...] = ()
     template: dict[str, Any] = {}
 
@@ -113,6 +128,34 @@ class _JobSpec(wire.Wire, frozen=True):
     max_retry: int = 3
     policies: tuple[_Policy, ...] = ()
     tasks: tuple[_Task, ...] = ()
+    scheduler_name: str = ""
+    network_topology: wire.Opaque | None = None
+
+    @property
+    def minimum(self) -> int:
+        return self.min_available or sum(t.replicas if t.min_available is None else t.min_available for t in self.tasks)
+
+    def refusals(self) -> Iterator[str]:
+        named = [task.name for task in self.tasks if task.name]
+        if not self.tasks:
+            yield "It has no task"
+        if self.minimum > (replicas := sum(task.replicas for task in self.tasks)):
+            yield f"Its minAvailable of {self.minimum} is above its {replicas} replicas"
+        if len(set(named)) < len(named):
+            yield "Two of its tasks have one name"
+        for task in (task for task in self.tasks if (task.min_available or 0) > task.replicas):
+            yield f"The minAvailable of task {task.name} is above its {task.replicas} replicas"
+
+    def unmodelled(self) -> tuple[str, ...]:
+        has_minimums = len(self.tasks) > 1 and self.minimum < sum(task.replicas for task in self.tasks)
+        stated = {
+            "schedulerName": self.scheduler_name not in ("", "volcano"),
+            "networkTopology": self.network_topology,
+            "tasks.dependsOn": any(task.depends_on for task in self.tasks),
+            "tasks.partitionPolicy": any(task.partition_policy for task in self.tasks),
+            "which tasks make up minAvailable": has_minimums,
+        }
+        return tuple(name for name, value in stated.items() if value)
 
 
 class _JobStatus(wire.Wire, frozen=True):
@@ -142,12 +185,15 @@ def job(raw: bytes) -> model.Job:
     return model.Job(
         meta.ref(model.BATCH, "Job"),
         spec.queue or "default",
-        sum(task.replicas for task in spec.tasks) if spec.min_available is None else spec.min_available,
+        spec.minimum,
         tuple(tasks),
         tuple(model.Policy(p.action, frozenset((p.event, *p.events)), p.exit_code) for p in policies),
         item.status.state.phase,
         item.status.retry_count,
         spec.max_retry or 3,
+        is_manifest=not meta.resource_version,
+        refusals=() if meta.resource_version else tuple(spec.refusals()),
+        unmodelled=spec.unmodelled(),
     )
 
 

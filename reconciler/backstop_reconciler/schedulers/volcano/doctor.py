@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from backstop_core.api import Json
 from backstop_reconciler.fleet import losses
-from backstop_reconciler.model.findings import Finding, Guarantee, Pending, Report, Subject
+from backstop_reconciler.model.findings import Finding, Guarantee, Report, Subject
 from backstop_reconciler.model.index import total
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.schedulers.base import Rehearse
-from backstop_reconciler.schedulers.volcano import assemble, configuration, methods, restarts
+from backstop_reconciler.schedulers.volcano import assemble, configuration, methods, restarts, waiting
 from backstop_reconciler.schedulers.volcano.model import NEWEST, Group, Job, Volcano
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
@@ -20,12 +20,9 @@ def examine(cluster: ClusterView, subject: Subject, rehearse: Rehearse) -> Repor
     view = cluster.of_part(volcano)
     unseen = any(group.phase == "Running" and not view.pods_of[uid] for uid, group in volcano.groups.items())
     room = assemble.room(view, losses.without_debounce(cluster)) if subject.knows_pods and not unseen else None
-    forecaster, findings, pending, guarantees = Forecaster(view, volcano, room), list[Finding](), [], []
+    forecaster, guarantees = Forecaster(view, volcano, room), []
     groups = sorted(forecaster.groups, key=lambda group: str(group.workload.ref))
-    for group in filter(forecaster.waits, groups):
-        forecast = forecaster.judge(group)
-        pending.append(Pending(str(group.workload.ref), forecast.outcome, forecast.victims, forecast.reasons))
-        findings += forecast.findings
+    pending, findings = waiting.judged(view, volcano, forecaster, room, groups, subject.live)
     for queue in volcano.queues.values():
         if view.gpus(queue.deserved) or view.gpus(queue.guarantee):
             guarantee, obstacles = _guarantee(view, volcano, forecaster, queue.name, groups)
@@ -85,6 +82,10 @@ def _of_queues_and_jobs(view: ClusterView, volcano: Volcano, forecaster: Forecas
     if owners and not config.plugin("capacity") and not config.error:
         message = f"Queue {owners[0].name} sets deserved, which only the capacity plugin reads"
         yield Finding("volcano-deserved-ignored", config.name, message, "Use capacity in place of proportion")
+    for name, (promised, has) in forecaster.limits.unbacked().items():
+        if view.settings.is_accelerator(name):
+            message = f"Queues are guaranteed {promised} {name}, and the nodes have {has}"
+            yield Finding("quota-unbacked", f"Queues of {name}", message, "Lower the guarantees, or bring nodes back")
     for queue in volcano.queues.values():
         if queue.dropped:
             message = f"The scheduler silently drops {', '.join(queue.dropped)}"

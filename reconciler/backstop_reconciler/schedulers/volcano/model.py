@@ -30,6 +30,10 @@ class Queue:
     open: bool = True
     dropped: tuple[str, ...] = ()
     """Fields such as deserved.mem, which the scheduler silently ignores."""
+    parent: str = ""
+    """Empty for a queue that is right below the root."""
+    is_manifest: bool = False
+    """No webhook has accepted it yet."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +62,12 @@ class Job:
     phase: str = ""
     retries: int = 0
     max_retry: int = 3
+    is_manifest: bool = False
+    """No webhook has accepted it yet."""
+    refusals: tuple[str, ...] = ()
+    """What in its own spec Volcano's webhook refuses."""
+    unmodelled: tuple[str, ...] = ()
+    """The fields of its spec that bear on scheduling and that we do not judge."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.volcano import configuration
+from backstop_reconciler.schedulers.volcano.limits import Limits
 from backstop_reconciler.schedulers.volcano.model import NEWEST, Group, Queue, Volcano
 from backstop_reconciler.schedulers.volcano.victims import Candidate, Offer, Rules, asked, proportional, walk
 
@@ -51,6 +52,7 @@ class Forecaster:
         self.version = volcano.version or NEWEST
         self.config = configuration.in_force(volcano.config, self.version)
         self._total = total(node.allocatable for node in view.snapshot.nodes)
+        self.limits = Limits(self.config, volcano.queues, self._total)
         self.groups = [group for group in volcano.groups.values() if not group.workload.over]
         self.pods = {group.workload.uid: self._pods(group) for group in self.groups}
         self.passes_over_idle_nodes = self.version >= (1, 14, 0) and "gangreclaim" not in self.config.actions
@@ -62,11 +64,24 @@ class Forecaster:
             return real
         count = max(group.min_member, 1)
         each = Pod("", "", "", {name: amount // count for name, amount in group.min_resources.items()})
-        queue = self._volcano.queues.get(workload.queue)
-        # In manifests with no status, whoever deserves no GPU is taken to be the one that is running.
-        runs = group.phase == "Running" or (not group.phase and queue and not self._view.gpus(queue.deserved))
+        runs = group.phase == "Running" or self.is_assumed_to_run(group)
         tasks, node = job.tasks if job else ((count, each),), ANYWHERE if runs else ""
         return [copy for n, pod in tasks for copy in [dataclasses.replace(pod, node=node)] * min(n, 10_000)]
+
+    def is_assumed_to_run(self, group: Group) -> bool:
+        """Of manifests with no status, those in a queue that deserves no GPU are the borrowers of the others."""
+        queue = self._volcano.queues.get(group.workload.queue)
+        is_bare = not (group.phase or self._view.pods_of[group.workload.uid])
+        return bool(is_bare and queue and not self._view.gpus(queue.deserved)) and self._has_owner
+
+    @functools.cached_property
+    def _has_owner(self) -> bool:
+        return any(self._view.gpus(queue.deserved) for queue in self._volcano.queues.values())
+
+    def never_runs(self, group: Group) -> str:
+        """Why its queue could not hold the gang even with all else idle."""
+        least = self.pods[group.workload.uid][: group.min_member]
+        return self.limits.obstacle(group.workload.queue, total(map(asked, least)), {})
 
     def waits(self, group: Group) -> bool:
         return sum(bool(pod.node) for pod in self.pods[group.workload.uid]) < group.min_member
@@ -127,6 +142,19 @@ class Forecaster:
                 _seat(self._room, uid, (pod for pod in self.pods[uid] if not pod.node), lost_node)
             self._set_pods(uid, [dataclasses.replace(pod, node=pod.node or ANYWHERE) for pod in self.pods[uid]])
 
+    def all_fit(self, groups: Sequence[Group]) -> bool:
+        """Whether all pods of these gangs fit in free room, in any order. It uses this forecaster up."""
+        waiting = {g.workload.uid: [p for p in self.pods[g.workload.uid] if p.node in ("", ANYWHERE)] for g in groups}
+        for uid in waiting:
+            self._set_pods(uid, [pod for pod in self.pods[uid] if pod.node not in ("", ANYWHERE)])
+        allocated = {name: Counter(amounts) for name, amounts in self._rules.allocated.items()}
+        for group in groups:
+            needs, queue = total(map(asked, waiting[group.workload.uid])), group.workload.queue
+            if self.limits.obstacle(queue, needs, allocated):
+                return False
+            allocated.setdefault(queue, Counter()).update(needs)
+        return not self._room or _fit_however_spread(self._view, self._room, waiting)
+
     def _unseat(self, uid: str, going: Collection[str]) -> None:
         self._set_pods(uid, [dataclasses.replace(p, node="") if p.uid in going else p for p in self.pods[uid]])
         if self._room and going:
@@ -178,6 +206,8 @@ class Forecaster:
             rules = dataclasses.replace(rules, allocated={**rules.allocated, queue.name: kept})
         else:
             pending = [pod for pod in self.pods[uid] if not pod.node][: max(0, group.min_member - len(placed))]
+        if over := self.limits.obstacle(queue.name, total(map(asked, pending)), rules.allocated):
+            return _blocked(over)
         if (restarts or group.phase in ("", "Pending")) and (gate := self._gate(group, queue, rules)):
             return _blocked(gate)
         room = self._room.fork() if self._room else None
@@ -217,9 +247,10 @@ class Forecaster:
         for tier in self.config.tiers:
             voters = {plugin.name: plugin for plugin in tier if plugin.does("enableJobEnqueued")}
             for name, amount in group.min_resources.items():
-                has, cap = rules.allocated.get(queue.name, {}).get(name, 0), queue.capability.get(name)
-                if voters.keys() & {"capacity", "proportion"} and cap is not None and has + amount > cap:
-                    return f"it would take queue {queue.name} past its capability of {quantity.show(name, cap)} {name}"
+                if "capacity" in voters and self.limits.is_tree and name in self._total:
+                    used = sum(amounts.get(name, 0) for amounts in rules.allocated.values())
+                    if used + amount > self._total[name]:
+                        return f"with a hierarchy, capacity enqueues no gang that takes the root queue past all {name}"
                 if "overcommit" in voters and name in self._total:
                     enqueued = (g.min_resources for g in self.groups if g.phase == "Inqueue" and g is not group)
                     used = sum(amounts.get(name, 0) for amounts in (*rules.allocated.values(), *enqueued))
@@ -343,6 +374,21 @@ def _seat(room: fit.Room, uid: str, pods: Iterable[Pod], lost_node: str | None) 
         alike = list(run)
         left += alike[len(alike) - room.seat(uid, _shape(alike[0], len(alike)), nodes) :]
     return left
+
+
+def _fit_however_spread(view: ClusterView, room: fit.Room, waiting: dict[str, list[Pod]]) -> bool:
+    """Volcano may put each small pod on a node of its own, where it then takes the place of a large one."""
+
+    def size(pod: Pod) -> int:
+        return sum(view.gpus(pod.requests).values())
+
+    every = [pod for pods in waiting.values() for pod in pods if size(pod)]
+    for large in {size(pod): pod for pod in every}.values():
+        others = [pod for pod in every if size(pod) != size(large)]
+        places = len(every) - len(others) + sum(-(-size(pod) // size(large)) for pod in others)
+        if others and room.fork().seat("any", _shape(large, places), room.nodes.keys()):
+            return False
+    return not any(_seat(room, uid, pods, None) for uid, pods in waiting.items())
 
 
 def _shape(pod: Pod, count: int = 1) -> fit.Shape:

@@ -246,10 +246,11 @@ def unchecked(report):
 def test_what_is_missing_from_the_files_is_named(examine):
     urgent = job("urgent", "q")
     urgent["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] = "high"
-    other_kind = {**job("train", "q"), "apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob"}
-    assert unchecked(examine([*FLAVORS, node("n0"), node("n1"), *Q, urgent, other_kind]))[:2] == [
-        "PriorityClass/high",
-        "PyTorchJob/default/train",
+    other_kind = {**job("train", "q"), "apiVersion": "trainer.kubeflow.org/v1alpha1", "kind": "TrainJob"}
+    assert unchecked(examine([*FLAVORS, node("n0"), node("n1"), *Q, urgent, other_kind])) == [
+        "TrainJob/default/train",
+        "Workload/default/urgent",
+        "WorkloadPriorityClass/high",
     ]
     assert unchecked(examine([Q[0], workload("w", "main", {GPU: 1})])) == ["LocalQueue", "Node", "ResourceFlavor"]
 

@@ -125,6 +125,7 @@ def test_an_invalid_configuration_is_placed(examine):
 def test_mem_is_dropped_so_pods_that_ask_for_memory_are_still_barred(examine):
     items = report(volcano_objects.REPORTED, queues=(WITH_MEM, LENDER), cpu=1)
     items[-1]["spec"]["containers"][0]["resources"]["limits"]["memory"] = "1Gi"
+    next(item for item in items if item["kind"] == "Node")["status"]["allocatable"]["memory"] = "64Gi"
     outcomes, codes, found = examine(items, OLD)
     assert (outcomes, codes) == (["blocked"], ["deserved-hole", "unknown-resource"])
     assert [finding.fix for finding in found.findings] == [
@@ -154,7 +155,8 @@ def test_bare_manifests_and_the_version_in_an_image(cli, tmp_path):
 
     old, new = (cli("doctor", "-f", tmp_path, "-o", "json", *flags) for flags in ([], ["--volcano-version", NEW]))
 
-    assert [finding["code"] for finding in json.loads(old.stdout)["findings"]] == ["volcano-victim-deserved-hole"]
+    codes = [finding["code"] for finding in json.loads(old.stdout)["findings"]]
+    assert codes == ["volcano-victim-deserved-hole", "not-checked"]
     assert (old.returncode, new.returncode, json.loads(new.stdout)["pending"][0]["outcome"]) == (1, 0, "reclaims")
 
 

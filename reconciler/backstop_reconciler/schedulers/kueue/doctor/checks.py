@@ -1,18 +1,11 @@
 """Puts the doctor's checks for Kueue together, and says where one job stands."""
 
-import dataclasses
-from collections.abc import Collection
-
 from backstop_core.api import Json
-from backstop_reconciler.fleet import losses
-from backstop_reconciler.model.decisions import Forecast
 from backstop_reconciler.model.findings import Report, Subject
 from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.base import Rehearse
-from backstop_reconciler.schedulers.kueue import admission, projection
-from backstop_reconciler.schedulers.kueue.doctor import guarantees, nodes, pending, queues, spares
+from backstop_reconciler.schedulers.kueue.doctor import guarantees, manifests, nodes, pending, queues, spares
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -20,8 +13,8 @@ from backstop_reconciler.schedulers.kueue.view import View
 def examine(cluster: ClusterView, subject: Subject, rehearse: Rehearse) -> Report:
     # Submitting manifests changes the index, and with it `subject.knows_pods`.
     view, knows_pods = _without_remote_nodes(View.of(cluster)), subject.knows_pods
-    booked = _submit(view, subject.unsubmitted)
-    judge = pending.Judge(view, subject, booked)
+    submitted = manifests.submit(view, subject.unsubmitted)
+    judge = pending.Judge(view, subject, submitted.booked)
     waiting = (w for w in view.workloads.values() if w.pending or w.is_kept_inactive or _is_turned_back(w))
     judged = [judge.judge(workload) for workload in sorted(waiting, key=lambda w: _place_in_line(view, w))]
     ledger, guarantors = judge.ledger, Guarantors.now(view)
@@ -46,7 +39,9 @@ def examine(cluster: ClusterView, subject: Subject, rehearse: Rehearse) -> Repor
         *nodes.agents(view, subject.live),
         *doubts,
     )
-    return Report(found, tuple(entry for entry, _ in judged), tuple(rehearsed))
+    entries = tuple(submitted.after_the_others(entry) for entry, _ in judged)
+    admitted = tuple(str(view.workloads[uid].ref) for uid in submitted.booked)
+    return Report((*found, *manifests.awaiting_checks(view, submitted.booked)), entries, tuple(rehearsed), admitted)
 
 
 def _is_turned_back(workload: Workload) -> bool:
@@ -85,32 +80,3 @@ def standing(cluster: ClusterView, subject: Subject, workload: Workload) -> Json
         "kueue": forecast,
         "findings": findings,
     }
-
-
-def _submit(view: View, uids: Collection[str]) -> dict[str, list[fit.Shape]]:
-    """Admits manifests in the order given, as far as they fit, so that the later ones meet a busy cluster.
-
-    Returns their pods, which are in no index.
-    """
-    if not uids:
-        return {}
-    ledger, booked = pending.ledger_of(view), {}
-    room = projection.room(view, losses.without_debounce(view), projection.leavers(view)) if view.nodes else None
-    for workload in (view.workloads[uid] for uid in uids if uid in view.workloads):
-        queue = view.queue_of(workload)
-        if queue and not admission.barrier(view, workload, queue, None):
-            foreseen = admission.foresee(view, ledger, room, workload, queue)
-            if foreseen.whole.outcome == "fits" and (foreseen.pods_fit or not room):
-                ledger.charge(queue, foreseen.whole.usage)
-                view.index.put_workload(workload, _admitted(workload, queue.name, foreseen.whole))
-                booked[workload.uid] = foreseen.shapes
-                if room:
-                    room.book(workload.uid, foreseen.shapes)
-    view.index.settle()
-    return booked
-
-
-def _admitted(workload: Workload, queue: str, forecast: Forecast) -> Workload:
-    pairs = zip(workload.pod_sets, forecast.flavors, strict=True)
-    pod_sets = tuple(dataclasses.replace(p, flavors=flavors, admitted_count=p.count) for p, flavors in pairs)
-    return dataclasses.replace(workload, queue=queue, usage=forecast.usage, admitted=True, pod_sets=pod_sets)

@@ -62,7 +62,10 @@ class Judge:
         if barred := admission.barrier(view, workload, queue, self._heads.get(queue)):
             return Forecast("blocked", reasons=(barred,)), []
         age = workload.created if queue.spec.policy.within_queue == "LowerOrNewerEqualPriority" else 0
-        sets = ((p.count, p.min_count, p.placement, *p.requests.items(), *p.charge.items()) for p in workload.pod_sets)
+        sets = (
+            (p.count, p.min_count, p.placement, p.asks_for_levels, *p.requests.items(), *p.charge.items())
+            for p in workload.pod_sets
+        )
         # Such rules depend on the job's own labels, namespace and pods.
         alone = self.open and not self.open.is_plain(fit.gang(workload, [{}] * len(workload.pod_sets), {}))
         key = queue, workload.priority, age, alone and workload.uid, workload.grows_from, *sets
@@ -111,7 +114,7 @@ class Judge:
         view, ledger = self._view, self.ledger
         if queue.spec.stopped or queue.root.in_cycle:
             return
-        idle = scheduling.forecast(Ledger(view.tree), workload, queue, view.flavors)
+        idle = scheduling.forecast(Ledger(view.tree), workload.at_fewest(), queue, view.flavors)
         if idle.outcome == "blocked":
             fix = "Ask for less, or raise the queue's quota or borrowing limit"
             yield Finding("exceeds-quota", f"Workload/{workload.ref}", f"With all else idle, {idle.reasons[0]}", fix)

@@ -1,5 +1,6 @@
 """Kueue's quota arithmetic over a tree of Cohorts and ClusterQueues."""
 
+import bisect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -155,6 +156,13 @@ class Ledger:
     def remove(self, workload: Workload) -> None:
         self.removed.add(workload.uid)
         self.charge(self.tree.queues[workload.queue], workload.usage, -1)
+
+    def admit(self, workload: Workload) -> None:
+        """A new member, which a later Workload may preempt."""
+        members = list(self._members.get(workload.queue, ()))
+        bisect.insort(members, workload, key=lambda member: member.preemption_order)
+        self._members = self._members | {workload.queue: tuple(members)}
+        self.restore(workload)
 
     def restore(self, workload: Workload) -> None:
         self.removed.discard(workload.uid)

@@ -113,6 +113,9 @@ def _pick(
         if name not in flavors or not matching.suits_flavor(pod_set.placement, flavors[name], keys):
             reasons.append(f"flavor {name} is missing or does not suit the pods' selectors and tolerations")
             continue
+        if mismatch := _wrong_topology(pod_set, flavors[name], queue, flavors):
+            reasons.append(f"flavor {name} {mismatch}")
+            continue
         prospects = {}
         for resource, amount in asks.items():
             flavor_resource = FlavorResource(name, resource)
@@ -131,6 +134,18 @@ def _pick(
         if _merit(worst, policy) > _merit(best[0], policy):
             best = worst, name, modes
     return best[1], best[2], reasons
+
+
+def _wrong_topology(pod_set: PodSet, flavor: Flavor, queue: Account, flavors: Mapping[str, Flavor]) -> str:
+    if pod_set.asks_for_levels is None:
+        others = (flavors.get(name) for group in queue.spec.groups for name in group.flavors)
+        # Kueue implies the request only in a queue all of whose flavors have a Topology.
+        is_mixed = flavor.topology and not all(other.topology for other in others if other)
+        return "has a Topology, and the pods ask for none" if is_mixed else ""
+    if not flavor.topology:
+        return "has no Topology, and the pods ask for one"
+    lacking = [level for level in pod_set.asks_for_levels if flavor.levels and level not in flavor.levels]
+    return f"has no topology level {lacking[0]}" if lacking else ""
 
 
 def _merit(prospect: Prospect, policy: Policy) -> tuple[int, ...]:
