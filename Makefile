@@ -126,7 +126,7 @@ bench: setup
 	$(BIN)/python -m bench $(PARTS) $(if $(TRACE),--trace="$(TRACE)")
 
 manifests: setup
-	$(BIN)/python deploy/render.py
+	$(BIN)/python -m deploy.render
 
 docs: setup
 	$(BIN)/python docs/generate.py

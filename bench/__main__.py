@@ -21,7 +21,7 @@ PARTS = (
     "agent",
     "year",
     "endurance",
-    "doctor",
+    "commands",
     "history",
     "repair",
 )

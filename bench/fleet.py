@@ -125,9 +125,10 @@ def workload(name, queue, gpus=2, admitted=True, pods=1):
     }
 
 
-def queues(nodes, gangs=True):
+def queues(nodes, gangs=True, first=0):
     yield objects.flavor()
-    shares = Counter(gang.owner if gangs and (gang := gang_on(index)) else index % OWNERS for index in range(nodes))
+    indexes = range(first, first + nodes)
+    shares = Counter(gang.owner if gangs and (gang := gang_on(index)) else index % OWNERS for index in indexes)
     for name, gpus, cpu in (
         *((f"owner-{i}", 8 * shares[i], 0 if i % 5 == 4 else 20 * shares[i]) for i in range(OWNERS)),
         *((f"lend-{i}", 0, 0) for i in range(LENDERS)),

@@ -82,7 +82,7 @@ def ordinary_incident():
     return kept.incidents()[0]
 
 
-async def add_incidents(world):
+async def add_incidents(kube, count=INCIDENTS):
     model, now = ordinary_incident(), time.time()
 
     async def add(number):
@@ -96,9 +96,9 @@ async def add_incidents(world):
         }
         incident = replace(model, node=f"node-{number % 2000}", **times, **jobs)
         item = {"apiVersion": incidents.API, "kind": incidents.KIND, "metadata": {"name": incident.name}}
-        await world.kube.request("POST", incidents.PATH, item | {"spec": json.loads(stored.write(incident))})
+        await kube.request("POST", incidents.PATH, item | {"spec": json.loads(stored.write(incident))})
 
-    await in_parallel(add, range(INCIDENTS))
+    await in_parallel(add, range(count))
 
 
 async def reconciler_memory(world):
@@ -149,7 +149,7 @@ async def run(options):
             "the slower of those two, to recording", max(list(times.values())[1:]) / times["recording"], "times", 1.2
         )
         before = await reconciler_memory(world)
-        await add_incidents(world)
+        await add_incidents(world.kube)
         yield at_most(
             f"{INCIDENTS} incidents add to the reconciler", await reconciler_memory(world) - before, "MiB", 50
         )

@@ -50,6 +50,13 @@ async def run(options):
         else:
             lost = sum(victim.devices for route in plan.routes.values() for victim in route.forecast.victims)
             yield figure(f"{name}: {MANY} failed, borrowers parked", lost, "GPUs")
+    apart = crowds.fail(crowds.beside_another_cohort(NODES, MANY), MANY)
+    whole = timed(crowds.fail(crowds.many_jobs(NODES, MANY), MANY))[0]
+    yield figure(
+        f"{MANY} failed in one cohort: the plan that another waits for, to one for all",
+        timed(apart)[0] / whole,
+        "times",
+    )
     small, large = (timed(crowds.fail(crowds.many_jobs(n, 1, pinned=True), 1))[0] for n in (NODES // 8, NODES))
     yield at_most(f"a search of every node: {NODES:,} nodes over {NODES // 8}", large / small, "times", LIMIT_GROWTH)
     for name, together in (("a lent spare", 1), ("a whole rack", RACK)):

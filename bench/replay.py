@@ -1,6 +1,6 @@
 """A stand-in API server that replays a fleet into the real reconciler: lists, watches and simple writes only.
 
-Run as `python -m bench.replay PORT NODES`. It checks no permission, and takes a token's middle part for a node.
+Run as `python -m bench.replay PORT NODES FIRST`. It checks no permission, and takes a token's middle part for a node.
 """
 
 import asyncio
@@ -18,10 +18,26 @@ from backstop_sandbox import manifests
 from bench import fleet
 from tests.support.stub_kube import merged
 
-GROUPS = {"groups": [{"name": "kueue.x-k8s.io", "versions": [{"version": "v1beta2"}]}]}
+KINDS = {
+    "v1": {"Node": False, "Pod": True},
+    "batch/v1": {"Job": True},
+    manifests.KUEUE: {"Workload": True, "LocalQueue": True, "ClusterQueue": False, "ResourceFlavor": False},
+}
+"""Those that kubectl can discover, each with whether it is in a namespace."""
+LISTS = {f"{kind.lower()}s": (version, f"{kind}List") for version, kinds in KINDS.items() for kind in kinds}
 BOOKMARK_SECONDS = 60
 """A real server sends bookmarks this often. Without them the client would think that a quiet watch is broken."""
 encode, decode = msgspec.json.encode, msgspec.json.decode
+
+
+def discovery(path):
+    if kinds := KINDS.get(version := path.partition("/")[2]):
+        resources = [{"name": f"{k.lower()}s", "kind": k, "namespaced": n, "verbs": ["list"]} for k, n in kinds.items()]
+        return {"kind": "APIResourceList", "groupVersion": version, "resources": resources}
+    versions = {v.partition("/")[0]: {"groupVersion": v, "version": v.partition("/")[2]} for v in KINDS if "/" in v}
+    groups = [{"name": name, "versions": [its], "preferredVersion": its} for name, its in versions.items()]
+    known = {"version": {"gitVersion": "v1.34.3"}, "api": {"versions": ["v1"]}, "apis": {"groups": groups}}
+    return known.get(path, {"resources": []})
 
 
 class Store:
@@ -53,10 +69,7 @@ class Store:
         parts = request.path.strip("/").split("/")
         rest = parts[2:] if parts[0] == "api" else parts[3:]
         if not rest:
-            resources = {"resources": [{"name": "jobs", "kind": "Job"}]}
-            return web.json_response(
-                {"version": {"gitVersion": "v1.34.3"}, "apis": GROUPS}.get("/".join(parts), resources)
-            )
+            return web.json_response(discovery("/".join(parts)))
         namespace, (plural, name, *_) = (
             (rest[1], [*rest[2:], ""]) if rest[0] == "namespaces" and rest[1:] else (None, [*rest, ""])
         )
@@ -66,6 +79,8 @@ class Store:
         if plural == "tokenreviews":
             user = {"username": tokens.AGENT, "extra": {tokens.NODE_CLAIM: [body["spec"]["token"].split(".")[1]]}}
             return web.json_response({"status": {"authenticated": True, "audiences": [names.AUDIENCE], "user": user}})
+        if plural == "subjectaccessreviews":
+            return web.json_response({"status": {"allowed": True}})
         if request.method == "POST" or (request.content_type == APPLY and name not in self.objects[plural]):
             if plural == "workloads":
                 # Kueue's verdict, which a new hold waits for.
@@ -100,7 +115,9 @@ class Store:
             more = not namespace and start + limit < len(self.objects[plural])
             items = [raw for raw in items if not namespace or decode(raw)["metadata"].get("namespace") == namespace]
             meta = encode({"resourceVersion": str(self.version), "continue": str(start + limit) if more else ""})
-            return web.Response(body=b'{"metadata":%s,"items":[%s]}' % (meta, b",".join(items)))
+            head = b'"apiVersion":%s,"kind":%s' % tuple(map(encode, LISTS.get(plural, ("v1", "List"))))
+            body = b'{%s,"metadata":%s,"items":[%s]}' % (head, meta, b",".join(items))
+            return web.Response(body=body, content_type="application/json")
         reply, entry = (
             web.StreamResponse(),
             (lambda ns, name: namespace in (None, ns) and only in ("", name), asyncio.Queue()),
@@ -116,9 +133,9 @@ class Store:
             self.watchers[plural].remove(entry)
 
 
-def main(port, nodes):
+def main(port, nodes, first):
     store = Store()
-    for item in itertools.chain(fleet.queues(nodes), *map(fleet.of_node, range(nodes))):
+    for item in itertools.chain(fleet.queues(nodes, first=first), *map(fleet.of_node, range(first, first + nodes))):
         store.put(manifests.path(item["apiVersion"], item["kind"]).rpartition("/")[2], item)
     application = web.Application()
     application.router.add_route("*", "/{path:.*}", store.handle)

@@ -56,10 +56,12 @@ async def in_parallel(work, items, width=16):
 
 
 @contextlib.asynccontextmanager
-async def replayed(processes, folder, nodes):
+async def replayed(processes, folder, nodes, first=0):
     """Yields a client, the reconciler's kubeconfig and a maker of tokens."""
     port = free_port()
-    await processes.start("replay", [sys.executable, "-m", "bench.replay", str(port), str(nodes)], child_env(), ROOT)
+    await processes.start(
+        "replay", [sys.executable, "-m", "bench.replay", str(port), str(nodes), str(first)], child_env(), ROOT
+    )
     config = {"clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{port}"}}], "current-context": "c"}
     config |= {
         "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],

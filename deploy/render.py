@@ -15,6 +15,7 @@ import yaml
 from backstop_core.repair_labels import CLOUD_REBOOTS
 from backstop_core.settings import Settings
 from backstop_sandbox import tools
+from deploy import dashboard
 
 HERE = Path(__file__).parent
 CHART = HERE / "helm"
@@ -31,64 +32,6 @@ SPECIAL: dict[str, dict[str, Any]] = {
         for key in ("commonLabels", "podLabels", "podAnnotations")
     },
 }
-
-PANELS = [
-    ("stat", "Fenced nodes", "max(gpu_backstop_fenced_nodes)", ""),
-    ("stat", "Lost GPUs", "sum(gpu_backstop_lost_gpus) or vector(0)", ""),
-    ("stat", "Breaker open", "max(gpu_backstop_breaker_open)", ""),
-    ("stat", "Agents missing", "max(gpu_backstop_agents_missing)", ""),
-    ("timeseries", "Open incidents", "max(gpu_backstop_open_incidents)", "open"),
-    ("timeseries", "Incidents a day", "sum by (kind) (increase(gpu_backstop_incidents_total[1d]))", "{{kind}}"),
-    (
-        "timeseries",
-        "Seconds to recover by queue, 90th percentile",
-        "histogram_quantile(0.9, sum by (le, queue) (rate(gpu_backstop_queue_recovery_seconds_bucket[1d])))",
-        "{{queue}}",
-    ),
-    (
-        "timeseries",
-        "GPU-hours lost a day by queue",
-        "sum by (queue, cause) (increase(gpu_backstop_queue_lost_gpu_seconds_total[1d])) / 3600",
-        "{{queue}} {{cause}}",
-    ),
-    ("timeseries", "Nodes in repair", "sum by (phase) (gpu_backstop_node_repair)", "{{phase}}"),
-    ("timeseries", "Repairs a day", "sum by (step) (increase(gpu_backstop_repairs_total[1d]))", "{{step}}"),
-    ("timeseries", "Faults", "sum by (kind, severity) (gpu_backstop_faults)", "{{kind}} {{severity}}"),
-    ("timeseries", "Held GPUs", "sum by (queue) (gpu_backstop_held_gpus)", "{{queue}}"),
-    ("timeseries", "Waiting jobs", "max by (state) (gpu_backstop_waiting_jobs)", "{{state}}"),
-    ("timeseries", "Evictions an hour", "sum by (cause) (increase(gpu_backstop_evictions_total[1h]))", "{{cause}}"),
-    (
-        "timeseries",
-        "Recovery seconds, 90th percentile",
-        "histogram_quantile(0.9, sum by (le, phase) (rate(gpu_backstop_recovery_seconds_bucket[1h])))",
-        "{{phase}}",
-    ),
-    ("timeseries", "Faults by reason", "sum by (reason) (gpu_backstop_agent_faults)", "{{reason}}"),
-    ("timeseries", "Agents that cannot see", "sum by (source) (gpu_backstop_agent_blind)", "{{source}}"),
-    ("timeseries", "Writes a second", "sum by (result) (rate(gpu_backstop_writes_total[5m]))", "{{result}}"),
-]
-
-
-def dashboard() -> dict[str, Any]:
-    source, panels = {"type": "prometheus", "uid": "${datasource}"}, []
-    for at, (kind, title, query, legend) in enumerate(PANELS):
-        place = (
-            {"x": 6 * at, "y": 0, "w": 6, "h": 4}
-            if kind == "stat"
-            else {"x": at % 2 * 12, "y": at // 2 * 8 - 12, "w": 12, "h": 8}
-        )
-        target = {"refId": "A", "expr": query, "legendFormat": legend}
-        panels.append(
-            {"id": at + 1, "type": kind, "title": title, "gridPos": place, "datasource": source, "targets": [target]}
-        )
-    return {
-        "uid": "gpu-backstop",
-        "title": "gpu-backstop",
-        "schemaVersion": 39,
-        "time": {"from": "now-24h", "to": "now"},
-        "templating": {"list": [{"name": "datasource", "type": "datasource", "query": "prometheus"}]},
-        "panels": panels,
-    }
 
 
 def _of_value(key: str, value: object) -> dict[str, Any]:
@@ -138,7 +81,7 @@ def manifests(helm: Path) -> dict[Path, str]:
 
 
 def derived() -> dict[Path, str]:
-    values = {CHART / "values.schema.json": values_schema(), CHART / "files" / "dashboard.json": dashboard()}
+    values = {CHART / "values.schema.json": values_schema(), CHART / "files" / "dashboard.json": dashboard.model()}
     return {path: json.dumps(value, indent=2) + "\n" for path, value in values.items()}
 
 

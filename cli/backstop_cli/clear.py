@@ -18,6 +18,8 @@ def clear(
 ) -> None:
     """End a drill or a declared fault, or declare a node repaired.
 
+    A node that is declared repaired returns without verification.
+
     Exit 1 if a fault or a repair still keeps the node out of service.
     """
     import asyncio

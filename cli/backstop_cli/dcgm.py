@@ -12,7 +12,10 @@ def dcgm_verdict(
     file: Annotated[Path, typer.Argument(metavar="FILE", hidden=True)],
     exit_code: Annotated[int, typer.Option(metavar="NUMBER", help="That of dcgmi.")] = 0,
 ) -> None:
-    """Say which GPUs passed, from the output of `dcgmi diag --json`. The shipped verification ends with this."""
+    """Say which GPUs passed a run of `dcgmi diag --json`.
+
+    The shipped verification ends with this.
+    """
     from backstop_core import documents
     from backstop_reconciler.repair import dcgm
 

@@ -23,7 +23,10 @@ def demo(
     ] = Scenario.XID,
     dra: Dra = False,
 ) -> None:
-    """Fail simulated GPUs under real Kueue, and watch the job recover. Exit 1 if it does not."""
+    """Watch a job recover from a simulated GPU failure.
+
+    It runs on real Kueue. Exit 1 if the job does not recover.
+    """
     if dra and scenario == Scenario.WITHDRAW:
         raise BackstopError("--scenario withdraw needs a device plugin, so it does not go with --dra")
     require_extra()

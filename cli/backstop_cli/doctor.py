@@ -36,7 +36,10 @@ def doctor(
     context: options.Context = None,
     output: options.Output = options.Format.TEXT,
 ) -> None:
-    """Will reclaim work, and if not, why? Reads the cluster, or files. Exit 1 on a warning or an error."""
+    """Say whether reclaim will work, and if not, why.
+
+    It reads the cluster, or files. A manifest with no namespace is in that of -n. Exit 1 on a warning or an error.
+    """
     import asyncio
     import gc
 
@@ -47,12 +50,13 @@ def doctor(
 
     # A large dump is millions of objects with no cycle among them.
     gc.disable()
-    if files:
-        collector = from_files.collect(files, namespace or "default")
-    else:
-        collector = asyncio.run(_live(kubeconfig, context, volcano_namespace, namespace or ""))
-    collector.scheduler_namespace = volcano_namespace
-    subject = collector.subject(live=not files)
+    with printing.progress("Reading the files" if files else "Reading the cluster"):
+        if files:
+            collector = from_files.collect(files, namespace or "default")
+        else:
+            collector = asyncio.run(_live(kubeconfig, context, volcano_namespace, namespace or ""))
+        collector.scheduler_namespace = volcano_namespace
+        subject = collector.subject(live=not files)
     snapshot = subject.snapshot
     if files and not (
         collector.has_queues
@@ -65,7 +69,8 @@ def doctor(
     if volcano_version:
         stated = settings_file.parse(json.dumps({"volcano": {"version": volcano_version}}), "--volcano-version")
         settings = settings.model_copy(update={"volcano": stated.volcano})
-    report = examine(subject, settings, time.time())
+    with printing.progress("Judging the queues and rehearsing failures", after=0.5):
+        report = examine(subject, settings, time.time())
     if namespace:
         report = _within(report, namespace)
     if output == options.Format.JSON:

@@ -1,13 +1,17 @@
 """`explain`."""
 
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from backstop_cli import options, printing
+from backstop_cli import options, printing, timeline
 from backstop_core.errors import BackstopError
 from backstop_core.text import listed
+
+NODE_KINDS = ("node", "nodes", "no")
 
 
 def explain(
@@ -20,20 +24,22 @@ def explain(
     context: options.Context = None,
     output: options.Output = options.Format.TEXT,
 ) -> None:
-    """Tell a job's or a node's story: where it stands, what was done to it, and what comes next.
+    """Tell a job's or a node's story.
 
-    NAME is that of a job, a Workload or a node, or is KIND/NAME.
+    It says where the job stands, what has hit it, what that cost, what to set and what comes next. NAME is that of a
+    job, a Workload or a node, or is KIND/NAME. Rights in the job's namespace are enough.
     """
     import asyncio
 
-    story = asyncio.run(_read(name, namespace, config, kubeconfig, context))
-    (printing.as_json if output == options.Format.JSON else _show_node if "node" in story else _show)(story)
+    with printing.progress("Reading the cluster"):
+        story = asyncio.run(_read(name, namespace, config, kubeconfig, context))
+    (printing.as_json if output == options.Format.JSON else _show_node if "node" in story else _show_job)(story)
 
 
 async def _read(
     name: str, namespace: str | None, config: Path | None, kubeconfig: Path | None, context: str | None
 ) -> Any:
-    from backstop_cli import cluster
+    from backstop_cli import cluster, past
     from backstop_core import events
     from backstop_core.kube import Kube
     from backstop_reconciler.planning import scheduler_list
@@ -41,25 +47,47 @@ async def _read(
     from backstop_reconciler.status import overview
 
     async with await Kube.connect(kubeconfig, context) as kube:
-        subject, view = await cluster.look(kube, config, namespace=namespace or kube.namespace)
+        namespace = namespace or kube.namespace
+        subject, view = await cluster.look(kube, config, namespace=namespace)
         kind, _, bare = name.rpartition("/")
-        node, asks_for_node = view.nodes.get(bare), kind.lower() in ("node", "nodes", "no")
-        try:
-            workload = report.find(view, name, namespace or kube.namespace)
-        except BackstopError as error:
-            if node and (asks_for_node or not kind):
-                return overview.node_story(view, node) | {"events": await events.about(kube, node.ref)}
-            unread = subject.forbidden
-            cause = f"no node named {bare}" if asks_for_node else str(error)
-            raise BackstopError(f"{cause}; you may not read all of {listed(unread)}" if unread else cause) from error
-        # A vcjob outlives its PodGroups, and gets all our Events too.
-        about = next((owner for owner in workload.owners if owner.group_kind in scheduler_list.kinds()), workload.ref)
-        return report.story(subject, view, workload) | {"events": await events.about(kube, about)}
+        workloads, node = report.matching(view, name, namespace), view.nodes.get(bare)
+        if len(workloads) == 1:
+            [workload] = workloads
+            # A vcjob outlives its PodGroups, and gets all our Events too.
+            about = next((o for o in workload.owners if o.group_kind in scheduler_list.kinds()), workload.ref)
+            story = report.story(subject, view, workload) | {"events": await events.about(kube, about)}
+            job = workload.job.name if bare == workload.ref.name else name
+            return story | _history(await past.of_job(kube, job, workload.ref.namespace))
+        if node and not workloads and kind.lower() in ("", *NODE_KINDS):
+            return overview.node_story(view, node) | {"events": await events.about(kube, node.ref)}
+        namespace = workloads[0].ref.namespace if workloads else namespace
+        pods, incidents = report.pods_under(view, name, namespace), await past.of_job(kube, name, namespace)
+        if not (workloads or pods or incidents):
+            raise BackstopError(_not_found(name, namespace, report.namespaces_with(view, name), subject.forbidden))
+        return report.outline(subject, view, f"{namespace}/{bare}", workloads, pods) | _history(incidents)
+
+
+def _not_found(name: str, namespace: str, places: Sequence[str], unread: Sequence[str]) -> str:
+    kind, _, bare = name.rpartition("/")
+    cause = f"no {'' if kind else 'node, '}Workload or job named {name} in namespace {namespace}"
+    if kind.lower() in NODE_KINDS:
+        cause = f"no node named {bare}"
+    elif others := [place for place in places if place != namespace]:
+        cause += f"; there is one in {listed(others)}"
+    return f"{cause}; you may not read all of {listed(unread)}" if unread else cause
+
+
+def _history(incidents: Any) -> dict[str, Any]:
+    from backstop_reconciler.status import history, summary
+
+    now = datetime.now(UTC)
+    return {"history": [history.described(i, now) for i in incidents], "cost": summary.cost(incidents, now)}
 
 
 def _show_node(story: dict[str, Any]) -> None:
     page = printing.Page()
-    page.title(f"Node {story['node']}: {story['state']}{', and ignored by label' if story['ignored'] else ''}")
+    state = printing.NODE_STATES.get(story["state"], story["state"])
+    page.title(f"Node {story['node']}: {state}{', and ignored by label' if story['ignored'] else ''}")
     if story["suspect"]:
         page.line((f"It is a suspect. {story['suspect']}.", "warning"))
     for fault in story["faults"]:
@@ -87,8 +115,41 @@ def _show_node(story: dict[str, Any]) -> None:
     page.table("Events", (event.values() for event in story["events"][-printing.SHOWN :]))
 
 
-def _show(story: dict[str, Any]) -> None:
-    page, recovery, is_gang = printing.Page(), story["recovery"], "volcano" in story
+def _show_job(story: dict[str, Any]) -> None:
+    page = printing.Page()
+    (_show_outline if "workloads" in story else _show_standing)(page, story)
+    pods = sorted(story["pods"], key=lambda pod: (not pod["failedDevice"], pod["nodeState"] == "healthy"))
+    page.table("Pods", map(_pod, pods))
+    page.table("Events", (event.values() for event in story.get("events", [])[-printing.SHOWN :]))
+    timeline.show(page, story["history"])
+    timeline.show_cost(page, story["history"], story["cost"])
+
+
+def _pod(pod: dict[str, str]) -> tuple[str, ...]:
+    state = ("placed" if pod["node"] else "Pending") if pod["state"] == "live" else pod["state"]
+    node_state = printing.NODE_STATES.get(pod["nodeState"], pod["nodeState"])
+    return pod["name"], state, pod["node"], node_state, pod["failedDevice"] and f"held the failed {pod['failedDevice']}"
+
+
+def _show_outline(page: printing.Page, story: dict[str, Any]) -> None:
+    page.title(f"Job {story['job']}")
+    if not (story["workloads"] or story["pods"]):
+        page.line("  It has no pod now.")
+    if not story["history"]:
+        page.line("  No incident is recorded for it.")
+    if not story["workloads"] and any(path.endswith("/workloads") for path in story["notRead"]):
+        page.line("  Its place in the queue is not shown, since that takes the right to list Workloads.")
+    page.table("Its Workloads. To see one, give its name to explain", (w.values() for w in story["workloads"]))
+
+
+def _recovery(recovery: dict[str, str], state: str) -> str:
+    phase = "it has quota again, and waits for its pods" if (recovery["phase"], state) == ("queued", "admitted") else ""
+    words = recovery["outcome"] or phase or printing.PHASES.get(recovery["phase"], recovery["phase"])
+    return f"{words}. {recovery['cause']}"
+
+
+def _show_standing(page: printing.Page, story: dict[str, Any]) -> None:
+    recovery, is_gang = story["recovery"], "volcano" in story
     alone = story["volcano" if is_gang else "kueue"]
     facts = {
         "State": story["state"],
@@ -99,7 +160,7 @@ def _show(story: dict[str, Any]) -> None:
         else story["guaranteedBy"] and f"by {story['guaranteedBy']}",
         "Never moved": story["leftAloneBecause"],
         "Turned back": story["turnedBackBecause"],
-        "Recovery": recovery and f"{recovery['outcome'] or recovery['phase']}; {recovery['cause']}",
+        "Recovery": recovery and _recovery(recovery, story["state"]),
         f"{'Volcano' if is_gang else 'Kueue'} alone": alone
         and " ".join((alone["outcome"], listed(alone["victims"]), "; ".join(alone["reasons"]))),
         "Evicted for": (other := story["evictedFor"]) and f"{other['workload']}. {other['cause']}",
@@ -111,18 +172,3 @@ def _show(story: dict[str, Any]) -> None:
         (f for f in facts.items() if f[1]),
     )
     page.table("Findings", ((f["code"], f"{f['message']}. Fix: {f['fix']}") for f in story["findings"]))
-    pods = sorted(story["pods"], key=lambda pod: (not pod["failedDevice"], pod["nodeState"] == "healthy"))
-    page.table(
-        "Pods",
-        (
-            (
-                p["name"],
-                p["state"],
-                p["node"],
-                p["nodeState"],
-                p["failedDevice"] and f"held the failed {p['failedDevice']}",
-            )
-            for p in pods
-        ),
-    )
-    page.table("Events", (event.values() for event in story["events"][-printing.SHOWN :]))

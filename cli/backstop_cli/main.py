@@ -31,7 +31,6 @@ from backstop_core.text import printable
 app = typer.Typer(
     help="Puts guaranteed Kueue jobs back on healthy hardware when a GPU or NIC fails.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     # The boxed form of the help shows each flag's Python type.
     rich_markup_mode=None,

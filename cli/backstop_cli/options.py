@@ -24,13 +24,7 @@ ClusterConfig = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Settings to judge by. Default: our ConfigMap's.")
 ]
 Filter = Annotated[
-    str | None,
-    typer.Option(
-        "--namespace",
-        "-n",
-        metavar="NAME",
-        help="Only this namespace's jobs, and that of manifests which name none. Default: all.",
-    ),
+    str | None, typer.Option("--namespace", "-n", metavar="NAME", help="Only this namespace's jobs. Default: all.")
 ]
 # Arguments are hidden from the list in the help, which would show their Python types. The usage line names them.
 Node = Annotated[str, typer.Argument(metavar="NODE", hidden=True)]

@@ -12,7 +12,9 @@ from backstop_core.errors import BackstopError
 
 MAX_NODES = 64
 
-app = typer.Typer(help="Real Kubernetes and Kueue on this machine, with simulated GPUs.", no_args_is_help=True)
+app = typer.Typer(
+    help="Run a local cluster with simulated GPUs.\n\nKubernetes and Kueue are real.", no_args_is_help=True
+)
 Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The sandbox's folder: kubeconfig and logs.")]
 Dra = Annotated[bool, typer.Option("--dra", help="Offer the GPUs through DRA, in place of the device plugin.")]
 

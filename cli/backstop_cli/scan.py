@@ -20,9 +20,9 @@ def scan(
     config: options.Config = None,
     output: options.Output = options.Format.TEXT,
 ) -> None:
-    """Look once at this machine's GPUs and NICs, or only at the named inputs.
+    """Check this machine's GPUs and NICs, or a saved log.
 
-    Exit 1 if one has failed, or if that cannot be told.
+    With --kmsg or --sysfs it looks only at those. Exit 1 if something has failed, or if that cannot be told.
     """
     import asyncio
 
@@ -32,7 +32,8 @@ def scan(
     if kmsg and len(kmsg) > 1:
         raise BackstopError("--kmsg takes one log; for several, pipe them in order to --kmsg -")
     log = options.stdin_for_dash(kmsg[0]) if kmsg else None
-    result = asyncio.run(scanner.scan(log, sysfs, settings_file.load(config).detection))
+    with printing.progress("Scanning"):
+        result = asyncio.run(scanner.scan(log, sysfs, settings_file.load(config).detection))
     if output == options.Format.JSON:
         faults = [
             repairs.for_vendor(fault)

@@ -1,14 +1,20 @@
 """`status`."""
 
+import contextlib
+import gc
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from backstop_cli import options, printing
+from backstop_core.errors import BackstopError
 from backstop_core.text import counted, listed
+
+WATCH_SECONDS = 2
 
 
 def status(
@@ -17,17 +23,50 @@ def status(
     kubeconfig: options.Kubeconfig = None,
     context: options.Context = None,
     output: options.Output = options.Format.TEXT,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Show it again on each change, until Ctrl-C.")] = False,
 ) -> None:
-    """Show the jobs that are down, faults, holds and the breaker.
+    """Show what is down, and why.
+
+    It lists jobs, nodes, faults, holds and the breaker.
 
     Exit 1 if a guaranteed job is down, a gang is stalled, a node has failed, offers fewer GPUs than it has or is not
     watched, the breaker is open, all action is paused or no reconciler leads.
     """
     import asyncio
 
-    found = asyncio.run(_read(namespace, config, kubeconfig, context))
+    def read() -> Any:
+        return asyncio.run(_read(namespace, config, kubeconfig, context))
+
+    with printing.progress("Reading the cluster"):
+        found = read()
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            _watch(found, read, output)
+        return
     (printing.as_json if output == options.Format.JSON else show)(found)
     raise typer.Exit(not _is_well(found))
+
+
+def _watch(found: dict[str, Any], read: Callable[[], Any], output: options.Format) -> None:
+    shown, took = None, 0.0
+    while True:
+        if found != shown and output == options.Format.JSON:
+            printing.as_json(found)
+        elif found != shown:
+            page = printing.Page()
+            page.clear()
+            page.title(f"Changed at {time.strftime('%H:%M:%S')}. Ctrl-C ends the watch.")
+            page.line((f"Cannot read the cluster: {found['error']}", "error")) if "error" in found else show(found)
+        shown = found
+        # Each look lists the cluster, so a large one is asked less often.
+        time.sleep(max(WATCH_SECONDS, 4 * took))
+        gc.collect()
+        began = time.monotonic()
+        try:
+            found = read()
+        except BackstopError as error:
+            found = {"error": str(error)}
+        took = min(time.monotonic() - began, 15)
 
 
 def _is_well(found: dict[str, Any]) -> bool:
@@ -103,9 +142,15 @@ def _show_fleet(page: printing.Page, found: dict[str, Any]) -> None:
     from backstop_reconciler.status.overview import STATES
 
     tally = Counter(node["state"] for node in found["nodes"])
-    legend = ", ".join(f"{tally[state]} {state} ({mark})" for state, mark in STATES.items() if tally[state])
+    legend = ", ".join(
+        f"{tally[state]} {printing.NODE_STATES.get(state, state)} ({mark})"
+        for state, mark in STATES.items()
+        if tally[state]
+    )
     if "/api/v1/nodes" not in found.get("notRead", ()):
         page.title(counted(len(found["nodes"]), "GPU node") + (f": {legend}" if legend else ", so nothing is watched"))
+    if away := [node["name"] for node in found["nodes"] if node["state"] == "away"]:
+        page.line(f"  Not ready or cordoned: {listed(away)}")
     if ignored := found.get("ignored"):
         page.line((f"  Ignored by label, and so never fenced: {listed(ignored)}", "warning"))
     observed = found.get("observed", ())
@@ -118,8 +163,8 @@ def _show_map(page: printing.Page, nodes: list[dict[str, Any]]) -> None:
     from backstop_reconciler.status.overview import STATES, fleet_map
 
     each, rows = fleet_map(nodes)
-    if each > 1:
-        page.line(f"  Each cell shows the worst of {each} nodes.")
+    if rows:
+        page.line(f"  Each mark is {f'the worst of {each} nodes' if each > 1 else 'one node'}:")
     width = max((len(name) for name, _ in rows), default=0)
     for name, cells in rows:
         marks = ((f"{STATES[cell]} " if at % 10 == 9 else STATES[cell], cell) for at, cell in enumerate(cells))
@@ -144,5 +189,11 @@ def _show_tables(page: printing.Page, found: dict[str, Any]) -> None:
     )
     page.table("Jobs on those nodes", ((job["job"], listed(job["nodes"]), job["plan"]) for job in found["moves"]))
     page.table("Holds", _holds(found["holds"]))
-    page.table("Recoveries", ((r["workload"], r["state"], r["since"], r["cause"]) for r in found["recoveries"]))
+    page.table(
+        "Recoveries",
+        (
+            (r["workload"], printing.PHASES.get(r["state"], r["state"]), r["since"], r["cause"])
+            for r in found["recoveries"]
+        ),
+    )
     page.table("Turned back by the node-fit check", (entry.values() for entry in found["turnedBack"]))

@@ -1,3 +1,3 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [crd.yaml, policy.yaml]
+resources: [crd.yaml, job-crd.yaml, policy.yaml]

@@ -12,7 +12,7 @@ spec:
         apiVersions: ["*"]
         operations: [DELETE]
         resources: [customresourcedefinitions]
-        resourceNames: [gpuincidents.history.gpu-backstop]
+        resourceNames: [gpuincidents.history.gpu-backstop, gpujobincidents.history.gpu-backstop]
   validations:
     - message: it holds the history of incidents, so it is kept. To delete it all the same, first delete this policy
       reason: Forbidden

@@ -24,13 +24,13 @@ MAX_NAMED = 1000
 """Series of one metric that names nodes or jobs."""
 
 
-def _set_named(gauge: Gauge, series: Iterable[alert_labels.Series], with_names: bool) -> None:
+def _set_named(gauge: Gauge, series: Iterable[tuple[alert_labels.Series, float]], with_names: bool) -> None:
     def label(value: str | alert_labels.Name) -> str:
         if isinstance(value, str):
             return value
         return value.name if with_names else value.uid
 
-    set_all(gauge, {tuple(map(label, labels)): 1 for labels in itertools.islice(series, MAX_NAMED)})
+    set_all(gauge, {tuple(map(label, labels)): value for labels, value in itertools.islice(series, MAX_NAMED)})
 
 
 class ReconcilerMetrics(Metrics):
@@ -54,6 +54,9 @@ class ReconcilerMetrics(Metrics):
         self._recovery = self.histogram(
             "recovery_seconds", "Time in a phase: requeuing, queued or parked; or the total.", RECOVERY_BUCKETS, "phase"
         )
+        # A series that begins at its first rise does not show that rise in a rate.
+        for phase in ("requeuing", "queued", "parked", "total"):
+            self._recovery.labels(phase)
         self._evictions = counter(
             "evictions_total",
             "Jobs requeued for a failure, given a new pod, moved for maintenance, parked, or (as forecast) preempted.",
@@ -130,6 +133,21 @@ class ReconcilerMetrics(Metrics):
         )
         self._node_degraded = gauge("node_degraded", "1 for each fault of a node that is not fenced.", "node", "reason")
         self._node_suspect = gauge("node_suspect", "1 for each node that keeps failing jobs.", "node")
+        self._node_out = gauge(
+            "node_out_since_timestamp_seconds",
+            "For each node with an open incident: when that began.",
+            "node",
+            "reason",
+        )
+        self._node_idle = gauge(
+            "node_idle_gpus", "For each node with an open incident: its idle GPUs.", "node", "reason"
+        )
+        self._job_since = gauge(
+            "job_stopped_since_timestamp_seconds",
+            "For each job that an incident has stopped, borrowers too: since when.",
+            *("workload", "queue", "how"),
+        )
+        self._job_gpus = gauge("job_stopped_gpus", "For each such job: its GPUs.", "workload", "queue", "how")
         self._queue_evictions = self.counter_by(
             "queue_evictions_total", "As evictions_total, but it counts real preemptions only.", "queue", "cause"
         )
@@ -144,6 +162,7 @@ class ReconcilerMetrics(Metrics):
             "cause",
         )
         self.recording = gauge("history_recording", "1 while the leader can record incidents.")
+        self._unsettled: list[Incident] = []
         self._open = gauge("open_incidents", "Nodes whose trouble has not ended.")
         self._incidents = counter(
             "incidents_total",
@@ -185,8 +204,8 @@ class ReconcilerMetrics(Metrics):
             self._node_suspect: ((suspect.node,) for suspect in problems.suspect_nodes(view)),
         }
         for gauge, series in named.items():
-            _set_named(gauge, series, with_names)
-        # A series that begins at its first rise does not show that rise in a rate.
+            _set_named(gauge, ((labels, 1) for labels in series), with_names)
+        self._show_incidents(with_names)
         for queue in sorted(set(snapshot.main_part.queue_names.values()))[:MAX_NAMED]:
             self._queue_recovery.labels(queue)
             for cause in ("affected", "evicted"):
@@ -196,6 +215,15 @@ class ReconcilerMetrics(Metrics):
         set_all(self._maintenance, {(state,): due[state] for state in maintenance.STATES})
         self._show_losses(snapshot, plan)
         self._show_waiting(snapshot)
+
+    def _show_incidents(self, with_names: bool) -> None:
+        nodes = [((i.node, i.reason), i) for i in self._unsettled if not (i.ended_at or i.stalled_job)]
+        _set_named(self._node_out, ((labels, i.started_at.timestamp()) for labels, i in nodes), with_names)
+        _set_named(self._node_idle, ((labels, i.idle_gpus) for labels, i in nodes), with_names)
+        stopped = (job for i in self._unsettled for job in (*i.affected, *i.evicted) if not job.until)
+        jobs = [((alert_labels.Name(job.job, job.uid), job.queue, job.how), job) for job in stopped]
+        _set_named(self._job_since, ((labels, job.since.timestamp()) for labels, job in jobs), with_names)
+        _set_named(self._job_gpus, ((labels, job.gpus) for labels, job in jobs), with_names)
 
     def _show_losses(self, snapshot: Snapshot, plan: actions.Plan) -> None:
         faults = (fault for node in snapshot.nodes for fault in node.faults)
@@ -258,9 +286,10 @@ class ReconcilerMetrics(Metrics):
         self._evictions.labels(cause).inc()
         self._queue_evictions.labels(queue, cause).inc()
 
-    def recorded(self, changed: Collection[tuple[Incident | None, Incident]], still_open: int) -> None:
+    def recorded(self, changed: Collection[tuple[Incident | None, Incident]], unsettled: list[Incident]) -> None:
         """Takes each incident as it was and as it is. A wait that ends in two incidents at once counts once."""
-        self._open.set(still_open)
+        self._unsettled = unsettled
+        self._open.set(sum(not (incident.ended_at or incident.stalled_job) for incident in unsettled))
         preempted, lost = set[tuple[str, str]](), dict[tuple[str, str, str], float]()
         for old, new in changed:
             if not old:

@@ -138,7 +138,11 @@ class Reconciler:
         )
         prober = SchedulerProbe(self._leader_kube, self._cache, events, self._wake)
         recorder = HistoryWriter(
-            self._leader_kube, self._settings.current.history, self._metrics, functools.partial(self._wake, False)
+            self._leader_kube,
+            self._settings.current.history,
+            self._metrics,
+            functools.partial(self._wake, False),
+            self._cache.namespace_names,
         )
         async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
             stack.callback(applier.cancel)
@@ -247,7 +251,7 @@ class Reconciler:
         metrics.certificate.set(certificates.expiry(self._keeper.files) if leads and self._keeper.files else 0)
         snapshot, plan = (self._cache.snapshot(), self._plan) if leads else (Snapshot(), Plan())
         if not leads:
-            metrics.recorded((), 0)
+            metrics.recorded((), [])
         metrics.show(snapshot, plan, self._settings.current, self._server.agents, with_names)
 
 

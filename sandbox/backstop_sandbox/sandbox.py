@@ -42,6 +42,7 @@ SHIPPED = (
     *(f"reconciler/{name}.yaml" for name in ("namespace", "settings", "stores", "rbac", "scraper")),
     *(f"daemonset/{name}.yaml" for name in ("rbac", "policy")),
     "history/crd.yaml",
+    "history/job-crd.yaml",
 )
 REPLICAS = ("reconciler", "standby")
 LEASE_SECONDS = 8

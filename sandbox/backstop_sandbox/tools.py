@@ -66,6 +66,7 @@ VOLCANO = GoBuild(
 PROMTOOL = GoBuild(
     HERE / "promtool", {"promtool": "github.com/prometheus/prometheus/cmd/promtool"}, tags="remove_all_sd"
 )
+AMTOOL = GoBuild(HERE / "amtool", {"amtool": "github.com/prometheus/alertmanager/cmd/amtool"})
 DEVICE_PLUGIN = GoBuild(
     HERE / "device-plugin", {"plugin": "github.com/NVIDIA/k8s-device-plugin/cmd/nvidia-device-plugin"}, uses_c=True
 )

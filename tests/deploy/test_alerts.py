@@ -99,6 +99,7 @@ def case_of(rule):
         for name, value in labels.items():
             summary = summary.replace(f"{{{{ $labels.{name} }}}}", value)
         annotations = {"summary": summary, "runbook_url": f"docs/runbook.md#{rule['alert'].lower()}"}
+        labels = labels | ({"namespace": "ml"} if labels.keys() & {"workload", "pod_name"} else {})
         return {"exp_labels": labels | rule["labels"], "exp_annotations": annotations}
 
     return {

@@ -16,6 +16,7 @@ from deploy import render
 from tests.support.chart import ALERTS, RULES, run, template
 
 PANELS = json.loads((render.CHART / "files" / "dashboard.json").read_text())["panels"]
+QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 
 
 async def test_there_is_no_default_mode():
@@ -68,15 +69,15 @@ async def test_settings_and_rules_come_through_the_chart_whole(cli, tmp_path):
 
 
 async def test_prometheus_accepts_the_rules_and_the_panels(tmp_path):
-    records = [{"record": f"panel{panel['id']}", "expr": panel["targets"][0]["expr"]} for panel in PANELS]
+    records = [{"record": f"panel{at}", "expr": query} for at, query in enumerate(QUERIES)]
     (tmp_path / "panels.yaml").write_text(yaml.safe_dump({"groups": [{"name": "panels", "rules": records}]}))
     result = await run(tools.promtool, "check", "rules", ALERTS, tmp_path / "panels.yaml")
-    assert (result.returncode, f"{len(PANELS)} rules found" in result.stdout) == (0, True), result.stderr
+    assert (result.returncode, f"{len(QUERIES)} rules found" in result.stdout) == (0, True), result.stderr
 
 
 def test_every_metric_and_label_in_use_is_exported():
     exported = {name: labels for m in (AgentMetrics(), ReconcilerMetrics()) for name, _, labels, _ in m.described}
-    for query in [*(rule["expr"] for rule in RULES), *(panel["targets"][0]["expr"] for panel in PANELS)]:
+    for query in [*(rule["expr"] for rule in RULES), *QUERIES]:
         used = {name.removesuffix("_bucket") for name in re.findall(r"gpu_backstop_\w+", query)}
         assert used, query
         assert used <= exported.keys(), query

@@ -1,5 +1,6 @@
 # docs/runbook.md has a section for each alert. The chart's monitoring.runbookUrl completes the links to it.
 # max_over_time bridges a change of leader, so that an alert's wait does not begin again.
+# An alert about a job has that job's namespace, so that Alertmanager can route it to the job's owner.
 groups:
   - name: gpu-backstop
     rules:
@@ -46,7 +47,9 @@ groups:
           summary: "The API server refuses our writes."
           runbook_url: "docs/runbook.md#gpubackstopwritesfailing"
       - alert: GpuBackstopGuaranteedJobDown
-        expr: max by (workload, queue) (max_over_time(gpu_backstop_job_down{reason!="PossiblyAffected"}[1m])) == 1
+        expr: >-
+          label_replace(max by (workload, queue) (max_over_time(gpu_backstop_job_down{reason!="PossiblyAffected"}[1m])) == 1,
+            "namespace", "$1", "workload", "(.+)/.+")
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -54,35 +57,45 @@ groups:
           runbook_url: "docs/runbook.md#gpubackstopguaranteedjobdown"
       - alert: GpuBackstopJobWaiting
         expr: >-
-          label_replace(max by (workload, queue) (gpu_backstop_job_waiting and on (workload) gpu_backstop_job_down),
-            "guaranteed", "true", "", "")
-          or label_replace(max by (workload, queue) (gpu_backstop_job_waiting unless on (workload) gpu_backstop_job_down),
-            "guaranteed", "false", "", "")
+          label_replace(
+            label_replace(max by (workload, queue) (gpu_backstop_job_waiting and on (workload) gpu_backstop_job_down),
+              "guaranteed", "true", "", "")
+            or label_replace(max by (workload, queue) (gpu_backstop_job_waiting unless on (workload) gpu_backstop_job_down),
+              "guaranteed", "false", "", ""),
+            "namespace", "$1", "workload", "(.+)/.+")
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "Job {{ $labels.workload }} of queue {{ $labels.queue }} lost a device or a node, and does not run again yet."
           runbook_url: "docs/runbook.md#gpubackstopjobwaiting"
       - alert: GpuBackstopJobLeftAlone
-        expr: max by (workload, queue, reason) (max_over_time(gpu_backstop_job_left_alone[15m])) == 1
+        expr: >-
+          label_replace(max by (workload, queue, reason) (max_over_time(gpu_backstop_job_left_alone[15m])) == 1,
+            "namespace", "$1", "workload", "(.+)/.+")
         labels: {severity: warning}
         annotations:
           summary: "Job {{ $labels.workload }} of queue {{ $labels.queue }} was not recovered: {{ $labels.reason }}."
           runbook_url: "docs/runbook.md#gpubackstopjobleftalone"
       - alert: GpuBackstopSuspectJob
-        expr: max by (workload, queue, xid) (max_over_time(gpu_backstop_job_suspect[2m])) == 1
+        expr: >-
+          label_replace(max by (workload, queue, xid) (max_over_time(gpu_backstop_job_suspect[2m])) == 1,
+            "namespace", "$1", "workload", "(.+)/.+")
         labels: {severity: warning}
         annotations:
           summary: "Job {{ $labels.workload }} of queue {{ $labels.queue }} may be causing Xid {{ $labels.xid }} itself."
           runbook_url: "docs/runbook.md#gpubackstopsuspectjob"
       - alert: GpuBackstopJobStalled
-        expr: max by (workload, queue) (max_over_time(gpu_backstop_job_stalled[2m])) == 1
+        expr: >-
+          label_replace(max by (workload, queue) (max_over_time(gpu_backstop_job_stalled[2m])) == 1,
+            "namespace", "$1", "workload", "(.+)/.+")
         labels: {severity: warning}
         annotations:
           summary: "The GPUs of job {{ $labels.workload }} of queue {{ $labels.queue }} have stopped working."
           runbook_url: "docs/runbook.md#gpubackstopjobstalled"
       - alert: GpuBackstopJobOnDegradedGpu
-        expr: max by (workload, queue, node, reason) (max_over_time(gpu_backstop_job_on_degraded_gpu[2m])) == 1
+        expr: >-
+          label_replace(max by (workload, queue, node, reason) (max_over_time(gpu_backstop_job_on_degraded_gpu[2m])) == 1,
+            "namespace", "$1", "workload", "(.+)/.+")
         labels: {severity: warning}
         annotations:
           summary: "Job {{ $labels.workload }} runs on a degraded GPU of node {{ $labels.node }}: {{ $labels.reason }}."
@@ -101,7 +114,9 @@ groups:
           summary: "Jobs of several namespaces keep failing on node {{ $labels.node }}."
           runbook_url: "docs/runbook.md#gpubackstopsuspectnode"
       - alert: GpuBackstopUnqueuedPodHit
-        expr: max by (pod_name, node) (max_over_time(gpu_backstop_unqueued_pod_hit[2m])) == 1
+        expr: >-
+          label_replace(max by (pod_name, node) (max_over_time(gpu_backstop_unqueued_pod_hit[2m])) == 1,
+            "namespace", "$1", "pod_name", "(.+)/.+")
         labels: {severity: warning}
         annotations:
           summary: "Pod {{ $labels.pod_name }} holds a failed GPU on node {{ $labels.node }}, and belongs to no queue."

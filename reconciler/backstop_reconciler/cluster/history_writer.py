@@ -3,20 +3,21 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import structlog
 
 from backstop_core import stored
+from backstop_core.api import APPLY, collection_path
 from backstop_core.kube import ApiError, Kube
 from backstop_core.mirror import Mirror
 from backstop_core.service import wait_for_event
 from backstop_core.settings import History
 from backstop_reconciler.cluster import statuses
-from backstop_reconciler.history import archive, recording
+from backstop_reconciler.history import archive, recording, tenants
 from backstop_reconciler.metrics import ReconcilerMetrics
 from backstop_reconciler.model.actions import Plan
-from backstop_reconciler.model.incidents import API, KIND, NO_CRD, PATH, Incident
+from backstop_reconciler.model.incidents import API, JOBS_KIND, KIND, NO_CRD, PATH, Incident
 from backstop_reconciler.model.view import ClusterView
 
 PAUSE_SECONDS = 0.5
@@ -31,8 +32,17 @@ log = structlog.get_logger()
 class HistoryWriter:
     """`wake` asks for a new plan: there is something to catch up on, or to tell `status`."""
 
-    def __init__(self, kube: Kube, limits: History, metrics: ReconcilerMetrics, wake: Callable[[], None]) -> None:
-        self._kube, self._metrics, self._wake = kube, metrics, wake
+    def __init__(
+        self,
+        kube: Kube,
+        limits: History,
+        metrics: ReconcilerMetrics,
+        wake: Callable[[], None],
+        namespaces: Callable[[], Collection[str]],
+    ) -> None:
+        self._kube, self._metrics, self._wake, self._namespaces = kube, metrics, wake, namespaces
+        self._copied: dict[str, dict[str, Incident]] = {}
+        """By name and namespace, what we last wrote of each incident that is not settled."""
         self._archive, self._due, self._failure, self._bug = archive.Archive(), asyncio.Event(), "", ""
         self._limits, self._is_hurrying = limits, False
         self._mirror = Mirror(kube, PATH, archive.entry, self._changed)
@@ -70,9 +80,7 @@ class HistoryWriter:
         for _, incident in changed:
             self._archive.draft(incident)
             self._due.set()
-        self._metrics.recorded(
-            changed, sum(not (incident.ended_at or incident.stalled_job) for incident in self._archive.unsettled())
-        )
+        self._metrics.recorded(changed, list(self._archive.unsettled()))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -110,14 +118,40 @@ class HistoryWriter:
         return refused
 
     async def _write(self, incident: Incident) -> None:
-        spec, reply = json.loads(stored.write(incident)), b""
+        spec, path = json.loads(stored.write(incident)), f"{PATH}/{incident.name}"
+        is_new = False
         if incident.name not in self._archive.entries:
             body = {"apiVersion": API, "kind": KIND, "metadata": {"name": incident.name}, "spec": spec}
             with statuses.ignoring(409):
-                reply = await self._kube.request("POST", PATH, body)
-        patch = [{"op": "replace", "path": "/spec", "value": spec}]
-        self._mirror.wrote(reply or await self._kube.edit(f"{PATH}/{incident.name}", patch))
+                self._mirror.wrote(await self._kube.request("POST", PATH, body))
+                is_new = True
+        # The copies go first, since a new leader would not write an incident again that is up to date.
+        owner = self._archive.entries.get(incident.name)
+        await self._copy(incident, owner.uid if owner else (await self._kube.get(path))["metadata"]["uid"])
+        if not is_new:
+            self._mirror.wrote(await self._kube.edit(path, [{"op": "replace", "path": "/spec", "value": spec}]))
         self._archive.written(incident)
+        if incident.is_settled:
+            self._copied.pop(incident.name, None)
+
+    async def _copy(self, incident: Incident, uid: str) -> None:
+        """Gives each namespace its part. Kubernetes deletes that together with the incident."""
+        done = self._copied.setdefault(incident.name, {})
+        owner = {"apiVersion": API, "kind": KIND, "name": incident.name, "uid": uid}
+        for namespace, copy in tenants.copies(incident, self._namespaces()).items():
+            if done.get(namespace) == copy:
+                continue
+            body = {"apiVersion": API, "kind": JOBS_KIND, "spec": json.loads(stored.write(copy))}
+            body["metadata"] = {"name": incident.name, "ownerReferences": [owner]}
+            path = f"{collection_path(API, JOBS_KIND, namespace)}/{incident.name}"
+            try:
+                await self._kube.request("PATCH", path, body, content_type=APPLY, query={"force": "true"})
+            except ApiError as error:
+                # A namespace that is being deleted, or its own quota or policy, must not cost the operator's record.
+                if error.status not in (400, 403, 404, 422):
+                    raise
+                log.warning("cannot give a namespace its history", namespace=namespace, cause=str(error))
+            done[namespace] = copy
 
     async def _delete(self, entry: archive.Entry) -> None:
         with statuses.ignoring(404):

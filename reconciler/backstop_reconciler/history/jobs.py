@@ -1,22 +1,47 @@
 """What a snapshot and its plan show of the jobs that a node's trouble has stopped."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 
 from msgspec.structs import replace
 
 from backstop_core.faults import CLOCK_SLACK
+from backstop_core.notices import Ref
 from backstop_core.text import printable
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.groups import Groups
-from backstop_reconciler.model.incidents import LEFT_ALONE, WOULD_EVICT, WOULD_REQUEUE, Incident, StoppedJob, moment
+from backstop_reconciler.model.incidents import (
+    LEFT_ALONE,
+    UNQUEUED,
+    WOULD_EVICT,
+    WOULD_REQUEUE,
+    Incident,
+    StoppedJob,
+    moment,
+)
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
 
-MAX_WHY = 400
+MAX_WHY, MAX_OWNERS = 400, 8
 GONE = "Gone"
 """The outcome of a job that ended or was deleted, and left no record."""
+
+
+def owners_of(view: ClusterView, uid: str) -> tuple[str, ...]:
+    workload = view.workloads.get(uid)
+    return _named([workload.ref, *view.owners_above(workload)]) if workload else ()
+
+
+def _named(refs: Iterable[Ref]) -> tuple[str, ...]:
+    """We do not watch every ReplicaSet. A Deployment names each of its own after itself, with a hash at the end."""
+    found = {f"{ref.kind}/{ref.name}" for ref in refs}
+    found |= {
+        name.replace("ReplicaSet", "Deployment", 1).rpartition("-")[0]
+        for name in found
+        if name.startswith("ReplicaSet/")
+    }
+    return tuple(sorted(found - {""}))[:MAX_OWNERS]
 
 
 class Jobs:
@@ -26,12 +51,16 @@ class Jobs:
             w.uid: w.recovery for w in view.tracked_workloads if w.recovery
         } | view.snapshot.state.restarts
         self._down = {job.uid: job for job in plan.down}
+        self._unqueued = {pod.uid: pod for pod in plan.unqueued}
         self._by_node, self._parked_for = Groups[str](), Groups[str]()
         for uid, record in self._recoveries.items():
             for node in record.nodes:
                 self._by_node.set(node, uid, uid)
             if claimant := record.parked_for or record.was_parked_for:
                 self._parked_for.set(claimant, uid, uid)
+
+    def owners_of(self, uid: str) -> tuple[str, ...]:
+        return owners_of(self._view, uid)
 
     def affected(self, incident: Incident) -> Iterator[StoppedJob]:
         """The jobs that its node has hit, as they stand now."""
@@ -64,6 +93,10 @@ class Jobs:
             elif job.announcement and job.progress.standing == "exempt":
                 why = printable(f"Observe mode, so not done: {job.announcement}", MAX_WHY)
                 yield StoppedJob(job.job, job.uid, WOULD_REQUEUE, since, job.queue, job.gpus, why=why)
+        for pod in (pod for pod in self._unqueued.values() if pod.node == incident.node):
+            name, gpus = f"{pod.namespace}/{pod.name}", self._view.gpus_of([pod])
+            why, owners = "it holds a failed GPU, and belongs to no queue", _named(self._view.index.chain(pod.owner))
+            yield StoppedJob(name, pod.uid, LEFT_ALONE, since, "", gpus, None, UNQUEUED, why, owners)
 
     def followed(self, job: StoppedJob, incident: Incident) -> StoppedJob:
         """An affected job with its end, if that has come."""
@@ -71,12 +104,21 @@ class Jobs:
         if job.until:
             return job
         if job.how in (LEFT_ALONE, WOULD_REQUEUE):
-            return job if job.uid in self._down else replace(job, until=incident.ended_at or self._now)
+            is_down = job.uid in self._down or job.uid in self._unqueued
+            return job if is_down else replace(job, until=incident.ended_at or self._now)
         if record and record.is_down:
             return replace(job, outcome=record.outcome)
         if record and record.is_over and record.phase_since >= job.since.timestamp():
             return replace(job, until=moment(record.phase_since), outcome=record.outcome)
-        return job if record and not record.is_over else replace(job, until=self._now, outcome=GONE)
+        if (record and not record.is_over) or (not incident.ended_at and self._successor_waits(job)):
+            return job
+        return replace(job, until=self._now, outcome=GONE)
+
+    def _successor_waits(self, job: StoppedJob) -> bool:
+        """A Deployment's pod goes with its Workload. The service is short until the new pod has a node."""
+        sets = {owner.removeprefix("ReplicaSet/") for owner in job.owners if owner.startswith("ReplicaSet/")}
+        waiting = (pod for pod in self._view.pods_on[""] if pod.state in ("live", "gated")) if sets else ()
+        return any(pod.owner and pod.owner.name in sets and pod.namespace == job.namespace for pod in waiting)
 
     def evicted_for(self, job: StoppedJob) -> Iterator[StoppedJob]:
         """Volcano does not say for whom it evicts, so only Kueue's victims are known."""

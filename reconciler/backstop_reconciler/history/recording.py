@@ -148,9 +148,8 @@ def _identity(fault: PastFault) -> str:
 
 
 def _counted(incident: Incident, until: datetime, idle_gpus: int) -> Incident:
-    return replace(
-        incident, gpu_hours=round(incident.node_gpu_hours(until), 4), counted_until=until, idle_gpus=idle_gpus
-    )
+    spent, most = round(incident.node_gpu_hours(until), 4), max(incident.most_idle_gpus, incident.idle_gpus)
+    return replace(incident, gpu_hours=spent, counted_until=until, idle_gpus=idle_gpus, most_idle_gpus=most)
 
 
 def _ended(view: ClusterView, incident: Incident) -> Incident:
@@ -177,7 +176,7 @@ def _with_repair(view: ClusterView, incident: Incident) -> Incident:
 
 def _with_jobs(incident: Incident, jobs: Jobs, seen: Iterable[StoppedJob]) -> Incident:
     forecast = {job.uid for job in incident.affected if job.how == WOULD_REQUEUE}
-    affected = [jobs.followed(job, incident) for job in _merged(incident.affected, seen)]
+    affected = [jobs.followed(job, incident) for job in _merged(jobs, incident.affected, seen)]
     # A forecast changes with the cluster, and only the one from the time of the fault is kept.
     victims = (
         victim
@@ -185,7 +184,7 @@ def _with_jobs(incident: Incident, jobs: Jobs, seen: Iterable[StoppedJob]) -> In
         if job.how != WOULD_REQUEUE or job.uid not in forecast
         for victim in jobs.evicted_for(job)
     )
-    evicted = [jobs.resumed(job, incident.ended_at) for job in _merged(incident.evicted, victims)]
+    evicted = [jobs.resumed(job, incident.ended_at) for job in _merged(jobs, incident.evicted, victims)]
     incident = _with_lists(incident, affected=affected, evicted=evicted)
     return replace(
         incident,
@@ -194,17 +193,17 @@ def _with_jobs(incident: Incident, jobs: Jobs, seen: Iterable[StoppedJob]) -> In
     )
 
 
-def _merged(known: Iterable[StoppedJob], seen: Iterable[StoppedJob]) -> list[StoppedJob]:
+def _merged(jobs: Jobs, known: Iterable[StoppedJob], seen: Iterable[StoppedJob]) -> list[StoppedJob]:
     """A job gets a second entry only if it is stopped again after its first has ended."""
     found = list(known)
     for job in seen:
         at = next((at for at in reversed(range(len(found))) if found[at].uid == job.uid), None)
         if at is None or ((until := found[at].until) and job.since > until):
-            found.append(job)
+            found.append(replace(job, owners=job.owners or jobs.owners_of(job.uid)))
         elif not until and (job.until or job.how != LEFT_ALONE or found[at].how == job.how):
             # The words of a forecast or a refusal can change with every plan.
             why = found[at].why if (found[at].how, found[at].outcome) == (job.how, job.outcome) else job.why
-            found[at] = replace(job, since=found[at].since, why=why, unread=found[at].unread)
+            found[at] = replace(job, since=found[at].since, why=why, owners=found[at].owners, unread=found[at].unread)
     return found
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from backstop_core.faults import WHOLE_NODE
 from backstop_core.text import printable
-from backstop_reconciler.history.jobs import MAX_WHY
+from backstop_reconciler.history.jobs import MAX_WHY, owners_of
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.decisions import Stall
 from backstop_reconciler.model.incidents import OPEN, STALL_KIND, STALLED, Incident, PastFault, StoppedJob, moment
@@ -20,17 +20,19 @@ def revised(view: ClusterView, plan: Plan, unsettled: Iterable[Incident]) -> Ite
     stalled = {stall.workload.uid: stall for stall in plan.stalls}
     for incident in unsettled:
         yield incident if stalled.pop(incident.stalled_job, None) else _followed(view, incident)
-    yield from map(_opened, stalled.values())
+    yield from (_opened(view, stall) for stall in stalled.values())
 
 
-def _opened(stall: Stall) -> Incident:
+def _opened(view: ClusterView, stall: Stall) -> Incident:
     workload, since, why = stall.workload, moment(stall.since), printable(stall.cause, MAX_WHY)
     key = workload.uid if workload.ref.kind == "Workload" else workload.record_key
     # An operator reads the fault, and needs to know whose gang it is.
     fault = PastFault(
         f"{key}@{stall.since:.0f}", since, WHOLE_NODE, STALL_KIND, "info", STALLED, f"{workload.job}: {why}"
     )
-    job = StoppedJob(str(workload.job), key, STALLED, since, stall.queue, stall.gpus, why=why)
+    job = StoppedJob(
+        str(workload.job), key, STALLED, since, stall.queue, stall.gpus, why=why, owners=owners_of(view, key)
+    )
     return Incident(
         VERSION, stall.node, since, OPEN, STALLED, since, 0, 1, 0, False, faults=(fault,), affected=(job,),
         stalled_job=workload.uid,

@@ -9,10 +9,14 @@ from backstop_core.stored import Stored
 GROUP = "history.gpu-backstop"
 API, KIND = f"{GROUP}/v1", "GPUIncident"
 PATH = collection_path(API, KIND)
+JOBS_KIND = "GPUJobIncident"
+"""An incident as one namespace may know it."""
 NO_CRD = f"the CustomResourceDefinition gpuincidents.{GROUP} is not installed"
 OPEN, RETURNED, DELETED, IGNORED = "Open", "Returned", "NodeDeleted", "Ignored"
 LEFT_ALONE, WOULD_REQUEUE, WOULD_EVICT = "LeftAlone", "WouldRequeue", "WouldEvict"
 STALLED = "Stalled"
+UNQUEUED = "Unqueued"
+"""The outcome of a pod that held a failed GPU and belonged to no queue."""
 NODE_KIND = "node"
 """The kind of the fault of a node that is not ready or was deleted."""
 MAINTENANCE_KIND, STALL_KIND = "maintenance", "stall"
@@ -60,6 +64,12 @@ class StoppedJob(Stored, frozen=True):
     until: datetime | None = None
     outcome: str = ""
     why: str = ""
+    owners: tuple[str, ...] = ()
+    """Kind/name of the objects above its pods, by which its owner may ask for it when they are gone."""
+
+    @property
+    def namespace(self) -> str:
+        return self.job.partition("/")[0]
 
     def gpu_hours(self, now: datetime) -> float:
         return self.gpus * hours(self.since, self.until or now)
@@ -116,6 +126,7 @@ class Incident(Stored, frozen=True):
     """The names of the incidents of that domain which began within `breaker.window` of this one."""
     stalled_job: str = ""
     """Set if no node has failed, and the incident is that of a stalled gang: the gang's UID. `node` is one of its."""
+    most_idle_gpus: int = 0
 
     @property
     def name(self) -> str:
@@ -127,6 +138,10 @@ class Incident(Stored, frozen=True):
     def is_settled(self) -> bool:
         """A job's recovery may outlast the node's trouble."""
         return self.ended_at is not None and all(job.until for job in self.affected)
+
+    @property
+    def is_failure(self) -> bool:
+        return not (self.drill or self.maintenance or self.stalled_job)
 
     def node_gpu_hours(self, now: datetime) -> float:
         return self.gpu_hours + self.idle_gpus * hours(self.counted_until, now)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from backstop_core import names
+from backstop_core.notices import Ref
 from backstop_core.quantity import Amounts
 from backstop_core.settings import Settings
 from backstop_reconciler.model.kubernetes import Node, Pod
@@ -108,6 +109,12 @@ class ClusterView:
         if not (pod.extended_claim and (record := self.nodes[pod.node].record)):
             return False
         return any(gpu.device == device and self.index.devices.was_given(pod, gpu) for gpu in record.inventory.gpus)
+
+    def owners_above(self, workload: Workload) -> list[Ref]:
+        """The owners of the Workload and of its pods, and theirs."""
+        pods = self.pods_of[workload.uid]
+        starts = {*(owner for owner in workload.owners if owner.kind != "Pod"), *(pod.owner for pod in pods)}
+        return sorted({ref for start in starts for ref in self.index.chain(start)}, key=lambda ref: ref.uid)
 
     def gpu_usage(self, usage: Usage) -> dict[FlavorResource, int]:
         return {

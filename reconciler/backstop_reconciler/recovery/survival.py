@@ -22,16 +22,9 @@ class Survival:
     """If deactivation deletes the Workload: the UID of the owner that makes another."""
 
 
-def _owners_above(view: ClusterView, workload: Workload) -> list[Ref]:
-    """The owners of the Workload and of its pods, and theirs."""
-    pods = view.pods_of[workload.uid]
-    starts = {*(owner for owner in workload.owners if owner.kind != "Pod"), *(pod.owner for pod in pods)}
-    return sorted({ref for start in starts for ref in view.index.chain(start)}, key=lambda ref: ref.uid)
-
-
 def readable_owners(view: ClusterView, workload: Workload) -> list[Owner]:
     """The owners above the Workload that are in the index."""
-    return [view.index.owners[ref.uid] for ref in _owners_above(view, workload) if ref.uid in view.index.owners]
+    return [view.index.owners[ref.uid] for ref in view.owners_above(workload) if ref.uid in view.index.owners]
 
 
 def assess(view: ClusterView, workload: Workload) -> Survival:
@@ -57,7 +50,7 @@ def of_eviction(view: ClusterView, workload: Workload, kills_pods: bool = True) 
 
     `kills_pods` is False for a job none of whose pods has started, so that none can end with an exit code.
     """
-    pods, seen, chain = list(view.pods_of[workload.uid]), view.index.owners, _owners_above(view, workload)
+    pods, seen, chain = list(view.pods_of[workload.uid]), view.index.owners, view.owners_above(workload)
     owners = [seen[ref.uid] for ref in chain if ref.uid in seen]
     if unseen := [ref for ref in chain if ref.uid not in seen and kind_of(ref, view.settings).resumes]:
         return Survival("OwnerUnknown", f"its {unseen[0].kind} {unseen[0].name} cannot be read")

@@ -75,6 +75,8 @@ class Scheduler:
     """The requests for an action on its own kinds."""
     standing: Callable[[ClusterView, Subject, Workload], Json] = lambda view, subject, workload: {}
     """What `explain` says of a job's place in its queue."""
+    gpu_quotas: Callable[[ClusterView], Iterable[tuple[str, int]]] = lambda view: ()
+    """For the history's summary: each holder of quota, with the GPUs that it is promised."""
     more_jobs: Callable[[Part], Iterable[Workload]] = lambda part: ()
     """For `explain`: stand-ins for the jobs that are in no index."""
     job_of_pod: Callable[[Pod], str] | None = None

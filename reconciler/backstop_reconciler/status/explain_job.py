@@ -1,13 +1,12 @@
 """One job's story: where it stands, and what would happen to it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from backstop_core.errors import BackstopError
 from backstop_core.faults import WITHDRAWN
 from backstop_core.notices import Ref
-from backstop_core.text import listed, timestamp
+from backstop_core.text import timestamp
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.decisions import intent
 from backstop_reconciler.model.findings import Subject
@@ -55,7 +54,7 @@ def _named(view: ClusterView, name: str) -> list[tuple[Workload, Ref]]:
     return named
 
 
-def find(view: ClusterView, wanted: str, namespace: str) -> Workload:
+def matching(view: ClusterView, wanted: str, namespace: str) -> list[Workload]:
     """Finds by NAME, KIND/NAME or NAMESPACE/NAME, of the Workload or of any job above its pods."""
     prefix, _, name = wanted.rpartition("/")
     named = _named(view, name)
@@ -66,14 +65,54 @@ def find(view: ClusterView, wanted: str, namespace: str) -> Workload:
         or {w.uid: w for w, _ in here if not w.over}
         or {w.uid: w for w, _ in here}
     )
-    if len(matches) == 1:
-        return next(iter(matches.values()))
-    if matches:
-        raise BackstopError(
-            f"{wanted} has {len(matches)} Workloads; name one: {listed(w.ref.name for w in matches.values())}"
-        )
-    elsewhere = f"; there is one in {listed(sorted({ref.namespace for _, ref in named}))}" if named else ""
-    raise BackstopError(f"no Workload or job named {wanted} in namespace {namespace}{elsewhere}")
+    return list(matches.values())
+
+
+def pods_under(view: ClusterView, wanted: str, namespace: str) -> list[Pod]:
+    """For a job whose Workloads the user may not read, or that is in no queue."""
+    prefix, _, name = wanted.rpartition("/")
+
+    def is_wanted(ref: Ref) -> bool:
+        return ref.name == name and (ref.namespace == prefix or (ref.namespace == namespace and _is_kind(ref, prefix)))
+
+    owners = {owner for pod in view.index.pods.values() if (owner := pod.owner)}
+    under = {owner for owner in owners if any(map(is_wanted, view.index.chain(owner)))}
+    return [
+        pod
+        for pod in view.index.pods.values()
+        if pod.owner in under or is_wanted(Ref("v1", "Pod", pod.namespace, pod.name, pod.uid))
+    ]
+
+
+def namespaces_with(view: ClusterView, wanted: str) -> list[str]:
+    """Those that have a job of this name."""
+    name = wanted.rpartition("/")[2]
+    refs = (*(ref for _, ref in _named(view, name)), *(owner.ref for owner in view.index.owners.values()))
+    return sorted({ref.namespace for ref in refs if ref.name == name})
+
+
+def outline(
+    subject: Subject, view: ClusterView, name: str, workloads: Sequence[Workload], pods: Iterable[Pod]
+) -> dict[str, Any]:
+    """In place of a story, for a job that has several Workloads, or none that can be read."""
+    return {
+        "job": name,
+        "workloads": [
+            {"workload": str(w.ref), "state": _state(w)} for w in sorted(workloads, key=lambda w: w.ref.name)
+        ],
+        "pods": _pods(view, pods),
+        "notRead": subject.forbidden,
+    }
+
+
+def _pods(view: ClusterView, pods: Iterable[Pod]) -> list[dict[str, str]]:
+    state_of = states(view)
+    return [
+        {"name": pod.name, "state": pod.state, "node": pod.node}
+        | {"nodeState": state_of(view.nodes[pod.node]) if pod.node in view.nodes else ""}
+        | {"failedDevice": _failed_device(view, pod)}
+        for pod in sorted(pods, key=lambda pod: pod.name)
+    ]
 
 
 def _state(workload: Workload) -> str:
@@ -118,7 +157,7 @@ def _next_step(plan: Plan, workload: Workload) -> str:
 
 def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, Any]:
     plan = Plan() if subject.narrow else planner.plan(view.snapshot, view.settings, view.now)
-    recovery, state_of, scheduler = workload.recovery, states(view), scheduler_list.owning(workload.ref)
+    recovery, scheduler = workload.recovery, scheduler_list.owning(workload.ref)
     own = view.of_part(view.snapshot.parts[scheduler.name])
     return {
         "workload": str(workload.ref),
@@ -127,12 +166,7 @@ def story(subject: Subject, view: ClusterView, workload: Workload) -> dict[str, 
         "priority": workload.priority,
         "gpus": view.gpus(workload.demand),
         "leftAloneBecause": survival.assess(own, workload).why,
-        "pods": [
-            {"name": pod.name, "state": pod.state, "node": pod.node}
-            | {"nodeState": state_of(view.nodes[pod.node]) if pod.node in view.nodes else ""}
-            | {"failedDevice": _failed_device(view, pod)}
-            for pod in sorted(own.pods_of[workload.uid], key=lambda pod: pod.name)
-        ],
+        "pods": _pods(view, own.pods_of[workload.uid]),
         "recovery": recovery
         and {
             "phase": recovery.phase,

@@ -1,45 +1,51 @@
-"""What `history` says: the incidents, and their summary."""
+"""What `history` says of each incident."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from datetime import datetime, timedelta
+from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
 from msgspec.structs import replace
 
 from backstop_reconciler.model.incidents import (
-    RETURNED,
     WOULD_EVICT,
-    WOULD_REQUEUE,
     Incident,
     PastFault,
     StoppedJob,
-    hours,
 )
+from backstop_reconciler.status import advice
 
-FORECASTS_APART = timedelta(minutes=1)
-"""A forecast has no length. Two for one borrower that are closer than this count as one."""
 FAULT_FIELDS = PastFault.__struct_fields__[PastFault.__struct_fields__.index("device") : -1]
 
 
+def is_named(job: StoppedJob, wanted: str) -> bool:
+    """By NAME, KIND/NAME or NAMESPACE/NAME, of the job or of anything above its pods."""
+    prefix, _, name = wanted.rpartition("/")
+    kind = prefix.lower().partition(".")[0]
+    for its_kind, _, its_name in (owner.partition("/") for owner in (job.job, *job.owners)):
+        # kubectl takes plurals and short names such as deploy. A job on Volcano has no owners listed.
+        is_kind = f"{its_kind.lower()}s".startswith(kind) or not job.owners
+        if its_name == name and (is_kind or prefix == job.namespace):
+            return True
+    return False
+
+
 def selected(
-    found: Iterable[Incident], node: str | None, since: datetime | None, namespace: str | None
+    found: Iterable[Incident], node: str | None, since: datetime | None, namespace: str | None, job: str | None = None
 ) -> list[Incident]:
-    """The oldest first. With a namespace, only those that stopped a job of it, and only its jobs."""
+    """The oldest first. With a namespace or a job, only those that stopped such a job, and only those jobs."""
 
     def own(jobs: tuple[StoppedJob, ...]) -> tuple[StoppedJob, ...]:
-        return tuple(job for job in jobs if job.job.startswith(f"{namespace}/"))
+        return tuple(j for j in jobs if (not namespace or j.namespace == namespace) and (not job or is_named(j, job)))
 
     kept = [i for i in found if node in (None, i.node) and not (since and i.ended_at and i.ended_at < since)]
-    if namespace:
-        narrowed = (replace(i, affected=own(i.affected), evicted=own(i.evicted)) for i in kept)
-        kept = [incident for incident in narrowed if incident.affected or incident.evicted]
+    if namespace or job:
+        narrowed = ((i, own(i.affected), own(i.evicted)) for i in kept)
+        kept = [replace(i, affected=hit, evicted=evicted) for i, hit, evicted in narrowed if hit or evicted]
     return sorted(kept, key=lambda incident: (incident.started_at, incident.node))
 
 
-def _time(moment: datetime | None) -> str | None:
-    return f"{moment:%Y-%m-%dT%H:%M:%SZ}" if moment else None
+def shown(moment: datetime | None) -> str | None:
+    return f"{moment.isoformat()[:19]}Z" if moment else None
 
 
 def _names(jobs: Iterable[StoppedJob]) -> list[str]:
@@ -49,8 +55,10 @@ def _names(jobs: Iterable[StoppedJob]) -> list[str]:
 def _job(job: StoppedJob, now: datetime) -> dict[str, Any]:
     return {
         **{name: getattr(job, name) for name in ("job", "queue", "gpus", "how", "outcome", "why")},
-        "since": _time(job.since),
-        "until": _time(job.until),
+        "owners": list(job.owners),
+        "whatToSet": advice.what_to_set(job),
+        "since": shown(job.since),
+        "until": shown(job.until),
         "gpuHours": round(job.gpu_hours(now), 4),
         "seconds": round((job.until - job.since).total_seconds(), 3) if job.until else None,
     }
@@ -62,8 +70,8 @@ def described(incident: Incident, now: datetime) -> dict[str, Any]:
         "name": incident.name,
         "node": incident.node,
         "state": incident.state,
-        "startedAt": _time(incident.started_at),
-        "endedAt": _time(incident.ended_at),
+        "startedAt": shown(incident.started_at),
+        "endedAt": shown(incident.ended_at),
         "drill": incident.drill,
         "maintenance": incident.maintenance,
         "stall": bool(incident.stalled_job),
@@ -72,7 +80,7 @@ def described(incident: Incident, now: datetime) -> dict[str, Any]:
         "observed": incident.observed,
         "gpuHours": round(incident.node_gpu_hours(now), 4),
         "faults": [
-            {name: getattr(fault, name) for name in FAULT_FIELDS} | {"since": _time(fault.since)}
+            {name: getattr(fault, name) for name in FAULT_FIELDS} | {"since": shown(fault.since)}
             for fault in incident.faults
         ],
         "affected": _names(incident.affected),
@@ -84,99 +92,7 @@ def described(incident: Incident, now: datetime) -> dict[str, Any]:
             {"queue": h.queue, "resource": h.resource, "amount": h.amount, "observed": h.observed}
             for h in incident.holds
         ],
-        "repairs": [{"at": _time(s.at), "phase": s.phase, "action": s.action, "why": s.why} for s in incident.repairs],
+        "repairs": [{"at": shown(s.at), "phase": s.phase, "action": s.action, "why": s.why} for s in incident.repairs],
         "repeats": incident.repeats,
         "cut": incident.cut,
-    }
-
-
-def _spread(seconds: Iterable[float]) -> dict[str, float | None]:
-    found = sorted(seconds)
-
-    def at(part: float) -> float | None:
-        return round(found[math.ceil(part * len(found)) - 1], 3) if found else None
-
-    return {"count": len(found), "median": at(0.5), "p90": at(0.9), "max": at(1)}
-
-
-def _once(jobs: Iterable[StoppedJob]) -> list[StoppedJob]:
-    """A job that two nodes hit together is in both their incidents, so waits that overlap are joined."""
-    found: list[StoppedJob] = []
-    for job in sorted(jobs, key=lambda job: (job.uid, job.since)):
-        last, slack = found[-1] if found else None, FORECASTS_APART if job.how == WOULD_EVICT else timedelta()
-        if not last or last.uid != job.uid or (last.until and job.since > last.until + slack):
-            found.append(job)
-        elif last.until and (not job.until or job.until > last.until):
-            found[-1] = replace(job, since=last.since)
-    return found
-
-
-def _repeat_gpus(incidents: Sequence[Incident]) -> list[dict[str, Any]]:
-    """GPUs are told apart by serial, so that one is known again after it has been moved to another node."""
-    nodes = dict[str, list[str]]()
-    for incident in incidents:
-        for serial in {fault.serial or fault.uuid for fault in incident.faults if fault.kind == "gpu"} - {""}:
-            nodes.setdefault(serial, []).append(incident.node)
-    ranked = sorted(nodes.items(), key=lambda entry: -len(entry[1]))
-    return [{"serial": serial, "incidents": len(on), "nodes": sorted(set(on))} for serial, on in ranked if len(on) > 1]
-
-
-def _repeat_nodes(incidents: Sequence[Incident]) -> list[dict[str, Any]]:
-    by_node = Counter[str]()
-    for incident in incidents:
-        by_node[incident.node] += 1 + incident.repeats
-    return [{"node": node, "incidents": count} for node, count in by_node.most_common() if count > 1]
-
-
-def _durations(incidents: Sequence[Incident], affected: Sequence[StoppedJob]) -> dict[str, Any]:
-    # The time between the openings of a flapping node's incident was not spent on a repair.
-    repaired = (i for i in incidents if i.state == RETURNED and not i.repeats)
-    return {
-        "secondsToRecover": _spread(
-            3600 * hours(j.since, j.until) for j in affected if j.until and j.outcome == "Recovered"
-        ),
-        "secondsToRepair": _spread(3600 * hours(i.started_at, i.ended_at) for i in repaired if i.ended_at),
-    }
-
-
-def _queues(affected: Sequence[StoppedJob], evicted: Sequence[StoppedJob], now: datetime) -> list[dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
-    for key, jobs in (("affected", affected), ("evicted", evicted)):
-        for job in jobs:
-            row = found.setdefault(job.queue, {"queue": job.queue, "affected": 0, "evicted": 0, "gpuHours": 0})
-            row[key] += 1
-            row["gpuHours"] += job.gpu_hours(now)
-    rows = sorted(found.values(), key=lambda row: -row["gpuHours"])
-    return [row | {"gpuHours": round(row["gpuHours"], 4)} for row in rows]
-
-
-def summary(found: Sequence[Incident], now: datetime) -> dict[str, Any]:
-    """Drills, maintenance and stalls are counted, and left out of all the rest."""
-    real = [incident for incident in found if not (incident.drill or incident.maintenance or incident.stalled_job)]
-    faults = [fault for incident in real for fault in incident.faults]
-    affected, evicted = _once(j for i in real for j in i.affected), _once(j for i in real for j in i.evicted)
-    return {
-        "incidents": len(real),
-        "open": sum(not incident.ended_at for incident in real),
-        "drills": sum(incident.drill for incident in found),
-        "maintenance": sum(incident.maintenance for incident in found),
-        "stalls": sum(bool(incident.stalled_job) for incident in found),
-        "gpuHours": round(sum(incident.node_gpu_hours(now) for incident in real), 4),
-        "faultsByKind": dict(Counter(fault.kind for fault in faults).most_common()),
-        "faultsByReason": dict(Counter(fault.reason for fault in faults).most_common()),
-        **_durations(real, affected),
-        "repeatNodes": _repeat_nodes(real),
-        "repeatGpus": _repeat_gpus(real),
-        "queues": _queues(affected, [job for job in evicted if job.how != WOULD_EVICT], now),
-        "enforceWouldHave": _enforce_would_have(real, affected, evicted),
-    }
-
-
-def _enforce_would_have(
-    incidents: Sequence[Incident], affected: Sequence[StoppedJob], evicted: Sequence[StoppedJob]
-) -> dict[str, int]:
-    return {
-        "fenced": sum(incident.observed for incident in incidents),
-        "requeued": sum(job.how == WOULD_REQUEUE for job in affected),
-        "evicted": sum(job.how == WOULD_EVICT for job in evicted),
     }

@@ -172,11 +172,16 @@ def status(view: ClusterView, namespace: str | None = None, subject: Subject | N
 
 
 def fleet_map(nodes: Sequence[dict[str, str]]) -> tuple[int, list[tuple[str, list[str]]]]:
-    """How many nodes a cell stands for, and each row's first node and cells. A cell shows its worst node."""
+    """How many nodes a cell stands for, and each row's nodes and cells. A cell shows its worst node."""
     each = -(-len(nodes) // (MAP_COLUMNS * MAP_ROWS)) or 1
     order = list(STATES)
     cells = [min((n["state"] for n in nodes[at : at + each]), key=order.index) for at in range(0, len(nodes), each)]
-    return each, [(nodes[at * each]["name"], cells[at : at + MAP_COLUMNS]) for at in range(0, len(cells), MAP_COLUMNS)]
+
+    def span(at: int) -> str:
+        first, last = nodes[at * each]["name"], nodes[: (at + MAP_COLUMNS) * each][-1]["name"]
+        return first if first == last else f"{first} to {last}"
+
+    return each, [(span(at), cells[at : at + MAP_COLUMNS]) for at in range(0, len(cells), MAP_COLUMNS)]
 
 
 def node_story(view: ClusterView, node: Node) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`doctor`, `status` and `explain` on a cluster in trouble."""
 
+import asyncio
 import os
 import signal
 import time
@@ -12,6 +13,7 @@ from backstop_reconciler.cluster import election
 from backstop_sandbox import manifests
 from backstop_sandbox.objects import QUEUE_LABEL, job, pod_spec, queue
 from backstop_sandbox.observer import condition
+from backstop_sandbox.sandbox import PROGRAM
 from tests.support.objects import bound
 from tests.support.sandbox.jobs import on
 
@@ -159,3 +161,17 @@ async def test_a_pending_pod_group_gets_one_answer_and_a_recovery_counts_once(wo
         True,
         ["left-alone"],
     )
+
+
+async def test_status_watch_shows_each_change_until_it_is_ended(world):
+    await world.start(nodes=2)
+    command = [*PROGRAM, "status", "--watch", f"--kubeconfig={world.box.plane.kubeconfig}"]
+    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+    try:
+        async with asyncio.timeout(60):
+            assert b"Each mark is one node" in await process.stdout.readuntil(b"gpu-0 to gpu-1")
+            await world.cordon("gpu-1")
+            await process.stdout.readuntil(b"Not ready or cordoned: gpu-1")
+    finally:
+        process.terminate()
+    assert await process.wait() == 128 + signal.SIGTERM

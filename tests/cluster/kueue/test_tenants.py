@@ -1,5 +1,6 @@
 """One tenant can neither hurt another through us nor learn its names, and the reconciler's rights are confined."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,10 +8,12 @@ import pytest
 from backstop_core import names
 from backstop_core.api import JSON, MERGE, STRATEGIC
 from backstop_core.kube import ApiError, Kube
+from backstop_reconciler.model import incidents
 from backstop_sandbox import manifests
-from backstop_sandbox.objects import job, kueue_object, pod_spec, queue
+from backstop_sandbox.objects import QUEUE_LABEL, job, kueue_object, pod_spec, queue
+from backstop_sandbox.sandbox import PROGRAM
 from tests.support.objects import bound
-from tests.support.sandbox.jobs import IGNORE_DISRUPTION, preferring
+from tests.support.sandbox.jobs import IGNORE_DISRUPTION, preferring, replicated
 from tests.support.sandbox.roles import BORROWING
 
 SECRETS = {"team-a": "secret-model", "team-b": "private-sweep"}
@@ -24,7 +27,7 @@ async def teams(world):
             "its account", lambda team=team: world.kube.get(f"/api/v1/namespaces/{team}/serviceaccounts/default")
         )
     yield
-    for kind in ("jobs", "pods", "workloads", "localqueues", "events"):
+    for kind in ("deployments", "jobs", "pods", "workloads", "localqueues", "events", "gpujobincidents"):
         for team in SECRETS:
             await world.kubectl("delete", kind, "--all", f"--namespace={team}")
 
@@ -85,6 +88,86 @@ async def test_no_tenant_reads_another_tenants_names_in_what_we_wrote(world, tea
     waits = await world.events("RepairWaiting", node)
     assert (any("waits for pod " in message for message in waits), "secret-model" in str(waits)) == (True, False)
     await world.finish()
+
+
+async def as_editor(world, team):
+    """Runs commands with the built-in role edit in that namespace. Each gives its exit status and all its output."""
+    kubeconfig = world.box.plane.write_kubeconfig(team, await editor(world, team))
+
+    async def run(*arguments):
+        command = [*PROGRAM, *arguments, f"--kubeconfig={kubeconfig}", f"--namespace={team}"]
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=asyncio.subprocess.STDOUT)
+        output, _ = await process.communicate()
+        return process.returncode, output.decode()
+
+    return run
+
+
+async def recorded(world, team, *words):
+    async def has_them():
+        found = await world.kube.get(manifests.path(incidents.API, incidents.JOBS_KIND, team))
+        return any(all(word in json.dumps(item) for word in words) for item in found["items"])
+
+    await world.until(f"{words} in the history of {team}", has_them)
+
+
+async def test_an_editor_gets_its_own_jobs_story_without_events_and_nothing_of_anothers(world, teams):
+    await world.start(*queue("standard", 32), *BORROWING)
+    for team, name in (("team-a", "standard"), ("team-b", "besteffort")):
+        await world.apply(kueue_object("LocalQueue", name, {"clusterQueue": name}, team))
+    await world.run(of_team("team-a", job("own-model", "standard", pods=2)))
+    await world.run(of_team("team-b", job("their-sweep", "besteffort", pods=2)))
+    owner, borrower = await as_editor(world, "team-a"), await as_editor(world, "team-b")
+    node = await world.fail_under("own-model")
+    await recorded(world, "team-a", "own-model", "Recovered")
+    await recorded(world, "team-b", "their-sweep")
+    for team in SECRETS:
+        await world.kubectl("delete", "events", "--all", f"--namespace={team}")
+
+    told = [await owner(command, "own-model") for command in ("explain", "history")]
+    await world.kubectl("delete", "job", "own-model", "--namespace=team-a", "--cascade=foreground")
+    told += [await owner("explain", "job/own-model"), await owner("history")]
+    for status, text in told:
+        assert status == 0, text
+        assert all(words in text for words in (node, "Xid 79", "ran again after", "GPU-hours", "Save checkpoints")), (
+            text
+        )
+        assert ("their-sweep" in text, "team-b" in text) == (False, False)
+    status, text = await borrower("explain", "their-sweep")
+    assert (status, "more GPUs than its quota" in text) == (0, True), text
+    whole = await world.kubectl("get", "gpujobincidents", "--namespace=team-b", "-o", "json")
+    assert [word for word in ("own-model", "team-a", "serial") if word in text + whole] == []
+    assert (await borrower("history", "--summary"))[0] == 0
+    for command in ("history", "explain"):
+        for name in ("own-model", "team-a/own-model", "no-such-thing"):
+            assert (await borrower(command, name))[0] == 2
+    assert "Xid 79" in await world.cli("history", "own-model")
+    assert "names neither a node" in await world.cli("history", "no-such-thing", status=2)
+    await world.finish()
+
+
+@pytest.mark.parametrize("queued", [True, False], ids=["in a queue", "in none"])
+async def test_the_owner_of_a_deployment_learns_what_hit_it(world, teams, queued):
+    await world.start(*queue("standard", 32))
+    await world.apply(kueue_object("LocalQueue", "standard", {"clusterQueue": "standard"}, "team-a"))
+    server = "server" if queued else "outsider"
+    service = of_team("team-a", replicated("Deployment", server))
+    if not queued:
+        for meta in (service["metadata"], service["spec"]["template"]["metadata"]):
+            meta.get("labels", {}).pop(QUEUE_LABEL, None)
+    await world.apply(service)
+    await world.until("its pods", lambda: len(world.seen.pods(None, "Running")) == 2)
+    owner = await as_editor(world, "team-a")
+    assert await owner("history", server) == (0, "No incidents.\n")
+
+    await world.box.fail(world.seen.pods(None, "Running")[0]["spec"]["nodeName"])
+    await recorded(world, "team-a", f"Deployment/{server}")
+
+    for command, name in (("explain", server), ("history", f"deploy/{server}")):
+        status, text = await owner(command, name)
+        assert (status, "Xid 79" in text, "What to set" in text) == (0, True, True), text
+    assert "Xid 79" in await world.cli("explain", f"deployment/{server}", "-n", "team-a")
 
 
 async def test_a_borrower_that_wedges_gpus_is_named_moved_no_more_and_opens_no_breaker(world):

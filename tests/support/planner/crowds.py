@@ -6,10 +6,10 @@ from backstop_sandbox.objects import queue
 from tests.support.planner.build import Cluster
 
 
-def empty(nodes, cpu=True):
+def empty(nodes, cpu=True, others=()):
     """The queue `own` has a quota for every GPU. With no `cpu` it borrows that, so Kueue reclaims nothing for it."""
     queues = (*queue("own", 8 * nodes, cpu=64 * nodes * cpu), *queue("lend", 0, cpu=64 * nodes))
-    return Cluster(*queues, nodes=nodes, breaker={"nodes": 1000})
+    return Cluster(*queues, *others, nodes=nodes, breaker={"nodes": 1000})
 
 
 def lend(cluster, nodes, pods=1, each=8):
@@ -37,6 +37,15 @@ def many_jobs(nodes, jobs, pinned=False, **more):
     for index in range(jobs, nodes) if pinned else ():
         cluster.job(f"pin{index}", "own", [f"n{index}"], gpus=1)
     lend(cluster, range(jobs, nodes), each=8 - pinned)
+    return cluster
+
+
+def beside_another_cohort(nodes, jobs):
+    """As `many_jobs`, with two more nodes for a cohort of its own. Its job `apart` is on the first of them."""
+    cluster = many_jobs(nodes, jobs, others=queue("other", 16, cohort="other"))
+    for name in ("x0", "x1"):
+        cluster.node(name)
+    cluster.job("apart", "other", ["x0"])
     return cluster
 
 

@@ -7,7 +7,7 @@ from backstop_reconciler.history import archive, recording
 from backstop_reconciler.model.actions import Plan
 from backstop_reconciler.model.incidents import moment
 from backstop_reconciler.model.view import ClusterView
-from backstop_reconciler.status import history
+from backstop_reconciler.status import history, summary
 
 
 class Recorded:
@@ -35,4 +35,4 @@ class Recorded:
         return [history.described(incident, moment(self.cluster.now)) for incident in self.incidents()]
 
     def summary(self):
-        return history.summary(self.incidents(), moment(self.cluster.now))
+        return summary.summary(self.incidents(), moment(self.cluster.now))

@@ -458,6 +458,7 @@ class World:
             with contextlib.suppress(ApiError):
                 await self.kube.request("DELETE", f"/api/v1/namespaces/{names.NAMESPACE}/configmaps/{name}")
         await self.purge_events()
+        await self._purge(incidents.API, incidents.JOBS_KIND, "default")
         for machine in self.box.machines.values():
             machine.kubelet.refused.clear()
             machine.host.asked.clear()

@@ -62,7 +62,7 @@ async def test_the_commands_and_observe_mode_tell_of_its_jobs(kube):
     subject = (await Reader(kube).read()).subject(live=True)
     view = ClusterView(subject.snapshot, Settings(mode="observe"), time.time())
 
-    story = explain_job.story(subject, view, explain_job.find(view, "podgroup.toy.example.com/gang", "default"))
+    story = explain_job.story(subject, view, *explain_job.matching(view, "podgroup.toy.example.com/gang", "default"))
     plan = planner.plan(view.snapshot, view.settings, view.now)
 
     assert (story["queue"], [pod["name"] for pod in story["pods"]]) == ("toys", ["p"])

@@ -24,6 +24,9 @@ rules:
   - apiGroups: [history.gpu-backstop]
     resources: [gpuincidents]
     verbs: [list, watch, create, patch, delete]
+  - apiGroups: [history.gpu-backstop]
+    resources: [gpujobincidents]
+    verbs: [create, patch]
   # On OpenShift, a pod with a fixed user needs this.
   - apiGroups: [security.openshift.io]
     resources: [securitycontextconstraints]

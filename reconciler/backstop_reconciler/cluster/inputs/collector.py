@@ -1,5 +1,6 @@
 """Sorts objects of any kind into a snapshot. Unrelated ones are passed over."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ from backstop_reconciler.model.index import Index
 from backstop_reconciler.model.job_kinds import kind_of
 from backstop_reconciler.model.kubernetes import SCHEDULER_IMAGE, Owner
 from backstop_reconciler.model.queueing import KUEUE, KUEUE_GROUP, Workload
+from backstop_reconciler.model.wire import Wire
 from backstop_reconciler.planning import scheduler_list
 from backstop_reconciler.schedulers.base import Objects
 
@@ -38,6 +40,15 @@ NEEDS_SPEC = {"ClusterQueue", "LocalQueue", "Workload", "Pod"}
 TOP_LEVEL = {"apiVersion", "kind", "metadata", "spec", "status"}
 VOLCANO_JOBS = {(kind.api_version, kind.kind) for kind in scheduler_list.SCHEDULERS["volcano"].kinds}
 KUEUE_CONFIG_KEY = "controller_manager_config.yaml"
+
+
+class _Name(Wire, frozen=True):
+    name: str
+    namespace: str = ""
+
+
+class _Listed(Wire, frozen=True):
+    metadata: _Name
 
 
 class Collector:
@@ -92,6 +103,20 @@ class Collector:
             if SCHEDULER_IMAGE in (image := str(normal.at(container, "image"))):
                 self._images[str(item["metadata"]["namespace"])] = image
         self._add_by_kind(api_version, name, item, place)
+
+    def add_listed(self, api_version: str, kind: str, raw: bytes, place: str) -> None:
+        """An object from the API server. The kinds that come in thousands need none of the checks of a manifest."""
+        group_kind = api_version.rpartition("/")[0], kind
+        with contextlib.suppress(ValueError, TypeError, OverflowError, IndexError):
+            if group_kind in (NODE, POD, WORKLOAD) and (decode_kind := decoder(group_kind)):
+                meta = msgspec.json.decode(raw, type=_Listed).metadata
+                self.found[group_kind][meta.namespace, meta.name] = decode_kind(raw)
+                return
+            if group_kind == ("batch", "Job"):
+                owner = owners.decode_owner(api_version, kind, raw)
+                self._owners[owner.ref.uid] = owner
+                return
+        self.add({"apiVersion": api_version, "kind": kind, **msgspec.json.decode(raw)}, place)
 
     def _add_by_kind(self, api_version: str, name: str, item: Json, place: str) -> None:
         group, kind = api_version.rpartition("/")[0], item["kind"]

@@ -4,8 +4,6 @@ import json
 from collections.abc import Collection
 from urllib.parse import quote
 
-import msgspec
-
 from backstop_core import names, pause
 from backstop_core.api import collection_path
 from backstop_core.errors import BackstopError
@@ -14,11 +12,10 @@ from backstop_core.mirror import pages
 from backstop_reconciler.cluster import discovery, election, statuses, watches
 from backstop_reconciler.cluster.cache import CONFIGMAPS, MAX_OWNER_KINDS
 from backstop_reconciler.cluster.inputs.collector import Collector
-from backstop_reconciler.cluster.inputs.decoding import POD
-from backstop_reconciler.model import decode, dra, incidents
+from backstop_reconciler.cluster.inputs.decoding import POD, WORKLOAD
+from backstop_reconciler.model import dra, incidents
 from backstop_reconciler.model.findings import Finding, Forbidden
 from backstop_reconciler.model.queueing import KUEUE_GROUP
-from backstop_reconciler.model.wire import Wire
 from backstop_reconciler.planning.scheduler_list import SCHEDULERS
 from backstop_reconciler.schedulers.base import Scheduler
 
@@ -54,6 +51,7 @@ RIGHTS = {
         ("", "configmaps", names.NAMESPACE, "create"),
         ("authentication.k8s.io", "tokenreviews", "", "create"),
         (incidents.GROUP, "gpuincidents", "", "create"),
+        (incidents.GROUP, "gpujobincidents", "", "patch"),
         (VOLCANO_GROUP, "podgroups", "", "watch"),
         (KUEUE_GROUP, "clusterqueues", "", "watch"),
         (KUEUE_GROUP, "workloads", "", "patch"),
@@ -72,14 +70,14 @@ class Reader:
         self.kube, self.collector, self._volcano_namespace = kube, Collector("default"), volcano_namespace
         self.groups: dict[str, list[str]] = {}
 
-    async def read(self, pods: bool = True) -> Collector:
+    async def read(self, pods: bool = True, jobs: bool = True) -> Collector:
         self.groups = await discovery.groups(self.kube)
         self.collector.narrow |= not await self._list("/api/v1/nodes", optional=pods) and bool(self._namespace)
         await self._list(CONFIGMAPS, optional=True)
         for scheduler in SCHEDULERS.values():
             # Jobs that are known only through their pods are of no use without them.
             if scheduler.group in self.groups and not scheduler.job_of_pod:
-                await self._list_kinds(scheduler)
+                await self._list_kinds(scheduler, jobs)
         if pods:
             await self.read_pods()
         return self.collector
@@ -113,13 +111,13 @@ class Reader:
         for path in LIMITS:
             await self._list(path, optional=True, quiet=True)
 
-    async def _list_kinds(self, scheduler: Scheduler) -> None:
+    async def _list_kinds(self, scheduler: Scheduler, jobs: bool = True) -> None:
         # The doctor also judges a Kueue that is too old for the reconciler.
         served = scheduler.api_version.partition("/")[2] in self.groups[scheduler.group]
         for kind in scheduler.kinds:
             if kind.is_configuration:
                 await self._list(collection_path("v1", kind.kind, self._volcano_namespace), optional=True, quiet=True)
-            else:
+            elif jobs or not (kind.as_job or (scheduler.group, kind.kind) == WORKLOAD):
                 version = kind.api_version if served else f"{scheduler.group}/v1beta1"
                 whole = await self._list(collection_path(version, kind.kind), optional=not kind.required)
                 self.collector.narrow |= not whole and (kind.required or bool(kind.as_job))
@@ -151,9 +149,8 @@ class Reader:
 
     async def _take(self, path: str) -> None:
         async for page in pages(self.kube, path):
-            kind = {"apiVersion": page.api_version, "kind": page.kind.removesuffix("List")}
             for raw in page.items or ():
-                self.collector.add({**kind, **msgspec.json.decode(raw)}, path)
+                self.collector.add_listed(page.api_version, page.kind.removesuffix("List"), bytes(raw), path)
 
     async def _list_owners(self) -> None:
         done: set[tuple[str, str]] = set()
@@ -224,27 +221,3 @@ class Reader:
     def require_scheduler(self) -> None:
         if self.groups.keys().isdisjoint(scheduler.group for scheduler in SCHEDULERS.values()):
             raise BackstopError("this cluster has neither Kueue nor Volcano")
-
-
-class _Object(Wire, frozen=True):
-    spec: incidents.Incident
-
-
-async def read(kube: Kube) -> tuple[list[incidents.Incident], list[str]]:
-    """The incidents, and for each that cannot be read its name and the cause."""
-    found, unread = [], []
-    try:
-        # Version 0 is served from the API server's cache, in one piece and several times as fast.
-        async for page in pages(kube, incidents.PATH, {"resourceVersion": "0"}):
-            for raw in page.items or ():
-                try:
-                    found.append(msgspec.json.decode(raw, type=_Object).spec)
-                except msgspec.DecodeError as error:
-                    unread.append(f"{decode.metadata(bytes(raw)).name}: {error}")
-    except ApiError as error:
-        if error.status != 404:
-            raise
-        raise BackstopError(
-            f"there is no history, since {incidents.NO_CRD}. Upgrade the chart, or apply deploy/history"
-        ) from error
-    return found, unread

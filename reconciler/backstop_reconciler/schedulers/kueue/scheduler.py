@@ -55,4 +55,5 @@ KUEUE_SCHEDULER = Scheduler(
     checks.examine,
     writes=writes.of,
     standing=checks.standing,
+    gpu_quotas=checks.gpu_quotas,
 )

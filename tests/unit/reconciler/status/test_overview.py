@@ -16,5 +16,5 @@ def test_the_map_of_5000_nodes_fits_a_screen_and_hides_no_fence(capsys):
     assert len(lines) <= 50
     assert max(map(len, rows)) <= 80
     assert "".join(rows).count("X") == 102
-    assert rows[0].split()[1].startswith("?X?")
+    assert rows[0].split()[:4] == ["n0", "to", "n249", "?X????????"]
     assert "  ... and 82 more; -o json lists all" in lines

@@ -3,7 +3,6 @@
 import pytest
 
 from backstop_cli import explain as command
-from backstop_core.errors import BackstopError
 from backstop_reconciler.fleet import state_size
 from backstop_reconciler.model import actions
 from backstop_reconciler.model.findings import Subject
@@ -130,7 +129,7 @@ def test_a_drill_lists_only_the_gangs_on_its_own_node():
 
 def story(cluster, name):
     view = view_of(cluster)
-    return explain_job.story(Subject(view.snapshot), view, explain_job.find(view, name, "default"))
+    return explain_job.story(Subject(view.snapshot), view, *explain_job.matching(view, name, "default"))
 
 
 @pytest.mark.parametrize("name", ["gang", "vcjob/gang", "job.batch.volcano.sh/gang", "podgroup/gang", "default/gang"])
@@ -150,7 +149,7 @@ def test_explain_follows_a_restart(capsys):
     cluster.replace_pods("", "")
     found = story(cluster, "gang")
     assert (found["state"], found["recovery"]["phase"], found["volcano"]["outcome"]) == ("pending", "queued", "blocked")
-    command._show(found | {"events": []})
+    command._show_job(found | {"events": [], "history": [], "cost": {}})
     assert "Volcano alone" in capsys.readouterr().out
     assert story(cluster, "b")["borrowing"]
 
@@ -159,5 +158,4 @@ def test_explain_tells_of_a_vcjob_that_has_no_group_and_of_no_other_kind():
     cluster = Gangs()
     cluster.items.append(vcjob("ended", "own", 2) | {"status": {"state": {"phase": "Failed"}}})
     assert [story(cluster, "ended")[key] for key in ("state", "gpus", "pods")] == ["failed", {GPU: 16}, []]
-    with pytest.raises(BackstopError, match="no Workload or job named"):
-        story(cluster, "job.batch/gang")
+    assert explain_job.matching(view_of(cluster), "job.batch/gang", "default") == []

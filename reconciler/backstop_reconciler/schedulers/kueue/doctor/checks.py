@@ -64,6 +64,12 @@ def _without_remote_nodes(view: View) -> View:
     return View(view.snapshot, view.settings.model_copy(update={"recovery": recovery}), view.now)
 
 
+def gpu_quotas(cluster: ClusterView) -> list[tuple[str, int]]:
+    view = View.of(cluster)
+    nominal = ((a.name, {what: quota.nominal for what, quota in a.spec.quotas.items()}) for a in view.tree.accounts())
+    return [(name, sum(view.gpu_usage(amounts).values())) for name, amounts in nominal]
+
+
 def standing(cluster: ClusterView, subject: Subject, workload: Workload) -> Json:
     view = View.of(cluster)
     queue, claim = view.queue_of(workload), view.claim(workload)

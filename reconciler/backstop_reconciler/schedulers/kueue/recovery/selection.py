@@ -10,7 +10,7 @@ from backstop_reconciler.model.queueing import Workload
 from backstop_reconciler.recovery import affected_jobs, eligibility, survival
 from backstop_reconciler.recovery.budgets import Budgets
 from backstop_reconciler.schedulers.kueue import projection
-from backstop_reconciler.schedulers.kueue.recovery import moves, room_first, turns
+from backstop_reconciler.schedulers.kueue.recovery import batches, moves, room_first, turns
 from backstop_reconciler.schedulers.kueue.recovery.allocation import Allocation, allocate
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -42,7 +42,8 @@ class Selection:
         self._per_cohort = Counter(map(view.cohort_of, everyone.values()))
         for workload in underway:
             self._take(workload, moves.for_open(view, workload, self._budgets, breaker_open))
-        self._consider(affected for affected in broken.values() if not affected.is_planned)
+        failed = (affected for affected in broken.values() if not affected.is_planned)
+        self._consider(batches.this_plan(view, losses, failed, self.jobs.__contains__))
         if any(pod.unschedulable_since is not None for pod in view.pods_on[""]):
             self._consider_stranded()
         self._consider(room_first.candidates(view, [job for job in broken.values() if job.is_planned]))
