@@ -89,14 +89,14 @@ def on_files(folder):
 
 
 async def run(options):
-    with tempfile.TemporaryDirectory() as folder:
-        for row in on_files(Path(folder)):
-            yield row
     async with world_for("commands") as world:
         await world.start(nodes=SMALL)
         for words in ORDERS:
             command = PROGRAM, *words, f"--kubeconfig={world.box.plane.kubeconfig}"
             yield figure(f"{words[0]}: {SMALL} nodes", await asyncio.to_thread(timed, *command, runs=1), "s")
+    with tempfile.TemporaryDirectory() as folder:
+        for row in on_files(Path(folder)):
+            yield row
     kubectl = (await tools.install()).bin / "kubectl"
     small, middle, large = [await on_a_cluster(nodes, kubectl) for nodes in (SMALL, MIDDLE, LARGE)]
     for name in small:
