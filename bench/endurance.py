@@ -113,7 +113,7 @@ class Run:
             await self.box.kueue.start({})
         elif kind == "API server killed":
             await self.box.plane.start_api_server(self.world.kube)
-            # As when it loses its Lease. Left running, it misses taints for a while: see docs/recovery.md.
+            # As when it loses its Lease. Left running, it misses taints for a while: see docs/reference/recovery.md.
             await self.box.plane.start_scheduler()
         elif kind == "streams cut":
             self.relay.cut()

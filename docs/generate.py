@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from backstop_agent.metrics import AgentMetrics
 from backstop_agent.network import log as network_log
 from backstop_agent.network import ports
-from backstop_agent.nvidia import xids
+from backstop_agent.nvidia import activity, xids
 from backstop_core.monitoring import Metrics
 from backstop_core.settings import Settings
 from backstop_core.xid_table import XIDS, Xid
@@ -92,6 +92,10 @@ def tables() -> dict[str, str]:
     actions = ((value, _severity(a), a.meaning) for value, a in xids.ACTIONS.items())
     return {
         "xids": table(("Xid", "Severity", "Meaning"), xid_rows()),
+        "activity": table(
+            ("Condition", "Limit", "From"),
+            ((limit.meaning, f"{round(limit.value, 2):,.12g}", limit.origin) for limit in activity.LIMITS.values()),
+        ),
         "actions": table(("Action", "Severity", "Meaning"), actions),
         "nics": table(("Driver", "Message", "Severity", "Reason"), nic_rows()),
         "presets": table(("Preset", "Condition or label", "Bad when", "Severity"), preset_rows()),
@@ -112,7 +116,7 @@ def pages() -> dict[Path, str]:
     made = tables()
     return {
         page: BLOCK.sub(lambda match: match[1] + made[match[2]] + match[3], page.read_text())
-        for page in sorted(Path(__file__).parent.glob("*.md"))
+        for page in sorted(Path(__file__).parent.rglob("*.md"))
     }
 
 

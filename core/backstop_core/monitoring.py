@@ -22,7 +22,7 @@ PREFIX = "gpu_backstop_"
 
 
 class Metrics:
-    """A service's metrics. docs/metrics.md is generated from `described`."""
+    """A service's metrics. docs/reference/metrics.md is generated from `described`."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()

@@ -1,4 +1,4 @@
-"""What each Xid means, whoever reports it. docs/detection.md is generated from this table."""
+"""What each Xid means, whoever reports it. docs/reference/detection.md is generated from this table."""
 
 from typing import Literal, NamedTuple
 

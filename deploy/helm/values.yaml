@@ -19,7 +19,7 @@ extraEnv: []
 # Argo CD 2.10 or later. kubectl would run it at once.
 renderUninstallHook: false
 
-# The ConfigMap gpu-backstop. docs/settings.md lists every key.
+# The ConfigMap gpu-backstop. docs/reference/settings.md lists every key.
 settings:
   # observe or enforce. A first install must state it. An upgrade that does not keeps the mode in force.
   mode: ""
@@ -62,7 +62,7 @@ agent:
   podLabels: {}
   podAnnotations: {}
   extraEnv: []
-  # Lets the agent reset GPUs and reboot its node, once settings.repair.mode is auto. See docs/repair.md.
+  # Lets the agent reset GPUs and reboot its node, once settings.repair.mode is auto. See docs/operate/repair.md.
   allowRepair: false
 
 reconciler:
@@ -94,7 +94,7 @@ verification:
   dcgmLevel: 2
   # Needed only if the driver is in none of the folders that the agent mounts. It is then nvidia.
   runtimeClassName: ""
-  # Your own, as {metadata: ..., spec: ...}. docs/repair.md says how it gives its verdict.
+  # Your own, as {metadata: ..., spec: ...}. docs/operate/repair.md says how it gives its verdict.
   podTemplate: {}
 
 kueue:

@@ -5,7 +5,7 @@ metadata:
   name: gpu-backstop
   namespace: gpu-backstop
 data:
-  # Both services reload this while they run. docs/settings.md lists every key.
+  # Both services reload this while they run. docs/reference/settings.md lists every key.
   config.yaml: |
     breaker:
       nodes: 3

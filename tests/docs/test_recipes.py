@@ -10,7 +10,7 @@ from backstop_core import names
 from tests.support.project import ROOT
 from tests.support.sandbox.documented import commands
 
-BLOCKS = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "repair.md").read_text(), re.S)
+BLOCKS = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "operate" / "repair.md").read_text(), re.S)
 RECIPES = {item["kind"]: item for block in BLOCKS for item in yaml.safe_load_all(block)}
 
 

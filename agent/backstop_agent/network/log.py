@@ -1,4 +1,4 @@
-"""What the messages of NIC drivers mean. docs/detection.md is generated from these tables."""
+"""What the messages of NIC drivers mean. docs/reference/detection.md is generated from these tables."""
 
 import re
 from collections.abc import Iterator

@@ -25,9 +25,11 @@ LIMITS = {
     "power share": Limit(160 / 700, "Power is below this share of the GPU's limit", "sichek's 160 W for an H100"),
     "pcie": Limit(300e6, "PCIe carries fewer bytes a second than this, each way", "sichek"),
     "nvlink": Limit(0, "The NVLink counters rise by no more than this", "Ours"),
-    "rdma": Limit(1e6, "The node's RDMA ports carry fewer bytes a second than this", "ByteRobust says none"),
+    "rdma": Limit(
+        1e6, "The node's RDMA ports carry fewer bytes a second than this", "Ours. ByteRobust asks for no traffic"
+    ),
 }
-"""A GPU spins if all of these hold. docs/ has a table that is generated from this one."""
+"""A GPU spins if all of these hold. docs/jobs/stalls.md has a table that is generated from this one."""
 WORK_SHARE, REST_SHARE = 0.1, 0.5
 """Of `stalledAfter`: for how long a GPU must compute to have worked, and must rest before that is told."""
 

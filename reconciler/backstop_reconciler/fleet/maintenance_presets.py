@@ -1,4 +1,4 @@
-"""How clouds and operators announce maintenance on a Node. docs/maintenance.md is generated from this table."""
+"""How clouds and operators announce maintenance on a Node. docs/operate/maintenance.md is generated from this table."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

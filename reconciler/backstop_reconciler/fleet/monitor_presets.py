@@ -1,4 +1,4 @@
-"""What other monitors write on a Node, and how we rate it. docs/other-sources.md is generated from this table."""
+"""What other monitors write on a Node, and how we rate it. docs/integrations/other-monitors.md is generated from this table."""
 
 import re
 from collections.abc import Iterable, Mapping

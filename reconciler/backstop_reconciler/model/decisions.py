@@ -150,7 +150,7 @@ class Obstacle(NamedTuple):
     """Why a job is not being moved, or why its recovery cannot go on."""
 
     code: str
-    """The reason of the job's Event. docs/recovery.md lists them."""
+    """The reason of the job's Event. docs/reference/recovery.md lists them."""
     why: str
     lead: str = "The job is not requeued: "
     """The words before `why` in that Event."""

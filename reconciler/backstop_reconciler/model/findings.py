@@ -1,4 +1,4 @@
-"""What the doctor is given and what it finds. docs/findings.md is generated from CODES."""
+"""What the doctor is given and what it finds. docs/reference/findings.md is generated from CODES."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The commands of docs/install.md, against a real API server. No pod runs, so none is asked for."""
+"""The commands of docs/operate/install.md, against a real API server. No pod runs, so none is asked for."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/install.md as they are written."""
+"""Runs the commands of docs/operate/install.md as they are written."""
 
 import re
 
@@ -7,8 +7,8 @@ from tests.support.project import ROOT
 from tests.support.sandbox.world import call
 
 
-def commands(section):
-    text = (ROOT / "docs" / "install.md").read_text().partition(f"# {section}\n")[2].partition("\n#")[0]
+def commands(section, page="operate/install.md"):
+    text = (ROOT / "docs" / page).read_text().partition(f"# {section}\n")[2].partition("\n#")[0]
     return re.findall(r"^\$ (.*?)(?:\s+#.*)?$", text.replace("\\\n", ""), re.M)
 
 

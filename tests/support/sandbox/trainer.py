@@ -9,7 +9,7 @@ from backstop_sandbox.objects import QUEUE_LABEL
 from backstop_sandbox.programs import RUNS
 from tests.support.project import ROOT
 
-FOLDER = ROOT / "docs" / "trainer"
+FOLDER = ROOT / "docs" / "jobs" / "trainer"
 STEP_SECONDS = 0.2
 
 

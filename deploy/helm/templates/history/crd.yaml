@@ -36,7 +36,7 @@ spec:
           required: [spec]
           properties:
             spec:
-              description: Written by the reconciler. docs/history.md describes every field.
+              description: Written by the reconciler. docs/reference/history.md describes every field.
               type: object
               # So that nothing of a later release's is lost after a rollback.
               x-kubernetes-preserve-unknown-fields: true

@@ -8,6 +8,6 @@ metadata:
   {{- include "commonLabels" $ }}
   namespace: gpu-backstop
 data:
-  # Both services reload this while they run. docs/settings.md lists every key.
+  # Both services reload this while they run. docs/reference/settings.md lists every key.
   config.yaml: |
     {{- set (deepCopy .Values.settings) "mode" (include "mode" .) | toYaml | nindent 4 }}

@@ -50,6 +50,6 @@ def test_each_way_to_start_it(cli, tmp_path, queues):
 
 @pytest.mark.parametrize("has_timeout", [True, False])
 def test_the_example_needs_its_timeout(cli, tmp_path, queues, has_timeout):
-    text = (ROOT / "docs" / "trainer" / "job.yaml").read_text()
+    text = (ROOT / "docs" / "jobs" / "trainer" / "job.yaml").read_text()
     (file := tmp_path / "job.yaml").write_text(text if has_timeout else text.replace(VARIABLE, "OTHER"))
     assert bool(warnings(cli, queues, file)) != has_timeout
