@@ -1,4 +1,4 @@
-"""What other monitors write on a Node, and how we rate it. docs/integrations/other-monitors.md is generated from this table."""
+"""What other monitors write on a Node, and how we rate it. A table in the docs is generated from this."""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -198,7 +198,7 @@ async def test_nothing_is_lost_while_the_api_server_is_down(world):
         return await failed_writes() > before + 1
 
     before = await failed_writes()
-    # Only our own services sit it out. The others' watches would come back stale: see the limits in docs/reference/recovery.md.
+    # Only our own services sit it out. The others' watches would come back stale.
     for process in ("kube-scheduler", "kube-controller-manager", "kueue", "kube-apiserver"):
         await world.box.processes.stop(process)
     try:
