@@ -145,7 +145,7 @@ def _show_outline(page: printing.Page, story: dict[str, Any]) -> None:
 def _recovery(recovery: dict[str, str], state: str) -> str:
     phase = "it has quota again, and waits for its pods" if (recovery["phase"], state) == ("queued", "admitted") else ""
     words = recovery["outcome"] or phase or printing.PHASES.get(recovery["phase"], recovery["phase"])
-    return f"{words}. {recovery['cause']}"
+    return f"{words}. The cause was: {recovery['cause']}"
 
 
 def _show_standing(page: printing.Page, story: dict[str, Any]) -> None:
@@ -157,7 +157,7 @@ def _show_standing(page: printing.Page, story: dict[str, Any]) -> None:
         "Asks for": ", ".join(f"{count} {name}" for name, count in story["gpus"].items()),
         "Guaranteed": "no, it borrows"
         if story["borrowing"]
-        else story["guaranteedBy"] and f"by {story['guaranteedBy']}",
+        else story["guaranteedBy"] and f"yes, by the quota of {story['guaranteedBy']}",
         "Never moved": story["leftAloneBecause"],
         "Turned back": story["turnedBackBecause"],
         "Recovery": recovery and _recovery(recovery, story["state"]),

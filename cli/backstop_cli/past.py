@@ -73,10 +73,10 @@ async def _summary(kube: Kube, question: Question, answer: Answer, found: past.P
     if not answer.is_about_jobs and (view := await cluster.fleet(kube)):
         fleet, suspects = reliability.fleet_of(view, answer.node), overview.suspect_nodes(view)
         suspects = [suspect for suspect in suspects if answer.node in (None, suspect["node"])]
-        if question.since:
-            start = max(start, now - timedelta(seconds=view.settings.history.keep_for))
-    counts = summary.summary(answer.incidents, now) | {"suspectNodes": suspects}
-    return counts | reliability.over(answer.incidents, fleet, min(start, now), now)
+        start = max(start, now - timedelta(seconds=view.settings.history.keep_for))
+    start = min(start, now)
+    counts = summary.summary(answer.incidents, now, start) | {"suspectNodes": suspects}
+    return counts | reliability.over(answer.incidents, fleet, start, now)
 
 
 async def of_job(kube: Kube, name: str, namespace: str) -> list[Incident]:

@@ -107,7 +107,10 @@ def _holds(holds: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
     for hold in holds:
         why = "kept for a recovery" if hold["earmark"] else f"lost on {listed(hold.get('nodes') or ['no node now'])}"
         amounts[hold["queue"], hold["resource"], hold["flavor"], why] += hold["amount"]
-    return ((queue, f"{amount} {resource}", flavor, why) for (queue, resource, flavor, why), amount in amounts.items())
+    return (
+        (queue, f"{amount} {resource}", f"of flavor {flavor}", why)
+        for (queue, resource, flavor, why), amount in amounts.items()
+    )
 
 
 def _unwatched(entries: list[dict[str, str]]) -> Iterator[tuple[str, str]]:
@@ -129,9 +132,10 @@ def _show_reconciler(page: printing.Page, found: dict[str, Any]) -> None:
     known = not any(path.endswith("/configmaps") for path in unread)
     breaker = ("OPEN", "OPEN") if found["breaker"]["open"] else "closed" if known else "unknown"
     leads = ("NONE, so no job is recovered", "OPEN") if leader == "" else leader or "unknown"
-    page.line(f"Mode: {found['mode'] if known else 'unknown'}. Breaker: ", breaker, ". Leader: ", leads, ".")
+    mode = "paused" if found["paused"] else found["mode"] if known else "unknown"
+    page.line(f"Mode: {mode}. Breaker: ", breaker, ". Leader: ", leads, ".")
     if found["paused"]:
-        page.line(("PAUSED, so nothing is fenced, repaired or moved. To go on: gpu-backstop resume", "OPEN"))
+        page.line(("PAUSED, so no further node is fenced and no job is moved. To go on: gpu-backstop resume", "OPEN"))
     if unread:
         page.line((f"You may not read all of: {', '.join(unread)}", "warning"))
     if error := found.get("history", {}).get("error"):
@@ -188,9 +192,9 @@ def _show_tables(page: printing.Page, found: dict[str, Any]) -> None:
         "Maintenance", ((m["node"], m["state"], m["by"] or "no deadline", m["reason"]) for m in found["maintenance"])
     )
     page.table("Jobs on those nodes", ((job["job"], listed(job["nodes"]), job["plan"]) for job in found["moves"]))
-    page.table("Holds", _holds(found["holds"]))
+    page.table("Quota that is held, by queue", _holds(found["holds"]))
     page.table(
-        "Recoveries",
+        "Recoveries, and what caused each",
         (
             (r["workload"], printing.PHASES.get(r["state"], r["state"]), r["since"], r["cause"])
             for r in found["recoveries"]

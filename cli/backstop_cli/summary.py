@@ -26,11 +26,10 @@ def show(counts: dict[str, Any]) -> None:
     span = f"{length.total_seconds() / 86400:.1f} days" if length.days else printing.roughly(length.total_seconds())
     page.title(f"From {period['from']} to {period['to']} ({span})")
     page.line(
-        f"{counted(counts['incidents'], 'incident')}, {counts['open']} still open, ",
-        f"and {counted(counts['drills'], 'drill')}. ",
-        f"{counts['gpuHours']:.1f} GPU-hours lay idle." if counts["gpuHours"] else "",
+        f"{counted(counts['incidents'], 'failure')}, of which {counts['open']} still open. ",
+        f"{counts['gpuHours']:,.2f} GPU-hours lay idle." if counts["gpuHours"] else "",
     )
-    for key, what in (("maintenance", "maintenance of a node"), ("stalls", "a stalled job")):
+    for key, what in (("drills", "a drill"), ("maintenance", "maintenance of a node"), ("stalls", "a stalled job")):
         if counts[key]:
             page.line(f"Not counted here: {what}, {counted(counts[key], 'time')}.")
     _show_fleet(page, counts)
@@ -49,7 +48,7 @@ def _show_fleet(page: printing.Page, counts: dict[str, Any]) -> None:
         if not model["failures"]:
             return ""
         each = f", or {hours:,.1f} GPU-hours" if (hours := model["gpuHoursBetweenFailures"]) else ""
-        return f"one in {model['hoursBetweenFailures']:,.1f} hours{each}"
+        return f"one every {model['hoursBetweenFailures']:,.2f} hours{each}"
 
     page.table(
         "Time between failures, by GPU model",
@@ -67,7 +66,7 @@ def _show_tables(page: printing.Page, counts: dict[str, Any]) -> None:
         spread = counts[key]
         if spread["count"]:
             times = ((name, printing.roughly(spread[name])) for name in ("median", "p90", "max"))
-            page.table(f"{title}, of {spread['count']}", times)
+            page.table(f"{title}, from {counted(spread['count'], 'case')}", times)
     page.table("Nodes that failed again", ((r["node"], counted(r["incidents"], "time")) for r in counts["repeatNodes"]))
     page.table("Nodes that keep failing jobs now", ((r["node"], r["message"]) for r in counts["suspectNodes"]))
     page.table(
@@ -79,7 +78,7 @@ def _show_tables(page: printing.Page, counts: dict[str, Any]) -> None:
         (
             (
                 r["queue"] or "no queue",
-                f"{r['affected']} hit",
+                f"{r['affected']} hit by a fault",
                 f"{r['evicted']} evicted",
                 f"{r['gpuHours']:.2f} GPU-hours",
             )

@@ -27,22 +27,25 @@ def _job_in_words(job: dict[str, Any]) -> str:
         return f"{stopped}: {job['why']}"
     ended = OUTCOMES.get(job["outcome"], f"ended as {job['outcome']} after")
     after = f"{ended} {printing.roughly(job['seconds'])}" if job["until"] else "is still down"
-    return f"{stopped} {after}" + (f". {job['why']}" if job["how"] in ("Parked", "Preempted") else "")
+    return f"{stopped} {after}" + (
+        f". It was evicted for {job['why'].removeprefix('For ')}" if job["how"] in ("Parked", "Preempted") else ""
+    )
 
 
 def _rows(incident: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     for fault in incident["faults"]:
         serial = f" (serial {fault['serial']})" if fault["serial"] else ""
-        yield fault["since"], fault["severity"], f"{fault['device']}{serial}: {fault['message']}"
+        device = "" if fault["device"] == "node" else f"{fault['device']}{serial}: "
+        yield fault["since"], fault["severity"], device + fault["message"]
     if others := incident["together"]:
         yield incident["startedAt"], "Together", f"with {listed(others)}, in domain {incident['domain']}"
     for hold in incident["holds"]:
-        words = f"up to {hold['amount']} {hold['resource']} in {hold['queue']}"
+        words = f"{hold['amount']} {hold['resource']} of the quota of {hold['queue']}, at the most"
         yield incident["startedAt"], "WouldHold" if hold["observed"] else "Held", words
     yield from ((job["since"], job["how"], _job_in_words(job)) for job in _jobs(incident))
     yield from ((step["at"], step["phase"], step["why"]) for step in incident["repairs"])
     if incident["endedAt"]:
-        idle = f"{incident['gpuHours']:.2f} GPU-hours of the node lay idle" if incident["gpuHours"] else ""
+        idle = f"{incident['gpuHours']:.2f} GPU-hours of the node lay idle" if incident["gpuHours"] else "It is over"
         yield incident["endedAt"], incident["state"], idle
 
 

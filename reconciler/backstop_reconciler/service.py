@@ -138,11 +138,7 @@ class Reconciler:
         )
         prober = SchedulerProbe(self._leader_kube, self._cache, events, self._wake)
         recorder = HistoryWriter(
-            self._leader_kube,
-            self._settings.current.history,
-            self._metrics,
-            functools.partial(self._wake, False),
-            self._cache.namespace_names,
+            self._leader_kube, self._settings.current.history, self._metrics, functools.partial(self._wake, False)
         )
         async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
             stack.callback(applier.cancel)

@@ -174,10 +174,7 @@ class Cache:
             (queue.ref.namespace, queue.ref.name): queue.queue
             for queue in self.mirrors[KUEUE_GROUP, "LocalQueue"].items.values()
         }
-        return Directory(self._indexes(), self.namespace_names(), local)
-
-    def namespace_names(self) -> set[str]:
-        return {meta.name for meta in self._namespaces.items.values()}
+        return Directory(self._indexes(), {meta.name for meta in self._namespaces.items.values()}, local)
 
     def workload_of(self, pod: Pod) -> str:
         """The UID of its Workload, or nothing."""

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import structlog
 
@@ -32,15 +32,8 @@ log = structlog.get_logger()
 class HistoryWriter:
     """`wake` asks for a new plan: there is something to catch up on, or to tell `status`."""
 
-    def __init__(
-        self,
-        kube: Kube,
-        limits: History,
-        metrics: ReconcilerMetrics,
-        wake: Callable[[], None],
-        namespaces: Callable[[], Collection[str]],
-    ) -> None:
-        self._kube, self._metrics, self._wake, self._namespaces = kube, metrics, wake, namespaces
+    def __init__(self, kube: Kube, limits: History, metrics: ReconcilerMetrics, wake: Callable[[], None]) -> None:
+        self._kube, self._metrics, self._wake = kube, metrics, wake
         self._copied: dict[str, dict[str, Incident]] = {}
         """By name and namespace, what we last wrote of each incident that is not settled."""
         self._archive, self._due, self._failure, self._bug = archive.Archive(), asyncio.Event(), "", ""
@@ -138,7 +131,7 @@ class HistoryWriter:
         """Gives each namespace its part. Kubernetes deletes that together with the incident."""
         done = self._copied.setdefault(incident.name, {})
         owner = {"apiVersion": API, "kind": KIND, "name": incident.name, "uid": uid}
-        for namespace, copy in tenants.copies(incident, self._namespaces()).items():
+        for namespace, copy in tenants.copies(incident).items():
             if done.get(namespace) == copy:
                 continue
             body = {"apiVersion": API, "kind": JOBS_KIND, "spec": json.loads(stored.write(copy))}

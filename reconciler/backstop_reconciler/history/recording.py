@@ -135,7 +135,8 @@ def _with_trouble(view: ClusterView, incident: Incident, trouble: nodes.Trouble)
     incident = replace(
         _with_lists(incident, faults=list(faults.values())),
         drill=incident.drill and all(fault.reason == DRILL for fault in trouble.grave),
-        observed=incident.observed or view.settings.observes(trouble.node.labels),
+        # A pause, or a change of mode, takes nothing back from a fence that was really made.
+        observed=incident.observed or (view.settings.observes(trouble.node.labels) and not trouble.node.fenced),
     )
     return (
         incident if trouble.idle_gpus == incident.idle_gpus else _counted(incident, moment(view.now), trouble.idle_gpus)

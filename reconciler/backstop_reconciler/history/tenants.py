@@ -1,18 +1,22 @@
 """What each namespace may know of an incident: its own jobs, and the fault that stopped them."""
 
-from collections.abc import Collection
-
 from msgspec.structs import replace
 
 from backstop_reconciler.model.directory import Directory
 from backstop_reconciler.model.incidents import Incident, PastFault, StoppedJob
 
 
-def copies(incident: Incident, namespaces: Collection[str]) -> dict[str, Incident]:
-    """By namespace. `namespaces` are those of the cluster, whose names are taken out of every message."""
+class _AnyNamespace:
+    """A message may name a namespace that has since been deleted, so every word before a slash is taken for one."""
+
+    def __contains__(self, word: object) -> bool:
+        return not str(word).isdecimal()
+
+
+def copies(incident: Incident) -> dict[str, Incident]:
+    """By namespace."""
     concerned = sorted({job.namespace for job in (*incident.affected, *incident.evicted)})
-    directory = Directory((), {*namespaces, *concerned}, {})
-    return {namespace: _copy(incident, namespace, directory) for namespace in concerned}
+    return {namespace: _copy(incident, namespace, Directory((), _AnyNamespace(), {})) for namespace in concerned}
 
 
 def _copy(incident: Incident, namespace: str, directory: Directory) -> Incident:

@@ -106,7 +106,7 @@ class Incident(Stored, frozen=True):
     drill: bool
     ended_at: datetime | None = None
     observed: bool = False
-    """The node was in observe mode for some of it."""
+    """For some of it the node was not fenced, since it was in observe mode."""
     idle_gpus: int = 0
     """Since `counted_until`."""
     faults: tuple[PastFault, ...] = ()
@@ -145,3 +145,9 @@ class Incident(Stored, frozen=True):
 
     def node_gpu_hours(self, now: datetime) -> float:
         return self.gpu_hours + self.idle_gpus * hours(self.counted_until, now)
+
+    def node_gpu_hours_since(self, start: datetime, now: datetime) -> float:
+        """An incident that began earlier counts with the share of its time that lies after `start`."""
+        end = self.ended_at or now
+        share = hours(start, end) / whole if start > self.started_at and (whole := hours(self.started_at, end)) else 1
+        return self.node_gpu_hours(now) * share

@@ -1,9 +1,11 @@
 """The pods that each kind of job asks for in its spec, counted as Kueue counts them."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from backstop_core import quantity
 from backstop_core.api import Json
 from backstop_reconciler.model.wire import Wire
 
@@ -34,6 +36,34 @@ class _Job(Wire, frozen=True):
     @property
     def at_once(self) -> int:
         return self.parallelism if self.completions is None else min(self.parallelism, self.completions)
+
+
+def _part(value: object, *path: str) -> Json:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def doubts_of(template: Json) -> Iterator[str]:
+    """What may keep the pods of a template from being made or placed, under any scheduler."""
+    spec = _part(template, "spec")
+    yield from (f"its {key}" for key in ("runtimeClassName", "schedulingGroup", "schedulingGates") if spec.get(key))
+    containers = spec.get("containers")
+    if not (containers and isinstance(containers, list)):
+        yield "its pod template, which has no containers. Has the file lost its indentation?"
+        return
+    for container in containers:
+        requests, limits = (_part(container, "resources", key) for key in ("requests", "limits"))
+        for name in (name for name in requests | limits if "/" in name):
+            if name not in limits or not _is_one_count(limits[name], requests.get(name, limits[name])):
+                yield f"its {name}, for which a pod needs a whole number as its limit and no other as its request"
+
+
+def _is_one_count(limit: Any, request: Any) -> bool:
+    try:
+        return (count := quantity.exact(limit)) == quantity.exact(request) and count >= 0 and count.denominator == 1
+    except (ValueError, TypeError):
+        return False
 
 
 def of_pod(spec: Json) -> Pods:
@@ -69,6 +99,7 @@ class _Replicas(Wire, frozen=True):
     replicas: int = 1
     group_name: str = ""
     num_of_hosts: int = 1
+    min_replicas: int = 0
 
 
 class _SchedulingPolicy(Wire, frozen=True):
@@ -100,6 +131,8 @@ class _RayCluster(Wire, frozen=True):
 def _of_ray(cluster: _RayCluster) -> Pods:
     workers = (Role(g.group_name, g.replicas * max(g.num_of_hosts, 1), g.template) for g in cluster.worker_group_specs)
     doubt = "what its GCS fault tolerance adds" if cluster.gcs_fault_tolerance_options is not None else ""
+    if any(group.replicas < group.min_replicas for group in cluster.worker_group_specs):
+        doubt = "its replicas, which are below its minReplicas"
     doubt = "its autoscaling, which Kueue takes only of an elastic job" if cluster.enable_in_tree_autoscaling else doubt
     return Pods([Role("head", 1, cluster.head_group_spec.template), *workers], doubt=doubt)
 
@@ -141,7 +174,7 @@ def of_ray_job(spec: Json) -> Pods:
 class _Group(Wire, frozen=True):
     worker_template: dict[str, Any]
     leader_template: dict[str, Any] | None = None
-    size: int = 1
+    size: Annotated[int, msgspec.Meta(ge=1)] = 1
 
 
 class _LeaderWorkerSet(Wire, frozen=True):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from backstop_core import names
+from backstop_core.faults import DRILL
 from backstop_core.settings import Settings
 from backstop_core.text import listed
 from backstop_reconciler.model import torchrun
@@ -93,7 +94,9 @@ CODE_BY_STANDING = {"stuck": "recovery-stuck", "hanging": "job-left-hanging"}
 def present_faults(view: ClusterView, subject: Subject) -> Iterator[Finding]:
     failed = sorted(node.name for node in view.snapshot.nodes if state_of(node) in ("fenced", "failed"))
     if failed:
-        yield Finding("node-failed", f"Node/{failed[0]}", f"Failed: {listed(failed)}", "See gpu-backstop status")
+        drilled = [name for name in failed if any(fault.reason == DRILL for fault in view.nodes[name].faults)]
+        message = f"Failed: {listed(failed)}" + (f". In a drill: {listed(drilled)}" if drilled else "")
+        yield Finding("node-failed", f"Node/{failed[0]}", message, "Repair what gpu-backstop status names")
     if view.snapshot.state.breaker_from is not None:
         yield Finding(
             "breaker-open",

@@ -14,6 +14,7 @@ from backstop_reconciler.model.incidents import (
 )
 from backstop_reconciler.status import advice
 
+SHORT_NAMES = {"deploy": "deployment", "sts": "statefulset", "lws": "leaderworkerset", "wl": "workload", "vcjob": "job"}
 FAULT_FIELDS = PastFault.__struct_fields__[PastFault.__struct_fields__.index("device") : -1]
 
 
@@ -21,12 +22,13 @@ def is_named(job: StoppedJob, wanted: str) -> bool:
     """By NAME, KIND/NAME or NAMESPACE/NAME, of the job or of anything above its pods."""
     prefix, _, name = wanted.rpartition("/")
     kind = prefix.lower().partition(".")[0]
-    for its_kind, _, its_name in (owner.partition("/") for owner in (job.job, *job.owners)):
-        # kubectl takes plurals and short names such as deploy. A job on Volcano has no owners listed.
-        is_kind = f"{its_kind.lower()}s".startswith(kind) or not job.owners
-        if its_name == name and (is_kind or prefix == job.namespace):
+    kind = SHORT_NAMES.get(kind, kind)
+    # A job on Volcano, and one that an earlier release recorded, has no owners listed.
+    own = job.job.partition("/")[2]
+    for its_kind, _, its_name in (owner.partition("/") for owner in job.owners or (f"Job/{own}",)):
+        if its_name == name and (prefix in ("", job.namespace) or kind in (its_kind.lower(), f"{its_kind.lower()}s")):
             return True
-    return False
+    return own == name and prefix in ("", job.namespace)
 
 
 def selected(

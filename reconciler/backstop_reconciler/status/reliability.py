@@ -41,13 +41,6 @@ def fleet_of(view: ClusterView, only: str | None = None) -> Fleet:
     return Fleet(nodes, spare + unpromised if quotas else None)
 
 
-def _idle_within(incident: Incident, start: datetime, now: datetime) -> float:
-    """An incident that began earlier counts with the share of its time that lies in the period."""
-    end = incident.ended_at or now
-    whole = hours(incident.started_at, end)
-    return incident.node_gpu_hours(now) * hours(max(start, incident.started_at), end) / whole if whole else 0
-
-
 def _most_down(failures: Sequence[Incident], start: datetime, now: datetime) -> tuple[int, datetime | None]:
     changes = Counter[datetime]()
     for incident in failures:
@@ -68,8 +61,12 @@ def _models(failures: Sequence[Incident], fleet: Fleet, start: datetime, now: da
     for model, count in fleet.nodes.values():
         gpus[model] += count
     for incident in (incident for incident in failures if incident.started_at >= start):
-        if own := [f for f in incident.faults if f.kind == "gpu" and incident.reason == f.reason]:
-            failed[own[0].model or fleet.nodes.get(incident.node, (UNKNOWN, 0))[0]] += 1 + incident.repeats
+        own = [fault for fault in incident.faults if fault.kind == "gpu"]
+        failures_of_gpus = sum(fault.severity == "failed" or fault.reason == incident.reason for fault in own)
+        if failures_of_gpus:
+            failed[own[0].model or fleet.nodes.get(incident.node, (UNKNOWN, 0))[0]] += min(
+                1 + incident.repeats, failures_of_gpus
+            )
     span = hours(start, now)
     return [
         {"model": model, "gpus": gpus[model], "failures": failed[model]}
@@ -87,7 +84,7 @@ def over(found: Sequence[Incident], fleet: Fleet, start: datetime, now: datetime
     """With a fleet of no nodes, as a job's owner sees it, only the period is known."""
     failures = [i for i in found if i.is_failure and (i.ended_at or now) >= start] if fleet.nodes else []
     gpus = sum(count for _, count in fleet.nodes.values())
-    offered, idle = gpus * hours(start, now), sum(_idle_within(incident, start, now) for incident in failures)
+    offered, idle = gpus * hours(start, now), sum(incident.node_gpu_hours_since(start, now) for incident in failures)
     most, at = _most_down(failures, start, now)
     return {
         "period": {"from": shown(start), "to": shown(now), "hours": round(hours(start, now), 2)},

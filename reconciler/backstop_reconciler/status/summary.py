@@ -63,13 +63,15 @@ def _durations(incidents: Sequence[Incident], affected: Sequence[StoppedJob]) ->
     }
 
 
-def _queues(affected: Sequence[StoppedJob], evicted: Sequence[StoppedJob], now: datetime) -> list[dict[str, Any]]:
+def _queues(
+    affected: Sequence[StoppedJob], evicted: Sequence[StoppedJob], now: datetime, start: datetime | None
+) -> list[dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for key, jobs in (("affected", affected), ("evicted", evicted)):
         for job in jobs:
             row = found.setdefault(job.queue, {"queue": job.queue, "affected": 0, "evicted": 0, "gpuHours": 0})
             row[key] += 1
-            row["gpuHours"] += job.gpu_hours(now)
+            row["gpuHours"] += job.gpus * hours(max(job.since, start or job.since), job.until or now)
     rows = sorted(found.values(), key=lambda row: -row["gpuHours"])
     return [row | {"gpuHours": round(row["gpuHours"], 4)} for row in rows]
 
@@ -84,8 +86,8 @@ def cost(found: Sequence[Incident], now: datetime) -> dict[str, Any]:
     }
 
 
-def summary(found: Sequence[Incident], now: datetime) -> dict[str, Any]:
-    """Drills, maintenance and stalls are counted, and left out of all the rest."""
+def summary(found: Sequence[Incident], now: datetime, start: datetime | None = None) -> dict[str, Any]:
+    """Drills, maintenance and stalls are counted, and left out of all the rest. Hours count from `start`."""
     real = [incident for incident in found if incident.is_failure]
     faults = [fault for incident in real for fault in incident.faults]
     affected, evicted = _once(j for i in real for j in i.affected), _once(j for i in real for j in i.evicted)
@@ -95,13 +97,13 @@ def summary(found: Sequence[Incident], now: datetime) -> dict[str, Any]:
         "drills": sum(incident.drill for incident in found),
         "maintenance": sum(incident.maintenance for incident in found),
         "stalls": sum(bool(incident.stalled_job) for incident in found),
-        "gpuHours": round(sum(incident.node_gpu_hours(now) for incident in real), 4),
+        "gpuHours": round(sum(i.node_gpu_hours_since(start or i.started_at, now) for i in real), 4),
         "faultsByKind": dict(Counter(fault.kind for fault in faults).most_common()),
         "faultsByReason": dict(Counter(fault.reason for fault in faults).most_common()),
         **_durations(real, affected),
         "repeatNodes": _repeat_nodes(real),
         "repeatGpus": _repeat_gpus(real),
-        "queues": _queues(affected, [job for job in evicted if job.how != WOULD_EVICT], now),
+        "queues": _queues(affected, [job for job in evicted if job.how != WOULD_EVICT], now, start),
         "enforceWouldHave": _enforce_would_have(real, affected, evicted),
     }
 

@@ -123,6 +123,7 @@ class Collector:
         if decode_kind := decoder((group, kind)):
             self._add_known(group, item, place, decode_kind)
             if kind == "Job":
+                self._unsubmitted.volcano_jobs.append(item)
                 self._add_owner(api_version, item, place)
         elif kind in ("PriorityClass", "WorkloadPriorityClass") and isinstance(item.get("value"), int):
             self._unsubmitted.priorities.add(item)
@@ -281,6 +282,7 @@ class Collector:
         unjudged = coverage.of_configuration(self._kueue_config)
         notes += unjudged if live else (*self._missing_topologies(), *unjudged, *self._without_workloads())
         self._unsubmitted.submit_to_volcano()
+        notes += self._unsubmitted.missing_classes()
         queues = kueue_config.queues(self._kueue_config, self._all((KUEUE_GROUP, "ClusterQueue")))
         workloads = kueue_config.workloads(self._kueue_config, self._all(WORKLOAD))
         index = self._index(workloads, live)

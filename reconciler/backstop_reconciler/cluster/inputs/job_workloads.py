@@ -1,6 +1,7 @@
 """The Workloads that Kueue would make for a job's manifest, with the defaults that its webhooks fill in."""
 
-from collections.abc import Container, Iterator
+import re
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import msgspec
 from backstop_core.api import Json
 from backstop_core.errors import BackstopError
 from backstop_reconciler.cluster.inputs.decoding import decoded
-from backstop_reconciler.cluster.inputs.normal import QUEUE_LABEL, at, listed_at
+from backstop_reconciler.cluster.inputs.normal import QUEUE_LABEL, at
 from backstop_reconciler.model import job_templates
 from backstop_reconciler.model.job_kinds import listed_kind
 from backstop_reconciler.model.job_templates import Pods, Role
@@ -71,7 +72,8 @@ def queue_of(job: Json, local_queues: Container[tuple[str, str]]) -> str:
     return str(at(job, "metadata", "labels", QUEUE_LABEL) or ("default" if has_default else ""))
 
 
-def made_for(job: Json, place: str, priorities: Priorities, queue: str) -> Made:
+def made_for(job: Json, place: str, priorities: Priorities, queue: str, is_taken: Callable[[str], bool]) -> Made:
+    """`is_taken` tells whether another job's Workload has a name. This one's then begin with its kind."""
     meta, kind = job["metadata"], listed_kind(str(job.get("apiVersion")), job["kind"])
     pods = _pods(job, place)
     if job["kind"] == "Pod":
@@ -86,15 +88,17 @@ def made_for(job: Json, place: str, priorities: Priorities, queue: str) -> Made:
     if job["kind"] == "Job" and (fewest := _fewest(job, place, pods.roles[0].pods)):
         pod_sets[0]["minCount"] = fewest
     owner = {"apiVersion": job.get("apiVersion") or "v1", "kind": job["kind"], "name": meta["name"], "uid": meta["uid"]}
+    suffixes = [""] if pods.groups == 1 else [f"-{index}" for index in range(pods.groups)]
+    prefix = f"{job['kind'].lower()}-" if any(is_taken(meta["name"] + suffix) for suffix in suffixes) else ""
     workloads = [
         {
             "kind": "Workload",
             "metadata": meta
-            | {"name": meta["name"] + suffix, "uid": f"of {meta['uid']}{suffix}"}
+            | {"name": prefix + meta["name"] + suffix, "uid": f"of {meta['uid']}{suffix}"}
             | {"ownerReferences": [owner | {"controller": True}]},
             "spec": {"queueName": queue, "priority": priority or 0, "podSets": pod_sets},
         }
-        for suffix in ([""] if pods.groups == 1 else [f"-{index}" for index in range(pods.groups)])
+        for suffix in suffixes
     ]
     framework = f"{kind.group}/{job['kind'].lower()}".removeprefix("/")
     return Made(workloads, list(_doubts(job, pods)), framework, "/".join(priority_class) if priority is None else "")
@@ -127,7 +131,7 @@ def _pod_set(role: Role) -> Json:
     request: Json = {key: value for key, value in stated.items() if value is not None}
     if "unconstrained" in request:
         request["unconstrained"] = str(request["unconstrained"]).lower() == "true"
-    if str(request.get("podSetSliceSize")).isdecimal():
+    if re.fullmatch("[0-9]{1,9}", str(request.get("podSetSliceSize"))):
         request["podSetSliceSize"] = int(request["podSetSliceSize"])
     return {"name": role.name, "count": role.pods, "template": role.template, "topologyRequest": request}
 
@@ -139,6 +143,12 @@ def _keys(part: object, *path: str) -> list[str]:
 def _doubts(job: Json, pods: Pods) -> Iterator[str]:
     if pods.doubt:
         yield pods.doubt
+    if len({role.name for role in pods.roles}) < len(pods.roles):
+        yield "its pod sets, two of which have one name"
+    # Kubeflow names the field after the kind, as in tfReplicaSpecs and xgbReplicaSpecs.
+    for key in (key for key in _keys(job, "spec") if key.endswith("ReplicaSpecs")):
+        if not job["kind"].lower().startswith(key.removesuffix("ReplicaSpecs")):
+            yield f"its {key}, which a {job['kind']} does not have"
     if len(pods.roles) > MAX_POD_SETS:
         yield f"its {len(pods.roles)} pod sets, which may be more than Kueue allows"
     # Kueue reads a topology only from a pod's own annotations.
@@ -146,10 +156,5 @@ def _doubts(job: Json, pods: Pods) -> Iterator[str]:
     stated |= {*_keys(job, "metadata", "labels")} - {QUEUE_LABEL, PRIORITY_LABEL}
     for role in pods.roles:
         stated |= {*_keys(role.template, "metadata", "annotations")} - TOPOLOGY.keys()
-        yield from (f"its {key}" for key in ("runtimeClassName", "schedulingGroup") if at(role.template, "spec", key))
-        for container in listed_at(role.template, "spec", "containers"):
-            unlimited = {*_keys(container, "resources", "requests")} - {*_keys(container, "resources", "limits")}
-            yield from (
-                f"its request for {name} with no limit, for which a pod is refused" for name in unlimited if "/" in name
-            )
+        yield from job_templates.doubts_of(role.template)
     yield from sorted(key for key in stated - NO_BEARING if key.startswith("kueue."))

@@ -9,7 +9,7 @@ import msgspec
 
 from backstop_core import documents, quantity
 from backstop_core.errors import BackstopError
-from backstop_reconciler.model import decode, wire
+from backstop_reconciler.model import decode, job_templates, wire
 from backstop_reconciler.model.queueing import FlavorResource, PodSet, Workload
 from backstop_reconciler.schedulers.volcano import model
 
@@ -105,6 +105,15 @@ def group(raw: bytes) -> model.Group:
     return model.Group(workload, spec.min_member, needs, item.status.phase)
 
 
+DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+JOB_PLUGINS = {"ssh", "env", "svc", "tensorflow", "mpi", "pytorch", "hcclrank", "ray"}
+POLICY_WORDS = {
+    *("", "*", "PodFailed", "PodEvicted", "PodPending", "Unknown", "TaskCompleted", "TaskFailed", "JobUpdated"),
+    *("AbortJob", "TerminateJob", "CompleteJob", "ResumeJob"),
+    *("RestartJob", "RestartTask", "RestartPod", "RestartPartition"),
+}
+
+
 class _Policy(wire.Wire, frozen=True):
     action: str = ""
     event: str = ""
@@ -129,16 +138,22 @@ class _JobSpec(wire.Wire, frozen=True):
     policies: tuple[_Policy, ...] = ()
     tasks: tuple[_Task, ...] = ()
     scheduler_name: str = ""
+    plugins: dict[str, Any] = {}
     network_topology: wire.Opaque | None = None
 
     @property
     def minimum(self) -> int:
-        return self.min_available or sum(t.replicas if t.min_available is None else t.min_available for t in self.tasks)
+        return max(self.min_available or 0, 0) or sum(
+            t.replicas if t.min_available is None else t.min_available for t in self.tasks
+        )
 
     def refusals(self) -> Iterator[str]:
         named = [task.name for task in self.tasks if task.name]
         if not self.tasks:
             yield "It has no task"
+        if min(self.min_available or 0, self.max_retry, *(task.replicas for task in self.tasks)) < 0:
+            yield "Its minAvailable, maxRetry or replicas is negative"
+        yield from (f"The task name {name!r} is not a DNS label" for name in named if not DNS_LABEL.fullmatch(name))
         if self.minimum > (replicas := sum(task.replicas for task in self.tasks)):
             yield f"Its minAvailable of {self.minimum} is above its {replicas} replicas"
         if len(set(named)) < len(named):
@@ -155,7 +170,15 @@ class _JobSpec(wire.Wire, frozen=True):
             "tasks.partitionPolicy": any(task.partition_policy for task in self.tasks),
             "which tasks make up minAvailable": has_minimums,
         }
-        return tuple(name for name, value in stated.items() if value)
+        policies = (*self.policies, *(policy for task in self.tasks for policy in task.policies))
+        words = {word for policy in policies for word in (policy.action, policy.event, *policy.events)}
+        # A later Volcano may know more words than these, so they are doubts and no refusals.
+        unknown = sorted((words - POLICY_WORDS) | (self.plugins.keys() - JOB_PLUGINS))
+        return (
+            *(name for name, value in stated.items() if value),
+            *(f"the policy or plugin {word!r}, which v1.14 refuses" for word in unknown),
+            *dict.fromkeys(doubt for task in self.tasks for doubt in job_templates.doubts_of(task.template)),
+        )
 
 
 class _JobStatus(wire.Wire, frozen=True):

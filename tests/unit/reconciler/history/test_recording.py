@@ -5,12 +5,13 @@ import pytest
 from msgspec.structs import replace
 
 from backstop_cli import printing
-from backstop_core import names
+from backstop_core import names, stored
 from backstop_core.faults import Declaration, HealthRecord, RepeatFailure, declared
 from backstop_core.repairs import RepairRecord
 from backstop_core.settings import History
-from backstop_reconciler.history import recording
+from backstop_reconciler.history import recording, tenants
 from backstop_reconciler.model.incidents import moment
+from backstop_reconciler.status import history
 from bench import history as bench
 from bench import trace
 from tests.support.planner.build import NOW, Cluster
@@ -291,3 +292,40 @@ def test_no_text_becomes_a_formula(text, capsys):
             cell for row in csv.reader(io.StringIO(written.removesuffix(",-1\n")), delimiter=delimiter) for cell in row
         ]
         assert [cell for cell in cells if cell.strip(' "')[:1] in tuple("=+-@")] == []
+
+
+def test_a_pause_does_not_turn_a_real_fence_into_a_forecast():
+    kept = Recorded(cluster := failed())
+    kept.step()
+    cluster.settings = cluster.settings.model_copy(update={"mode": "observe"})
+    kept.step(1)
+    assert (kept.described()[0]["observed"], kept.summary()["enforceWouldHave"]["fenced"]) == (False, 0)
+
+
+def test_a_namespaces_copy_names_nothing_of_any_other_even_one_that_is_gone():
+    kept = Recorded(failed())
+    kept.step()
+    [incident] = kept.incidents()
+    own = replace(incident.affected[0], why="it waits for gone/secret and default/sibling, on port 0/1")
+    copies = tenants.copies(replace(incident, affected=(own,), evicted=(replace(own, job="other/sweep"),)))
+    assert (
+        copies["default"].affected[0].why
+        == "it waits for an object in another namespace and default/sibling, on port 0/1"
+    )
+    assert [word for word in ("default/", "secret") if word in stored.write(copies["other"])] == []
+    assert "sweep" not in stored.write(copies["default"])
+
+
+@pytest.mark.parametrize(
+    ("owners", "named", "not_named"),
+    [
+        ((), ["db", "default/db", "job/db", "vcjob/db"], ["other/db", "d"]),
+        (("StatefulSet/db",), ["db", "sts/db", "statefulsets.apps/db", "default/db"], ["job/db", "s/db", "other/db"]),
+        (("JobSet/db", "Job/db-0"), ["jobset/db", "job/db-0"], ["job/db"]),
+    ],
+)
+def test_a_job_is_named_as_for_kubectl(owners, named, not_named):
+    kept = Recorded(failed())
+    kept.step()
+    job = replace(kept.incidents()[0].affected[0], job="default/db", owners=owners)
+    assert [word for word in (*named, *not_named) if history.is_named(job, word)] == named

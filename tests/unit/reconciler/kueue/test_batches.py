@@ -3,7 +3,9 @@
 import pytest
 
 from backstop_reconciler.schedulers.kueue.recovery.batches import BEGUN_AT_ONCE, PUT_OFF_SECONDS
+from backstop_sandbox.objects import queue
 from tests.support.planner import crowds
+from tests.support.planner.build import Cluster
 
 BURST = 40
 
@@ -45,3 +47,14 @@ def test_no_job_is_put_off_for_long(cluster):
 
 def test_with_one_cohort_a_burst_is_one_plan():
     assert len(begun(burst(crowds.many_jobs(100, BURST)).plan())) == BURST
+
+
+def test_a_queue_that_borrows_only_for_its_broken_jobs_loses_no_healthy_one():
+    cluster = Cluster(
+        *queue("a", 8 * 12), *queue("b", 8 * 20), *queue("c", 8, cohort="c"), nodes=32, breaker={"nodes": 99}
+    )
+    for index in range(32):
+        cluster.job(f"j{index}", "b" if index < 16 else "a", [f"n{index}"], age=100 - index)
+    for index in (*range(16), *range(28, 32)):
+        cluster.fail(f"n{index}", f"j{index}-0")
+    assert [victim.uid for route in cluster.plan().routes.values() for victim in route.forecast.victims] == []

@@ -192,3 +192,46 @@ def test_volcanos_preempt_action_leaves_the_outcome_open(examine):
     configuration = volcano.configmap(with_capacity(False).replace("allocate", "allocate, preempt"))
     neighbour = volcano.running("neighbour", "q", ["n0", "n1"], gpus=8)
     assert examine(configuration, volcano.queue("q"), *neighbour, vcjob("gang", "q"))[0] == {"gang": "unknown"}
+
+
+def test_jobs_of_two_kinds_with_one_name_are_both_judged(examine):
+    items = [TWELVE_GPUS[1], job("train", "q", gpus=64), job("train", "q", gpus=1)]
+    assert examine(flavor(), *queue("q", 8), *items)[0] == {"train": "blocked", "job-train": "admitted"}
+
+
+def asking(**resources):
+    return {"containers": [{"name": "c", "resources": {key: {GPU: n} for key, n in resources.items()}}]}
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {},
+        asking(requests=1),
+        asking(requests=1, limits=16),
+        asking(limits="500m"),
+        pod_spec(1, schedulingGates=[{"name": "mine"}]),
+        pod_spec(1, priorityClassName="absent"),
+    ],
+    ids=str,
+)
+def test_no_job_fits_whose_pods_would_be_refused_or_held_back(examine, spec):
+    assert examine(flavor(), *queue("q", 8), job("j", "q", template={"spec": spec}))[0] == {"j": "unknown"}
+    gang = vcjob("j", "q", tasks=[{"name": "w", "replicas": 1, "template": {"spec": spec}}])
+    assert examine(FLAT, volcano.queue("q"), gang)[0] == {"j": "unknown"}
+
+
+@pytest.mark.parametrize(
+    ("spec", "outcome"),
+    [
+        ({"maxRetry": -1}, "blocked"),
+        ({"minAvailable": -1}, "blocked"),
+        ({"tasks": [{"name": "Worker_A", "template": template(1)}]}, "blocked"),
+        ({"policies": [{"event": "Nope", "action": "RestartJob"}]}, "unknown"),
+        ({"plugins": {"nope": []}}, "unknown"),
+        ({"plugins": {"svc": []}, "policies": [{"event": "PodEvicted", "action": "RestartJob"}]}, "fits"),
+    ],
+    ids=str,
+)
+def test_volcanos_webhook_has_its_say_on_a_job(examine, spec, outcome):
+    assert examine(FLAT, volcano.queue("q"), vcjob("j", "q", **spec))[0] == {"j": outcome}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from backstop_reconciler.fleet.losses import Loss
 from backstop_reconciler.recovery.affected_jobs import AffectedJob
+from backstop_reconciler.schedulers.kueue import projection
 from backstop_reconciler.schedulers.kueue.guarantee import Guarantors
 from backstop_reconciler.schedulers.kueue.view import View
 
@@ -23,10 +24,13 @@ def this_plan(
         yield from jobs
         return
     guarantors, begun = Guarantors.now(view, [job.workload for job in jobs]), Counter[object]()
+    ledger = projection.ledger(view, projection.leavers(view))
     for job in sorted(jobs, key=lambda job: (not guarantors.of(job.workload), job.workload.rank)):
         cohort, is_new = view.cohort_of(job.workload), not job.workload.in_recovery
         since = max((losses[node].since for node in job.nodes if node in losses), default=0)
-        if not is_new or begun[cohort] < BEGUN_AT_ONCE or view.now - since > PUT_OFF_SECONDS:
+        # A job that is put off keeps its quota. Its queue would go on borrowing, and lose its healthy jobs for that.
+        borrows = (queue := view.queue_of(job.workload)) and ledger.borrows(queue, view.gpu_usage(job.workload.usage))
+        if not is_new or borrows or begun[cohort] < BEGUN_AT_ONCE or view.now - since > PUT_OFF_SECONDS:
             yield job
             begun[cohort] += is_new and is_moved(job.workload.uid)
 
