@@ -7,6 +7,7 @@ from backstop_reconciler.model.findings import Finding, Pending, Unmodelled
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.placement import fit
 from backstop_reconciler.schedulers.volcano import webhooks
+from backstop_reconciler.schedulers.volcano.limits import ROOT
 from backstop_reconciler.schedulers.volcano.model import Group, Volcano
 from backstop_reconciler.schedulers.volcano.reclaim import Forecaster
 
@@ -60,7 +61,7 @@ def judged(
             findings.append(doubt)
     if not live:
         pending |= _contested(view, volcano, room, groups, pending)
-        findings += _of_scheduler(forecaster, room)
+        findings += _of_scheduler(volcano, forecaster, room)
     return list(pending.values()), findings
 
 
@@ -112,10 +113,12 @@ def _contested(
     return {uid: Pending(entry.workload, "unknown", reasons=(why,)) for uid, entry in fitting.items()}
 
 
-def _of_scheduler(forecaster: Forecaster, room: fit.Room | None) -> Iterator[Finding]:
+def _of_scheduler(volcano: Volcano, forecaster: Forecaster, room: fit.Room | None) -> Iterator[Finding]:
     config = forecaster.config
     if others := sorted({plugin.name for plugin in config.plugins()} - KNOWN_PLUGINS):
         yield _doubt(f"Plugins of {config.name}", f"These plugins are not judged: {listed(others)}")
+    if not volcano.config and any(queue.parent not in ("", ROOT) for queue in volcano.queues.values()):
+        yield _doubt("Parents of queues", "Without the scheduler's configuration it is not known whether they count")
     if "allocate" not in config.actions:
         yield _doubt(f"Actions of {config.name}", "The action allocate is missing, and nothing is judged without it")
     if not room and any(map(forecaster.waits, forecaster.groups)):

@@ -166,6 +166,10 @@ def test_a_parent_queues_capability_counts_for_all_its_children(examine, used, o
     assert examine(TREE, *FAMILY, *sibling, vcjob("gang", "b", gpus=4))[0] == {"gang": outcome}
 
 
+def test_a_hierarchy_is_not_judged_without_the_schedulers_configuration(examine):
+    assert examine(*FAMILY, vcjob("gang", "b", gpus=4))[0] == {"gang": "unknown"}
+
+
 def test_a_sound_tree_with_guarantees_has_no_fault(examine):
     queues = [guaranteed("lab", 16), guaranteed("a", 8, parent="lab"), guaranteed("b", 8, parent="lab")]
     outcomes, faults, _ = examine(TREE, *queues, vcjob("gang", "a"))
