@@ -55,7 +55,7 @@ class Section(BaseModel):
 
 class Detection(Section):
     poll_interval: Interval = Field(default=5, description="How often NVML, sysfs and the kubelet are read.")
-    confirm_polls: Positive = Field(default=3, description="Polls in a row that a soft sign must last.")
+    confirm_polls: Positive = Field(default=3, description="In how many polls in a row a sign must show to count.")
     clear_after: Duration = Field(
         default=120, description="Healthy time after evidence of repair. Doubles for a repeat offender."
     )
@@ -106,7 +106,7 @@ class Recovery(Section):
         default=False,
         description="Where no agent can tell why a node offers fewer GPUs than a job holds there, requeue that job.",
     )
-    max_requeues_per_hour: Count = Field(default=3, description="For one Workload.")
+    max_requeues_per_hour: Count = Field(default=3, description="The most requeues of one Workload in an hour.")
     park_borrowers: StrictBool = Field(default=True, description="Park borrowers where Kueue's reclaim falls short.")
     holds: StrictBool = Field(default=True, description="Hold the quota of lost GPUs. Without it nothing is reclaimed.")
     spare_queues: tuple[Name, ...] = Field(default=(), description="ClusterQueues whose unused quota is held first.")
@@ -191,7 +191,9 @@ class Breaker(Section):
         default=3,
         description="Opens when newly faulty GPU nodes exceed this and `percent`. A domain counts as one node.",
     )
-    percent: Annotated[float, Field(ge=0, le=100, strict=True)] = Field(default=15, description="Of all GPU nodes.")
+    percent: Annotated[float, Field(ge=0, le=100, strict=True)] = Field(
+        default=15, description="The share of all GPU nodes that must fail for the breaker to open."
+    )
     window: Interval = Field(default=300, description="How long a fault counts as new.")
 
 
@@ -201,7 +203,7 @@ class Repair(Section):
         description="`advise` only names the repair. `request` sets the Node condition `GPURepairRequested` once the "
         "node is empty. `auto` has the agent reset or reboot, if it was installed with `agent.allowRepair`.",
     )
-    max_at_once: Positive = Field(default=1, description="Nodes that are being repaired or verified.")
+    max_at_once: Positive = Field(default=1, description="The most nodes that are repaired or verified at once.")
     max_reboots: Count = Field(
         default=2, description="For one node, until it has been well for `detection.offenderWindow`."
     )
