@@ -217,9 +217,9 @@ class ReconcilerMetrics(Metrics):
         self._show_waiting(snapshot)
 
     def _show_incidents(self, with_names: bool) -> None:
-        nodes = [((i.node, i.reason), i) for i in self._unsettled if not (i.ended_at or i.stalled_job)]
-        _set_named(self._node_out, ((labels, i.started_at.timestamp()) for labels, i in nodes), with_names)
-        _set_named(self._node_idle, ((labels, i.idle_gpus) for labels, i in nodes), with_names)
+        out = [(i, alert_labels.present_fault(i)) for i in self._unsettled if not (i.ended_at or i.stalled_job)]
+        _set_named(self._node_out, (((i.node, f.reason), f.since.timestamp()) for i, f in out), with_names)
+        _set_named(self._node_idle, (((i.node, f.reason), i.idle_gpus) for i, f in out), with_names)
         stopped = (job for i in self._unsettled for job in (*i.affected, *i.evicted) if not job.until)
         jobs = [((alert_labels.Name(job.job, job.uid), job.queue, job.how), job) for job in stopped]
         _set_named(self._job_since, ((labels, job.since.timestamp()) for labels, job in jobs), with_names)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from backstop_core import repairs
 from backstop_reconciler.fleet import losses
 from backstop_reconciler.model.actions import Plan
+from backstop_reconciler.model.incidents import Incident, PastFault
 from backstop_reconciler.model.node_index import has_faults
 from backstop_reconciler.model.stored import Recovery
 from backstop_reconciler.model.view import ClusterView
@@ -99,3 +100,10 @@ def degraded_nodes(view: ClusterView) -> Iterator[Series]:
     for node in view.node_index.where(has_faults):
         if not (node.fenced or node.ignored):
             yield from ((node.name, fault.reason) for fault in node.faults if fault.severity == "degraded")
+
+
+def present_fault(incident: Incident) -> PastFault:
+    """What put the node out this time. An incident that was opened again also has the faults of the earlier times."""
+    first = PastFault("", incident.started_at, "", "", "", incident.reason, "")
+    later = (fault for fault in incident.faults if fault.severity == "failed") if incident.repeats else ()
+    return max(later, key=lambda fault: fault.since, default=first)

@@ -45,6 +45,7 @@ async def prometheus(world, tmp_path):
 
 async def test_the_panels_show_a_recovery(world, prometheus):
     await world.start(*queue("standard", 32), *BORROWING)
+    await world.forget_history()
     await world.box.start_reconciler()
     await world.run(job("gang", "standard", pods=2), job("sweep", "besteffort", pods=2, pod={"grace": 4}))
     query = await prometheus()

@@ -15,6 +15,7 @@ from backstop_core.faults import decode_record
 from backstop_core.kube import ApiError, Kube
 from backstop_core.repairs import decode_repair
 from backstop_core.text import timestamp
+from backstop_reconciler.cluster import statuses
 from backstop_reconciler.model import incidents
 from backstop_sandbox import gpu_operator, manifests, objects, tools, waiting
 from backstop_sandbox.control_plane import child_env
@@ -458,7 +459,9 @@ class World:
             with contextlib.suppress(ApiError):
                 await self.kube.request("DELETE", f"/api/v1/namespaces/{names.NAMESPACE}/configmaps/{name}")
         await self.purge_events()
-        await self._purge(incidents.API, incidents.JOBS_KIND, "default")
+        # The last release, which a test of upgrades installs first, does not have this kind.
+        with statuses.ignoring(404):
+            await self._purge(incidents.API, incidents.JOBS_KIND, "default")
         for machine in self.box.machines.values():
             machine.kubelet.refused.clear()
             machine.host.asked.clear()

@@ -1,5 +1,6 @@
 import csv
 import io
+from datetime import timedelta
 
 import pytest
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from backstop_core.repairs import RepairRecord
 from backstop_core.settings import History
 from backstop_reconciler.history import recording, tenants
 from backstop_reconciler.model.incidents import moment
-from backstop_reconciler.status import history
+from backstop_reconciler.status import alert_labels, history
 from bench import history as bench
 from bench import trace
 from tests.support.planner.build import NOW, Cluster
@@ -329,3 +330,13 @@ def test_a_job_is_named_as_for_kubectl(owners, named, not_named):
     kept.step()
     job = replace(kept.incidents()[0].affected[0], job="default/db", owners=owners)
     assert [word for word in (*named, *not_named) if history.is_named(job, word)] == named
+
+
+def test_a_node_whose_incident_was_opened_again_is_out_since_its_latest_fault():
+    kept = Recorded(failed())
+    kept.step()
+    [incident] = kept.incidents()
+    again = replace(incident.faults[0], reason="NicDead", since=incident.started_at + timedelta(hours=5))
+    both = replace(incident, faults=(*incident.faults, again))
+    assert alert_labels.present_fault(both).since == incident.started_at
+    assert alert_labels.present_fault(replace(both, repeats=1)) == again
