@@ -24,7 +24,11 @@ from backstop_sandbox.observer import condition, job_name
 from backstop_sandbox.sandbox import PROGRAM
 from tests.support.project import ROOT
 
-QUICK = {"detection": {"pollInterval": "500ms", "confirmPolls": 2, "clearAfter": "300ms", "bootGrace": "0s"}}
+QUICK = {
+    "detection": {"pollInterval": "500ms", "confirmPolls": 2, "clearAfter": "300ms", "bootGrace": "0s"},
+    # Tests share their nodes. Past the default limit, one test's fault would reopen another's incident.
+    "history": {"maxPerNodePerDay": 1000},
+}
 """Recovery keeps its default timers, which a slow machine does not trip. A test that waits for one shortens it."""
 CHART = ROOT / "deploy" / "helm"
 JOB_KINDS = [("batch/v1", "Job"), ("apps/v1", "Deployment"), ("apps/v1", "ReplicaSet"), ("apps/v1", "StatefulSet")]
