@@ -33,7 +33,8 @@ def drill(
     named = options.require_nodes(nodes, selector)
     if not 1 <= (seconds := options.seconds("--for", length)) <= faults.MAX_DRILL_SECONDS:
         raise BackstopError(f"--for {length}: should be from 1s to {duration(faults.MAX_DRILL_SECONDS)}")
-    plan = asyncio.run(_run(named, selector, seconds if confirm else 0, config, kubeconfig, context))
+    with printing.progress("Reading the cluster"):
+        plan = asyncio.run(_run(named, selector, seconds if confirm else 0, config, kubeconfig, context))
     (printing.as_json if output == options.Format.JSON else _show)(plan)
     raise typer.Exit(bool(plan["until"] and plan["heldBack"]))
 
