@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from backstop_core.errors import BackstopError
-from backstop_core.kube import ApiError, Kube
+from backstop_core.kube import Kube
 from backstop_core.text import printable
 from backstop_reconciler.cluster import statuses
 from backstop_reconciler.cluster.inputs import past
@@ -81,13 +81,9 @@ async def _summary(kube: Kube, question: Question, answer: Answer, found: past.P
 
 async def of_job(kube: Kube, name: str, namespace: str) -> list[Incident]:
     """For `explain`, which goes on without a history."""
-    try:
-        found = await past.of_namespace(kube, namespace)
-    except ApiError as error:
-        if error.status not in (403, 404):
-            raise
-        return []
-    return history.selected(found.incidents, None, None, namespace, name)
+    with statuses.ignoring(403, 404):
+        return history.selected((await past.of_namespace(kube, namespace)).incidents, None, None, namespace, name)
+    return []
 
 
 def warn_of(unread: list[str]) -> None:

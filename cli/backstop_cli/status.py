@@ -56,7 +56,10 @@ def _watch(found: dict[str, Any], read: Callable[[], Any], output: options.Forma
             page = printing.Page()
             page.clear()
             page.title(f"Changed at {time.strftime('%H:%M:%S')}. Ctrl-C ends the watch.")
-            page.line((f"Cannot read the cluster: {found['error']}", "error")) if "error" in found else show(found)
+            if "error" in found:
+                page.line((f"Cannot read the cluster: {found['error']}", "error"))
+            else:
+                show(found)
         shown = found
         # Each look lists the cluster, so a large one is asked less often.
         time.sleep(max(WATCH_SECONDS, 4 * took))

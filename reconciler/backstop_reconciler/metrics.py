@@ -217,7 +217,7 @@ class ReconcilerMetrics(Metrics):
         self._show_waiting(snapshot)
 
     def _show_incidents(self, with_names: bool) -> None:
-        out = [(i, alert_labels.present_fault(i)) for i in self._unsettled if not (i.ended_at or i.stalled_job)]
+        out = [(i, alert_labels.present_fault(i)) for i in self._unsettled if i.keeps_node_out]
         _set_named(self._node_out, (((i.node, f.reason), f.since.timestamp()) for i, f in out), with_names)
         _set_named(self._node_idle, (((i.node, f.reason), i.idle_gpus) for i, f in out), with_names)
         stopped = (job for i in self._unsettled for job in (*i.affected, *i.evicted) if not job.until)
@@ -289,7 +289,7 @@ class ReconcilerMetrics(Metrics):
     def recorded(self, changed: Collection[tuple[Incident | None, Incident]], unsettled: list[Incident]) -> None:
         """Takes each incident as it was and as it is. A wait that ends in two incidents at once counts once."""
         self._unsettled = unsettled
-        self._open.set(sum(not (incident.ended_at or incident.stalled_job) for incident in unsettled))
+        self._open.set(sum(incident.keeps_node_out for incident in unsettled))
         preempted, lost = set[tuple[str, str]](), dict[tuple[str, str, str], float]()
         for old, new in changed:
             if not old:

@@ -140,6 +140,10 @@ class Incident(Stored, frozen=True):
         return self.ended_at is not None and all(job.until for job in self.affected)
 
     @property
+    def keeps_node_out(self) -> bool:
+        return not (self.ended_at or self.stalled_job)
+
+    @property
     def is_failure(self) -> bool:
         return not (self.drill or self.maintenance or self.stalled_job)
 

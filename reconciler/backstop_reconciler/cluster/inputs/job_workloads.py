@@ -73,7 +73,7 @@ def queue_of(job: Json, local_queues: Container[tuple[str, str]]) -> str:
 
 
 def made_for(job: Json, place: str, priorities: Priorities, queue: str, is_taken: Callable[[str], bool]) -> Made:
-    """`is_taken` tells whether another job's Workload has a name. This one's then begin with its kind."""
+    """`is_taken` tells whether another job's Workload has a name. If so, the job's kind is put before its own."""
     meta, kind = job["metadata"], listed_kind(str(job.get("apiVersion")), job["kind"])
     pods = _pods(job, place)
     if job["kind"] == "Pod":
