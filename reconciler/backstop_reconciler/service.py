@@ -26,7 +26,7 @@ from backstop_reconciler.cluster.history_writer import HistoryWriter
 from backstop_reconciler.cluster.scheduler_probe import SchedulerProbe
 from backstop_reconciler.cluster.stopped_agents import StoppedAgents
 from backstop_reconciler.metrics import ReconcilerMetrics
-from backstop_reconciler.model.actions import Plan, SetRepair
+from backstop_reconciler.model.actions import Advance, Plan, SetRepair
 from backstop_reconciler.model.snapshot import Snapshot
 from backstop_reconciler.model.view import ClusterView
 from backstop_reconciler.planning import observe_mode, planner
@@ -176,6 +176,8 @@ class Reconciler:
         # A Node holds only the latest step of its repair, and the very next plan may overwrite that.
         # A requeue ends a stall just as quickly.
         cannot_wait = bool(self._plan.stalls) or any(isinstance(action, SetRepair) for action in self._plan.actions)
+        # The requeue of a Deployment's pod deletes its Workload, and our record with it.
+        cannot_wait |= any(isinstance(a, Advance) and a.recovery.disposable for a in self._plan.actions)
         if (started := time.monotonic()) < self._record_after and not cannot_wait:
             return False
         # While a scheduler's watches are broken, its jobs would seem to be gone.
